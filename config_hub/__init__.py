@@ -1,0 +1,1 @@
+"""The presets. `optimist presets` lists them, and `--config` takes their names."""

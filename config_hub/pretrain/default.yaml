@@ -1,0 +1,15 @@
+# What `optimist pretrain` runs with no arguments: a small Llama on Python's standard library, in two minutes.
+# It also lies beneath any run that names no model.
+model_name: optimist-tiny
+train:
+  global_batch_size: 16
+  micro_batch_size: 16
+  max_seq_length: 128
+  max_steps: 800
+  lr_warmup_fraction: 0.05
+optim:
+  name: oftrl
+  learning_rate: 3e-3
+eval:
+  interval: 100
+  max_iters: 12

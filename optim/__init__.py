@@ -1,0 +1,40 @@
+"""Online learners as ordinary `torch.optim.Optimizer`s. This package imports nothing else of the project."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from optim.base import O2NC, HintOverflowError, Optimistic
+    from optim.ftrl import EG, FTRL
+    from optim.mirror_descent import AOOMD, OGD, OMD, OOMD
+    from optim.muon import Muon, OMuon
+    from optim.oftrl import AOFTRL, OFTRL
+    from optim.scaling import random_scale, scaled_step
+
+__all__ = [
+    "AOFTRL",
+    "AOOMD",
+    "EG",
+    "FTRL",
+    "O2NC",
+    "OFTRL",
+    "OGD",
+    "OMD",
+    "OOMD",
+    "HintOverflowError",
+    "Muon",
+    "OMuon",
+    "Optimistic",
+    "random_scale",
+    "scaled_step",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that the command line can read `catalog`, `hints` and `schedules` without waiting for torch.
+    if name in __all__:
+        for module_name in ("base", "ftrl", "oftrl", "mirror_descent", "muon", "scaling"):
+            module = import_module(f"{__name__}.{module_name}")
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

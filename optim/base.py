@@ -1,0 +1,276 @@
+"""Online-to-non-convex conversion (Cutkosky, Mehta and Orabona, 2023): the frame that every learner shares."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from optim import quantization
+from optim.hints import CHEATING, NONE, Hint, find_hint
+from optim.kernel import HINT_SLOTS, Fields, Variant, kernel_for, move
+
+Group = dict[str, Any]
+HintMethod = int | str | Callable[..., Tensor]
+
+FUSE_FROM_PARAMETERS = 4_000_000
+
+
+class HintOverflowError(FloatingPointError):
+    """A hint, or its square, is no longer finite."""
+
+
+def root(x: Tensor, c: Fields) -> Tensor:
+    return (x + c.eps_root).sqrt() + c.eps
+
+
+class O2NC(torch.optim.Optimizer):
+    """An online learner chooses the update Δ, and the weights move by θ ← θ + s (Δ − η λ θ).
+
+    A learner names its state in `slots` and writes `update`. State is at least fp32, whatever the weights' dtype.
+
+    Args:
+        params: Parameters, or groups of them.
+        defaults: The hyperparameters, with at least `lr` and `weight_decay`.
+        fused: Whether to compile the step into one pass over memory. By default, from 4M parameters.
+        state_bits: 8 keeps the state blockwise quantized, through bitsandbytes.
+    """
+
+    slots: ClassVar[tuple[str, ...]] = ()
+    """Tensors kept per parameter, 0 at first. The frame fills `update` (the last Δ) and `hint` (the last hint)."""
+    squared_slots: ClassVar[tuple[str, ...]] = ()
+    """The slots that hold sums of squares. In 8 bits they are stored as roots."""
+
+    def __init__(
+        self, params: ParamsT, defaults: dict[str, Any], fused: bool | None = None, state_bits: int = 32
+    ) -> None:
+        if state_bits not in (8, 32):
+            raise ValueError(f"state_bits must be 8 or 32, not {state_bits}")
+        super().__init__(params, defaults)
+        size = sum(param.numel() for group in self.param_groups for param in group["params"])
+        self.fused = size >= FUSE_FROM_PARAMETERS if fused is None else fused
+        self.state_bits = state_bits
+        self.hint = NONE
+
+    @staticmethod
+    def update(g: Tensor, h: Tensor | None, s: Fields, c: Fields) -> Tensor:
+        """Returns Δ for the gradient `g` and the hint `h`, coordinate by coordinate.
+
+        `s` holds the slots: assign new tensors to them, and change none in place. `c` holds the group's
+        hyperparameters and what `constants` adds to them.
+        """
+        raise NotImplementedError
+
+    def constants(self, group: Group, step: int) -> dict[str, float]:
+        """The numbers that `update` finds in `c`, worked out in double precision."""
+        numbers = {name: float(value) for name, value in group.items() if _is_number(value)}
+        for index, beta in enumerate(group.get("betas", ()), start=1):
+            numbers[f"beta{index}"] = beta
+            numbers[f"blend{index}"] = 1 - beta
+            numbers[f"debias{index}"] = 1 / (1 - beta**step)
+        if numbers.get("eps") == 0 and not numbers.get("eps_root"):
+            numbers["eps"] = torch.finfo(torch.float32).tiny  # or a coordinate without gradient is 0 / 0
+        return {**numbers, "step": step, "decay": numbers["lr"] * numbers["weight_decay"]}
+
+    def slots_of(self, param: Tensor, group: Group) -> tuple[str, ...]:
+        return self.slots
+
+    def reshapes(self, param: Tensor, group: Group) -> bool:
+        """Whether this parameter's update goes through `reshape`."""
+        return False
+
+    def reshape(self, update: Tensor, group: Group) -> Tensor:
+        """The part of a step that needs the whole tensor."""
+        return update
+
+    def add_param_group(self, param_group: Group) -> None:
+        _check_hyperparameters({**self.defaults, **param_group})
+        super().add_param_group(param_group)
+
+    def step(self, closure: Callable[[], Any] | None = None, *, scale: float = 1.0) -> Any:
+        """Takes one step. `scale` is s, the random scaling."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        self._advance(self.hint, self._take_supplied_hints(), scale, commit=True)
+        return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # torch would cast the state to the weights' dtype.
+        super().load_state_dict({**state_dict, "state": {}})
+        indices = [index for group in state_dict["param_groups"] for index in group["params"]]
+        params = [param for group in self.param_groups for param in group["params"]]
+        for index, param in zip(indices, params, strict=True):
+            for name, value in state_dict["state"].get(index, {}).items():
+                self.state[param][name] = value.to(param.device, copy=True) if torch.is_tensor(value) else value
+
+    def __getstate__(self) -> dict[str, Any]:
+        public = {name: value for name, value in vars(self).items() if name[0] != "_" and name != "step"}
+        return {**public, **super().__getstate__()}
+
+    def read_slot(self, param: Tensor, name: str) -> Tensor:
+        """A slot of a parameter's state at full precision; zeros where it has not been written."""
+        state = self.state.get(param, {})
+        if name not in state:
+            return torch.zeros(param.shape, dtype=_state_dtype(param), device=param.device)
+        if state[name].dtype == torch.uint8:
+            codes, scales = state[name], state[f"{name}_scales"]
+            return quantization.unpack(codes, scales, name in self.squared_slots).to(_state_dtype(param))
+        return state[name]
+
+    def _write_slot(self, param: Tensor, name: str, value: Tensor) -> None:
+        state = self.state[param]
+        if self.state_bits == 8:
+            state[name], state[f"{name}_scales"] = quantization.pack(value, name in self.squared_slots)
+        else:
+            state[name] = value
+
+    def _take_supplied_hints(self) -> dict[Tensor, Tensor]:
+        return {}
+
+    def _hint_slots(self) -> set[str]:
+        return set()
+
+    def _with_gradients(self) -> Iterator[tuple[Tensor, Tensor, Group]]:
+        for group in self.param_groups:
+            for param in group["params"]:
+                if param.grad is not None and param.numel():
+                    yield param, param.grad.to_dense(), group
+
+    def _whole_model_norms(self, hint: Hint) -> dict[str, float]:
+        norms = {}
+        for name in {"update_norm", "momentum_norm"}.intersection(hint.inputs):
+            tensors = [self.read_slot(param, HINT_SLOTS[name]) for param in self.state]
+            norms[name] = torch.nn.utils.get_total_norm(tensors).item()
+        return dict(sorted(norms.items()))
+
+    @torch.no_grad()
+    def _advance(self, hint: Hint, supplied: dict[Tensor, Tensor], scale: float, commit: bool) -> None:
+        shared = {"scale": scale, **self._whole_model_norms(hint)}
+        hint_slots = self._hint_slots()
+        prepared: dict[tuple[Any, ...], tuple[Callable[..., Any], Tensor]] = {}
+        largest_squares = []
+        for param, grad, group in self._with_gradients():
+            step = self.state.get(param, {}).get("step", 0) + 1
+            reshapes = self.reshapes(param, group)
+            flat = self.fused and param.is_contiguous()
+            key = (id(group), step, reshapes, flat, param.dtype, param.device)
+            if key not in prepared:
+                constants = {**self.constants(group, step), **shared}
+                switches = {name: value for name, value in group.items() if isinstance(value, bool)}
+                variant = Variant(
+                    rule=self.update,
+                    hint=hint if step >= hint.first_step else NONE,
+                    number_names=tuple(constants),
+                    switches=tuple({**switches, "reshaped": reshapes}.items()),
+                    writes_state=commit,
+                    moves_weights=not reshapes,
+                )
+                numbers = torch.tensor(list(constants.values()), dtype=_state_dtype(param))
+                prepared[key] = kernel_for(variant, flat), numbers.to(param.device, non_blocking=True)
+            kernel, numbers = prepared[key]
+
+            slots = {name: self.read_slot(param, name) for name in sorted({*self.slots_of(param, group), *hint_slots})}
+            view = _flat if flat else Tensor.detach
+            given = view(supplied[param]) if param in supplied else None
+            views = {name: view(slot) for name, slot in slots.items()}
+            update, largest_square = kernel(view(param), view(grad), given, views, numbers)
+            if reshapes:
+                update = self.reshape(update.view(param.shape), group)
+                move(param, update, scale, group["lr"] * group["weight_decay"])
+                if "update" in slots:
+                    slots["update"] = update.contiguous()
+            if largest_square is not None:
+                largest_squares.append(largest_square)
+            if commit:
+                self.state[param]["step"] = step
+                for name, slot in slots.items():
+                    self._write_slot(param, name, slot)
+        if largest_squares and not torch.stack(largest_squares).isfinite().all():
+            raise HintOverflowError(f"hint {hint} overflowed: it or its square is no longer finite")
+
+
+class Optimistic(O2NC):
+    """A learner that also gets a hint, and plays as if it had already seen that gradient.
+
+    `hint_method` is a number from 0 to 20, a name from `optim.hints`, a function, `file.py:function`, or
+    `"cheating"`, which takes its hint from `lookahead()`.
+    """
+
+    def __init__(self, params: ParamsT, defaults: dict[str, Any], hint_method: HintMethod, **options: Any) -> None:
+        super().__init__(params, defaults, **options)
+        self.hint = find_hint(hint_method)
+        self.keeps_hints = False
+        """Set it to store each hint in the slot `hint` even where nothing reads it, for diagnostics."""
+        self.supplied_hints: dict[Tensor, Tensor] | None = None
+        if "momentum" in self._hint_slots() and "momentum" not in self.slots:
+            raise ValueError(f"hint {self.hint} reads the momentum, and {type(self).__name__} keeps none")
+
+    @contextmanager
+    def lookahead(self) -> Iterator[None]:
+        """Moves the weights to the provisional point: the step without a hint or random scaling.
+
+        Entering sets the gradients aside and clears `.grad`. Leaving takes `.grad` as the next step's hint, and
+        restores gradients and weights from copies. The caller unscales and clips both gradients.
+        """
+        if self.hint != CHEATING:
+            raise RuntimeError(f'lookahead() needs hint_method="cheating", not hint {self.hint}')
+        params = [param for group in self.param_groups for param in group["params"]]
+        gradients = [param.grad for param in params]
+        weights = {param: param.detach().clone() for param in params if param.grad is not None}
+        self.supplied_hints = None
+        try:
+            self._advance(NONE, {}, scale=1.0, commit=False)
+            for param in params:
+                param.grad = None
+            yield
+            if weights and all(param.grad is None for param in weights):
+                raise RuntimeError("call backward() inside lookahead(): its gradient is the hint")
+            self.supplied_hints = {
+                param: torch.zeros_like(param) if param.grad is None else param.grad.to_dense() for param in weights
+            }
+        finally:
+            with torch.no_grad():
+                for param, saved in weights.items():
+                    param.copy_(saved)
+            for param, gradient in zip(params, gradients, strict=True):
+                param.grad = gradient
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.supplied_hints = None  # a hint belongs to the gradient that it looked ahead from
+        super().zero_grad(set_to_none)
+
+    def _take_supplied_hints(self) -> dict[Tensor, Tensor]:
+        if self.hint == CHEATING and self.supplied_hints is None:
+            raise RuntimeError('with hint_method="cheating", each step() needs a lookahead() before it')
+        supplied, self.supplied_hints = self.supplied_hints, None
+        return supplied or {}
+
+    def _hint_slots(self) -> set[str]:
+        read = {HINT_SLOTS[name] for name in self.hint.inputs if name in HINT_SLOTS}
+        return read | {"hint"} if self.keeps_hints and self.hint != NONE else read
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    # Detached, so that the compiler does not specialise on the shape of the view's base.
+    return tensor.reshape(-1).detach()
+
+
+def _state_dtype(param: Tensor) -> torch.dtype:
+    return torch.promote_types(param.dtype, torch.float32)
+
+
+def _is_number(value: Any) -> bool:
+    return value.ndim == 0 if torch.is_tensor(value) else isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _check_hyperparameters(group: Group) -> None:
+    for name in ("lr", "weight_decay", "eps", "eps_root", "mu", "c"):
+        if not group.get(name, 0) >= 0:
+            raise ValueError(f"{name} must be at least 0, not {group[name]}")
+    if not all(0 <= beta < 1 for beta in group.get("betas", ())):
+        raise ValueError(f"betas must be at least 0 and below 1, not {group['betas']}")
+    for name in ("beta1", "beta3"):
+        if not 0 <= group.get(name, 0) <= 1:
+            raise ValueError(f"{name} must be from 0 to 1, not {group[name]}")

@@ -1,0 +1,56 @@
+"""The optimizers that have a name, and the settings that each takes. Reading it does not import torch."""
+
+import difflib
+from dataclasses import dataclass, field
+from typing import Any
+
+_BETAS = frozenset({"beta1", "beta2"})
+_ADAM = _BETAS | {"eps"}
+_ROOTED = _ADAM | {"eps_root"}
+_HINTED = frozenset({"beta3", "hint_method"})
+SETTINGS = _ROOTED | _HINTED | {"state_bits"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    class_path: str
+    settings: frozenset[str] | None
+    """Those of `SETTINGS` that it takes. None for a user's class, whose signature tells."""
+    betas: tuple[float, float] = (0.9, 0.95)
+    init_args: dict[str, Any] = field(default_factory=dict)
+    beta1_argument: str = "beta1"
+    """The name of beta1 in a class that takes no `betas`."""
+
+
+_FTRL_BETAS = (0.99, 0.9801)
+OPTIMIZERS = {
+    "ftrl": Entry("optim.ftrl.FTRL", _ROOTED | {"state_bits"}, _FTRL_BETAS),
+    "oftrl": Entry("optim.oftrl.OFTRL", SETTINGS),
+    "aoftrl": Entry("optim.oftrl.AOFTRL", _ROOTED | _HINTED),
+    "omd": Entry("optim.mirror_descent.OMD", frozenset({"beta1"})),
+    "oomd": Entry("optim.mirror_descent.OOMD", _HINTED | {"beta1"}),
+    "aoomd": Entry("optim.mirror_descent.AOOMD", _ROOTED | _HINTED),
+    "ogd": Entry("optim.mirror_descent.OGD", _ROOTED - {"beta2"}),
+    "eg": Entry("optim.ftrl.EG", _ROOTED, _FTRL_BETAS),
+    "omuon": Entry("optim.muon.OMuon", _ROOTED | _HINTED),
+    "muon": Entry("optim.muon.Muon", _ROOTED),
+    "adamw": Entry("torch.optim.AdamW", _ADAM, init_args={"fused": True}),
+    "adam": Entry("torch.optim.AdamW", _ADAM, init_args={"fused": True}),
+    "nadam": Entry("torch.optim.NAdam", _ADAM, init_args={"decoupled_weight_decay": True, "foreach": True}),
+    "sgd": Entry("torch.optim.SGD", frozenset(), init_args={"foreach": True}),
+    "sgdm": Entry("torch.optim.SGD", frozenset({"beta1"}), init_args={"foreach": True}, beta1_argument="momentum"),
+    "adamw8bit": Entry("bitsandbytes.optim.AdamW8bit", _ADAM),
+}
+
+
+def find_optimizer(name: str) -> Entry:
+    """The entry for a name, a class path or `file.py:Class`. Nothing is imported yet."""
+    if name in OPTIMIZERS:
+        return OPTIMIZERS[name]
+    if "." in name:
+        return Entry(name, settings=None)
+    nearest = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name.lower(), OPTIMIZERS, n=1))
+    raise ValueError(
+        f"unknown optimizer {name!r}.{nearest} Use a class path such as torch.optim.RMSprop, file.py:Class, "
+        f"or: {', '.join(OPTIMIZERS)}"
+    )

@@ -1,0 +1,52 @@
+"""Turns a function of tensors into one compiled kernel, and runs it uncompiled where that cannot be done."""
+
+import os
+import shutil
+import sys
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def missing_compiler() -> str | None:
+    """The name of the C++ compiler that `torch.compile` would call, if it is not installed."""
+    compiler = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    return None if shutil.which(compiler) else compiler
+
+
+class Fused:
+    """`function`, compiled at its first call for inputs of any size."""
+
+    def __init__(self, function: Callable[..., Any], description: str) -> None:
+        self.plain = function
+        self.description = description
+        self.compiled: Callable[..., Any] | None = None
+        self.failed = False
+
+    def __call__(self, *args: Any) -> Any:
+        if not self.failed and self.compiled is None:
+            self._compile()
+        if self.failed or self.compiled is None:
+            return self.plain(*args)
+        try:
+            return self.compiled(*args)
+        except torch._dynamo.exc.TorchDynamoException as error:  # raised before any tensor is written
+            self._give_up(str(error).strip().splitlines()[0])
+            return self.plain(*args)
+
+    def _compile(self) -> None:
+        if compiler := missing_compiler():
+            self._give_up(f"there is no C++ compiler ({compiler})")
+            return
+        # torch allows few variants per code object, and closures of one function share theirs.
+        plain = self.plain
+        private = types.FunctionType(plain.__code__.replace(), plain.__globals__, closure=plain.__closure__)
+        # Without dynamic_threads, a small first tensor would make the kernel single-threaded for all.
+        self.compiled = torch.compile(private, dynamic=True, fullgraph=True, options={"cpp.dynamic_threads": True})
+
+    def _give_up(self, reason: str) -> None:
+        self.failed = True
+        warnings.warn(f"{self.description} runs unfused, which is slower: {reason}", stacklevel=2)

@@ -1,0 +1,91 @@
+"""One parameter's step as a function of tensors alone, so that it compiles to a single pass over memory."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from optim.fusion import Fused
+from optim.hints import Hint
+
+
+class Fields:
+    """Values as attributes. `types.SimpleNamespace` would do, but torch cannot compile it."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            setattr(self, name, value)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
+
+Rule = Callable[[Tensor, Tensor | None, Fields, Fields], Tensor]
+
+# The slot of a parameter's state behind each of a hint's inputs.
+HINT_SLOTS = {
+    "last_hint": "hint",
+    "last_update": "update",
+    "update_norm": "update",
+    "momentum": "momentum",
+    "momentum_norm": "momentum",
+}
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that shapes a kernel's code. Numbers are passed at each call, so a new rate compiles nothing."""
+
+    rule: Rule
+    hint: Hint
+    number_names: tuple[str, ...]
+    switches: tuple[tuple[str, Any], ...]
+    writes_state: bool
+    moves_weights: bool
+    """Where false, the kernel returns the update, for the learner to reshape."""
+
+
+def move(weights: Tensor, update: Tensor, scale: Tensor | float, decay: Tensor | float) -> None:
+    """θ ← θ + s (Δ − η λ θ), rounded to the weights' dtype once."""
+    wide = weights.to(update.dtype)
+    weights.copy_(wide + scale * (update - decay * wide))
+
+
+@functools.cache
+def kernel_for(variant: Variant, fused: bool) -> Callable[..., tuple[Tensor | None, Tensor | None]]:
+    rule, formula, inputs, bounded = variant.rule, variant.hint.formula, variant.hint.inputs, variant.hint.bounded
+    names, switches = variant.number_names, dict(variant.switches)
+    writes_state, moves_weights = variant.writes_state, variant.moves_weights
+
+    def kernel(
+        weights: Tensor, grad: Tensor, hint: Tensor | None, slots: dict[str, Tensor], numbers: Tensor
+    ) -> tuple[Tensor | None, Tensor | None]:
+        values = {name: numbers[index] for index, name in enumerate(names)}
+        grad = grad.to(numbers.dtype)
+        if formula is not None:
+            offered = {name: slots[slot] for name, slot in HINT_SLOTS.items() if slot in slots}
+            offered = {**offered, **values, "grad": grad}
+            hint = formula(**{name: offered[name] for name in inputs})
+        if hint is not None:
+            hint = hint.to(numbers.dtype)
+        largest_square = None if bounded or hint is None else hint.square().max()
+
+        state = Fields(slots)
+        update = rule(grad, hint, state, Fields({**values, **switches}))
+        if moves_weights:
+            move(weights, update, values["scale"], values["decay"])
+        if writes_state:
+            # The hint goes first: it may be another slot's own tensor.
+            if hint is not None and "hint" in slots:
+                slots["hint"].copy_(hint)
+            state.update = update
+            for name, slot in slots.items():
+                if name != "hint":
+                    slot.copy_(getattr(state, name))
+        return None if moves_weights else update, largest_square
+
+    return Fused(kernel, "The optimizer's step") if fused else kernel

@@ -1,0 +1,98 @@
+"""Learners that correct their last update Δ' by a step of online gradient descent."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from optim.base import O2NC, HintMethod, Optimistic, root
+from optim.kernel import Fields
+from optim.oftrl import OFTRL
+
+
+class OMD(O2NC):
+    """Online mirror descent, which is SGD with momentum:  Δ = β1 (Δ' − η g) / (1 + η μ)."""
+
+    slots = ("update",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-2,
+        beta1: float = 0.9,
+        mu: float = 0.0,
+        weight_decay: float = 0.0,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, dict(lr=lr, beta1=beta1, mu=mu, weight_decay=weight_decay), **options)
+
+    @staticmethod
+    def update(g: Tensor, h: Tensor | None, s: Fields, c: Fields) -> Tensor:
+        return c.beta1 * (s.update - c.lr * g) / (1 + c.lr * c.mu)
+
+
+class OGD(O2NC):
+    """Online gradient descent with AdaGrad's rate:  Q ← Q + g²;  Δ = β1 (Δ' − η g / root(Q))."""
+
+    slots = ("update", "square_sum")
+    squared_slots = ("square_sum",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        beta1: float = 0.9,
+        eps: float = 1e-8,
+        eps_root: float = 0.0,
+        weight_decay: float = 0.0,
+        **options: Any,
+    ) -> None:
+        defaults = dict(lr=lr, beta1=beta1, eps=eps, eps_root=eps_root, weight_decay=weight_decay)
+        super().__init__(params, defaults, **options)
+
+    @staticmethod
+    def update(g: Tensor, h: Tensor | None, s: Fields, c: Fields) -> Tensor:
+        s.square_sum = s.square_sum + g * g
+        return c.beta1 * (s.update - c.lr * g / root(s.square_sum, c))
+
+
+class OOMD(Optimistic):
+    """Optimistic mirror descent, which plays the new hint and takes back the last:  Δ = β1 (Δ' − η (g + h − h'))."""
+
+    slots = ("update", "hint")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-2,
+        beta1: float = 0.9,
+        beta3: float = 0.9,
+        hint_method: HintMethod = 1,
+        weight_decay: float = 0.0,
+        **options: Any,
+    ) -> None:
+        defaults = dict(lr=lr, beta1=beta1, beta3=beta3, weight_decay=weight_decay)
+        super().__init__(params, defaults, hint_method, **options)
+
+    @staticmethod
+    def update(g: Tensor, h: Tensor | None, s: Fields, c: Fields) -> Tensor:
+        return _optimistic_descent(g, h, s, c, c.lr)
+
+
+class AOOMD(OFTRL):
+    """`OOMD` at the rate η / (2 root(v / (1−β2^t))), where v ← β2 v + (1−β2) g². It takes `OFTRL`'s arguments."""
+
+    slots = ("update", "hint", "variance")
+
+    def __init__(self, params: ParamsT, lr: float = 3e-4, *, hint_method: HintMethod = 1, **options: Any) -> None:
+        super().__init__(params, lr, hint_method=hint_method, **options)
+
+    @staticmethod
+    def update(g: Tensor, h: Tensor | None, s: Fields, c: Fields) -> Tensor:
+        s.variance = c.beta2 * s.variance + c.blend2 * g * g
+        return _optimistic_descent(g, h, s, c, c.lr / (2 * root(s.variance * c.debias2, c)))
+
+
+def _optimistic_descent(g: Tensor, h: Tensor | None, s: Fields, c: Fields, rate: Tensor) -> Tensor:
+    played = g if h is None else g + h
+    return c.beta1 * (s.update - rate * (played - s.hint))

@@ -1,0 +1,80 @@
+"""Learners that orthogonalise the update of each matrix, after Keller Jordan's Muon."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from optim.base import O2NC, Group
+from optim.kernel import Fields
+from optim.oftrl import OFTRL
+
+# Muon's quintic. It trades convergence for slope at zero, so singular values end near 1, not at it.
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+NEWTON_SCHULZ_STEPS = 5
+ADAM_UPDATE_RMS = 0.2
+
+
+def orthogonalize(matrix: Tensor) -> Tensor:
+    """Keeps a matrix's singular vectors and moves its singular values towards 1."""
+    tall = matrix.size(0) > matrix.size(1)
+    x = matrix.T if tall else matrix
+    tiny = torch.finfo(x.dtype).tiny
+    x = x / x.abs().max().clamp(min=tiny)  # first, since the squares of a tiny update would underflow
+    x = x / x.norm().clamp(min=tiny)
+    if x.is_cuda and x.dtype == torch.float32 and torch.cuda.is_bf16_supported(including_emulation=False):
+        x = x.bfloat16()  # most CPUs multiply bf16 far slower than fp32
+    a, b, c = NEWTON_SCHULZ
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return (x.T if tall else x).to(matrix.dtype)
+
+
+class Orthogonalizing(O2NC):
+    """Orthogonalises the update of every 2-d parameter and gives it the size of Adam's.
+
+    Put embeddings and the head in a group with `"orthogonalize": False`.
+    """
+
+    def reshapes(self, param: Tensor, group: Group) -> bool:
+        return param.ndim == 2 and group.get("orthogonalize", True)
+
+    def reshape(self, update: Tensor, group: Group) -> Tensor:
+        return orthogonalize(update) * (group["lr"] * ADAM_UPDATE_RMS * math.sqrt(max(update.shape)))
+
+
+class OMuon(Orthogonalizing, OFTRL):
+    """`OFTRL`, and for matrices  Δ ← η · 0.2 · sqrt(max(rows, columns)) · orthogonalize(Δ)."""
+
+
+class Muon(Orthogonalizing):
+    """For matrices, Nesterov momentum orthogonalised and scaled as in `OMuon`. AdamW for the rest."""
+
+    slots = OFTRL.slots
+    squared_slots = OFTRL.squared_slots
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 3e-4,
+        betas: tuple[float, float] = (0.9, 0.95),
+        eps: float = 1e-8,
+        eps_root: float = 0.0,
+        weight_decay: float = 0.0,
+        **options: Any,
+    ) -> None:
+        defaults = dict(lr=lr, betas=betas, eps=eps, eps_root=eps_root, weight_decay=weight_decay)
+        super().__init__(params, defaults, **options)
+
+    def slots_of(self, param: Tensor, group: Group) -> tuple[str, ...]:
+        return ("momentum",) if self.reshapes(param, group) else self.slots
+
+    @staticmethod
+    def update(g: Tensor, h: Tensor | None, s: Fields, c: Fields) -> Tensor:
+        if not c.reshaped:
+            return OFTRL.update(g, None, s, c)
+        s.momentum = c.beta1 * s.momentum + c.blend1 * g
+        return -(c.beta1 * s.momentum + c.blend1 * g)

@@ -1,0 +1,33 @@
+"""Random scaling: the factor s in θ ← θ + s (Δ − η λ θ), for any optimizer."""
+
+import math
+import random
+
+import torch
+
+from optim.base import O2NC
+
+
+def random_scale(kind: str | None, seed: int, step: int) -> float:
+    """Exp(1) for `exponential`, U(0, 2) for `uniform`, else 1. It depends on the seed and the step alone."""
+    if kind in (None, "none"):
+        return 1.0
+    if kind not in ("exponential", "uniform"):
+        raise ValueError(f"random scaling is 'exponential', 'uniform' or 'none', not {kind!r}")
+    draw = random.Random(f"random scaling {seed} {step}").random()
+    return -math.log1p(-draw) if kind == "exponential" else 2 * draw
+
+
+def scaled_step(optimizer: torch.optim.Optimizer, scale: float) -> None:
+    """Takes the optimizer's step, with the weights moving `scale` times as far. Its state is not affected."""
+    if isinstance(optimizer, O2NC):
+        optimizer.step(scale=scale)
+    elif scale == 1:
+        optimizer.step()
+    else:
+        # Scaling the rate instead would be wrong for optimizers that fold it into their state.
+        params = [param for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
+        before = [param.detach().clone() for param in params]
+        optimizer.step()
+        with torch.no_grad():
+            torch._foreach_lerp_(params, before, 1 - scale)

@@ -1,0 +1,64 @@
+"""From the words of a command line to a run's arguments."""
+
+from dataclasses import dataclass, field
+
+from args import PretrainArgs, UsageError
+from optimist.cli import schema, spellings
+from optimist.cli.presets import read_config
+from optimist.cli.resolve import resolve
+from optimist.cli.settings import Setting, read_flag
+from optimist.config_text import dump_config
+
+
+@dataclass
+class CommandLine:
+    configs: list[str] = field(default_factory=list)
+    flags: list[Setting] = field(default_factory=list)
+    print_config: bool = False
+
+
+def split_words(words: list[str]) -> CommandLine:
+    line = CommandLine()
+    pending = list(reversed(words))
+    while pending:
+        is_first, word = len(pending) == len(words), pending.pop()
+        if word == "--print_config":
+            line.print_config = True
+        elif word.startswith("--"):
+            key, equals, value = word[2:].partition("=")
+            if not equals:
+                value = pending.pop() if pending and not pending[-1].startswith("--") else _value_alone(key)
+            if key == "config":
+                line.configs.append(value)
+            else:
+                line.flags += read_flag(key, value)
+        elif not word.startswith("-") and (settings := spellings.read_word(word, is_first)):
+            line.flags += settings
+        else:
+            raise UsageError(
+                f"{word!r} belongs to no option. Options look like --train.max_steps 100. Quote a glob or a list."
+            )
+    return line
+
+
+def parse(words: list[str], command: str = "pretrain", description: str | None = None) -> PretrainArgs:
+    """Exits after `--help` and `--print_config`."""
+    if "--help" in words or "-h" in words:
+        parser = schema.parser(with_help=True)
+        parser.prog, parser.description = f"optimist {command}", description
+        parser.print_help()
+        raise SystemExit(0)
+    line = split_words(words)
+    args = resolve([*map(read_config, line.configs), line.flags])
+    if line.print_config:
+        print(dump_config(args), end="")
+        raise SystemExit(0)
+    return args
+
+
+def _value_alone(key: str) -> str:
+    if schema.takes_true(key):
+        return "true"
+    if key != "config":
+        schema.option_of(read_flag(key, "")[0])
+    raise UsageError(f"--{key} needs a value.")

@@ -1,0 +1,114 @@
+"""The commands. Each one's docstring is its help."""
+
+import argparse
+import os
+from collections.abc import Callable
+from typing import NoReturn
+
+from args import PretrainArgs, UsageError
+from optimist import console, files
+from optimist.cli import arguments, presets
+from optimist.data.sources import training_files, validation_files
+
+STOPPED_AND_SAVED = 75  # EX_TEMPFAIL: try again later
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(f"optimist {command}", description=description, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See {self.prog} --help.")
+
+
+def pretrain(words: list[str]) -> int:
+    """Trains a model on text. With no arguments, runs a small example that needs no download.
+
+    The defaults below are the fields' own. Pretraining sets some over them, which --print_config shows.
+    """
+    args = arguments.parse(words, "pretrain", pretrain.__doc__)
+    _check_data_exists(args)
+    import pretrain as recipe
+
+    outcome = recipe.pretrain(args)
+    # Only the first process says so: Fabric kills it if one of the others exits non-zero.
+    return STOPPED_AND_SAVED if outcome.stopped_by and os.environ.get("LOCAL_RANK", "0") == "0" else 0
+
+
+def prepare(words: list[str]) -> int:
+    """Tokenizes a corpus ahead of a run. It takes pretrain's arguments."""
+    args = arguments.parse(words, "prepare", prepare.__doc__)
+    _check_data_exists(args)
+    from optimist.data.corpus import load_corpus
+
+    vocab_size = checkpoint = None
+    if args.tokenizer_dir is None:  # then the model decides the tokenizer
+        import pretrain as recipe
+        from optimist.model.config import requested_fields, stated_vocab_size
+
+        checkpoint = recipe.initial_checkpoint(args)
+        vocab_size = stated_vocab_size(requested_fields(args, checkpoint))
+    corpus = load_corpus(args, vocab_size, checkpoint)
+    console.say(corpus.description)
+    console.say(f"The tokens are in {', '.join(str(cache.folder) for cache in corpus.caches)}")
+    return 0
+
+
+def generate(words: list[str]) -> int:
+    """Continues a prompt with a trained model."""
+    parser = Parser("generate", generate.__doc__)
+    option = parser.add_argument
+    option(
+        "checkpoint", help="A run's final/ or step-*/ folder, a litgpt or Hugging Face folder, or a Hugging Face name."
+    )
+    option("--prompt", default="", help="The text to continue. By default the model starts a document.")
+    option("--max_new_tokens", type=_bounded(int, 1), default=200, help="The most tokens to add. By default 200.")
+    option("--temperature", type=_bounded(float, 0), default=0.8, help="0 takes the likeliest token. By default 0.8.")
+    option("--top_k", type=_bounded(int, 1), default=50, help="Draws from this many likeliest tokens. By default 50.")
+    option("--top_p", type=_bounded(float, 0, 1), default=1.0, help="Draws from this much probability. By default 1.")
+    option("--seed", type=_bounded(int, 0, 2**32), default=42, help="By default 42.")
+    option("--tokenizer_dir", help="A folder or Hugging Face name. By default the checkpoint's tokenizer.")
+    options = vars(parser.parse_args(words))
+
+    from optimist.data.tokenizer import Tokenizer
+    from optimist.engine.layout import count_gpus
+    from optimist.model.config import make_config, saved_fields
+    from optimist.model.sampling import continue_ids
+    from optimist.model.weights import build_model, find_checkpoint
+
+    folder = find_checkpoint(options.pop("checkpoint"), "checkpoint", files.cache_root())
+    tokenizer = Tokenizer.named(options.pop("tokenizer_dir") or str(folder))
+    config = make_config(saved_fields(folder))
+    prompt = tokenizer.prefix + tokenizer.encode(options.pop("prompt")) or [tokenizer.eos_id]
+    if max(prompt) >= config.padded_vocab_size:
+        raise UsageError(f"the prompt has token id {max(prompt):,}, beyond this model's. Use its own tokenizer.")
+    length = min(config.block_size, len(prompt) + options["max_new_tokens"])
+    model = build_model(config, length, options["seed"], folder).to("cuda" if count_gpus() else "cpu")
+    new = continue_ids(model, prompt, eos_id=tokenizer.eos_id, vocab_size=tokenizer.vocab_size, **options)
+    print(console.printable(tokenizer.decode(prompt + new)))
+    return 0
+
+
+def list_presets(words: list[str]) -> int:
+    """Lists the presets that --config takes by name."""
+    Parser("presets", list_presets.__doc__).parse_args(words)
+    known = presets.presets()
+    for name, path in known.items():
+        print(f"{name:<{max(map(len, known))}}  {presets.summary(path)}")
+    return 0
+
+
+def _check_data_exists(args: PretrainArgs) -> None:
+    """A mistyped path should not wait for torch."""
+    with console.muted():
+        training_files(args.data)
+        validation_files(args.data)
+
+
+def _bounded(kind: type, low: float, high: float = float("inf")) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not low <= kind(text) <= high:
+            raise argparse.ArgumentTypeError(f"must be at least {low}" + f" and at most {high}" * (high < float("inf")))
+        return kind(text)
+
+    return number

@@ -1,0 +1,35 @@
+"""The presets in `config_hub`."""
+
+import difflib
+from pathlib import Path
+
+import config_hub
+from args import UsageError
+from optimist.cli.settings import Setting, read_file
+
+_ROOT = Path(config_hub.__file__).parent
+
+
+def presets() -> dict[str, Path]:
+    return {path.relative_to(_ROOT).with_suffix("").as_posix(): path for path in sorted(_ROOT.rglob("*.yaml"))}
+
+
+def summary(path: Path) -> str:
+    """A preset's first line says what it is."""
+    return path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ")
+
+
+def find_config(name: str, beside: Path = Path()) -> Path:
+    path = beside / Path(name).expanduser()
+    if path.exists() and not path.is_dir():
+        return path
+    known = presets()
+    preset = name.removeprefix("config_hub/").removesuffix(".yaml")
+    if preset not in known:
+        nearest = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(preset, known, n=1))
+        raise UsageError(f"--config: {name} is neither a file nor a preset.{nearest} `optimist presets` lists them.")
+    return known[preset]
+
+
+def read_config(name: str, beside: Path = Path()) -> list[Setting]:
+    return read_file(find_config(name, beside), name)

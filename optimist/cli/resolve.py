@@ -1,0 +1,153 @@
+"""Merges a run's sources of settings into its arguments. Later sources win, and mappings merge key by key."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from args import CONFIG_FORMAT_VERSION, DECAY_UNITS, LENGTH_LIMITS, WARMUP_UNITS, PretrainArgs, UsageError
+from optim import plugins
+from optim.catalog import OPTIMIZERS
+from optimist import console
+from optimist.cli import schema
+from optimist.cli.applicability import idle_options
+from optimist.cli.presets import presets
+from optimist.cli.settings import Setting, from_mapping, read_file
+from optimist.cli.spellings import Translator
+
+RECIPE_DEFAULTS = {
+    "optim.name": "oftrl",
+    "optim.learning_rate": 6e-4,
+    "optim.weight_decay": 0.1,
+    "optim.max_norm": 1.0,
+}
+EMBEDDED_DEFAULT = "pretrain/default"
+
+# Each says one thing in several ways, so setting one clears the others.
+_ALTERNATIVES = [
+    [f"train.{name}" for name in WARMUP_UNITS],
+    [f"train.{name}" for name in DECAY_UNITS],
+    ["data.split", "data.val_path"],
+]
+_LIMITS = [f"train.{name}" for name in LENGTH_LIMITS]
+# These belong to one launch of a run, so a resume does not take them from the saved config.
+_PER_LAUNCH = {"out_dir", "resume", "fresh_optimizer", "accelerator", "devices", "num_nodes", "strategy"}
+_PER_LAUNCH |= {"train.max_time"}
+
+
+@dataclass
+class _Merged:
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, Setting] = field(default_factory=dict)
+
+    def add(self, source: list[Setting]) -> None:
+        given: dict[str, Setting] = {}
+        for setting in source:
+            if setting.key in schema.GROUPS and setting.value in (None, {}):
+                continue
+            option, value = schema.option_of(setting), schema.typed_value(setting)
+            if value is not None:
+                for rival in (
+                    other for group in _ALTERNATIVES if option in group for other in group if other != option
+                ):
+                    if rival in given:
+                        raise setting.error(f"{rival} and {option} say the same thing in two ways. Keep one.")
+                    self.values[rival] = None
+                given[option] = setting
+            self._assign(option, setting.path[option.count(".") + 1 :], value)
+            self.origins[option] = setting
+
+    def _assign(self, option: str, keys: tuple[str, ...], value: Any) -> None:
+        holder, key = self.values, option
+        for next_key in keys:
+            if not isinstance(holder.get(key), dict):
+                holder[key] = {}
+            holder, key = holder[key], next_key
+        if value != {} or not isinstance(holder.get(key), dict):
+            holder[key] = {} if value == {} else value
+
+
+def resolve(sources: list[list[Setting]], notices: bool = True) -> PretrainArgs:
+    """The arguments that the user's sources ask for, over the recipe's defaults or the resumed run's arguments."""
+    translator = Translator()
+    sources = [translator.translate(_without_version(source)) for source in sources]
+    asked = _Merged()
+    for source in sources:
+        asked.add(source)
+
+    merged = _Merged()
+    sets_a_limit = any(asked.values.get(limit) is not None for limit in _LIMITS)
+    for source in _fallbacks(asked):
+        merged.add([setting for setting in source if not (sets_a_limit and setting.key in _LIMITS)])
+    for source in sources:
+        merged.add(source)
+
+    try:
+        idle = [(setting, "Optimist has no such setting") for setting in translator.without_counterpart]
+        for option, reason in idle_options(schema.build(merged.values)):
+            default = schema.default_of(option)
+            if merged.values.pop(option, default) != default and option in asked.origins:
+                idle.append((asked.origins[option], reason))
+        args = translator.finish(schema.build(merged.values))
+    except UsageError as error:
+        if error.option in merged.origins:
+            raise merged.origins[error.option].error(str(error)) from error
+        raise
+    for setting, reason in idle:
+        if setting.is_flag:
+            raise UsageError(f"--{setting.key} cannot apply: {reason}.")
+    if idle and notices:
+        listed = "; ".join(f"{setting.key} ({setting.origin}: {reason})" for setting, reason in idle)
+        console.warn(f"these settings have no effect: {listed}.")
+    return args
+
+
+def _without_version(source: list[Setting]) -> list[Setting]:
+    for setting in source:
+        if setting.key == "format_version" and setting.value not in range(1, CONFIG_FORMAT_VERSION + 1):
+            raise setting.error(
+                f"format_version is {setting.value}, and this Optimist reads up to {CONFIG_FORMAT_VERSION}. Upgrade it."
+            )
+    return [setting for setting in source if setting.key != "format_version"]
+
+
+def _fallbacks(asked: _Merged) -> list[list[Setting]]:
+    """What holds where the user says nothing. A limit of the user's replaces the limits here."""
+    defaults = from_mapping(RECIPE_DEFAULTS, "the defaults")
+    if saved := _saved_config(asked.values):
+        inherited = [setting for setting in _without_version(read_file(saved)) if setting.key not in _PER_LAUNCH]
+        _refuse_unnamed_code(inherited, asked)
+        if asked.values.get("fresh_optimizer"):
+            inherited = [setting for setting in inherited if setting.path[:2] != ("optim", "init_args")]
+        return [defaults, inherited]
+    if _names_a_model(asked):
+        return [defaults]
+    return [defaults, read_file(presets()[EMBEDDED_DEFAULT], "the default run")]
+
+
+def _names_a_model(asked: _Merged) -> bool:
+    """Flags that set only some of a model's sizes amend the default model."""
+    fields = asked.values.get("model_config")
+    if fields and (not asked.origins["model_config"].is_flag or {"n_layer", "n_head", "n_embd"} <= set(fields)):
+        return True
+    return bool(asked.values.get("model_name") or asked.values.get("initial_checkpoint_dir"))
+
+
+def _saved_config(values: dict[str, Any]) -> Path | None:
+    resume = values.get("resume")
+    name = values.get("out_dir") if resume in (True, "auto") else resume
+    if not name:
+        return None
+    folder = Path(name).expanduser()
+    was_saved = any(folder.glob("*/checkpoint.json")) or (folder / "checkpoint.json").exists()
+    return folder / "config.yaml" if was_saved and (folder / "config.yaml").exists() else None
+
+
+def _refuse_unnamed_code(inherited: list[Setting], asked: _Merged) -> None:
+    for setting in inherited:
+        names_class = setting.key == "optim.name" and setting.value not in OPTIMIZERS
+        names_hint = setting.key == "optim.hint_method" and plugins.names_a_file(str(setting.value))
+        if (names_class or names_hint) and setting.key not in asked.values:
+            raise UsageError(
+                f"this run uses the code {setting.value!r}, which a checkpoint alone may not import. "
+                f"If you trust it, name it again with --{setting.key}."
+            )

@@ -1,0 +1,157 @@
+"""Reads YAML files and flags into one form: a list of settings, each of which knows where it came from."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from args import UsageError
+from optimist.text import as_text, first_flaw
+
+MAX_FILE_CHARACTERS = 1 << 20
+MAX_VALUES = 50_000
+MAX_DEPTH = 32
+COMMAND_LINE = "the command line"
+
+
+@dataclass(frozen=True)
+class Setting:
+    path: tuple[str, ...]
+    value: Any
+    origin: str
+    text: str | None = None
+    """A scalar as it was typed, for fields that take text: a run may be called `007` or `no`."""
+
+    @property
+    def key(self) -> str:
+        return ".".join(self.path)
+
+    @property
+    def is_flag(self) -> bool:
+        return self.origin == COMMAND_LINE
+
+    def renamed(self, key: str) -> "Setting":
+        return dataclasses.replace(self, path=tuple(key.split(".")))
+
+    def implies(self, key: str, value: Any) -> "Setting":
+        return Setting(tuple(key.split(".")), value, self.origin)
+
+    def error(self, message: str) -> UsageError:
+        return UsageError(message if self.is_flag else f"{self.origin}: {message}")
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads numbers as people mean them: 1e-4 is one, 3e9 is a whole one, and 010 is ten."""
+
+    def construct_scientific(self, node: yaml.ScalarNode) -> int | float:
+        number = Decimal(node.value.replace("_", ""))
+        return int(number) if number.adjusted() < 20 and number == number.to_integral_value() else float(number)
+
+    def construct_whole(self, node: yaml.ScalarNode) -> int | str:
+        return int(node.value.replace("_", "")) if re.fullmatch(r"[-+]?[\d_]{1,100}", node.value) else node.value
+
+
+_SCIENTIFIC = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)[eE][-+]?\d{1,3}$")
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith(":timestamp")]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+for _first in "-+.0123456789":
+    _Loader.yaml_implicit_resolvers[_first].insert(0, ("!scientific", _SCIENTIFIC))
+    _Loader.yaml_implicit_resolvers[_first].append(("tag:yaml.org,2002:int", re.compile(r"[-+]?\d[\d_]*$")))
+_Loader.add_constructor("!scientific", _Loader.construct_scientific)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole)
+
+
+def read_file(path: Path, label: str | None = None) -> list[Setting]:
+    label = label or str(path)
+    try:
+        with as_text(path.open("rb")) as stream:
+            text = stream.read(MAX_FILE_CHARACTERS + 1)
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"cannot read {label}: {getattr(error, 'strerror', error)}.") from error
+    if len(text) > MAX_FILE_CHARACTERS:
+        raise UsageError(f"{label} is too large for a config: the limit is {MAX_FILE_CHARACTERS:,} characters.")
+    if (flaw := first_flaw(text)) is not None:
+        line = text.count("\n", 0, flaw) + 1
+        raise UsageError(f"{label}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+    try:
+        settings = _parse(text, (), label)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{label}, line {mark.line + 1}" if mark else label
+        raise UsageError(f"{where}: not valid YAML: {getattr(error, 'problem', error)}.") from error
+    if any(not setting.path and setting.value not in (None, {}) for setting in settings):
+        raise UsageError(f"{label} must hold `key: value` lines.")
+    return [setting for setting in settings if setting.path]
+
+
+def read_flag(key: str, text: str) -> list[Setting]:
+    path = tuple(key.split("."))
+    if text.startswith(("{", "[")) or re.fullmatch(r"[\w.+~-]+", text):
+        try:
+            settings = _parse(text, path, COMMAND_LINE)
+        except yaml.YAMLError:  # a glob, perhaps. If it is not, its field will refuse it
+            settings = []
+        if settings and (text[0] in "{[" or not isinstance(settings[0].value, str | list)):
+            return settings
+    return [Setting(path, text, COMMAND_LINE, text)]
+
+
+def from_mapping(mapping: dict[str, Any], origin: str) -> list[Setting]:
+    """Settings from dotted keys and their values."""
+    return [Setting(tuple(key.split(".")), value, origin) for key, value in mapping.items()]
+
+
+def _parse(text: str, prefix: tuple[str, ...], label: str) -> list[Setting]:
+    depth = 0
+    for event in yaml.parse(text, _Loader):  # composing recurses, so the depth is checked before it
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise UsageError(f"{label} nests more than {MAX_DEPTH} levels deep.")
+    loader = _Loader(text)
+    root = loader.get_single_node()
+    if root is None:
+        return []
+    _check_expanded_size(root, label)
+    return list(_leaves(loader, root, prefix, label, root.start_mark.line))
+
+
+def _check_expanded_size(root: yaml.Node, label: str) -> None:
+    pending, seen = [(root, 0)], 0
+    while pending:
+        node, depth = pending.pop()
+        seen += 1
+        if seen > MAX_VALUES or depth > MAX_DEPTH:
+            raise UsageError(f"{label} expands to more than {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
+        if isinstance(node, yaml.SequenceNode):
+            pending += [(child, depth + 1) for child in node.value]
+        elif isinstance(node, yaml.MappingNode):
+            names = set()
+            for key, child in node.value:
+                if not isinstance(key, yaml.ScalarNode) or key.value in names:
+                    problem = f"{key.value} is set twice" if isinstance(key, yaml.ScalarNode) else "a key must be text"
+                    raise UsageError(f"{label}, line {key.start_mark.line + 1}: {problem}.")
+                names.add(key.value)
+                pending.append((child, depth + 1))
+
+
+def _leaves(loader: _Loader, node: yaml.Node, path: tuple[str, ...], label: str, line: int) -> Iterator[Setting]:
+    if isinstance(node, yaml.MappingNode) and node.value and node.tag == "tag:yaml.org,2002:map":
+        loader.flatten_mapping(node)
+        for key, child in node.value:
+            # Dots separate keys, but not in the names of validation sets or of a study's arms.
+            parts = [key.value] if path[-1:] in (("val_path",), ("arms",)) else key.value.split(".")
+            yield from _leaves(loader, child, (*path, *parts), label, key.start_mark.line)
+        return
+    origin = label if label == COMMAND_LINE else f"{label}, line {line + 1}"
+    try:
+        value = loader.construct_object(node, deep=True)
+    except (ValueError, KeyError) as error:
+        raise UsageError(f"{origin}: cannot read the value of {'.'.join(path)}.") from error
+    yield Setting(path, value, origin, node.value if isinstance(node, yaml.ScalarNode) else None)

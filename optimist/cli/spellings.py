@@ -1,0 +1,169 @@
+"""Translates litgpt's and trainit's spellings into ours. Nothing else knows of them."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from args import PretrainArgs
+from optimist.cli.settings import Setting, read_flag
+from optimist.engine.layout import find_layout
+
+_RENAMED = {
+    **{f"train.{name}": f"optim.{name}" for name in ("learning_rate", "weight_decay", "beta1", "beta2")},
+    **{f"train.{name}": f"optim.{name}" for name in ("max_norm", "min_lr", "random_scaling")},
+    "train.gradient_clip_val": "optim.max_norm",
+    "optimizer.lr": "optim.learning_rate",
+    "optimizer.beta": "optim.beta1",
+    "optimizer.beta_2": "optim.beta2",
+    "optimizer.lr_config.lr": "optim.learning_rate",
+    "optimizer.lr_config.schedule": "optim.schedule",
+    "optimizer.lr_config.warmup": "train.lr_warmup_steps",
+    "optimizer.lr_config.max_steps": "train.lr_decay_steps",
+    **{f"optimizer.{name}": f"optim.init_args.{name}" for name in ("c", "correlation", "mu")},
+    "optimizer.init_args.lr": "optim.learning_rate",
+    **{f"optimizer.init_args.{name}": f"optim.{name}" for name in ("weight_decay", "eps")},
+    "random_seed": "seed",
+    "logging.wandb_project": "log.project",
+    "logging.wandb_name": "log.run",
+    **{f"data.{name}": "data.path" for name in ("train_data_path", "json_path")},
+    "data.val_data_path": "data.val_path",
+}
+_WITHOUT_COUNTERPART = {
+    "eval.evaluate_example",
+    *(f"log.{name}" for name in ("teamspace", "metadata", "log_model", "save_logs", "checkpoint_name")),
+    *(f"data.{name}" for name in ("seed", "num_workers", "mask_prompt", "prompt_style", "ignore_index")),
+}
+
+# The rates and betas of trainit's conf/optimizer files.
+_ROOT_EPS = {"eps": 0.0, "eps_root": 1e-8}
+_ADAM_BETAS = {"beta1": 0.9, "beta2": 0.999}
+_TRAINIT_OPTIMIZERS: dict[str, dict[str, Any]] = {
+    "adamw": {"learning_rate": 1e-3, **_ADAM_BETAS, "eps": 1e-8},
+    "ftrl": {"learning_rate": 1e-3, "beta1": 0.99, "beta2": 0.9801, **_ROOT_EPS},
+    "oftrl": {"learning_rate": 3e-4, **_ADAM_BETAS, **_ROOT_EPS},
+    "aoftrl": {"learning_rate": 3e-4, **_ADAM_BETAS, **_ROOT_EPS},
+    "omd": {"learning_rate": 1e-3, "beta1": 0.9},
+    "oomd": {"learning_rate": 1e-3, "beta1": 0.9},
+    "aoomd": {"learning_rate": 1e-2, "beta1": 0.9, "beta2": 0.9},
+    "ogd": {"learning_rate": 1e-4, "beta1": 0.9},
+    "eg": {"learning_rate": 3e-2, **_ROOT_EPS},
+    "sgd": {"learning_rate": 3e-2},
+}
+# What litgpt's AdamW has where a config does not say: torch's defaults.
+_LITGPT_ADAMW = {"name": "adamw", "learning_rate": 1e-3, **_ADAM_BETAS, "weight_decay": 0.01}
+_CHEATING_KEYS = ("train.use_cheat_hints", "train.use_cheat_hint", "optimizer.cheating")
+
+
+def read_word(word: str, is_first: bool) -> list[Setting] | None:
+    """A word of the command line that is no flag: trainit's `key=value`, or litgpt's leading model name."""
+    key, equals, value = word.partition("=")
+    if equals:
+        return read_flag(key.lstrip("+"), value)
+    return read_flag("model_name", word) if is_first else None
+
+
+@dataclass
+class Translator:
+    """Translates the sources of one run, in order."""
+
+    without_counterpart: list[Setting] = field(default_factory=list)
+    _builtin_dataset: Setting | None = None
+    _accumulation: dict[str, Setting] = field(default_factory=dict)
+
+    def translate(self, source: list[Setting]) -> list[Setting]:
+        """What a setting only implies comes first, so that what the source says outright wins."""
+        implied: list[Setting] = []
+        stated: list[Setting] = []
+        for setting in source:
+            if setting.path[:2] == ("data", "init_args"):
+                if self._builtin_dataset and setting.path[2:]:
+                    self.without_counterpart.append(setting)
+                    continue
+                setting = dataclasses.replace(setting, path=("data", *setting.path[2:]))
+            implied += self._implied(setting)
+            stated += self._stated(setting)
+        self._check_conflicts(source, stated)
+        return implied + stated
+
+    def finish(self, args: PretrainArgs) -> PretrainArgs:
+        """Applies what depends on the merged arguments."""
+        if self._builtin_dataset and args.data.path is None:
+            raise self._builtin_dataset.error(
+                f"{self._builtin_dataset.value} is one of litgpt's built-in datasets, which Optimist does not "
+                "download. Name your copy of the text with --data.path."
+            )
+        switch, steps = (self._accumulation.get(name) for name in ("accumulate_gradients", "accumulation_steps"))
+        if steps is None:
+            if switch and switch.value:
+                raise switch.error("train.accumulate_gradients=True needs train.accumulation_steps=K.")
+            return args
+        if not (switch and switch.value):
+            raise steps.error("train.accumulation_steps needs train.accumulate_gradients=True.")
+        if type(steps.value) is not int or steps.value < 1 or args.train.micro_batch_size == "auto":
+            raise steps.error("train.accumulation_steps and train.micro_batch_size must be whole numbers from 1.")
+        batch = steps.value * args.train.micro_batch_size * find_layout(args).ranks
+        return dataclasses.replace(args, train=dataclasses.replace(args.train, global_batch_size=batch))
+
+    def _implied(self, setting: Setting) -> list[Setting]:
+        if setting.key in ("optimizer", "optimizer.class_path") and setting.value is not None:
+            return [setting.implies(f"optim.{name}", value) for name, value in _optimizer(str(setting.value)).items()]
+        if setting.key in ("logging.wandb_project", "logging.wandb_name") and setting.value is not None:
+            return [setting.implies("logger_name", "wandb")]
+        return []
+
+    def _stated(self, setting: Setting) -> list[Setting]:
+        key, value = setting.key, setting.value
+        if key in ("optimizer", "optimizer.class_path") or (key == "eval.max_new_tokens" and value is None):
+            return []
+        if key in _RENAMED:
+            return [setting.renamed(_RENAMED[key])]
+        if key == "optimizer.init_args.betas":
+            if not (isinstance(value, list) and len(value) == 2):
+                raise setting.error(f"{key} must be two numbers, such as [0.9, 0.95].")
+            return [setting.implies("optim.beta1", value[0]), setting.implies("optim.beta2", value[1])]
+        if key in _CHEATING_KEYS:
+            return [setting.implies("optim.hint_method", "cheating")] if _switch(setting) else []
+        if key == "train.use_amp":
+            return [setting.implies("precision", "16-mixed" if _switch(setting) else "32-true")]
+        if key == "data.val_split_fraction" and isinstance(value, float):
+            return [setting.implies("data.split", [1 - value, value])]
+        if setting.path[0] == "optimizer":
+            return [dataclasses.replace(setting, path=("optim", *setting.path[1:]))]
+
+        if key in ("train.accumulate_gradients", "train.accumulation_steps"):
+            self._accumulation[setting.path[1]] = setting
+            if key.endswith("gradients"):
+                _switch(setting)
+        elif key in ("data", "data.class_path") and isinstance(value, str):
+            self._builtin_dataset = None if value.rpartition(".")[2] in ("TextFiles", "JSON") else setting
+        elif ".".join(setting.path[:2]) in _WITHOUT_COUNTERPART or key == "data.val_split_fraction":
+            self.without_counterpart += [setting] if value is not None else []
+        else:
+            return [setting]
+        return []
+
+    def _check_conflicts(self, source: list[Setting], stated: list[Setting]) -> None:
+        if cheating := next((setting for setting in source if setting.key in _CHEATING_KEYS and setting.value), None):
+            for setting in stated:
+                if setting.key == "optim.hint_method" and setting.value not in ("cheating", None):
+                    raise cheating.error(f"{cheating.key} and hint_method {setting.value} ask for two hints. Keep one.")
+        if batch := next((setting for setting in stated if setting.key == "train.global_batch_size"), None):
+            if any(setting.key == "train.accumulation_steps" for setting in source):
+                raise batch.error("train.global_batch_size and train.accumulation_steps both set the batch. Keep one.")
+            self._accumulation.clear()
+
+
+def _optimizer(name: str) -> dict[str, Any]:
+    if name in ("AdamW", "torch.optim.AdamW"):
+        return _LITGPT_ADAMW
+    if name[:1].isupper() and "." not in name:
+        return {"name": f"torch.optim.{name}"}
+    name = {"exponentiated_gradient": "eg"}.get(name, name)
+    values = _TRAINIT_OPTIMIZERS.get("adamw" if name == "adam" else name)
+    return {"name": name, **(dict.fromkeys(("beta1", "beta2", "eps", "eps_root")) | values if values else {})}
+
+
+def _switch(setting: Setting) -> bool:
+    if not isinstance(setting.value, bool):
+        raise setting.error(f"{setting.key} is {setting.value!r}, but must be True or False.")
+    return setting.value

@@ -1,0 +1,87 @@
+"""What a run says to its user. Only one process of a run speaks."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+PLAIN_LINE_SECONDS = 5.0
+
+_muted = False
+
+
+@contextmanager
+def muted(mute: bool = True) -> Iterator[None]:
+    global _muted
+    before, _muted = _muted, _muted or mute
+    try:
+        yield
+    finally:
+        _muted = before
+
+
+def say(message: str = "") -> None:
+    if not _muted:
+        tqdm.write(message, file=sys.stdout)
+        sys.stdout.flush()
+
+
+def warn(message: str) -> None:
+    if not _muted:
+        tqdm.write(f"warning: {message}", file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """Text from a corpus or a model, without the control characters that a terminal would act on."""
+    return "".join(char if char.isprintable() or char in "\n\t" else "\ufffd" for char in text)
+
+
+def count(number: float) -> str:
+    for unit, size in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
+        if number >= size:
+            return f"{number / size:.2f}{unit}"
+    return f"{number:,.0f}"
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
+
+
+class ProgressBar:
+    """A bar on a terminal. Elsewhere, a plain line every few seconds."""
+
+    def __init__(self, title: str, total: int, done: int = 0, as_percentage: bool = False) -> None:
+        self.title, self.total, self.as_percentage = title, total, as_percentage
+        self.started, self.done_at_start = time.monotonic(), done
+        self.last_line = self.started if as_percentage else -PLAIN_LINE_SECONDS
+        amount = "{percentage:3.0f}%" if as_percentage else "{n}/{total}"
+        self.bar = tqdm(
+            desc=title,
+            total=total,
+            initial=done,
+            bar_format="{desc} " + amount + " |{bar}| {remaining} left{postfix}",
+            dynamic_ncols=True,
+            smoothing=0.05,
+            leave=not as_percentage,
+            disable=_muted or not sys.stderr.isatty(),
+        )
+
+    def __enter__(self) -> "ProgressBar":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.bar.close()
+
+    def show(self, done: int, details: str = "", total: int | None = None) -> None:
+        self.total = self.bar.total = total or self.total
+        now = time.monotonic()
+        if not self.bar.disable:
+            self.bar.set_postfix_str(details, refresh=False)
+            self.bar.update(done - self.bar.n)
+        elif now - self.last_line >= PLAIN_LINE_SECONDS or (done == self.total and not self.as_percentage):
+            self.last_line = now
+            left = (now - self.started) * (self.total - done) / max(1, done - self.done_at_start)
+            amount = f"{done / max(1, self.total):.0%}" if self.as_percentage else f"{done}/{self.total}"
+            say(", ".join(filter(None, [f"{self.title} {amount}", details, f"{tqdm.format_interval(left)} left"])))

@@ -1,0 +1,112 @@
+"""The token cache: a corpus as one memory-mapped array of ids. docs/formats.md describes its files."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from args import UsageError
+from optimist import console, files
+from optimist.data.pieces import pieces
+from optimist.data.readers import read_documents
+from optimist.data.sources import SourceFile
+from optimist.data.tokenizer import Tokenizer
+
+FORMAT_VERSION = 1
+CHARACTERS_AT_ONCE = 1 << 21
+PIECES_AT_ONCE = 1 << 13
+OFFSET_DTYPE = np.dtype("<i8")
+
+
+class TokenCache:
+    def __init__(self, folder: Path) -> None:
+        """Raises `OSError`, `ValueError` or `KeyError` where the folder is not whole."""
+        manifest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
+        if manifest["format_version"] != FORMAT_VERSION:
+            raise ValueError(f"{folder} has format version {manifest['format_version']}")
+        self.folder = folder
+        self.digest: str = manifest["sha256"]
+        self.largest_id: int = manifest["largest_id"]
+        self.tokens = np.memmap(folder / "tokens.bin", manifest["dtype"], "r", shape=manifest["tokens"])
+        self.document_ends = np.memmap(folder / "documents.bin", OFFSET_DTYPE, "r", shape=manifest["documents"])
+
+
+def tokenize(sources: list[SourceFile], tokenizer: Tokenizer, cache: Path) -> TokenCache:
+    """The corpus's tokens. They are built once for each state of its files and tokenizer."""
+    key = files.fingerprint([FORMAT_VERSION, tokenizer.fingerprint, [source.stamp() for source in sources]])
+    folder = cache / "tokens" / key
+    return TokenCache(files.cached_folder(folder, lambda staging: _build(staging, sources, tokenizer), _is_whole))
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        TokenCache(folder)
+    except (OSError, ValueError, KeyError):
+        return False
+    return True
+
+
+def _build(folder: Path, sources: list[SourceFile], tokenizer: Tokenizer) -> None:
+    dtype = np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4")
+    digest = hashlib.sha256()
+    tokens = documents = largest_id = 0
+    in_document = False
+    with (folder / "tokens.bin").open("wb") as token_file, (folder / "documents.bin").open("wb") as document_file:
+        for batch in _in_batches(_pieces_and_ends(sources, tokenizer)):
+            encoded = tokenizer.encode_all([piece for piece in batch if piece is not None])
+            ids: list[int] = []
+            ends = []
+            for piece in batch:
+                if piece is None:
+                    ids.append(tokenizer.eos_id)
+                    ends.append(tokens + len(ids))
+                else:
+                    ids += [] if in_document else tokenizer.prefix
+                    ids += next(encoded)
+                in_document = piece is not None
+            array = np.array(ids, dtype)
+            token_file.write(array.data)
+            digest.update(array.data)
+            document_file.write(np.array(ends, OFFSET_DTYPE).data)
+            tokens, documents = tokens + len(ids), documents + len(ends)
+            largest_id = max(largest_id, int(array.max(initial=0)))
+    if not documents:
+        raise UsageError(f"there is no text in {sources[0].path}{' or the other files' if sources[1:] else ''}.")
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "dtype": dtype.str,
+        "tokens": tokens,
+        "documents": documents,
+        "largest_id": largest_id,
+        "sha256": digest.hexdigest(),
+    }
+    (folder / "manifest.json").write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+
+
+def _pieces_and_ends(sources: list[SourceFile], tokenizer: Tokenizer) -> Iterator[str | None]:
+    """Each document's pieces, and then None. Empty documents are passed over."""
+    sizes = [source.path.stat().st_size for source in sources]
+    bytes_before = 0
+    with console.ProgressBar("Tokenizing", sum(sizes), as_percentage=True) as bar:
+        for source, size in zip(sources, sizes, strict=True):
+            for document in read_documents(source, lambda position: bar.show(bytes_before + position)):  # noqa: B023
+                piece = None
+                for piece in pieces(document, tokenizer.encode):
+                    yield piece
+                if piece is not None:
+                    yield None
+            bytes_before += size
+
+
+def _in_batches(items: Iterator[str | None]) -> Iterator[list[str | None]]:
+    batch: list[str | None] = []
+    characters = 0
+    for item in items:
+        batch.append(item)
+        characters += len(item or "")
+        if characters >= CHARACTERS_AT_ONCE or len(batch) >= PIECES_AT_ONCE:
+            yield batch
+            batch, characters = [], 0
+    yield batch

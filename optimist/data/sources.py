@@ -1,0 +1,118 @@
+"""Which files a path means, and what format each has."""
+
+import glob
+import hashlib
+import os
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+from args import DataArgs, UsageError
+from optimist import console
+from optimist.files import stamp
+
+COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd")
+FORMATS = {
+    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+}
+# Read as plain text, these would train the model on their syntax without anyone noticing.
+_TABLES = (".csv", ".tsv", ".arrow", ".xlsx")
+_NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    path: Path
+    format: str
+    text_column: str = "text"
+    encoding: str = "utf-8"
+
+    def stamp(self) -> list[object]:
+        """Changes whenever the documents might, without reading them."""
+        try:
+            return [*stamp(self.path), self.format, self.text_column, self.encoding]
+        except OSError as error:
+            raise UsageError(f"cannot read {self.path}: {error.strerror}.") from error
+
+
+def find_files(location: str | list[str], data: DataArgs, option: str) -> list[SourceFile]:
+    """The files of a path, a folder, a glob or a list of them, in an order that is the same on every machine."""
+    files = []
+    for entry in [location] if isinstance(location, str) else location:
+        root = Path(entry).expanduser()
+        matches = [root] if root.exists() else sorted(map(Path, glob.glob(str(root), recursive=True)))
+        if not matches:
+            raise UsageError(f"{option}: there is no file or folder {entry}.", option)
+        for match in matches:
+            files += _in_folder(match, data, option) if match.is_dir() else [match]
+    return [SourceFile(path, _format_of(path, data), data.text_column, data.encoding) for path in dict.fromkeys(files)]
+
+
+def validation_files(data: DataArgs) -> dict[str, list[SourceFile]]:
+    """The files of each validation set, by name. A set without a name has the empty one."""
+    paths = {"": data.val_path} if isinstance(data.val_path, str) else data.val_path or {}
+    return {name: find_files(path, data, "data.val_path") for name, path in paths.items()}
+
+
+def training_files(data: DataArgs) -> list[SourceFile]:
+    return standard_library() if data.path is None else find_files(data.path, data, "data.path")
+
+
+def standard_library() -> list[SourceFile]:
+    """The running Python's own source, about 10 MB, shuffled so that any range of files is a fair sample."""
+    root = Path(sysconfig.get_path("stdlib"))
+    files: list[Path] = []
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = [name for name in subfolders if name not in _NOT_THE_LIBRARY and name.isidentifier()]
+        # _sysconfigdata holds the paths of the machine that built this Python.
+        files += [Path(folder, name) for name in names if name.endswith(".py") and "sysconfigdata" not in name]
+    if not files:
+        raise UsageError(f"this Python has no source files in {root} to train on. Give a corpus with --data.path.")
+    files.sort(key=lambda path: hashlib.sha256(path.relative_to(root).as_posix().encode()).digest())
+    return [SourceFile(path, "text") for path in files]
+
+
+def _suffix(path: Path) -> str:
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+
+
+def _format_of(path: Path, data: DataArgs) -> str:
+    if data.format != "auto":
+        return data.format
+    if _suffix(path) in _TABLES:
+        raise UsageError(f"{path} is a table. Save it as JSONL or Parquet, or read it whole with --data.format text.")
+    return FORMATS.get(_suffix(path), "text")
+
+
+def _in_folder(folder: Path, data: DataArgs, option: str) -> list[Path]:
+    visible: list[Path] = []
+    for parent, subfolders, names in os.walk(folder, followlinks=True):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        visible += [Path(parent, name) for name in names if not name.startswith(".")]
+    visible.sort()
+
+    def format_by_name(path: Path) -> str | None:
+        return FORMATS.get(_suffix(path))
+
+    if data.format == "auto":
+        # Beside shards of records, a README or a dataset_info.json is no part of the corpus.
+        records = [path for path in visible if format_by_name(path) in ("jsonl", "parquet") and path.suffix != ".json"]
+        texts = [path for path in visible if format_by_name(path) == "text"]
+        if records:
+            texts = [path for path in texts if path.stem.lower() not in ("readme", "license")]
+        chosen = sorted(records + texts) or [path for path in visible if format_by_name(path)]
+    else:
+        chosen = [path for path in visible if format_by_name(path) in (None, data.format)]
+    if not chosen:
+        raise UsageError(
+            f"{option}: {folder} holds no {', '.join(FORMATS)} files. For other names, set --data.format.", option
+        )
+    if left_out := sorted(set(visible) - set(chosen)):
+        examples = ", ".join(path.name for path in left_out[:3])
+        console.warn(
+            f"left out {console.plural(len(left_out), 'file')} in {folder} by name, such as {examples}. "
+            "To choose files, give a glob or --data.format."
+        )
+    return chosen

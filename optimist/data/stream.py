@@ -1,0 +1,83 @@
+"""Samples, and the shuffled stream of them. A sample is a pure function of the seed, the data and its index."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+NO_TARGET = -100
+
+
+class Batch(NamedTuple):
+    inputs: np.ndarray
+    targets: np.ndarray
+    """The token that follows each input, or `NO_TARGET`."""
+    tokens: int
+    """The inputs that are not padding."""
+
+    def target_count(self) -> int:
+        return int((self.targets != NO_TARGET).sum())
+
+
+class Samples(Protocol):
+    def __len__(self) -> int: ...
+    def batch(self, indices: Sequence[int]) -> Batch: ...
+
+
+class Windows:
+    """Packed documents, cut into windows of `length` targets. With `keep_tail` a short last one is padded."""
+
+    def __init__(self, tokens: np.ndarray, length: int, keep_tail: bool = False) -> None:
+        self.tokens, self.length = np.asarray(tokens), length
+        whole, tail = divmod(max(0, len(tokens) - 1), length)
+        self.count = whole + (keep_tail and tail > 0)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        inputs = np.zeros((len(indices), self.length), np.int64)
+        targets = np.full_like(inputs, NO_TARGET)
+        tokens = 0
+        for row, index in enumerate(indices):
+            window = self.tokens[index * self.length : (index + 1) * self.length + 1]
+            inputs[row, : len(window) - 1] = window[:-1]
+            targets[row, : len(window) - 1] = window[1:]
+            tokens += len(window) - 1
+        return Batch(inputs, targets, tokens)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Epoch after epoch of `samples`, each in a new order. Streams of different names are independent."""
+
+    samples: Samples
+    seed: int
+    name: str = "train"
+
+    def batch(self, positions: Sequence[int]) -> Batch:
+        return self.samples.batch([self.index(position) for position in positions])
+
+    def index(self, position: int) -> int:
+        epoch, offset = divmod(position, len(self.samples))
+        return permute(offset, len(self.samples), f"{self.name} {self.seed} {epoch}")
+
+
+def permute(index: int, size: int, key: str) -> int:
+    """Where a shuffle of range(size) sends `index`, in constant time and memory.
+
+    A Feistel network shuffles the next power of four, and is applied again until the result is in range.
+    Checkpoints store only a position, so this order is part of their format.
+    """
+    half_bits = max(2, ((size - 1).bit_length() + 1) // 2)
+    mask = (1 << half_bits) - 1
+    while True:
+        left, right = index >> half_bits, index & mask
+        for turn in range(4):
+            noise = hashlib.blake2b(f"{key} {turn} {right}".encode(), digest_size=8).digest()
+            left, right = right, left ^ (int.from_bytes(noise, "little") & mask)
+        index = left << half_bits | right
+        if index < size:
+            return index

@@ -1,0 +1,144 @@
+"""Loads, trains and saves tokenizers, without importing torch."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from args import UsageError
+from optimist import console, files, hub
+from optimist.data.readers import read_documents
+from optimist.data.sources import SourceFile
+
+END_OF_TEXT = "<|endoftext|>"
+DEFAULT_VOCAB_SIZE = 2048
+SMALLEST_VOCAB_SIZE = 257  # every byte, and the end of text
+TRAINING_VERSION = 1
+
+_SETTINGS_FILES = ("config.json", "generation_config.json", "special_tokens_map.json", "tokenizer_config.json")
+_USUAL_SPELLINGS = {"eos": (END_OF_TEXT, "</s>", "<eos>", "[EOS]", "[SEP]"), "bos": ()}
+
+
+class Tokenizer:
+    """A Hugging Face tokenizer. Text that spells a special token stays text."""
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        if not path.is_file():
+            raise UsageError(
+                f"{folder} has no tokenizer.json. transformers writes one: "
+                "AutoTokenizer.from_pretrained(name).save_pretrained(folder). Then name it with --tokenizer_dir."
+            )
+        self.settings: dict[str, Any] = {}
+        try:
+            self.definition = path.read_text(encoding="utf-8-sig")
+            self.backend = tokenizers.Tokenizer.from_str(self.definition)
+            for path in (folder / name for name in _SETTINGS_FILES):
+                self.settings |= json.loads(path.read_text(encoding="utf-8-sig")) if path.is_file() else {}
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise UsageError(f"cannot read {path}: {error}") from error
+        self.backend.no_padding()
+        self.backend.no_truncation()
+        self.backend.encode_special_tokens = True
+
+        eos_id = self._special_id("eos")
+        if eos_id is None:
+            raise UsageError(f"the tokenizer in {folder} has no end-of-text token. Set eos_token in its config.")
+        self.eos_id = eos_id
+        self.bos_id = self._special_id("bos")
+        adds_bos = self.settings.get("add_bos_token", self.backend.encode("a").ids[:1] == [self.bos_id])
+        self.prefix = [self.bos_id] if adds_bos and self.bos_id is not None else []
+        """What every document and prompt starts with."""
+
+    @classmethod
+    def named(cls, name: str) -> "Tokenizer":
+        return cls(hub.locate(name, ["tokenizer.json", *_SETTINGS_FILES], "tokenizer_dir"))
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return max(self.backend.get_vocab(with_added_tokens=True).values()) + 1
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return files.fingerprint([json.loads(self.definition), self.eos_id, self.prefix])
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of the text alone, without `prefix` or an end."""
+        return self.backend.encode(text, add_special_tokens=False).ids
+
+    def encode_all(self, texts: list[str]) -> Iterator[list[int]]:
+        """`encode` on every core."""
+        return (encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.decode(list(ids))
+
+    def save(self, folder: Path) -> None:
+        """Writes files that this class, litgpt and transformers all load."""
+        settings = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "eos_token": self.backend.id_to_token(self.eos_id),
+            "bos_token": None if self.bos_id is None else self.backend.id_to_token(self.bos_id),
+            "add_bos_token": bool(self.prefix),
+        }
+        settings |= {
+            name: self.settings[name] for name in ("tokenizer_class", "chat_template") if name in self.settings
+        }
+        (folder / "tokenizer.json").write_text(self.definition, encoding="utf-8")
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
+
+    def _special_id(self, role: str) -> int | None:
+        token = self.settings.get(f"{role}_token")
+        if token is not None:
+            return self.backend.token_to_id(token["content"] if isinstance(token, dict) else token)
+        number = self.settings.get(f"{role}_token_id")
+        if number is not None:
+            return int(number[0] if isinstance(number, list) else number)
+        usual = (self.backend.token_to_id(spelling) for spelling in _USUAL_SPELLINGS[role])
+        return next((number for number in usual if number is not None), None)
+
+
+def train_tokenizer(sources: list[SourceFile], vocab_size: int, cache: Path) -> Tokenizer:
+    """A byte-level BPE of at most `vocab_size` tokens, trained on a sample of the corpus, once."""
+    if vocab_size < SMALLEST_VOCAB_SIZE:
+        raise UsageError(
+            f"model_config.vocab_size is {vocab_size}, but a tokenizer trained on the spot has at least "
+            f"{SMALLEST_VOCAB_SIZE} tokens. Raise it, or give --tokenizer_dir."
+        )
+
+    def build(folder: Path) -> None:
+        console.say(f"Training a BPE tokenizer of up to {vocab_size:,} tokens on the corpus")
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = tokenizers.decoders.ByteLevel()
+        trainer = tokenizers.trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            special_tokens=[END_OF_TEXT],
+            initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        backend.train_from_iterator(list(_sample(sources, max(2_000_000, 500 * vocab_size))), trainer)
+        backend.save(str(folder / "tokenizer.json"))
+
+    key = files.fingerprint([TRAINING_VERSION, vocab_size, [source.stamp() for source in sources]])
+    return Tokenizer(files.cached_folder(cache / "tokenizers" / key, build))
+
+
+def _sample(sources: list[SourceFile], characters: int) -> Iterator[str]:
+    """About that many characters, from the starts of files that are spread over the corpus."""
+    per_file = max(characters // len(sources), characters // 16)
+    for index in sorted(range(len(sources)), key=lambda index: hashlib.sha256(b"%d" % index).digest()):
+        taken = 0
+        for block in itertools.chain.from_iterable(read_documents(sources[index])):
+            yield block
+            taken += len(block)
+            if taken >= per_file:
+                break
+        characters -= taken
+        if characters <= 0:
+            return

@@ -1,0 +1,92 @@
+"""Starts a run's processes, and lets them fail as one."""
+
+import ctypes
+import logging
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.fabric import Fabric
+from lightning.fabric.plugins import MixedPrecision
+from lightning.fabric.strategies import DDPStrategy
+
+from args import PretrainArgs, UsageError
+from optimist import console
+from optimist.engine.errors import RunError
+from optimist.engine.layout import find_layout
+
+
+@contextmanager
+def launched(args: PretrainArgs) -> Iterator[Fabric]:
+    """Yields this process's Fabric. A `UsageError` or `RunError` must be raised on all ranks: see `together`."""
+    layout = find_layout(args)
+    args.train.batch_size(layout.devices, layout.nodes)
+    logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    if layout.accelerator == "cpu":
+        keep_freed_memory()
+    elif args.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+
+    has_bf16 = layout.accelerator == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    numerics: dict[str, Any] = {"precision": args.precision or ("bf16-mixed" if has_bf16 else "32-true")}
+    if args.precision == "16-mixed":
+        # The step keeps the loss scale: torch's has no floor, and cannot span a lookahead's two passes.
+        no_scaler = torch.amp.GradScaler(layout.accelerator, enabled=False)
+        numerics = {"plugins": MixedPrecision("16-mixed", layout.accelerator, no_scaler)}
+    # No buffer changes in training, and sending them would make every forward pass a collective.
+    strategy = DDPStrategy(broadcast_buffers=False) if layout.ranks > 1 else "auto"
+    fabric = Fabric(
+        accelerator=layout.accelerator, strategy=strategy, devices=layout.devices, num_nodes=layout.nodes, **numerics
+    )
+    fabric.launch()
+    try:
+        with console.muted(not fabric.is_global_zero):
+            yield fabric
+    except (UsageError, RunError):
+        if fabric.is_global_zero:
+            raise
+        # Rank 0 reports it. If another rank exits non-zero, Fabric kills rank 0 before it can.
+        raise SystemExit(0) from None
+    finally:
+        if layout.ranks > 1 and torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()
+
+
+@contextmanager
+def together(fabric: Fabric) -> Iterator[None]:
+    """Around work that can fail on one rank alone: waits for all, and raises the first failure on each."""
+    failure: Exception | None = None
+    try:
+        yield
+    except (UsageError, RunError) as error:
+        failure = error
+    except OSError as error:
+        failure = RunError(str(error))
+    failures = [failure]
+    if fabric.world_size > 1:
+        failures *= fabric.world_size
+        torch.distributed.all_gather_object(failures, failure)
+    if first := next(filter(None, failures), None):
+        raise first
+
+
+def sum_over_ranks(fabric: Fabric, *values: float | torch.Tensor) -> list[float]:
+    if fabric.world_size == 1:
+        return [float(value) for value in values]
+    totals = torch.stack([torch.as_tensor(value, dtype=torch.float64, device=fabric.device) for value in values])
+    torch.distributed.all_reduce(totals)
+    return totals.tolist()
+
+
+def keep_freed_memory() -> None:
+    """glibc returns large blocks to the system when they are freed, and every step then faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_max, 0)

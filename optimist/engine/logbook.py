@@ -1,0 +1,78 @@
+"""Writes metrics to metrics.jsonl and to Fabric's loggers: one value per step, across resumes too."""
+
+import dataclasses
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.loggers import CSVLogger, Logger, TensorBoardLogger
+
+from args import PretrainArgs, UsageError
+from optimist import console
+from optimist.engine.records import METRICS_FILE, cut_after, with_nulls
+
+
+class Logbook:
+    def __init__(self, folder: Path, args: PretrainArgs, resumed_step: int | None) -> None:
+        self.last = cut_after(folder / METRICS_FILE, -1 if resumed_step is None else resumed_step)
+        """The newest line."""
+        self.loggers: list[Logger] = []
+        if args.logger_name in ("tensorboard", "wandb"):
+            first_new_step = self.last["step"] + 1 if self.last else 0
+            self.loggers.append(TensorBoardLogger(folder, "tensorboard", version="", purge_step=first_new_step))
+        if args.logger_name == "csv":
+            self.loggers.append(CSVLogger(folder, "csv"))
+        if args.logger_name == "wandb":
+            self.loggers.append(_wandb_logger(folder, args))
+        self.file = (folder / METRICS_FILE).open("a", encoding="utf-8")
+
+    def write(self, metrics: dict[str, Any]) -> None:
+        self.last = with_nulls(metrics)
+        self.file.write(json.dumps(self.last) + "\n")
+        self.file.flush()
+        numbers = {name: value for name, value in self.last.items() if isinstance(value, int | float)}
+        step = int(numbers.pop("step"))
+        for logger in self.loggers:
+            logger.log_metrics(numbers, step)
+
+    def sync(self) -> None:
+        """Before a checkpoint, since no resume will write these lines again."""
+        os.fsync(self.file.fileno())
+        for logger in self.loggers:
+            logger.save()
+
+    def close(self) -> None:
+        self.file.close()
+        for logger in self.loggers:
+            logger.finalize("success")
+            if finish := getattr(logger.experiment, "finish", None):  # type: ignore[attr-defined]
+                finish()
+
+
+def _wandb_logger(folder: Path, args: PretrainArgs) -> Logger:
+    try:
+        import wandb
+    except ImportError as error:
+        raise UsageError("logger_name is wandb, which is not installed: pip install wandb", "logger_name") from error
+    from lightning.pytorch.loggers import WandbLogger
+
+    id_file = folder / "wandb-id.txt"  # a resumed run goes on in the same W&B run
+    if not id_file.exists():
+        id_file.write_text(uuid.uuid4().hex[:12], encoding="utf-8")
+    options: dict[str, Any] = dict(
+        project=args.log.project or "optimist",
+        name=args.log.run,
+        group=args.log.group,
+        id=id_file.read_text(encoding="utf-8").strip(),
+        dir=folder,
+        config=dataclasses.asdict(args),
+        resume="allow",
+    )
+    try:
+        run = wandb.init(**options)
+    except wandb.errors.Error as error:
+        console.warn(f"Weights & Biases logs offline, for `wandb sync` to upload later: {error}")
+        run = wandb.init(**options, mode="offline")
+    return WandbLogger(experiment=run)

@@ -1,0 +1,129 @@
+"""Builds the optimizer that the arguments name, and gives it what the loop needs of any optimizer."""
+
+import dataclasses
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+
+from args import OptimArgs, UsageError
+from optim import O2NC, Optimistic, plugins, scaled_step
+from optim.catalog import SETTINGS, find_optimizer
+from optim.hints import CHEATING
+from optim.muon import Orthogonalizing
+from optimist import console
+
+
+class RunOptimizer:
+    """An optimizer with one rate over its groups, and with state that goes by the parameters' names."""
+
+    def __init__(self, args: OptimArgs, model: nn.Module, groups: dict[str, list[nn.Parameter]], fused: bool) -> None:
+        self.label = "adamw" if args.name == "adam" else args.name
+        if self.label == "adamw" and any(param.dtype.itemsize < 4 for param in model.parameters()):
+            # torch's AdamW would keep its state in bf16. OFTRL without a hint is AdamW with fp32 state.
+            args = dataclasses.replace(args, name="oftrl", hint_method="none")
+            self.label = "adamw for bf16 weights"
+        try:
+            self.inner = _construct(args, groups, fused)
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"optim.name {args.name}: {error}", "optim.name") from error
+        if isinstance(self.inner, Optimistic) and not self.label.startswith("adamw"):
+            self.label += f" with hint {self.inner.hint}"
+        if args.state_bits == 8:
+            self.label += " and 8-bit state"
+        self.cheats = isinstance(self.inner, Optimistic) and self.inner.hint == CHEATING
+
+        names = {param: name for name, param in model.named_parameters()}
+        self.params = [param for group in self.inner.param_groups for param in group["params"]]
+        self._names = [names[param] for param in self.params]
+        self._as_built = [dict(group) for group in self.inner.param_groups]
+        self._ratios = [group["lr"] / args.learning_rate if args.learning_rate else 1.0 for group in self._as_built]
+
+    def set_rate(self, rate: float) -> None:
+        for group, ratio in zip(self.inner.param_groups, self._ratios, strict=True):
+            group["lr"] = rate * ratio
+
+    def step(self, scale: float) -> None:
+        scaled_step(self.inner, scale)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Hyperparameters are left out, so that a resumed run takes them from its arguments.
+
+        Some optimizers keep state in their groups. That is whatever has changed there since they were built.
+        """
+        saved = self.inner.state_dict()
+        groups = [
+            {key: value for key, value in group.items() if key != "lr" and value is not built.get(key)}
+            for group, built in zip(self.inner.param_groups, self._as_built, strict=True)
+        ]
+        for group in groups:
+            group.pop("params", None)
+        return {"state": {self._names[index]: state for index, state in saved["state"].items()}, "groups": groups}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        state = {index: saved["state"][name] for index, name in enumerate(self._names) if name in saved["state"]}
+        self.inner.load_state_dict({**self.inner.state_dict(), "state": state})
+        for group, built, changed in zip(self.inner.param_groups, self._as_built, saved["groups"], strict=True):
+            group.update(built | changed)
+        for index, entries in state.items():  # torch casts state to the weights' dtype
+            loaded = self.inner.state[self.params[index]]
+            for key, value in entries.items():
+                if torch.is_tensor(value) and key in loaded and loaded[key].dtype != value.dtype:
+                    loaded[key] = value.to(loaded[key].device)
+
+
+def _construct(args: OptimArgs, groups: dict[str, list[nn.Parameter]], fused: bool) -> torch.optim.Optimizer:
+    entry = find_optimizer(args.name)
+    if args.state_bits == 8 or entry.class_path.startswith("bitsandbytes."):
+        _require_bitsandbytes()
+    optimizer_class = plugins.load(entry.class_path)
+    if not (inspect.isclass(optimizer_class) and issubclass(optimizer_class, torch.optim.Optimizer)):
+        raise ValueError("it is not a subclass of torch.optim.Optimizer")
+    if issubclass(optimizer_class, torch.optim.LBFGS | torch.optim.SparseAdam):
+        raise ValueError("it cannot step on one dense gradient, which is what a run computes")
+
+    accepted = _argument_names(optimizer_class)
+    given = {name: value for name in sorted(SETTINGS) if (value := getattr(args, name)) is not None}
+    options: dict[str, Any] = {"lr": args.learning_rate, **entry.init_args}
+    if "betas" in accepted:
+        options["betas"] = (given.pop("beta1", entry.betas[0]), given.pop("beta2", entry.betas[1]))
+    elif entry.beta1_argument in accepted:
+        options[entry.beta1_argument] = given.pop("beta1", entry.betas[0])
+    if refused := sorted(set(given) - accepted):
+        raise ValueError(f"it takes no optim.{refused[0]}. Give its own arguments in optim.init_args")
+    if issubclass(optimizer_class, O2NC) and "fused" in accepted:
+        options["fused"] = fused
+    if repeated := {"lr", "weight_decay", "betas", "params", *given}.intersection(args.init_args or {}):
+        raise ValueError(f"optim.init_args.{min(repeated)} has a field of its own in optim. Set it there")
+
+    param_groups: list[dict[str, Any]] = []
+    for kind, params in groups.items():
+        group: dict[str, Any] = {"params": params}
+        if "weight_decay" in accepted:
+            group["weight_decay"] = 0.0 if kind == "vectors" else args.weight_decay
+        if issubclass(optimizer_class, Orthogonalizing):
+            group["orthogonalize"] = kind == "matrices"
+        param_groups += [group] if params else []
+    if args.weight_decay and "weight_decay" not in accepted:
+        console.warn(f"{args.name} has no weight decay, so optim.weight_decay has no effect.")
+    return optimizer_class(param_groups, **(options | given | (args.init_args or {})))
+
+
+def _argument_names(optimizer_class: type) -> set[str]:
+    """Its constructor's, and through `**kwargs` those of its bases."""
+    names: set[str] = set()
+    for base in optimizer_class.__mro__:
+        if "__init__" in vars(base):
+            parameters = inspect.signature(vars(base)["__init__"]).parameters
+            names |= set(parameters)
+            if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
+                break
+    return names
+
+
+def _require_bitsandbytes() -> None:
+    try:
+        import bitsandbytes  # noqa: F401
+    except ImportError as error:
+        raise ValueError("8-bit state needs bitsandbytes: pip install bitsandbytes") from error

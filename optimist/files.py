@@ -1,0 +1,84 @@
+"""Folders that are whole or absent, and the cache that holds some of them."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from args import UsageError
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or a folder's list of files, is on the disk."""
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def staged_folder(target: Path) -> Iterator[Path]:
+    """Yields a folder beside `target` that takes its place once the block has ended well. Hold a lock around it."""
+    staging, replaced = (target.with_name(f".{target.name}.{suffix}") for suffix in ("partial", "old"))
+    for leftover in (staging, replaced):
+        shutil.rmtree(leftover, ignore_errors=True)
+    try:
+        staging.mkdir(parents=True)
+        yield staging
+        for path in (*staging.iterdir(), staging):
+            sync(path)
+        if target.exists():
+            target.rename(replaced)
+        staging.rename(target)
+        sync(target.parent)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def write_whole(path: Path, text: str) -> None:
+    staging = path.with_name(f".{path.name}.partial")
+    staging.write_text(text, encoding="utf-8")
+    sync(staging)
+    staging.replace(path)
+
+
+def fingerprint(description: Any) -> str:
+    return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def stamp(path: Path) -> list[Any]:
+    """Changes whenever the file does, without reading it."""
+    status = path.stat()
+    return [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def cache_root(chosen: str | None = None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "optimist"
+    return Path(chosen or os.environ.get("OPTIMIST_CACHE") or default).expanduser()
+
+
+def cached_folder(folder: Path, build: Callable[[Path], None], is_whole: Callable[[Path], bool] = Path.is_dir) -> Path:
+    """Has `build` fill the folder unless it is there already. Of several processes, one builds and the rest wait."""
+    if not is_whole(folder):
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(folder.with_name(f".{folder.name}.lock"))
+            lock.acquire()
+        except OSError as error:
+            raise UsageError(f"cannot write the cache {folder.parent}: {error}. Set --data.cache_dir.") from error
+        try:
+            if not is_whole(folder):
+                with staged_folder(folder) as staging:
+                    build(staging)
+        finally:
+            lock.release()
+    return folder

@@ -1,0 +1,1 @@
+"""litgpt's GPT with our variants, its loss, and loading it."""

@@ -1,0 +1,196 @@
+"""A model's definition: litgpt's `Config`, with the fields that GPT-2 and tied embeddings need."""
+
+import dataclasses
+import difflib
+import typing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import litgpt.config
+import yaml
+
+from args import PretrainArgs, UsageError
+
+CONFIG_FILE = "model_config.yaml"
+EXTRAS_FILE = "model_extras.yaml"
+
+
+@dataclass
+class Config(litgpt.config.Config):
+    learned_positions: bool = False
+    dropout: float = 0.0
+    """On the output of every attention and MLP."""
+    attention_dropout: float = 0.0
+    embedding_dropout: float = 0.0
+    tie_embeddings: bool = False
+    init_std: float | None = None
+    """Initialises as GPT-2 does, from N(0, init_std). By default as GPT-NeoX and litgpt do."""
+
+    def architecture(self) -> dict[str, Any]:
+        """The fields that decide what the weights mean."""
+        ignored = ("name", "hf_config", "dropout", "attention_dropout", "embedding_dropout", "init_std")
+        return {name: value for name, value in dataclasses.asdict(self).items() if name not in ignored}
+
+    def save(self, folder: Path) -> None:
+        """litgpt refuses fields that it does not know, so ours go in a file beside its own."""
+        fields = dataclasses.asdict(self)
+        known = {field.name: fields.pop(field.name) for field in dataclasses.fields(litgpt.config.Config)}
+        (folder / CONFIG_FILE).write_text(yaml.safe_dump(known), encoding="utf-8")
+        (folder / EXTRAS_FILE).write_text(yaml.safe_dump(fields), encoding="utf-8")
+
+
+_GPT2 = dict(
+    block_size=1024,
+    vocab_size=50257,
+    padding_multiple=64,
+    rotary_percentage=0.0,
+    parallel_residual=False,
+    gelu_approximate="tanh",
+    learned_positions=True,
+    tie_embeddings=True,
+    init_std=0.02,
+    dropout=0.1,
+    attention_dropout=0.1,
+    embedding_dropout=0.1,
+)
+OUR_MODELS: dict[str, dict[str, Any]] = {
+    "gpt2": dict(_GPT2, n_layer=12, n_head=12, n_embd=768),
+    "gpt2-medium": dict(_GPT2, n_layer=24, n_head=16, n_embd=1024),
+    "gpt2-large": dict(_GPT2, n_layer=36, n_head=20, n_embd=1280),
+    "gpt2-xl": dict(_GPT2, n_layer=48, n_head=25, n_embd=1600),
+    # It names no vocabulary, so it takes any tokenizer's.
+    "optimist-tiny": dict(
+        block_size=256,
+        n_layer=3,
+        n_head=4,
+        n_embd=128,
+        intermediate_size=352,
+        padding_multiple=64,
+        rotary_percentage=1.0,
+        parallel_residual=False,
+        bias=False,
+        norm_class_name="RMSNorm",
+        mlp_class_name="LLaMAMLP",
+    ),
+}
+
+
+def named_fields(name: str) -> dict[str, Any]:
+    if (ours := name.removeprefix("openai-community/")) in OUR_MODELS:
+        return {"name": ours, **OUR_MODELS[ours]}
+    known = dict(litgpt.config.name_to_config)
+    for fields in litgpt.config.configs:
+        hub = fields["hf_config"]
+        known.setdefault(hub["name"], fields)
+        known.setdefault(f"{hub['org']}/{hub['name']}", fields)
+    if name not in known:
+        nearest = difflib.get_close_matches(name, [*OUR_MODELS, *known], n=3, cutoff=0.4)
+        advice = f"The nearest are: {', '.join(nearest)}." if nearest else "`litgpt pretrain list` lists litgpt's."
+        raise UsageError(f"model_name: there is no model {name!r}. {advice}", "model_name")
+    return dict(known[name])
+
+
+def saved_fields(folder: Path) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for path in (folder / CONFIG_FILE, folder / EXTRAS_FILE):
+        try:
+            if path.name == CONFIG_FILE or path.exists():
+                fields |= yaml.safe_load(path.read_text(encoding="utf-8"))
+        except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
+            raise UsageError(f"cannot read the model's definition in {path}: {error}") from error
+    return fields
+
+
+def requested_fields(args: PretrainArgs, checkpoint: Path | None) -> dict[str, Any]:
+    """The model that the arguments ask for. `model_config` amends the named model, or else the initial weights'."""
+    amendments = dict(args.model_config or {})
+    if args.model_name is not None:
+        fields = named_fields(args.model_name)
+    elif checkpoint is not None and (args.initial_checkpoint_dir or not amendments):
+        fields = saved_fields(checkpoint)
+    else:
+        fields = {}
+        if missing := [name for name in ("n_layer", "n_head", "n_embd") if name not in amendments]:
+            raise UsageError(
+                f"model_config alone defines a model, so it needs {', '.join(missing)}. "
+                "To amend a model, name it with --model_name; the default is optimist-tiny.",
+                "model_config",
+            )
+    if "vocab_size" in amendments:
+        fields.pop("padded_vocab_size", None)
+    if args.train.tie_embeddings is not None:
+        amendments["tie_embeddings"] = args.train.tie_embeddings
+    return _checked(fields | amendments)
+
+
+def stated_vocab_size(fields: dict[str, Any]) -> int | None:
+    sizes = [fields[name] for name in ("vocab_size", "padded_vocab_size") if fields.get(name)]
+    return min(sizes, default=None)
+
+
+def make_config(fields: dict[str, Any], tokenizer_size: int | None = None) -> Config:
+    """A model that states no vocabulary takes the tokenizer's."""
+    fields = _checked(fields)
+    if fields.get("vocab_size") is None:
+        fields["vocab_size"] = fields.get("padded_vocab_size") or tokenizer_size or Config.vocab_size
+    sizes = {name: fields.get(name, getattr(Config, name)) for name in ("n_embd", "n_head", "n_query_groups")}
+    if fields.get("head_size") is None and sizes["n_embd"] % sizes["n_head"]:
+        raise UsageError("model_config: n_head ({n_head}) must divide n_embd ({n_embd}).".format(**sizes))
+    if sizes["n_head"] % (sizes["n_query_groups"] or 1):
+        raise UsageError(
+            "model_config: n_query_groups ({n_query_groups}) must divide n_head ({n_head}).".format(**sizes)
+        )
+    try:
+        config = Config(**fields)
+    except (AssertionError, ValueError, TypeError) as error:
+        raise UsageError(f"model_config: litgpt refuses it: {error or 'its fields contradict each other'}") from error
+    if config.shared_attention_norm and not config.parallel_residual:
+        raise UsageError("model_config: shared_attention_norm needs parallel_residual.")
+    if config.attention_dropout and (config.latent_attention or config.attention_logit_softcapping):
+        raise UsageError("model_config.attention_dropout does not work with latent or soft-capped attention.")
+    return config
+
+
+def sequence_length(config: Config, max_seq_length: int | None) -> int:
+    if max_seq_length is not None and max_seq_length > config.block_size:
+        raise UsageError(
+            f"train.max_seq_length is {max_seq_length}, beyond the model's context of {config.block_size}. "
+            "Lower it, or raise --model_config.block_size.",
+            "train.max_seq_length",
+        )
+    return max_seq_length or config.block_size
+
+
+_SIZES = {"block_size", "n_layer", "n_embd", "n_head", "n_query_groups", "head_size", "intermediate_size"}
+_SIZES |= {"vocab_size", "padded_vocab_size", "padding_multiple"}
+
+
+def _checked(fields: dict[str, Any]) -> dict[str, Any]:
+    types = typing.get_type_hints(Config)
+    for name, value in fields.items():
+        option = f"model_config.{name}"
+        if name not in types:
+            nearest = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(str(name), types, n=1))
+            raise UsageError(f"{option} is not a field of a model.{nearest}", "model_config")
+        if not _is_of(value, types[name]):
+            expected = str(types[name]).replace("typing.Literal", "one of ").removeprefix("<class '").removesuffix("'>")
+            raise UsageError(f"{option} is {value!r}, but must be {expected}.", "model_config")
+        if name in _SIZES and value is not None and value < 1:
+            raise UsageError(f"{option} is {value}, but must be at least 1.", "model_config")
+        if name.endswith("dropout") and not 0 <= value < 1:
+            raise UsageError(f"{option} is {value}, but must be at least 0 and below 1.", "model_config")
+    return dict(fields)
+
+
+def _is_of(value: Any, annotation: Any) -> bool:
+    origin, choices = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Literal:
+        return value in choices
+    if origin is list:
+        return isinstance(value, list)
+    if choices:
+        return any(_is_of(value, choice) for choice in choices)
+    if annotation in (int, float):
+        return isinstance(value, int | annotation) and not isinstance(value, bool)
+    return isinstance(value, annotation)
