@@ -236,6 +236,8 @@ class EvalArgs:
     """Whether to validate before the first step. It is logged as step 0."""
     final_validation: bool = True
     """Whether to validate after the last step."""
+    max_samples: int | None = None
+    """The most samples that a validation covers, in place of max_iters."""
     part: Literal["val", "test"] = "val"
     """The part of data.split to validate on."""
     max_new_tokens: int = 100
@@ -243,7 +245,7 @@ class EvalArgs:
 
     def __post_init__(self) -> None:
         check = _Checks(self, "eval.")
-        check.at_least(1, "interval", "max_iters")
+        check.at_least(1, "interval", "max_iters", "max_samples")
         check.at_least(0, "max_new_tokens")
 
 

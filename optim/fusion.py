@@ -10,6 +10,11 @@ from typing import Any
 
 import torch
 
+_INDUCTOR_OPTIONS: dict[str, Any] = {
+    "cpp.dynamic_threads": True,  # or a small first tensor would make the kernel single-threaded for all
+    "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-adds
+}
+
 
 def missing_compiler() -> str | None:
     """The name of the C++ compiler that `torch.compile` would call, if it is not installed."""
@@ -44,8 +49,7 @@ class Fused:
         # torch allows few variants per code object, and closures of one function share theirs.
         plain = self.plain
         private = types.FunctionType(plain.__code__.replace(), plain.__globals__, closure=plain.__closure__)
-        # Without dynamic_threads, a small first tensor would make the kernel single-threaded for all.
-        self.compiled = torch.compile(private, dynamic=True, fullgraph=True, options={"cpp.dynamic_threads": True})
+        self.compiled = torch.compile(private, dynamic=True, fullgraph=True, options=_INDUCTOR_OPTIONS)
 
     def _give_up(self, reason: str) -> None:
         self.failed = True

@@ -38,8 +38,10 @@ class Turns:
             if device.type == "cuda":
                 torch.cuda.synchronize()
             self.pipe.send((time.perf_counter() - self.started, peak_memory(device)))
-            if not self.pipe.recv():
-                raise SystemExit(0)
+            try:
+                self.pipe.recv()
+            except EOFError:
+                raise SystemExit(0) from None
             self.started = time.perf_counter()
         self.fetched += 1
 
@@ -135,23 +137,29 @@ def worker(name: str, pipe: Connection, options: argparse.Namespace) -> None:
         TRAINERS[name](Turns(pipe, options), options, Path(folder))
 
 
-def measure(options: argparse.Namespace) -> dict[str, dict[str, float]]:
-    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
-    for name in TRAINERS:
-        pipes[name], theirs = context.Pipe()
-        processes.append(context.Process(target=worker, args=(name, theirs, options), daemon=False))
-        processes[-1].start()
-        theirs.close()
-        pipes[name].recv()
-    turns: dict[str, list[tuple[float, int]]] = {name: [] for name in pipes}
-    for _ in range(options.turns + 1):
-        for name, pipe in pipes.items():
-            pipe.send(True)
-            turns[name].append(pipe.recv())
-    for pipe, process in zip(pipes.values(), processes, strict=True):
-        pipe.send(False)
-        process.join()
+def take_turns(options: argparse.Namespace) -> dict[str, list[tuple[float, int]]]:
+    """Each trainer's seconds and peak bytes, turn by turn."""
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    turns: dict[str, list[tuple[float, int]]] = {name: [] for name in TRAINERS}
+    with contextlib.ExitStack() as stack:
+        for name in TRAINERS:
+            pipes[name], theirs = context.Pipe()
+            process = context.Process(target=worker, args=(name, theirs, options))
+            process.start()
+            stack.callback(process.kill)
+            stack.callback(process.join, 10)
+            stack.callback(pipes[name].close)
+            theirs.close()
+            pipes[name].recv()
+        for _ in range(options.turns + 1):
+            for name, pipe in pipes.items():
+                pipe.send(True)
+                turns[name].append(pipe.recv())
+    return turns
 
+
+def measure(options: argparse.Namespace) -> dict[str, dict[str, float]]:
+    turns = take_turns(options)
     tokens = options.steps * options.global_batch * options.length
     speeds = {name: [tokens / seconds for seconds, _ in results[1:]] for name, results in turns.items()}
     ratios = [ours / theirs for ours, theirs in zip(speeds["optimist"], speeds["litgpt"], strict=True)]

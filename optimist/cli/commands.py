@@ -3,14 +3,17 @@
 import argparse
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 from args import PretrainArgs, UsageError
 from optimist import console, files
 from optimist.cli import arguments, presets
+from optimist.cli.study_file import read_study
 from optimist.data.sources import training_files, validation_files
 
 STOPPED_AND_SAVED = 75  # EX_TEMPFAIL: try again later
+STUDIES_FOLDER = Path("out/studies")
 
 
 class Parser(argparse.ArgumentParser):
@@ -51,6 +54,38 @@ def prepare(words: list[str]) -> int:
     corpus = load_corpus(args, vocab_size, checkpoint)
     console.say(corpus.description)
     console.say(f"The tokens are in {', '.join(str(cache.folder) for cache in corpus.caches)}")
+    return 0
+
+
+def compare(words: list[str]) -> int:
+    """Tunes several optimizers alike, repeats them on fresh seeds, and reports which is better.
+
+    Any other flag sets a field of the study (--seeds 8), or an option of every run (--data.path corpus/).
+    """
+    parser = Parser("compare", compare.__doc__)
+    option = parser.add_argument
+    option("--config", action="append", required=True, metavar="STUDY", help="A study's file or preset. It may repeat.")
+    option("--out_dir", type=Path, help="The report's folder. By default out/studies/NAME. A study resumes in it.")
+    option("--runs_dir", type=Path, help="Where runs are kept for reuse. By default OUT_DIR/runs, or out/studies/runs.")
+    option("--workers", type=_bounded(int, 1), help="Runs at once. By default one for each GPU, or else each core.")
+    option("--estimate", action="store_true", help="Stops after estimating the cost.")
+    options, others = parser.parse_known_args(words)
+    line = arguments.split_words(others)
+    if line.print_config:
+        raise UsageError("--print_config cannot apply to a study. Its report lists each arm's arguments.")
+    study = read_study(options.config, line.flags)
+    _check_data_exists(study.arms[study.baseline].args)
+
+    from optimist.study.compare import compare as carry_out
+    from optimist.study.runs import StoppedError
+
+    out_dir = options.out_dir or STUDIES_FOLDER / Path(options.config[-1]).stem
+    runs_dir = options.runs_dir or (options.out_dir or STUDIES_FOLDER) / "runs"
+    try:
+        carry_out(study, out_dir, runs_dir, options.workers, options.estimate)
+    except StoppedError:
+        console.say("Stopped, and saved. The same command goes on from here.")
+        return STOPPED_AND_SAVED
     return 0
 
 

@@ -13,6 +13,7 @@ from optimist.engine.errors import RunError
 COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "pretrain": commands.pretrain,
     "prepare": commands.prepare,
+    "compare": commands.compare,
     "generate": commands.generate,
     "presets": commands.list_presets,
 }

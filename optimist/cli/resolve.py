@@ -66,8 +66,12 @@ class _Merged:
             holder[key] = {} if value == {} else value
 
 
-def resolve(sources: list[list[Setting]], notices: bool = True) -> PretrainArgs:
-    """The arguments that the user's sources ask for, over the recipe's defaults or the resumed run's arguments."""
+def resolve(sources: list[list[Setting]], optional_sources: int = 0) -> PretrainArgs:
+    """The arguments that the user's sources ask for, over the recipe's defaults or the resumed run's arguments.
+
+    A setting that cannot apply is refused if it is a flag and remarked on otherwise, except in the first
+    `optional_sources` sources.
+    """
     translator = Translator()
     sources = [translator.translate(_without_version(source)) for source in sources]
     asked = _Merged()
@@ -92,10 +96,12 @@ def resolve(sources: list[list[Setting]], notices: bool = True) -> PretrainArgs:
         if error.option in merged.origins:
             raise merged.origins[error.option].error(str(error)) from error
         raise
+    optional = {id(setting) for source in sources[:optional_sources] for setting in source}
+    idle = [(setting, reason) for setting, reason in idle if id(setting) not in optional]
     for setting, reason in idle:
         if setting.is_flag:
             raise UsageError(f"--{setting.key} cannot apply: {reason}.")
-    if idle and notices:
+    if idle:
         listed = "; ".join(f"{setting.key} ({setting.origin}: {reason})" for setting, reason in idle)
         console.warn(f"these settings have no effect: {listed}.")
     return args

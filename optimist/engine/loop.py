@@ -94,7 +94,7 @@ class Loop:
 
     def _validate(self) -> Metrics:
         """The token-weighted loss on a fixed choice of samples, the same for every seed and layout."""
-        most = self.args.eval.max_iters * self.args.train.global_batch_size
+        most = self.args.eval.max_samples or self.args.eval.max_iters * self.args.train.global_batch_size
         sums = {
             name: self.stepper.passes.loss(Stream(samples, seed=0, name="validation"), range(min(most, len(samples))))
             for name, samples in self.task.validation.items()

@@ -88,7 +88,7 @@ def named_fields(name: str) -> dict[str, Any]:
         nearest = difflib.get_close_matches(name, [*OUR_MODELS, *known], n=3, cutoff=0.4)
         advice = f"The nearest are: {', '.join(nearest)}." if nearest else "`litgpt pretrain list` lists litgpt's."
         raise UsageError(f"model_name: there is no model {name!r}. {advice}", "model_name")
-    return dict(known[name])
+    return {"vocab_size": Config.vocab_size, **known[name]}
 
 
 def saved_fields(folder: Path) -> dict[str, Any]:

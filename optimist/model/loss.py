@@ -4,17 +4,18 @@ Each chunk's gradients are formed while its logits are at hand, in the forward p
 """
 
 import functools
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-# Logits per chunk. A CPU wants them near its cache, and a GPU wants few, large kernels.
-CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 28}
-FEWEST_ROWS = 256
-
-ChunkLoss = Callable[[Tensor, Tensor, float | None, Tensor | None], tuple[Tensor, Tensor | None]]
+# Logits per chunk, and the fewest and most rows. A GPU wants few, large kernels.
+CHUNK_SIZES = {"cpu": (1 << 25, 128, 1024), "cuda": (1 << 28, 512, 1 << 15)}
+LOGITS_PER_TILE = 1 << 18
+LARGEST_NORMALIZER = 1e30
 
 
 def head_loss(
@@ -37,50 +38,67 @@ def head_loss(
     """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-    rows = chunk_rows or max(FEWEST_ROWS, CHUNK_LOGITS.get(device, 0) // head.out_features // 64 * 64)
-    if device == "cpu" and dtype.itemsize >= 4 and softcap is None:
-        chunk_loss: ChunkLoss = _in_place
-    else:
-        chunk_loss = _compiled_widened() if compiled else _widened
-    scale = gradient_scale if dtype == torch.float16 else 1.0
-    options = (dtype, rows, softcap, scale, chunk_loss, torch.is_grad_enabled())
+    hidden, targets = hidden.flatten(0, -2), targets.flatten()
+    if device == "cpu" and not (counted := targets >= 0).all():  # a GPU would have to stop for the count
+        hidden, targets = hidden[counted], targets[counted]
+    logits, fewest, most = CHUNK_SIZES[device]
+    options = _Options(
+        dtype=dtype,
+        rows=chunk_rows or min(most, max(fewest, 2 ** int(math.log2(logits / head.out_features)))),
+        softcap=softcap,
+        scale=gradient_scale if dtype == torch.float16 else 1.0,
+        softmax=_compiled_softmax() if compiled else _softmax_loss,
+        tiled=device == "cpu" and dtype.itemsize >= 4 and softcap is None,
+        grad_enabled=torch.is_grad_enabled(),
+    )
     with torch.autocast(device, enabled=False):
-        return _HeadLoss.apply(hidden.flatten(0, -2), head.weight, head.bias, targets.flatten(), options)
+        return _HeadLoss.apply(hidden, head.weight, head.bias, targets, options)
+
+
+@dataclass(frozen=True)
+class _Options:
+    dtype: torch.dtype
+    rows: int
+    softcap: float | None
+    scale: float
+    softmax: Callable[..., tuple[Tensor, Tensor | None]]
+    tiled: bool
+    grad_enabled: bool
+
+
+@dataclass(frozen=True)
+class _Head:
+    """The head, and its gradients so far where they are wanted."""
+
+    weight: Tensor
+    bias: Tensor | None
+    weight_grad: Tensor | None
+    bias_grad: Tensor | None
 
 
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, options: Any) -> Tensor:
-        dtype, rows, softcap, ctx.scale, chunk_loss, grad_enabled = options
-        wide = torch.promote_types(dtype, torch.float32)
-        wanted = [grad_enabled and needed for needed in ctx.needs_input_grad[:3]]
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, options: _Options
+    ) -> Tensor:
+        dtype, wide = options.dtype, torch.promote_types(options.dtype, torch.float32)
+        wanted = [options.grad_enabled and needed for needed in ctx.needs_input_grad[:3]]
         hidden_grad = torch.empty_like(hidden) if wanted[0] else None
-        weight_grad = torch.zeros_like(weight, dtype=wide) if wanted[1] else None
-        bias_grad = torch.zeros_like(bias, dtype=wide) if wanted[2] and bias is not None else None
-        scale = torch.full((), ctx.scale, dtype=wide, device=hidden.device) if any(wanted) else None
-
-        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-        buffer = hidden.new_empty(min(rows, len(hidden)), len(weight), dtype=dtype)
-        losses = hidden.new_empty(len(hidden), dtype=wide)
-        for start in range(0, len(hidden), rows):
-            chunk = slice(start, start + rows)
-            inputs = hidden[chunk].to(dtype)
-            logits = torch.mm(inputs, weight.T, out=buffer[: len(inputs)])
-            if bias is not None:
-                logits += bias
-            losses[chunk], logits_grad = chunk_loss(logits, targets[chunk], softcap, scale)
-            if logits_grad is None:
-                continue
-            if hidden_grad is not None:
-                hidden_grad[chunk] = logits_grad @ weight
-            if weight_grad is not None and dtype == wide:
-                weight_grad.addmm_(logits_grad.T, inputs)
-            elif weight_grad is not None:
-                weight_grad += logits_grad.T @ inputs
-            if bias_grad is not None:
-                bias_grad += logits_grad.sum(0, dtype=wide)
-        ctx.save_for_backward(hidden_grad, weight_grad, bias_grad)
-        return losses.sum()
+        head = _Head(
+            weight.to(dtype),
+            None if bias is None else bias.to(dtype),
+            torch.zeros_like(weight, dtype=wide) if wanted[1] else None,
+            torch.zeros_like(bias, dtype=wide) if wanted[2] and bias is not None else None,
+        )
+        loss = hidden.new_zeros((), dtype=wide)
+        for start in range(0, len(hidden), options.rows):
+            rows = slice(start, start + options.rows)
+            chunk = (hidden[rows].to(dtype), targets[rows], head, None if hidden_grad is None else hidden_grad[rows])
+            losses = _tiled_chunk(*chunk) if options.tiled else None
+            loss += (_whole_chunk(*chunk, options) if losses is None else losses).sum()
+        ctx.scale = options.scale
+        ctx.save_for_backward(hidden_grad, head.weight_grad, head.bias_grad)
+        return loss
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -89,43 +107,78 @@ class _HeadLoss(torch.autograd.Function):
         return *(None if grad is None else grad * factor for grad in ctx.saved_tensors), None, None
 
 
-def _widened(logits: Tensor, targets: Tensor, softcap: float | None, scale: Tensor | None) -> tuple[Tensor, Any]:
+def _whole_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tensor | None, options: _Options) -> Tensor:
+    """Returns each row's loss, writes `inputs_grad`, and adds to the head's gradients."""
+    wanted = any(grad is not None for grad in (inputs_grad, head.weight_grad, head.bias_grad))
+    scale = torch.full((), options.scale, device=inputs.device) if wanted else None
+    logits = nn.functional.linear(inputs, head.weight, head.bias)
+    losses, logits_grad = options.softmax(logits, targets, options.softcap, scale)
+    if logits_grad is not None:
+        if inputs_grad is not None:
+            inputs_grad.copy_(logits_grad @ head.weight)
+        if head.weight_grad is not None:
+            head.weight_grad.add_(logits_grad.T @ inputs)
+        if head.bias_grad is not None:
+            head.bias_grad.add_(logits_grad.sum(0, dtype=head.bias_grad.dtype))
+    return losses
+
+
+def _softmax_loss(
+    logits: Tensor, targets: Tensor, softcap: float | None, scale: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
     """Each row's loss and, given a scale, the logits' gradient. The softmax is at least fp32."""
     wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if softcap is not None:
         wide = softcap * (wide / softcap).tanh()
-    counts = targets >= 0
+    counted = targets >= 0
     normalizer = wide.logsumexp(1, keepdim=True)
-    losses = (normalizer - wide.gather(1, targets.clamp(min=0)[:, None]))[:, 0] * counts
+    losses = (normalizer - wide.gather(1, targets.clamp(min=0)[:, None]))[:, 0] * counted
     if scale is None:
         return losses, None
     is_target = torch.arange(logits.size(1), device=logits.device) == targets[:, None]
-    gradient = ((wide - normalizer).exp() - is_target.to(wide.dtype)) * (counts * scale)[:, None]
+    gradient = ((wide - normalizer).exp() - is_target.to(wide.dtype)) * (counted * scale)[:, None]
     if softcap is not None:
         gradient = gradient * (1 - (wide / softcap) ** 2)
     return losses, gradient.to(logits.dtype)
 
 
 @functools.cache
-def _compiled_widened() -> ChunkLoss:
-    return torch.compile(_widened)
+def _compiled_softmax() -> Callable[..., tuple[Tensor, Tensor | None]]:
+    return torch.compile(_softmax_loss)
 
 
-def _in_place(logits: Tensor, targets: Tensor, softcap: float | None, scale: Tensor | None) -> tuple[Tensor, Any]:
-    """`_widened` for fp32 on a CPU, where fresh memory is dear and a look at the values is free."""
-    counts, columns = targets >= 0, targets.clamp(min=0)[:, None]
-    target_logits = logits.gather(1, columns)
-    # The largest probability cannot underflow, and with the largest logit it gives the normalizer.
-    largest_logits = logits.amax(1, keepdim=True)
-    probabilities = torch.softmax(logits, 1, out=logits)
-    chances = probabilities.gather(1, columns)
-    if chances.min() > 1e-30:
-        losses = -chances.log()
-    else:
-        losses = largest_logits - target_logits - probabilities.amax(1, keepdim=True).log()
-    if scale is None:
-        return losses[:, 0] * counts, None
-    probabilities.scatter_(1, columns, chances - 1)
-    if not counts.all():
-        probabilities[~counts] = 0
-    return losses[:, 0] * counts, probabilities
+def _tiled_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tensor | None) -> Tensor | None:
+    """`_whole_chunk` for a CPU: it works on a tile of the vocabulary while that is in the cache.
+
+    Logits are measured from the target's instead of the largest, which is known before the first tile. The loss is
+    then the log of the sum of their exponentials. Where that overflows, it adds nothing and returns None.
+    """
+    weight, bias, to_bits = head.weight, head.bias, math.log2(math.e)  # exp2 is the cheaper exponential
+    target_weights = weight[targets]
+    shift = (inputs * target_weights).sum(1) + (0 if bias is None else bias[targets])
+    shift, scaled_inputs = -to_bits * shift, (to_bits * inputs).T
+
+    width = max(1, LOGITS_PER_TILE // len(inputs))
+    tiles = [slice(start, start + width) for start in range(0, len(weight), width)]
+    odds = inputs.new_empty(len(weight), len(inputs))
+    normalizer, expected_weights = torch.zeros_like(shift), torch.zeros_like(inputs)
+    for tile in tiles:
+        tile_odds = torch.addmm(shift, weight[tile], scaled_inputs, out=odds[tile])
+        if bias is not None:
+            tile_odds.add_(bias[tile, None], alpha=to_bits)
+        normalizer += tile_odds.exp2_().sum(0)
+        if inputs_grad is not None:
+            expected_weights.addmm_(tile_odds.T, weight[tile])
+    if not (normalizer < LARGEST_NORMALIZER).all():
+        return None
+
+    if inputs_grad is not None:
+        inputs_grad.copy_(expected_weights / normalizer[:, None] - target_weights)
+    if head.weight_grad is not None:
+        normalized_inputs = inputs / normalizer[:, None]
+        for tile in reversed(tiles):
+            head.weight_grad[tile].addmm_(odds[tile], normalized_inputs)
+        head.weight_grad.index_add_(0, targets, inputs, alpha=-1)
+    if head.bias_grad is not None:
+        head.bias_grad.addmv_(odds, 1 / normalizer).index_add_(0, targets, torch.ones_like(shift), alpha=-1)
+    return normalizer.log()

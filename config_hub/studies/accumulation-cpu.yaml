@@ -1,0 +1,13 @@
+# Cheating against FTRL at eight times the batch, at a CPU's size.
+# Source: studies/accumulation. Departures: trainit/gpt2-tiny, with rates and batches to suit it.
+extends: studies/accumulation
+config: trainit/gpt2-tiny
+base:
+  train.max_steps: 200
+  train.micro_batch_size: 32
+  train.global_batch_size: 64
+  eval.max_samples: 512
+arms:
+  ftrl: {optim.learning_rate: 2e-3}
+  cheating: {optim.learning_rate: 1.6e-2}
+  adamw-2x-batch: {optim.learning_rate: 1.6e-2, train.global_batch_size: 128}

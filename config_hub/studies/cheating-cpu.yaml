@@ -1,0 +1,8 @@
+# The cheating hint against AdamW at the same and at twice the batch, at a CPU's size.
+# Source: studies/cheating. Departures: trainit/gpt2-tiny, with rates and batches to suit it.
+extends: studies/cheating
+config: trainit/gpt2-tiny
+arms:
+  adamw: {optim.learning_rate: 8e-3}
+  cheating: {optim.learning_rate: 8e-3}
+  adamw-2x-batch: {optim.learning_rate: 8e-3, train.global_batch_size: 16, train.micro_batch_size: 16}

@@ -1,0 +1,11 @@
+# Is a perfect hint worth a second gradient? On GPT-2 124M. Give it the Pile with --data.path.
+# Source: trainit's experiment (github.com/Luca-Mezger/trainit).
+# Departures: rates are tuned, from trainit's, and seeds repeated.
+# AdamW at twice the batch is added: it spends the second gradient in the ordinary way.
+title: The cheating hint
+config: trainit/gpt2-124m
+primary: [[cheating, adamw], [cheating, adamw-2x-batch]]
+arms:
+  adamw: {optimizer: adamw}
+  cheating: {optimizer: oftrl, optim.hint_method: cheating}
+  adamw-2x-batch: {optimizer: adamw, train.global_batch_size: 8}

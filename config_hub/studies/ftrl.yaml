@@ -1,0 +1,8 @@
+# Adam against discounted FTRL on GPT-2 124M. Give it the Pile with --data.path.
+# Source: trainit's experiment (github.com/Luca-Mezger/trainit).
+# Departures: rates are tuned, from trainit's, and seeds repeated.
+title: Adam against discounted FTRL
+config: trainit/gpt2-124m
+arms:
+  adamw: {optimizer: adamw}
+  ftrl: {optimizer: ftrl}

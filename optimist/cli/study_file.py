@@ -1,0 +1,188 @@
+"""Reads a study file. docs/compare.md describes it."""
+
+import dataclasses
+import difflib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from args import DECAY_UNITS, WARMUP_UNITS, PretrainArgs, UsageError
+from optimist import console
+from optimist.cli import schema
+from optimist.cli.applicability import idle_options
+from optimist.cli.presets import find_config
+from optimist.cli.resolve import resolve
+from optimist.cli.settings import Setting, read_file
+from optimist.study.design import Arm, Study, changed, value_of
+from optimist.study.search import FIRST_GRID
+
+FORMAT_VERSION = 1
+MAX_EXTENDS = 16
+
+
+def _whole_from(low: int) -> tuple[Callable[[Any], bool], str]:
+    return lambda value: type(value) is int and value >= low, f"a whole number from {low}"
+
+
+def _is_names(value: Any) -> bool:
+    return all(isinstance(name, str) for name in (value if isinstance(value, list) else [value]))
+
+
+_TEXT = (lambda value: isinstance(value, str), "text")
+_SWITCH = (lambda value: isinstance(value, bool), "true or false")
+_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "format_version": (lambda value: value == FORMAT_VERSION, f"{FORMAT_VERSION}: a later one needs a later Optimist"),
+    "extends": _TEXT,
+    "title": _TEXT,
+    "config": (_is_names, "a preset, a file or a list of them"),
+    "baseline": _TEXT,
+    "primary": (lambda value: isinstance(value, list), "a list of arms, or of [arm, other arm] pairs"),
+    "seeds": _whole_from(2),
+    "confirm_best": _whole_from(1),
+    "match_baseline": _SWITCH,
+    "hint_quality": _SWITCH,
+    "test_path": _TEXT,
+    "tune.min_trials": _whole_from(len(FIRST_GRID)),
+    "tune.max_trials": _whole_from(len(FIRST_GRID)),
+    "tune.rate_factor": (lambda value: type(value) in (int, float) and 1 < value <= 100, "above 1 and at most 100"),
+}
+# Arms that differed in anything else would not be scored on the same tokens after the same steps.
+_MAY_DIFFER = ("optim.", "loss_scale.", "log.", "precision", "compile", "model_config")
+_MAY_DIFFER += tuple(f"train.{name}" for name in (*WARMUP_UNITS, *DECAY_UNITS, "batch_ramp", "tie_embeddings"))
+_MAY_DIFFER += ("train.global_batch_size", "train.micro_batch_size", "train.max_skipped_steps")
+_SHARED_MODEL_FIELDS = ("vocab_size", "padded_vocab_size", "block_size")
+_SET_BY_THE_STUDY = ("out_dir", "resume", "num_nodes", "train.max_time", "eval.part")
+
+
+def read_study(names: list[str], flags: list[Setting]) -> Study:
+    """Later files win. Flags set the study's own fields, or else options of every arm."""
+    files = [file for name in names for file in _with_extended(name, Path())]
+    own_flags = [flag for flag in flags if flag.key in _FIELDS or flag.path[0] in ("tune", "arms")]
+    fields: dict[str, Any] = {"title": names[-1]}
+    configs: list[list[Setting]] = []
+    bases: list[list[Setting]] = []
+    arms: dict[str, list[list[Setting]]] = {}
+    tuned: dict[str | None, dict[str, Setting]] = {None: {}}
+    for folder, settings in [*files, (Path(), own_flags)]:
+        bases.append([_without(1, setting) for setting in settings if setting.path[0] == "base" and setting.path[1:]])
+        for name in dict.fromkeys(
+            setting.path[1] for setting in settings if setting.path[0] == "arms" and setting.path[1:]
+        ):
+            own = [_without(2, setting) for setting in settings if setting.path[:2] == ("arms", name)]
+            if wrong := next((setting for setting in own if not setting.path and setting.value), None):
+                raise wrong.error(f"the arm {name} must be a mapping of options, such as {{optim.name: adamw}}.")
+            arms.setdefault(name, []).append([setting for setting in own if setting.path[:1] not in ((), ("tune",))])
+            tuned.setdefault(name, {}).update({s.key[5:]: _without(1, s) for s in own if s.path[:1] == ("tune",)})
+        for setting in settings:
+            if setting.path[:2] == ("tune", "fields") and setting.path[2:]:
+                tuned[None][_without(2, setting).key] = _without(2, setting)
+            elif not (setting.path[0] in ("base", "arms") and (setting.path[1:] or not setting.value)):
+                fields[setting.key.removeprefix("tune.")] = _checked(setting)
+                if setting.key == "config":
+                    listed = setting.value if isinstance(setting.value, list) else [setting.value]
+                    configs = [read_file(find_config(name, folder), name) for name in listed]
+    if len(arms) < 2:
+        raise UsageError(f"{names[-1]} is no study: it needs `arms`, with at least two.")
+
+    shared = [*configs, *bases, [flag for flag in flags if flag not in own_flags]]
+    built = {name: _arm(name, shared, sources, tuned[None] | tuned[name]) for name, sources in arms.items()}
+    for key, setting in tuned[None].items():
+        if not any(key in arm.tuned_fields for arm in built.values()):
+            raise setting.error(f"{key} is listed for tuning, but no arm has such a setting.")
+    return _study(fields, built)
+
+
+def _with_extended(name: str, beside: Path, depth: int = 0) -> list[tuple[Path, list[Setting]]]:
+    if depth > MAX_EXTENDS:
+        raise UsageError(f"{name} extends itself, or more than {MAX_EXTENDS} other studies.")
+    path = find_config(name, beside)
+    settings = read_file(path, name)
+    parents = [_checked(setting) for setting in settings if setting.key == "extends"]
+    return [
+        *(file for parent in parents for file in _with_extended(parent, path.parent, depth + 1)),
+        (path.parent, settings),
+    ]
+
+
+def _without(levels: int, setting: Setting) -> Setting:
+    return dataclasses.replace(setting, path=setting.path[levels:])
+
+
+def _checked(setting: Setting) -> Any:
+    if setting.key not in _FIELDS:
+        near = difflib.get_close_matches(setting.key, [*_FIELDS, "arms", "base", "tune.fields"], n=1)
+        advice = f"Did you mean {near[0]}?" if near else "Options of the runs go under `base` or an arm."
+        raise setting.error(f"{setting.key} is not a field of a study. {advice}")
+    holds, requirement = _FIELDS[setting.key]
+    value = setting.text if _FIELDS[setting.key] is _TEXT and setting.text else setting.value
+    if not holds(value):
+        raise setting.error(f"{setting.key} is {value!r}, but must be {requirement}.")
+    return value
+
+
+def _arm(name: str, shared: list[list[Setting]], own: list[list[Setting]], tuned: dict[str, Setting]) -> Arm:
+    # What the arms share may be meant for some of them only, so there it is neither refused nor remarked on.
+    args = resolve([*shared, *own], optional_sources=len(shared))
+    for option in _SET_BY_THE_STUDY:
+        if value_of(args, option) != schema.default_of(option):
+            raise UsageError(f"{option} cannot apply: a study sets it for each of its runs.")
+    if args.devices not in ("auto", 1):
+        raise UsageError("devices cannot apply: each run of a study has one device. Set --workers instead.")
+    if not args.optim.learning_rate:
+        raise UsageError(f"the arm {name} has a learning rate of 0, from which no grid can start.")
+
+    idle = {option for option, _ in idle_options(args)}
+    fields = {}
+    for key, setting in tuned.items():
+        if not setting.path or not isinstance(setting.value, list) or not setting.value:
+            raise setting.error(f"to tune {key or 'a field'}, list its values, as in optim.beta2: [0.95, 0.999].")
+        option = schema.option_of(setting)
+        if option.startswith(("optim.learning_rate", "optim.min_lr", "train.global_batch", "train.batch_ramp")):
+            raise setting.error(f"{key} cannot be listed: the rate has its own grid, and another batch is another arm.")
+        if (
+            not option.startswith(_MAY_DIFFER)
+            or setting.path[-1] in _SHARED_MODEL_FIELDS
+            or "cheating" in setting.value
+        ):
+            raise setting.error(f"{key} cannot be tuned so: its trials would differ in their data or their cost.")
+        if option not in idle:
+            fields[key] = [schema.typed_value(dataclasses.replace(setting, value=value)) for value in setting.value]
+            try:
+                for value in fields[key]:
+                    list(idle_options(changed(args, {key: value})))
+            except UsageError as error:
+                raise setting.error(str(error)) from error
+    return Arm(name, args, fields)
+
+
+def _study(fields: dict[str, Any], arms: dict[str, Arm]) -> Study:
+    def arm_named(name: Any, where: str) -> str:
+        if str(name) not in arms:
+            raise UsageError(f"{where} names {name!r}, which is no arm. The arms are: {', '.join(arms)}.")
+        return str(name)
+
+    fields = {key: value for key, value in fields.items() if key not in ("format_version", "extends", "config")}
+    baseline = fields["baseline"] = arm_named(fields.get("baseline", next(iter(arms))), "baseline")
+    if "primary" in fields:
+        pairs = [entry if isinstance(entry, list) else [entry, baseline] for entry in fields["primary"]]
+        fields["primary"] = [tuple(arm_named(name, "primary") for name in pair) for pair in pairs]
+        if any(len(set(pair)) != 2 or len(pair) != 2 for pair in fields["primary"]):
+            raise UsageError("primary lists arms to compare with the baseline, or pairs of two different arms.")
+    for arm in arms.values():
+        if option := _unfair_difference(arm.args, arms[baseline].args):
+            raise UsageError(f"the arms {arm.name} and {baseline} differ in {option}. Set it for all, under `base`.")
+    study = Study(arms=arms, **fields)
+    if "max_trials" not in fields:
+        listed = max(sum(map(len, arm.tuned_fields.values())) for arm in arms.values())
+        study = dataclasses.replace(study, max_trials=max(study.min_trials, study.max_trials + 2 * listed))
+    if study.min_trials > study.max_trials:
+        raise UsageError(f"tune.min_trials ({study.min_trials}) is above tune.max_trials ({study.max_trials}).")
+    if study.seeds < 5:
+        console.warn(f"with {study.seeds} seeds the intervals are wide. Five or more are advisable.")
+    return study
+
+
+def _unfair_difference(args: PretrainArgs, baseline: PretrainArgs) -> str | None:
+    shared = [option for option in schema.OPTIONS if not option.startswith(_MAY_DIFFER)]
+    shared += [f"model_config.{name}" for name in _SHARED_MODEL_FIELDS]
+    return next((option for option in shared if value_of(args, option) != value_of(baseline, option)), None)

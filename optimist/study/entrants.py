@@ -1,0 +1,124 @@
+"""Turns a study's arms into what is tuned and run: each arm at equal steps, and at equal gradient evaluations."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from args import PretrainArgs, UsageError
+from optim.catalog import find_optimizer
+from optimist import console, files
+from optimist.data.corpus import load_corpus
+from optimist.engine.plan import Plan
+from optimist.model.config import make_config, requested_fields, sequence_length, stated_vocab_size
+from optimist.model.weights import WEIGHTS_FILE
+from optimist.study.design import Arm, Study, changed, rescaled, value_of, with_rate, with_steps
+from optimist.study.runs import Result
+from optimist.study.search import Search, Trial
+from pretrain import initial_checkpoint
+
+CURVE_POINTS = 10
+DIAGNOSTIC_POINTS = 20
+
+
+@dataclass
+class Entrant:
+    """An arm at one length, with its own search."""
+
+    arm: Arm
+    args: PretrainArgs
+    label: str
+    search: Search
+    trials: list[Result] = field(default_factory=list)
+    seeds: list[Result] = field(default_factory=list)
+
+
+class Field:
+    """The entrants of a study, and what they share: the data, the length and the held-out samples."""
+
+    def __init__(self, study: Study) -> None:
+        self.study = study
+        base = _with_held_out_data(study.arms[study.baseline].args, study)
+        checkpoint = initial_checkpoint(base)
+        fields = requested_fields(base, checkpoint)
+        self.length = sequence_length(make_config(fields), base.train.max_seq_length)
+        corpora = [load_corpus(args, stated_vocab_size(fields), checkpoint) for args in (base, self.held_out(base))]
+        if not all(corpus.validation for corpus in corpora):
+            raise UsageError("a study needs validation and test data. Give data.split three weights, such as 90,5,5.")
+        self.epoch_samples = len(corpora[0].training_samples(self.length))
+        self.inputs: Any = [
+            [[corpus.identity(), [cache.digest for cache in corpus.caches]] for corpus in corpora],
+            checkpoint and files.stamp(checkpoint / WEIGHTS_FILE),
+        ]
+        console.say(corpora[0].description)
+
+        self.steps = self.plan(base).total_steps
+        self.eval_samples = base.eval.max_samples or base.eval.max_iters * base.train.global_batch_size
+        self.at_equal_steps = {name: self._entrant(arm, self._common(arm), name) for name, arm in study.arms.items()}
+        self.at_equal_cost = {name: self._at_equal_cost(entrant) for name, entrant in self.at_equal_steps.items()}
+
+    @property
+    def entrants(self) -> list[Entrant]:
+        return list({id(e): e for e in (*self.at_equal_steps.values(), *self.at_equal_cost.values())}.values())
+
+    def plan(self, args: PretrainArgs) -> Plan:
+        return Plan(args.train, args.optim, self.length, self.epoch_samples)
+
+    def cost(self, args: PretrainArgs) -> int:
+        """Samples put through a backward pass."""
+        return self.plan(args).total_samples * (2 if args.optim.hint_method == "cheating" else 1)
+
+    def rate(self, entrant: Entrant, trial: Trial) -> float:
+        return float(f"{entrant.args.optim.learning_rate * self.study.rate_factor**trial.level:.4g}")
+
+    def trial_args(self, entrant: Entrant, trial: Trial) -> PretrainArgs:
+        args = self._tuned(entrant, trial)
+        takes_hints = "hint_method" in (find_optimizer(args.optim.name).settings or ()) or args.optim.hint_method
+        if self.study.hint_quality and takes_hints and not args.log.diagnostics_interval:
+            interval = max(1, self.plan(args).total_steps // DIAGNOSTIC_POINTS)
+            args = changed(args, {"log.diagnostics_interval": interval})
+        return changed(args, {"eval.interval": None})
+
+    def confirmation_args(self, entrant: Entrant) -> list[PretrainArgs]:
+        """The winner on fresh seeds, scored on data that no trial saw. Arms share their seeds, which pairs them."""
+        args = self.held_out(self._tuned(entrant, entrant.search.best))
+        return [changed(args, {"seed": (args.seed + 1 + index) % 2**32}) for index in range(self.study.seeds)]
+
+    def held_out(self, args: PretrainArgs) -> PretrainArgs:
+        return changed(args, {"data.val_path": self.study.test_path} if self.study.test_path else {"eval.part": "test"})
+
+    def _tuned(self, entrant: Entrant, trial: Trial) -> PretrainArgs:
+        return with_rate(changed(entrant.args, trial.settings), self.rate(entrant, trial))
+
+    def _common(self, arm: Arm) -> PretrainArgs:
+        changes = {
+            "devices": 1,
+            "train.log_interval": 1,
+            "train.keep_checkpoints": 2,
+            "eval.max_samples": self.eval_samples,
+            "eval.interval": max(1, self.steps // CURVE_POINTS),
+            "eval.initial_validation": False,
+            "eval.final_validation": True,
+            "eval.max_new_tokens": 0,
+        }
+        return with_steps(changed(_with_held_out_data(arm.args, self.study), changes), self.steps)
+
+    def _entrant(self, arm: Arm, args: PretrainArgs, label: str) -> Entrant:
+        others = {key: [v for v in values if v != value_of(args, key)] for key, values in arm.tuned_fields.items()}
+        return Entrant(arm, args, label, Search(others))
+
+    def _at_equal_cost(self, entrant: Entrant) -> Entrant:
+        """An arm whose steps cost more or less than the baseline's gets a whole schedule of its own, tuned apart."""
+        budget = self.cost(self.at_equal_steps[self.study.baseline].args)
+        steps = max(1, self.steps * budget // self.cost(entrant.args))
+        if steps == self.steps:
+            return entrant
+        return self._entrant(entrant.arm, rescaled(entrant.args, steps), f"{entrant.label} ({steps:,} steps)")
+
+
+def _with_held_out_data(args: PretrainArgs, study: Study) -> PretrainArgs:
+    """Where the split has no test part, half of its validation part becomes one."""
+    if bool(args.data.val_path) != bool(study.test_path):
+        raise UsageError("data.val_path and the study's test_path go together: one to tune on, one to score on.")
+    train, validation, test = args.data.split_weights()
+    if args.data.val_path or test:
+        return args
+    return changed(args, {"data.split": [train, validation / 2, validation / 2]})

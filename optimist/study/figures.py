@@ -1,0 +1,117 @@
+"""The report's figures."""
+
+import math
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullFormatter
+
+from optimist.study.results import EQUAL_STEPS
+from optimist.study.tables import Results, entrants
+
+PANELS_ACROSS = 4
+STYLE: Any = {
+    "text.parse_math": False,  # an arm's name is text
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+    "legend.frameon": False,
+    "font.size": 9,
+    "figure.constrained_layout.use": True,
+}
+
+
+def loss_curves(results: Results) -> Figure | None:
+    """The held-out loss, and its paired difference from the baseline, with bands of one standard deviation."""
+    arms = {name: arm[EQUAL_STEPS] for name, arm in results["arms"].items() if arm[EQUAL_STEPS]["mean"] is not None}
+    if not arms:
+        return None
+    figure = Figure(figsize=(10, 3.8))
+    left, right = figure.subplots(1, 2)
+    curves = {name: [dict(seed["curve"]) for seed in arm["seeds"]] for name, arm in arms.items()}
+    steps = sorted(set.intersection(*(set(curve) for seeds in curves.values() for curve in seeds)))
+    losses = {name: np.array([[curve[step] for step in steps] for curve in seeds]) for name, seeds in curves.items()}
+    for name, values in losses.items():
+        _band(left, steps, values, _colour(results, name))
+        if results["baseline"] in losses:
+            _band(right, steps, values - losses[results["baseline"]], _colour(results, name))
+    left.set(xlabel="step", ylabel="held-out loss")
+    right.set(xlabel="step", ylabel=f"minus {results['baseline']}, seed by seed")
+    left.legend(left.lines, list(losses))
+    return figure
+
+
+def rate_sensitivity(results: Results) -> Figure:
+    """A panel an arm, on one scale. A cross at the top is a trial that diverged or lies above the panel."""
+    panels = entrants(results)
+    across = min(PANELS_ACROSS, len(panels))
+    down = math.ceil(len(panels) / across)
+    figure = Figure(figsize=(10, 0.6 + 1.9 * down))
+    grid = figure.subplots(down, across, sharey=True, squeeze=False).flatten()
+    losses = [trial["loss"] for panel in panels for trial in panel["trials"] if trial["loss"] is not None] or [1.0]
+    low = min(losses)
+    high = min(max(losses), 1.25 * max((panel["best"]["loss"] for panel in panels if panel["best"]), default=low))
+    margin = 0.1 * (high - low) or 0.1
+    for axes, panel in zip(grid, panels, strict=False):
+        best = panel["best"] or {"settings": {}}
+        trials = sorted(panel["trials"], key=lambda trial: trial["rate"])
+        shown = [trial for trial in trials if trial["loss"] is not None and trial["loss"] <= high]
+        for alike, style in ((True, ".-"), (False, ".")):
+            points = [(t["rate"], t["loss"]) for t in shown if (t["settings"] == best["settings"]) == alike]
+            axes.plot(*np.reshape(points, (-1, 2)).T, style, color="C0" if alike else "0.6")
+        lost = [trial["rate"] for trial in trials if trial not in shown]
+        axes.plot(lost, [high + margin / 2] * len(lost), "x", color="C3")
+        if panel["best"]:
+            axes.plot(best["rate"], best["loss"], "o", color="C0", markerfacecolor="white")
+        axes.set(xscale="log", ylim=(low - margin, high + margin))
+        axes.set_title(panel["label"], fontsize=9)
+        axes.set_xticks(np.geomspace(trials[0]["rate"], trials[-1]["rate"], 3))
+        axes.xaxis.set(major_formatter=FuncFormatter(lambda rate, _: f"{rate:.2g}"), minor_formatter=NullFormatter())
+    for axes in grid[len(panels) :]:
+        axes.remove()
+    figure.supxlabel("peak rate", fontsize=9)
+    figure.supylabel("validation loss", fontsize=9)
+    return figure
+
+
+def hint_quality(results: Results) -> Figure | None:
+    """How well each hint foretold the next gradient, in its arm's best trial."""
+    arms = {name: arm[EQUAL_STEPS]["hint_quality"] for name, arm in results["arms"].items()}
+    arms = {name: curves for name, curves in arms.items() if curves["hint_cosine"]}
+    if not arms:
+        return None
+    figure = Figure(figsize=(10, 1.0 + 0.26 * len(arms)))
+    left, right = figure.subplots(1, 2, sharey=True)
+    for axes, metric, neutral in ((left, "hint_cosine", 0), (right, "hint_relative_error", 1)):
+        axes.axvline(neutral, color="0.4", linewidth=0.8)
+        for row, curves in enumerate(arms.values()):
+            values = [value for _, value in curves[metric]] or [math.nan]
+            axes.plot(values, [row] * len(values), "|", color="C0", alpha=0.4)
+            axes.plot(np.median(values), row, "o", color="C0")
+    left.set_yticks(range(len(arms)), list(arms))
+    left.set(xlabel="cosine of the hint and the next gradient", ylim=(len(arms) - 0.5, -0.5))
+    right.set(xlabel="‖gradient − hint‖ / ‖gradient‖ (1 is as good as no hint)", xscale="log")
+    right.set_xlim(right=min(right.get_xlim()[1], 100))
+    plain = FuncFormatter(lambda value, _: f"{value:g}")
+    narrow = right.get_xlim()[1] / right.get_xlim()[0] < 5
+    right.xaxis.set(major_formatter=plain, minor_formatter=plain if narrow else NullFormatter())
+    return figure
+
+
+def styled() -> Any:
+    return matplotlib.rc_context(STYLE)
+
+
+def _colour(results: Results, name: str) -> str:
+    confirmed = [other for other, arm in results["arms"].items() if arm[EQUAL_STEPS]["seeds"]]
+    return "0.25" if name == results["baseline"] else f"C{confirmed.index(name) % 10}"
+
+
+def _band(axes: Axes, steps: list[int], values: np.ndarray, colour: str) -> None:
+    mean, deviation = values.mean(0), values.std(0, ddof=1)
+    axes.plot(steps, mean, color=colour)
+    axes.fill_between(steps, mean - deviation, mean + deviation, color=colour, alpha=0.15, linewidth=0)

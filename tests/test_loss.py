@@ -1,0 +1,90 @@
+"""The fused head and loss against torch's own linear layer and cross-entropy."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from optimist.model import loss as fused
+
+
+def make_case(dtype, bias, spread=1.0, rows=(3, 11), vocabulary=301):
+    torch.manual_seed(0)
+    head = torch.nn.Linear(16, vocabulary, bias=bias, dtype=dtype)
+    hidden = (torch.randn(*rows, 16, dtype=dtype) * spread).requires_grad_()
+    targets = torch.randint(vocabulary, rows)
+    targets[0, :4] = -100
+    return head, hidden, targets
+
+
+def plain_loss(hidden, head, targets, softcap=None):
+    logits = head(hidden).to(torch.promote_types(hidden.dtype, torch.float32))
+    logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
+
+
+def with_gradients(loss, hidden, head, factor=0.37):
+    return loss, torch.autograd.grad(loss * factor, [hidden, *(p for p in head.parameters() if p.requires_grad)])
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-11), (torch.float32, 2e-5)])
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("softcap", [None, 2.0])
+@pytest.mark.parametrize("spread", [1.0, 20.0, 300.0], ids=["mild", "confident", "underflowing"])
+def test_value_and_gradients_equal_the_plain_ones(monkeypatch, dtype, tolerance, bias, softcap, spread):
+    monkeypatch.setattr(fused, "LOGITS_PER_TILE", 500)
+    head, hidden, targets = make_case(dtype, bias, spread)
+    ours = with_gradients(fused.head_loss(hidden, head, targets, softcap=softcap, chunk_rows=8), hidden, head)
+    plain = with_gradients(plain_loss(hidden, head, targets, softcap), hidden, head)
+    torch.testing.assert_close(ours, plain, rtol=tolerance, atol=tolerance * spread)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_under_autocast_a_scaled_gradient_does_not_underflow(dtype):
+    head, hidden, targets = make_case(torch.float32, bias=True, vocabulary=4000)
+    with torch.autocast("cpu", dtype):
+        loss = fused.head_loss(hidden, head, targets, gradient_scale=1024.0, chunk_rows=8)
+    ours, plain = (with_gradients(each, hidden, head, 1024.0) for each in (loss, plain_loss(hidden, head, targets)))
+    assert ours[0].dtype == torch.float32
+    torch.testing.assert_close(ours[0], plain[0], rtol=2e-3, atol=0)
+    for found, expected in zip(ours[1], plain[1], strict=True):
+        assert (found - expected).norm() < 0.02 * expected.norm()
+
+
+def test_the_gpus_form_masks_rows_in_place():
+    logits, targets = torch.randn(4, 9, requires_grad=True), torch.tensor([3, -100, 0, 8])
+    losses, gradient = fused._softmax_loss(logits.detach(), targets, None, torch.tensor(2.0))
+    expected = F.cross_entropy(logits, targets, reduction="none")
+    torch.testing.assert_close((losses, gradient), (expected, *torch.autograd.grad(2 * expected.sum(), logits)))
+
+
+def test_no_targets_give_zero_and_a_frozen_head_gets_nothing():
+    head, hidden, targets = make_case(torch.float32, bias=True)
+    loss, gradients = with_gradients(fused.head_loss(hidden, head, torch.full_like(targets, -100)), hidden, head)
+    assert loss == 0 and not any(gradient.any() for gradient in gradients)
+    head.requires_grad_(False)
+    ours, plain = (with_gradients(form(hidden, head, targets), hidden, head) for form in (fused.head_loss, plain_loss))
+    torch.testing.assert_close(ours, plain)
+
+
+class Watcher(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.shapes = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if torch.is_tensor(result) and not function.is_view:
+            self.shapes.append(result.shape)
+        return result
+
+
+@pytest.mark.parametrize("softcap", [None, 2.0])
+def test_the_full_logits_never_exist_and_validation_forms_no_gradient(softcap):
+    head, hidden, targets = make_case(torch.float32, bias=False, rows=(8, 512), vocabulary=2000)
+    with Watcher() as training:
+        fused.head_loss(hidden, head, targets, softcap=softcap).backward()
+    assert max(shape.numel() for shape in training.shapes) <= 8 * 512 * 2000 / 4
+    with torch.no_grad(), Watcher() as validation:
+        fused.head_loss(hidden, head, targets, softcap=softcap)
+    assert head.weight.shape in training.shapes and head.weight.shape not in validation.shapes
