@@ -25,8 +25,8 @@ class Schedule:
             return self.peak * position / self.warmup
         if position > self.horizon:
             return self.floor
-        progress = (position - self.warmup) / (self.horizon - self.warmup)
-        return self.floor + (self.peak - self.floor) * self._height(progress)
+        height = self._height((position - self.warmup) / (self.horizon - self.warmup))
+        return self.peak * height + self.floor * (1 - height)
 
     def _height(self, progress: float) -> float:
         match self.shape:

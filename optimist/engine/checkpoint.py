@@ -35,7 +35,7 @@ class Checkpoint:
         try:
             manifest = json.loads((folder / MANIFEST_FILE).read_text(encoding="utf-8"))
             claimed, version = manifest.pop("checksum", None), manifest["format_version"]
-            if version > FORMAT_VERSION and claimed != files.fingerprint(manifest | {"format_version": FORMAT_VERSION}):
+            if version > FORMAT_VERSION:
                 raise UsageError(
                     f"{folder} has format {version}, and this Optimist reads up to {FORMAT_VERSION}. Upgrade it."
                 )

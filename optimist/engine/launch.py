@@ -1,6 +1,7 @@
 """Starts a run's processes, and lets them fail as one."""
 
 import ctypes
+import inspect
 import logging
 import os
 import platform
@@ -38,8 +39,7 @@ def launched(args: PretrainArgs) -> Iterator[Fabric]:
         # The step keeps the loss scale: torch's has no floor, and cannot span a lookahead's two passes.
         no_scaler = torch.amp.GradScaler(layout.accelerator, enabled=False)
         numerics = {"plugins": MixedPrecision("16-mixed", layout.accelerator, no_scaler)}
-    # No buffer changes in training, and sending them would make every forward pass a collective.
-    strategy = DDPStrategy(broadcast_buffers=False) if layout.ranks > 1 else "auto"
+    strategy = _ddp() if layout.ranks > 1 else "auto"
     fabric = Fabric(
         accelerator=layout.accelerator, strategy=strategy, devices=layout.devices, num_nodes=layout.nodes, **numerics
     )
@@ -55,6 +55,13 @@ def launched(args: PretrainArgs) -> Iterator[Fabric]:
     finally:
         if layout.ranks > 1 and torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
+
+
+def _ddp() -> DDPStrategy:
+    # No buffer changes in training, and sending them would make every forward pass a collective.
+    known = inspect.signature(torch.nn.parallel.DistributedDataParallel).parameters
+    options: dict[str, Any] = {"forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False}
+    return DDPStrategy(**options)
 
 
 @contextmanager

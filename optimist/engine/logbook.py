@@ -66,7 +66,7 @@ def _wandb_logger(folder: Path, args: PretrainArgs) -> Logger:
         name=args.log.run,
         group=args.log.group,
         id=id_file.read_text(encoding="utf-8").strip(),
-        dir=folder,
+        dir=folder.resolve(),
         config=dataclasses.asdict(args),
         resume="allow",
     )

@@ -1,0 +1,127 @@
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import settings
+
+# The suite runs on every core already, and a thread count changes how sums round.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+WORDS = "the a cat dog bird sees likes finds small green naïve river café stone and then".split()  # noqa: SIM905
+TIMINGS = ("tokens_per_s", "step_time_s", "memory_gb")
+
+
+def sentences(count, seed=0):
+    rng = random.Random(seed)
+    return [" ".join(rng.choices(WORDS, k=rng.randint(5, 40))) + "." for _ in range(count)]
+
+
+def write_jsonl(path, texts):
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts), encoding="utf-8")
+    return path
+
+
+def records(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def metrics(folder):
+    """A run's metrics, without those that depend on the clock."""
+    return [{k: v for k, v in row.items() if k not in TIMINGS} for row in records(Path(folder) / "metrics.jsonl")]
+
+
+def losses(folder, name="loss"):
+    return [row[name] for row in metrics(folder) if name in row]
+
+
+def weights(folder, checkpoint="final"):
+    import torch
+
+    return torch.load(Path(folder) / checkpoint / "lit_model.pth", weights_only=True)
+
+
+def assert_same_run(one, other):
+    import torch
+
+    assert metrics(one) == metrics(other)
+    torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=0)
+
+
+def start(*words, **options):
+    command = [sys.executable, "-m", "optimist", *map(str, words)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+
+
+def finish(process, status=0):
+    try:
+        output, _ = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    return output
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["OPTIMIST_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A config whose run takes a fraction of a second."""
+    folder = tmp_path_factory.mktemp("tiny")
+    config = {
+        "model_name": "optimist-tiny",
+        "model_config": dict(
+            n_layer=2, n_embd=32, n_query_groups=2, intermediate_size=48, block_size=32, vocab_size=300
+        ),
+        "data": {"path": str(write_jsonl(folder / "corpus.jsonl", sentences(200)))},
+        "train": dict(global_batch_size=10, micro_batch_size=10, max_steps=6, max_seq_length=16, lr_warmup_steps=2),
+        "optim": {"learning_rate": 0.01},
+        "eval": {"max_new_tokens": 0},
+        "logger_name": "none",
+    }
+    (folder / "tiny.yaml").write_text(yaml.safe_dump(config))
+    return folder / "tiny.yaml"
+
+
+@pytest.fixture
+def optimist(capsys):
+    """Runs a command line in this process, and returns what it printed."""
+    from optimist.cli.main import main
+
+    def call(*words, status=0):
+        capsys.readouterr()
+        try:
+            found = main([str(word) for word in words])
+        except SystemExit as exit:
+            found = exit.code
+        output = "".join(capsys.readouterr())
+        assert found == status, output
+        return output
+
+    return call
+
+
+@pytest.fixture
+def run(optimist, tiny):
+    """Pretrains the tiny config in `out_dir`, with more flags."""
+
+    def call(out_dir, flags="", status=0):
+        return optimist("pretrain", "--config", tiny, "--out_dir", out_dir, *flags.split(), status=status)
+
+    return call

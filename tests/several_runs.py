@@ -1,0 +1,55 @@
+"""Under torchrun, carries out several runs in one launch, since starting processes takes longer than these runs."""
+
+import json
+import sys
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from lightning.fabric import Fabric
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+from optimist.cli.arguments import parse
+from optimist.data.stream import NO_TARGET, Batch
+from optimist.engine.passes import Passes
+from optimist.model.config import make_config, named_fields
+from optimist.model.weights import build_model
+from pretrain import pretrain
+
+
+class Uneven:
+    """Even samples have one target, and odd ones nine."""
+
+    def batch(self, positions):
+        ids = np.array([np.random.default_rng(position).integers(0, 64, 10) for position in positions])
+        targets = ids[:, 1:].copy()
+        targets[np.array(positions) % 2 == 0, 1:] = NO_TARGET
+        return Batch(ids[:, :-1].copy(), targets, 9 * len(ids))
+
+
+def uneven_model():
+    return build_model(make_config(named_fields("optimist-tiny") | dict(n_layer=1, n_embd=16), 64), 9, seed=0)
+
+
+def uneven_gradient(fabric, samples, micro_batch_size):
+    """The gradient, and how often it was reduced."""
+    model, reductions = uneven_model(), []
+    wrapped = fabric.setup_module(model)
+    if fabric.world_size > 1:
+        wrapped._forward_module.register_comm_hook(
+            None, lambda _, bucket: reductions.append(1) or allreduce_hook(None, bucket)
+        )
+    Passes(fabric, wrapped, list(model.parameters()), micro_batch_size, None).gradient(Uneven(), range(samples))
+    return [param.grad for param in model.parameters()], len(reductions)
+
+
+if __name__ == "__main__":
+    destroy, dist.destroy_process_group = dist.destroy_process_group, lambda: None
+    for words in json.loads(sys.argv[1]):
+        pretrain(parse(words))
+    fabric = Fabric(accelerator="cpu", devices=dist.get_world_size(), strategy="ddp")
+    fabric.launch()
+    gradients = {samples: uneven_gradient(fabric, samples, 1) for samples in (2, 7)}
+    if dist.get_rank() == 0:
+        torch.save(gradients, "uneven.pt")
+    destroy()
