@@ -239,6 +239,7 @@ def wait_for_steps(process, folder, steps):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_a_second_job_is_refused_and_the_lock_dies_with_the_first(run, tiny, number):
     flags = f"{NOISY} --train.max_steps 1e6 --train.lr_decay_steps 50 --train.save_interval 3 --resume auto"
+    flags += " --compile false"  # auto would choose by the run's length, which differs here
     process = start("pretrain", "--config", tiny, "--out_dir", "parts", *flags.split())
     try:
         wait_for_steps(process, "parts", 5)

@@ -60,7 +60,9 @@ def launched(args: PretrainArgs) -> Iterator[Fabric]:
 def _ddp() -> DDPStrategy:
     # No buffer changes in training, and sending them would make every forward pass a collective.
     known = inspect.signature(torch.nn.parallel.DistributedDataParallel).parameters
-    options: dict[str, Any] = {"forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False}
+    options: dict[str, Any] = {
+        "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
+    }
     return DDPStrategy(**options)
 
 

@@ -1,0 +1,31 @@
+# `make pretrain` and `make test` need only Python 3.11 or later. ARGS goes to the command, as in
+#   make pretrain ARGS="--data.path books/"
+PYTHON ?= python3
+VENV ?= .venv
+INSTALL = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: pretrain test lint setup
+
+pretrain: setup
+	$(VENV)/bin/optimist pretrain $(ARGS)
+
+test: lint
+	$(VENV)/bin/pytest -n 2 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.has-dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+setup: $(VENV)/.has-optimist
+
+$(VENV)/.has-optimist: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
+	@echo "Installing into $(VENV). The first time takes a few minutes."
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable ".[wandb,bitsandbytes]"
+	touch $@
+
+$(VENV)/.has-dev: $(VENV)/.has-optimist
+	$(INSTALL) --editable ".[dev]"
+	touch $@

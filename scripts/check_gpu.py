@@ -1,0 +1,193 @@
+"""Checks and benchmarks the GPU paths, with no network, within ten minutes.
+
+    python scripts/check_gpu.py                 # on a CUDA GPU
+    python scripts/check_gpu.py --device cpu    # the same checks at toy sizes, which tests this script
+
+Each check compares the GPU with something independent. A check that the time limit cuts off is reported as such.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))  # so that it runs where the project is not installed
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+import torch
+import torch.nn.functional as F
+
+import optim
+from optimist import console
+from optimist.cli.arguments import parse
+from optimist.engine.records import read_records
+from optimist.model.loss import head_loss
+from pretrain import pretrain
+
+SHORT_RUN = "--train.max_steps 8 --eval.max_iters 2 --eval.max_new_tokens 4 --logger_name none"
+
+
+class NotApplicableError(Exception):
+    pass
+
+
+class Checks:
+    def __init__(self, device: str, folder: Path, deadline: float) -> None:
+        self.device, self.folder, self.deadline = device, folder, deadline
+        self.on_gpu = device == "cuda"
+        toy = "--model_config.n_layer 1 --model_config.n_embd 32 --train.max_seq_length 16"
+        self.base = f"{SHORT_RUN} --accelerator {device} --devices 1 {'' if self.on_gpu else toy}"
+
+    def train(self, name: str, flags: str) -> list[dict]:
+        with console.muted():
+            pretrain(parse([*f"{self.base} {flags}".split(), "--out_dir", str(self.folder / name)]))
+        torch.use_deterministic_algorithms(False)
+        return list(read_records(self.folder / name / "metrics.jsonl"))
+
+    def gap_to_the_cpu(self, rows: list[dict], tolerance: float, flags: str = "") -> str:
+        reference = self.train(f"cpu{flags}", f"--accelerator cpu --precision 32-true --resume auto {flags}")
+        gap = max(abs(row["loss"] - other["loss"]) for row, other in zip(rows, reference, strict=True))
+        assert gap < tolerance, f"the losses differ by {gap}"
+        return f"{gap:.1e}"
+
+    def script(self, *words: str) -> str:
+        limit = self.deadline - time.monotonic()
+        result = subprocess.run([sys.executable, *words], capture_output=True, text=True, timeout=limit, cwd=ROOT)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return "\n" + result.stdout.rstrip()
+
+    def check_fused_loss(self) -> str:
+        rows, width, vocabulary = (8192, 768, 50304) if self.on_gpu else (64, 16, 500)
+        head = torch.nn.Linear(width, vocabulary, device=self.device)
+        hidden = torch.randn(rows, width, device=self.device, requires_grad=True)
+        targets = torch.randint(vocabulary, (rows,), device=self.device)
+        targets[::7] = -100
+        inputs, worst = [hidden, head.weight, head.bias], {}
+        expected = torch.autograd.grad(F.cross_entropy(head(hidden), targets, reduction="sum"), inputs)
+        for dtype, tolerance in ((torch.float32, 1e-4), (torch.bfloat16, 2e-2), (torch.float16, 1e-2)):
+            with torch.autocast(self.device, dtype, enabled=dtype != torch.float32):
+                loss = head_loss(hidden, head, targets, compiled=self.on_gpu)
+            pairs = zip(torch.autograd.grad(loss, inputs), expected, strict=True)
+            worst[dtype] = max(((found - wanted).norm() / wanted.norm()).item() for found, wanted in pairs)
+            assert worst[dtype] < tolerance, worst
+        return f"relative errors {worst}"
+
+    def check_fused_optimizers(self) -> str:
+        cases = [(optim.FTRL, {}), (optim.OFTRL, {}), (optim.OFTRL, {"hint_method": 19}), (optim.AOFTRL, {})]
+        for optimizer_class, options in cases if self.on_gpu else cases[:1]:
+            results = []
+            for device, fused in ((self.device, True), ("cpu", False)):
+                generator = torch.Generator().manual_seed(0)
+                weight = torch.nn.Parameter(torch.randn(300, 70, generator=generator).to(device))
+                optimizer = optimizer_class([weight], weight_decay=0.1, fused=fused, **options)
+                for _ in range(5):
+                    weight.grad = torch.randn(300, 70, generator=generator).to(device)
+                    optimizer.step()
+                results.append(weight.detach().cpu())
+            torch.testing.assert_close(*results)
+        return "they agree with the plain forms on the CPU"
+
+    def check_precisions(self) -> str:
+        tolerances = {"32-true": 1e-3, "bf16-mixed": 0.05, "bf16-true": 0.2, "16-mixed --loss_scale.initial 256": 0.05}
+        gaps = {
+            name.split()[0]: self.gap_to_the_cpu(self.train(name, f"--precision {name}"), tolerance)
+            for name, tolerance in tolerances.items()
+        }
+        return f"largest gaps to fp32 on the CPU: {gaps}"
+
+    def check_optimizer_family(self) -> str:
+        cases = ["--optim.name omuon --optim.hint_method cheating", "--optim.state_bits 8", "--optim.name adamw8bit"]
+        gaps = [self.gap_to_the_cpu(self.train(flags, f"--precision 32-true {flags}"), 0.05, flags) for flags in cases]
+        return f"largest gaps to the CPU: {gaps}"
+
+    def check_resume(self) -> str:
+        flags = "--deterministic --model_config.dropout 0.1 --log.diagnostics_interval 4 --resume auto"
+        whole = self.train("whole", flags)
+        self.train("parts", f"{flags} --train.max_time 1e-9")
+        assert [row["loss"] for row in self.train("parts", flags)] == [row["loss"] for row in whole]
+        return "bit for bit"
+
+    def check_no_sync_per_micro_batch(self) -> str:
+        if not self.on_gpu:
+            raise NotApplicableError("a CPU has nothing to wait for")
+        counts = []
+        for size in (16, 2):
+            with torch.profiler.profile() as profile:
+                self.train(f"micro-{size}", f"--train.micro_batch_size {size} --eval.final_validation false")
+            counts.append(sum(event.count for event in profile.key_averages() if "Synchronize" in event.key))
+        assert 0 < counts[1] <= counts[0] + 8, f"{counts[0]} waits with 1 micro-batch a step, and {counts[1]} with 8"
+        return f"{counts} waits with 1 and 8 micro-batches a step"
+
+    def check_compiled_run(self) -> str:
+        if not self.on_gpu:
+            raise NotApplicableError("the test suite covers it on a CPU")
+        rows = self.train("compiled", "--compile true")
+        return f"gap {self.gap_to_the_cpu(rows, 0.05)}, MFU {rows[-1].get('mfu', 'unknown on this GPU')}"
+
+    def check_two_gpus(self) -> str:
+        if not self.on_gpu or torch.cuda.device_count() < 2:
+            raise NotApplicableError("it needs two GPUs")
+        flags = f"{self.base} --devices 2 --precision 32-true --train.micro_batch_size 3".split()
+        self.script("-m", "optimist", "pretrain", *flags, "--out_dir", str(self.folder / "two"))
+        return f"gap {self.gap_to_the_cpu(list(read_records(self.folder / 'two/metrics.jsonl')), 1e-3)}"
+
+    def check_speed_beside_litgpt(self) -> str:
+        if not self.on_gpu:
+            raise NotApplicableError("run scripts/bench_training.py")
+        flags = "--model pythia-160m --precision bf16-mixed --compile true --global-batch 64 --micro-batch 16"
+        return self.script("scripts/bench_training.py", *flags.split(), "--length=1024", "--steps=5")
+
+    def check_optimizer_speed(self) -> str:
+        if not self.on_gpu:
+            raise NotApplicableError("run scripts/bench_optimizer.py")
+        return self.script("scripts/bench_optimizer.py")
+
+
+def outcome_of(check: Callable[[], str], deadline: float) -> tuple[str, str]:
+    if time.monotonic() >= deadline:
+        return "cut off", ""
+    try:
+        return "passed", check()
+    except NotApplicableError as reason:
+        return "skipped", str(reason)
+    except subprocess.TimeoutExpired:
+        return "cut off", ""
+    except Exception:
+        return "FAILED", "\n" + traceback.format_exc()
+
+
+def main() -> int:
+    names = [name.removeprefix("check_") for name in vars(Checks) if name.startswith("check_")]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--seconds", type=float, default=540, help="the time limit")
+    parser.add_argument("--json", type=Path, help="a file for the outcomes")
+    options = parser.parse_args()
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch finds no CUDA GPU")
+    print(f"torch {torch.__version__} on {torch.cuda.get_device_name() if options.device == 'cuda' else 'the CPU'}")
+
+    deadline, outcomes = time.monotonic() + options.seconds, {}
+    with tempfile.TemporaryDirectory() as folder:
+        checks = Checks(options.device, Path(folder), deadline)
+        for name in options.only:
+            started = time.monotonic()
+            status, details = outcomes[name] = outcome_of(getattr(checks, f"check_{name}"), deadline)
+            print(f"{status:<8}{name} ({time.monotonic() - started:.0f} s) {details}", flush=True)
+    if options.json:
+        options.json.write_text(json.dumps(outcomes, indent=2))
+    return int(any(status not in ("passed", "skipped") for status, _ in outcomes.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
