@@ -47,7 +47,7 @@ _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "tune.rate_factor": (lambda value: type(value) in (int, float) and 1 < value <= 100, "above 1 and at most 100"),
 }
 # Arms that differed in anything else would not be scored on the same tokens after the same steps.
-_MAY_DIFFER = ("optim.", "loss_scale.", "log.", "precision", "compile", "model_config")
+_MAY_DIFFER: tuple[str, ...] = ("optim.", "loss_scale.", "log.", "precision", "compile", "model_config")
 _MAY_DIFFER += tuple(f"train.{name}" for name in (*WARMUP_UNITS, *DECAY_UNITS, "batch_ramp", "tie_embeddings"))
 _MAY_DIFFER += ("train.global_batch_size", "train.micro_batch_size", "train.max_skipped_steps")
 _SHARED_MODEL_FIELDS = ("vocab_size", "padded_vocab_size", "block_size")

@@ -77,4 +77,4 @@ def _replaced(holder: Any, changes: list[tuple[list[str], Any]]) -> Any:
     new = {path[0]: value for path, value in changes if len(path) == 1}
     for name in {path[0] for path, _ in changes if len(path) > 1}:
         new[name] = _replaced(fields.get(name), [(path[1:], value) for path, value in changes if path[0] == name])
-    return type(holder)(**fields | new) if dataclasses.is_dataclass(holder) else fields | new
+    return fields | new if isinstance(holder, dict | None) else dataclasses.replace(holder, **new)

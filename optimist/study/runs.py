@@ -111,7 +111,7 @@ def execute(args: PretrainArgs, folder: Path) -> None:
 
 
 def _flattened(args: PretrainArgs) -> dict[str, Any]:
-    options = {}
+    options: dict[str, Any] = {}
     for name, value in vars(args).items():
         is_group = dataclasses.is_dataclass(value)
         options |= {f"{name}.{key}": item for key, item in vars(value).items()} if is_group else {name: value}
