@@ -10,6 +10,7 @@ if __name__ == "__main__":
 
 import math
 import shlex
+import time
 from pathlib import Path
 
 from args import PretrainArgs
@@ -30,10 +31,11 @@ PROMPT_TOKENS = 16
 
 def pretrain(args: PretrainArgs) -> Outcome:
     """Runs to the end, or until a signal or `max_time` stops it. Raises `UsageError` and `RunError`."""
+    started = time.monotonic()
     with launched(args) as fabric, claimed_folder(fabric, args, "pretrain") as folder:
         with together(fabric):
             model, corpus, task = build_task(args, folder)
-        outcome = Loop(fabric, args, folder, task).run()
+        outcome = Loop(fabric, args, folder, task).run(started)
         if fabric.is_global_zero:
             report(args, outcome, model, corpus)
     return outcome

@@ -36,7 +36,7 @@ OPTIMIZERS = {
     "muon": Entry("optim.muon.Muon", _ROOTED),
     "adamw": Entry("torch.optim.AdamW", _ADAM, init_args={"fused": True}),
     "adam": Entry("torch.optim.AdamW", _ADAM, init_args={"fused": True}),
-    "nadam": Entry("torch.optim.NAdam", _ADAM, init_args={"decoupled_weight_decay": True, "foreach": True}),
+    "nadam": Entry("torch.optim.NAdam", _ADAM, init_args={"foreach": True}),
     "sgd": Entry("torch.optim.SGD", frozenset(), init_args={"foreach": True}),
     "sgdm": Entry("torch.optim.SGD", frozenset({"beta1"}), init_args={"foreach": True}, beta1_argument="momentum"),
     "adamw8bit": Entry("bitsandbytes.optim.AdamW8bit", _ADAM),

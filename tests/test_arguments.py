@@ -192,13 +192,13 @@ def test_trainits_spellings():
     args = parsed(
         "--config trainit/gpt2-124m optimizer.lr_config.lr=0.0024 optimizer=oftrl optimizer.beta3=0.5 random_seed=7 "
         "train.use_cheat_hints=True train.accumulate_gradients=True train.accumulation_steps=8 train.use_amp=False "
-        "logging.wandb_project=P logging.wandb_name=N devices=2"
+        "logging.wandb_project=P logging.wandb_name=N devices=6"
     )
     expected = dict(
         name="oftrl", learning_rate=0.0024, beta2=0.999, beta3=0.5, eps=0, eps_root=1e-8, hint_method="cheating"
     )
     assert dataclasses.asdict(args.optim).items() >= expected.items()
-    assert (args.train.global_batch_size, args.precision, args.seed) == (8 * 4 * 2, "32-true", 7)
+    assert (args.train.global_batch_size, args.precision, args.seed) == (8 * 4 * 6, "32-true", 7)
     assert (args.logger_name, args.log.project, args.log.run) == ("wandb", "P", "N")
     ftrl = parsed("--config trainit/gpt2-124m optimizer=ftrl train.use_cheat_hints=False").optim
     assert (ftrl.learning_rate, ftrl.beta1, ftrl.beta2, ftrl.hint_method) == (1e-3, 0.99, 0.9801, None)

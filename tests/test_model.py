@@ -168,6 +168,7 @@ def test_weights_that_would_run_code_are_refused(run, optimist):
         ("--model_config.n_layers 1", "Did you mean n_layer?"),
         ("--model_config.n_layer two", "must be int"),
         ("--model_config.n_head 5", "must divide n_embd"),
+        ("--model_config.init_std -1", "above 0"),
         ("--model_name null", "needs n_head"),
         ("--train.max_seq_length 33", "context of 32"),
         ("--tokenizer_dir ./missing", "no folder"),

@@ -113,7 +113,6 @@ def test_only_matrices_decay(case):
     assert not decayed["0.weight"].equal(plain["0.weight"]) and not decayed["2.weight"].equal(plain["2.weight"])
     if "cheating" not in case:  # where the decay moves the point at which the hint is taken
         assert decayed["0.bias"].equal(plain["0.bias"])
-    if case in OURS:
         torch.testing.assert_close(decayed["0.weight"], plain["0.weight"] - 0.01 * 0.5 * start["0.weight"])
 
 

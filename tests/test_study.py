@@ -127,6 +127,24 @@ def test_a_bad_or_unfair_study_is_refused(text, message):
     assert message in str(caught.value)
 
 
+def test_a_flag_that_reaches_no_arm_is_refused_and_one_that_misses_some_is_remarked_on(capsys):
+    for flags in ("--optim.name sgd", "--optim.decay_fraction 0.3"):
+        with pytest.raises(UsageError, match="cannot apply"):
+            study_from(TWO_ARMS, flags)
+    study_from(TWO_ARMS, "--optim.beta3 0.3")
+    assert "does not reach adamw" in capsys.readouterr().err
+
+
+def test_a_study_does_not_train_on_its_held_out_files(optimist):
+    Path("corpus").mkdir()
+    for name in ("corpus/a.txt", "val.txt", "corpus/test.txt"):
+        Path(name).write_text("some text")
+    Path("study.yaml").write_text(
+        TWO_ARMS + "base: {data: {path: corpus, val_path: val.txt}}\ntest_path: corpus/test.txt"
+    )
+    assert "test.txt is in two of" in optimist("compare", "--config", "study.yaml", status=2)
+
+
 @pytest.mark.parametrize("name", [name for name in presets() if name.startswith("studies/") and name.endswith("-cpu")])
 def test_each_shipped_study_comes_in_two_sizes(name):
     small, full = read_study([name], []), read_study([name.removesuffix("-cpu")], [])

@@ -215,6 +215,12 @@ def test_non_finite_gradients_are_skipped_and_too_many_end_the_run(run):
     assert [event["event"] for event in records("run/events.jsonl")].count("skip") == 3
 
 
+@pytest.mark.parametrize("steps", [2, 10])
+def test_a_run_that_diverges_at_its_end_fails(optimist, steps):
+    flags = ["--train.max_steps", steps, "--optim.learning_rate", 1e10, "--eval.max_iters", 1]
+    assert "not finite" in optimist("pretrain", "--config", "trainit/gpt2-tiny", *flags, status=1)
+
+
 def test_an_overflowing_hint_ends_the_run_by_name(run):
     output = run("run", "--optim.hint_method 11 --train.max_steps 200 --train.save_interval 20", status=1)
     saved = list(Path("run").glob("step-*"))
@@ -229,6 +235,7 @@ def test_an_overflowing_hint_ends_the_run_by_name(run):
         ("--optim.name torch.optim.Nothing", "defines no 'Nothing'"),
         ("--optim.name torch.optim.LBFGS", "cannot step"),
         ("--optim.name torch.optim.Adagrad --optim.beta1 0.5", "takes no optim.beta1"),
+        ("--optim.init_args.hint_method cheating", "has a field of its own"),
         ("--optim.init_args.nu 1", "'nu'"),
         ("--optim.name oomd --optim.hint_method 19", "keeps none"),
         ("--optim.hint_method missing.py:f", "cannot import missing.py"),

@@ -9,7 +9,7 @@ base:
   optim.beta3: 0.5
 confirm_best: 4
 arms:
-  18 none: {optim.hint_method: 18}  # the first arm is the baseline. This one is Adam
+  18 none: {optim.hint_method: 18}  # the first arm is the baseline. This one is Adam, with trainit's eps_root
   0 gradient: {optim.hint_method: 0}
   1 ema: {optim.hint_method: 1}
   5 mean: {optim.hint_method: 5}

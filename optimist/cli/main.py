@@ -33,7 +33,7 @@ def main(words: list[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (UsageError, RunError, OSError) as error:
+    except (UsageError, RunError, OSError, FloatingPointError) as error:
         print(f"error: {console.printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:

@@ -85,13 +85,14 @@ def resolve(sources: list[list[Setting]], optional_sources: int = 0) -> Pretrain
     for source in sources:
         merged.add(source)
 
+    merged.values |= translator.finish(merged.values)
     try:
         idle = [(setting, "Optimist has no such setting") for setting in translator.without_counterpart]
         for option, reason in idle_options(schema.build(merged.values)):
             default = schema.default_of(option)
             if merged.values.pop(option, default) != default and option in asked.origins:
                 idle.append((asked.origins[option], reason))
-        args = translator.finish(schema.build(merged.values))
+        args = schema.build(merged.values)
     except UsageError as error:
         if error.option in merged.origins:
             raise merged.origins[error.option].error(str(error)) from error

@@ -1,10 +1,11 @@
 """Translates litgpt's and trainit's spellings into ours. Nothing else knows of them."""
 
 import dataclasses
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-from args import PretrainArgs
+from args import PretrainArgs, TrainArgs
 from optimist.cli.settings import Setting, read_flag
 from optimist.engine.layout import find_layout
 
@@ -85,9 +86,9 @@ class Translator:
         self._check_conflicts(source, stated)
         return implied + stated
 
-    def finish(self, args: PretrainArgs) -> PretrainArgs:
-        """Applies what depends on the merged arguments."""
-        if self._builtin_dataset and args.data.path is None:
+    def finish(self, values: dict[str, Any]) -> dict[str, Any]:
+        """The options that follow from the merged ones."""
+        if self._builtin_dataset and values.get("data.path") is None:
             raise self._builtin_dataset.error(
                 f"{self._builtin_dataset.value} is one of litgpt's built-in datasets, which Optimist does not "
                 "download. Name your copy of the text with --data.path."
@@ -96,13 +97,15 @@ class Translator:
         if steps is None:
             if switch and switch.value:
                 raise switch.error("train.accumulate_gradients=True needs train.accumulation_steps=K.")
-            return args
+            return {}
         if not (switch and switch.value):
             raise steps.error("train.accumulation_steps needs train.accumulate_gradients=True.")
-        if type(steps.value) is not int or steps.value < 1 or args.train.micro_batch_size == "auto":
+        micro_batch_size = values.get("train.micro_batch_size", TrainArgs.micro_batch_size)
+        if not all(type(number) is int and number >= 1 for number in (steps.value, micro_batch_size)):
             raise steps.error("train.accumulation_steps and train.micro_batch_size must be whole numbers from 1.")
-        batch = steps.value * args.train.micro_batch_size * find_layout(args).ranks
-        return dataclasses.replace(args, train=dataclasses.replace(args.train, global_batch_size=batch))
+        hardware = {name: values[name] for name in ("accelerator", "devices", "num_nodes") if name in values}
+        ranks = find_layout(PretrainArgs(**hardware, train=TrainArgs(global_batch_size=sys.maxsize))).ranks
+        return {"train.global_batch_size": steps.value * micro_batch_size * ranks}
 
     def _implied(self, setting: Setting) -> list[Setting]:
         if setting.key in ("optimizer", "optimizer.class_path") and setting.value is not None:

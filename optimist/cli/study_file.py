@@ -12,7 +12,8 @@ from optimist.cli import schema
 from optimist.cli.applicability import idle_options
 from optimist.cli.presets import find_config
 from optimist.cli.resolve import resolve
-from optimist.cli.settings import Setting, read_file
+from optimist.cli.settings import Setting, from_mapping, read_file
+from optimist.cli.spellings import Translator
 from optimist.study.design import Arm, Study, changed, value_of
 from optimist.study.search import FIRST_GRID
 
@@ -84,12 +85,25 @@ def read_study(names: list[str], flags: list[Setting]) -> Study:
     if len(arms) < 2:
         raise UsageError(f"{names[-1]} is no study: it needs `arms`, with at least two.")
 
-    shared = [*configs, *bases, [flag for flag in flags if flag not in own_flags]]
+    run_flags = [flag for flag in flags if flag not in own_flags]
+    shared = [*configs, from_mapping({"devices": 1}, "the study"), *bases, run_flags]
     built = {name: _arm(name, shared, sources, tuned[None] | tuned[name]) for name, sources in arms.items()}
     for key, setting in tuned[None].items():
         if not any(key in arm.tuned_fields for arm in built.values()):
             raise setting.error(f"{key} is listed for tuning, but no arm has such a setting.")
+    _check_flags_apply(run_flags, built)
     return _study(fields, built)
+
+
+def _check_flags_apply(flags: list[Setting], arms: dict[str, Arm]) -> None:
+    for flag in {flag.key: flag for flag in Translator().translate(flags)}.values():
+        without = [name for name, arm in arms.items() if value_of(arm.args, flag.key) != schema.typed_value(flag)]
+        if len(without) == len(arms):
+            raise UsageError(f"--{flag.key} cannot apply: each arm sets its own, or has no such setting.")
+        if without:
+            console.warn(
+                f"--{flag.key} does not reach {', '.join(without)}: each sets its own, or has no such setting."
+            )
 
 
 def _with_extended(name: str, beside: Path, depth: int = 0) -> list[tuple[Path, list[Setting]]]:

@@ -93,5 +93,7 @@ def announce(fabric: Fabric, stepper: Stepper, choices: Choices, task: Task) -> 
         console.warn("there is no validation data, so no validation loss. See data.split and data.val_path.")
     if precision == "bf16-true":
         console.warn("with bf16-true, an update below about 1/256 of its weight is lost. bf16-mixed keeps it.")
+        if not isinstance(stepper.optimizer.inner, O2NC):
+            console.warn(f"{args.optim.name} may keep its state in bf16 too.")
     if precision != "32-true" and fabric.device.type == "cpu":
         console.warn(f"{precision} is far slower than 32-true on most CPUs.")

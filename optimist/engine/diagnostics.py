@@ -10,7 +10,7 @@ from torch import Tensor
 from optim import Optimistic
 from optim.hints import NONE
 from optimist.data.stream import Stream
-from optimist.engine.optimizer import RunOptimizer
+from optimist.engine.optimizer import OUTER_DECAY, RunOptimizer
 from optimist.engine.passes import Passes
 
 PREFIX = "diagnostics/"
@@ -62,7 +62,7 @@ class Diagnostics:
         update = (_flat(self.optimizer.params) - before) / scale
         sizes = [sum(param.numel() for param in group["params"]) for group in groups]
         for group, part, weights in zip(groups, update.split(sizes), before.split(sizes), strict=True):
-            part.add_(weights, alpha=group["lr"] * group.get("weight_decay", 0.0))
+            part.add_(weights, alpha=group["lr"] * group.get(OUTER_DECAY, group.get("weight_decay")))
         self.memory["last_update"] = update
         if step % self.interval:
             return {}

@@ -5,6 +5,8 @@ import inspect
 import logging
 import os
 import platform
+import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +14,7 @@ from typing import Any
 import torch
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
+from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.strategies import DDPStrategy
 
 from args import PretrainArgs, UsageError
@@ -34,16 +37,26 @@ def launched(args: PretrainArgs) -> Iterator[Fabric]:
         torch.use_deterministic_algorithms(True)
 
     has_bf16 = layout.accelerator == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    numerics: dict[str, Any] = {"precision": args.precision or ("bf16-mixed" if has_bf16 else "32-true")}
+    options: dict[str, Any] = {"precision": args.precision or ("bf16-mixed" if has_bf16 else "32-true")}
     if args.precision == "16-mixed":
         # The step keeps the loss scale: torch's has no floor, and cannot span a lookahead's two passes.
         no_scaler = torch.amp.GradScaler(layout.accelerator, enabled=False)
-        numerics = {"plugins": MixedPrecision("16-mixed", layout.accelerator, no_scaler)}
+        options = {"plugins": [MixedPrecision("16-mixed", layout.accelerator, no_scaler)]}
     strategy = _ddp() if layout.ranks > 1 else "auto"
+    if os.environ.get("SLURM_NTASKS") == "1" and "TORCHELASTIC_RUN_ID" not in os.environ:
+        # Fabric would expect SLURM to have started every process, and train on one.
+        options["plugins"] = [*options.get("plugins", ()), LightningEnvironment()]
     fabric = Fabric(
-        accelerator=layout.accelerator, strategy=strategy, devices=layout.devices, num_nodes=layout.nodes, **numerics
+        accelerator=layout.accelerator, strategy=strategy, devices=layout.devices, num_nodes=layout.nodes, **options
     )
+    try:
+        if environment := getattr(fabric.strategy, "cluster_environment", None):
+            environment.validate_settings(layout.devices, layout.nodes)
+    except ValueError as error:
+        raise UsageError(f"devices and num_nodes do not match the job: {error}") from error
     fabric.launch()
+    if fabric.world_size != layout.ranks:
+        raise UsageError(f"the job has {fabric.world_size} processes, but devices x num_nodes is {layout.ranks}.")
     try:
         with console.muted(not fabric.is_global_zero):
             yield fabric
@@ -52,6 +65,13 @@ def launched(args: PretrainArgs) -> Iterator[Fabric]:
             raise
         # Rank 0 reports it. If another rank exits non-zero, Fabric kills rank 0 before it can.
         raise SystemExit(0) from None
+    except (Exception, KeyboardInterrupt):
+        if layout.ranks > 1:
+            # The others may be in a collective, and shutting down in order would wait for them.
+            traceback.print_exc()
+            sys.stderr.flush()
+            os._exit(1)
+        raise
     finally:
         if layout.ranks > 1 and torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()

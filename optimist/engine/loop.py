@@ -1,5 +1,6 @@
 """The training loop. Its unit is the optimizer step."""
 
+import math
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from optimist.engine.stopping import StopRequest
 from optimist.engine.task import Outcome, Task
 
 Metrics = dict[str, Any]
+SKIPS_AT_THE_END = 3  # a run that ends in this many has diverged, even if there was no time for more
 
 
 class Loop:
@@ -37,10 +39,11 @@ class Loop:
         self.logbook: Logbook | None = None
         self.val_loss: float | None = None
 
-    def run(self) -> Outcome:
+    def run(self, started: float | None = None) -> Outcome:
+        """`started` is when `max_time` began to count, by `time.monotonic`."""
         announce(self.fabric, self.stepper, self.choices, self.task)
         with ExitStack() as stack:
-            stop = stack.enter_context(StopRequest(self.fabric, self.args.train.max_time))
+            stop = stack.enter_context(StopRequest(self.fabric, self.args.train.max_time, started))
             self._open_folder(stack)
             self._catch_up()
             bar = stack.enter_context(console.ProgressBar("step", self.total_steps, self.progress.step))
@@ -55,6 +58,8 @@ class Loop:
                 bar.show(self.progress.step, self._summary(metrics))
             if stopped_by:
                 self._record("stop", reason=stopped_by)
+            elif self.val_loss is not None and not math.isfinite(self.val_loss):
+                raise DivergedError("the last validation loss is not finite. Try a lower optim.learning_rate.")
         return Outcome(self.folder.path, self.progress.step, self.val_loss, stopped_by)
 
     def _is_finished(self) -> bool:
@@ -73,9 +78,10 @@ class Loop:
         )
         if "skipped" in metrics:
             self._record("skip", reason=metrics["skipped"])
-        if progress.skipped_in_a_row >= (
-            self.args.train.max_skipped_steps if not self._is_finished() else progress.step
-        ):
+        tolerated = self.args.train.max_skipped_steps
+        if self._is_finished():
+            tolerated = min(tolerated, SKIPS_AT_THE_END, progress.step)
+        if progress.skipped_in_a_row >= tolerated:
             self._validate_and_log(metrics)
             raise DivergedError(
                 f"the loss or its gradient was not finite in {console.plural(progress.skipped_in_a_row, 'step')} in a "
@@ -164,7 +170,7 @@ class Loop:
             console.say(f"The run has no steps left: it ends at step {self.total_steps:,}.")
             self._save(metrics)
         if last is not None and last["step"] == self.progress.step:
-            self.val_loss = last.get("val_loss")
+            self.val_loss = math.nan if last.get("val_loss", 0) is None else last.get("val_loss")
         elif not self.folder.is_branch or self._is_finished():
             self._validate_and_log(metrics)
 

@@ -12,7 +12,13 @@ from optim import O2NC, Optimistic, plugins, scaled_step
 from optim.catalog import SETTINGS, find_optimizer
 from optim.hints import CHEATING
 from optim.muon import Orthogonalizing
-from optimist import console
+
+OUTER_DECAY = "outer_weight_decay"
+"""A group's decay where the run applies it, so that every optimizer's is θ ← θ − s η λ θ."""
+_ADD_DECAY_TO_THE_GRADIENT = [
+    getattr(torch.optim, name)
+    for name in ("ASGD", "Adadelta", "Adagrad", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "SGD")
+]
 
 
 class RunOptimizer:
@@ -45,6 +51,10 @@ class RunOptimizer:
             group["lr"] = rate * ratio
 
     def step(self, scale: float) -> None:
+        for group in self.inner.param_groups:
+            decayed = [param.data for param in group["params"] if param.grad is not None and group.get(OUTER_DECAY)]
+            if decayed:
+                torch._foreach_mul_(decayed, 1 - scale * group["lr"] * group[OUTER_DECAY])
         scaled_step(self.inner, scale)
 
     def state_dict(self) -> dict[str, Any]:
@@ -94,19 +104,21 @@ def _construct(args: OptimArgs, groups: dict[str, list[nn.Parameter]], fused: bo
         raise ValueError(f"it takes no optim.{refused[0]}. Give its own arguments in optim.init_args")
     if issubclass(optimizer_class, O2NC) and "fused" in accepted:
         options["fused"] = fused
-    if repeated := {"lr", "weight_decay", "betas", "params", *given}.intersection(args.init_args or {}):
+    if repeated := {"lr", "weight_decay", "betas", "params", *SETTINGS}.intersection(args.init_args or {}):
         raise ValueError(f"optim.init_args.{min(repeated)} has a field of its own in optim. Set it there")
 
+    decays_itself = "weight_decay" in accepted and optimizer_class not in _ADD_DECAY_TO_THE_GRADIENT
     param_groups: list[dict[str, Any]] = []
     for kind, params in groups.items():
         group: dict[str, Any] = {"params": params}
+        decay = 0.0 if kind == "vectors" else args.weight_decay
         if "weight_decay" in accepted:
-            group["weight_decay"] = 0.0 if kind == "vectors" else args.weight_decay
+            group["weight_decay"] = decay if decays_itself else 0.0
+        if not decays_itself:
+            group[OUTER_DECAY] = decay
         if issubclass(optimizer_class, Orthogonalizing):
             group["orthogonalize"] = kind == "matrices"
         param_groups += [group] if params else []
-    if args.weight_decay and "weight_decay" not in accepted:
-        console.warn(f"{args.name} has no weight decay, so optim.weight_decay has no effect.")
     return optimizer_class(param_groups, **(options | given | (args.init_args or {})))
 
 

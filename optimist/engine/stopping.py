@@ -13,9 +13,9 @@ SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if
 
 
 class StopRequest:
-    def __init__(self, fabric: Fabric, max_time: float | None) -> None:
+    def __init__(self, fabric: Fabric, max_time: float | None, started: float | None) -> None:
         self.fabric = fabric
-        self.deadline = None if max_time is None else time.monotonic() + max_time
+        self.deadline = None if max_time is None else (started or time.monotonic()) + max_time
         self.signalled = False
         self.handlers_before: dict[int, Any] = {}
 

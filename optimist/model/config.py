@@ -180,6 +180,14 @@ def _checked(fields: dict[str, Any]) -> dict[str, Any]:
             raise UsageError(f"{option} is {value}, but must be at least 1.", "model_config")
         if name.endswith("dropout") and not 0 <= value < 1:
             raise UsageError(f"{option} is {value}, but must be at least 0 and below 1.", "model_config")
+        if (
+            name in ("init_std", "norm_eps", "rope_base", "final_logit_softcapping")
+            and value is not None
+            and value <= 0
+        ):
+            raise UsageError(f"{option} is {value}, but must be above 0.", "model_config")
+        if name == "rotary_percentage" and not 0 <= value <= 1:
+            raise UsageError(f"{option} is {value}, but must be from 0 to 1.", "model_config")
     return dict(fields)
 
 

@@ -41,10 +41,9 @@ def head_loss(
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
     if device == "cpu" and not (counted := targets >= 0).all():  # a GPU would have to stop for the count
         hidden, targets = hidden[counted], targets[counted]
-    logits, fewest, most = CHUNK_SIZES[device]
     options = _Options(
         dtype=dtype,
-        rows=chunk_rows or min(most, max(fewest, 2 ** int(math.log2(logits / head.out_features)))),
+        rows=chunk_rows or chunk_rows_for(head.out_features, device, compiled),
         softcap=softcap,
         scale=gradient_scale if dtype == torch.float16 else 1.0,
         softmax=_compiled_softmax() if compiled else _softmax_loss,
@@ -53,6 +52,13 @@ def head_loss(
     )
     with torch.autocast(device, enabled=False):
         return _HeadLoss.apply(hidden, head.weight, head.bias, targets, options)
+
+
+def chunk_rows_for(vocabulary: int, device: str, compiled: bool = False) -> int:
+    logits, fewest, most = CHUNK_SIZES[device]
+    if device == "cuda" and not compiled:  # then the softmax holds several fp32 copies
+        logits //= 4
+    return min(most, max(fewest, 2 ** int(math.log2(logits / vocabulary))))
 
 
 @dataclass(frozen=True)

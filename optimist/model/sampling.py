@@ -23,6 +23,8 @@ def continue_ids(
     context, new = model.max_seq_length, list[int]()
 
     def forbid_padding(_: object, __: object, logits: torch.Tensor) -> None:
+        if not logits.isfinite().all():
+            raise FloatingPointError("the model's logits are not finite: its training has diverged.")
         logits[..., vocab_size:] = -torch.inf  # rows of the head that the tokenizer has no text for
 
     was_training = model.training

@@ -5,7 +5,7 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any
 
-from args import LENGTH_LIMITS, PretrainArgs
+from args import DECAY_UNITS, LENGTH_LIMITS, WARMUP_UNITS, PretrainArgs
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,9 @@ class Study:
 
 def changed(args: PretrainArgs, changes: dict[str, Any]) -> PretrainArgs:
     """A copy with some options set, named as on the command line."""
+    for units in (WARMUP_UNITS, DECAY_UNITS):
+        if any(changes.get(f"train.{unit}") is not None for unit in units):
+            changes = {f"train.{unit}": None for unit in units} | changes
     return _replaced(args, [(key.split("."), value) for key, value in changes.items()])
 
 

@@ -1,5 +1,6 @@
 """Turns a study's arms into what is tuned and run: each arm at equal steps, and at equal gradient evaluations."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,6 +8,8 @@ from args import PretrainArgs, UsageError
 from optim.catalog import find_optimizer
 from optimist import console, files
 from optimist.data.corpus import load_corpus
+from optimist.data.sources import find_files, training_files, validation_files
+from optimist.engine.layout import find_layout
 from optimist.engine.plan import Plan
 from optimist.model.config import make_config, requested_fields, sequence_length, stated_vocab_size
 from optimist.model.weights import WEIGHTS_FILE
@@ -47,6 +50,7 @@ class Field:
         self.inputs: Any = [
             [[corpus.identity(), [cache.digest for cache in corpus.caches]] for corpus in corpora],
             checkpoint and files.stamp(checkpoint / WEIGHTS_FILE),
+            find_layout(base).accelerator,
         ]
         console.say(corpora[0].description)
 
@@ -118,6 +122,12 @@ def _with_held_out_data(args: PretrainArgs, study: Study) -> PretrainArgs:
     """Where the split has no test part, half of its validation part becomes one."""
     if bool(args.data.val_path) != bool(study.test_path):
         raise UsageError("data.val_path and the study's test_path go together: one to tune on, one to score on.")
+    if study.test_path:
+        tuning = [source for sources in validation_files(args.data).values() for source in sources]
+        parts = (training_files(args.data), tuning, find_files(study.test_path, args.data, "test_path"))
+        for one, other in itertools.combinations(({source.path.resolve() for source in part} for part in parts), 2):
+            if shared := one & other:
+                raise UsageError(f"{min(shared)} is in two of data.path, data.val_path and test_path. Keep them apart.")
     train, validation, test = args.data.split_weights()
     if args.data.val_path or test:
         return args

@@ -58,6 +58,7 @@ def _describe(field: Field, entrant: Entrant) -> dict[str, Any]:
         "grad_evals": field.cost(entrant.args),
         "trials": trials,
         "best": None if search.all_diverged else trials[best] | {"at_an_edge": search.best_is_at_an_edge},
+        "untried_values": search.has_untried_values,
         "hint_quality": {name: entrant.trials[best].curves[name] for name in HINT_METRICS},
         "seeds": [
             {"loss": result.loss, "diverged": result.diverged, "seconds": result.seconds, "run": result.run}

@@ -1,6 +1,7 @@
 """One run of a study: its name on disk, and the result that stays when its checkpoints are gone."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import math
@@ -11,6 +12,7 @@ from typing import Any
 
 from args import PretrainArgs, UsageError
 from optim import plugins
+from optim.catalog import find_optimizer
 from optimist import console, files
 from optimist.engine.diagnostics import PREFIX
 from optimist.engine.errors import DivergedError
@@ -64,7 +66,15 @@ def run_name(args: PretrainArgs, inputs: Any) -> str:
                 settings[key] = [hashlib.sha256(Path(source).expanduser().read_bytes()).hexdigest(), name]
             except OSError as error:
                 raise UsageError(f"{key}: cannot read {source}: {error.strerror}.") from error
-    return files.fingerprint([settings, inputs])[:16]
+    is_ours = not find_optimizer(args.optim.name).class_path.startswith(("torch.", "bitsandbytes."))
+    return files.fingerprint([settings, inputs, is_ours and _learners_source()])[:16]
+
+
+@functools.cache
+def _learners_source() -> str:
+    return files.fingerprint(
+        [path.read_text(encoding="utf-8") for path in sorted(Path(plugins.__file__).parent.glob("*.py"))]
+    )
 
 
 def stored_result(folder: Path) -> Result | None:
@@ -90,8 +100,6 @@ def execute(args: PretrainArgs, folder: Path) -> None:
         loss = outcome.val_loss
     except DivergedError as error:
         diverged = str(error).partition(". ")[0]
-    if diverged is None and (loss is None or not math.isfinite(loss)):
-        loss, diverged = None, "the final validation loss is not finite"
 
     rows = list(read_records(folder / METRICS_FILE))
     times = sorted(row["step_time_s"] for row in rows if "step_time_s" in row) or [0.0]

@@ -36,6 +36,10 @@ class Search:
         return self._past_the_edge() is not None
 
     @property
+    def has_untried_values(self) -> bool:
+        return self._untried_setting() is not None
+
+    @property
     def is_settled(self) -> bool:
         if self.all_diverged:
             return len(self.results) >= HOPELESS_AFTER

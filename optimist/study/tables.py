@@ -83,6 +83,7 @@ def _tuning(results: Results) -> Table:
         else:
             remarks += [f"{key} {value}" for key, value in best["settings"].items()]
             remarks += ["the best rate is at the grid's edge: raise tune.max_trials"] * best["at_an_edge"]
+            remarks += ["some listed values were not tried: raise tune.max_trials"] * entrant["untried_values"]
         found = ["", ""] if best is None else [f"{best['rate']:.3g}", f"{best['loss']:.4f}"]
         rows.append([entrant["label"], f"{min(rates):.3g} to {max(rates):.3g}", *found, "; ".join(remarks)])
     note = (
