@@ -35,7 +35,8 @@ class TrainArgs:
     global_batch_size: int = 64
     """Samples per optimizer step, over all devices. It is exact on every layout."""
     micro_batch_size: int | Literal["auto"] = 4
-    """The most samples that one device takes at once. It changes memory and speed, not the result."""
+    """The most samples that one device takes at once. It changes memory and speed, not the result. auto takes
+    the fastest that fits."""
     lr_warmup_steps: int | None = DEFAULT_WARMUP_STEPS
     """Steps of linear warm-up."""
     epochs: int | None = None
@@ -62,10 +63,12 @@ class TrainArgs:
     """The same in samples."""
     batch_ramp: list[int] | None = None
     """[start, increment, samples]: grows the batch from start to global_batch_size over that many samples."""
+    activation_checkpointing: bool = False
+    """Computes each block's activations again in the backward pass, to save memory."""
     keep_checkpoints: int | None = None
     """How many step-* folders to keep. By default all."""
     max_skipped_steps: int = 20
-    """Stops the run when this many steps in a row had a non-finite loss or gradient."""
+    """Stops the run when this many steps in a row were skipped."""
 
     def __post_init__(self) -> None:
         if self.lr_warmup_steps == DEFAULT_WARMUP_STEPS and any(getattr(self, u) is not None for u in WARMUP_UNITS[1:]):
@@ -132,6 +135,8 @@ class OptimArgs:
     """Discount of past squared gradients. By default 0.95, and 0.9801 for ftrl and eg."""
     max_norm: float | None = None
     """Clips the gradient to this l2 norm."""
+    skip_above_max_norm: bool = False
+    """Skips a step whose gradient exceeds max_norm, instead of clipping it."""
     schedule: Literal["cosine", "linear", "polynomial", "wsd", "constant"] = "cosine"
     """The shape of the decay."""
     decay_power: float | None = None
@@ -189,9 +194,9 @@ class OptimArgs:
 class DataArgs:
     """The corpus. A text file is one document, and so is a row of JSONL or Parquet."""
 
-    path: str | list[str] | None = None
-    """A file, a folder, a glob or a list of them, plain or compressed with gzip or zstd. By default the source of
-    Python's standard library."""
+    path: str | list | None = None
+    """A file, a folder, a glob or a list of them, plain or compressed with gzip or zstd. A list of {path, weight} is a
+    mixture. By default the source of Python's standard library."""
     val_path: str | dict | None = None
     """Validation data, or a mapping from names to paths. By default a part of the corpus."""
     split: str | list[float] | None = None
@@ -207,7 +212,7 @@ class DataArgs:
 
     def __post_init__(self) -> None:
         check = _Checks(self, "data.")
-        check.that("path", lambda path: bool(path) and all(path), "a file, a folder or a glob")
+        check.that("path", _is_corpus, "a path, a list of paths, or a list of {path, weight} with weights above 0")
         check.that("encoding", _is_encoding, "the name of a text encoding, such as cp1252")
         check.that(
             "val_path",
@@ -216,6 +221,12 @@ class DataArgs:
         )
         check.that("split", _weights, "two or three weights such as 950,50,0, none negative and the first positive")
         check.at_most_one("val_path", "split")
+
+    def mixture(self) -> list[tuple[str | list[str] | None, float]]:
+        """Each corpus and its weight. Most runs have one."""
+        if isinstance(self.path, list) and isinstance(self.path[0], dict):
+            return [(entry["path"], entry["weight"]) for entry in self.path]
+        return [(self.path, 1.0)]
 
     def split_weights(self) -> tuple[float, ...]:
         """The weights of the training, validation and test parts."""
@@ -276,6 +287,8 @@ class LossScaleArgs:
     """The lowest scale."""
     window: int = 2000
     """Steps without an overflow after which the scale doubles."""
+    applies_to: Literal["mean", "sum"] = "mean"
+    """The loss that the scale multiplies: a rank's mean over its tokens, as in torch, or their sum, as in metaseq."""
 
     def __post_init__(self) -> None:
         check = _Checks(self, "loss_scale.")
@@ -288,7 +301,7 @@ class PretrainArgs:
     """Trains a language model on text. With no arguments it runs a small example that needs no download."""
 
     model_name: str | None = None
-    """A litgpt model, such as pythia-14m, or one of ours: gpt2, gpt2-medium, gpt2-large, gpt2-xl, optimist-tiny."""
+    """A litgpt model, such as pythia-14m, or one of ours: gpt2 (to gpt2-xl), opt-125m (to opt-175b), optimist-tiny."""
     model_config: dict | None = None
     """Fields of litgpt's Config, and of ours. Alone it defines a model; beside model_name it amends it."""
     tokenizer_dir: str | None = None
@@ -309,8 +322,15 @@ class PretrainArgs:
     """Processes per node. auto takes every GPU, or one process on a CPU."""
     num_nodes: int = 1
     """The number of machines."""
-    strategy: Literal["auto", "ddp"] = "auto"
-    """How several devices share the work."""
+    strategy: Literal["auto", "ddp", "fsdp", "hsdp"] = "auto"
+    """ddp keeps the whole model on every rank, fsdp shards it over all, and hsdp over each shard_size of them. auto
+    takes the first of ddp, hsdp and fsdp that fits."""
+    shard_size: int | None = None
+    """The data-parallel ranks over which hsdp shards. By default a node's."""
+    tensor_parallel: int = 1
+    """The devices over which each layer is split. They take the same samples."""
+    gradient_predivide: float | None = None
+    """Divides gradients by this before they are summed over ranks, and by the rest of the ranks' number after."""
     compile: bool | Literal["auto"] = "auto"
     """Whether to compile the model's blocks and the optimizer's step. auto compiles each where the run repays it."""
     seed: int = 42
@@ -328,7 +348,7 @@ class PretrainArgs:
 
     def __post_init__(self) -> None:
         check = _Checks(self, "")
-        check.at_least(1, "num_nodes")
+        check.at_least(1, "num_nodes", "shard_size", "tensor_parallel", "gradient_predivide")
         check.that("seed", lambda seed: 0 <= seed < 2**32, "from 0 to 4294967295")
         check.that("devices", lambda count: count == "auto" or count >= 1, "at least 1, or auto")
         for name in ("model_name", "tokenizer_dir", "initial_checkpoint_dir", "out_dir", "resume"):
@@ -338,7 +358,15 @@ class PretrainArgs:
         if self.eval.part == "test" and not self.data.split_weights()[2]:
             raise UsageError("eval.part is test, but data.split has no third weight. Try 90,5,5.", "eval.part")
         if self.devices != "auto":
-            self.train.batch_size(self.devices, self.num_nodes)
+            self.check_ranks(self.devices * self.num_nodes)
+
+    def check_ranks(self, ranks: int) -> None:
+        if ranks % self.tensor_parallel:
+            raise UsageError(
+                f"tensor_parallel is {self.tensor_parallel}, and must divide devices x num_nodes, which is {ranks}.",
+                "tensor_parallel",
+            )
+        self.train.batch_size(ranks // self.tensor_parallel)
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -366,6 +394,14 @@ def _weights(split: str | list[float]) -> tuple[float, ...]:
         return ()
     valid = len(weights) in (2, 3) and weights[0] > 0 and all(0 <= weight < math.inf for weight in weights)
     return (*weights, 0.0)[:3] if valid else ()
+
+
+def _is_corpus(path: Any, may_mix: bool = True) -> bool:
+    entries = path if isinstance(path, list) and path else [path]
+    if may_mix and all(isinstance(entry, dict) and set(entry) == {"path", "weight"} for entry in entries):
+        weights_are_numbers = all(type(entry["weight"]) in (int, float) for entry in entries)
+        return weights_are_numbers and all(0 < e["weight"] < math.inf and _is_corpus(e["path"], False) for e in entries)
+    return all(isinstance(entry, str) and entry for entry in entries)
 
 
 def _is_encoding(name: str) -> bool:

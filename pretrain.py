@@ -11,20 +11,24 @@ if __name__ == "__main__":
 import math
 import shlex
 import time
+from functools import partial
 from pathlib import Path
 
-from args import PretrainArgs
+from args import PretrainArgs, UsageError
 from optimist import console, files
 from optimist.data.corpus import Corpus, load_corpus
 from optimist.engine.folder import FINAL, RunFolder, claimed_folder
 from optimist.engine.launch import launched, together
+from optimist.engine.layout import find_layout
 from optimist.engine.loop import Loop
 from optimist.engine.resuming import check_same
 from optimist.engine.task import Outcome, Task
 from optimist.model.config import make_config, requested_fields, sequence_length, stated_vocab_size
+from optimist.model.footprint import footprint
 from optimist.model.gpt import GPT
 from optimist.model.sampling import continue_ids
-from optimist.model.weights import WEIGHTS_FILE, build_model, find_checkpoint
+from optimist.model.tensor_parallel import obstacles, split_model
+from optimist.model.weights import WEIGHTS_FILE, allocate, empty_model, find_checkpoint, initial_weights, materialize
 
 PROMPT_TOKENS = 16
 
@@ -51,6 +55,10 @@ def build_task(args: PretrainArgs, folder: RunFolder) -> tuple[GPT, Corpus, Task
     weights = folder.checkpoint.folder if folder.checkpoint else initial_checkpoint(args)
     fields = requested_fields(args, weights)
     length = sequence_length(make_config(fields), args.train.max_seq_length)
+    if problems := obstacles(make_config(fields), args.tensor_parallel):
+        raise UsageError(
+            f"tensor_parallel {args.tensor_parallel} cannot work: {'; '.join(problems)}.", "tensor_parallel"
+        )
 
     corpus = load_corpus(args, stated_vocab_size(fields), weights)
     config = make_config(fields, corpus.tokenizer.vocab_size)
@@ -58,7 +66,8 @@ def build_task(args: PretrainArgs, folder: RunFolder) -> tuple[GPT, Corpus, Task
     identity = {**corpus.identity(), "model": config.architecture(), "train.max_seq_length": length}
     check_same(folder, identity)
 
-    model = build_model(config, length, args.seed, weights)
+    model = empty_model(config, length)
+    model.recomputes_blocks = args.train.activation_checkpointing
     parameters = console.count(sum(param.numel() for param in model.parameters()))
 
     def save_definition(checkpoint_folder: Path) -> None:
@@ -67,6 +76,12 @@ def build_task(args: PretrainArgs, folder: RunFolder) -> tuple[GPT, Corpus, Task
 
     task = Task(
         model=model,
+        materialize=partial(materialize, model, args.seed, weights),
+        blocks=model.transformer.h,
+        split_model=partial(split_model, model),
+        allocate=partial(allocate, model),
+        initial_weights=partial(initial_weights, model, args.seed, weights),
+        footprint=footprint(model, find_layout(args).accelerator),
         parameter_groups=model.parameter_groups,
         compile_model=model.compile_blocks,
         flops_per_token=model.flops_per_token(),
@@ -89,15 +104,19 @@ def report(args: PretrainArgs, outcome: Outcome, model: GPT, corpus: Corpus) -> 
     out_dir = outcome.out_dir
     if outcome.stopped_by:
         console.say(f"\nStopped by {outcome.stopped_by} after step {outcome.step:,}, and saved. To go on:")
-        console.say(f"  optimist pretrain --out_dir {shlex.quote(str(out_dir))} --resume true")
+        names = ("devices", "num_nodes", "strategy", "shard_size", "tensor_parallel")
+        layout = "".join(
+            f" --{name} {getattr(args, name)}" for name in names if getattr(args, name) != getattr(PretrainArgs, name)
+        )
+        console.say(f"  optimist pretrain --out_dir {shlex.quote(str(out_dir))} --resume true{layout}")
         return
     if outcome.val_loss is not None:
         console.say(
             f"\nValidation loss {outcome.val_loss:.4f} (perplexity {math.exp(min(outcome.val_loss, 700)):,.4g})"
         )
-    if args.eval.max_new_tokens:
+    if args.eval.max_new_tokens and type(model) is GPT:  # a sharded model, of another type, needs all its ranks
         tokenizer = corpus.tokenizer
-        prompt = next(iter(corpus.validation.values()), corpus.train)[:PROMPT_TOKENS].tolist()
+        prompt = [*corpus.validation.values(), *corpus.train.values()][0][:PROMPT_TOKENS].tolist()
         options = dict(eos_id=tokenizer.eos_id, vocab_size=tokenizer.vocab_size, seed=args.seed)
         sample = tokenizer.decode(prompt + continue_ids(model, prompt, args.eval.max_new_tokens, **options))
         console.say(f"\nA sample, continuing the first {len(prompt)} tokens of the text:")

@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 from optim import quantization
 from optim.hints import CHEATING, NONE, Hint, find_hint
 from optim.kernel import HINT_SLOTS, Fields, Variant, kernel_for, move
+from optim.shards import Unsharded
 
 Group = dict[str, Any]
 HintMethod = int | str | Callable[..., Tensor]
@@ -53,6 +54,7 @@ class O2NC(torch.optim.Optimizer):
         self.fused = size >= FUSE_FROM_PARAMETERS if fused is None else fused
         self.state_bits = state_bits
         self.hint = NONE
+        self.shards = Unsharded()
 
     @staticmethod
     def update(g: Tensor, h: Tensor | None, s: Fields, c: Fields) -> Tensor:
@@ -121,7 +123,7 @@ class O2NC(torch.optim.Optimizer):
 
     def _write_slot(self, param: Tensor, name: str, value: Tensor) -> None:
         state = self.state[param]
-        if self.state_bits == 8:
+        if self.state_bits == 8 and value.numel():
             state[name], state[f"{name}_scales"] = quantization.pack(value, name in self.squared_slots)
         else:
             state[name] = value
@@ -135,15 +137,16 @@ class O2NC(torch.optim.Optimizer):
     def _with_gradients(self) -> Iterator[tuple[Tensor, Tensor, Group]]:
         for group in self.param_groups:
             for param in group["params"]:
-                if param.grad is not None and param.numel():
+                if param.grad is not None:
                     yield param, param.grad.to_dense(), group
 
     def _whole_model_norms(self, hint: Hint) -> dict[str, float]:
-        norms = {}
-        for name in {"update_norm", "momentum_norm"}.intersection(hint.inputs):
-            tensors = [self.read_slot(param, HINT_SLOTS[name]) for param in self.state]
-            norms[name] = torch.nn.utils.get_total_norm(tensors).item()
-        return dict(sorted(norms.items()))
+        params = [param for group in self.param_groups for param in group["params"] if param in self.state]
+        return {
+            name: self.shards.norm({param: self.read_slot(param, HINT_SLOTS[name]) for param in params})
+            for name in ("momentum_norm", "update_norm")
+            if name in hint.inputs
+        }
 
     @torch.no_grad()
     def _advance(self, hint: Hint, supplied: dict[Tensor, Tensor], scale: float, commit: bool) -> None:
@@ -151,10 +154,11 @@ class O2NC(torch.optim.Optimizer):
         hint_slots = self._hint_slots()
         prepared: dict[tuple[Any, ...], tuple[Callable[..., Any], Tensor]] = {}
         largest_squares = []
+        unshaped: dict[Tensor, Tensor] = {}
         for param, grad, group in self._with_gradients():
             step = self.state.get(param, {}).get("step", 0) + 1
             reshapes = self.reshapes(param, group)
-            flat = self.fused and param.is_contiguous()
+            flat = self.fused and param.is_contiguous() and param.numel() > 1
             key = (id(group), step, reshapes, flat, param.dtype, param.device)
             if key not in prepared:
                 constants = {**self.constants(group, step), **shared}
@@ -177,18 +181,23 @@ class O2NC(torch.optim.Optimizer):
             views = {name: view(slot) for name, slot in slots.items()}
             update, largest_square = kernel(view(param), view(grad), given, views, numbers)
             if reshapes:
-                update = self.reshape(update.view(param.shape), group)
-                move(param, update, scale, group["lr"] * group["weight_decay"])
-                if "update" in slots:
-                    slots["update"] = update.contiguous()
+                unshaped[param] = update.view(param.shape)
             if largest_square is not None:
                 largest_squares.append(largest_square)
             if commit:
                 self.state[param]["step"] = step
                 for name, slot in slots.items():
                     self._write_slot(param, name, slot)
+        self._reshape_and_move(unshaped, scale, commit)
         if largest_squares and not torch.stack(largest_squares).isfinite().all():
             raise HintOverflowError(f"hint {hint} overflowed: it or its square is no longer finite")
+
+    def _reshape_and_move(self, updates: dict[Tensor, Tensor], scale: float, commit: bool) -> None:
+        groups = {param: group for group in self.param_groups for param in group["params"]} if updates else {}
+        for param, update in self.shards.map_whole(lambda param, whole: self.reshape(whole, groups[param]), updates):
+            move(param, update, scale, groups[param]["lr"] * groups[param]["weight_decay"])
+            if commit and "update" in self.state[param]:
+                self._write_slot(param, "update", update.contiguous())
 
 
 class Optimistic(O2NC):

@@ -72,7 +72,7 @@ def kernel_for(variant: Variant, fused: bool) -> Callable[..., tuple[Tensor | No
             hint = formula(**{name: offered[name] for name in inputs})
         if hint is not None:
             hint = hint.to(numbers.dtype)
-        largest_square = None if bounded or hint is None else hint.square().max()
+        largest_square = None if bounded or hint is None or not hint.numel() else hint.square().max()
 
         state = Fields(slots)
         update = rule(grad, hint, state, Fields({**values, **switches}))

@@ -133,12 +133,22 @@ class Checks:
         rows = self.train("compiled", "--compile true")
         return f"gap {self.gap_to_the_cpu(rows, 0.05)}, MFU {rows[-1].get('mfu', 'unknown on this GPU')}"
 
+    def check_auto_micro_batch(self) -> str:
+        if not self.on_gpu:
+            raise NotApplicableError("a CPU does not probe")
+        rows = self.train("auto", "--precision 32-true --train.micro_batch_size auto")
+        manifest = json.loads((self.folder / "auto/final/checkpoint.json").read_text())
+        return f"it chose {manifest['choices']['micro_batch_size']}; gap {self.gap_to_the_cpu(rows, 1e-3)}"
+
     def check_two_gpus(self) -> str:
         if not self.on_gpu or torch.cuda.device_count() < 2:
             raise NotApplicableError("it needs two GPUs")
-        flags = f"{self.base} --devices 2 --precision 32-true --train.micro_batch_size 3".split()
-        self.script("-m", "optimist", "pretrain", *flags, "--out_dir", str(self.folder / "two"))
-        return f"gap {self.gap_to_the_cpu(list(read_records(self.folder / 'two/metrics.jsonl')), 1e-3)}"
+        gaps = {}
+        for layout in ("--strategy ddp", "--strategy fsdp --compile true", "--tensor_parallel 2"):
+            flags = f"{self.base} --devices 2 --precision 32-true --train.micro_batch_size 3 {layout}".split()
+            self.script("-m", "optimist", "pretrain", *flags, "--out_dir", str(self.folder / layout))
+            gaps[layout] = self.gap_to_the_cpu(list(read_records(self.folder / layout / "metrics.jsonl")), 1e-3)
+        return f"gaps {gaps}"
 
     def check_speed_beside_litgpt(self) -> str:
         if not self.on_gpu:
@@ -150,6 +160,11 @@ class Checks:
         if not self.on_gpu:
             raise NotApplicableError("run scripts/bench_optimizer.py")
         return self.script("scripts/bench_optimizer.py")
+
+    def check_memory_estimate(self) -> str:
+        if not self.on_gpu:
+            raise NotApplicableError("run scripts/bench_memory.py")
+        return self.script("scripts/bench_memory.py")
 
 
 def outcome_of(check: Callable[[], str], deadline: float) -> tuple[str, str]:

@@ -9,8 +9,11 @@ import torch.distributed as dist
 from lightning.fabric import Fabric
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
+from args import UsageError
 from optimist.cli.arguments import parse
 from optimist.data.stream import NO_TARGET, Batch
+from optimist.engine.errors import RunError
+from optimist.engine.parallel import Parallel
 from optimist.engine.passes import Passes
 from optimist.model.config import make_config, named_fields
 from optimist.model.weights import build_model
@@ -39,14 +42,21 @@ def uneven_gradient(fabric, samples, micro_batch_size):
         wrapped._forward_module.register_comm_hook(
             None, lambda _, bucket: reductions.append(1) or allreduce_hook(None, bucket)
         )
-    Passes(fabric, wrapped, list(model.parameters()), micro_batch_size, None).gradient(Uneven(), range(samples))
+    Passes(Parallel(fabric, model, wrapped), list(model.parameters()), micro_batch_size, None).gradient(
+        Uneven(), range(samples)
+    )
     return [param.grad for param in model.parameters()], len(reductions)
 
 
 if __name__ == "__main__":
     destroy, dist.destroy_process_group = dist.destroy_process_group, lambda: None
     for words in json.loads(sys.argv[1]):
-        pretrain(parse(words))
+        try:
+            pretrain(parse(words))
+        except (UsageError, RunError) as error:
+            print(f"error: {error}")
+        except SystemExit:  # the other ranks leave the message to the first
+            pass
     fabric = Fabric(accelerator="cpu", devices=dist.get_world_size(), strategy="ddp")
     fabric.launch()
     gradients = {samples: uneven_gradient(fabric, samples, 1) for samples in (2, 7)}

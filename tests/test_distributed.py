@@ -16,8 +16,11 @@ from several_runs import Uneven, uneven_gradient, uneven_model
 from test_resume import NOISY, ONE_STEP, wait_for_steps
 
 
-def under_torchrun(processes, tiny, runs):
-    lines = [["--config", str(tiny), "--out_dir", folder, *flags.split()] for folder, flags in runs]
+def under_torchrun(processes, tiny, runs, errors=0):
+    lines = [
+        [*(["--config", str(tiny)] if "--config" not in flags else []), "--out_dir", folder, *flags.split()]
+        for folder, flags in runs
+    ]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [
         *launcher,
@@ -25,7 +28,9 @@ def under_torchrun(processes, tiny, runs):
         Path(__file__).with_name("several_runs.py"),
         json.dumps(lines),
     ]
-    return finish(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
+    output = finish(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
+    assert output.count("\nerror: ") == errors, output
+    return output
 
 
 def assert_same_curve(one, other):
@@ -76,7 +81,7 @@ def test_three_ranks_agree_with_one_and_resume_bit_for_bit(run, tiny):
     run("one")
     stops = [("parts", f"{NOISY} --resume auto {ONE_STEP}")] * 2
     output = under_torchrun(3, tiny, [("three", ""), ("whole", NOISY), *stops, ("parts", "--resume true")])
-    assert "1 CPU process takes 4 in 1 micro-batch of 4; 2 CPU processes each take 3" in output
+    assert "1 CPU process takes 4 (64 tokens) in 1 micro-batch of 4; 2 CPU processes each take 3" in output
     assert_same_curve("three", "one")
     assert_same_run("whole", "parts")
 

@@ -36,7 +36,7 @@ class Problem:
         first, last = self.model[0], self.model[2]
         groups = {"matrices": [first.weight], "embeddings": [last.weight], "vectors": [first.bias, last.bias]}
         args = OptimArgs(**{"learning_rate": 0.01, **CASES.get(case, {"name": case}), **settings})
-        self.optimizer = RunOptimizer(args, self.model, groups, fused)
+        self.optimizer = RunOptimizer(args, dict(self.model.named_parameters()), groups, fused)
 
     def loss(self):
         return (self.model(self.inputs) - self.targets).square().mean()

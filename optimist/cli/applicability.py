@@ -32,8 +32,12 @@ def idle_options(args: PretrainArgs) -> Iterator[tuple[str, str]]:
         yield "optim.decay_fraction", "the schedule is not wsd"
     if optim.lr_scaling is None:
         yield "optim.reference_batch_size", "optim.lr_scaling is not set"
+    if optim.max_norm is None:
+        yield "optim.skip_above_max_norm", "optim.max_norm is not set"
+    if args.strategy != "hsdp":
+        yield "shard_size", "strategy is not hsdp"
     if args.precision != "16-mixed":
-        for name in ("initial", "floor", "window"):
+        for name in ("initial", "floor", "window", "applies_to"):
             yield f"loss_scale.{name}", "precision is not 16-mixed"
     if args.logger_name != "wandb":
         for name in ("project", "run", "group"):

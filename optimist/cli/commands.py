@@ -1,6 +1,7 @@
 """The commands. Each one's docstring is its help."""
 
 import argparse
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,7 @@ from optimist import console, files
 from optimist.cli import arguments, presets
 from optimist.cli.study_file import read_study
 from optimist.data.sources import training_files, validation_files
+from optimist.engine.gpus import GPUS
 
 STOPPED_AND_SAVED = 75  # EX_TEMPFAIL: try again later
 STUDIES_FOLDER = Path("out/studies")
@@ -36,6 +38,35 @@ def pretrain(words: list[str]) -> int:
     outcome = recipe.pretrain(args)
     # Only the first process says so: Fabric kills it if one of the others exits non-zero.
     return STOPPED_AND_SAVED if outcome.stopped_by and os.environ.get("LOCAL_RANK", "0") == "0" else 0
+
+
+def plan(words: list[str]) -> int:
+    """Says what a run would be, without data or a GPU. It takes pretrain's arguments, and these."""
+    parser = Parser("plan", plan.__doc__)
+    option = parser.add_argument
+    option("--json", action="store_true", help="Prints the figures as JSON.")
+    option("--at", type=_steps, default=[], metavar="STEPS", help="Gives the rate and batch at steps such as 1,2000.")
+    option("--gpu", type=str.lower, choices=GPUS, default="h100", help="The GPU to plan for. By default h100.")
+    option("--mfu", type=_bounded(float, 0.001, 1), default=0.4, help="Its model FLOP utilization. By default 0.4.")
+    option(
+        "--corpus_tokens", type=_bounded(float, 1, 1e18), help="The corpus's size. By default a guess from its files."
+    )
+    option("--plot", type=Path, metavar="PNG", help="Draws the rate and the batch against steps.")
+    options, others = parser.parse_known_args(words)
+    args = arguments.parse(others)
+
+    from optimist.cli.planning import forecast, plot_plan
+
+    result = forecast(args, options.gpu, options.mfu, options.corpus_tokens and int(options.corpus_tokens), options.at)
+    if options.json:
+        print(json.dumps(result.figures, indent=2))
+    else:
+        print("\n".join(f"{title:<9} {line}" for title, line in result.lines.items()), flush=True)
+    for warning in result.figures["warnings"]:
+        console.warn(warning)
+    if options.plot:
+        plot_plan(result.plan, options.plot)
+    return 0
 
 
 def prepare(words: list[str]) -> int:
@@ -138,6 +169,12 @@ def _check_data_exists(args: PretrainArgs) -> None:
     with console.muted():
         training_files(args.data)
         validation_files(args.data)
+
+
+def _steps(text: str) -> list[int]:
+    if not all(step.strip().isdecimal() and int(step) for step in text.split(",")):
+        raise argparse.ArgumentTypeError("must be steps from 1, such as 1,2000")
+    return [int(step) for step in text.split(",")]
 
 
 def _bounded(kind: type, low: float, high: float = float("inf")) -> Callable[[str], float]:

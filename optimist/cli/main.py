@@ -12,6 +12,7 @@ from optimist.engine.errors import RunError
 
 COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "pretrain": commands.pretrain,
+    "plan": commands.plan,
     "prepare": commands.prepare,
     "compare": commands.compare,
     "generate": commands.generate,

@@ -31,7 +31,7 @@ _ALTERNATIVES = [
 _LIMITS = [f"train.{name}" for name in LENGTH_LIMITS]
 # These belong to one launch of a run, so a resume does not take them from the saved config.
 _PER_LAUNCH = {"out_dir", "resume", "fresh_optimizer", "accelerator", "devices", "num_nodes", "strategy"}
-_PER_LAUNCH |= {"train.max_time"}
+_PER_LAUNCH |= {"shard_size", "tensor_parallel", "train.max_time"}
 
 
 @dataclass

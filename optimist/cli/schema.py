@@ -74,7 +74,7 @@ def typed_value(setting: Setting) -> Any:
         return setting.text
     if setting.text is not None and setting.text in choices:
         return setting.text
-    if type(value) in kinds - {list}:
+    if type(value) in choices:
         return value
     if not isinstance(value, bool | None):
         try:

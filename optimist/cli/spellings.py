@@ -103,8 +103,10 @@ class Translator:
         micro_batch_size = values.get("train.micro_batch_size", TrainArgs.micro_batch_size)
         if not all(type(number) is int and number >= 1 for number in (steps.value, micro_batch_size)):
             raise steps.error("train.accumulation_steps and train.micro_batch_size must be whole numbers from 1.")
-        hardware = {name: values[name] for name in ("accelerator", "devices", "num_nodes") if name in values}
-        ranks = find_layout(PretrainArgs(**hardware, train=TrainArgs(global_batch_size=sys.maxsize))).ranks
+        hardware = {
+            name: values[name] for name in ("accelerator", "devices", "num_nodes", "tensor_parallel") if name in values
+        }
+        ranks = find_layout(PretrainArgs(**hardware, train=TrainArgs(global_batch_size=sys.maxsize))).data_ranks
         return {"train.global_batch_size": steps.value * micro_batch_size * ranks}
 
     def _implied(self, setting: Setting) -> list[Setting]:

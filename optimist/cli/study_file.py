@@ -52,7 +52,7 @@ _MAY_DIFFER: tuple[str, ...] = ("optim.", "loss_scale.", "log.", "precision", "c
 _MAY_DIFFER += tuple(f"train.{name}" for name in (*WARMUP_UNITS, *DECAY_UNITS, "batch_ramp", "tie_embeddings"))
 _MAY_DIFFER += ("train.global_batch_size", "train.micro_batch_size", "train.max_skipped_steps")
 _SHARED_MODEL_FIELDS = ("vocab_size", "padded_vocab_size", "block_size")
-_SET_BY_THE_STUDY = ("out_dir", "resume", "num_nodes", "train.max_time", "eval.part")
+_SET_BY_THE_STUDY = ("out_dir", "resume", "num_nodes", "tensor_parallel", "train.max_time", "eval.part")
 
 
 def read_study(names: list[str], flags: list[Setting]) -> Study:

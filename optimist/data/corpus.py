@@ -6,18 +6,20 @@ from pathlib import Path
 
 import numpy as np
 
-from args import DataArgs, PretrainArgs, UsageError
+from args import PretrainArgs, UsageError
 from optimist import console, files
 from optimist.data.cache import TokenCache, tokenize
-from optimist.data.sources import training_files, validation_files
-from optimist.data.stream import Windows
+from optimist.data.sources import SourceFile, training_files, validation_files
+from optimist.data.stream import Mixture, Samples, Windows
 from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE, Tokenizer, train_tokenizer
 
 
 @dataclass(frozen=True)
 class Corpus:
     tokenizer: Tokenizer
-    train: np.ndarray
+    train: dict[str, np.ndarray]
+    """Each corpus of the mixture, by its path."""
+    weights: list[float]
     validation: dict[str, np.ndarray]
     """By name. A set without a name has the empty one."""
     caches: list[TokenCache]
@@ -25,7 +27,12 @@ class Corpus:
 
     def identity(self) -> dict[str, str]:
         """What must stay the same for a run to resume. Moving or touching the files does not change it."""
-        return {"tokenizer": self.tokenizer.fingerprint, "corpus": f"{self.caches[0].digest[:24]}:{len(self.train)}"}
+        parts = [
+            f"{cache.digest[:24]}:{len(tokens)}"
+            for cache, tokens in zip(self.caches, self.train.values(), strict=False)
+        ]
+        parts += [f"{weight / sum(self.weights):.12g}" for weight in self.weights[1:]]
+        return {"tokenizer": self.tokenizer.fingerprint, "corpus": " ".join(parts)}
 
     def check_ids_fit(self, embedding_rows: int) -> None:
         largest = max(cache.largest_id for cache in self.caches)
@@ -35,14 +42,15 @@ class Corpus:
                 f"model's own tokenizer, or set --model_config.vocab_size {self.tokenizer.vocab_size}."
             )
 
-    def training_samples(self, length: int) -> Windows:
-        samples = Windows(self.train, length)
-        if not len(samples):
-            raise UsageError(
-                f"the training text has {len(self.train):,} tokens, and one sample needs {length + 1:,}. "
-                "Give more text, or lower --train.max_seq_length."
-            )
-        return samples
+    def training_samples(self, length: int) -> Samples | Mixture:
+        sources: dict[str, Samples] = {name: Windows(tokens, length) for name, tokens in self.train.items()}
+        for name, samples in sources.items():
+            if not len(samples):
+                raise UsageError(
+                    f"{name} has {len(self.train[name]):,} tokens to train on, and one sample needs {length + 1:,}. "
+                    "Give more text, or lower --train.max_seq_length."
+                )
+        return Mixture(sources, self.weights) if len(sources) > 1 else samples
 
     def validation_samples(self, length: int) -> dict[str, Windows]:
         return {name: Windows(tokens, length, keep_tail=True) for name, tokens in self.validation.items()}
@@ -51,33 +59,51 @@ class Corpus:
 def load_corpus(args: PretrainArgs, vocab_size: int | None, checkpoint: Path | None) -> Corpus:
     """Tokenizes what is not cached yet. Without `tokenizer_dir`, the tokenizer is the checkpoint's or a new one."""
     data, cache = args.data, files.cache_root(args.data.cache_dir)
-    sources, val_sources = training_files(data), validation_files(data)
+    val_sources = validation_files(data)
     held_out = {source.path.resolve() for group in val_sources.values() for source in group}
-    if held_out and (kept := [source for source in sources if source.path.resolve() not in held_out]) != sources:
-        console.warn(f"data.val_path's files are in data.path too, {'and are not' if kept else 'so are'} trained on.")
-        sources = kept or sources
+    names = [_name(path) for path, _ in data.mixture()]
+    if len(set(names)) < len(names):
+        raise UsageError("data.path lists a corpus twice. Add up its weights.", "data.path")
+    sources = {name: _without(held_out, group) for name, group in zip(names, training_files(data), strict=True)}
 
     if args.tokenizer_dir is not None:
         tokenizer = Tokenizer.named(args.tokenizer_dir)
     elif checkpoint is not None:
         tokenizer = Tokenizer(checkpoint)
     else:
-        tokenizer = train_tokenizer(sources, vocab_size or DEFAULT_VOCAB_SIZE, cache)
+        everything = [source for group in sources.values() for source in group]
+        tokenizer = train_tokenizer(everything, vocab_size or DEFAULT_VOCAB_SIZE, cache)
 
-    whole = tokenize(sources, tokenizer, cache)
+    caches = {name: tokenize(group, tokenizer, cache) for name, group in sources.items()}
     val_caches = {name: tokenize(group, tokenizer, cache) for name, group in val_sources.items()}
-    bounds, by_documents = split_bounds(whole.document_ends, data.split_weights())
-    train, val, test = (whole.tokens[start:stop] for start, stop in itertools.pairwise(bounds))
-    parts: dict[str, np.ndarray] = {name: held.tokens for name, held in val_caches.items()}
-    parts = parts or {"": test if args.eval.part == "test" else val}
-    validation = {name: tokens for name, tokens in parts.items() if len(tokens) > 1}
+    train: dict[str, np.ndarray] = {}
+    validation: dict[str, np.ndarray] = {name: held.tokens for name, held in val_caches.items()}
+    all_by_documents = True
+    for name, whole in caches.items():
+        bounds, by_documents = split_bounds(whole.document_ends, data.split_weights())
+        train[name], val, test = (whole.tokens[start:stop] for start, stop in itertools.pairwise(bounds))
+        all_by_documents &= by_documents
+        if not val_caches:
+            validation[name if len(caches) > 1 else ""] = test if args.eval.part == "test" else val
+    validation = {name: tokens for name, tokens in validation.items() if len(tokens) > 1}
 
+    weights = [weight for _, weight in data.mixture()]
+    shares = [f" ({weight / sum(weights):.0%})" if len(weights) > 1 else "" for weight in weights]
     description = (
-        f"{_name(data)}: {console.plural(len(whole.document_ends), 'document')}, {console.count(len(train))} tokens "
-        f"to train on and {console.count(sum(map(len, validation.values())))} to validate on"
-        f"{'' if by_documents else ' (too few documents to split, so split by tokens)'}"
+        f"{', '.join(map(str.__add__, names, shares))}: "
+        f"{console.plural(sum(len(whole.document_ends) for whole in caches.values()), 'document')}, "
+        f"{console.count(sum(map(len, train.values())))} tokens to train on and "
+        f"{console.count(sum(map(len, validation.values())))} to validate on"
+        f"{'' if all_by_documents else ' (too few documents to split, so split by tokens)'}"
     )
-    return Corpus(tokenizer, train, validation, [whole, *val_caches.values()], description)
+    return Corpus(tokenizer, train, weights, validation, [*caches.values(), *val_caches.values()], description)
+
+
+def _without(held_out: set[Path], sources: list[SourceFile]) -> list[SourceFile]:
+    kept = [source for source in sources if source.path.resolve() not in held_out] if held_out else sources
+    if kept != sources:
+        console.warn(f"data.val_path's files are in data.path too, {'and are not' if kept else 'so are'} trained on.")
+    return kept or sources
 
 
 def split_bounds(document_ends: np.ndarray, weights: tuple[float, ...]) -> tuple[list[int], bool]:
@@ -90,7 +116,7 @@ def split_bounds(document_ends: np.ndarray, weights: tuple[float, ...]) -> tuple
     return [round(share * int(document_ends[-1])) for share in shares], False
 
 
-def _name(data: DataArgs) -> str:
-    if data.path is None:
+def _name(path: str | list[str] | None) -> str:
+    if path is None:
         return "Python's standard library"
-    return data.path if isinstance(data.path, str) else ", ".join(data.path)
+    return path if isinstance(path, str) else " + ".join(path)

@@ -56,8 +56,9 @@ def validation_files(data: DataArgs) -> dict[str, list[SourceFile]]:
     return {name: find_files(path, data, "data.val_path") for name, path in paths.items()}
 
 
-def training_files(data: DataArgs) -> list[SourceFile]:
-    return standard_library() if data.path is None else find_files(data.path, data, "data.path")
+def training_files(data: DataArgs) -> list[list[SourceFile]]:
+    """The files of each corpus in the mixture."""
+    return [standard_library() if path is None else find_files(path, data, "data.path") for path, _ in data.mixture()]
 
 
 def standard_library() -> list[SourceFile]:

@@ -1,8 +1,11 @@
 """Samples, and the shuffled stream of them. A sample is a pure function of the seed, the data and its index."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -50,15 +53,52 @@ class Windows:
 
 
 @dataclass(frozen=True)
+class Mixture:
+    """Several sets of samples, taken in turn so that every stretch of the stream has them in their proportions."""
+
+    sources: dict[str, Samples]
+    weights: Sequence[float]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.sources.values()))
+
+    def locate(self, position: int) -> tuple[str, int]:
+        """The source of a position of the stream, and how many of that source's samples come before it."""
+        for name, share in zip(self.sources, self._shares_of_the_rest, strict=True):
+            taken = math.floor(position * share + Fraction(1, 2))
+            if math.floor((position + 1) * share + Fraction(1, 2)) > taken:
+                return name, taken
+            position -= taken
+        raise AssertionError("the last source takes all that is left")
+
+    def epochs(self, samples: int) -> dict[str, float]:
+        pairs = zip(self.sources.items(), self.weights, strict=True)
+        return {name: samples * weight / sum(self.weights) / len(source) for (name, source), weight in pairs}
+
+    @cached_property
+    def _shares_of_the_rest(self) -> list[Fraction]:
+        weights = [Fraction(str(weight)) for weight in self.weights]
+        return [weight / sum(weights[index:]) for index, weight in enumerate(weights)]
+
+
+@dataclass(frozen=True)
 class Stream:
     """Epoch after epoch of `samples`, each in a new order. Streams of different names are independent."""
 
-    samples: Samples
+    samples: Samples | Mixture
     seed: int
     name: str = "train"
 
     def batch(self, positions: Sequence[int]) -> Batch:
-        return self.samples.batch([self.index(position) for position in positions])
+        if not isinstance(self.samples, Mixture):
+            return self.samples.batch([self.index(position) for position in positions])
+        # A source is shuffled by its place in the list, not by its name, which is a path and may change.
+        sources = self.samples.sources
+        streams = {name: Stream(sources[name], self.seed, f"{self.name} {place}") for place, name in enumerate(sources)}
+        inputs, targets, tokens = zip(
+            *(streams[name].batch([taken]) for name, taken in map(self.samples.locate, positions)), strict=True
+        )
+        return Batch(np.concatenate(inputs), np.concatenate(targets), sum(tokens))
 
     def index(self, position: int) -> int:
         epoch, offset = divmod(position, len(self.samples))

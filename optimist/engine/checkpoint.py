@@ -62,14 +62,17 @@ class Checkpoint:
         except pickle.UnpicklingError as error:
             raise UsageError(f"{self.folder / name} holds objects that only running code could restore.") from error
 
-    def copy_to(self, target: Path) -> None:
+    def copy_to(self, target: Path, amend: Callable[[Path], None]) -> None:
         """The large files are linked where the file system allows it."""
         with files.staged_folder(target) as staging:
             for name in (*self.manifest["files"], MANIFEST_FILE):
                 try:
-                    (os.link if name.endswith((".pth", ".pt")) else shutil.copyfile)(self.folder / name, staging / name)
+                    (os.link if name.endswith((".pth", ".pt", ".distcp")) else shutil.copyfile)(
+                        self.folder / name, staging / name
+                    )
                 except OSError:
                     shutil.copyfile(self.folder / name, staging / name)
+            amend(staging)
 
 
 def write_checkpoint(

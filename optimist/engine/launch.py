@@ -27,9 +27,9 @@ from optimist.engine.layout import find_layout
 def launched(args: PretrainArgs) -> Iterator[Fabric]:
     """Yields this process's Fabric. A `UsageError` or `RunError` must be raised on all ranks: see `together`."""
     layout = find_layout(args)
-    args.train.batch_size(layout.devices, layout.nodes)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)  # advice for torch's authors
     if layout.accelerator == "cpu":
         keep_freed_memory()
     elif args.deterministic:

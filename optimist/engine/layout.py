@@ -3,6 +3,8 @@
 import os
 from typing import NamedTuple
 
+import psutil
+
 from args import PretrainArgs, UsageError
 
 
@@ -10,16 +12,34 @@ class Layout(NamedTuple):
     accelerator: str
     devices: int
     nodes: int
+    tensor_parallel: int = 1
 
     @property
     def ranks(self) -> int:
         return self.devices * self.nodes
+
+    @property
+    def data_ranks(self) -> int:
+        return self.ranks // self.tensor_parallel
+
+    def checked(self, args: PretrainArgs) -> "Layout":
+        args.check_ranks(self.ranks)
+        return self
 
 
 def count_gpus() -> int:
     import torch
 
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def device_memory(layout: Layout) -> float:
+    """In bytes. CPU processes share their machine's."""
+    if layout.accelerator == "cpu":
+        return psutil.virtual_memory().total / layout.devices
+    import torch
+
+    return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
 
 
 def find_layout(args: PretrainArgs) -> Layout:
@@ -30,8 +50,11 @@ def find_layout(args: PretrainArgs) -> Layout:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         per_node, ranks = int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["WORLD_SIZE"])
         if args.devices not in ("auto", per_node) or nodes not in (1, ranks // per_node):
-            raise UsageError(f"torchrun started {ranks} processes, {per_node} a node. Leave out devices and num_nodes.")
+            raise UsageError(
+                f"torchrun started {ranks} processes, {per_node} a node. "
+                f"Say so with --devices {per_node} --num_nodes {ranks // per_node}."
+            )
         devices, nodes = per_node, ranks // per_node
     if devices > gpus > 0:
         raise UsageError(f"devices is {devices}, but this machine has {gpus} GPUs.", "devices")
-    return Layout("cuda" if gpus else "cpu", devices, nodes)
+    return Layout("cuda" if gpus else "cpu", devices, nodes, args.tensor_parallel).checked(args)

@@ -2,7 +2,6 @@
 
 import math
 from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import Any
 
 from lightning.fabric import Fabric
@@ -11,15 +10,15 @@ from args import PretrainArgs
 from optimist import console, files
 from optimist.config_text import dump_config
 from optimist.data.stream import Stream
-from optimist.engine.assembly import STATE_FILE, announce, assemble, manifest_of
-from optimist.engine.checkpoint import write_checkpoint
+from optimist.engine.assembly import assemble
 from optimist.engine.errors import DivergedError
-from optimist.engine.folder import CONFIG_FILE, FINAL, RunFolder
+from optimist.engine.folder import CONFIG_FILE, RunFolder
 from optimist.engine.launch import together
 from optimist.engine.logbook import Logbook
 from optimist.engine.plot import plot_losses
 from optimist.engine.records import with_nulls
 from optimist.engine.resuming import changed_arguments
+from optimist.engine.saving import Saver
 from optimist.engine.speed import Speedometer
 from optimist.engine.stopping import StopRequest
 from optimist.engine.task import Outcome, Task
@@ -31,17 +30,15 @@ SKIPS_AT_THE_END = 3  # a run that ends in this many has diverged, even if there
 class Loop:
     def __init__(self, fabric: Fabric, args: PretrainArgs, folder: RunFolder, task: Task) -> None:
         self.fabric, self.args, self.folder, self.task = fabric, args, folder, task
-        self.stepper, self.choices = assemble(fabric, args, folder, task)
+        self.stepper, choices = assemble(fabric, args, folder, task)
+        self.saver = Saver(folder, task, self.stepper, choices, None if folder.is_branch else folder.checkpoint)
         self.progress, self.total_steps = self.stepper.progress, self.stepper.plan.total_steps
         self.speedometer = Speedometer(fabric, task.flops_per_token)
-        self.checkpoint = None if folder.is_branch else folder.checkpoint
-        """The folder's newest."""
         self.logbook: Logbook | None = None
         self.val_loss: float | None = None
 
     def run(self, started: float | None = None) -> Outcome:
         """`started` is when `max_time` began to count, by `time.monotonic`."""
-        announce(self.fabric, self.stepper, self.choices, self.task)
         with ExitStack() as stack:
             stop = stack.enter_context(StopRequest(self.fabric, self.args.train.max_time, started))
             self._open_folder(stack)
@@ -80,13 +77,15 @@ class Loop:
             self._record("skip", reason=metrics["skipped"])
         tolerated = self.args.train.max_skipped_steps
         if self._is_finished():
-            tolerated = min(tolerated, SKIPS_AT_THE_END, progress.step)
+            tolerated = min(
+                tolerated, progress.step, SKIPS_AT_THE_END if "finite" in metrics.get("skipped", "") else tolerated
+            )
         if progress.skipped_in_a_row >= tolerated:
             self._validate_and_log(metrics)
-            raise DivergedError(
-                f"the loss or its gradient was not finite in {console.plural(progress.skipped_in_a_row, 'step')} in a "
-                f"row, up to step {progress.step}. Try a lower optim.learning_rate, or optim.max_norm."
-            )
+            steps = f"{console.plural(progress.skipped_in_a_row, 'step')} in a row, up to step {progress.step}"
+            if "max_norm" in metrics["skipped"]:
+                raise DivergedError(f"the gradient was above optim.max_norm in {steps}. Raise it, or clip instead.")
+            raise DivergedError(f"the loss or its gradient was not finite in {steps}. Try a lower optim.learning_rate.")
         return with_nulls(metrics)
 
     def _validate_and_log(self, metrics: Metrics) -> None:
@@ -112,27 +111,12 @@ class Loop:
         return {"val_loss": self.val_loss, **named}
 
     def _save(self, metrics: Metrics) -> None:
-        step = self.progress.step
         with together(self.fabric):
-            if self.logbook is None:
-                return
-            weights = self.task.model.state_dict()
-            if not all(tensor.isfinite().all() for tensor in weights.values()):
-                raise DivergedError(f"the weights are not finite after step {step}. Try a lower optim.learning_rate.")
-            self.logbook.sync()
-            if self.checkpoint is None or self.checkpoint.step != step:
-                state = {name: part.state_dict() for name, part in self.stepper.stateful_parts().items()}
-                manifest = {**manifest_of(self.stepper, self.choices, self.task), "metrics": metrics}
-                tensors = {self.task.weights_file: weights, STATE_FILE: state}
-                self.checkpoint = write_checkpoint(self.folder.step_folder(step), manifest, tensors, self._describe)
-                self._record("checkpoint")
-            if self._is_finished():
-                self.checkpoint.copy_to(self.folder.path / FINAL)
-            self.folder.prune(self.args.train.keep_checkpoints)
-
-    def _describe(self, checkpoint_folder: Path) -> None:
-        self.task.save_definition(checkpoint_folder)
-        (checkpoint_folder / CONFIG_FILE).write_text(dump_config(self.args), encoding="utf-8")
+            if self.logbook:
+                self.logbook.sync()
+        self.saver.save(metrics)
+        if self._is_finished():
+            self.saver.finish()
 
     def _open_folder(self, stack: ExitStack) -> None:
         folder = self.folder
@@ -151,7 +135,7 @@ class Loop:
                     console.say(f"{'Changed':<9} {change}")
             folder.clear_the_way()
             files.write_whole(folder.path / CONFIG_FILE, dump_config(self.args))
-            resumed_step = self.checkpoint.step if self.checkpoint else None
+            resumed_step = self.saver.newest.step if self.saver.newest else None
             stack.callback(plot_losses, folder.path)
             self.logbook = stack.enter_context(closing(Logbook(folder.path, self.args, resumed_step)))
 
@@ -168,7 +152,7 @@ class Loop:
         last = self.fabric.broadcast(self.logbook.last if self.logbook else None)
         if self._is_finished():
             console.say(f"The run has no steps left: it ends at step {self.total_steps:,}.")
-            self._save(metrics)
+            self._save(metrics) if self.folder.is_branch else self.saver.finish()
         if last is not None and last["step"] == self.progress.step:
             self.val_loss = math.nan if last.get("val_loss", 0) is None else last.get("val_loss")
         elif not self.folder.is_branch or self._is_finished():

@@ -12,6 +12,7 @@ from optim import O2NC, Optimistic, plugins, scaled_step
 from optim.catalog import SETTINGS, find_optimizer
 from optim.hints import CHEATING
 from optim.muon import Orthogonalizing
+from optim.shards import Unsharded
 
 OUTER_DECAY = "outer_weight_decay"
 """A group's decay where the run applies it, so that every optimizer's is θ ← θ − s η λ θ."""
@@ -19,14 +20,17 @@ _ADD_DECAY_TO_THE_GRADIENT = [
     getattr(torch.optim, name)
     for name in ("ASGD", "Adadelta", "Adagrad", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "SGD")
 ]
+_COORDINATE_WISE = [*_ADD_DECAY_TO_THE_GRADIENT, torch.optim.AdamW, torch.optim.Rprop]
 
 
 class RunOptimizer:
     """An optimizer with one rate over its groups, and with state that goes by the parameters' names."""
 
-    def __init__(self, args: OptimArgs, model: nn.Module, groups: dict[str, list[nn.Parameter]], fused: bool) -> None:
+    def __init__(
+        self, args: OptimArgs, params: dict[str, nn.Parameter], groups: dict[str, list[nn.Parameter]], fused: bool
+    ) -> None:
         self.label = "adamw" if args.name == "adam" else args.name
-        if self.label == "adamw" and any(param.dtype.itemsize < 4 for param in model.parameters()):
+        if self.label == "adamw" and any(param.dtype.itemsize < 4 for param in params.values()):
             # torch's AdamW would keep its state in bf16. OFTRL without a hint is AdamW with fp32 state.
             args = dataclasses.replace(args, name="oftrl", hint_method="none")
             self.label = "adamw for bf16 weights"
@@ -38,13 +42,28 @@ class RunOptimizer:
             self.label += f" with hint {self.inner.hint}"
         if args.state_bits == 8:
             self.label += " and 8-bit state"
+        self.is_quantized = args.state_bits == 8 or type(self.inner).__module__.startswith("bitsandbytes.")
+        self.is_tied_to_its_layout = self.may_fail_alone = False
         self.cheats = isinstance(self.inner, Optimistic) and self.inner.hint == CHEATING
 
-        names = {param: name for name, param in model.named_parameters()}
+        names = {param: name for name, param in params.items()}
         self.params = [param for group in self.inner.param_groups for param in group["params"]]
-        self._names = [names[param] for param in self.params]
+        self.names = [names[param] for param in self.params]
         self._as_built = [dict(group) for group in self.inner.param_groups]
         self._ratios = [group["lr"] / args.learning_rate if args.learning_rate else 1.0 for group in self._as_built]
+
+    def use_shards(self, shards: Unsharded, layout: str) -> None:
+        if isinstance(self.inner, O2NC):
+            self.inner.shards = shards
+            self.may_fail_alone = not self.inner.hint.bounded  # a hint can overflow in one shard
+        elif type(self.inner) not in _COORDINATE_WISE and not self.label.startswith("adamw8bit"):
+            raise UsageError(
+                f"{self.label} is not known to work coordinate by coordinate, so on shards it might be silently wrong. "
+                "Use --strategy ddp without tensor_parallel."
+            )
+        if self.is_quantized:
+            self.is_tied_to_its_layout = True
+            self.label += f" on {layout}"
 
     def set_rate(self, rate: float) -> None:
         for group, ratio in zip(self.inner.param_groups, self._ratios, strict=True):
@@ -69,10 +88,10 @@ class RunOptimizer:
         ]
         for group in groups:
             group.pop("params", None)
-        return {"state": {self._names[index]: state for index, state in saved["state"].items()}, "groups": groups}
+        return {"state": {self.names[index]: state for index, state in saved["state"].items()}, "groups": groups}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        state = {index: saved["state"][name] for index, name in enumerate(self._names) if name in saved["state"]}
+        state = {index: saved["state"][name] for index, name in enumerate(self.names) if name in saved["state"]}
         self.inner.load_state_dict({**self.inner.state_dict(), "state": state})
         for group, built, changed in zip(self.inner.param_groups, self._as_built, saved["groups"], strict=True):
             group.update(built | changed)

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from lightning.fabric import Fabric
 from torch import Tensor
 
-from args import micro_batches
+from args import ceil_div, micro_batches
 from optimist.data.stream import NO_TARGET, Batch, Stream
-from optimist.engine.launch import sum_over_ranks
+from optimist.engine.parallel import Parallel
 
 
 class Gradient(NamedTuple):
@@ -28,80 +28,89 @@ class Gradient(NamedTuple):
 
 @dataclass
 class Passes:
-    fabric: Fabric
-    model: Any
-    """Set up by Fabric. `model(inputs, targets=...)` is the loss summed over the targets."""
+    parallel: Parallel
     params: list[torch.nn.Parameter]
     micro_batch_size: int
     max_norm: float | None
+    scales_the_sum: bool = False
+    """Whether a loss scale multiplies a rank's summed loss, rather than its mean."""
 
     def gradient(self, stream: Stream, positions: range, loss_scale: float = 1.0) -> Gradient:
         """Leaves in `.grad` the clipped gradient of the mean loss over the targets of all ranks."""
-        fabric = self.fabric
-        batches = list(self._own_batches(stream, positions)) or [_weightless(stream.batch(positions[:1]))]
+        parallel = self.parallel
+        batches = list(self._own_batches(stream, positions))
         counts = sum(batch.target_count() for batch in batches), sum(batch.tokens for batch in batches)
-        targets, tokens = sum_over_ranks(fabric, *counts)
-        weight = loss_scale * fabric.world_size / max(1, targets)  # DDP takes the mean over ranks
+        targets, tokens = parallel.total(*counts)
+        if self.scales_the_sum:
+            loss_scale *= max(1, targets) / parallel.data_ranks
+        weight = loss_scale * parallel.data_ranks / max(1, targets)
 
-        loss = torch.zeros((), dtype=torch.float64, device=fabric.device)
+        loss = self._zero()
         for batch in batches:
-            with fabric.no_backward_sync(self.model, enabled=batch is not batches[-1]):
+            with parallel.accumulating(more_to_come=batch is not batches[-1]):
                 summed = self._loss(batch, weight)
-                fabric.backward(summed * weight)
+                parallel.fabric.backward(summed * weight)
             loss += summed.detach()
+        if parallel.shards:
+            parallel.shards.take_gradients()
 
-        norm = self._unscale_and_clip(loss_scale)
-        return Gradient(sum_over_ranks(fabric, loss)[0] / max(1, targets), norm, int(tokens))
+        norm = self._unscale_and_clip(loss_scale * parallel.reduction_gain)
+        return Gradient(parallel.total(loss)[0] / max(1, targets), norm, int(tokens))
 
-    @torch.no_grad()
     def loss(self, stream: Stream, positions: range) -> tuple[float, float]:
         """The summed loss and the number of targets, over all ranks, without dropout."""
-        loss, targets = torch.zeros((), dtype=torch.float64, device=self.fabric.device), 0
-        self.model.eval()
-        for batch in self._own_batches(stream, positions):
-            loss += self._loss(batch)
-            targets += batch.target_count()
-        self.model.train()
-        total_loss, total_targets = sum_over_ranks(self.fabric, loss, targets)
+        loss, targets = self._zero(), 0
+        with self._evaluating():
+            for batch in self._own_batches(stream, positions):
+                loss += self._loss(batch)
+                targets += batch.target_count()
+        total_loss, total_targets = self.parallel.total(loss, targets)
         return total_loss, total_targets
 
-    @torch.no_grad()
     def accuracy(self, stream: Stream, positions: range) -> float:
         """The share of targets that are the model's first choice. It forms the logits of one sample at a time."""
-        hits, targets = torch.zeros((), device=self.fabric.device), 0
-        self.model.eval()
-        for batch in self._own_batches(stream, positions, size=1):
-            hits += (self.model(self._on_device(batch.inputs)).argmax(-1) == self._on_device(batch.targets)).sum()
-            targets += batch.target_count()
-        self.model.train()
-        total_hits, total_targets = sum_over_ranks(self.fabric, hits, targets)
+        hits, targets = self._zero(), 0
+        with self._evaluating():
+            for batch in self._own_batches(stream, positions, size=1):
+                choices = self.parallel(self._on_device(batch.inputs)).argmax(-1)
+                hits += (choices == self._on_device(batch.targets)).sum()
+                targets += batch.target_count()
+        total_hits, total_targets = self.parallel.total(hits, targets)
         return total_hits / max(1, total_targets)
 
     def _own_batches(self, stream: Stream, positions: range, size: int | None = None) -> Iterator[Batch]:
-        rank, ranks = self.fabric.global_rank, self.fabric.world_size
-        return map(stream.batch, micro_batches(positions, rank, ranks, size or self.micro_batch_size))
+        """A rank with too few runs weightless ones, to join the reduction and, under FSDP, every gather."""
+        parallel, size = self.parallel, size or self.micro_batch_size
+        parts = micro_batches(positions, parallel.data_rank, parallel.data_ranks, size)
+        yield from map(stream.batch, parts)
+        passes = ceil_div(ceil_div(len(positions), parallel.data_ranks), size) if parallel.shards else 1
+        for _ in range(passes - len(parts)):
+            inputs = stream.batch(positions[:1]).inputs
+            yield Batch(inputs, np.full_like(inputs, NO_TARGET), tokens=0)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        self.parallel.module.eval()
+        with torch.no_grad():
+            yield
+        self.parallel.module.train()
+
+    def _zero(self) -> Tensor:
+        return torch.zeros((), dtype=torch.float64, device=self.parallel.fabric.device)
 
     def _loss(self, batch: Batch, weight: float = 1.0) -> Tensor:
-        return self.model(self._on_device(batch.inputs), targets=self._on_device(batch.targets), gradient_scale=weight)
+        inputs, targets = self._on_device(batch.inputs), self._on_device(batch.targets)
+        return self.parallel(inputs, targets=targets, gradient_scale=weight)
 
     def _on_device(self, ids: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(ids)
+        tensor, device = torch.from_numpy(ids), self.parallel.fabric.device
         # A copy from pageable memory would wait for the GPU.
-        return (
-            tensor.pin_memory().to(self.fabric.device, non_blocking=True)
-            if self.fabric.device.type == "cuda"
-            else tensor
-        )
+        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
-    def _unscale_and_clip(self, loss_scale: float) -> float:
-        grads = [param.grad for param in self.params if param.grad is not None]
-        norm = torch.stack(torch._foreach_norm(grads, 2, dtype=torch.float32)).norm().item() / loss_scale
+    def _unscale_and_clip(self, scale: float) -> float:
+        grads: dict[Tensor, Tensor] = {param: param.grad for param in self.params if param.grad is not None}
+        norm = self.parallel.whole_model.norm(grads) / scale
         clip = min(1.0, self.max_norm / (norm + 1e-6)) if self.max_norm and math.isfinite(norm) else 1.0
-        if clip != loss_scale:
-            torch._foreach_mul_(grads, clip / loss_scale)
+        if clip != scale:
+            torch._foreach_mul_(list(grads.values()), clip / scale)
         return norm
-
-
-def _weightless(batch: Batch) -> Batch:
-    """What an idle rank runs, to join the reduction."""
-    return Batch(batch.inputs, np.full_like(batch.targets, NO_TARGET), tokens=0)

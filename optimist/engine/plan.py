@@ -25,7 +25,7 @@ class Progress:
 
 class Plan:
     def __init__(
-        self, train: TrainArgs, optim: OptimArgs, length: int, epoch_samples: int, start: Progress | None = None
+        self, train: TrainArgs, optim: OptimArgs, length: int, epoch_samples: int | None, start: Progress | None = None
     ) -> None:
         """`length` is a sample's targets. `start` matters only where the batch was another before a resume."""
         self.train, self.length, self.epoch_samples = train, length, epoch_samples
@@ -34,6 +34,8 @@ class Plan:
             self._origin = (start.step, start.samples)
         self.total_steps = self._first_limit()
         self.total_samples = self.samples_after(self.total_steps)
+
+        self.first_full_batch_step = list(self._stretches())[-1][0] + 1
 
         if train.lr_warmup_samples is not None:
             self.warmup_steps = self.first_step_reaching(train.lr_warmup_samples)
@@ -97,7 +99,7 @@ class Plan:
         sample_limits = {
             "train.max_samples": train.max_samples,
             "train.max_tokens": train.max_tokens and train.max_tokens // self.length,
-            "train.epochs": epochs and epochs * self.epoch_samples,
+            "train.epochs": epochs and epochs * (self.epoch_samples or 0),
         }
         steps = [train.max_steps] if train.max_steps else []
         for option, samples in sample_limits.items():

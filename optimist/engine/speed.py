@@ -9,6 +9,8 @@ import torch
 from lightning.fabric import Fabric
 from lightning.fabric.utilities.throughput import get_available_flops
 
+from optimist.engine.gpus import GPUS
+
 _COMPUTE_DTYPES = {"32-true": torch.float32, "16-mixed": torch.float16}
 
 
@@ -21,7 +23,10 @@ class Speedometer:
         if self.device.type == "cuda":
             with warnings.catch_warnings(action="ignore"):  # an unknown GPU just has no MFU
                 dtype = _COMPUTE_DTYPES.get(fabric.strategy.precision.precision, torch.bfloat16)
-                self.peak_flops = (get_available_flops(self.device, dtype) or 0) * fabric.world_size
+                peak = get_available_flops(self.device, dtype) or 0
+            if "H200" in torch.cuda.get_device_name(self.device):  # Lightning's figure for it counts sparsity
+                peak = int(GPUS["h200"].peak_flops(fabric.strategy.precision.precision))
+            self.peak_flops = peak * fabric.world_size
 
     def start(self) -> None:
         self.started = time.perf_counter()

@@ -2,6 +2,8 @@
 
 import dataclasses
 import hashlib
+import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -12,6 +14,7 @@ from optim import HintOverflowError, Optimistic, random_scale
 from optimist.data.stream import Stream
 from optimist.engine.diagnostics import Diagnostics
 from optimist.engine.errors import DivergedError
+from optimist.engine.launch import together
 from optimist.engine.loss_scale import LossScale
 from optimist.engine.optimizer import RunOptimizer
 from optimist.engine.passes import Passes
@@ -46,13 +49,14 @@ class Stepper:
         progress.tokens += gradient.tokens
         progress.grad_evals += size
         finite = gradient.is_finite
-        if finite and optimizer.cheats:
+        too_large = self.args.optim.skip_above_max_norm and gradient.norm > (self.args.optim.max_norm or math.inf)
+        if finite and not too_large and optimizer.cheats:
             second_stream, second_positions = self._second_batch(positions)
             with cast(Optimistic, optimizer.inner).lookahead():
                 finite = self.passes.gradient(second_stream, second_positions, loss_scale).is_finite
             progress.grad_evals += len(second_positions)
 
-        outcome = self._update(positions) if finite else self._skip()
+        outcome = self._update(positions) if finite and not too_large else self._skip(finite)
         optimizer.inner.zero_grad()
         if self.loss_scale:
             self.loss_scale.update(overflowed=not finite)
@@ -65,17 +69,19 @@ class Stepper:
         self.progress.skipped_in_a_row = 0
         scale = random_scale(self.args.optim.random_scaling, self.args.seed, step)
         report = self.diagnostics.before_update(step, self.stream, positions) if self.diagnostics else {}
-        try:
-            self.optimizer.step(scale)
-        except HintOverflowError as error:
-            raise DivergedError(f"at step {step}, {error}. Choose a bounded hint, or a lower optim.beta3.") from error
+        with together(self.passes.parallel.fabric) if self.optimizer.may_fail_alone else nullcontext():
+            try:
+                self.optimizer.step(scale)
+            except HintOverflowError as error:
+                advice = "Choose a bounded hint, or a lower optim.beta3."
+                raise DivergedError(f"at step {step}, {error}. {advice}") from error
         return report | self.diagnostics.after_update(step, scale) if self.diagnostics else report
 
-    def _skip(self) -> dict[str, Any]:
-        if self.loss_scale and self.loss_scale.value > self.loss_scale.args.floor:
+    def _skip(self, finite: bool) -> dict[str, Any]:
+        if not finite and self.loss_scale and self.loss_scale.value > self.loss_scale.args.floor:
             return {"skipped": "overflow"}
         self.progress.skipped_in_a_row += 1
-        return {"skipped": "non-finite gradient"}
+        return {"skipped": "gradient above max_norm" if finite else "non-finite gradient"}
 
     def _second_batch(self, positions: range) -> tuple[Stream, range]:
         """The cheating hint's batch. Looking at it moves no cursor."""
@@ -88,8 +94,8 @@ class Stepper:
 
     def _seed_dropout(self) -> None:
         """Random draws follow from the seed, the step and the rank, so a checkpoint needs no generator's state."""
-        fabric = self.passes.fabric
-        key = f"dropout {self.args.seed} {self.progress.step} {fabric.global_rank}"
+        fabric, rank = self.passes.parallel.fabric, self.passes.parallel.data_rank  # a tensor-parallel group agrees
+        key = f"dropout {self.args.seed} {self.progress.step} {rank}"
         seed = int.from_bytes(hashlib.sha256(key.encode()).digest()[:7], "little")
         torch.default_generator.manual_seed(seed)
         if fabric.device.type == "cuda":

@@ -1,23 +1,35 @@
 """What a recipe hands to the loop, and what it gets back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
-from optimist.data.stream import Samples
+from optimist.data.stream import Mixture, Samples
+from optimist.model.footprint import Footprint
 
 
 @dataclass(frozen=True)
 class Task:
     model: nn.Module
-    """`model(inputs, targets=..., gradient_scale=...)` is the summed loss, and `model(inputs)` the logits."""
+    """On the meta device. `model(inputs, targets=..., gradient_scale=...)` is the summed loss, and `model(inputs)` the
+    logits."""
+    materialize: Callable[[], None]
+    """Gives the whole model its initial weights, on the CPU. A sharded run uses the next four instead."""
+    blocks: Sequence[nn.Module]
+    split_model: Callable[[DeviceMesh], dict[str, Tensor]]
+    """Applies tensor parallelism, and returns the new order of any rows that it regrouped."""
+    allocate: Callable[[torch.device], None]
+    initial_weights: Callable[[], Iterator[tuple[str, Tensor]]]
     parameter_groups: Callable[[], dict[str, list[nn.Parameter]]]
     compile_model: Callable[[], None]
+    footprint: Footprint
     flops_per_token: int
-    train: Samples
+    train: Samples | Mixture
     validation: Mapping[str, Samples]
     length: int
     """Targets per sample."""

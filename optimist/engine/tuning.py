@@ -1,42 +1,58 @@
 """What `auto` chooses. A checkpoint keeps the choices, so that a resumed run repeats bit for bit."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from args import PretrainArgs
 from optim.fusion import missing_compiler
 from optimist import console
+from optimist.engine.memory import Arrangement, MemoryModel
 from optimist.engine.plan import Plan
 
-AUTO_MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
 # The work, per device, from which compiling repays its own time. docs/performance.md has the measurements.
 FUSED_STEP_PAYS_FROM_PARAMETER_UPDATES = 1e9
-COMPILED_BLOCKS_PAY_FROM_FLOPS = {"cpu": 1e14, "cuda": 1e16}
+COMPILED_BLOCKS_PAY_FROM_FLOPS = {"cpu": float("inf"), "cuda": 1e16}
 
 
 @dataclass(frozen=True)
 class Choices:
+    layout: list[Any]
+    strategy: str
+    shard_size: int
     micro_batch_size: int
     compiles_blocks: bool
     fuses_optimizer: bool
-    device: str
 
 
-def choose(
-    args: PretrainArgs, plan: Plan, parameters: int, flops: float, device: str, before: dict[str, Any] | None
-) -> Choices:
-    """`flops` is one device's share of the run. `before` is what the run chose when it was last saved."""
-    auto = Choices(
-        micro_batch_size=max(1, AUTO_MICRO_BATCH_TOKENS[device] // plan.length),
-        compiles_blocks=flops >= COMPILED_BLOCKS_PAY_FROM_FLOPS[device],
-        fuses_optimizer=parameters * plan.total_steps >= FUSED_STEP_PAYS_FROM_PARAMETER_UPDATES,
-        device=device,
+def choose(memory: MemoryModel, plan: Plan, flops: float, before: dict[str, Any] | None) -> tuple[Choices, str, bool]:
+    """The choices, the reason for the strategy, and whether the micro-batch is still to be probed.
+
+    `flops` is the whole run's. `before` is what the run chose when it was last saved.
+    """
+    args, layout = memory.args, memory.layout
+    same_layout = before is not None and before["layout"] == list(layout)
+    arrangement = memory.arrangement()
+    if before and same_layout and args.strategy == "auto" and before["strategy"] != arrangement.strategy:
+        arrangement = Arrangement(before["strategy"], before["shard_size"], "as before the resume")
+    choices = Choices(
+        layout=list(layout),
+        strategy=arrangement.strategy,
+        shard_size=arrangement.shard_size,
+        micro_batch_size=memory.largest_micro_batch(arrangement.shard_size),
+        compiles_blocks=flops / layout.ranks >= COMPILED_BLOCKS_PAY_FROM_FLOPS[layout.accelerator],
+        fuses_optimizer=memory.model.parameters * plan.total_steps >= FUSED_STEP_PAYS_FROM_PARAMETER_UPDATES,
     )
-    if before is not None and before["device"] == device:
-        auto = Choices(**before)
-    blocks, optimizer = (auto.compiles_blocks, auto.fuses_optimizer) if args.compile == "auto" else (args.compile,) * 2
+    unchanged = before is not None and same_layout and before["shard_size"] == choices.shard_size
+    if before and unchanged:
+        choices = Choices(**before | {"strategy": choices.strategy})
+
+    stated: dict[str, Any] = {}
+    if args.train.micro_batch_size != "auto":
+        stated["micro_batch_size"] = args.train.micro_batch_size
+    if args.compile != "auto":
+        stated |= {"compiles_blocks": args.compile, "fuses_optimizer": args.compile}
     if args.compile and (compiler := missing_compiler()):
         console.warn(f"there is no C++ compiler ({compiler}), so nothing is compiled and long runs are slower.")
-        blocks = optimizer = False
-    size = args.train.micro_batch_size
-    return Choices(auto.micro_batch_size if size == "auto" else size, blocks, optimizer, device)
+        stated |= {"compiles_blocks": False, "fuses_optimizer": False}
+    probes = args.train.micro_batch_size == "auto" and layout.accelerator == "cuda" and not unchanged
+    return dataclasses.replace(choices, **stated), arrangement.reason, probes

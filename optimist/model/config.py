@@ -5,10 +5,12 @@ import difflib
 import typing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import litgpt.config
+import litgpt.model
 import yaml
+from torch import Tensor
 
 from args import PretrainArgs, UsageError
 
@@ -16,9 +18,17 @@ CONFIG_FILE = "model_config.yaml"
 EXTRAS_FILE = "model_extras.yaml"
 
 
+class ReLUMLP(litgpt.model.GptNeoxMLP):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.proj(self.fc(x).relu())
+
+
 @dataclass
 class Config(litgpt.config.Config):
+    mlp_class_name: Literal["GptNeoxMLP", "LLaMAMLP", "GemmaMLP", "LLaMAMoE", "ReLUMLP"] = "GptNeoxMLP"
     learned_positions: bool = False
+    position_offset: int = 0
+    """Rows before the first position's. OPT has two."""
     dropout: float = 0.0
     """On the output of every attention and MLP."""
     attention_dropout: float = 0.0
@@ -26,6 +36,10 @@ class Config(litgpt.config.Config):
     tie_embeddings: bool = False
     init_std: float | None = None
     """Initialises as GPT-2 does, from N(0, init_std). By default as GPT-NeoX and litgpt do."""
+
+    @property
+    def mlp_class(self) -> type:
+        return ReLUMLP if self.mlp_class_name == "ReLUMLP" else super().mlp_class
 
     def architecture(self) -> dict[str, Any]:
         """The fields that decide what the weights mean."""
@@ -54,11 +68,17 @@ _GPT2 = dict(
     attention_dropout=0.1,
     embedding_dropout=0.1,
 )
+_OPT = dict(_GPT2, block_size=2048, vocab_size=50272, padding_multiple=16, position_offset=2, init_std=0.006)
+_OPT |= dict(mlp_class_name="ReLUMLP", embedding_dropout=0.0)
 OUR_MODELS: dict[str, dict[str, Any]] = {
     "gpt2": dict(_GPT2, n_layer=12, n_head=12, n_embd=768),
     "gpt2-medium": dict(_GPT2, n_layer=24, n_head=16, n_embd=1024),
     "gpt2-large": dict(_GPT2, n_layer=36, n_head=20, n_embd=1280),
     "gpt2-xl": dict(_GPT2, n_layer=48, n_head=25, n_embd=1600),
+    "opt-125m": dict(_OPT, n_layer=12, n_head=12, n_embd=768),
+    "opt-1.3b": dict(_OPT, n_layer=24, n_head=32, n_embd=2048),
+    "opt-6.7b": dict(_OPT, n_layer=32, n_head=32, n_embd=4096),
+    "opt-175b": dict(_OPT, n_layer=96, n_head=96, n_embd=12288),
     # It names no vocabulary, so it takes any tokenizer's.
     "optimist-tiny": dict(
         block_size=256,
@@ -77,7 +97,7 @@ OUR_MODELS: dict[str, dict[str, Any]] = {
 
 
 def named_fields(name: str) -> dict[str, Any]:
-    if (ours := name.removeprefix("openai-community/")) in OUR_MODELS:
+    if (ours := name.removeprefix("openai-community/").removeprefix("facebook/")) in OUR_MODELS:
         return {"name": ours, **OUR_MODELS[ours]}
     known = dict(litgpt.config.name_to_config)
     for fields in litgpt.config.configs:
@@ -186,6 +206,8 @@ def _checked(fields: dict[str, Any]) -> dict[str, Any]:
             and value <= 0
         ):
             raise UsageError(f"{option} is {value}, but must be above 0.", "model_config")
+        if name == "position_offset" and value < 0:
+            raise UsageError(f"{option} is {value}, but must be at least 0.", "model_config")
         if name == "rotary_percentage" and not 0 <= value <= 1:
             raise UsageError(f"{option} is {value}, but must be from 0 to 1.", "model_config")
     return dict(fields)

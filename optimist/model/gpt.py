@@ -8,6 +8,7 @@ import litgpt.model
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from optimist.model.config import Config
 from optimist.model.loss import head_loss
@@ -18,17 +19,20 @@ class GPT(litgpt.model.GPT):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.compiles_loss = False
+        self.compiles_loss = self.recomputes_blocks = False
         if config.learned_positions:
-            self.transformer["wpe"] = nn.Embedding(config.block_size, config.n_embd)
-        if config.tie_embeddings:
-            self.lm_head.weight = self.transformer.wte.weight
+            self.transformer["wpe"] = nn.Embedding(config.position_offset + config.block_size, config.n_embd)
+        self.tie()
         for index, block in enumerate(self.transformer.h):
             if config.attention_dropout:
                 block.attn = DropoutAttention(config, index)
             if config.dropout:
                 for branch in (block.attn, block.mlp):
                     branch.register_forward_hook(functools.partial(_drop_output, config.dropout))
+
+    def tie(self) -> None:
+        if self.config.tie_embeddings:
+            self.lm_head.weight = self.transformer.wte.weight
 
     def forward(
         self,
@@ -60,12 +64,14 @@ class GPT(litgpt.model.GPT):
         rope = self.cos[None, : idx.size(1)], self.sin[None, : idx.size(1)]
         bases = self.config.rope_indices
         for index, block in enumerate(self.transformer.h):
-            x = block(x, *(rope if bases is None else (table[..., bases[index]] for table in rope)))
+            tables = rope if bases is None else [table[..., bases[index]] for table in rope]
+            x = checkpoint(block, x, *tables, use_reentrant=False) if self.recomputes_blocks else block(x, *tables)
         return self.transformer.ln_f(x)
 
     def _positioned(self, x: Tensor, positions: Tensor | None) -> Tensor:
         if self.config.learned_positions:
-            x = x + self.transformer.wpe(torch.arange(x.size(1), device=x.device) if positions is None else positions)
+            positions = torch.arange(x.size(1), device=x.device) if positions is None else positions
+            x = x + self.transformer.wpe(positions + self.config.position_offset)
         return F.dropout(x, self.config.embedding_dropout, self.training)
 
     def compile_blocks(self) -> None:

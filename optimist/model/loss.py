@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 # Logits per chunk, and the fewest and most rows. A GPU wants few, large kernels.
 CHUNK_SIZES = {"cpu": (1 << 25, 128, 1024), "cuda": (1 << 28, 512, 1 << 15)}
@@ -41,17 +43,23 @@ def head_loss(
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
     if device == "cpu" and not (counted := targets >= 0).all():  # a GPU would have to stop for the count
         hidden, targets = hidden[counted], targets[counted]
+    weight, bias, group = head.weight, head.bias, None
+    if isinstance(weight, DTensor):  # the vocabulary is split over tensor-parallel ranks
+        group, weight = weight.device_mesh.get_group(), weight.to_local()
+        bias = bias.to_local() if isinstance(bias, DTensor) else None
+    softmax = _compiled_softmax() if compiled else _softmax_loss
     options = _Options(
         dtype=dtype,
         rows=chunk_rows or chunk_rows_for(head.out_features, device, compiled),
         softcap=softcap,
         scale=gradient_scale if dtype == torch.float16 else 1.0,
-        softmax=_compiled_softmax() if compiled else _softmax_loss,
-        tiled=device == "cpu" and dtype.itemsize >= 4 and softcap is None,
+        softmax=functools.partial(softmax, group=group, first_id=group.rank() * len(weight)) if group else softmax,
+        group=group,
+        tiled=device == "cpu" and dtype.itemsize >= 4 and softcap is None and group is None,
         grad_enabled=torch.is_grad_enabled(),
     )
     with torch.autocast(device, enabled=False):
-        return _HeadLoss.apply(hidden, head.weight, head.bias, targets, options)
+        return _HeadLoss.apply(hidden, weight, bias, targets, options)
 
 
 def chunk_rows_for(vocabulary: int, device: str, compiled: bool = False) -> int:
@@ -68,6 +76,7 @@ class _Options:
     softcap: float | None
     scale: float
     softmax: Callable[..., tuple[Tensor, Tensor | None]]
+    group: dist.ProcessGroup | None
     tiled: bool
     grad_enabled: bool
 
@@ -102,6 +111,8 @@ class _HeadLoss(torch.autograd.Function):
             chunk = (hidden[rows].to(dtype), targets[rows], head, None if hidden_grad is None else hidden_grad[rows])
             losses = _tiled_chunk(*chunk) if options.tiled else None
             loss += (_whole_chunk(*chunk, options) if losses is None else losses).sum()
+        if options.group and hidden_grad is not None:
+            dist.all_reduce(hidden_grad, group=options.group)
         ctx.scale = options.scale
         ctx.save_for_backward(hidden_grad, head.weight_grad, head.bias_grad)
         return loss
@@ -130,18 +141,33 @@ def _whole_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tens
 
 
 def _softmax_loss(
-    logits: Tensor, targets: Tensor, softcap: float | None, scale: Tensor | None
+    logits: Tensor,
+    targets: Tensor,
+    softcap: float | None,
+    scale: Tensor | None,
+    group: dist.ProcessGroup | None = None,
+    first_id: int = 0,
 ) -> tuple[Tensor, Tensor | None]:
-    """Each row's loss and, given a scale, the logits' gradient. The softmax is at least fp32."""
+    """Each row's loss and, given a scale, the logits' gradient. The softmax is at least fp32.
+
+    With a `group`, these are the logits from `first_id` on, and its other ranks have the rest.
+    """
     wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if softcap is not None:
         wide = softcap * (wide / softcap).tanh()
-    counted = targets >= 0
-    normalizer = wide.logsumexp(1, keepdim=True)
-    losses = (normalizer - wide.gather(1, targets.clamp(min=0)[:, None]))[:, 0] * counted
+    counted, columns = targets >= 0, (targets - first_id)[:, None]
+    clamped = columns.clamp(0, logits.size(1) - 1)
+    normalizer, target_logits = wide.logsumexp(1, keepdim=True), wide.gather(1, clamped) * (clamped == columns)
+    if group is not None:
+        own = torch.stack([normalizer, target_logits])
+        everyone = [torch.empty_like(own) for _ in range(group.size())]
+        dist.all_gather(everyone, own, group)
+        normalizers, parts = torch.stack(everyone).unbind(1)
+        normalizer, target_logits = normalizers.logsumexp(0), parts.sum(0)
+    losses = (normalizer - target_logits)[:, 0] * counted
     if scale is None:
         return losses, None
-    is_target = torch.arange(logits.size(1), device=logits.device) == targets[:, None]
+    is_target = torch.arange(logits.size(1), device=logits.device) == columns
     gradient = ((wide - normalizer).exp() - is_target.to(wide.dtype)) * (counted * scale)[:, None]
     if softcap is not None:
         gradient = gradient * (1 - (wide / softcap) ** 2)

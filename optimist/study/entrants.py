@@ -124,7 +124,8 @@ def _with_held_out_data(args: PretrainArgs, study: Study) -> PretrainArgs:
         raise UsageError("data.val_path and the study's test_path go together: one to tune on, one to score on.")
     if study.test_path:
         tuning = [source for sources in validation_files(args.data).values() for source in sources]
-        parts = (training_files(args.data), tuning, find_files(study.test_path, args.data, "test_path"))
+        training = [source for sources in training_files(args.data) for source in sources]
+        parts = (training, tuning, find_files(study.test_path, args.data, "test_path"))
         for one, other in itertools.combinations(({source.path.resolve() for source in part} for part in parts), 2):
             if shared := one & other:
                 raise UsageError(f"{min(shared)} is in two of data.path, data.val_path and test_path. Keep them apart.")

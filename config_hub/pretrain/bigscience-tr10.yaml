@@ -1,0 +1,38 @@
+# BigScience's tr10: a GPT-2 of 13B parameters with a batch ramp. Give it --data.path, --tokenizer_dir and devices.
+# Source: pull request 20 of github.com/bigscience-workshop/bigscience, with the reasons from its review.
+# Departures: full sharding stands in for the source's four pipeline stages.
+model_name: gpt2
+model_config:
+  name: bigscience-tr10
+  n_layer: 40
+  n_embd: 5120
+  n_head: 32  # 40 would make the head size 128, but 32 keeps the 530B model's ratio
+  vocab_size: 150_000
+  padding_multiple: 256
+  block_size: 2048
+  init_std: 0.00884
+  dropout: 0  # dropout cost quality in mT5's ablation
+  attention_dropout: 0
+  embedding_dropout: 0
+seed: 43
+strategy: fsdp
+tensor_parallel: 2
+train:
+  global_batch_size: 2048
+  micro_batch_size: 1
+  batch_ramp: [16, 16, 6_000_000]
+  max_samples: 300_000_000
+  lr_warmup_samples: 216_320
+  lr_decay_samples: 126_953_125  # 260B tokens, as in GPT-3. Left unset, the decay would span the run
+optim:
+  name: adamw
+  learning_rate: 1e-4  # GPT-3's at this size; the script had 6e-5
+  min_lr: 6e-6
+  schedule: cosine
+  beta1: 0.9
+  beta2: 0.95
+  eps: 1e-8
+  weight_decay: 0.1
+  max_norm: 1
+data:
+  split: 950,50,0  # 900,100,0 was for a small trial corpus

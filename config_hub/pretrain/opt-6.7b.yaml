@@ -1,0 +1,20 @@
+# OPT-6.7B on 300B tokens. Give it a corpus with --data.path.
+# Source: github.com/facebookresearch/metaseq. Departures: the layout and the precision follow your hardware.
+model_name: opt-6.7b
+tokenizer_dir: openai-community/gpt2
+seed: 1
+train:
+  global_batch_size: 1024  # sequences: 2,097,152 tokens
+  micro_batch_size: auto
+  max_seq_length: 2048
+  max_tokens: 300e9
+  lr_warmup_samples: 183_105  # 375M tokens
+optim:
+  name: adamw
+  learning_rate: 1.2e-4  # and a tenth of it at the end
+  schedule: linear
+  beta1: 0.9
+  beta2: 0.95
+  eps: 1e-8
+  weight_decay: 0.1
+  max_norm: 1

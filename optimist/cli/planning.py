@@ -1,0 +1,177 @@
+"""`optimist plan`: what a run would be, from its arguments alone."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from args import PretrainArgs, UsageError, ceil_div
+from optimist import console
+from optimist.console import count, plural
+from optimist.data.sources import COMPRESSIONS, training_files
+from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE
+from optimist.engine.briefing import describe_plan, describe_strategy, plan_warnings
+from optimist.engine.gpus import GPUS
+from optimist.engine.layout import Layout, count_gpus
+from optimist.engine.memory import MemoryModel
+from optimist.engine.plan import Plan
+from optimist.model.config import Config, make_config, requested_fields, sequence_length
+from optimist.model.footprint import footprint
+from optimist.model.tensor_parallel import obstacles
+from optimist.model.weights import empty_model
+
+BYTES_PER_TOKEN = 4
+COMPRESSION_RATIO = 3
+
+
+@dataclass(frozen=True)
+class Forecast:
+    plan: Plan
+    figures: dict[str, Any]
+    lines: dict[str, str]
+
+
+def forecast(args: PretrainArgs, gpu: str, mfu: float, corpus_tokens: int | None, steps: list[int]) -> Forecast:
+    on_cpu = args.accelerator == "cpu"
+    devices = args.devices if args.devices != "auto" else max(args.tensor_parallel, 0 if on_cpu else count_gpus())
+    layout = Layout("cpu" if on_cpu else "cuda", devices, args.num_nodes, args.tensor_parallel).checked(args)
+    folder = Path(args.initial_checkpoint_dir).expanduser() if args.initial_checkpoint_dir else None
+    if folder and not folder.is_dir() and args.model_name is None:
+        raise UsageError("plan downloads nothing, so name the checkpoint's model with --model_name.")
+    fields = requested_fields(args, folder and (folder / "final" if (folder / "final").is_dir() else folder))
+    config = make_config(fields, DEFAULT_VOCAB_SIZE)
+    length = sequence_length(config, args.train.max_seq_length)
+    model = empty_model(config, length)
+
+    corpus_tokens = corpus_tokens or _corpus_tokens(args)
+    counts_epochs = args.train.epochs or not (args.train.max_steps or args.train.max_tokens or args.train.max_samples)
+    if corpus_tokens is None and counts_epochs:
+        raise UsageError("the run's length depends on the data. Give --corpus_tokens, or --train.max_tokens.")
+    plan = Plan(args.train, args.optim, length, corpus_tokens and max(1, corpus_tokens // length))
+    if beyond := [step for step in steps if step > plan.total_steps]:
+        raise UsageError(f"--at {beyond[0]} is past the run's last step, {plan.total_steps}.")
+
+    precision = args.precision or ("32-true" if on_cpu else "bf16-mixed" if GPUS[gpu].has_bf16 else "32-true")
+    device_bytes = psutil.virtual_memory().total / devices if on_cpu else GPUS[gpu].gigabytes * 2**30
+    memory = MemoryModel(args, footprint(model, layout.accelerator), layout, precision, length, device_bytes)
+    arrangement, share = memory.arrangement(), args.train.batch_size(layout.data_ranks)
+    stated = args.train.micro_batch_size
+    micro = memory.largest_micro_batch(arrangement.shard_size) if stated == "auto" else stated
+    accumulation = ceil_div(share, micro)
+    parts = memory.parts(arrangement.shard_size, ceil_div(share, accumulation))
+
+    tokens = plan.total_samples * length
+    flops = model.flops_per_token() * tokens * (2 if args.optim.hint_method == "cheating" else 1)
+    hours = None if on_cpu else flops / (GPUS[gpu].peak_flops(precision) * layout.ranks * mfu) / 3600
+    warnings = plan_warnings(plan, args.optim, layout.data_ranks) + _layout_warnings(args, config, layout, micro)
+    if not memory.fits(arrangement.shard_size, ceil_div(share, accumulation)):
+        warnings.append(
+            f"it needs about {sum(parts.values()) / 1e9:,.0f} GB of a device's {device_bytes / 1e9:,.0f}. Try a "
+            "smaller micro-batch, train.activation_checkpointing, strategy fsdp or more devices."
+        )
+    figures = {
+        "parameters": memory.model.parameters,
+        "data_parallel_size": layout.data_ranks,
+        "strategy": arrangement.strategy,
+        "global_batch_size": args.train.global_batch_size,
+        "tokens_per_step": args.train.global_batch_size * length,
+        "samples_per_rank": share,
+        "micro_batch_size": micro,
+        "gradient_accumulation_iters": accumulation,
+        "total_steps": plan.total_steps,
+        "total_tokens": tokens,
+        "warmup_steps": plan.warmup_steps,
+        "decay_steps": plan.decay_steps,
+        "first_full_batch_step": plan.first_full_batch_step,
+        "memory_gb_per_device": sum(parts.values()) / 1e9,
+        "memory_gb_by_part": {name: size / 1e9 for name, size in parts.items()},
+        "flops": flops,
+        "hours": hours,
+        "at": {str(step): _at(plan, step) for step in steps},
+        "warnings": warnings,
+    }
+    by_part = ", ".join(f"{name} {size / 1e9:,.2f}" for name, size in parts.items() if size)
+    lines = {
+        "Model": f"{config.name or 'custom'}: {count(memory.model.parameters)} parameters, {precision}",
+        **describe_plan(plan, args.optim, layout, micro),
+        **describe_strategy(layout, arrangement.strategy, arrangement.shard_size, arrangement.reason),
+        "Memory": f"about {figures['memory_gb_per_device']:,.2f} GB a device: {by_part}",
+        "Compute": f"{flops:.3g} FLOPs",
+    }
+    if hours is not None:
+        lines["Compute"] += f": {_duration(hours)} on {plural(layout.ranks, gpu)} at {mfu:.0%} MFU"
+    for step, at in figures["at"].items():
+        lines[f"Step {step}"] = f"a rate of {at['lr']:g}, a batch of {at['batch_size']:,}"
+    return Forecast(plan, figures, lines)
+
+
+def _at(plan: Plan, step: int) -> dict[str, float]:
+    samples = plan.samples_after(step)
+    return {"lr": plan.rate(step, samples), "batch_size": samples - plan.samples_after(step - 1)}
+
+
+def plot_plan(plan: Plan, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    corners = {1, plan.warmup_steps, plan.decay_steps, plan.first_full_batch_step, plan.total_steps}
+    spread = range(1, plan.total_steps, max(1, plan.total_steps // 500))
+    steps = sorted(step for step in corners.union(spread) if 1 <= step <= plan.total_steps)
+    points = [_at(plan, step) for step in steps]
+    figure = Figure(figsize=(7, 4.5), dpi=130, layout="constrained")
+    for axes, (name, label) in zip(
+        figure.subplots(2, sharex=True), (("lr", "rate"), ("batch_size", "global batch")), strict=True
+    ):
+        axes.plot(steps, [point[name] for point in points])
+        axes.set(ylabel=label, ylim=(0, 1.05 * max(point[name] for point in points) or 1))
+        axes.grid(alpha=0.25)
+    axes.set(xlabel="step")
+    try:
+        figure.savefig(path)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"--plot: cannot write {path}: {error}") from error
+
+
+def _corpus_tokens(args: PretrainArgs) -> int | None:
+    """A guess from the files' sizes, where they are at hand."""
+    if args.data.path is None and args.model_name != "optimist-tiny":
+        return None  # a preset whose corpus is yet to be named
+    with contextlib.suppress(UsageError, OSError), console.muted():
+        paths = [source.path for sources in training_files(args.data) for source in sources]
+        size = sum(path.stat().st_size * (COMPRESSION_RATIO if path.suffix in COMPRESSIONS else 1) for path in paths)
+        weights = args.data.split_weights()
+        return max(1, round(size / BYTES_PER_TOKEN * weights[0] / sum(weights)))
+    return None
+
+
+def _layout_warnings(args: PretrainArgs, config: Config, layout: Layout, micro: int) -> list[str]:
+    batch, ranks = args.train.global_batch_size, layout.data_ranks
+    most, fewest = ceil_div(batch, ranks), batch // ranks
+    passes, warnings = ceil_div(most, micro), []
+    if args.train.micro_batch_size != "auto" and 1 < passes <= 10 and most - (passes - 1) * micro <= micro / 4:
+        warnings.append(
+            f"a micro-batch of {micro} wastes a pass: {most} samples a rank take {passes}, and a micro-batch of "
+            f"{ceil_div(most, passes - 1)} would take {passes - 1}."
+        )
+    if (idle := 1 - batch / (most * ranks)) > 0.05:
+        nearest = " or ".join(f"{size * ranks:,}" for size in (fewest, most))
+        warnings.append(
+            f"ranks idle for {idle:.0%} of each step, as {ranks} does not divide the batch. {nearest} would."
+        )
+    if config.head_size % 64:
+        warnings.append(f"the head size is {config.head_size}. GPUs are fastest at a multiple of 64.")
+    problems = obstacles(config, layout.tensor_parallel)
+    return warnings + [
+        f"the run would refuse tensor_parallel {layout.tensor_parallel}: {problem}." for problem in problems
+    ]
+
+
+def _duration(hours: float) -> str:
+    return (
+        f"{hours / 24:,.1f} days"
+        if hours >= 48
+        else f"{hours:.1f} hours"
+        if hours >= 1
+        else f"{hours * 60:.2g} minutes"
+    )

@@ -1,0 +1,52 @@
+"""Finds the fastest micro-batch that fits on a GPU, by trying them."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from args import ceil_div
+from optimist.data.stream import Stream
+from optimist.engine.passes import Passes
+
+Measure = Callable[[int], tuple[float, float]]
+"""The seconds and the peak bytes of a pass over a micro-batch of some size, the worst over all ranks."""
+
+
+def fastest_that_fits(share: int, budget: float, measure: Measure) -> int:
+    """Tries doubling sizes up to a rank's `share` of the batch.
+
+    It tries none that the last two say would exceed `budget`: a rank that ran out of memory in the middle of a
+    collective could not tell the others.
+    """
+    sizes = sorted({ceil_div(share, ceil_div(share, 2**power)) for power in range(share.bit_length() + 1)})
+    tried: list[tuple[int, float, float]] = []
+    for size in sizes:
+        if tried:
+            (low, _, low_peak), (high, _, high_peak) = [(0, 0.0, 0.0), *tried][-2:]
+            per_sample = (high_peak - low_peak) / (high - low) if low else high_peak / 4
+            if high_peak + (size - high) * per_sample > budget:
+                break
+        tried.append((size, *measure(size)))
+    fitting = [trial for trial in tried if trial[2] <= budget] or tried[:1]
+    return min(fitting, key=lambda trial: ceil_div(share, trial[0]) * trial[1])[0]
+
+
+def measure_on_gpu(passes: Passes, stream: Stream) -> Measure:
+    fabric = passes.parallel.fabric
+
+    def measure(size: int) -> tuple[float, float]:
+        passes.micro_batch_size = size
+        torch.cuda.reset_peak_memory_stats(fabric.device)
+        for _ in range(2):  # the first compiles, and leaves gradients as accumulation does
+            started = time.perf_counter()
+            passes.gradient(stream, range(size * passes.parallel.data_ranks))
+            seconds = time.perf_counter() - started
+        passes.parallel.module.zero_grad()
+        for param in passes.params:
+            param.grad = None
+        worst = torch.tensor([seconds, torch.cuda.max_memory_allocated(fabric.device)], device=fabric.device)
+        seconds, peak = fabric.all_reduce(worst, reduce_op="max").tolist()  # type: ignore[union-attr]
+        return seconds, peak
+
+    return measure

@@ -1,0 +1,90 @@
+"""A sharded model's parameters as plain local tensors, which any coordinate-wise optimizer can step."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from optim.shards import Unsharded, tensor_norms
+
+
+class Shards(Unsharded):
+    def __init__(self, model: nn.Module, row_orders: dict[str, Tensor]) -> None:
+        """`row_orders` says, of each parameter whose rows were regrouped, which of the original rows each one is."""
+        self.row_orders = row_orders
+        self.sharded: dict[str, DTensor] = dict(model.named_parameters())  # type: ignore[arg-type]
+        self.local = {name: nn.Parameter(_local(param), param.requires_grad) for name, param in self.sharded.items()}
+        self.names = {param: name for name, param in self.local.items()}
+
+    def take_gradients(self) -> None:
+        """Moves the gradients to the local parameters, after a step's last backward pass."""
+        for name, param in self.sharded.items():
+            local = self.local[name]
+            local.data = _local(param)  # FSDP may have moved it, to pad it
+            local.grad, param.grad = None if param.grad is None else _local(param.grad), None
+
+    def share(self, param: Tensor) -> float:
+        """One over the number of ranks that hold this same part, so that a sum over all ranks counts it once."""
+        sharded = self.sharded[self.names[param]]
+        sizes = zip(sharded.device_mesh.shape, sharded.placements, strict=True)
+        return math.prod(size for size, placement in sizes if not placement.is_replicate()) / dist.get_world_size()
+
+    def norm(self, tensors: dict[Tensor, Tensor]) -> float:
+        if not tensors:
+            return 0.0
+        norms = torch.stack(tensor_norms(list(tensors.values()))).double()
+        squares = norms.square() @ norms.new_tensor([self.share(param) for param in tensors])
+        dist.all_reduce(squares)
+        return squares.sqrt().item()
+
+    def map_whole(
+        self, function: Callable[[Tensor, Tensor], Tensor], tensors: dict[Tensor, Tensor]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """In rounds in which every rank works on one whole tensor, of about the same size."""
+        pending = iter(sorted(tensors, key=lambda param: self.sharded[self.names[param]].numel()))
+        while params := list(itertools.islice(pending, dist.get_world_size())):
+            own = None
+            for owner, param in enumerate(params):
+                whole = self.whole(self.names[param], tensors[param])
+                own = (param, whole) if owner == dist.get_rank() else own
+            result = function(*own).contiguous() if own else None
+            for owner, param in enumerate(params):
+                name = self.names[param]
+                is_own = result is not None and owner == dist.get_rank()
+                whole = result if is_own else tensors[param].new_empty(self.sharded[name].shape)
+                dist.broadcast(whole, owner)
+                yield param, self.part(name, whole)
+
+    def whole(self, name: str, local: Tensor) -> Tensor:
+        """Gathers a tensor that is laid out like that parameter, with its rows in their original order."""
+        whole = self._laid_out(name, local).full_tensor()
+        return whole[self.row_orders[name].argsort()] if name in self.row_orders else whole
+
+    def part(self, name: str, whole: Tensor) -> Tensor:
+        """This rank's part of a whole tensor. It needs no other rank."""
+        return self._cut(name, whole[self.row_orders[name]] if name in self.row_orders else whole)
+
+    def for_saving(self, name: str, local: Tensor) -> DTensor:
+        """The tensor with its rows in their original order, still sharded, so that any layout can load it."""
+        return self._laid_out(name, self._cut(name, self.whole(name, local)) if name in self.row_orders else local)
+
+    def empty_like(self, name: str, dtype: torch.dtype) -> DTensor:
+        return self._laid_out(name, torch.empty_like(self.local[name], dtype=dtype, requires_grad=False))
+
+    def _cut(self, name: str, whole: Tensor) -> Tensor:
+        like = self.sharded[name]
+        return _local(distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)).clone()
+
+    def _laid_out(self, name: str, local: Tensor) -> DTensor:
+        like = self.sharded[name]
+        return DTensor.from_local(
+            local.detach(), like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+        )
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor

@@ -1,0 +1,47 @@
+"""Splits attention, the MLP and the vocabulary over the ranks of a tensor-parallel group, as Megatron-LM does."""
+
+import copy
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
+
+from optimist.model.config import Config
+from optimist.model.gpt import GPT
+
+
+def obstacles(config: Config, ranks: int) -> list[str]:
+    """Why the model cannot be split over that many ranks."""
+    if ranks == 1:
+        return []
+    sizes = ("n_head", "n_query_groups", "intermediate_size", "padded_vocab_size")
+    found = [
+        f"it does not divide {name} ({getattr(config, name):,})" for name in sizes if getattr(config, name) % ranks
+    ]
+    unsupported = {"n_expert": "experts", "latent_attention": "latent attention", "norm_qk": "normalised queries"}
+    return found + [f"it cannot split {what}" for name, what in unsupported.items() if getattr(config, name)]
+
+
+def split_model(model: GPT, mesh: DeviceMesh) -> dict[str, Tensor]:
+    """Returns, for each parameter whose rows are regrouped, which of litgpt's rows each one is."""
+    config, ranks = model.config, mesh.size()
+    for block in model.transformer.h:
+        plan: dict[str, ParallelStyle] = {"attn.qkv": ColwiseParallel(), "attn.proj": RowwiseParallel()}
+        for name, _ in block.mlp.named_children():
+            plan[f"mlp.{name}"] = RowwiseParallel() if name == "proj" else ColwiseParallel()
+        parallelize_module(block, mesh, plan)
+        own = block.attn.config = copy.copy(config)
+        own.n_head, own.n_query_groups = config.n_head // ranks, config.n_query_groups // ranks
+    vocabulary = {
+        "transformer.wte": RowwiseParallel(input_layouts=Replicate()),
+        "lm_head": ColwiseParallel(output_layouts=Replicate()),
+    }
+    parallelize_module(model, mesh, vocabulary)
+    model.tie()
+
+    # litgpt's rows are [Q | K | V]. Cut into equal runs, they must give each rank its own [Q | K | V].
+    sizes = [heads * config.head_size for heads in (config.n_head, config.n_query_groups, config.n_query_groups)]
+    order = torch.cat([rows.view(ranks, -1) for rows in torch.arange(sum(sizes)).split(sizes)], dim=1).flatten()
+    return {name: order for name, _ in model.named_parameters() if ".attn.qkv." in name}

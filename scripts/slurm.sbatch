@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# A pretraining job that saves and requeues itself when its time is up or it is preempted.
+#
+#   sbatch --nodes 16 scripts/slurm.sbatch --config pretrain/tinyllama --data.path /data/corpus --out_dir /shared/run
+#
+# out_dir must be on storage that all nodes share. Run `optimist prepare` with the same arguments first.
+#SBATCH --job-name=optimist
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=8
+#SBATCH --time=24:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+# Leave time for one step and one save.
+#SBATCH --signal=USR1@600
+
+srun --kill-on-bad-exit=0 optimist pretrain "$@" \
+    --resume auto --devices "$SLURM_NTASKS_PER_NODE" --num_nodes "$SLURM_JOB_NUM_NODES"
+status=$?
+if [ "$status" -eq 75 ]; then  # stopped and saved
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"
