@@ -3,7 +3,7 @@
 extends: studies/accumulation
 config: trainit/gpt2-tiny
 base:
-  train.max_steps: 200
+  train.max_steps: 120
   train.micro_batch_size: 32
   train.global_batch_size: 64
   eval.max_samples: 512

@@ -3,7 +3,7 @@
 extends: studies/batch-sizes
 config: trainit/gpt2-tiny
 base:
-  train.max_steps: 200
+  train.max_steps: 120
   train.micro_batch_size: 32
   eval.max_samples: 512
 arms:

@@ -71,7 +71,7 @@ def forecast(args: PretrainArgs, gpu: str, mfu: float, corpus_tokens: int | None
             f"it needs about {sum(parts.values()) / 1e9:,.0f} GB of a device's {device_bytes / 1e9:,.0f}. Try a "
             "smaller micro-batch, train.activation_checkpointing, strategy fsdp or more devices."
         )
-    figures = {
+    figures: dict[str, Any] = {
         "parameters": memory.model.parameters,
         "data_parallel_size": layout.data_ranks,
         "strategy": arrangement.strategy,

@@ -29,7 +29,9 @@ class Diagnostics:
         self.hinted = inner if isinstance(inner, Optimistic) and inner.hint != NONE else None
         if self.hinted:
             self.hinted.keeps_hints = True
-        self.shares = shards and _flat(torch.full_like(p, shards.share(p), dtype=torch.float32) for p in params)
+        self.shares = None
+        if shards:
+            self.shares = _flat(torch.full_like(param, shards.share(param), dtype=torch.float32) for param in params)
         weights = _flat(params)
         self.memory = dict.fromkeys(("last_gradient", "gradient_sum", "last_update"), torch.zeros_like(weights))
         self.memory["last_weights"] = weights

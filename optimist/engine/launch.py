@@ -27,6 +27,10 @@ from optimist.engine.layout import find_layout
 def launched(args: PretrainArgs) -> Iterator[Fabric]:
     """Yields this process's Fabric. A `UsageError` or `RunError` must be raised on all ranks: see `together`."""
     layout = find_layout(args)
+    if layout.nodes > 1 and not {"MASTER_ADDR", "SLURM_NTASKS"} & set(os.environ):
+        raise UsageError(
+            f"num_nodes is {layout.nodes}, but no launcher started this. Use torchrun or SLURM, or --num_nodes 1."
+        )
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)  # advice for torch's authors

@@ -44,7 +44,7 @@ class MemoryModel:
         tokens = micro_batch_size * self.length
         # FSDP gathers weights in 16 bits, so the residual stream is in 16 too. Under autocast alone it stays fp32.
         stream_bytes = compute_bytes if is_sharded else weight_bytes
-        block = stream_bytes * model.whole_activations
+        block: float = stream_bytes * model.whole_activations
         block += compute_bytes * (model.split_activations + model.attention_scores) / split
         if args.train.activation_checkpointing:
             activations = model.blocks * stream_bytes * model.width + block

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -87,11 +87,11 @@ def shard(fabric: Fabric, task: Task, shard_size: int, tensor_parallel: int, pre
     policy = MixedPrecisionPolicy(param_dtype=half, reduce_dtype=half and torch.float32, cast_forward_inputs=False)
     # The root, which keeps a tied embedding and head together, lets go too: validation has no backward pass to do it.
     for module in (*task.blocks, model):
-        unit = fully_shard(module, mesh=data_mesh, reshard_after_forward=True, mp_policy=policy)
+        unit: Any = fully_shard(module, mesh=data_mesh, reshard_after_forward=True, mp_policy=policy)
         if predivide:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-            unit.set_custom_reduce_scatter(cast(Any, _DivideAndScatter(predivide)))
+            unit.set_custom_reduce_scatter(_DivideAndScatter(predivide))
     task.allocate(fabric.device)
     gain = data_ranks / predivide if predivide else 1.0
     return Parallel(fabric, model, model, tensor_parallel, Shards(model, row_orders), gain)

@@ -18,7 +18,7 @@ class Shards(Unsharded):
         self.row_orders = row_orders
         self.sharded: dict[str, DTensor] = dict(model.named_parameters())  # type: ignore[arg-type]
         self.local = {name: nn.Parameter(_local(param), param.requires_grad) for name, param in self.sharded.items()}
-        self.names = {param: name for name, param in self.local.items()}
+        self.names: dict[Tensor, str] = {param: name for name, param in self.local.items()}
 
     def take_gradients(self) -> None:
         """Moves the gradients to the local parameters, after a step's last backward pass."""
@@ -54,8 +54,9 @@ class Shards(Unsharded):
             result = function(*own).contiguous() if own else None
             for owner, param in enumerate(params):
                 name = self.names[param]
-                is_own = result is not None and owner == dist.get_rank()
-                whole = result if is_own else tensors[param].new_empty(self.sharded[name].shape)
+                whole = tensors[param].new_empty(self.sharded[name].shape)
+                if result is not None and owner == dist.get_rank():
+                    whole = result
                 dist.broadcast(whole, owner)
                 yield param, self.part(name, whole)
 
@@ -87,4 +88,4 @@ class Shards(Unsharded):
 
 
 def _local(tensor: Tensor) -> Tensor:
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor
+    return detached.to_local() if isinstance(detached := tensor.detach(), DTensor) else detached

@@ -44,7 +44,7 @@ def choose(memory: MemoryModel, plan: Plan, flops: float, before: dict[str, Any]
     )
     unchanged = before is not None and same_layout and before["shard_size"] == choices.shard_size
     if before and unchanged:
-        choices = Choices(**before | {"strategy": choices.strategy})
+        choices = dataclasses.replace(Choices(**before), strategy=choices.strategy)
 
     stated: dict[str, Any] = {}
     if args.train.micro_batch_size != "auto":

@@ -43,7 +43,9 @@ def head_loss(
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
     if device == "cpu" and not (counted := targets >= 0).all():  # a GPU would have to stop for the count
         hidden, targets = hidden[counted], targets[counted]
-    weight, bias, group = head.weight, head.bias, None
+    weight: Tensor = head.weight
+    bias: Tensor | None = head.bias
+    group = None
     if isinstance(weight, DTensor):  # the vocabulary is split over tensor-parallel ranks
         group, weight = weight.device_mesh.get_group(), weight.to_local()
         bias = bias.to_local() if isinstance(bias, DTensor) else None
