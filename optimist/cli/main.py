@@ -1,6 +1,7 @@
 """`optimist COMMAND`. A command imports torch only once its arguments have been read."""
 
 import difflib
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -23,6 +24,8 @@ COMMANDS: dict[str, Callable[[list[str]], int]] = {
 def main(words: list[str] | None = None) -> int:
     """Returns the exit status: 2 for bad input, 1 for a failure, and 75 for a run that was stopped and saved."""
     name, *rest = (sys.argv[1:] if words is None else words) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a sample must not end a run on an ASCII terminal
     try:
         if name in ("--help", "-h", "--version"):
             print(f"optimist {__version__}" if name == "--version" else _usage())

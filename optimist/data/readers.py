@@ -62,7 +62,8 @@ def _check_is_text(text: str, source: SourceFile, first_line: int) -> None:
     if (flaw := first_flaw(text)) is not None:
         line = first_line + text.count("\n", 0, flaw)
         raise UsageError(
-            f"{source.path}, line {line}: this is not {source.encoding} text. "
+            f"{source.path}, line {line}: this is not {source.encoding} text"
+            f"{': it holds a NUL byte' * (text[flaw] == chr(0))}. "
             "Name the file's encoding with --data.encoding (cp1252 and utf-16-le are common), or save it as UTF-8."
         )
 
