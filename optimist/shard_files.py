@@ -21,13 +21,15 @@ def holds_shards(folder: Path) -> bool:
     return (folder / INDEX_FILE).is_file()
 
 
-def write_shards(folder: Path, tensors: dict[str, Tensor]) -> None:
-    """Every rank calls it, and writes its own parts. If one fails, all raise `OSError`."""
+def write_shards(folder: Path, tensors: dict[str, Tensor]) -> list[Path]:
+    """Every rank calls it, writes its own parts, and gets the paths of its own files. If one fails, all raise."""
     try:
         dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder))
     except CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         raise OSError(f"cannot save {folder}: {cause}. Earlier checkpoints are untouched.") from error
+    rank = torch.distributed.get_rank()
+    return [*folder.glob(f"__{rank}_*.distcp"), *([folder / INDEX_FILE] if rank == 0 else [])]
 
 
 class ShardFiles:
@@ -50,10 +52,12 @@ class ShardFiles:
     def read(self, key: str) -> Tensor:
         return self.read_into(key, torch.empty(self.entries[key].size, dtype=self.entries[key].properties.dtype))
 
-    def weights(self) -> dict[str, Tensor]:
-        return {
-            key.removeprefix(WEIGHTS_PREFIX): self.read(key) for key in self.entries if key.startswith(WEIGHTS_PREFIX)
-        }
+    def weight_shapes(self) -> dict[str, torch.Size]:
+        keys = (key for key in self.entries if key.startswith(WEIGHTS_PREFIX))
+        return {key.removeprefix(WEIGHTS_PREFIX): self.entries[key].size for key in keys}
+
+    def weight(self, name: str) -> Tensor:
+        return self.read(WEIGHTS_PREFIX + name)
 
 
 class _Reader(dcp.FileSystemReader):

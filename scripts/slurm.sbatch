@@ -14,7 +14,8 @@
 # Leave time for one step and one save.
 #SBATCH --signal=USR1@600
 
-srun --kill-on-bad-exit=0 optimist pretrain "$@" \
+# Every rank exits 75 after a save, so none is killed for another's status; --wait ends the rest if one crashes.
+srun --kill-on-bad-exit=0 --wait=300 optimist pretrain "$@" \
     --resume auto --devices "$SLURM_NTASKS_PER_NODE" --num_nodes "$SLURM_JOB_NUM_NODES"
 status=$?
 if [ "$status" -eq 75 ]; then  # stopped and saved

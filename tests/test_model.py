@@ -81,6 +81,14 @@ def test_each_dropout_acts_in_training_only(kind):
     assert dropped(inputs, targets=targets) != plain(inputs, targets=targets) == dropped.eval()(inputs, targets=targets)
 
 
+def test_tensor_parallel_ranks_drop_attention_differently_and_keep_their_shared_draws():
+    attention, heads, seen = small_model("gpt2").transformer.h[0].attn, torch.randn(1, 2, 9, 8), []
+    for attention.tensor_rank in (0, 1):
+        torch.manual_seed(0)
+        seen.append((attention.scaled_dot_product_attention(heads, heads, heads), torch.rand(())))
+    assert not seen[0][0].equal(seen[1][0]) and seen[0][1] == seen[1][1]
+
+
 @pytest.mark.parametrize("name", ["gpt2", "pythia-14m"])
 def test_cached_generation_is_the_likeliest_token_each_time(name):
     model, ids = small_model(name, init_std=0.3).eval(), [5, 6, 7]

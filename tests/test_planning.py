@@ -105,13 +105,15 @@ def test_auto_shards_no_further_than_it_must(plan, model, strategy):
     assert found["strategy"] == strategy and (model == "opt-175b" or found["memory_gb_per_device"] < 80)
 
 
-@pytest.mark.parametrize(("budget", "best_from", "expected"), [(1000, 64, 24), (100, 64, 8), (1000, 4, 4), (1, 64, 1)])
+@pytest.mark.parametrize(
+    ("budget", "best_from", "expected"), [(1000, 64, 24), (100, 64, 8), (1000, 4, 4), (38, 64, 1), (1, 64, 1)]
+)
 def test_probing_takes_the_fastest_size_and_never_tries_one_that_would_not_fit(budget, best_from, expected):
     def measure(size):
         assert size == 1 or 20 + 10 * size <= budget
         return 1 + size * (1 if size <= best_from else 3), 20 + 10 * size
 
-    assert fastest_that_fits(24, budget, measure) == expected
+    assert fastest_that_fits(24, budget, 9, measure) == expected
 
 
 def test_opts_logits_are_transformers():
@@ -187,7 +189,7 @@ def test_a_mixed_batch_holds_each_sources_own_samples():
     assert sorted(batch.inputs.flatten()) == [0, 1, 2, 3, 4, 5, 100, 101] and batch.tokens == 8
 
 
-def test_a_mixture_trains_by_its_weights_and_validates_each_corpus(run):
+def test_a_mixture_trains_by_its_weights_and_validates_each_corpus(run, optimist):
     write_jsonl(Path("prose.jsonl"), sentences(200))
     write_jsonl(Path("digits.jsonl"), [" ".join(map(str, range(start, start + 30))) for start in range(200)])
     for weight in (9, 0.1):
@@ -200,6 +202,8 @@ def test_a_mixture_trains_by_its_weights_and_validates_each_corpus(run):
     assert prose["val_loss/prose.jsonl"] < digits["val_loss/prose.jsonl"]
     assert prose["val_loss/digits.jsonl"] > digits["val_loss/digits.jsonl"]
     assert "corpus has changed" in run("run-9", "--config mix.yaml --resume true", status=2)
+    warnings = optimist("plan", "--config", "mix.yaml", "--train.max_tokens", 40_000)
+    assert "repeats digits.jsonl" in warnings and "repeats prose.jsonl" not in warnings
 
 
 def test_a_step_above_the_clip_norm_can_be_skipped(run):

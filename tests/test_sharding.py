@@ -56,7 +56,7 @@ def test_two_ranks(run, tiny, optimist, references):
     run("moved", f"{moving} {ONE_STEP}", status=75)
     hops = [("moved", f"{moving} {ONE_STEP} {layouts[name]}") for name in ("tensor", "fsdp", "ddp", "fsdp", "tensor")]
     exact = {
-        "noisy": f"{NOISY} --tensor_parallel 2 --optim.name adamw --log.diagnostics_interval 2",
+        "noisy": f"{NOISY} --model_config.attention_dropout 0.1 --tensor_parallel 2 --optim.name adamw --log.diagnostics_interval 2",
         "8bit": "--strategy fsdp --optim.state_bits 8",
         "bnb": "--strategy fsdp --optim.name adamw8bit --precision bf16-mixed",
         "fp16": "--strategy fsdp --precision 16-mixed --loss_scale.initial 1e6 --optim.hint_method cheating",
@@ -105,6 +105,10 @@ def test_four_ranks(run, tiny, references):
     hops = [("moved", f"{moving} {ONE_STEP} {flags}") for flags in (*layouts.values(), *others, layouts["both"])]
     odd = "--model_config.n_embd 36 --model_config.head_size 6 --model_config.intermediate_size 50 --optim.name omuon"
     run("odd", odd)
+    # Five rows of positions leave the fourth rank an empty shard.
+    empty = f"{CASES['cheating']} --model_config.block_size 3 --train.max_seq_length 3 --optim.hint_method 14"
+    run("empty", empty)
+    hops += [("fsdp-empty", f"{empty} --strategy fsdp --resume auto {flags}") for flags in (ONE_STEP, "")]
     presets = [(name, shrunk(name, tiny)) for name in SPLIT_PRESETS]
     output = under_torchrun(4, tiny, [*on_layouts(layouts), *hops, ("both-odd", f"{odd} {layouts['both']}"), *presets])
     run("moved", moving)
@@ -114,6 +118,7 @@ def test_four_ranks(run, tiny, references):
             assert_agree(f"{name}-{case}", case)
     assert_agree("moved", "omuon")
     assert_agree("both-odd", "odd")
+    assert_agree("fsdp-empty", "empty")
     assert all(len(losses(name)) == 4 and 5 < losses(name, "val_loss")[-1] < 6.5 for name in SPLIT_PRESETS)
     assert (
         losses("pretrain/opt-175b", "loss_scale")[0] == 4 and losses("pretrain/bigscience-tr10", "batch_size")[0] == 2
@@ -179,3 +184,5 @@ def test_what_auto_chose_is_kept_on_resume(run):
     assert json.loads(Path("run/step-00000001/checkpoint.json").read_text())["choices"]["micro_batch_size"] == 10
     flags = "--train.micro_batch_size auto --resume true --train.global_batch_size 20"
     assert "2 micro-batches of 10" in run("run", flags)
+    run("stated", f"--train.micro_batch_size 2 {ONE_STEP}", status=75)
+    assert "1 micro-batch of 20" in run("stated", flags)

@@ -1,6 +1,5 @@
 """`optimist plan`: what a run would be, from its arguments alone."""
 
-import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,7 +44,8 @@ def forecast(args: PretrainArgs, gpu: str, mfu: float, corpus_tokens: int | None
     length = sequence_length(config, args.train.max_seq_length)
     model = empty_model(config, length)
 
-    corpus_tokens = corpus_tokens or _corpus_tokens(args)
+    sizes = [] if corpus_tokens else _corpus_sizes(args)
+    corpus_tokens = corpus_tokens or sum(sizes) or None
     counts_epochs = args.train.epochs or not (args.train.max_steps or args.train.max_tokens or args.train.max_samples)
     if corpus_tokens is None and counts_epochs:
         raise UsageError("the run's length depends on the data. Give --corpus_tokens, or --train.max_tokens.")
@@ -65,7 +65,11 @@ def forecast(args: PretrainArgs, gpu: str, mfu: float, corpus_tokens: int | None
     tokens = plan.total_samples * length
     flops = model.flops_per_token() * tokens * (2 if args.optim.hint_method == "cheating" else 1)
     hours = None if on_cpu else flops / (GPUS[gpu].peak_flops(precision) * layout.ranks * mfu) / 3600
-    warnings = plan_warnings(plan, args.optim, layout.data_ranks) + _layout_warnings(args, config, layout, micro)
+    mixture = args.data.mixture()
+    shares = [weight / sum(weight for _, weight in mixture) for _, weight in mixture]
+    epochs = {str(path): tokens * share / size for (path, _), share, size in zip(mixture, shares, sizes, strict=False)}
+    warnings = plan_warnings(plan, args.optim, layout.data_ranks, epochs if len(epochs) > 1 else None)
+    warnings += _layout_warnings(args, config, layout, micro)
     if not memory.fits(arrangement.shard_size, ceil_div(share, accumulation)):
         warnings.append(
             f"it needs about {sum(parts.values()) / 1e9:,.0f} GB of a device's {device_bytes / 1e9:,.0f}. Try a "
@@ -133,16 +137,21 @@ def plot_plan(plan: Plan, path: Path) -> None:
         raise UsageError(f"--plot: cannot write {path}: {error}") from error
 
 
-def _corpus_tokens(args: PretrainArgs) -> int | None:
-    """A guess from the files' sizes, where they are at hand."""
+def _corpus_sizes(args: PretrainArgs) -> list[int]:
+    """A guess at the training tokens of each corpus in the mixture, from its files' sizes, where they are at hand."""
     if args.data.path is None and args.model_name != "optimist-tiny":
-        return None  # a preset whose corpus is yet to be named
-    with contextlib.suppress(UsageError, OSError), console.muted():
-        paths = [source.path for sources in training_files(args.data) for source in sources]
-        size = sum(path.stat().st_size * (COMPRESSION_RATIO if path.suffix in COMPRESSIONS else 1) for path in paths)
-        weights = args.data.split_weights()
-        return max(1, round(size / BYTES_PER_TOKEN * weights[0] / sum(weights)))
-    return None
+        return []  # a preset whose corpus is yet to be named
+    try:
+        with console.muted():
+            corpora = [[source.path for source in sources] for sources in training_files(args.data)]
+        sizes = [
+            sum(path.stat().st_size * (COMPRESSION_RATIO if path.suffix in COMPRESSIONS else 1) for path in paths)
+            for paths in corpora
+        ]
+    except (UsageError, OSError):
+        return []
+    weights = args.data.split_weights()
+    return [max(1, round(size / BYTES_PER_TOKEN * weights[0] / sum(weights))) for size in sizes]
 
 
 def _layout_warnings(args: PretrainArgs, config: Config, layout: Layout, micro: int) -> list[str]:

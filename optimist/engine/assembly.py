@@ -5,10 +5,10 @@ import dataclasses
 import torch
 from lightning.fabric import Fabric
 
-from args import PretrainArgs
+from args import PretrainArgs, UsageError
 from optim import O2NC
 from optimist import console
-from optimist.data.stream import Stream
+from optimist.data.stream import Mixture, Stream
 from optimist.engine.briefing import describe_plan, describe_strategy, plan_warnings
 from optimist.engine.diagnostics import Diagnostics
 from optimist.engine.folder import RunFolder
@@ -59,9 +59,9 @@ def assemble(fabric: Fabric, args: PretrainArgs, folder: RunFolder, task: Task) 
     if probes:
         budget = USABLE_SHARE * memory.device_bytes - memory.parts(choices.shard_size, 1)["optimizer"]
         share = args.train.batch_size(layout.data_ranks)
-        passes.micro_batch_size = fastest_that_fits(
-            share, fabric.broadcast(budget), measure_on_gpu(passes, stepper.stream)
-        )
+        per_sample = memory.total(choices.shard_size, 2) - memory.total(choices.shard_size, 1)
+        measure = measure_on_gpu(passes, stepper.stream)
+        passes.micro_batch_size = fastest_that_fits(share, fabric.broadcast(budget), per_sample, measure)
         choices = dataclasses.replace(choices, micro_batch_size=passes.micro_batch_size)
     if fabric.world_size > 2 and not parallel.shards:
         # DDP regroups its buckets after one pass, which changes how sums of three or more round.
@@ -86,6 +86,8 @@ def _place(fabric: Fabric, args: PretrainArgs, folder: RunFolder, task: Task, ch
     shards, buffers = parallel.shards, dict(task.model.named_buffers())
     assert shards is not None
     with together(fabric), torch.no_grad():
+        if not folder.path.is_dir():
+            raise UsageError(f"rank {fabric.global_rank} cannot see {folder.path}. Sharded runs need shared storage.")
         if folder.checkpoint and holds_shards(folder.checkpoint.folder):
             read_sharded_weights(folder.checkpoint, parallel, shards)
         else:
@@ -123,7 +125,8 @@ def _announce(stepper: Stepper, choices: Choices, reason: str, memory: MemoryMod
     }
     for title, line in lines.items():
         console.say(f"{title:<9} {line}")
-    for warning in plan_warnings(plan, args.optim, layout.data_ranks, task.train):
+    epochs = task.train.epochs(plan.total_samples) if isinstance(task.train, Mixture) else None
+    for warning in plan_warnings(plan, args.optim, layout.data_ranks, epochs):
         console.warn(warning)
     if not task.validation:
         console.warn("there is no validation data, so no validation loss. See data.split and data.val_path.")

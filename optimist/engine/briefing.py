@@ -4,7 +4,6 @@ from itertools import groupby
 
 from args import OptimArgs, micro_batches
 from optimist.console import count, plural
-from optimist.data.stream import Mixture, Samples
 from optimist.engine.layout import Layout
 from optimist.engine.plan import Plan
 
@@ -38,7 +37,8 @@ def describe_strategy(layout: Layout, strategy: str, shard_size: int, reason: st
     return {"Strategy": line + (f" (auto: {reason})" if reason else "")}
 
 
-def plan_warnings(plan: Plan, optim: OptimArgs, ranks: int, samples: Samples | Mixture | None = None) -> list[str]:
+def plan_warnings(plan: Plan, optim: OptimArgs, ranks: int, epochs: dict[str, float] | None = None) -> list[str]:
+    """`epochs` is the passes over each corpus of a mixture."""
     warnings = []
     if plan.warmup_steps > plan.total_steps:
         warnings.append(
@@ -51,8 +51,9 @@ def plan_warnings(plan: Plan, optim: OptimArgs, ranks: int, samples: Samples | M
         warnings.append(f"the decay ends at step {plan.decay_steps:,}, after the run, so the rate stays above min_lr.")
     if plan.train.global_batch_size_after(0) < ranks:
         warnings.append(f"the batch ramp starts below one sample for each of {ranks} ranks, so some will idle.")
-    epochs = {"its data": plan.total_samples / plan.epoch_samples} if plan.epoch_samples else {}
-    for name, passes in (samples.epochs(plan.total_samples) if isinstance(samples, Mixture) else epochs).items():
+    if epochs is None:
+        epochs = {"its data": plan.total_samples / plan.epoch_samples} if plan.epoch_samples else {}
+    for name, passes in epochs.items():
         if passes > MANY_EPOCHS:
             warnings.append(f"the run repeats {name} {passes:,.1f} times. Expect it to overfit.")
     if optim.schedule == "constant" and optim.min_lr and plan.decay_steps >= plan.total_steps:

@@ -6,6 +6,7 @@ import os
 import pickle
 import shutil
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,8 +42,10 @@ class Checkpoint:
                 )
             if claimed != files.fingerprint(manifest):
                 raise BrokenCheckpointError(f"{MANIFEST_FILE} is damaged")
-            for name, checksum in manifest["files"].items():
-                if _checksum(folder / name) != checksum:
+            with ThreadPoolExecutor() as pool:
+                found = list(pool.map(checksum_of, (folder / name for name in manifest["files"])))
+            for (name, checksum), actual in zip(manifest["files"].items(), found, strict=True):
+                if actual != checksum:
                     raise BrokenCheckpointError(f"{name} is damaged or cut short")
         except UsageError:
             raise
@@ -76,15 +79,16 @@ class Checkpoint:
 
 
 def write_checkpoint(
-    folder: Path, manifest: dict[str, Any], tensors: dict[str, Any], write_others: Callable[[Path], None]
+    folder: Path, manifest: dict[str, Any], tensors: dict[str, Any], write_others: Callable[[Path], dict[str, str]]
 ) -> Checkpoint:
+    """`write_others` adds files, and returns the checksums of any for which it has them."""
     try:
         with files.staged_folder(folder) as staging:
-            write_others(staging)
+            known = write_others(staging)
             for name, content in tensors.items():
                 with (staging / name).open("wb") as file:
                     torch.save(content, file)
-            checksums = {path.name: _checksum(path) for path in sorted(staging.iterdir())}
+            checksums = {path.name: known.get(path.name) or checksum_of(path) for path in sorted(staging.iterdir())}
             manifest = {"format_version": FORMAT_VERSION, **manifest, "files": checksums}
             text = json.dumps({**manifest, "checksum": files.fingerprint(manifest)}, indent=2)
             (staging / MANIFEST_FILE).write_text(text, encoding="utf-8")
@@ -94,6 +98,6 @@ def write_checkpoint(
     return Checkpoint(folder, manifest)
 
 
-def _checksum(path: Path) -> str:
+def checksum_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

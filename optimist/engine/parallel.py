@@ -93,6 +93,8 @@ def shard(fabric: Fabric, task: Task, shard_size: int, tensor_parallel: int, pre
             unit.set_force_sum_reduction_for_comms(True)
             unit.set_custom_reduce_scatter(_DivideAndScatter(predivide))
     task.allocate(fabric.device)
+    for buffer in model.buffers():  # allocating made the rotary tables anew, in fp32
+        buffer.data = buffer.to(next(model.parameters()).dtype) if buffer.is_floating_point() else buffer
     gain = data_ranks / predivide if predivide else 1.0
     return Parallel(fabric, model, model, tensor_parallel, Shards(model, row_orders), gain)
 

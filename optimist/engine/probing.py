@@ -13,18 +13,18 @@ Measure = Callable[[int], tuple[float, float]]
 """The seconds and the peak bytes of a pass over a micro-batch of some size, the worst over all ranks."""
 
 
-def fastest_that_fits(share: int, budget: float, measure: Measure) -> int:
+def fastest_that_fits(share: int, budget: float, bytes_per_sample: float, measure: Measure) -> int:
     """Tries doubling sizes up to a rank's `share` of the batch.
 
     It tries none that the last two say would exceed `budget`: a rank that ran out of memory in the middle of a
-    collective could not tell the others.
+    collective could not tell the others. Until there are two, it goes by the estimate `bytes_per_sample`, with a margin.
     """
     sizes = sorted({ceil_div(share, ceil_div(share, 2**power)) for power in range(share.bit_length() + 1)})
     tried: list[tuple[int, float, float]] = []
     for size in sizes:
         if tried:
             (low, _, low_peak), (high, _, high_peak) = [(0, 0.0, 0.0), *tried][-2:]
-            per_sample = (high_peak - low_peak) / (high - low) if low else high_peak / 4
+            per_sample = (high_peak - low_peak) / (high - low) if low else 1.5 * bytes_per_sample
             if high_peak + (size - high) * per_sample > budget:
                 break
         tried.append((size, *measure(size)))

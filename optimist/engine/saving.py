@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from optimist.config_text import dump_config
-from optimist.engine.checkpoint import Checkpoint, write_checkpoint
+from optimist.engine.checkpoint import Checkpoint, checksum_of, write_checkpoint
 from optimist.engine.errors import DivergedError
 from optimist.engine.folder import CONFIG_FILE, FINAL, RunFolder
 from optimist.engine.launch import together
+from optimist.engine.shards import Shards
 from optimist.engine.state import STATE_FILE, own_state_file, split_off_shards
 from optimist.engine.step import Stepper
 from optimist.engine.task import Task
@@ -42,21 +43,18 @@ class Saver:
         states = {name: part.state_dict() for name, part in stepper.stateful_parts().items()}
         shard_folder = target.with_name(f".{target.name}.shards")
         if parallel.shards:
-            own = states.pop("optimizer") if stepper.optimizer.is_tied_to_its_layout else None
-            sharded, states = split_off_shards(parallel, parallel.shards, states)
-            with together(fabric):
-                write_shards(shard_folder, sharded)
-                if own is not None:
-                    torch.save(own, shard_folder / own_state_file(fabric.global_rank))
-        tensors = {STATE_FILE: states} | (
-            {} if parallel.shards else {self.task.weights_file: parallel.module.state_dict()}
-        )
+            shard_checksums = self._write_shards(parallel.shards, states, shard_folder)
+            tensors = {STATE_FILE: states}
+        else:
+            shard_checksums = {}
+            tensors = {STATE_FILE: states, self.task.weights_file: parallel.module.state_dict()}
 
-        def write_others(staging: Path) -> None:
+        def write_others(staging: Path) -> dict[str, str]:
             self.task.save_definition(staging)
             (staging / CONFIG_FILE).write_text(dump_config(stepper.args), encoding="utf-8")
-            for path in shard_folder.iterdir() if parallel.shards else ():
-                path.rename(staging / path.name)
+            for name in shard_checksums:  # by name, so that a file which this rank cannot see fails the save
+                (shard_folder / name).rename(staging / name)
+            return shard_checksums
 
         with together(fabric):
             if fabric.is_global_zero:
@@ -73,13 +71,33 @@ class Saver:
                 self.folder.record_event("checkpoint", step)
                 self.folder.prune(stepper.args.train.keep_checkpoints)
 
+    def _write_shards(self, shards: Shards, states: dict[str, Any], folder: Path) -> dict[str, str]:
+        """Takes what is sharded out of `states`. Returns the checksums of all ranks' files, each made by its writer."""
+        parallel = self.stepper.passes.parallel
+        own_state = states.pop("optimizer") if self.stepper.optimizer.is_tied_to_its_layout else None
+        sharded, rest = split_off_shards(parallel, shards, states)
+        states.update(rest)
+        with together(parallel.fabric):
+            paths = write_shards(folder, sharded)
+            if own_state is not None:
+                paths.append(folder / own_state_file(parallel.fabric.global_rank))
+                with paths[-1].open("wb") as file:
+                    torch.save(own_state, file)
+            checksums = {path.name: checksum_of(path) for path in paths}
+        everyone: list[Any] = [None] * parallel.fabric.world_size
+        torch.distributed.all_gather_object(everyone, checksums)
+        return {name: checksum for each in everyone for name, checksum in each.items()}
+
     def finish(self) -> None:
         """Makes final/ of the newest checkpoint, with the weights in one file."""
         fabric = self.stepper.passes.parallel.fabric
 
         def consolidate(staging: Path) -> None:
             if holds_shards(staging):
-                torch.save(ShardFiles(staging).weights(), staging / self.task.weights_file)
+                stored = ShardFiles(staging)
+                torch.save(
+                    {name: stored.weight(name) for name in stored.weight_shapes()}, staging / self.task.weights_file
+                )
 
         with together(fabric):
             if fabric.is_global_zero and self.newest is not None:

@@ -20,6 +20,8 @@ class Choices:
     strategy: str
     shard_size: int
     micro_batch_size: int
+    micro_batch_basis: list[Any]
+    """What the micro-batch was chosen for."""
     compiles_blocks: bool
     fuses_optimizer: bool
 
@@ -39,12 +41,17 @@ def choose(memory: MemoryModel, plan: Plan, flops: float, before: dict[str, Any]
         strategy=arrangement.strategy,
         shard_size=arrangement.shard_size,
         micro_batch_size=memory.largest_micro_batch(arrangement.shard_size),
+        micro_batch_basis=[
+            *(args.train.micro_batch_size, args.train.activation_checkpointing, memory.precision),
+            *(arrangement.shard_size, memory.device_bytes if layout.accelerator == "cuda" else None),
+        ],
         compiles_blocks=flops / layout.ranks >= COMPILED_BLOCKS_PAY_FROM_FLOPS[layout.accelerator],
         fuses_optimizer=memory.model.parameters * plan.total_steps >= FUSED_STEP_PAYS_FROM_PARAMETER_UPDATES,
     )
-    unchanged = before is not None and same_layout and before["shard_size"] == choices.shard_size
-    if before and unchanged:
-        choices = dataclasses.replace(Choices(**before), strategy=choices.strategy)
+    unchanged = before is not None and same_layout and before["micro_batch_basis"] == choices.micro_batch_basis
+    if before and same_layout:
+        kept = ["compiles_blocks", "fuses_optimizer", *["micro_batch_size"] * unchanged]
+        choices = dataclasses.replace(choices, **{name: before[name] for name in kept})
 
     stated: dict[str, Any] = {}
     if args.train.micro_batch_size != "auto":

@@ -2,6 +2,8 @@
 
 import functools
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import litgpt.model
@@ -100,12 +102,24 @@ class GPT(litgpt.model.GPT):
 
 
 class DropoutAttention(litgpt.model.CausalSelfAttention):
+    tensor_rank: int | None = None
+    """Tensor-parallel ranks share their random draws, but each must drop in its own heads differently."""
+
     def scaled_dot_product_attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         scale = self.mscale**2 / math.sqrt(self.config.attention_scores_scalar or self.config.head_size)
         dropout = self.config.attention_dropout if self.training else 0.0
-        return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, scale=scale).transpose(
-            1, 2
-        )
+        with nullcontext() if self.tensor_rank is None else _own_draws(q.device, self.tensor_rank):
+            attended = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, scale=scale)
+        return attended.transpose(1, 2)
+
+
+@contextmanager
+def _own_draws(device: torch.device, rank: int) -> Iterator[None]:
+    seed = int(torch.randint(2**62, ())) + rank
+    on_gpu = device.type == "cuda"
+    with torch.random.fork_rng([device] if on_gpu else []):
+        (torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator).manual_seed(seed)
+        yield
 
 
 def _drop_output(rate: float, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:

@@ -32,6 +32,7 @@ def split_model(model: GPT, mesh: DeviceMesh) -> dict[str, Tensor]:
         for name, _ in block.mlp.named_children():
             plan[f"mlp.{name}"] = RowwiseParallel() if name == "proj" else ColwiseParallel()
         parallelize_module(block, mesh, plan)
+        block.attn.tensor_rank = mesh.get_local_rank()
         own = block.attn.config = copy.copy(config)
         own.n_head, own.n_query_groups = config.n_head // ranks, config.n_query_groups // ranks
     vocabulary = {

@@ -6,7 +6,7 @@ import io
 import math
 import pickle
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -57,14 +57,15 @@ def initial_weights(model: GPT, seed: int, checkpoint: Path | None) -> Iterator[
     names = [name for name, _ in (*model.named_parameters(), *model.named_buffers()) if name in stored]
     if checkpoint is None:
         return ((name, _drawn(model, name, stored[name].shape, seed)) for name in names)
-    weights = _read(checkpoint)
-    shapes = [{name: tuple(tensor.shape) for name, tensor in each.items()} for each in (weights, stored)]
-    for name in sorted({*weights, *stored}):
-        if (found := shapes[0].get(name, "missing")) != (wanted := shapes[1].get(name, "no such tensor")):
+    shapes, read = _open(checkpoint)
+    for name in sorted({*shapes, *stored}):
+        found = tuple(shapes[name]) if name in shapes else "missing"
+        wanted = tuple(stored[name].shape) if name in stored else "no such tensor"
+        if found != wanted:
             raise UsageError(f"the weights in {checkpoint} do not fit this model: {name} is {found}, for {wanted}.")
-    if model.config.tie_embeddings and not weights["lm_head.weight"].equal(weights["transformer.wte.weight"]):
+    if model.config.tie_embeddings and not read("lm_head.weight").equal(read("transformer.wte.weight")):
         raise UsageError(f"train.tie_embeddings is set, but the head and the embedding in {checkpoint} differ.")
-    return ((name, weights[name]) for name in names)
+    return ((name, read(name)) for name in names)
 
 
 def _drawn(model: GPT, name: str, shape: torch.Size, seed: int) -> Tensor:
@@ -82,10 +83,12 @@ def _drawn(model: GPT, name: str, shape: torch.Size, seed: int) -> Tensor:
     return torch.empty(shape).normal_(std=residual_std if name.endswith(".proj.weight") else std, generator=generator)
 
 
-def _read(folder: Path) -> dict[str, Tensor]:
+def _open(folder: Path) -> tuple[dict[str, torch.Size], Callable[[str], Tensor]]:
+    """The shape of each weight, and a way to read one without the others."""
     path = folder / WEIGHTS_FILE
     if not path.exists() and holds_shards(folder):
-        return ShardFiles(folder).weights()
+        shards = ShardFiles(folder)
+        return shards.weight_shapes(), shards.weight
     try:
         weights = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
@@ -96,10 +99,9 @@ def _read(folder: Path) -> dict[str, Tensor]:
         raise UsageError(f"cannot read the weights in {path}: {error}") from error
     weights = weights.get("model", weights)  # litgpt's training checkpoints
     weights = {name.removeprefix("_orig_mod."): tensor for name, tensor in weights.items()}
-    # litgpt once stored the rows of attention in another order, and its own loader regroups them.
-    if any(".attn.attn." in name for name in weights):
+    if any(".attn.attn." in name for name in weights):  # its rows are in another order
         raise UsageError(f"{path} is in litgpt's old layout. Convert or download it again with today's litgpt.")
-    return weights
+    return {name: tensor.shape for name, tensor in weights.items()}, weights.__getitem__
 
 
 def find_checkpoint(name: str, option: str, cache: Path) -> Path:
