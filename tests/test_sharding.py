@@ -56,7 +56,8 @@ def test_two_ranks(run, tiny, optimist, references):
     run("moved", f"{moving} {ONE_STEP}", status=75)
     hops = [("moved", f"{moving} {ONE_STEP} {layouts[name]}") for name in ("tensor", "fsdp", "ddp", "fsdp", "tensor")]
     exact = {
-        "noisy": f"{NOISY} --model_config.attention_dropout 0.1 --tensor_parallel 2 --optim.name adamw --log.diagnostics_interval 2",
+        "noisy": f"{NOISY} --model_config.attention_dropout 0.1 --tensor_parallel 2 --optim.name adamw "
+        "--log.diagnostics_interval 2",
         "8bit": "--strategy fsdp --optim.state_bits 8",
         "bnb": "--strategy fsdp --optim.name adamw8bit --precision bf16-mixed",
         "fp16": "--strategy fsdp --precision 16-mixed --loss_scale.initial 1e6 --optim.hint_method cheating",

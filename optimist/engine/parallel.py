@@ -60,7 +60,7 @@ class Parallel:
 
 def replicate(fabric: Fabric, task: Task, predivide: float | None) -> Parallel:
     """The model must have its weights."""
-    wrapped = fabric.setup_module(task.model)
+    wrapped: Any = fabric.setup_module(task.model)
     if predivide is None or fabric.world_size == 1:
         return Parallel(fabric, task.model, wrapped)
 

@@ -17,7 +17,7 @@ def fastest_that_fits(share: int, budget: float, bytes_per_sample: float, measur
     """Tries doubling sizes up to a rank's `share` of the batch.
 
     It tries none that the last two say would exceed `budget`: a rank that ran out of memory in the middle of a
-    collective could not tell the others. Until there are two, it goes by the estimate `bytes_per_sample`, with a margin.
+    collective could not tell the others. Until there are two, it goes by `bytes_per_sample`, with a margin.
     """
     sizes = sorted({ceil_div(share, ceil_div(share, 2**power)) for power in range(share.bit_length() + 1)})
     tried: list[tuple[int, float, float]] = []
