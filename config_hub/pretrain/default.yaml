@@ -5,7 +5,7 @@ train:
   global_batch_size: 16
   micro_batch_size: 16
   max_seq_length: 128
-  max_steps: 800
+  max_steps: 600
   lr_warmup_fraction: 0.05
 optim:
   name: oftrl
