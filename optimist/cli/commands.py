@@ -1,6 +1,7 @@
 """The commands. Each one's docstring is its help."""
 
 import argparse
+import gc
 import json
 import os
 from collections.abc import Callable
@@ -55,7 +56,12 @@ def plan(words: list[str]) -> int:
     options, others = parser.parse_known_args(words)
     args = arguments.parse(others)
 
-    from optimist.cli.planning import forecast, plot_plan
+    gc.disable()  # importing is nearly all of this command's time, and collecting during it finds nothing
+    try:
+        from optimist.cli.planning import forecast, plot_plan
+    finally:
+        gc.freeze()
+        gc.enable()
 
     result = forecast(args, options.gpu, options.mfu, options.corpus_tokens and int(options.corpus_tokens), options.at)
     if options.json:
