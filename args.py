@@ -127,6 +127,10 @@ class OptimArgs:
     """The peak rate."""
     min_lr: float | None = None
     """The rate at the end of the decay. By default a tenth of the peak."""
+    embedding_lr_ratio: float | None = None
+    """The rate of the embeddings, as a multiple of the others'. By default 1."""
+    head_lr_ratio: float | None = None
+    """The same for the head, and for an embedding that is tied to it."""
     weight_decay: float = 0.02
     """Decay of the tensors that have two or more dimensions."""
     beta1: float | None = None
@@ -168,7 +172,7 @@ class OptimArgs:
         check = _Checks(self, "optim.")
         check.at_least(0, "learning_rate", "min_lr", "weight_decay", "eps", "eps_root")
         check.at_least(1, "reference_batch_size")
-        check.positive("max_norm", "decay_power")
+        check.positive("max_norm", "decay_power", "embedding_lr_ratio", "head_lr_ratio")
         check.that("decay_fraction", lambda share: 0 < share <= 1, "above 0 and at most 1")
         check.that("beta3", lambda beta: 0 <= beta <= 1, "from 0 to 1")
         for name in ("beta1", "beta2"):

@@ -35,6 +35,7 @@ class Problem:
         self.targets = self.inputs[:, :3].tanh()
         first, last = self.model[0], self.model[2]
         groups = {"matrices": [first.weight], "embeddings": [last.weight], "vectors": [first.bias, last.bias]}
+        groups = [{"kind": kind, "params": params} for kind, params in groups.items()]
         args = OptimArgs(**{"learning_rate": 0.01, **CASES.get(case, {"name": case}), **settings})
         self.optimizer = RunOptimizer(args, dict(self.model.named_parameters()), groups, fused)
 

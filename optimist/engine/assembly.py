@@ -42,7 +42,7 @@ def assemble(fabric: Fabric, args: PretrainArgs, folder: RunFolder, task: Task) 
     with together(fabric):
         names = {param: name for name, param in task.model.named_parameters()}
         params = parallel.named_parameters()
-        groups = {kind: [params[names[param]] for param in group] for kind, group in task.parameter_groups().items()}
+        groups = [group | {"params": [params[names[p]] for p in group["params"]]} for group in task.parameter_groups()]
         optimizer = RunOptimizer(args.optim, params, groups, choices.fuses_optimizer)
         if parallel.shards:
             optimizer.use_shards(

@@ -27,7 +27,7 @@ class RunOptimizer:
     """An optimizer with one rate over its groups, and with state that goes by the parameters' names."""
 
     def __init__(
-        self, args: OptimArgs, params: dict[str, nn.Parameter], groups: dict[str, list[nn.Parameter]], fused: bool
+        self, args: OptimArgs, params: dict[str, nn.Parameter], groups: list[dict[str, Any]], fused: bool
     ) -> None:
         self.label = "adamw" if args.name == "adam" else args.name
         if self.label == "adamw" and any(param.dtype.itemsize < 4 for param in params.values()):
@@ -102,7 +102,7 @@ class RunOptimizer:
                     loaded[key] = value.to(loaded[key].device)
 
 
-def _construct(args: OptimArgs, groups: dict[str, list[nn.Parameter]], fused: bool) -> torch.optim.Optimizer:
+def _construct(args: OptimArgs, groups: list[dict[str, Any]], fused: bool) -> torch.optim.Optimizer:
     entry = find_optimizer(args.name)
     if args.state_bits == 8 or entry.class_path.startswith("bitsandbytes."):
         _require_bitsandbytes()
@@ -128,16 +128,18 @@ def _construct(args: OptimArgs, groups: dict[str, list[nn.Parameter]], fused: bo
 
     decays_itself = "weight_decay" in accepted and optimizer_class not in _ADD_DECAY_TO_THE_GRADIENT
     param_groups: list[dict[str, Any]] = []
-    for kind, params in groups.items():
-        group: dict[str, Any] = {"params": params}
+    ratios = {"embeddings": args.embedding_lr_ratio, "head": args.head_lr_ratio}
+    for given_group in (group for group in groups if group["params"]):
+        kind = given_group["kind"]
+        group: dict[str, Any] = {"params": given_group["params"], "lr": args.learning_rate * (ratios.get(kind) or 1)}
         decay = 0.0 if kind == "vectors" else args.weight_decay
         if "weight_decay" in accepted:
             group["weight_decay"] = decay if decays_itself else 0.0
         if not decays_itself:
             group[OUTER_DECAY] = decay
         if issubclass(optimizer_class, Orthogonalizing):
-            group["orthogonalize"] = kind == "matrices"
-        param_groups += [group] if params else []
+            group |= {"orthogonalize": kind == "matrices", "row_blocks": given_group.get("row_blocks")}
+        param_groups.append(group)
     return optimizer_class(param_groups, **(options | given | (args.init_args or {})))
 
 

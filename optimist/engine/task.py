@@ -25,7 +25,8 @@ class Task:
     """Applies tensor parallelism, and returns the new order of any rows that it regrouped."""
     allocate: Callable[[torch.device], None]
     initial_weights: Callable[[], Iterator[tuple[str, Tensor]]]
-    parameter_groups: Callable[[], dict[str, list[nn.Parameter]]]
+    parameter_groups: Callable[[], list[dict[str, Any]]]
+    """Each has `params` and a `kind`: matrices, embeddings, head or vectors."""
     compile_model: Callable[[], None]
     footprint: Footprint
     flops_per_token: int

@@ -41,6 +41,10 @@ class Config(litgpt.config.Config):
     def mlp_class(self) -> type:
         return ReLUMLP if self.mlp_class_name == "ReLUMLP" else super().mlp_class
 
+    def qkv_rows(self) -> tuple[int, ...]:
+        """The heights of Q, K and V, which litgpt stacks in one matrix."""
+        return tuple(heads * self.head_size for heads in (self.n_head, self.n_query_groups, self.n_query_groups))
+
     def architecture(self) -> dict[str, Any]:
         """The fields that decide what the weights mean."""
         ignored = ("name", "hf_config", "dropout", "attention_dropout", "embedding_dropout", "init_std")

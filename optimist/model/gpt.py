@@ -82,15 +82,22 @@ class GPT(litgpt.model.GPT):
         for block in self.transformer.h:
             block.compile()
 
-    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
-        """The trainable parameters, by how optimizers treat them."""
-        in_blocks = set(self.transformer.h.parameters())
-        trainable = [param for param in self.parameters() if param.requires_grad]
-        return {
-            "matrices": [param for param in trainable if param.ndim >= 2 and param in in_blocks],
-            "embeddings": [param for param in trainable if param.ndim >= 2 and param not in in_blocks],
-            "vectors": [param for param in trainable if param.ndim < 2],
-        }
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """The trainable parameters, by how optimizers treat them. `row_blocks` are the heights of stacked matrices."""
+        kinds: dict[str, list[nn.Parameter]] = {kind: [] for kind in ("qkv", "matrices", "embeddings", "head", "vectors")}
+        for name, param in self.named_parameters():
+            if param.requires_grad:
+                kinds[self._kind_of(name, param)].append(param)
+        groups: list[dict[str, Any]] = [{"kind": kind, "params": params} for kind, params in kinds.items()]
+        groups[0] |= {"kind": "matrices", "row_blocks": self.config.qkv_rows()}
+        return groups
+
+    def _kind_of(self, name: str, param: Tensor) -> str:
+        if param.ndim < 2:
+            return "vectors"
+        if name.startswith("transformer.h."):
+            return "qkv" if name.endswith(".qkv.weight") else "matrices"
+        return "head" if name.startswith("lm_head.") else "embeddings"  # a tied embedding goes by the head's name
 
     def flops_per_token(self) -> int:
         """Of a forward and backward pass, counted as PaLM's MFU does: 6 per weight used, and full attention."""

@@ -43,6 +43,6 @@ def split_model(model: GPT, mesh: DeviceMesh) -> dict[str, Tensor]:
     model.tie()
 
     # litgpt's rows are [Q | K | V]. Cut into equal runs, they must give each rank its own [Q | K | V].
-    sizes = [heads * config.head_size for heads in (config.n_head, config.n_query_groups, config.n_query_groups)]
+    sizes = config.qkv_rows()
     order = torch.cat([rows.view(ranks, -1) for rows in torch.arange(sum(sizes)).split(sizes)], dim=1).flatten()
     return {name: order for name, _ in model.named_parameters() if ".attn.qkv." in name}
