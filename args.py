@@ -4,16 +4,28 @@ A field's docstring is its `--help`. This module does not import torch, so help 
 """
 
 import math
+import re
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 CONFIG_FORMAT_VERSION = 1
 DEFAULT_WARMUP_STEPS = 100
-DEFAULT_SPLIT = (98.0, 2.0, 0.0)
 
 WARMUP_UNITS = ("lr_warmup_steps", "lr_warmup_samples", "lr_warmup_fraction")
 DECAY_UNITS = ("lr_decay_steps", "lr_decay_samples")
 LENGTH_LIMITS = ("max_steps", "max_tokens", "max_samples", "epochs")
+LORA_TARGETS = ("query", "key", "value", "projection", "mlp", "head")
+COLUMN_ROLES: tuple[str, ...] = (
+    "messages",
+    "question",
+    "options",
+    "answer",
+    "instruction",
+    "input",
+    "output",
+    "system",
+)
+COLUMN_ROLES += ("prompt", "completion", "text")
 
 
 class UsageError(ValueError):
@@ -46,7 +58,7 @@ class TrainArgs:
     max_steps: int | None = None
     """Ends the run after this many steps."""
     max_seq_length: int | None = None
-    """Targets per sample. By default the model's context length."""
+    """Targets per sample, or in finetuning the most. By default the model's context length."""
     tie_embeddings: bool | None = None
     """Whether the head shares the embedding's weights. By default as the model or its checkpoint has it."""
     max_samples: int | None = None
@@ -65,8 +77,18 @@ class TrainArgs:
     """[start, increment, samples]: grows the batch from start to global_batch_size over that many samples."""
     activation_checkpointing: bool = False
     """Computes each block's activations again in the backward pass, to save memory."""
-    keep_checkpoints: int | None = None
-    """How many step-* folders to keep. By default all."""
+    goldfish_k: int | None = None
+    """Leaves one target in this many out of the loss, the same ones wherever a passage recurs, against recitation."""
+    round_steps: int | None = None
+    """The steps that each participant of a federated run takes alone between averagings."""
+    keep_checkpoints: int | None = 5
+    """How many of the newest step-* folders to keep. null keeps all."""
+    save_in_background: bool = True
+    """Trains on while a checkpoint is written, from a copy in the host's memory."""
+    skip_steps: str | int | list | None = None
+    """Steps whose samples are passed over, such as 1200-1250,1400. A range includes both ends."""
+    stall_timeout: float | None = 1800.0
+    """Ends the run, with exit status 1, after this many seconds without a finished pass. null waits for ever."""
     max_skipped_steps: int = 20
     """Stops the run when this many steps in a row were skipped."""
 
@@ -75,9 +97,11 @@ class TrainArgs:
             self.lr_warmup_steps = None
         check = _Checks(self, "train.")
         check.at_least(1, "save_interval", "log_interval", "global_batch_size", "max_seq_length", *LENGTH_LIMITS)
-        check.at_least(1, "keep_checkpoints", "max_skipped_steps", *DECAY_UNITS)
+        check.at_least(1, "keep_checkpoints", "max_skipped_steps", "round_steps", *DECAY_UNITS)
+        check.at_least(2, "goldfish_k")
+        check.that("skip_steps", _step_ranges, "steps from 1 or ranges of them, such as 1200-1250,1400")
         check.at_least(0, *WARMUP_UNITS)
-        check.positive("max_time")
+        check.positive("max_time", "stall_timeout")
         check.that("lr_warmup_fraction", lambda share: share <= 1, "at most 1")
         check.that("micro_batch_size", lambda size: size == "auto" or size >= 1, "at least 1, or auto")
         check.that(
@@ -106,6 +130,9 @@ class TrainArgs:
         if self.micro_batch_size == "auto":
             raise UsageError("train.micro_batch_size is still 'auto': a run resolves it when it starts")
         return ceil_div(self.batch_size(devices, num_nodes), self.micro_batch_size)
+
+    def skips(self, step: int) -> bool:
+        return self.skip_steps is not None and any(step in steps for steps in _step_ranges(self.skip_steps))
 
     def global_batch_size_after(self, samples: int) -> int:
         """The size of the step that follows `samples` consumed samples."""
@@ -196,23 +223,30 @@ class OptimArgs:
 
 @dataclass
 class DataArgs:
-    """The corpus. A text file is one document, and so is a row of JSONL or Parquet."""
+    """The corpus. A text file is one document, and so is a row of any other format."""
+
+    default_split: ClassVar[tuple[float, ...]] = (98.0, 2.0, 0.0)
 
     path: str | list | None = None
     """A file, a folder, a glob or a list of them, plain or compressed with gzip or zstd. A list of {path, weight} is a
-    mixture. By default the source of Python's standard library."""
+    mixture. By default the source of Python's standard library, or in finetuning a few model-written examples."""
     val_path: str | dict | None = None
     """Validation data, or a mapping from names to paths. By default a part of the corpus."""
     split: str | list[float] | None = None
-    """Weights of consecutive ranges of documents for training, validation and test. By default 98,2,0."""
-    format: Literal["auto", "text", "jsonl", "parquet"] = "auto"
+    """Weights of consecutive ranges of documents for training, validation and test. By default 98,2,0, and in
+    finetuning 95,5,0."""
+    format: Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet"] = "auto"
     """The files' format. auto goes by their names."""
     text_column: str = "text"
-    """The column of JSONL and Parquet files that holds the text."""
+    """The column that holds the text."""
     encoding: str = "utf-8"
     """The encoding of files that have no byte-order mark."""
+    quoted: bool = True
+    """Whether quotation marks enclose cells of CSV and TSV files, as in spreadsheets, or are part of the text."""
+    shuffle: bool = True
+    """false trains on the samples in the order of the files."""
     cache_dir: str | None = None
-    """Where tokenized corpora are kept. By default $OPTIMIST_CACHE, or else ~/.cache/optimist."""
+    """Where tokens and converted models are kept. By default $OPTIMIST_CACHE, or else ~/.cache/optimist."""
 
     def __post_init__(self) -> None:
         check = _Checks(self, "data.")
@@ -235,8 +269,116 @@ class DataArgs:
     def split_weights(self) -> tuple[float, ...]:
         """The weights of the training, validation and test parts."""
         if self.split is None:
-            return (1.0, 0.0, 0.0) if self.val_path else DEFAULT_SPLIT
+            return (1.0, 0.0, 0.0) if self.val_path else self.default_split
         return _weights(self.split)
+
+
+@dataclass
+class ExampleArgs(DataArgs):
+    """The examples: instructions, prompts and completions, chats, multiple choice or plain text."""
+
+    default_split = (95.0, 5.0, 0.0)
+
+    shape: Literal["auto", "chat", "choice", "instruction", "completion", "text"] = "auto"
+    """What the records are. auto goes by each file's columns."""
+    columns: dict | None = None
+    """Your columns' names by role, as in --data.columns.output Reply. The roles are messages; question, options (one
+    column or a list), answer; instruction, input, output; system; prompt, completion; text."""
+    answer_form: Literal["auto", "letter", "text", "from_0", "from_1"] = "auto"
+    """How multiple-choice answers are written. auto takes the one form that fits the whole file, or asks."""
+    prompt_style: str = "auto"
+    """How an instruction becomes a prompt: chat (the model's template), plain, or a style of litgpt's such as alpaca.
+    auto takes the checkpoint's style, or else its template, or else alpaca."""
+    mask_prompt: bool = True
+    """Whether the loss covers the replies only."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _Checks(self, "data.").that(
+            "columns",
+            lambda named: all(
+                role in COLUMN_ROLES and (isinstance(name, str) or (role == "options" and isinstance(name, list)))
+                for role, name in named.items()
+            ),
+            f"a mapping to column names from some of {', '.join(COLUMN_ROLES)}",
+        )
+
+
+@dataclass
+class LoraArgs:
+    """Low-rank adapters. They alone are trained and saved."""
+
+    r: int = 0
+    """The rank. 0 finetunes the whole model instead."""
+    alpha: float = 16.0
+    """An adapter's output is multiplied by alpha / r."""
+    dropout: float = 0.0
+    """Dropout on an adapter's input."""
+    query: bool = True
+    """Whether to adapt attention's queries."""
+    key: bool = False
+    """Whether to adapt attention's keys."""
+    value: bool = True
+    """Whether to adapt attention's values."""
+    projection: bool = False
+    """Whether to adapt attention's output."""
+    mlp: bool = False
+    """Whether to adapt the MLP's matrices."""
+    head: bool = False
+    """Whether to adapt the head."""
+
+    def __post_init__(self) -> None:
+        check = _Checks(self, "lora.")
+        check.at_least(0, "r")
+        check.positive("alpha")
+        check.that("dropout", lambda rate: 0 <= rate < 1, "at least 0 and below 1")
+        if self.r and not any(getattr(self, target) for target in LORA_TARGETS):
+            raise UsageError(f"LoRA has nothing to adapt. Set one of lora.{', lora.'.join(LORA_TARGETS)}.", "lora.r")
+
+
+@dataclass
+class FederatedArgs:
+    """How a federated run ends a round."""
+
+    weighting: Literal["tokens", "equal"] = "tokens"
+    """A participant's weight in the average: the targets that it trained on in the round, or the same for all."""
+    outer_optimizer: Literal["sgd", "nesterov", "adam"] | None = None
+    """Takes the averaged change as a negative gradient, as DiLoCo does with nesterov. By default it is just applied."""
+    outer_learning_rate: float = 0.7
+    """The outer optimizer's rate."""
+    outer_momentum: float = 0.9
+    """The momentum of nesterov, and adam's beta1."""
+
+    def __post_init__(self) -> None:
+        check = _Checks(self, "federated.")
+        check.positive("outer_learning_rate")
+        check.that("outer_momentum", lambda beta: 0 < beta < 1, "above 0 and below 1")
+
+
+@dataclass
+class GuardArgs:
+    """The spike guard. It skips steps that are far out of line, and rolls back when they go on."""
+
+    enabled: bool = False
+    """Whether to guard the run."""
+    window: int = 50
+    """How many of the latest good steps make up the usual range."""
+    threshold: float = 6.0
+    """How many deviations above their median a loss or a gradient norm must be to be a spike."""
+    patience: int = 5
+    """Spikes in a row after which the run rolls back to its last good checkpoint."""
+    max_rollbacks: int = 3
+    """The run fails when it needs more."""
+    lr_factor: float = 1.0
+    """Each rollback multiplies the rest of the schedule by this."""
+
+    def __post_init__(self) -> None:
+        check = _Checks(self, "guard.")
+        check.at_least(5, "window")
+        check.at_least(1, "patience")
+        check.at_least(0, "max_rollbacks")
+        check.positive("threshold")
+        check.that("lr_factor", lambda factor: 0 < factor <= 1, "above 0 and at most 1")
 
 
 @dataclass
@@ -257,11 +399,21 @@ class EvalArgs:
     """The part of data.split to validate on."""
     max_new_tokens: int = 100
     """The length of the sample that is generated at the end. 0 generates none."""
+    keep_best: str | None = None
+    """Keeps as best/ the checkpoint with the best value of this metric: val_loss, val_accuracy or val_loss/NAME."""
+    patience: int | None = None
+    """Ends the run after this many validations without a new best. It keeps best/, by default by val_loss."""
 
     def __post_init__(self) -> None:
         check = _Checks(self, "eval.")
-        check.at_least(1, "interval", "max_iters", "max_samples")
+        check.at_least(1, "interval", "max_iters", "max_samples", "patience")
         check.at_least(0, "max_new_tokens")
+        check.that(
+            "keep_best", lambda name: name.partition("/")[0] in ("val_loss", "val_accuracy"), "val_loss or val_accuracy"
+        )
+
+    def best_metric(self) -> str | None:
+        return self.keep_best or ("val_loss" if self.patience else None)
 
 
 @dataclass
@@ -301,23 +453,24 @@ class LossScaleArgs:
 
 
 @dataclass
-class PretrainArgs:
-    """Trains a language model on text. With no arguments it runs a small example that needs no download."""
+class RunArgs:
+    """What pretraining and finetuning share."""
 
     model_name: str | None = None
-    """A litgpt model, such as pythia-14m, or one of ours: gpt2 (to gpt2-xl), opt-125m (to opt-175b), optimist-tiny."""
+    """A litgpt model, such as pythia-14m, or one of ours: gpt2 (to gpt2-xl), opt-125m (to opt-175b), optimist-tiny.
+    By default the checkpoint's."""
     model_config: dict | None = None
-    """Fields of litgpt's Config, and of ours. Alone it defines a model; beside model_name it amends it."""
+    """Fields of litgpt's Config, and of ours. Alone it defines a model; beside a name or a checkpoint it amends it."""
     tokenizer_dir: str | None = None
     """A tokenizer's folder or Hugging Face name. By default the checkpoint's, or else one trained on the corpus."""
-    initial_checkpoint_dir: str | None = None
-    """Weights to start from: a run's checkpoint, a litgpt or Hugging Face folder, or a Hugging Face name."""
     out_dir: str | None = None
     """The run's folder. By default a new one under out/."""
     resume: bool | Literal["auto"] | str = False
     """true goes on from out_dir's newest checkpoint, auto does so if it has one, and a path goes on from that one."""
     fresh_optimizer: bool = False
     """When a checkpoint branches into a new out_dir, starts the optimizer afresh. It may then be another one."""
+    reset_data_position: bool = False
+    """Resumes from the start of the data, which may then be other data. A requeued job does so only once."""
     precision: Literal["32-true", "bf16-mixed", "bf16-true", "16-mixed"] | None = None
     """By default bf16-mixed on a GPU that has it, and else 32-true."""
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
@@ -326,9 +479,9 @@ class PretrainArgs:
     """Processes per node. auto takes every GPU, or one process on a CPU."""
     num_nodes: int = 1
     """The number of machines."""
-    strategy: Literal["auto", "ddp", "fsdp", "hsdp"] = "auto"
+    strategy: Literal["auto", "ddp", "fsdp", "hsdp", "federated"] = "auto"
     """ddp keeps the whole model on every rank, fsdp shards it over all, and hsdp over each shard_size of them. auto
-    takes the first of ddp, hsdp and fsdp that fits."""
+    takes the first of ddp, hsdp and fsdp that fits. Under federated each rank trains on its own data, in rounds."""
     shard_size: int | None = None
     """The data-parallel ranks over which hsdp shards. By default a node's."""
     tensor_parallel: int = 1
@@ -349,18 +502,26 @@ class PretrainArgs:
     eval: EvalArgs = field(default_factory=EvalArgs)
     log: LogArgs = field(default_factory=LogArgs)
     loss_scale: LossScaleArgs = field(default_factory=LossScaleArgs)
+    guard: GuardArgs = field(default_factory=GuardArgs)
+    federated: FederatedArgs = field(default_factory=FederatedArgs)
 
     def __post_init__(self) -> None:
         check = _Checks(self, "")
         check.at_least(1, "num_nodes", "shard_size", "tensor_parallel", "gradient_predivide")
         check.that("seed", lambda seed: 0 <= seed < 2**32, "from 0 to 4294967295")
         check.that("devices", lambda count: count == "auto" or count >= 1, "at least 1, or auto")
-        for name in ("model_name", "tokenizer_dir", "initial_checkpoint_dir", "out_dir", "resume"):
+        for name in ("model_name", "tokenizer_dir", "out_dir", "resume"):
             check.that(name, lambda text: text != "", "set or left out")
         if self.resume in (True, "auto") and self.out_dir is None:
             raise UsageError("resume needs --out_dir, the run's folder, or a checkpoint's path", "resume")
         if self.eval.part == "test" and not self.data.split_weights()[2]:
             raise UsageError("eval.part is test, but data.split has no third weight. Try 90,5,5.", "eval.part")
+        if self.strategy == "federated":
+            if self.train.round_steps is None:
+                raise UsageError(
+                    "strategy federated needs train.round_steps, the steps between averagings.", "strategy"
+                )
+            check.that("tensor_parallel", lambda ranks: ranks == 1, "1 under strategy federated")
         if self.devices != "auto":
             self.check_ranks(self.devices * self.num_nodes)
 
@@ -371,6 +532,62 @@ class PretrainArgs:
                 "tensor_parallel",
             )
         self.train.batch_size(ranks // self.tensor_parallel)
+
+    def starting_weights(self) -> str | None:
+        raise NotImplementedError
+
+    def can_shard(self) -> bool:
+        return self.strategy != "federated"
+
+
+@dataclass
+class PretrainArgs(RunArgs):
+    """Trains a language model on text. With no arguments it runs a small example that needs no download."""
+
+    initial_checkpoint_dir: str | None = None
+    """Weights to start from: a run's checkpoint, a litgpt or Hugging Face folder, or a Hugging Face name."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _Checks(self, "").that("initial_checkpoint_dir", bool, "set or left out")
+
+    def starting_weights(self) -> str | None:
+        return self.initial_checkpoint_dir
+
+
+@dataclass
+class FinetuneArgs(RunArgs):
+    """Finetunes a model on examples. With no arguments it runs a short LoRA example."""
+
+    data: ExampleArgs = field(default_factory=ExampleArgs)
+    checkpoint_dir: str | None = None
+    """The model: a Hugging Face name, a Hugging Face or litgpt folder, or a run's checkpoint."""
+    quantize: Literal["bnb.nf4", "bnb.nf4-dq", "bnb.fp4", "bnb.fp4-dq"] | None = None
+    """Holds the blocks' frozen matrices in 4 bits, which makes LoRA QLoRA. dq quantizes their scales too."""
+    lora: LoraArgs = field(default_factory=LoraArgs)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check = _Checks(self, "")
+        check.that("checkpoint_dir", bool, "set or left out")
+        if self.quantize and not self.lora.r:
+            raise UsageError("quantize freezes the weights, so it needs an adapter. Try --lora.r 8.", "quantize")
+        if self.quantize:
+            check.that("strategy", lambda name: name not in ("fsdp", "hsdp"), "ddp or federated for 4-bit weights")
+        if self.lora.r:
+            check.that("tensor_parallel", lambda ranks: ranks == 1, "1 with LoRA. strategy fsdp shards it")
+        if self.strategy == "federated" and self.train.max_tokens:
+            raise UsageError(
+                "train.max_tokens cannot apply: participants do not share their examples' lengths. "
+                "Use train.max_samples.",
+                "train.max_tokens",
+            )
+
+    def starting_weights(self) -> str | None:
+        return self.checkpoint_dir
+
+    def can_shard(self) -> bool:
+        return super().can_shard() and not self.quantize
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -398,6 +615,14 @@ def _weights(split: str | list[float]) -> tuple[float, ...]:
         return ()
     valid = len(weights) in (2, 3) and weights[0] > 0 and all(0 <= weight < math.inf for weight in weights)
     return (*weights, 0.0)[:3] if valid else ()
+
+
+def _step_ranges(steps: str | int | list) -> list[range]:
+    """Nothing where they are malformed."""
+    parts = ",".join(map(str, steps if isinstance(steps, list) else [steps])).split(",")
+    matches = [re.fullmatch(r" *([1-9]\d{0,17}) *(?:- *(\d{1,18}) *)?", part) for part in parts]
+    ranges = [range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0) for match in matches]
+    return ranges if all(ranges) else []
 
 
 def _is_corpus(path: Any, may_mix: bool = True) -> bool:

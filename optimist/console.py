@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 
 from tqdm import tqdm
 
@@ -22,6 +22,11 @@ def muted(mute: bool = True) -> Iterator[None]:
         _muted = before
 
 
+def saying_to_stderr(there: bool = True) -> AbstractContextManager[object]:
+    """For a command whose result is its standard output."""
+    return redirect_stdout(sys.stderr) if there else nullcontext()
+
+
 def say(message: str = "") -> None:
     if not _muted:
         tqdm.write(message, file=sys.stdout)
@@ -36,6 +41,10 @@ def warn(message: str) -> None:
 def printable(text: str) -> str:
     """Text from a corpus or a model, without the control characters that a terminal would act on."""
     return "".join(char if char.isprintable() or char in "\n\t" else "\ufffd" for char in text)
+
+
+def quoted(text: str) -> str:
+    return "\n".join(f"  | {line}" for line in printable(text).splitlines())
 
 
 def count(number: float) -> str:

@@ -1,17 +1,26 @@
 """Finds what a user named by folder or by Hugging Face name."""
 
+import errno
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from args import UsageError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _RENAMED = {name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")}
+_RENAMED["distilgpt2"] = "distilbert/distilgpt2"
 
 
-def locate(name: str, files: Sequence[str], option: str) -> Path:
-    """The folder of that name, or else a download of those `files` from the Hub."""
+def lasting_name(name: str) -> str:
+    """A name that means the same from any working folder."""
+    path = Path(name).expanduser()
+    return str(path.resolve()) if path.is_dir() else _RENAMED.get(name, name.removeprefix("checkpoints/"))
+
+
+def locate(name: str, files: Sequence[str], option: str, is_enough: Callable[[Path], bool] | None = None) -> Path:
+    """The folder of that name, or else a download of those `files` from the Hub: an earlier one, if it `is_enough`."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path
@@ -24,13 +33,25 @@ def locate(name: str, files: Sequence[str], option: str) -> Path:
 
     from huggingface_hub import errors, snapshot_download
 
+    if is_enough:
+        with suppress(OSError, errors.HFValidationError):
+            if is_enough(folder := Path(snapshot_download(repository, local_files_only=True))):
+                return folder
     try:
         return Path(snapshot_download(repository, allow_patterns=list(files)))
-    except errors.GatedRepoError as error:
-        problem = f"{repository} is gated. Accept its terms on huggingface.co and set HF_TOKEN"
-        raise UsageError(f"{option}: {problem}.") from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise UsageError(f"{option}: {name} is neither a folder nor a model on Hugging Face.") from error
-    except (OSError, errors.HfHubHTTPError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise UsageError(f"{option}: {name} is no folder, and Hugging Face did not supply it: {reason}") from error
+    except (OSError, errors.HfHubHTTPError, errors.HFValidationError) as error:
+        # Where it has no copy to fall back on, huggingface_hub blames the connection for any refusal.
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if isinstance(cause, errors.GatedRepoError):
+            problem = f"{repository} is gated. Accept its terms on huggingface.co and set HF_TOKEN."
+        elif isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError) or status == 404:
+            problem = f"{name} is neither a folder nor a model on Hugging Face. A private one needs HF_TOKEN."
+        elif status in (401, 403):
+            problem = f"{name} is no folder, and Hugging Face refused it ({status}). Check HF_TOKEN and any proxy."
+        elif isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
+            problem = f"cannot store {repository}: {cause}. HF_HOME says where downloads go."
+        else:
+            reason = str(cause).strip().partition("\n")[0]
+            problem = f"{name} is no folder, and Hugging Face is unreachable: {reason}"
+        raise UsageError(f"{option}: {problem}") from error

@@ -1,7 +1,9 @@
-"""Opens users' text files, as any editor may have saved them."""
+"""Opens users' text files, as any editor may have saved them, and finds what a misspelling meant."""
 
 import codecs
+import difflib
 import io
+from collections.abc import Iterable
 from typing import Any, TextIO
 
 # UTF-32's marks begin like UTF-16's, so they come first.
@@ -35,3 +37,8 @@ def first_surrogate(text: str) -> int | None:
     except UnicodeEncodeError as error:
         return error.start
     return None
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence with a space before it, or nothing."""
+    return "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(word, list(known), n=1))

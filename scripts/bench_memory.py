@@ -13,7 +13,7 @@ import torch
 from optimist import console
 from optimist.cli.arguments import parse
 from optimist.cli.planning import forecast
-from optimist.engine.folder import claimed_folder
+from optimist.engine.claiming import claimed_folder
 from optimist.engine.launch import launched
 from optimist.engine.loop import Loop
 from pretrain import build_task

@@ -96,7 +96,7 @@ def run_litgpt(turns: Turns, options: argparse.Namespace, folder: Path) -> None:
 def run_optimist(turns: Turns, options: argparse.Namespace, folder: Path) -> None:
     from optimist.cli.arguments import parse
     from optimist.data.stream import Batch, Windows
-    from optimist.engine.folder import claimed_folder
+    from optimist.engine.claiming import claimed_folder
     from optimist.engine.launch import launched
     from optimist.engine.loop import Loop
     from pretrain import build_task

@@ -26,8 +26,27 @@ def sentences(count, seed=0):
 
 
 def write_jsonl(path, texts):
-    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts), encoding="utf-8")
+    return write_rows(path, [{"text": text} for text in texts])
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return path
+
+
+def instructions(count, seed=0):
+    """Of unequal lengths. The reply is the instruction's first words, so there is something to learn."""
+    texts = [text[: 20 + len(text) % 37] for text in sentences(count, seed)]
+    return [{"instruction": text, "output": text[: 3 + len(text) % 17]} for text in texts]
+
+
+def questions(count, seed=0):
+    """The right option is always the cat."""
+    rng, rows = random.Random(seed), []
+    for text in sentences(count, seed):
+        options = rng.sample(["the cat", "a dog", "green stone", "river"], 4)
+        rows.append({"question": text[:30] + "?", "choices": options, "answer": "ABCD"[options.index("the cat")]})
+    return rows
 
 
 def records(path):
@@ -46,7 +65,8 @@ def losses(folder, name="loss"):
 def weights(folder, checkpoint="final"):
     import torch
 
-    return torch.load(Path(folder) / checkpoint / "lit_model.pth", weights_only=True)
+    (path,) = Path(folder, checkpoint).glob("lit_model.pth*")
+    return torch.load(path, weights_only=True)
 
 
 def assert_same_run(one, other):
@@ -125,3 +145,51 @@ def run(optimist, tiny):
         return optimist("pretrain", "--config", tiny, "--out_dir", out_dir, *flags.split(), status=status)
 
     return call
+
+
+@pytest.fixture(scope="session")
+def base(tiny, own_cache):
+    """A tiny pretrained model with grouped queries and a tied head."""
+    from optimist.cli.main import main
+
+    flags = "--model_config.block_size 256 --train.tie_embeddings --train.max_steps 20"
+    assert main(["pretrain", "--config", str(tiny), "--out_dir", str(tiny.with_name("base")), *flags.split()]) == 0
+    return tiny.with_name("base") / "final"
+
+
+@pytest.fixture(scope="session")
+def tiny_finetune(base):
+    folder = base.parent.parent
+    config = {
+        "checkpoint_dir": str(base),
+        "data": {"path": str(write_rows(folder / "instructions.jsonl", instructions(30))), "split": "23,7"},
+        "train": dict(global_batch_size=5, micro_batch_size=5, max_steps=7, lr_warmup_steps=1),
+        "optim": {"learning_rate": 0.01},
+        "eval": {"max_new_tokens": 0},
+        "logger_name": "none",
+    }
+    (folder / "finetune.yaml").write_text(yaml.safe_dump(config))
+    return folder / "finetune.yaml"
+
+
+@pytest.fixture
+def tune(optimist, tiny_finetune):
+    """Finetunes the tiny base in `out_dir`, with more flags."""
+
+    def call(out_dir, flags="", status=0):
+        return optimist("finetune", "--config", tiny_finetune, "--out_dir", out_dir, *flags.split(), status=status)
+
+    return call
+
+
+def from_the_hub(name):
+    """Skips the test on a machine that cannot reach Hugging Face."""
+    from args import UsageError
+    from optimist.model.finding import find_checkpoint
+
+    try:
+        return find_checkpoint(name, "checkpoint")
+    except UsageError as error:
+        if "unreachable" in str(error) or "refused it" in str(error):
+            pytest.skip(str(error))
+        raise

@@ -10,11 +10,13 @@ from lightning.fabric import Fabric
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from args import UsageError
+from finetune import finetune
 from optimist.cli.arguments import parse
+from optimist.cli.schema import FINETUNE
 from optimist.data.stream import NO_TARGET, Batch
-from optimist.engine.errors import RunError
 from optimist.engine.parallel import Parallel
 from optimist.engine.passes import Passes
+from optimist.errors import RunError
 from optimist.model.config import make_config, named_fields
 from optimist.model.weights import build_model
 from pretrain import pretrain
@@ -52,7 +54,7 @@ if __name__ == "__main__":
     destroy, dist.destroy_process_group = dist.destroy_process_group, lambda: None
     for words in json.loads(sys.argv[1]):
         try:
-            pretrain(parse(words))
+            finetune(parse(words, schema=FINETUNE)) if "finetune" in words[1] else pretrain(parse(words))
         except (UsageError, RunError) as error:
             print(f"error: {error}")
         except SystemExit:  # the other ranks leave the message to the first

@@ -37,7 +37,7 @@ def test_the_dataclasses_defaults():
 
 def test_help_documents_every_option(optimist):
     text = " ".join(optimist("pretrain", "--help").split())
-    for option in schema.OPTIONS:
+    for option in schema.PRETRAIN.options:
         description = text.partition(f" --{option} ")[2].partition("(type:")[0]
         assert len(description.split()) > 3, option
 
@@ -166,7 +166,9 @@ def test_a_config_from_windows_reads_the_same(encoding):
 @pytest.mark.parametrize("name", [name for name in presets() if not name.startswith("studies/")])
 def test_every_preset_is_listed_and_survives_print_config(optimist, name):
     assert any(line.startswith(name) and len(line.split()) > 5 for line in optimist("presets").splitlines())
-    assert parsed("", optimist("pretrain", "--config", name, "--print_config")) == parsed(f"--config {name}")
+    command = "finetune" if name.startswith("finetune/") else "pretrain"
+    Path("printed.yaml").write_text(printed := optimist(command, "--config", name, "--print_config"))
+    assert optimist(command, "--config", "printed.yaml", "--print_config") == printed and "warning" not in printed
 
 
 def test_trainits_preset_has_the_originals_values():

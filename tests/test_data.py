@@ -1,6 +1,8 @@
 """Readers, the tokenizer, the token cache and the stream."""
 
+import csv
 import gzip
+import io
 import json
 import os
 import tracemalloc
@@ -16,10 +18,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from args import DataArgs, UsageError
-from optimist.data import cache, readers
+from optimist.data import cache, decoding, readers
 from optimist.data.corpus import split_bounds
+from optimist.data.decoding import zstd
 from optimist.data.pieces import pieces
-from optimist.data.readers import zstd
 from optimist.data.sources import find_files, standard_library
 from optimist.data.stream import NO_TARGET, Stream, Windows, permute
 from optimist.data.tokenizer import Tokenizer, train_tokenizer
@@ -42,6 +44,12 @@ def written(name, content):
     return name
 
 
+def table(rows, **options):
+    sink = io.StringIO()
+    csv.writer(sink, **options).writerows(rows)
+    return sink.getvalue()
+
+
 def parquet(columns):
     sink = pyarrow.BufferOutputStream()
     pyarrow.parquet.write_table(pyarrow.table(columns), sink, row_group_size=2)
@@ -61,6 +69,16 @@ SAME_RECORDS = {
     "blank lines.jsonl": "\n" + JSONL.replace("\n", "\n \n"),
     "unfinished.JSONL": JSONL.rstrip(),
     "case.ndjson": JSONL.replace('"text"', '"Text"'),
+    "list.json": json.dumps([{"text": text} for text in TEXTS], indent=2),
+    "list.jsonl": json.dumps([{"text": text} for text in TEXTS]),
+    "lines.json": JSONL,
+    "wrapped.json": json.dumps({"version": 1, "data": [{"text": text} for text in TEXTS]}),
+    "a.csv": table([["id", "text"], *enumerate(TEXTS)]),
+    "one column.csv": table([["Text"], *zip(TEXTS)], delimiter=";"),
+    "excel.csv": ("sep=;\r\n" + table([["id", " TEXT "], *enumerate(TEXTS)], delimiter=";")).encode("utf-8-sig"),
+    "titled.csv": table([["My texts", "", ""], [], ["id", "text", ""], *([1, t, ""] for t in TEXTS), ["", "", ""]]),
+    "joined.csv": "".join("\ufeff" + table([["id", "text"], [1, text]]) for text in TEXTS),
+    "unicode text.tsv": table([["text", "id"], *zip(TEXTS, "123", strict=True)], delimiter="\t").encode("utf-16"),
     "a.jsonl.gz": gzip.compress(JSONL.encode()),
     "frames.jsonl.zst": zstd.compress(JSONL.encode()[:30]) + zstd.compress(JSONL.encode()[30:]),
     "[é].parquet": parquet({"id": [1, 2, 3], "TEXT": TEXTS}),
@@ -85,14 +103,25 @@ BAD_FILES = {
     "column.jsonl": ('{"body": "x"}', "line 1: there is no column 'text'. Choose one with --data.text_column: 'body'"),
     "null.jsonl": (JSONL + '\n{"text": null}', "line 5: 'text' is null"),
     "half.jsonl": ('{"text": "\\ud83d"}', "line 1: 'text' holds half of a surrogate"),
-    "array.json": ('[{"text": "x"}]', "each line must hold one object"),
+    "strings.json": ('[\n"x"]', "line 2: not valid JSON (a record is one object"),
+    "open.json": ('[{"text": "x"}', "the list is never closed"),
+    "twice.jsonl": ('{"text": "x", "text": "y"}', "line 1: the key 'text' is set twice"),
+    "cases.jsonl": ('{"Text": "x", "TEXT": "y"}', "could be any of 'Text', 'TEXT'"),
+    "deep.json": ('{"text": ' + "[" * 100_000, "too deep"),
+    "splits.json": ('{"train": [{"text": "x"}], "test": [{"text": "y"}]}', "'train', 'test' each hold records"),
     "latin.txt": (b"one\n" * 9000 + b"caf\xe9", "latin.txt, line 9001: this is not utf-8 text"),
     "unmarked.txt": ("text".encode("utf-16-le"), "--data.encoding"),
     "cut.txt.gz": (gzip.compress(JSONL.encode())[:-12], "cut short"),
     "cut.jsonl.zst": (zstd.compress(JSONL.encode())[:-5], "cut short"),
     "numbers.parquet": (parquet({"text": [1]}), "row 1: 'text' is of type int"),
     "cut.parquet": (parquet({"text": TEXTS})[:-9], "not a readable Parquet file"),
-    "table.csv": ("text\nx", "is a table"),
+    "table.xlsx": ("PK", "Save it as CSV"),
+    "comma.csv": ("id,text\n1,a\n2,b, c\n", "line 3: this row has 3 cells, and the header has 2"),
+    "quote.tsv": ('id\ttext\n1\t"Oh" she said\n', "line 2: a cell starts with a quotation mark"),
+    "open.csv": ('id,text\n1,"a\n2,b\n', "line 2: a cell starts with a quotation mark"),
+    "nameless.csv": ("id;body\n1;a\n", "The first has 'id', 'body'. Choose one with --data.text_column"),
+    "lookalike.csv": ("kind,body\nprose,a\ntext,b\nverse,c\n", "line 1: this full row is above line 3"),
+    "twice.csv": ("text,text\na,b\n", "two columns are called 'text'"),
 }
 
 
@@ -107,6 +136,43 @@ def test_a_bad_file_is_named_with_its_line(name):
 def test_a_named_encoding_and_column():
     path = written("a.jsonl", '{"body": "café"}'.encode("cp1252"))
     assert documents(path, encoding="cp1252", text_column="body") == ["café"]
+
+
+def test_quotation_marks_may_be_text():
+    assert documents(written("a.tsv", 'id\ttext\n1\t"Oh" she said\n2\t"No"\n'), quoted=False) == [
+        '"Oh" she said',
+        '"No"',
+    ]
+
+
+AWKWARD = st.text(st.sampled_from('ab ,;\t|"\\\n{}[]:é🙂\u2028'), min_size=1).filter(str.strip)
+
+
+@given(st.lists(AWKWARD, min_size=1, max_size=6), st.sampled_from(",;\t|"), st.sampled_from([0, 1]), st.booleans())
+def test_any_table_that_csv_writes_reads_back(texts, separator, quoting, has_title):
+    rows = [["A title"], []] * has_title + [["other", "text"], *zip(texts[::-1], texts, strict=True)]
+    assert documents(written("a.csv", table(rows, delimiter=separator, quoting=quoting))) == texts
+
+
+@given(st.lists(AWKWARD, max_size=6), st.sampled_from([None, 0, 2]), st.booleans(), st.booleans(), st.integers(1, 40))
+def test_any_json_reads_back_wherever_the_blocks_end(texts, indent, as_ascii, as_list, block):
+    rows = [{"n": [-1.5e-7, None, True], "text": text} for text in texts]
+    content = "\n".join(json.dumps(v, indent=indent, ensure_ascii=as_ascii) for v in ([rows] if as_list else rows))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decoding, "BLOCK_CHARACTERS", block)
+        assert documents(written("a.json", content)) == texts
+        if as_list:
+            with pytest.raises(UsageError, match="not valid JSON"):
+                documents(written("a.json", content[: max(1, len(content) - block)]))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "lines.csv"])
+def test_a_record_beyond_the_limit_is_refused(monkeypatch, name):
+    monkeypatch.setattr(decoding, "MAX_RECORD_CHARACTERS", 50_000)
+    text = "word " * 40_000 if name != "lines.csv" else "word\n" * 40_000
+    content = "\n" + json.dumps({"text": text}) if name == "a.jsonl" else table([["text"], [text]])
+    with pytest.raises(UsageError, match="line 2: a record may have 50,000 characters"):
+        documents(written(name, content))
 
 
 def test_folders_and_globs(capsys):
@@ -147,7 +213,7 @@ def llama_style_tokenizer():
 
 @pytest.mark.parametrize("style", ["byte-level", "llama"])
 def test_a_long_file_has_the_tokens_of_its_whole_text(monkeypatch, tokenizer, style):
-    monkeypatch.setattr(readers, "BLOCK_CHARACTERS", 700)
+    monkeypatch.setattr(decoding, "BLOCK_CHARACTERS", 700)
     monkeypatch.setattr(cache, "CHARACTERS_AT_ONCE", 3000)
     tokenizer, prefix = (tokenizer, []) if style == "byte-level" else (llama_style_tokenizer(), [1])
     text = "\n\n   ".join(sentences(300, seed=1))

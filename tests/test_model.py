@@ -140,24 +140,6 @@ def test_any_checkpoint_generates_and_starts_a_new_run(optimist, run, checkpoint
     assert losses("second", "val_loss")[0] == losses("first", "val_loss")[-1]
 
 
-def test_a_hugging_face_folder_is_converted(run, optimist):
-    torch.manual_seed(0)
-    sizes = dict(hidden_size=128, num_hidden_layers=6, num_attention_heads=4, intermediate_size=512, vocab_size=50304)
-    theirs = transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**sizes)).eval()
-    theirs.save_pretrained("pythia-14m")
-    run("run")
-    tokenizer = Tokenizer(Path("run/final"))
-    tokenizer.save(Path("pythia-14m"))
-    ids = tokenizer.encode("the cat")
-    for _ in range(5):
-        ids.append(int(theirs(torch.tensor([ids])).logits[0, -1, : tokenizer.vocab_size].argmax()))
-    found = optimist("generate", "pythia-14m", "--prompt=the cat", "--temperature=0", "--max_new_tokens=5")
-    assert (
-        found.partition("layout\n")[2]
-        == "".join(c if c.isprintable() else "\ufffd" for c in tokenizer.decode(ids)) + "\n"
-    )
-
-
 class Trap:
     def __reduce__(self):
         return Path("ran").touch, ()

@@ -166,7 +166,9 @@ def shrunk(name, tiny):
 SPLIT_PRESETS = ["pretrain/opt-175b", "pretrain/bigscience-tr10"]
 
 
-@pytest.mark.parametrize("name", [name for name in presets() if "studies" not in name and name not in SPLIT_PRESETS])
+@pytest.mark.parametrize(
+    "name", [name for name in presets() if name.startswith(("pretrain", "trainit")) and name not in SPLIT_PRESETS]
+)
 def test_each_preset_trains(optimist, tiny, name):
     optimist("pretrain", *shrunk(name, tiny).split(), "--out_dir", "run")
     assert len(losses("run")) == 4 and 5 < losses("run", "val_loss")[-1] < 6.5

@@ -20,8 +20,8 @@ from optimist.cli.presets import presets
 
 LAYERS = [
     ["optimist.cli", "optimist.__main__"],
-    ["optimist.study"],
-    ["pretrain"],
+    ["optimist.study", "optimist.use"],
+    ["pretrain", "finetune"],
     ["optimist.engine"],
     ["optimist.data", "optimist.model"],
     ["optimist", "config_hub"],
@@ -40,7 +40,7 @@ def place(module):
 
 def imports(path):
     tree = ast.parse(path.read_text())
-    if path == ROOT / "pretrain.py":  # run as a script, it hands over to the command line
+    if path in (ROOT / "pretrain.py", ROOT / "finetune.py"):  # run as a script, it hands over to the command line
         tree.body = [node for node in tree.body if not isinstance(node, ast.If)]
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
@@ -65,10 +65,11 @@ def test_the_wheel_runs_the_default_outside_the_checkout():
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall("installed")
         assert {name.split("/")[0] for name in archive.namelist() if "dist-info" not in name} == {
-            *("args.py", "pretrain.py", "optim", "optimist", "config_hub")
+            *("args.py", "pretrain.py", "finetune.py", "optim", "optimist", "config_hub")
         }
     assert len(list(Path("installed/config_hub").rglob("*.yaml"))) == len(presets())
     assert Path("installed/optimist/study/report.html.j2").exists()
+    assert Path("installed/optimist/data/model-written-examples.jsonl").exists()
     command = [sys.executable, "-v", "installed/pretrain.py", "--train.max_steps", "3", "--eval.max_iters", "1"]
     result = subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
     assert result.returncode == 0 and "Python's standard library" in result.stdout, result.stdout
@@ -118,11 +119,16 @@ def test_the_docs_loop_runs():
 def test_the_docs_commands_options_and_links_exist(page):
     text = page.read_text()
     for block in blocks(page, "sh"):
-        for line in re.findall(r"^optimist (?:pretrain|prepare) ?(.*)", block.replace("\\\n", " "), re.MULTILINE):
+        for command, line in re.findall(
+            r"^optimist (pretrain|prepare|finetune) ?(.*)", block.replace("\\\n", " "), re.MULTILINE
+        ):
             if "--print_config" not in line and ".yaml" not in line:
-                parse(shlex.split(line, comments=True))
-    named = set(re.findall(r"(?:`|--)((?:train|optim|data|eval|log|loss_scale)\.[a-z_0-9]+)[` ]", text))
+                words = [word for word in shlex.split(line, comments=True) if word != "--preview"]
+                parse(words, schema=schema.FINETUNE if command == "finetune" else schema.PRETRAIN)
+    named = set(
+        re.findall(r"(?:`|--)((?:train|optim|data|eval|log|loss_scale|lora|guard|federated)\.[a-z_0-9]+)[` ]", text)
+    )
     foreign = page.name == "other-tools.md"
-    assert foreign or named <= set(schema.OPTIONS)
+    assert foreign or named <= {*schema.PRETRAIN.options, *schema.FINETUNE.options}
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists(), target

@@ -21,7 +21,7 @@ class ByHand:
 
     def __init__(self, tiny, flags=""):
         self.model, _, self.task = build_task(parse(["--config", str(tiny), *flags.split()]), RunFolder(Path()))
-        self.task.materialize()
+        self.task.materialize(torch.device("cpu"), torch.float32)
         self.params = list(self.model.parameters())
         decayed, others = ([p for p in self.params if (p.ndim > 1) == wanted] for wanted in (True, False))
         self.groups = [{"params": decayed, "weight_decay": 0.1}, {"params": others, "weight_decay": 0.0}]

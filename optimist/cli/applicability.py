@@ -1,14 +1,16 @@
 """Which options have no effect, given the others."""
 
+import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
-from args import PretrainArgs, UsageError
+from args import FinetuneArgs, RunArgs, UsageError
 from optim import plugins
 from optim.catalog import SETTINGS, find_optimizer
 from optim.hints import find_hint
 
 
-def idle_options(args: PretrainArgs) -> Iterator[tuple[str, str]]:
+def idle_options(args: RunArgs) -> Iterator[tuple[str, str]]:
     """Yields each option that this run would not read, and why. It refuses an unknown optimizer or hint."""
     optim = args.optim
     try:
@@ -37,15 +39,45 @@ def idle_options(args: PretrainArgs) -> Iterator[tuple[str, str]]:
     if args.strategy != "hsdp":
         yield "shard_size", "strategy is not hsdp"
     if args.precision != "16-mixed":
-        for name in ("initial", "floor", "window", "applies_to"):
-            yield f"loss_scale.{name}", "precision is not 16-mixed"
+        yield from _all_of(args, "loss_scale", "precision is not 16-mixed")
     if args.logger_name != "wandb":
         for name in ("project", "run", "group"):
             yield f"log.{name}", "logger_name is not wandb"
     if args.data.path is None and args.data.val_path is None:
-        for name in ("format", "text_column", "encoding"):
+        for name in ("format", "text_column", "encoding", "quoted"):
             yield f"data.{name}", "data.path is not set"
     elif args.data.format == "text":
         yield "data.text_column", "data.format is text"
     if args.resume in (True, False, "auto"):
         yield "fresh_optimizer", "resume names no checkpoint"
+    if args.resume is False:
+        yield "reset_data_position", "nothing is resumed"
+    if not args.guard.enabled:
+        yield from _all_of(args, "guard", "guard.enabled is not set")
+    yield from _idle_in_or_out_of_a_federation(args)
+    if isinstance(args, FinetuneArgs):
+        if not args.lora.r:
+            yield from _all_of(args, "lora", "lora.r is 0")
+        for name in ("embedding_lr_ratio", "head_lr_ratio") if args.lora.r else ():
+            yield f"optim.{name}", "only adapters are trained"
+        if args.data.shape not in ("auto", "choice"):
+            yield "data.answer_form", "data.shape is not choice"
+
+
+def _idle_in_or_out_of_a_federation(args: RunArgs) -> Iterator[tuple[str, str]]:
+    if args.strategy != "federated":
+        yield "train.round_steps", "strategy is not federated"
+        yield from _all_of(args, "federated", "strategy is not federated")
+        return
+    for option in ("train.batch_ramp", "gradient_predivide", "log.diagnostics_interval"):
+        yield option, "participants step alone"
+    yield from _all_of(args, "guard", "participants step alone")
+    if args.federated.outer_optimizer is None:
+        yield "federated.outer_learning_rate", "federated.outer_optimizer is not set"
+    if args.federated.outer_optimizer in (None, "sgd"):
+        yield "federated.outer_momentum", "the outer optimizer has no momentum"
+
+
+def _all_of(args: RunArgs, group: str, reason: str) -> Iterator[tuple[str, str]]:
+    members: Any = getattr(args, group)
+    return ((f"{group}.{field.name}", reason) for field in dataclasses.fields(members))

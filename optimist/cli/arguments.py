@@ -1,11 +1,13 @@
 """From the words of a command line to a run's arguments."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
-from args import PretrainArgs, UsageError
-from optimist.cli import schema, spellings
+from args import UsageError
+from optimist.cli import spellings
 from optimist.cli.presets import read_config
 from optimist.cli.resolve import resolve
+from optimist.cli.schema import PRETRAIN, Schema
 from optimist.cli.settings import Setting, read_flag
 from optimist.config_text import dump_config
 
@@ -17,7 +19,7 @@ class CommandLine:
     print_config: bool = False
 
 
-def split_words(words: list[str]) -> CommandLine:
+def split_words(words: list[str], schema: Schema = PRETRAIN) -> CommandLine:
     line = CommandLine()
     pending = list(reversed(words))
     while pending:
@@ -27,12 +29,12 @@ def split_words(words: list[str]) -> CommandLine:
         elif word.startswith("--"):
             key, equals, value = word[2:].partition("=")
             if not equals:
-                value = pending.pop() if pending and not pending[-1].startswith("--") else _value_alone(key)
+                value = pending.pop() if pending and not pending[-1].startswith("--") else _value_alone(key, schema)
             if key == "config":
                 line.configs.append(value)
             else:
                 line.flags += read_flag(key, value)
-        elif not word.startswith("-") and (settings := spellings.read_word(word, is_first)):
+        elif not word.startswith("-") and (settings := spellings.read_word(word, is_first, schema.recipe)):
             line.flags += settings
         else:
             raise UsageError(
@@ -41,23 +43,25 @@ def split_words(words: list[str]) -> CommandLine:
     return line
 
 
-def parse(words: list[str], command: str = "pretrain", description: str | None = None) -> PretrainArgs:
-    """Exits after `--help` and `--print_config`."""
+def parse(
+    words: list[str], command: str = "pretrain", description: str | None = None, schema: Schema = PRETRAIN
+) -> Any:
+    """The arguments, of the schema's class. Exits after `--help` and `--print_config`."""
     if "--help" in words or "-h" in words:
         parser = schema.parser(with_help=True)
         parser.prog, parser.description = f"optimist {command}", description
         parser.print_help()
         raise SystemExit(0)
-    line = split_words(words)
-    args = resolve([*map(read_config, line.configs), line.flags])
+    line = split_words(words, schema)
+    args = resolve([*map(read_config, line.configs), line.flags], schema=schema)
     if line.print_config:
         print(dump_config(args), end="")
         raise SystemExit(0)
     return args
 
 
-def _value_alone(key: str) -> str:
-    if schema.takes_true(key):
+def _value_alone(key: str, schema: Schema) -> str:
+    if schema.takes_true(key.replace("lora_", "lora.")):
         return "true"
     if key != "config":
         schema.option_of(read_flag(key, "")[0])

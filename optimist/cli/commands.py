@@ -4,27 +4,21 @@ import argparse
 import gc
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
 
-from args import PretrainArgs, UsageError
-from optimist import console, files
+from args import RunArgs, UsageError
+from optimist import console
 from optimist.cli import arguments, presets
+from optimist.cli.parser import Parser, bounded
+from optimist.cli.schema import FINETUNE
 from optimist.cli.study_file import read_study
+from optimist.data.participants import own_data
 from optimist.data.sources import training_files, validation_files
 from optimist.engine.gpus import GPUS
+from optimist.engine.layout import find_layout
 
 STOPPED_AND_SAVED = 75  # EX_TEMPFAIL: try again later
 STUDIES_FOLDER = Path("out/studies")
-
-
-class Parser(argparse.ArgumentParser):
-    def __init__(self, command: str, description: str | None) -> None:
-        super().__init__(f"optimist {command}", description=description, allow_abbrev=False)
-
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. See {self.prog} --help.")
 
 
 def pretrain(words: list[str]) -> int:
@@ -36,9 +30,37 @@ def pretrain(words: list[str]) -> int:
     _check_data_exists(args)
     import pretrain as recipe
 
-    outcome = recipe.pretrain(args)
-    # Only the first process says so: Fabric kills it if one of the others exits non-zero.
-    return STOPPED_AND_SAVED if outcome.stopped_by and os.environ.get("LOCAL_RANK", "0") == "0" else 0
+    return _status(recipe.pretrain(args).stopped_by)
+
+
+def finetune(words: list[str]) -> int:
+    """Finetunes a model on examples: whole, or with LoRA or QLoRA. With no arguments, runs a short LoRA example.
+
+    --preview [N] prints the first N samples (3) as the model will see them, and exits.
+
+    The defaults below are the fields' own. Finetuning sets some over them, which --print_config shows.
+    """
+    parser = Parser("finetune", None, add_help=False)
+    parser.add_argument("--preview", type=bounded(int, 1), nargs="?", const=3)
+    options, others = parser.parse_known_args(words)
+    args = arguments.parse(others, "finetune", finetune.__doc__, FINETUNE)
+    _check_data_exists(args)
+    if args.data.path is None and args.data.shape != "auto":
+        raise UsageError(f"data.shape is {args.data.shape}. Name your examples with --data.path.")
+    import finetune as recipe
+
+    if options.preview is None:
+        return _status(recipe.finetune(args).stopped_by)
+    from optimist.data.dataset import preview
+
+    if args.strategy == "federated":  # the first participant's
+        layout = find_layout(args)
+        args.data = own_data(args.data, 0, layout.ranks, layout.devices)
+    _, dataset = recipe.load_examples(args, recipe.base_checkpoint(args))
+    console.say(f"{dataset.description}. Targets are between ⟦ and ⟧.")
+    for number, sample in enumerate(dataset.all_samples()[: options.preview], start=1):
+        console.say(f"\nSample {number}, of {sample.length:,} tokens:\n{preview(sample, dataset.prompter.tokenizer)}")
+    return 0
 
 
 def plan(words: list[str]) -> int:
@@ -48,9 +70,9 @@ def plan(words: list[str]) -> int:
     option("--json", action="store_true", help="Prints the figures as JSON.")
     option("--at", type=_steps, default=[], metavar="STEPS", help="Gives the rate and batch at steps such as 1,2000.")
     option("--gpu", type=str.lower, choices=GPUS, default="h100", help="The GPU to plan for. By default h100.")
-    option("--mfu", type=_bounded(float, 0.001, 1), default=0.4, help="Its model FLOP utilization. By default 0.4.")
+    option("--mfu", type=bounded(float, 0.001, 1), default=0.4, help="Its model FLOP utilization. By default 0.4.")
     option(
-        "--corpus_tokens", type=_bounded(float, 1, 1e18), help="The corpus's size. By default a guess from its files."
+        "--corpus_tokens", type=bounded(float, 1, 1e18), help="The corpus's size. By default a guess from its files."
     )
     option("--plot", type=Path, metavar="PNG", help="Draws the rate and the batch against steps.")
     options, others = parser.parse_known_args(words)
@@ -104,7 +126,7 @@ def compare(words: list[str]) -> int:
     option("--config", action="append", required=True, metavar="STUDY", help="A study's file or preset. It may repeat.")
     option("--out_dir", type=Path, help="The report's folder. By default out/studies/NAME. A study resumes in it.")
     option("--runs_dir", type=Path, help="Where runs are kept for reuse. By default OUT_DIR/runs, or out/studies/runs.")
-    option("--workers", type=_bounded(int, 1), help="Runs at once. By default one for each GPU, or else each core.")
+    option("--workers", type=bounded(int, 1), help="Runs at once. By default one for each GPU, or else each core.")
     option("--estimate", action="store_true", help="Stops after estimating the cost.")
     options, others = parser.parse_known_args(words)
     line = arguments.split_words(others)
@@ -126,41 +148,6 @@ def compare(words: list[str]) -> int:
     return 0
 
 
-def generate(words: list[str]) -> int:
-    """Continues a prompt with a trained model."""
-    parser = Parser("generate", generate.__doc__)
-    option = parser.add_argument
-    option(
-        "checkpoint", help="A run's final/ or step-*/ folder, a litgpt or Hugging Face folder, or a Hugging Face name."
-    )
-    option("--prompt", default="", help="The text to continue. By default the model starts a document.")
-    option("--max_new_tokens", type=_bounded(int, 1), default=200, help="The most tokens to add. By default 200.")
-    option("--temperature", type=_bounded(float, 0), default=0.8, help="0 takes the likeliest token. By default 0.8.")
-    option("--top_k", type=_bounded(int, 1), default=50, help="Draws from this many likeliest tokens. By default 50.")
-    option("--top_p", type=_bounded(float, 0, 1), default=1.0, help="Draws from this much probability. By default 1.")
-    option("--seed", type=_bounded(int, 0, 2**32), default=42, help="By default 42.")
-    option("--tokenizer_dir", help="A folder or Hugging Face name. By default the checkpoint's tokenizer.")
-    options = vars(parser.parse_args(words))
-
-    from optimist.data.tokenizer import Tokenizer
-    from optimist.engine.layout import count_gpus
-    from optimist.model.config import make_config, saved_fields
-    from optimist.model.sampling import continue_ids
-    from optimist.model.weights import build_model, find_checkpoint
-
-    folder = find_checkpoint(options.pop("checkpoint"), "checkpoint", files.cache_root())
-    tokenizer = Tokenizer.named(options.pop("tokenizer_dir") or str(folder))
-    config = make_config(saved_fields(folder))
-    prompt = tokenizer.prefix + tokenizer.encode(options.pop("prompt")) or [tokenizer.eos_id]
-    if max(prompt) >= config.padded_vocab_size:
-        raise UsageError(f"the prompt has token id {max(prompt):,}, beyond this model's. Use its own tokenizer.")
-    length = min(config.block_size, len(prompt) + options["max_new_tokens"])
-    model = build_model(config, length, options["seed"], folder).to("cuda" if count_gpus() else "cpu")
-    new = continue_ids(model, prompt, eos_id=tokenizer.eos_id, vocab_size=tokenizer.vocab_size, **options)
-    print(console.printable(tokenizer.decode(prompt + new)))
-    return 0
-
-
 def list_presets(words: list[str]) -> int:
     """Lists the presets that --config takes by name."""
     Parser("presets", list_presets.__doc__).parse_args(words)
@@ -170,23 +157,20 @@ def list_presets(words: list[str]) -> int:
     return 0
 
 
-def _check_data_exists(args: PretrainArgs) -> None:
-    """A mistyped path should not wait for torch."""
-    with console.muted():
-        training_files(args.data)
-        validation_files(args.data)
+def _status(stopped_by: str | None) -> int:
+    # Only the first process says so: Fabric kills it if one of the others exits non-zero.
+    return STOPPED_AND_SAVED if stopped_by and os.environ.get("LOCAL_RANK", "0") == "0" else 0
+
+
+def _check_data_exists(args: RunArgs) -> None:
+    """A mistyped path should not wait for torch. A participant's files may be on its machine only."""
+    if args.strategy != "federated":
+        with console.muted():
+            training_files(args.data)
+            validation_files(args.data)
 
 
 def _steps(text: str) -> list[int]:
     if not all(step.strip().isdecimal() and int(step) for step in text.split(",")):
         raise argparse.ArgumentTypeError("must be steps from 1, such as 1,2000")
     return [int(step) for step in text.split(",")]
-
-
-def _bounded(kind: type, low: float, high: float = float("inf")) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not low <= kind(text) <= high:
-            raise argparse.ArgumentTypeError(f"must be at least {low}" + f" and at most {high}" * (high < float("inf")))
-        return kind(text)
-
-    return number

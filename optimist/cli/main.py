@@ -1,6 +1,5 @@
 """`optimist COMMAND`. A command imports torch only once its arguments have been read."""
 
-import difflib
 import io
 import os
 import sys
@@ -8,15 +7,19 @@ from collections.abc import Callable
 
 from args import UsageError
 from optimist import __version__, console
-from optimist.cli import commands
-from optimist.engine.errors import RunError
+from optimist.cli import commands, model_commands
+from optimist.errors import RunError
+from optimist.text import did_you_mean
 
 COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "pretrain": commands.pretrain,
+    "finetune": commands.finetune,
     "plan": commands.plan,
     "prepare": commands.prepare,
     "compare": commands.compare,
-    "generate": commands.generate,
+    "evaluate": model_commands.evaluate,
+    "generate": model_commands.generate,
+    "export": model_commands.export,
     "presets": commands.list_presets,
 }
 
@@ -31,7 +34,7 @@ def main(words: list[str] | None = None) -> int:
             print(f"optimist {__version__}" if name == "--version" else _usage())
             return 0
         if name not in COMMANDS:
-            nearest = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, COMMANDS, n=1))
+            nearest = did_you_mean(name, COMMANDS)
             raise UsageError(f"{name!r} is not a command.{nearest} The commands are: {', '.join(COMMANDS)}.")
         return COMMANDS[name](rest)
     except BrokenPipeError:  # as under `| head`

@@ -100,7 +100,7 @@ def forecast(args: PretrainArgs, gpu: str, mfu: float, corpus_tokens: int | None
     lines = {
         "Model": f"{config.name or 'custom'}: {count(memory.model.parameters)} parameters, {precision}",
         **describe_plan(plan, args.optim, layout, micro),
-        **describe_strategy(layout, arrangement.strategy, arrangement.shard_size, arrangement.reason),
+        **describe_strategy(args, layout, arrangement.strategy, arrangement.shard_size, arrangement.reason),
         "Memory": f"about {figures['memory_gb_per_device']:,.2f} GB a device: {by_part}",
         "Compute": f"{flops:.3g} FLOPs",
     }

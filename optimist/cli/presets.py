@@ -1,11 +1,11 @@
 """The presets in `config_hub`."""
 
-import difflib
 from pathlib import Path
 
 import config_hub
 from args import UsageError
 from optimist.cli.settings import Setting, read_file
+from optimist.text import did_you_mean
 
 _ROOT = Path(config_hub.__file__).parent
 
@@ -26,7 +26,7 @@ def find_config(name: str, beside: Path = Path()) -> Path:
     known = presets()
     preset = name.removeprefix("config_hub/").removesuffix(".yaml")
     if preset not in known:
-        nearest = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(preset, known, n=1))
+        nearest = did_you_mean(preset, known)
         raise UsageError(f"--config: {name} is neither a file nor a preset.{nearest} `optimist presets` lists them.")
     return known[preset]
 

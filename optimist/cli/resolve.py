@@ -4,23 +4,29 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from args import CONFIG_FORMAT_VERSION, DECAY_UNITS, LENGTH_LIMITS, WARMUP_UNITS, PretrainArgs, UsageError
+from args import CONFIG_FORMAT_VERSION, DECAY_UNITS, LENGTH_LIMITS, WARMUP_UNITS, UsageError
 from optim import plugins
 from optim.catalog import OPTIMIZERS
 from optimist import console
-from optimist.cli import schema
 from optimist.cli.applicability import idle_options
 from optimist.cli.presets import presets
+from optimist.cli.schema import FINETUNE, PRETRAIN, Schema
 from optimist.cli.settings import Setting, from_mapping, read_file
 from optimist.cli.spellings import Translator
 
-RECIPE_DEFAULTS = {
-    "optim.name": "oftrl",
-    "optim.learning_rate": 6e-4,
-    "optim.weight_decay": 0.1,
-    "optim.max_norm": 1.0,
+RECIPE_DEFAULTS: dict[str, dict[str, Any]] = {
+    "pretrain": {"optim.name": "oftrl", "optim.learning_rate": 6e-4, "optim.weight_decay": 0.1, "optim.max_norm": 1.0},
+    "finetune": {
+        "optim.max_norm": 1.0,
+        "train.global_batch_size": 16,
+        "train.micro_batch_size": "auto",
+        "train.lr_warmup_fraction": 0.05,
+        "train.save_interval": 200,
+        "eval.interval": 200,
+        "eval.initial_validation": True,
+    },
 }
-EMBEDDED_DEFAULT = "pretrain/default"
+LORA_LEARNING_RATE = 3e-4  # an adapter starts at zero, and the field's own default is for whole models
 
 # Each says one thing in several ways, so setting one clears the others.
 _ALTERNATIVES = [
@@ -31,20 +37,22 @@ _ALTERNATIVES = [
 _LIMITS = [f"train.{name}" for name in LENGTH_LIMITS]
 # These belong to one launch of a run, so a resume does not take them from the saved config.
 _PER_LAUNCH = {"out_dir", "resume", "fresh_optimizer", "accelerator", "devices", "num_nodes", "strategy"}
-_PER_LAUNCH |= {"shard_size", "tensor_parallel", "train.max_time"}
+_PER_LAUNCH |= {"shard_size", "tensor_parallel", "train.max_time", "reset_data_position"}
+_OF_A_FEDERATION = {"strategy", "devices", "num_nodes"}
 
 
 @dataclass
 class _Merged:
+    schema: Schema
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, Setting] = field(default_factory=dict)
 
     def add(self, source: list[Setting]) -> None:
         given: dict[str, Setting] = {}
         for setting in source:
-            if setting.key in schema.GROUPS and setting.value in (None, {}):
+            if setting.key in self.schema.groups and setting.value in (None, {}):
                 continue
-            option, value = schema.option_of(setting), schema.typed_value(setting)
+            option, value = self.schema.option_of(setting), self.schema.typed_value(setting)
             if value is not None:
                 for rival in (
                     other for group in _ALTERNATIVES if option in group for other in group if other != option
@@ -66,25 +74,27 @@ class _Merged:
             holder[key] = {} if value == {} else value
 
 
-def resolve(sources: list[list[Setting]], optional_sources: int = 0) -> PretrainArgs:
+def resolve(sources: list[list[Setting]], optional_sources: int = 0, schema: Schema = PRETRAIN) -> Any:
     """The arguments that the user's sources ask for, over the recipe's defaults or the resumed run's arguments.
 
     A setting that cannot apply is refused if it is a flag and remarked on otherwise, except in the first
     `optional_sources` sources.
     """
-    translator = Translator()
+    translator = Translator(schema.recipe)
     sources = [translator.translate(_without_version(source)) for source in sources]
-    asked = _Merged()
+    asked = _Merged(schema)
     for source in sources:
         asked.add(source)
 
-    merged = _Merged()
+    merged = _Merged(schema)
     sets_a_limit = any(asked.values.get(limit) is not None for limit in _LIMITS)
     for source in _fallbacks(asked):
         merged.add([setting for setting in source if not (sets_a_limit and setting.key in _LIMITS)])
     for source in sources:
         merged.add(source)
 
+    if merged.values.get("lora.r"):
+        merged.values.setdefault("optim.learning_rate", LORA_LEARNING_RATE)
     merged.values |= translator.finish(merged.values)
     try:
         idle = [(setting, "Optimist has no such setting") for setting in translator.without_counterpart]
@@ -119,20 +129,28 @@ def _without_version(source: list[Setting]) -> list[Setting]:
 
 def _fallbacks(asked: _Merged) -> list[list[Setting]]:
     """What holds where the user says nothing. A limit of the user's replaces the limits here."""
-    defaults = from_mapping(RECIPE_DEFAULTS, "the defaults")
+    recipe = asked.schema.recipe
+    defaults = from_mapping(RECIPE_DEFAULTS[recipe], "the defaults")
     if saved := _saved_config(asked.values):
-        inherited = [setting for setting in _without_version(read_file(saved)) if setting.key not in _PER_LAUNCH]
+        settings = _without_version(read_file(saved))
+        values = {setting.key: setting.value for setting in settings}
+        if (saved_recipe := "finetune" if "checkpoint_dir" in values else "pretrain") != recipe:
+            raise UsageError(f"{saved.parent} is a run of `optimist {saved_recipe}`. Resume it with that command.")
+        per_launch = _PER_LAUNCH - _OF_A_FEDERATION if values.get("strategy") == "federated" else _PER_LAUNCH
+        inherited = [setting for setting in settings if setting.key not in per_launch]
         _refuse_unnamed_code(inherited, asked)
         if asked.values.get("fresh_optimizer"):
             inherited = [setting for setting in inherited if setting.path[:2] != ("optim", "init_args")]
         return [defaults, inherited]
     if _names_a_model(asked):
         return [defaults]
-    return [defaults, read_file(presets()[EMBEDDED_DEFAULT], "the default run")]
+    return [defaults, read_file(presets()[f"{recipe}/default"], "the default run")]
 
 
 def _names_a_model(asked: _Merged) -> bool:
     """Flags that set only some of a model's sizes amend the default model."""
+    if asked.schema is FINETUNE:
+        return bool(asked.values.get("checkpoint_dir") or asked.values.get("model_name"))
     fields = asked.values.get("model_config")
     if fields and (not asked.origins["model_config"].is_flag or {"n_layer", "n_head", "n_embd"} <= set(fields)):
         return True
@@ -144,9 +162,12 @@ def _saved_config(values: dict[str, Any]) -> Path | None:
     name = values.get("out_dir") if resume in (True, "auto") else resume
     if not name:
         return None
-    folder = Path(name).expanduser()
-    was_saved = any(folder.glob("*/checkpoint.json")) or (folder / "checkpoint.json").exists()
-    return folder / "config.yaml" if was_saved and (folder / "config.yaml").exists() else None
+    root = Path(name).expanduser()
+    for folder in (root, *root.glob("participant-*")):  # on a participant's own machine there is only its own
+        was_saved = any(folder.glob("[sf]*/checkpoint.json")) or (folder / "checkpoint.json").exists()
+        if was_saved and (folder / "config.yaml").exists():
+            return folder / "config.yaml"
+    return None
 
 
 def _refuse_unnamed_code(inherited: list[Setting], asked: _Merged) -> None:

@@ -8,16 +8,9 @@ from typing import Any
 
 import jsonargparse
 
-from args import PretrainArgs
+from args import FinetuneArgs, PretrainArgs
 from optimist.cli.settings import Setting
 
-GROUPS: dict[str, Any] = {
-    name: kind for name, kind in typing.get_type_hints(PretrainArgs).items() if dataclasses.is_dataclass(kind)
-}
-OPTIONS: dict[str, Any] = {
-    **{name: kind for name, kind in typing.get_type_hints(PretrainArgs).items() if name not in GROUPS},
-    **{f"{group}.{name}": kind for group in GROUPS for name, kind in typing.get_type_hints(GROUPS[group]).items()},
-}
 _TYPE_NAMES = {
     int: "a whole number",
     float: "a number",
@@ -28,8 +21,79 @@ _TYPE_NAMES = {
 }
 
 
+class Schema:
+    def __init__(self, recipe: str, kind: Any) -> None:
+        self.recipe, self.kind = recipe, kind
+        fields = _fields(kind)
+        self.groups: dict[str, Any] = {name: group for name, group in fields.items() if dataclasses.is_dataclass(group)}
+        self.options = {name: annotation for name, annotation in fields.items() if name not in self.groups}
+        for group, members in self.groups.items():
+            self.options |= {f"{group}.{name}": annotation for name, annotation in _fields(members).items()}
+
+    def parser(self, with_help: bool = False) -> jsonargparse.ArgumentParser:
+        return _parser(self.kind, with_help)
+
+    def default_of(self, option: str) -> Any:
+        return functools.reduce(getattr, option.split("."), self.kind())
+
+    def takes_true(self, option: str) -> bool:
+        return bool in _choices(self.options.get(option))
+
+    def option_of(self, setting: Setting) -> str:
+        """The option that a setting belongs to. Its path may go on, into a mapping."""
+        option = ".".join(setting.path[: 2 if setting.path[0] in self.groups else 1])
+        if option in self.options and (option == setting.key or dict in _choices(self.options[option])):
+            return option
+        if setting.key in self.groups:
+            raise setting.error(
+                f"{setting.key} is a group. Set its fields, as in --{self._nearest(setting.key + '.')}."
+            )
+        name = f"--{setting.key}" if setting.is_flag else setting.key
+        advice = f"Did you mean {near}?" if (near := self._nearest(setting.key)) else "--help lists the options."
+        if other := next((schema for schema in (PRETRAIN, FINETUNE) if setting.key in schema.options), None):
+            advice = f"It belongs to `optimist {other.recipe}`."
+            advice += f" Here it is {near}." if near and "checkpoint_dir" in setting.key else ""
+        raise setting.error(f"{name} is not an option. {advice}")
+
+    def typed_value(self, setting: Setting) -> Any:
+        """The setting's value in its option's type."""
+        option, value = self.option_of(setting), setting.value
+        if option != setting.key:
+            names_things = option in ("data.val_path", "data.columns")
+            return setting.text if names_things and value is not None and setting.text is not None else value
+        choices = _choices(self.options[option])
+        kinds = {typing.get_origin(choice) or choice for choice in choices}
+        if str in kinds and setting.text is not None and type(value) not in kinds - {str}:
+            return setting.text
+        if setting.text is not None and setting.text in choices:
+            return setting.text
+        if type(value) in choices:
+            return value
+        if not isinstance(value, bool | None):
+            try:
+                return self.parser().parse_object({option: value}, defaults=False)[option]
+            except (jsonargparse.ArgumentError, TypeError):
+                pass
+        names = [_TYPE_NAMES.get(typing.get_origin(choice) or choice, choice) for choice in choices]
+        expected = " or ".join(str(name) for name in names if name is not type(None))
+        raise setting.error(f"{option} is {'null' if value is None else repr(value)}, but must be {expected}.")
+
+    def build(self, values: dict[str, Any]) -> Any:
+        """The arguments, from the value of each option that is set."""
+        groups: dict[str, dict[str, Any]] = {group: {} for group in ("", *self.groups)}
+        for option, value in values.items():
+            group, _, name = option.rpartition(".")
+            groups[group][name] = value
+        return self.kind(**groups.pop(""), **{group: self.groups[group](**fields) for group, fields in groups.items()})
+
+    def _nearest(self, key: str) -> str | None:
+        name = key.rpartition(".")[2]
+        begun = [option for option in self.options if option.startswith(key) or option.rpartition(".")[2] == name]
+        return next(iter(begun or difflib.get_close_matches(key, self.options, n=1)), None)
+
+
 @functools.cache
-def parser(with_help: bool = False) -> jsonargparse.ArgumentParser:
+def _parser(kind: type, with_help: bool) -> jsonargparse.ArgumentParser:
     jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=with_help)
     result = jsonargparse.ArgumentParser(exit_on_error=False, usage="%(prog)s [--config FILE] [--OPTION VALUE ...]")
     if with_help:
@@ -39,60 +103,13 @@ def parser(with_help: bool = False) -> jsonargparse.ArgumentParser:
             help="A YAML file or a preset's name. It may repeat: later files win, then flags.",
         )
         result.add_argument("--print_config", action="store_true", help="Prints the resulting arguments and exits.")
-    result.add_class_arguments(PretrainArgs)
+    result.add_class_arguments(kind)
     return result
 
 
-def default_of(option: str) -> Any:
-    return functools.reduce(getattr, option.split("."), PretrainArgs())
-
-
-def takes_true(option: str) -> bool:
-    return bool in _choices(OPTIONS.get(option))
-
-
-def option_of(setting: Setting) -> str:
-    """The option that a setting belongs to. Its path may go on, into a mapping."""
-    option = ".".join(setting.path[: 2 if setting.path[0] in GROUPS else 1])
-    if option in OPTIONS and (option == setting.key or dict in _choices(OPTIONS[option])):
-        return option
-    if setting.key in GROUPS:
-        raise setting.error(f"{setting.key} is a group. Set its fields, as in --{_nearest(setting.key + '.')}.")
-    name = f"--{setting.key}" if setting.is_flag else setting.key
-    advice = f"Did you mean {near}?" if (near := _nearest(setting.key)) else "--help lists the options."
-    raise setting.error(f"{name} is not an option. {advice}")
-
-
-def typed_value(setting: Setting) -> Any:
-    """The setting's value in its option's type."""
-    option, value = option_of(setting), setting.value
-    if option != setting.key:
-        return setting.text if option == "data.val_path" and value is not None else value
-    choices = _choices(OPTIONS[option])
-    kinds = {typing.get_origin(choice) or choice for choice in choices}
-    if str in kinds and setting.text is not None and type(value) not in kinds - {str}:
-        return setting.text
-    if setting.text is not None and setting.text in choices:
-        return setting.text
-    if type(value) in choices:
-        return value
-    if not isinstance(value, bool | None):
-        try:
-            return parser().parse_object({option: value}, defaults=False)[option]
-        except (jsonargparse.ArgumentError, TypeError):
-            pass
-    names = [_TYPE_NAMES.get(typing.get_origin(choice) or choice, choice) for choice in choices]
-    expected = " or ".join(str(name) for name in names if name is not type(None))
-    raise setting.error(f"{option} is {'null' if value is None else repr(value)}, but must be {expected}.")
-
-
-def build(values: dict[str, Any]) -> PretrainArgs:
-    """The arguments, from the value of each option that is set."""
-    groups: dict[str, dict[str, Any]] = {group: {} for group in ("", *GROUPS)}
-    for option, value in values.items():
-        group, _, name = option.rpartition(".")
-        groups[group][name] = value
-    return PretrainArgs(**groups.pop(""), **{group: GROUPS[group](**fields) for group, fields in groups.items()})
+def _fields(kind: Any) -> dict[str, Any]:
+    annotations = typing.get_type_hints(kind)
+    return {field.name: annotations[field.name] for field in dataclasses.fields(kind)}
 
 
 def _choices(annotation: Any) -> list[Any]:
@@ -102,7 +119,4 @@ def _choices(annotation: Any) -> list[Any]:
     return [choice for part in typing.get_args(annotation) for choice in _choices(part)]
 
 
-def _nearest(key: str) -> str | None:
-    name = key.rpartition(".")[2]
-    begun = [option for option in OPTIONS if option.startswith(key) or option.rpartition(".")[2] == name]
-    return next(iter(begun or difflib.get_close_matches(key, OPTIONS, n=1)), None)
+PRETRAIN, FINETUNE = Schema("pretrain", PretrainArgs), Schema("finetune", FinetuneArgs)

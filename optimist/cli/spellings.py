@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-from args import PretrainArgs, TrainArgs
+from args import LORA_TARGETS, PretrainArgs, TrainArgs
 from optimist.cli.settings import Setting, read_flag
 from optimist.engine.layout import find_layout
 
@@ -28,12 +28,16 @@ _RENAMED = {
     "logging.wandb_name": "log.run",
     **{f"data.{name}": "data.path" for name in ("train_data_path", "json_path")},
     "data.val_data_path": "data.val_path",
+    **{f"lora_{name}": f"lora.{name}" for name in ("r", "alpha", "dropout", *LORA_TARGETS)},
 }
 _WITHOUT_COUNTERPART = {
+    "access_token",
     "eval.evaluate_example",
     *(f"log.{name}" for name in ("teamspace", "metadata", "log_model", "save_logs", "checkpoint_name")),
-    *(f"data.{name}" for name in ("seed", "num_workers", "mask_prompt", "prompt_style", "ignore_index")),
+    *(f"data.{name}" for name in ("seed", "num_workers", "ignore_index")),
 }
+_FOR_FINETUNING = ("data.mask_prompt", "data.prompt_style")
+_KEPT_OF_A_BUILTIN = (*_FOR_FINETUNING, "data.val_split_fraction")
 
 # The rates and betas of trainit's conf/optimizer files.
 _ROOT_EPS = {"eps": 0.0, "eps_root": 1e-8}
@@ -55,18 +59,19 @@ _LITGPT_ADAMW = {"name": "adamw", "learning_rate": 1e-3, **_ADAM_BETAS, "weight_
 _CHEATING_KEYS = ("train.use_cheat_hints", "train.use_cheat_hint", "optimizer.cheating")
 
 
-def read_word(word: str, is_first: bool) -> list[Setting] | None:
+def read_word(word: str, is_first: bool, recipe: str) -> list[Setting] | None:
     """A word of the command line that is no flag: trainit's `key=value`, or litgpt's leading model name."""
     key, equals, value = word.partition("=")
     if equals:
         return read_flag(key.lstrip("+"), value)
-    return read_flag("model_name", word) if is_first else None
+    return read_flag("checkpoint_dir" if recipe == "finetune" else "model_name", word) if is_first else None
 
 
 @dataclass
 class Translator:
     """Translates the sources of one run, in order."""
 
+    recipe: str = "pretrain"
     without_counterpart: list[Setting] = field(default_factory=list)
     _builtin_dataset: Setting | None = None
     _accumulation: dict[str, Setting] = field(default_factory=dict)
@@ -77,7 +82,7 @@ class Translator:
         stated: list[Setting] = []
         for setting in source:
             if setting.path[:2] == ("data", "init_args"):
-                if self._builtin_dataset and setting.path[2:]:
+                if self._builtin_dataset and setting.path[2:] and f"data.{setting.path[2]}" not in _KEPT_OF_A_BUILTIN:
                     self.without_counterpart.append(setting)
                     continue
                 setting = dataclasses.replace(setting, path=("data", *setting.path[2:]))
@@ -91,7 +96,7 @@ class Translator:
         if self._builtin_dataset and values.get("data.path") is None:
             raise self._builtin_dataset.error(
                 f"{self._builtin_dataset.value} is one of litgpt's built-in datasets, which Optimist does not "
-                "download. Name your copy of the text with --data.path."
+                "download. Name your copy of it with --data.path."
             )
         switch, steps = (self._accumulation.get(name) for name in ("accumulate_gradients", "accumulation_steps"))
         if steps is None:
@@ -141,7 +146,10 @@ class Translator:
                 _switch(setting)
         elif key in ("data", "data.class_path") and isinstance(value, str):
             self._builtin_dataset = None if value.rpartition(".")[2] in ("TextFiles", "JSON") else setting
-        elif ".".join(setting.path[:2]) in _WITHOUT_COUNTERPART or key == "data.val_split_fraction":
+        elif ".".join(setting.path[:2]) in _WITHOUT_COUNTERPART or key in (
+            "data.val_split_fraction",
+            *_FOR_FINETUNING * (self.recipe == "pretrain"),
+        ):
             self.without_counterpart += [setting] if value is not None else []
         else:
             return [setting]

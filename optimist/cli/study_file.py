@@ -8,10 +8,10 @@ from typing import Any
 
 from args import DECAY_UNITS, WARMUP_UNITS, PretrainArgs, UsageError
 from optimist import console
-from optimist.cli import schema
 from optimist.cli.applicability import idle_options
 from optimist.cli.presets import find_config
 from optimist.cli.resolve import resolve
+from optimist.cli.schema import PRETRAIN
 from optimist.cli.settings import Setting, from_mapping, read_file
 from optimist.cli.spellings import Translator
 from optimist.study.design import Arm, Study, changed, value_of
@@ -48,11 +48,19 @@ _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "tune.rate_factor": (lambda value: type(value) in (int, float) and 1 < value <= 100, "above 1 and at most 100"),
 }
 # Arms that differed in anything else would not be scored on the same tokens after the same steps.
-_MAY_DIFFER: tuple[str, ...] = ("optim.", "loss_scale.", "log.", "precision", "compile", "model_config")
+_MAY_DIFFER: tuple[str, ...] = ("optim.", "guard.", "loss_scale.", "log.", "precision", "compile", "model_config")
 _MAY_DIFFER += tuple(f"train.{name}" for name in (*WARMUP_UNITS, *DECAY_UNITS, "batch_ramp", "tie_embeddings"))
 _MAY_DIFFER += ("train.global_batch_size", "train.micro_batch_size", "train.max_skipped_steps")
 _SHARED_MODEL_FIELDS = ("vocab_size", "padded_vocab_size", "block_size")
-_SET_BY_THE_STUDY = ("out_dir", "resume", "num_nodes", "tensor_parallel", "train.max_time", "eval.part")
+_SET_BY_THE_STUDY: tuple[str, ...] = (
+    "out_dir",
+    "resume",
+    "num_nodes",
+    "tensor_parallel",
+    "train.max_time",
+    "eval.part",
+)
+_SET_BY_THE_STUDY += ("strategy", "eval.keep_best", "eval.patience")
 
 
 def read_study(names: list[str], flags: list[Setting]) -> Study:
@@ -97,7 +105,7 @@ def read_study(names: list[str], flags: list[Setting]) -> Study:
 
 def _check_flags_apply(flags: list[Setting], arms: dict[str, Arm]) -> None:
     for flag in {flag.key: flag for flag in Translator().translate(flags)}.values():
-        without = [name for name, arm in arms.items() if value_of(arm.args, flag.key) != schema.typed_value(flag)]
+        without = [name for name, arm in arms.items() if value_of(arm.args, flag.key) != PRETRAIN.typed_value(flag)]
         if len(without) == len(arms):
             raise UsageError(f"--{flag.key} cannot apply: each arm sets its own, or has no such setting.")
         if without:
@@ -138,7 +146,7 @@ def _arm(name: str, shared: list[list[Setting]], own: list[list[Setting]], tuned
     # What the arms share may be meant for some of them only, so there it is neither refused nor remarked on.
     args = resolve([*shared, *own], optional_sources=len(shared))
     for option in _SET_BY_THE_STUDY:
-        if value_of(args, option) != schema.default_of(option):
+        if value_of(args, option) != PRETRAIN.default_of(option):
             raise UsageError(f"{option} cannot apply: a study sets it for each of its runs.")
     if args.devices not in ("auto", 1):
         raise UsageError("devices cannot apply: each run of a study has one device. Set --workers instead.")
@@ -150,7 +158,7 @@ def _arm(name: str, shared: list[list[Setting]], own: list[list[Setting]], tuned
     for key, setting in tuned.items():
         if not setting.path or not isinstance(setting.value, list) or not setting.value:
             raise setting.error(f"to tune {key or 'a field'}, list its values, as in optim.beta2: [0.95, 0.999].")
-        option = schema.option_of(setting)
+        option = PRETRAIN.option_of(setting)
         if option.startswith(("optim.learning_rate", "optim.min_lr", "train.global_batch", "train.batch_ramp")):
             raise setting.error(f"{key} cannot be listed: the rate has its own grid, and another batch is another arm.")
         if (
@@ -160,7 +168,7 @@ def _arm(name: str, shared: list[list[Setting]], own: list[list[Setting]], tuned
         ):
             raise setting.error(f"{key} cannot be tuned so: its trials would differ in their data or their cost.")
         if option not in idle:
-            fields[key] = [schema.typed_value(dataclasses.replace(setting, value=value)) for value in setting.value]
+            fields[key] = [PRETRAIN.typed_value(dataclasses.replace(setting, value=value)) for value in setting.value]
             try:
                 for value in fields[key]:
                     list(idle_options(changed(args, {key: value})))
@@ -197,6 +205,6 @@ def _study(fields: dict[str, Any], arms: dict[str, Arm]) -> Study:
 
 
 def _unfair_difference(args: PretrainArgs, baseline: PretrainArgs) -> str | None:
-    shared = [option for option in schema.OPTIONS if not option.startswith(_MAY_DIFFER)]
+    shared = [option for option in PRETRAIN.options if not option.startswith(_MAY_DIFFER)]
     shared += [f"model_config.{name}" for name in _SHARED_MODEL_FIELDS]
     return next((option for option in shared if value_of(args, option) != value_of(baseline, option)), None)

@@ -9,9 +9,9 @@ import numpy as np
 from args import PretrainArgs, UsageError
 from optimist import console, files
 from optimist.data.cache import TokenCache, tokenize
-from optimist.data.sources import SourceFile, training_files, validation_files
+from optimist.data.sources import mixture_names, training_files, validation_files, without_held_out
 from optimist.data.stream import Mixture, Samples, Windows
-from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE, Tokenizer, train_tokenizer
+from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE, SMALLEST_VOCAB_SIZE, Tokenizer, train_tokenizer
 
 
 @dataclass(frozen=True)
@@ -35,15 +35,12 @@ class Corpus:
         return {"tokenizer": self.tokenizer.fingerprint, "corpus": " ".join(parts)}
 
     def check_ids_fit(self, embedding_rows: int) -> None:
-        largest = max(cache.largest_id for cache in self.caches)
-        if largest >= embedding_rows:
-            raise UsageError(
-                f"the corpus has token id {largest:,}, but the model's embedding has {embedding_rows:,} rows. Use the "
-                f"model's own tokenizer, or set --model_config.vocab_size {self.tokenizer.vocab_size}."
-            )
+        self.tokenizer.check_fits(max(cache.largest_id for cache in self.caches), embedding_rows)
 
-    def training_samples(self, length: int) -> Samples | Mixture:
-        sources: dict[str, Samples] = {name: Windows(tokens, length) for name, tokens in self.train.items()}
+    def training_samples(self, length: int, goldfish_k: int | None = None) -> Samples | Mixture:
+        sources: dict[str, Samples] = {
+            name: Windows(tokens, length, goldfish_k=goldfish_k) for name, tokens in self.train.items()
+        }
         for name, samples in sources.items():
             if not len(samples):
                 raise UsageError(
@@ -60,16 +57,17 @@ def load_corpus(args: PretrainArgs, vocab_size: int | None, checkpoint: Path | N
     """Tokenizes what is not cached yet. Without `tokenizer_dir`, the tokenizer is the checkpoint's or a new one."""
     data, cache = args.data, files.cache_root(args.data.cache_dir)
     val_sources = validation_files(data)
-    held_out = {source.path.resolve() for group in val_sources.values() for source in group}
-    names = [_name(path) for path, _ in data.mixture()]
-    if len(set(names)) < len(names):
-        raise UsageError("data.path lists a corpus twice. Add up its weights.", "data.path")
-    sources = {name: _without(held_out, group) for name, group in zip(names, training_files(data), strict=True)}
+    names = mixture_names(data, "Python's standard library")
+    groups = zip(names, training_files(data), strict=True)
+    sources = {name: without_held_out(group, val_sources) for name, group in groups}
 
     if args.tokenizer_dir is not None:
         tokenizer = Tokenizer.named(args.tokenizer_dir)
     elif checkpoint is not None:
         tokenizer = Tokenizer(checkpoint)
+    elif args.strategy == "federated":  # one trained on a participant's text would not be the others'
+        console.warn("with no --tokenizer_dir, a federated run takes each byte as a token.")
+        tokenizer = train_tokenizer([], SMALLEST_VOCAB_SIZE, cache)
     else:
         everything = [source for group in sources.values() for source in group]
         tokenizer = train_tokenizer(everything, vocab_size or DEFAULT_VOCAB_SIZE, cache)
@@ -99,13 +97,6 @@ def load_corpus(args: PretrainArgs, vocab_size: int | None, checkpoint: Path | N
     return Corpus(tokenizer, train, weights, validation, [*caches.values(), *val_caches.values()], description)
 
 
-def _without(held_out: set[Path], sources: list[SourceFile]) -> list[SourceFile]:
-    kept = [source for source in sources if source.path.resolve() not in held_out] if held_out else sources
-    if kept != sources:
-        console.warn(f"data.val_path's files are in data.path too, {'and are not' if kept else 'so are'} trained on.")
-    return kept or sources
-
-
 def split_bounds(document_ends: np.ndarray, weights: tuple[float, ...]) -> tuple[list[int], bool]:
     """The parts' bounds in tokens, and whether they fall between documents: they do if each part gets one."""
     shares = [total / sum(weights) for total in itertools.accumulate(weights, initial=0.0)]
@@ -114,9 +105,3 @@ def split_bounds(document_ends: np.ndarray, weights: tuple[float, ...]) -> tuple
     if all(size or not weight for size, weight in zip(sizes, weights, strict=True)):
         return [int(document_ends[count - 1]) if count else 0 for count in documents], True
     return [round(share * int(document_ends[-1])) for share in shares], False
-
-
-def _name(path: str | list[str] | None) -> str:
-    if path is None:
-        return "Python's standard library"
-    return path if isinstance(path, str) else " + ".join(path)

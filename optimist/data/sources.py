@@ -14,11 +14,12 @@ from optimist.files import stamp
 COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd")
 FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
+    **{".json": "json", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"},
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
 }
 # Read as plain text, these would train the model on their syntax without anyone noticing.
-_TABLES = (".csv", ".tsv", ".arrow", ".xlsx")
+_OTHER_TABLES = (".arrow", ".feather", ".xlsx", ".xls", ".ods")
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
 
 
@@ -28,11 +29,12 @@ class SourceFile:
     format: str
     text_column: str = "text"
     encoding: str = "utf-8"
+    quoted: bool = True
 
     def stamp(self) -> list[object]:
         """Changes whenever the documents might, without reading them."""
         try:
-            return [*stamp(self.path), self.format, self.text_column, self.encoding]
+            return [*stamp(self.path), self.format, self.text_column, self.encoding, self.quoted]
         except OSError as error:
             raise UsageError(f"cannot read {self.path}: {error.strerror}.") from error
 
@@ -47,7 +49,8 @@ def find_files(location: str | list[str], data: DataArgs, option: str) -> list[S
             raise UsageError(f"{option}: there is no file or folder {entry}.", option)
         for match in matches:
             files += _in_folder(match, data, option) if match.is_dir() else [match]
-    return [SourceFile(path, _format_of(path, data), data.text_column, data.encoding) for path in dict.fromkeys(files)]
+    reading = data.text_column, data.encoding, data.quoted
+    return [SourceFile(path, _format_of(path, data), *reading) for path in dict.fromkeys(files)]
 
 
 def validation_files(data: DataArgs) -> dict[str, list[SourceFile]]:
@@ -59,6 +62,21 @@ def validation_files(data: DataArgs) -> dict[str, list[SourceFile]]:
 def training_files(data: DataArgs) -> list[list[SourceFile]]:
     """The files of each corpus in the mixture."""
     return [standard_library() if path is None else find_files(path, data, "data.path") for path, _ in data.mixture()]
+
+
+def without_held_out(sources: list[SourceFile], validation: dict[str, list[SourceFile]]) -> list[SourceFile]:
+    held_out = {source.path.resolve() for group in validation.values() for source in group}
+    kept = [source for source in sources if source.path.resolve() not in held_out] if held_out else sources
+    if kept != sources:
+        console.warn(f"data.val_path's files are in data.path too, {'and are not' if kept else 'so are'} trained on.")
+    return kept or sources
+
+
+def mixture_names(data: DataArgs, unnamed: str) -> list[str]:
+    names = [unnamed if p is None else p if isinstance(p, str) else " + ".join(p) for p, _ in data.mixture()]
+    if len(set(names)) < len(names):
+        raise UsageError("data.path lists a corpus twice. Add up its weights.", "data.path")
+    return names
 
 
 def standard_library() -> list[SourceFile]:
@@ -82,8 +100,10 @@ def _suffix(path: Path) -> str:
 def _format_of(path: Path, data: DataArgs) -> str:
     if data.format != "auto":
         return data.format
-    if _suffix(path) in _TABLES:
-        raise UsageError(f"{path} is a table. Save it as JSONL or Parquet, or read it whole with --data.format text.")
+    if _suffix(path) in _OTHER_TABLES:
+        raise UsageError(
+            f"{path} is a table in a format that Optimist does not read. Save it as CSV, JSONL or Parquet."
+        )
     return FORMATS.get(_suffix(path), "text")
 
 
@@ -98,12 +118,14 @@ def _in_folder(folder: Path, data: DataArgs, option: str) -> list[Path]:
         return FORMATS.get(_suffix(path))
 
     if data.format == "auto":
-        # Beside shards of records, a README or a dataset_info.json is no part of the corpus.
-        records = [path for path in visible if format_by_name(path) in ("jsonl", "parquet") and path.suffix != ".json"]
+        # Beside shards of records a README is no part of the corpus, and beside any other data a .json or a table is
+        # more likely to describe it.
+        records = [path for path in visible if format_by_name(path) in ("jsonl", "parquet")]
+        tables = [path for path in visible if format_by_name(path) in ("json", "csv", "tsv")]
         texts = [path for path in visible if format_by_name(path) == "text"]
-        if records:
+        if records or tables:
             texts = [path for path in texts if path.stem.lower() not in ("readme", "license")]
-        chosen = sorted(records + texts) or [path for path in visible if format_by_name(path)]
+        chosen = sorted(records + texts) or tables
     else:
         chosen = [path for path in visible if format_by_name(path) in (None, data.format)]
     if not chosen:

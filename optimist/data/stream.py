@@ -1,6 +1,7 @@
 """Samples, and the shuffled stream of them. A sample is a pure function of the seed, the data and its index."""
 
 import hashlib
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
+
+from optimist.data import goldfish
 
 NO_TARGET = -100
 
@@ -19,9 +22,20 @@ class Batch(NamedTuple):
     """The token that follows each input, or `NO_TARGET`."""
     tokens: int
     """The inputs that are not padding."""
+    sequences: list[np.ndarray] | None = None
+    """Where samples are packed into one row: the columns that make up each. Sequences may share their start."""
 
     def target_count(self) -> int:
         return int((self.targets != NO_TARGET).sum())
+
+
+def joined(batches: Sequence[Batch]) -> Batch:
+    inputs, targets, tokens, packs = zip(*batches, strict=True)
+    if packs[0] is None:
+        return Batch(np.concatenate(inputs), np.concatenate(targets), sum(tokens))
+    starts = itertools.accumulate((row.size for row in inputs), initial=0)
+    sequences = [start + columns for start, pack in zip(starts, packs, strict=False) for columns in pack]
+    return Batch(np.concatenate(inputs, axis=1), np.concatenate(targets, axis=1), sum(tokens), sequences)
 
 
 class Samples(Protocol):
@@ -32,8 +46,8 @@ class Samples(Protocol):
 class Windows:
     """Packed documents, cut into windows of `length` targets. With `keep_tail` a short last one is padded."""
 
-    def __init__(self, tokens: np.ndarray, length: int, keep_tail: bool = False) -> None:
-        self.tokens, self.length = np.asarray(tokens), length
+    def __init__(self, tokens: np.ndarray, length: int, keep_tail: bool = False, goldfish_k: int | None = None) -> None:
+        self.tokens, self.length, self.goldfish_k = np.asarray(tokens), length, goldfish_k
         whole, tail = divmod(max(0, len(tokens) - 1), length)
         self.count = whole + (keep_tail and tail > 0)
 
@@ -45,10 +59,14 @@ class Windows:
         targets = np.full_like(inputs, NO_TARGET)
         tokens = 0
         for row, index in enumerate(indices):
-            window = self.tokens[index * self.length : (index + 1) * self.length + 1]
+            start = index * self.length
+            window = self.tokens[start : start + self.length + 1]
             inputs[row, : len(window) - 1] = window[:-1]
             targets[row, : len(window) - 1] = window[1:]
             tokens += len(window) - 1
+            if self.goldfish_k:
+                dropped = goldfish.dropped(self.tokens, start + 1, start + len(window), self.goldfish_k)
+                targets[row, : len(dropped)][dropped] = NO_TARGET
         return Batch(inputs, targets, tokens)
 
 
@@ -88,21 +106,21 @@ class Stream:
     samples: Samples | Mixture
     seed: int
     name: str = "train"
+    shuffled: bool = True
 
     def batch(self, positions: Sequence[int]) -> Batch:
         if not isinstance(self.samples, Mixture):
             return self.samples.batch([self.index(position) for position in positions])
         # A source is shuffled by its place in the list, not by its name, which is a path and may change.
-        sources = self.samples.sources
-        streams = {name: Stream(sources[name], self.seed, f"{self.name} {place}") for place, name in enumerate(sources)}
-        inputs, targets, tokens = zip(
-            *(streams[name].batch([taken]) for name, taken in map(self.samples.locate, positions)), strict=True
-        )
-        return Batch(np.concatenate(inputs), np.concatenate(targets), sum(tokens))
+        streams = {
+            name: Stream(source, self.seed, f"{self.name} {place}", self.shuffled)
+            for place, (name, source) in enumerate(self.samples.sources.items())
+        }
+        return joined([streams[name].batch([taken]) for name, taken in map(self.samples.locate, positions)])
 
     def index(self, position: int) -> int:
         epoch, offset = divmod(position, len(self.samples))
-        return permute(offset, len(self.samples), f"{self.name} {self.seed} {epoch}")
+        return permute(offset, len(self.samples), f"{self.name} {self.seed} {epoch}") if self.shuffled else offset
 
 
 def permute(index: int, size: int, key: str) -> int:

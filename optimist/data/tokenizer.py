@@ -21,6 +21,9 @@ SMALLEST_VOCAB_SIZE = 257  # every byte, and the end of text
 TRAINING_VERSION = 1
 
 _SETTINGS_FILES = ("config.json", "generation_config.json", "special_tokens_map.json", "tokenizer_config.json")
+_TEMPLATE_FILE = "chat_template.jinja"
+_BPE_FILES = ("vocab.json", "merges.txt")
+FILES = ("tokenizer.json", _TEMPLATE_FILE, *_BPE_FILES, *_SETTINGS_FILES)
 _USUAL_SPELLINGS = {"eos": (END_OF_TEXT, "</s>", "<eos>", "[EOS]", "[SEP]"), "bos": ()}
 
 
@@ -29,17 +32,20 @@ class Tokenizer:
 
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
-        if not path.is_file():
+        if not path.is_file() and not all((folder / name).is_file() for name in _BPE_FILES):
             raise UsageError(
                 f"{folder} has no tokenizer.json. transformers writes one: "
                 "AutoTokenizer.from_pretrained(name).save_pretrained(folder). Then name it with --tokenizer_dir."
             )
         self.settings: dict[str, Any] = {}
         try:
-            self.definition = path.read_text(encoding="utf-8-sig")
-            self.backend = tokenizers.Tokenizer.from_str(self.definition)
             for path in (folder / name for name in _SETTINGS_FILES):
                 self.settings |= json.loads(path.read_text(encoding="utf-8-sig")) if path.is_file() else {}
+            if (path := folder / _TEMPLATE_FILE).is_file():
+                self.settings["chat_template"] = path.read_text(encoding="utf-8-sig")
+            path = folder / "tokenizer.json"
+            self.definition = path.read_text(encoding="utf-8-sig") if path.is_file() else self._from_bpe_files(folder)
+            self.backend = tokenizers.Tokenizer.from_str(self.definition)
         except Exception as error:  # tokenizers raises nothing narrower
             raise UsageError(f"cannot read {path}: {error}") from error
         self.backend.no_padding()
@@ -57,7 +63,7 @@ class Tokenizer:
 
     @classmethod
     def named(cls, name: str) -> "Tokenizer":
-        return cls(hub.locate(name, ["tokenizer.json", *_SETTINGS_FILES], "tokenizer_dir"))
+        return cls(hub.locate(name, FILES, "tokenizer_dir"))
 
     @cached_property
     def vocab_size(self) -> int:
@@ -67,18 +73,41 @@ class Tokenizer:
     def fingerprint(self) -> str:
         return files.fingerprint([json.loads(self.definition), self.eos_id, self.prefix])
 
+    @cached_property
+    def special_ids(self) -> dict[str, int]:
+        added = self.backend.get_added_tokens_decoder()
+        return {token.content: number for number, token in added.items() if token.special}
+
+    @property
+    def chat_template(self) -> str | None:
+        template = self.settings.get("chat_template")
+        if isinstance(template, list):
+            return next((each["template"] for each in template if each["name"] == "default"), None)
+        return template
+
+    def check_fits(self, largest_id: int, embedding_rows: int) -> None:
+        if largest_id >= embedding_rows:
+            raise UsageError(
+                f"the text has token id {largest_id:,}, but the model's embedding has {embedding_rows:,} rows. Use the "
+                f"model's own tokenizer, or set --model_config.vocab_size {self.vocab_size}."
+            )
+
     def encode(self, text: str) -> list[int]:
         """The ids of the text alone, without `prefix` or an end."""
         return self.backend.encode(text, add_special_tokens=False).ids
 
-    def encode_all(self, texts: list[str]) -> Iterator[list[int]]:
-        """`encode` on every core."""
-        return (encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False))
+    def encode_all(self, texts: list[str], with_specials: bool = False) -> Iterator[list[int]]:
+        """`encode` on every core. `with_specials` is for a template's text, in which a spelling is the token."""
+        self.backend.encode_special_tokens = not with_specials
+        try:
+            return (encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False))
+        finally:
+            self.backend.encode_special_tokens = True
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self.backend.decode(list(ids))
+    def decode(self, ids: Sequence[int], with_specials: bool = False) -> str:
+        return self.backend.decode(list(ids), skip_special_tokens=not with_specials)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, chat_template: str | None = None) -> None:
         """Writes files that this class, litgpt and transformers all load."""
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
@@ -89,13 +118,29 @@ class Tokenizer:
         settings |= {
             name: self.settings[name] for name in ("tokenizer_class", "chat_template") if name in self.settings
         }
+        settings |= {name: self.spelling(name) for name in ("pad_token", "unk_token") if self.spelling(name)}
+        settings |= {"chat_template": chat_template} if chat_template else {}
         (folder / "tokenizer.json").write_text(self.definition, encoding="utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
+    def spelling(self, setting: str) -> str | None:
+        token = self.settings.get(setting)
+        return token["content"] if isinstance(token, dict) else token
+
+    def _from_bpe_files(self, folder: Path) -> str:
+        """GPT-2's older files, which are all that OPT has."""
+        backend = _byte_level(tokenizers.models.BPE.from_file(*(str(folder / name) for name in _BPE_FILES)))
+        specials = {END_OF_TEXT, *(self.spelling(f"{role}_token") for role in ("bos", "eos", "pad", "unk"))}
+        backend.add_special_tokens(sorted(token for token in specials if token and token in backend.get_vocab()))
+        if self.settings.get("add_bos_token") and (bos := self.spelling("bos_token")):
+            backend.post_processor = tokenizers.processors.TemplateProcessing(
+                single=[bos, "$A"], special_tokens=[(bos, backend.token_to_id(bos))]
+            )
+        return backend.to_str()
+
     def _special_id(self, role: str) -> int | None:
-        token = self.settings.get(f"{role}_token")
-        if token is not None:
-            return self.backend.token_to_id(token["content"] if isinstance(token, dict) else token)
+        if (token := self.spelling(f"{role}_token")) is not None:
+            return self.backend.token_to_id(token)
         number = self.settings.get(f"{role}_token_id")
         if number is not None:
             return int(number[0] if isinstance(number, list) else number)
@@ -113,9 +158,7 @@ def train_tokenizer(sources: list[SourceFile], vocab_size: int, cache: Path) -> 
 
     def build(folder: Path) -> None:
         console.say(f"Training a BPE tokenizer of up to {vocab_size:,} tokens on the corpus")
-        backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-        backend.decoder = tokenizers.decoders.ByteLevel()
+        backend = _byte_level(tokenizers.models.BPE())
         trainer = tokenizers.trainers.BpeTrainer(
             vocab_size=vocab_size,
             special_tokens=[END_OF_TEXT],
@@ -129,9 +172,16 @@ def train_tokenizer(sources: list[SourceFile], vocab_size: int, cache: Path) -> 
     return Tokenizer(files.cached_folder(cache / "tokenizers" / key, build))
 
 
+def _byte_level(model: tokenizers.models.BPE) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return backend
+
+
 def _sample(sources: list[SourceFile], characters: int) -> Iterator[str]:
     """About that many characters, from the starts of files that are spread over the corpus."""
-    per_file = max(characters // len(sources), characters // 16)
+    per_file = max(characters // max(1, len(sources)), characters // 16)
     for index in sorted(range(len(sources)), key=lambda index: hashlib.sha256(b"%d" % index).digest()):
         taken = 0
         for block in itertools.chain.from_iterable(read_documents(sources[index])):

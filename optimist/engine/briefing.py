@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from args import OptimArgs, micro_batches
+from args import OptimArgs, RunArgs, micro_batches
 from optimist.console import count, plural
 from optimist.engine.layout import Layout
 from optimist.engine.plan import Plan
@@ -14,10 +14,13 @@ def describe_plan(plan: Plan, optim: OptimArgs, layout: Layout, micro_batch_size
     batch, schedule = plan.train.global_batch_size, plan.schedule
     lines = {
         "Batch": f"{plural(batch, 'sample')} of {plan.length:,} tokens = {batch * plan.length:,} tokens a step",
-        "Layout": _describe_shares(batch, plan.length, layout, micro_batch_size),
+        "Layout": _describe_shares(batch, 0 if plan.tokens_at else plan.length, layout, micro_batch_size),
         "Length": f"{plural(plan.total_steps, 'step')} = {count(plan.total_samples * plan.length)} tokens",
         "Rate": f"{schedule.peak:g} after {plural(plan.warmup_steps, 'step')} of warm-up, then {optim.schedule}",
     }
+    if plan.tokens_at:
+        lines["Batch"] = f"{plural(batch, 'sample')} of up to {plan.length:,} tokens a step"
+        lines["Length"] = f"{plural(plan.total_steps, 'step')} = {plural(plan.total_samples, 'sample')}"
     if plan.epoch_samples:
         lines["Length"] += f" = {plan.total_samples / plan.epoch_samples:.2f} passes over the data"
     if optim.schedule != "constant" or plan.decay_steps < plan.total_steps:
@@ -27,7 +30,12 @@ def describe_plan(plan: Plan, optim: OptimArgs, layout: Layout, micro_batch_size
     return lines
 
 
-def describe_strategy(layout: Layout, strategy: str, shard_size: int, reason: str) -> dict[str, str]:
+def describe_strategy(args: RunArgs, layout: Layout, strategy: str, shard_size: int, reason: str) -> dict[str, str]:
+    if strategy == "federated":
+        weighting = {"tokens": "by tokens", "equal": "equally"}[args.federated.weighting]
+        line = f"federated: {plural(layout.ranks, 'participant')}, averaged {weighting} after every "
+        line += plural(args.train.round_steps or 1, "step")
+        return {"Strategy": line + (f", through {outer}" if (outer := args.federated.outer_optimizer) else "")}
     if layout.ranks == 1:
         return {} if strategy == "ddp" else {"Strategy": f"none: {strategy} has nothing to shard over on one device"}
     copies = plural(layout.data_ranks // shard_size, "replica")
@@ -71,7 +79,7 @@ def _describe_shares(batch: int, length: int, layout: Layout, micro_batch_size: 
     for sizes, group in groupby(shares):
         takers = len(list(group))
         of = f"{max(sizes)}" if len(set(sizes)) == 1 else f"{max(sizes)} or {min(sizes)}"
-        tokens = f" ({sum(sizes) * length:,} tokens)" if ranks > 1 else ""
+        tokens = f" ({sum(sizes) * length:,} tokens)" if ranks > 1 and length else ""
         phrases.append(
             f"{plural(takers, taker)} {'takes' if takers == 1 else 'each take'} {sum(sizes):,}{tokens} "
             f"in {plural(len(sizes), 'micro-batch')} of {of}"

@@ -5,7 +5,6 @@ import inspect
 import logging
 import os
 import platform
-import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,14 +16,16 @@ from lightning.fabric.plugins import MixedPrecision
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.strategies import DDPStrategy
 
-from args import PretrainArgs, UsageError
+from args import RunArgs, UsageError
 from optimist import console
-from optimist.engine.errors import RunError
+from optimist.engine import out_of_memory
 from optimist.engine.layout import find_layout
+from optimist.engine.watchdog import abort, die_with_the_launcher
+from optimist.errors import RunError
 
 
 @contextmanager
-def launched(args: PretrainArgs) -> Iterator[Fabric]:
+def launched(args: RunArgs) -> Iterator[Fabric]:
     """Yields this process's Fabric. A `UsageError` or `RunError` must be raised on all ranks: see `together`."""
     layout = find_layout(args)
     if layout.nodes > 1 and not {"MASTER_ADDR", "SLURM_NTASKS"} & set(os.environ):
@@ -58,6 +59,8 @@ def launched(args: PretrainArgs) -> Iterator[Fabric]:
             environment.validate_settings(layout.devices, layout.nodes)
     except ValueError as error:
         raise UsageError(f"devices and num_nodes do not match the job: {error}") from error
+    if layout.ranks > 1:
+        die_with_the_launcher()
     fabric.launch()
     if fabric.world_size != layout.ranks:
         raise UsageError(f"the job has {fabric.world_size} processes, but devices x num_nodes is {layout.ranks}.")
@@ -69,12 +72,14 @@ def launched(args: PretrainArgs) -> Iterator[Fabric]:
             raise
         # Rank 0 reports it. If another rank exits non-zero, Fabric kills rank 0 before it can.
         raise SystemExit(0) from None
-    except (Exception, KeyboardInterrupt):
+    except (Exception, KeyboardInterrupt) as error:
+        advice = out_of_memory.advice(args, layout.ranks) if out_of_memory.is_out_of_memory(error) else None
         if layout.ranks > 1:
-            # The others may be in a collective, and shutting down in order would wait for them.
-            traceback.print_exc()
-            sys.stderr.flush()
-            os._exit(1)
+            if advice is None:
+                traceback.print_exc()
+            abort(advice or f"rank {fabric.global_rank} failed, or lost another rank. Go on with --resume auto.")
+        if advice:
+            raise RunError(advice) from error
         raise
     finally:
         if layout.ranks > 1 and torch.distributed.is_initialized():
@@ -91,7 +96,7 @@ def _ddp() -> DDPStrategy:
 
 
 @contextmanager
-def together(fabric: Fabric) -> Iterator[None]:
+def together(fabric: Fabric, group: Any = None) -> Iterator[None]:
     """Around work that can fail on one rank alone: waits for all, and raises the first failure on each."""
     failure: Exception | None = None
     try:
@@ -100,12 +105,17 @@ def together(fabric: Fabric) -> Iterator[None]:
         failure = error
     except OSError as error:
         failure = RunError(str(error))
-    failures = [failure]
-    if fabric.world_size > 1:
-        failures *= fabric.world_size
-        torch.distributed.all_gather_object(failures, failure)
-    if first := next(filter(None, failures), None):
+    if fabric.world_size > 1 and group is None and not sum_over_ranks(fabric, failure is not None)[0]:
+        return  # one small sum is cheap enough for every step
+    if first := next(filter(None, from_all_ranks(fabric, failure, group)), None):
         raise first
+
+
+def from_all_ranks(fabric: Fabric, own: Any, group: Any = None) -> list[Any]:
+    everyone = [own] * fabric.world_size
+    if fabric.world_size > 1:
+        torch.distributed.all_gather_object(everyone, own, group)
+    return everyone
 
 
 def sum_over_ranks(fabric: Fabric, *values: float | torch.Tensor) -> list[float]:

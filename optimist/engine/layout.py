@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import psutil
 
-from args import PretrainArgs, UsageError
+from args import RunArgs, UsageError
 
 
 class Layout(NamedTuple):
@@ -22,7 +22,7 @@ class Layout(NamedTuple):
     def data_ranks(self) -> int:
         return self.ranks // self.tensor_parallel
 
-    def checked(self, args: PretrainArgs) -> "Layout":
+    def checked(self, args: RunArgs) -> "Layout":
         args.check_ranks(self.ranks)
         return self
 
@@ -42,7 +42,7 @@ def device_memory(layout: Layout) -> float:
     return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
 
 
-def find_layout(args: PretrainArgs) -> Layout:
+def find_layout(args: RunArgs) -> Layout:
     gpus = 0 if args.accelerator == "cpu" else count_gpus()
     if args.accelerator == "cuda" and not gpus:
         raise UsageError("accelerator is cuda, but torch finds no GPU. Use --accelerator cpu.", "accelerator")

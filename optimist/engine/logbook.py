@@ -9,19 +9,17 @@ from typing import Any
 
 from lightning.fabric.loggers import CSVLogger, Logger, TensorBoardLogger
 
-from args import PretrainArgs, UsageError
+from args import RunArgs, UsageError
 from optimist import console
 from optimist.engine.records import METRICS_FILE, cut_after, with_nulls
 
 
 class Logbook:
-    def __init__(self, folder: Path, args: PretrainArgs, resumed_step: int | None) -> None:
+    def __init__(self, folder: Path, args: RunArgs, resumed_step: int | None) -> None:
+        self.folder = folder
         self.last = cut_after(folder / METRICS_FILE, -1 if resumed_step is None else resumed_step)
         """The newest line."""
-        self.loggers: list[Logger] = []
-        if args.logger_name in ("tensorboard", "wandb"):
-            first_new_step = self.last["step"] + 1 if self.last else 0
-            self.loggers.append(TensorBoardLogger(folder, "tensorboard", version="", purge_step=first_new_step))
+        self.loggers: list[Logger] = [self._tensorboard()] if args.logger_name in ("tensorboard", "wandb") else []
         if args.logger_name == "csv":
             self.loggers.append(CSVLogger(folder, "csv"))
         if args.logger_name == "wandb":
@@ -37,6 +35,12 @@ class Logbook:
         for logger in self.loggers:
             logger.log_metrics(numbers, step)
 
+    def rewind(self, step: int) -> None:
+        self.last = cut_after(self.folder / METRICS_FILE, step)
+        if self.loggers and isinstance(self.loggers[0], TensorBoardLogger):
+            self.loggers[0].finalize("success")
+            self.loggers[0] = self._tensorboard()
+
     def sync(self) -> None:
         """Before a checkpoint, since no resume will write these lines again."""
         os.fsync(self.file.fileno())
@@ -50,8 +54,13 @@ class Logbook:
             if finish := getattr(logger.experiment, "finish", None):  # type: ignore[attr-defined]
                 finish()
 
+    def _tensorboard(self) -> Logger:
+        return TensorBoardLogger(
+            self.folder, "tensorboard", version="", purge_step=self.last["step"] + 1 if self.last else 0
+        )
 
-def _wandb_logger(folder: Path, args: PretrainArgs) -> Logger:
+
+def _wandb_logger(folder: Path, args: RunArgs) -> Logger:
     try:
         import wandb
     except ImportError as error:

@@ -6,122 +6,171 @@ from typing import Any
 
 from lightning.fabric import Fabric
 
-from args import PretrainArgs
+from args import RunArgs
 from optimist import console, files
 from optimist.config_text import dump_config
-from optimist.data.stream import Stream
 from optimist.engine.assembly import assemble
-from optimist.engine.errors import DivergedError
-from optimist.engine.folder import CONFIG_FILE, RunFolder
+from optimist.engine.folder import BEST, CONFIG_FILE, RunFolder
 from optimist.engine.launch import together
 from optimist.engine.logbook import Logbook
 from optimist.engine.plot import plot_losses
 from optimist.engine.records import with_nulls
 from optimist.engine.resuming import changed_arguments
+from optimist.engine.rollback import roll_back
 from optimist.engine.saving import Saver
 from optimist.engine.speed import Speedometer
+from optimist.engine.step import ABOVE_MAX_NORM, NAMED, NOT_FINITE
 from optimist.engine.stopping import StopRequest
 from optimist.engine.task import Outcome, Task
+from optimist.engine.validation import validate
+from optimist.engine.watchdog import watching
+from optimist.errors import DivergedError, RunError
 
 Metrics = dict[str, Any]
 SKIPS_AT_THE_END = 3  # a run that ends in this many has diverged, even if there was no time for more
 
 
 class Loop:
-    def __init__(self, fabric: Fabric, args: PretrainArgs, folder: RunFolder, task: Task) -> None:
+    def __init__(self, fabric: Fabric, args: RunArgs, folder: RunFolder, task: Task) -> None:
         self.fabric, self.args, self.folder, self.task = fabric, args, folder, task
         self.stepper, choices = assemble(fabric, args, folder, task)
-        self.saver = Saver(folder, task, self.stepper, choices, None if folder.is_branch else folder.checkpoint)
-        self.progress, self.total_steps = self.stepper.progress, self.stepper.plan.total_steps
+        self.saver = Saver(folder, task, self.stepper, choices)
+        self.progress = self.stepper.progress
         self.speedometer = Speedometer(fabric, task.flops_per_token)
         self.logbook: Logbook | None = None
-        self.val_loss: float | None = None
+        self.validation: dict[str, float] = {}
 
     def run(self, started: float | None = None) -> Outcome:
         """`started` is when `max_time` began to count, by `time.monotonic`."""
+        train, passes = self.args.train, self.stepper.passes
         with ExitStack() as stack:
-            stop = stack.enter_context(StopRequest(self.fabric, self.args.train.max_time, started))
+            stop = stack.enter_context(StopRequest(self.fabric, train.max_time, started))
+            stack.enter_context(
+                watching(train.stall_timeout, lambda: (self.progress.step, passes.count), lambda: self._record("stall"))
+            )
+            stack.enter_context(closing(self.saver))
             self._open_folder(stack)
-            self._catch_up()
-            bar = stack.enter_context(console.ProgressBar("step", self.total_steps, self.progress.step))
-            stopped_by = None
-            while not self._is_finished() and not stopped_by:
-                metrics = self._step()
-                stopped_by = None if self._is_finished() else stop.reason()
-                # Saving comes first, so that a failure in validation loses nothing.
-                if stopped_by or self._is_finished() or self._is_due(self.args.train.save_interval):
-                    self._save(metrics)
-                self._validate_and_log(metrics)
-                bar.show(self.progress.step, self._summary(metrics))
+            try:
+                self._catch_up()
+                stopped_by = self._train(stop)
+            except RunError:
+                self.saver.wait()
+                raise
+            self.saver.wait()
             if stopped_by:
                 self._record("stop", reason=stopped_by)
-            elif self.val_loss is not None and not math.isfinite(self.val_loss):
+            elif not math.isfinite(self.validation.get("val_loss", 0)):
                 raise DivergedError("the last validation loss is not finite. Try a lower optim.learning_rate.")
-        return Outcome(self.folder.path, self.progress.step, self.val_loss, stopped_by)
+        return Outcome(self.folder.path, self.progress.step, self.validation, self.progress.best, stopped_by)
+
+    def _train(self, stop: StopRequest) -> str | None:
+        stopped_by, guard = None, self.stepper.guard
+        with console.ProgressBar("step", self.stepper.plan.total_steps, self.progress.step) as bar:
+            while not self._is_finished() and not stopped_by:
+                metrics = self._step()
+                if guard and guard.wants_rollback:
+                    self._roll_back(metrics)
+                    continue
+                stopped_by = None if self._is_finished() else stop.reason()
+                # Saving comes first, so that a failure in validation loses nothing.
+                is_due = self._is_due(self.args.train.save_interval) or (
+                    guard and guard.start_step + 1 == metrics["step"]
+                )
+                if stopped_by or is_due or self._is_finished():
+                    self._save(metrics)
+                self._validate_and_log(metrics)
+                self.saver.poll()
+                bar.show(self.progress.step, self._summary(metrics))
+        return None if self._is_finished() else stopped_by
 
     def _is_finished(self) -> bool:
-        return self.progress.step >= self.total_steps
+        return self.progress.step >= self.stepper.plan.total_steps or self._is_out_of_patience()
 
-    def _is_due(self, interval: int | None) -> bool:
-        return interval is not None and self.progress.step % interval == 0
+    def _is_out_of_patience(self) -> bool:
+        best = self.progress.best
+        return best is not None and best.validations_since >= (self.args.eval.patience or math.inf)
+
+    def _is_due(self, interval: int | None, within: int = 1) -> bool:
+        return interval is not None and self.progress.step % interval < within
 
     def _step(self) -> Metrics:
-        progress = self.progress
-        tokens, grad_evals = progress.tokens, progress.grad_evals
+        progress, passes = self.progress, self.stepper.passes
+        tokens, grad_evals, micro_batch_size = progress.tokens, progress.grad_evals, passes.micro_batch_size
         self.speedometer.start()
         metrics = self.stepper.step()
         metrics |= self.speedometer.stop(
             progress.tokens - tokens, (progress.grad_evals - grad_evals) / metrics["batch_size"]
         )
-        if "skipped" in metrics:
-            self._record("skip", reason=metrics["skipped"])
-        tolerated = self.args.train.max_skipped_steps
-        if self._is_finished():
-            tolerated = min(
-                tolerated, progress.step, SKIPS_AT_THE_END if "finite" in metrics.get("skipped", "") else tolerated
-            )
-        if progress.skipped_in_a_row >= tolerated:
-            self._validate_and_log(metrics)
-            steps = f"{console.plural(progress.skipped_in_a_row, 'step')} in a row, up to step {progress.step}"
-            if "max_norm" in metrics["skipped"]:
-                raise DivergedError(f"the gradient was above optim.max_norm in {steps}. Raise it, or clip instead.")
-            raise DivergedError(f"the loss or its gradient was not finite in {steps}. Try a lower optim.learning_rate.")
+        if passes.micro_batch_size != micro_batch_size:
+            self._record("out_of_memory", micro_batch_size=passes.micro_batch_size)
+            console.warn(f"out of memory at step {progress.step}, so the micro-batch is now {passes.micro_batch_size}.")
+        if reason := metrics.get("skipped"):
+            self._record("skip", reason=reason, **({} if reason == NAMED else _evidence(metrics)))
+            self._check_not_diverged(reason, metrics)
         return with_nulls(metrics)
 
+    def _check_not_diverged(self, reason: str, metrics: Metrics) -> None:
+        progress, tolerated, guard = self.progress, self.args.train.max_skipped_steps, self.stepper.guard
+        if self._is_finished():
+            tolerated = min(tolerated, progress.step, SKIPS_AT_THE_END if reason == NOT_FINITE else tolerated)
+        if progress.skipped_in_a_row >= tolerated and not (guard and guard.wants_rollback):
+            self._log(metrics)
+            steps = f"{console.plural(progress.skipped_in_a_row, 'step')} in a row, up to step {progress.step}"
+            if reason == ABOVE_MAX_NORM:
+                raise DivergedError(f"the gradient was above optim.max_norm in {steps}. Raise it, or clip instead.")
+            raise DivergedError(f"the loss or its gradient was not finite in {steps}. Try a lower optim.learning_rate.")
+
+    def _roll_back(self, metrics: Metrics) -> None:
+        self._log(metrics)
+        self.saver.wait()
+        checkpoint = roll_back(self.stepper, self.task, self.folder)
+        self.saver.newest, self.saver.saved_step = checkpoint, checkpoint.step
+        with together(self.fabric):
+            if self.logbook:
+                self.logbook.rewind(checkpoint.step)
+
     def _validate_and_log(self, metrics: Metrics) -> None:
-        eval_args, finished = self.args.eval, self._is_finished()
-        if self.progress.step == 0 or self._is_due(eval_args.interval) or (finished and eval_args.final_validation):
-            metrics = metrics | self._validate()
-        notable = finished or "val_loss" in metrics or "skipped" in metrics
-        due = self._is_due(self.args.train.log_interval) or self._is_due(self.args.log.diagnostics_interval)
-        if self.logbook and (notable or due):
-            self.logbook.write(metrics)
+        args, stepper = self.args, self.stepper
+        is_due = self._is_due(args.eval.interval, within=args.train.round_steps or 1) and stepper.ends_a_round()
+        if self.progress.step == 0 or is_due or (self._is_finished() and args.eval.final_validation):
+            most = args.eval.max_samples or args.eval.max_iters * args.train.global_batch_size
+            self.validation = validate(stepper.passes, self.task.validation, self.task.quizzes, most)
+            self._log(metrics | self.validation)
+            self._judge(metrics)
+        else:
+            self._log(metrics)
 
-    def _validate(self) -> Metrics:
-        """The token-weighted loss on a fixed choice of samples, the same for every seed and layout."""
-        most = self.args.eval.max_samples or self.args.eval.max_iters * self.args.train.global_batch_size
-        sums = {
-            name: self.stepper.passes.loss(Stream(samples, seed=0, name="validation"), range(min(most, len(samples))))
-            for name, samples in self.task.validation.items()
-        }
-        if not sums:
-            return {}
-        self.val_loss = sum(loss for loss, _ in sums.values()) / sum(targets for _, targets in sums.values())
-        named = {f"val_loss/{name}": loss / targets for name, (loss, targets) in sums.items() if name}
-        return {"val_loss": self.val_loss, **named}
+    def _log(self, metrics: Metrics) -> None:
+        notable = self._is_finished() or "val_loss" in metrics or "skipped" in metrics
+        is_due = self._is_due(self.args.train.log_interval) or self._is_due(self.args.log.diagnostics_interval)
+        with together(self.fabric):
+            if self.logbook and (notable or is_due) and (self.progress.step or self.validation):
+                self.logbook.write(metrics)
 
-    def _save(self, metrics: Metrics) -> None:
+    def _judge(self, metrics: Metrics) -> None:
+        """Keeps the best checkpoint, and ends the run when there has been none for long."""
+        best = self.progress.best
+        if best is None or not self.validation:
+            return
+        if best.judge(self.progress.step, self.validation[best.metric]):
+            self._save(metrics, BEST)
+        elif self._is_out_of_patience():
+            self._record("early_stop", best_step=best.step)
+            self._save(metrics)
+
+    def _save(self, metrics: Metrics, name: str | None = None) -> None:
         with together(self.fabric):
             if self.logbook:
                 self.logbook.sync()
-        self.saver.save(metrics)
-        if self._is_finished():
+        if name or self.saver.saved_step != self.progress.step:
+            self.saver.save(metrics, name)
+        if not name and self._is_finished():
             self.saver.finish()
 
     def _open_folder(self, stack: ExitStack) -> None:
         folder = self.folder
         with together(self.fabric):
-            if not self.fabric.is_global_zero:
+            if not folder.is_mine:
                 return
             if folder.checkpoint is None:
                 self._record("start")
@@ -135,14 +184,14 @@ class Loop:
                     console.say(f"{'Changed':<9} {change}")
             folder.clear_the_way()
             files.write_whole(folder.path / CONFIG_FILE, dump_config(self.args))
-            resumed_step = self.saver.newest.step if self.saver.newest else None
-            stack.callback(plot_losses, folder.path)
-            self.logbook = stack.enter_context(closing(Logbook(folder.path, self.args, resumed_step)))
+            if self.fabric.is_global_zero:
+                stack.callback(plot_losses, folder.path)
+                self.logbook = stack.enter_context(closing(Logbook(folder.path, self.args, self.saver.saved_step)))
 
     def _catch_up(self) -> None:
-        """Does what is due before the next step. A killed run may have saved a step and not yet logged it."""
+        """Does what is due before the next step. A killed run may have saved a step and not yet logged or judged it."""
         if self.folder.checkpoint is None:
-            if self.args.eval.initial_validation and self.task.validation:
+            if self.args.eval.initial_validation:
                 counts = dict.fromkeys(("step", "samples", "tokens", "grad_evals"), 0)
                 self._validate_and_log(
                     counts | dict.fromkeys(("batch_size", "lr", "loss", "grad_norm", "tokens_per_s"))
@@ -151,18 +200,28 @@ class Loop:
         metrics = self.folder.checkpoint.manifest["metrics"]
         last = self.fabric.broadcast(self.logbook.last if self.logbook else None)
         if self._is_finished():
-            console.say(f"The run has no steps left: it ends at step {self.total_steps:,}.")
-            self._save(metrics) if self.folder.is_branch else self.saver.finish()
+            console.say(f"The run has no steps left: it is at step {self.progress.step:,}.")
+            self._save(metrics)
         if last is not None and last["step"] == self.progress.step:
-            self.val_loss = math.nan if last.get("val_loss", 0) is None else last.get("val_loss")
+            self.validation = {k: math.nan if v is None else v for k, v in last.items() if k.startswith("val_")}
+            if self.progress.best and self.progress.best.metric in self.validation and not self._is_out_of_patience():
+                self._judge(metrics)
         elif not self.folder.is_branch or self._is_finished():
             self._validate_and_log(metrics)
 
     def _record(self, event: str, **details: Any) -> None:
-        if self.fabric.is_global_zero:
+        if self.folder.is_mine:
             self.folder.record_event(event, self.progress.step, **details)
 
     def _summary(self, metrics: Metrics) -> str:
-        loss = f"skipped ({metrics['skipped']})" if "skipped" in metrics else f"loss {metrics['loss']:.3f}"
-        validation = "" if self.val_loss is None else f", validation {self.val_loss:.3f}"
-        return f"{loss}{validation}, {metrics['tokens_per_s']:,.0f} tokens/s"
+        parts = [f"skipped ({metrics['skipped']})" if "skipped" in metrics else f"loss {metrics['loss']:.3f}"]
+        if "val_loss" in self.validation:
+            parts.append(f"validation {self.validation['val_loss']:.3f}")
+        if "val_accuracy" in self.validation:
+            parts.append(f"accuracy {self.validation['val_accuracy']:.1%}")
+        return ", ".join([*parts, f"{metrics['tokens_per_s']:,.0f} tokens/s"])
+
+
+def _evidence(metrics: Metrics) -> Metrics:
+    """A rollback drops the step's metrics, so its event keeps these."""
+    return with_nulls({name: metrics[name] for name in ("loss", "grad_norm")})

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from args import PretrainArgs, UsageError, ceil_div
+from args import RunArgs, UsageError, ceil_div
 from optim import O2NC, plugins
 from optim.catalog import OPTIMIZERS
 from optim.hints import find_hint
@@ -11,6 +11,7 @@ from optimist.engine.layout import Layout
 from optimist.model.footprint import Footprint
 
 USABLE_SHARE = 0.85  # of a device's memory: the rest goes to the runtime and to fragmentation
+QUANTIZED_BYTES = 0.5625  # four bits, and an fp32 scale for each 64
 CPU_MICRO_BATCH_TOKENS = 2048  # beyond this a CPU gains no speed
 
 
@@ -26,7 +27,7 @@ class Arrangement:
 
 @dataclass(frozen=True)
 class MemoryModel:
-    args: PretrainArgs
+    args: RunArgs
     model: Footprint
     layout: Layout
     precision: str
@@ -39,6 +40,7 @@ class MemoryModel:
         weight_bytes = 2 if self.precision == "bf16-true" else 4
         compute_bytes = 4 if self.precision == "32-true" else 2
         held = model.parameters / split / shard_size
+        trained = model.trainable / split / shard_size
         is_sharded = shard_size * split > 1
 
         tokens = micro_batch_size * self.length
@@ -58,11 +60,13 @@ class MemoryModel:
         if is_sharded:  # what is outside the blocks, the block at work and the next, and their gradients
             buffers = (compute_bytes + weight_bytes) * (model.outer_parameters + 2 * model.block_parameters) / split
         else:  # DDP's buckets, and autocast's copies
-            buffers = held * (weight_bytes * (self.layout.ranks > 1) + 2 * self.precision.endswith("mixed"))
+            buffers = trained * (weight_bytes * (self.layout.ranks > 1) + 2 * self.precision.endswith("mixed"))
+        frozen = 0 if is_sharded else model.frozen_in_blocks
+        frozen_bytes = QUANTIZED_BYTES if getattr(args, "quantize", None) else compute_bytes
         return {
-            "weights": held * weight_bytes,
-            "gradients": held * weight_bytes,
-            "optimizer": held * (_state_bytes(args) + copies * weight_bytes),
+            "weights": (held - frozen) * weight_bytes + frozen * frozen_bytes,
+            "gradients": trained * weight_bytes,
+            "optimizer": trained * (_state_bytes(args) + copies * weight_bytes),
             "activations": tokens * activations,
             "loss": logits * (4 if tiled else 12) + 4 * model.head_parameters / split,
             "buffers": buffers,
@@ -79,10 +83,10 @@ class MemoryModel:
         in_a_node = max(1, self.layout.devices // self.layout.tensor_parallel)
         if args.strategy == "hsdp" and ranks % (args.shard_size or in_a_node):
             raise UsageError(f"shard_size must divide the {ranks} data-parallel ranks.", "shard_size")
-        sizes = {"ddp": 1, "hsdp": args.shard_size or in_a_node, "fsdp": ranks}
+        sizes = {"ddp": 1, "hsdp": args.shard_size or in_a_node, "fsdp": ranks, "federated": 1}
         if args.strategy != "auto":
             return Arrangement(args.strategy, sizes[args.strategy])
-        if ranks == 1:
+        if ranks == 1 or not args.can_shard():
             return Arrangement("ddp", 1)
 
         micro = 1 if args.train.micro_batch_size == "auto" else min(args.train.micro_batch_size, self._rank_share())
@@ -107,7 +111,7 @@ class MemoryModel:
         return self.args.train.batch_size(self.layout.data_ranks)
 
 
-def _state_bytes(args: PretrainArgs) -> float:
+def _state_bytes(args: RunArgs) -> float:
     """Per parameter. A class that the user names is not imported for this, and counts as Adam."""
     optim = args.optim
     tensors = {"sgd": 0, "sgdm": 1, "muon": 1}.get(optim.name, 2)

@@ -23,19 +23,21 @@ class Parallel:
     fabric: Fabric
     module: nn.Module
     wrapped: Any
-    """What to call: the module under DDP, or itself where FSDP has hooked into it."""
+    """What to call: the module under DDP, or else itself."""
     tensor_parallel: int = 1
     shards: Shards | None = None
     reduction_gain: float = 1.0
     """What the reduction leaves, over the mean of the ranks' gradients."""
+    is_alone: bool = False
+    """A federated participant's passes know of no other rank."""
 
     @property
     def data_rank(self) -> int:
-        return self.fabric.global_rank // self.tensor_parallel
+        return 0 if self.is_alone else self.fabric.global_rank // self.tensor_parallel
 
     @property
     def data_ranks(self) -> int:
-        return self.fabric.world_size // self.tensor_parallel
+        return 1 if self.is_alone else self.fabric.world_size // self.tensor_parallel
 
     @property
     def whole_model(self) -> Unsharded:
@@ -46,16 +48,32 @@ class Parallel:
         return self.shards.local if self.shards else dict(self.module.named_parameters())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        with self.fabric.autocast() if self.shards else nullcontext():
+        with self.fabric.autocast() if self.wrapped is self.module else nullcontext():
             return self.wrapped(*args, **kwargs)
 
     def accumulating(self, more_to_come: bool) -> AbstractContextManager[Any]:
         """DDP reduces once a step. FSDP reduces every micro-batch, or it would hold the whole gradient."""
-        return nullcontext() if self.shards else self.fabric.no_backward_sync(self.wrapped, enabled=more_to_come)
+        if self.wrapped is self.module:
+            return nullcontext()
+        return self.fabric.no_backward_sync(self.wrapped, enabled=more_to_come)
 
     def total(self, *values: float | Tensor) -> list[float]:
         """Sums over the data-parallel ranks. The ranks of a tensor-parallel group hold equal values."""
+        if self.is_alone:
+            return list(map(float, values))
         return [value / self.tensor_parallel for value in sum_over_ranks(self.fabric, *values)]
+
+
+def compute_dtype(fabric: Fabric) -> torch.dtype:
+    return {"32-true": torch.float32, "16-mixed": torch.float16}.get(
+        fabric.strategy.precision.precision, torch.bfloat16
+    )
+
+
+def keep_apart(fabric: Fabric, task: Task) -> Parallel:
+    """The model must have its weights. Fabric's `setup_module` would send rank 0's to the others."""
+    model = fabric.strategy.precision.convert_module(task.model).to(fabric.device)
+    return Parallel(fabric, model, model, is_alone=True)
 
 
 def replicate(fabric: Fabric, task: Task, predivide: float | None) -> Parallel:
@@ -83,7 +101,7 @@ def shard(fabric: Fabric, task: Task, shard_size: int, tensor_parallel: int, pre
     row_orders = task.split_model(mesh["tensor"]) if tensor_parallel > 1 else {}
     data_mesh = mesh[tuple(name for name in sizes if name != "tensor")]
     predivide = predivide if shard_size > 1 else None  # then nothing is scattered, and FSDP takes the mean itself
-    half = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(fabric.strategy.precision.precision)
+    half = compute_dtype(fabric) if fabric.strategy.precision.precision.endswith("mixed") else None
     policy = MixedPrecisionPolicy(param_dtype=half, reduce_dtype=half and torch.float32, cast_forward_inputs=False)
     # The root, which keeps a tied embedding and head together, lets go too: validation has no backward pass to do it.
     for module in (*task.blocks, model):

@@ -1,10 +1,11 @@
 """Forward and backward passes over a global batch, on any layout."""
 
+import gc
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from args import ceil_div, micro_batches
 from optimist.data.stream import NO_TARGET, Batch, Stream
+from optimist.engine.out_of_memory import is_out_of_memory
 from optimist.engine.parallel import Parallel
 
 
@@ -19,6 +21,7 @@ class Gradient(NamedTuple):
     loss: float
     norm: float
     """Before clipping."""
+    targets: int
     tokens: int
 
     @property
@@ -34,13 +37,33 @@ class Passes:
     max_norm: float | None
     scales_the_sum: bool = False
     """Whether a loss scale multiplies a rank's summed loss, rather than its mean."""
+    may_shrink: bool = False
+    """Whether running out of memory halves the micro-batch. It cannot where other ranks wait in a collective."""
+    count: int = 0
+    """Forward passes so far, as a sign of life."""
 
     def gradient(self, stream: Stream, positions: range, loss_scale: float = 1.0) -> Gradient:
         """Leaves in `.grad` the clipped gradient of the mean loss over the targets of all ranks."""
+        while True:
+            try:
+                return self._gradient(stream, positions, loss_scale)
+            except (RuntimeError, MemoryError) as error:
+                largest = min(self.micro_batch_size, len(positions))
+                if not (self.may_shrink and largest > 1 and is_out_of_memory(error)):
+                    raise
+            self.micro_batch_size = largest // 2
+            self.parallel.module.zero_grad()
+            gc.collect()  # the failed pass's tensors
+            torch.cuda.empty_cache()
+
+    def count_only(self, stream: Stream, positions: range) -> Gradient:
+        """For a step that is passed over."""
+        return Gradient(math.nan, math.nan, *self._counts(list(self._own_batches(stream, positions))))
+
+    def _gradient(self, stream: Stream, positions: range, loss_scale: float) -> Gradient:
         parallel = self.parallel
         batches = list(self._own_batches(stream, positions))
-        counts = sum(batch.target_count() for batch in batches), sum(batch.tokens for batch in batches)
-        targets, tokens = parallel.total(*counts)
+        targets, tokens = self._counts(batches)
         if self.scales_the_sum:
             loss_scale *= max(1, targets) / parallel.data_ranks
         weight = loss_scale * parallel.data_ranks / max(1, targets)
@@ -48,31 +71,38 @@ class Passes:
         loss = self._zero()
         for batch in batches:
             with parallel.accumulating(more_to_come=batch is not batches[-1]):
-                summed = self._loss(batch, weight)
+                summed = self._forward(batch, gradient_scale=weight)
                 parallel.fabric.backward(summed * weight)
             loss += summed.detach()
         if parallel.shards:
             parallel.shards.take_gradients()
 
         norm = self._unscale_and_clip(loss_scale * parallel.reduction_gain)
-        return Gradient(parallel.total(loss)[0] / max(1, targets), norm, int(tokens))
+        return Gradient(parallel.total(loss)[0] / max(1, targets), norm, targets, tokens)
 
     def loss(self, stream: Stream, positions: range) -> tuple[float, float]:
         """The summed loss and the number of targets, over all ranks, without dropout."""
         loss, targets = self._zero(), 0
         with self._evaluating():
             for batch in self._own_batches(stream, positions):
-                loss += self._loss(batch)
+                loss += self._forward(batch)
                 targets += batch.target_count()
         total_loss, total_targets = self.parallel.total(loss, targets)
         return total_loss, total_targets
+
+    def target_losses(self, stream: Stream, positions: range) -> list[tuple[range, np.ndarray]]:
+        """Each of this rank's micro-batches of packed samples, and the loss of each of its targets."""
+        parts = micro_batches(positions, self.parallel.data_rank, self.parallel.data_ranks, self.micro_batch_size)
+        with self._evaluating():
+            losses = [self._forward(batch, summed=False) for batch in self._own_batches(stream, positions)]
+        return [(part, each.float().cpu().numpy()) for part, each in zip(parts, losses, strict=False)]
 
     def accuracy(self, stream: Stream, positions: range) -> float:
         """The share of targets that are the model's first choice. It forms the logits of one sample at a time."""
         hits, targets = self._zero(), 0
         with self._evaluating():
             for batch in self._own_batches(stream, positions, size=1):
-                choices = self.parallel(self._on_device(batch.inputs)).argmax(-1)
+                choices = self.parallel(self._on_device(batch.inputs), sequences=batch.sequences).argmax(-1)
                 hits += (choices == self._on_device(batch.targets)).sum()
                 targets += batch.target_count()
         total_hits, total_targets = self.parallel.total(hits, targets)
@@ -83,10 +113,15 @@ class Passes:
         parallel, size = self.parallel, size or self.micro_batch_size
         parts = micro_batches(positions, parallel.data_rank, parallel.data_ranks, size)
         yield from map(stream.batch, parts)
-        passes = ceil_div(ceil_div(len(positions), parallel.data_ranks), size) if parallel.shards else 1
-        for _ in range(passes - len(parts)):
-            inputs = stream.batch(positions[:1]).inputs
-            yield Batch(inputs, np.full_like(inputs, NO_TARGET), tokens=0)
+        passes = ceil_div(ceil_div(len(positions), parallel.data_ranks), size)
+        for _ in range((passes if parallel.shards else min(1, passes)) - len(parts)):
+            batch = stream.batch(positions[:1])
+            yield batch._replace(targets=np.full_like(batch.targets, NO_TARGET), tokens=0)
+
+    def _counts(self, batches: list[Batch]) -> tuple[int, int]:
+        own = sum(batch.target_count() for batch in batches), sum(batch.tokens for batch in batches)
+        targets, tokens = self.parallel.total(*own)
+        return int(targets), int(tokens)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -98,9 +133,10 @@ class Passes:
     def _zero(self) -> Tensor:
         return torch.zeros((), dtype=torch.float64, device=self.parallel.fabric.device)
 
-    def _loss(self, batch: Batch, weight: float = 1.0) -> Tensor:
+    def _forward(self, batch: Batch, **options: Any) -> Tensor:
+        self.count += 1
         inputs, targets = self._on_device(batch.inputs), self._on_device(batch.targets)
-        return self.parallel(inputs, targets=targets, gradient_scale=weight)
+        return self.parallel(inputs, targets=targets, sequences=batch.sequences, **options)
 
     def _on_device(self, ids: np.ndarray) -> Tensor:
         tensor, device = torch.from_numpy(ids), self.parallel.fabric.device
@@ -111,6 +147,6 @@ class Passes:
         grads: dict[Tensor, Tensor] = {param: param.grad for param in self.params if param.grad is not None}
         norm = self.parallel.whole_model.norm(grads) / scale
         clip = min(1.0, self.max_norm / (norm + 1e-6)) if self.max_norm and math.isfinite(norm) else 1.0
-        if clip != scale:
+        if grads and clip != scale:
             torch._foreach_mul_(list(grads.values()), clip / scale)
         return norm

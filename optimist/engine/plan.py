@@ -1,12 +1,15 @@
 """What a run will do at each step: its batch, its rate, and where it ends. Pure arithmetic."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 from args import OptimArgs, TrainArgs, UsageError, ceil_div
 from optim.schedules import Schedule
+from optimist.engine.best import Best
+from optimist.engine.epochs import Epochs
 
 
 @dataclass
@@ -21,21 +24,47 @@ class Progress:
     tokens: int = 0
     grad_evals: int = 0
     skipped_in_a_row: int = 0
+    rollbacks: int = 0
+    rate_factor: float = 1.0
+    """What rollbacks have multiplied the schedule by."""
+    best: Best | None = None
+
+    @classmethod
+    def of(cls, saved: dict[str, Any]) -> "Progress":
+        progress = cls(**saved)
+        progress.best = Best(**saved["best"]) if saved["best"] else None
+        return progress
 
 
 class Plan:
     def __init__(
-        self, train: TrainArgs, optim: OptimArgs, length: int, epoch_samples: int | None, start: Progress | None = None
+        self,
+        train: TrainArgs,
+        optim: OptimArgs,
+        length: int,
+        epoch_samples: int | None,
+        start: Progress | None = None,
+        epochs: Epochs | None = None,
+        tokens_at: Callable[[int], int] | None = None,
     ) -> None:
-        """`length` is a sample's targets. `start` matters only where the batch was another before a resume."""
+        """`length` is a sample's targets. Where that varies, `tokens_at` has it for each position of the stream.
+
+        `start` matters only where the batch or the stream was another before a resume. Without `epochs` every step is
+        whole.
+        """
         self.train, self.length, self.epoch_samples = train, length, epoch_samples
+        self.epochs, self.tokens_at, self._start = epochs, tokens_at, start or Progress()
         self._origin = (0, 0)
         if start is not None and self.samples_after(start.step) != start.samples:
             self._origin = (start.step, start.samples)
         self.total_steps = self._first_limit()
         self.total_samples = self.samples_after(self.total_steps)
 
-        self.first_full_batch_step = list(self._stretches())[-1][0] + 1
+        self.first_full_batch_step = 1 + next(
+            step
+            for step, samples, *_ in self._stretches()
+            if train.global_batch_size_after(samples) == train.global_batch_size
+        )
 
         if train.lr_warmup_samples is not None:
             self.warmup_steps = self.first_step_reaching(train.lr_warmup_samples)
@@ -61,6 +90,10 @@ class Plan:
         """The rate of a step, after which `samples` have been consumed."""
         return self.schedule(samples if self._counts_samples else step)
 
+    def batch_after(self, samples: int) -> int:
+        size = self.train.global_batch_size_after(samples)
+        return self.epochs.stretch(samples, size)[0] if self.epochs else size
+
     def samples_after(self, step: int) -> int:
         if step < self._origin[0]:
             return self._origin[1] * step // self._origin[0]
@@ -84,32 +117,42 @@ class Plan:
         """For each stretch of one batch size: the steps and samples before it, that size, and its steps."""
         step, samples = self._origin
         full = self.train.global_batch_size
-        while self.train.batch_ramp and (size := self.train.global_batch_size_after(samples)) < full:
-            start, increment, ramp_samples = self.train.batch_ramp
-            grows_at = ceil_div((size + increment - start) * ramp_samples, full - start)
-            steps = ceil_div(grows_at - samples, size)
+        while True:
+            nominal = self.train.global_batch_size_after(samples)
+            size, steps = self.epochs.stretch(samples, nominal) if self.epochs else (nominal, math.inf)
+            if self.train.batch_ramp and nominal < full:
+                start, increment, ramp_samples = self.train.batch_ramp
+                grows_at = ceil_div((nominal + increment - start) * ramp_samples, full - start)
+                steps = min(steps, ceil_div(grows_at - samples, size))
             yield step, samples, size, steps
-            step, samples = step + steps, samples + steps * size
-        yield step, samples, full, math.inf
+            if math.isinf(steps):
+                return
+            step, samples = step + int(steps), samples + int(steps) * size
 
     def _first_limit(self) -> int:
         train = self.train
         unlimited = not (train.max_steps or train.max_samples or train.max_tokens)
         epochs = train.epochs or (1 if unlimited else None)
-        sample_limits = {
-            "train.max_samples": train.max_samples,
-            "train.max_tokens": train.max_tokens and train.max_tokens // self.length,
-            "train.epochs": epochs and epochs * (self.epoch_samples or 0),
-        }
-        steps = [train.max_steps] if train.max_steps else []
-        for option, samples in sample_limits.items():
-            if samples is None:
-                continue
-            steps.append(self.last_step_within(samples))
-            if steps[-1] == 0 and self._origin == (0, 0):
-                raise UsageError(
-                    f"{option} allows {samples:,} samples of {self.length:,} tokens, and one step takes "
-                    f"{train.global_batch_size_after(0):,}. Raise it, or lower train.global_batch_size.",
-                    option,
-                )
-        return min(steps)
+        limits = {"train.max_samples": train.max_samples, "train.epochs": epochs and epochs * (self.epoch_samples or 0)}
+        limits["train.max_steps"] = train.max_steps and self.samples_after(train.max_steps)
+        if train.max_tokens:
+            most = min((samples for samples in limits.values() if samples is not None), default=math.inf)
+            limits["train.max_tokens"] = self._samples_within(train.max_tokens, most)
+        samples, option = min((samples, option) for option, samples in limits.items() if samples is not None)
+        steps = train.max_steps if option == "train.max_steps" else self.last_step_within(samples)
+        if not steps and self._origin == (0, 0):
+            raise UsageError(
+                f"{option} allows {samples:,} samples of {self.length:,} tokens, and one step takes "
+                f"{self.batch_after(0):,}. Raise it, or lower train.global_batch_size.",
+                option,
+            )
+        return steps or 0
+
+    def _samples_within(self, tokens: int, most: float) -> int:
+        if self.tokens_at is None:
+            return tokens // self.length
+        start = self._start
+        taken, left = 0, tokens - start.tokens
+        while start.samples + taken < most and (left := left - self.tokens_at(start.cursor + taken)) >= 0:
+            taken += 1
+        return start.samples + taken

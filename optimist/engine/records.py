@@ -2,6 +2,7 @@
 
 import json
 import math
+import mmap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,31 +20,28 @@ def with_nulls(record: dict[str, Any]) -> dict[str, Any]:
 
 def read_records(path: Path) -> Iterator[dict[str, Any]]:
     """Passes over a line that a killed process left unfinished."""
-    return (record for record, _ in _records_and_ends(path))
+    if path.exists():
+        with path.open("rb") as file:
+            yield from filter(None, map(_record_in, file))
 
 
 def cut_after(path: Path, step: int) -> dict[str, Any] | None:
-    """Drops the records past `step`, and returns the last one kept."""
-    last, size = None, 0
-    for record, end in _records_and_ends(path):
-        if record["step"] > step:
-            break
-        last, size = record, end
-    with path.open("ab") as file:
-        file.truncate(size)
+    """Drops the records past `step`, and returns the last one kept. It reads from the end, however long the run."""
+    with path.open("a+b") as file:
+        last, end = None, file.tell()
+        if end:
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                while end and last is None:
+                    start = content.rfind(b"\n", 0, end - 1) + 1
+                    record = _record_in(content[start:end])
+                    last, end = (record, end) if record and record["step"] <= step else (None, start)
+        file.truncate(end)
     return last
 
 
-def _records_and_ends(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
-    if not path.exists():
-        return
-    end = 0
-    with path.open("rb") as file:
-        for line in file:
-            end += len(line)
-            try:
-                record = json.loads(line)
-            except ValueError:
-                continue
-            if line.endswith(b"\n") and isinstance(record, dict) and "step" in record:
-                yield record, end
+def _record_in(line: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    return record if line.endswith(b"\n") and isinstance(record, dict) and "step" in record else None

@@ -1,104 +1,176 @@
-"""Saves a run: its checkpoints, and final/ at the end."""
+"""Saves a run: its checkpoints, written from a copy while training goes on, and final/ at the end."""
 
 import dataclasses
 import shutil
-from dataclasses import dataclass
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from lightning_utilities import apply_to_collection
+from torch import Tensor
 
+from optimist.checkpoint import Checkpoint, checksums_of, save_tensors, write_checkpoint
 from optimist.config_text import dump_config
-from optimist.engine.checkpoint import Checkpoint, checksum_of, write_checkpoint
-from optimist.engine.errors import DivergedError
 from optimist.engine.folder import CONFIG_FILE, FINAL, RunFolder
-from optimist.engine.launch import together
+from optimist.engine.launch import from_all_ranks, sum_over_ranks, together
 from optimist.engine.shards import Shards
 from optimist.engine.state import STATE_FILE, own_state_file, split_off_shards
 from optimist.engine.step import Stepper
 from optimist.engine.task import Task
 from optimist.engine.tuning import Choices
-from optimist.shard_files import ShardFiles, holds_shards, write_shards
+from optimist.errors import DivergedError
+from optimist.shard_files import ShardFiles, holds_shards, start_writing_shards
+
+Checksums = dict[str, str]
 
 
-@dataclass
 class Saver:
-    """All ranks call its methods."""
+    """All ranks call its methods. One save is under way at a time."""
 
-    folder: RunFolder
-    task: Task
-    stepper: Stepper
-    choices: Choices
-    newest: Checkpoint | None
-    """The folder's newest checkpoint. Only rank 0 keeps it current."""
+    def __init__(self, folder: RunFolder, task: Task, stepper: Stepper, choices: Choices) -> None:
+        self.folder, self.task, self.stepper, self.choices = folder, task, stepper, choices
+        self.parallel, self.fabric = stepper.passes.parallel, stepper.passes.parallel.fabric
+        self.newest = None if folder.is_branch else folder.checkpoint
+        """The newest step-* folder. Only the ranks that write keep it current."""
+        self.saved_step = self.newest.step if self.newest else None
+        self.writer = ThreadPoolExecutor(1, "checkpoint")
+        self.pending: Future[Checkpoint | None] | None = None
 
-    def save(self, metrics: dict[str, Any]) -> None:
-        stepper, parallel = self.stepper, self.stepper.passes.parallel
-        fabric, step = parallel.fabric, stepper.progress.step
-        target = self.folder.step_folder(step)
-        with together(fabric):
-            if not all(param.isfinite().all() for param in parallel.named_parameters().values()):
+    def save(self, metrics: dict[str, Any], name: str | None = None) -> None:
+        """Returns once it has a copy. By default the checkpoint is named after its step."""
+        self.wait()
+        stepper, step = self.stepper, self.stepper.progress.step
+        target = self.folder.path / name if name else self.folder.step_folder(step)
+        self.saved_step = self.saved_step if name else step
+        with together(self.fabric):
+            if not torch.stack([param.sum(dtype=torch.float32) for param in stepper.optimizer.params]).isfinite().all():
                 raise DivergedError(f"the weights are not finite after step {step}. Try a lower optim.learning_rate.")
 
         states = {name: part.state_dict() for name, part in stepper.stateful_parts().items()}
+        weights = {
+            key: value for key, value in self.parallel.module.state_dict(keep_vars=True).items() if self.task.saves(key)
+        }
         shard_folder = target.with_name(f".{target.name}.shards")
-        if parallel.shards:
-            shard_checksums = self._write_shards(parallel.shards, states, shard_folder)
-            tensors = {STATE_FILE: states}
+        shard_checksums: Callable[[], Checksums] = dict
+        tensors: dict[str, Any] = {STATE_FILE: states}
+        if self.parallel.shards:
+            shard_checksums = self._start_shards(self.parallel.shards, weights, states, shard_folder)
         else:
-            shard_checksums = {}
-            tensors = {STATE_FILE: states, self.task.weights_file: parallel.module.state_dict()}
+            tensors[self.task.weights_file] = weights
+        manifest = self._manifest(metrics)
+        tensors = self._snapshot(tensors) if self.folder.is_mine else {}
+        self.pending = self.writer.submit(self._write, target, manifest, tensors, shard_folder, shard_checksums)
+        if not stepper.args.train.save_in_background:
+            self.wait()
 
-        def write_others(staging: Path) -> dict[str, str]:
-            self.task.save_definition(staging)
-            (staging / CONFIG_FILE).write_text(dump_config(stepper.args), encoding="utf-8")
-            for name in shard_checksums:  # by name, so that a file which this rank cannot see fails the save
-                (shard_folder / name).rename(staging / name)
-            return shard_checksums
+    def poll(self) -> None:
+        """Ends the save that is under way if every rank has done its part, so that a failure shows soon."""
+        if self.pending and not sum_over_ranks(self.fabric, not self.pending.done())[0]:
+            self.wait()
 
-        with together(fabric):
-            if fabric.is_global_zero:
-                manifest = {
-                    "progress": dataclasses.asdict(stepper.progress),
-                    "identity": {**self.task.identity, "optimizer": stepper.optimizer.label, "seed": stepper.args.seed},
-                    "choices": dataclasses.asdict(self.choices),
-                    "metrics": metrics,
-                }
-                try:
-                    self.newest = write_checkpoint(target, manifest, tensors, write_others)
-                finally:
-                    shutil.rmtree(shard_folder, ignore_errors=True)
-                self.folder.record_event("checkpoint", step)
-                self.folder.prune(stepper.args.train.keep_checkpoints)
-
-    def _write_shards(self, shards: Shards, states: dict[str, Any], folder: Path) -> dict[str, str]:
-        """Takes what is sharded out of `states`. Returns the checksums of all ranks' files, each made by its writer."""
-        parallel = self.stepper.passes.parallel
-        own_state = states.pop("optimizer") if self.stepper.optimizer.is_tied_to_its_layout else None
-        sharded, rest = split_off_shards(parallel, shards, states)
-        states.update(rest)
-        with together(parallel.fabric):
-            paths = write_shards(folder, sharded)
-            if own_state is not None:
-                paths.append(folder / own_state_file(parallel.fabric.global_rank))
-                with paths[-1].open("wb") as file:
-                    torch.save(own_state, file)
-            checksums = {path.name: checksum_of(path) for path in paths}
-        everyone: list[Any] = [None] * parallel.fabric.world_size
-        torch.distributed.all_gather_object(everyone, checksums)
-        return {name: checksum for each in everyone for name, checksum in each.items()}
+    def wait(self) -> None:
+        """Older checkpoints go only when this one is whole on every rank."""
+        pending, self.pending = self.pending, None
+        if pending is None:
+            return
+        with together(self.fabric):
+            written = pending.result()
+        with together(self.fabric):
+            if written and written.folder == self.folder.step_folder(written.step):
+                self.newest, last_good_step = written, self.stepper.guard.last_good_step if self.stepper.guard else None
+                self.folder.record_event("checkpoint", written.step)
+                for old in self.folder.retire(self.stepper.args.train.keep_checkpoints, last_good_step):
+                    self.writer.submit(shutil.rmtree, old, ignore_errors=True)
 
     def finish(self) -> None:
         """Makes final/ of the newest checkpoint, with the weights in one file."""
-        fabric = self.stepper.passes.parallel.fabric
 
         def consolidate(staging: Path) -> None:
             if holds_shards(staging):
                 stored = ShardFiles(staging)
-                torch.save(
+                save_tensors(
                     {name: stored.weight(name) for name in stored.weight_shapes()}, staging / self.task.weights_file
                 )
 
-        with together(fabric):
-            if fabric.is_global_zero and self.newest is not None:
+        self.wait()
+        with together(self.fabric):
+            if self.folder.is_mine and self.newest is not None:
                 self.newest.copy_to(self.folder.path / FINAL, consolidate)
+
+    def close(self) -> None:
+        self.writer.shutdown()
+
+    def _manifest(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        stepper = self.stepper
+        choices = dataclasses.replace(self.choices, micro_batch_size=stepper.passes.micro_batch_size)
+        return {
+            "progress": dataclasses.asdict(stepper.progress),
+            "identity": {**self.task.identity, "optimizer": stepper.optimizer.label, "seed": stepper.args.seed},
+            "choices": dataclasses.asdict(choices),
+            "metrics": dict(metrics),
+        }
+
+    def _snapshot(self, content: Any) -> Any:
+        """On the CPU, and safe from the next steps. A tied weight is copied once."""
+        copies: dict[int, Tensor] = {}
+
+        def copy(tensor: Tensor) -> Tensor:
+            if id(tensor) not in copies:
+                copies[id(tensor)] = tensor.detach().to("cpu", copy=self.stepper.args.train.save_in_background)
+            return copies[id(tensor)]
+
+        return apply_to_collection(content, Tensor, copy)
+
+    def _write(
+        self,
+        target: Path,
+        manifest: dict[str, Any],
+        tensors: dict[str, Any],
+        shard_folder: Path,
+        shard_checksums: Callable[[], Checksums],
+    ) -> Checkpoint | None:
+        """In the writer's thread."""
+
+        def write_others(staging: Path) -> Checksums:
+            self.task.save_definition(staging)
+            (staging / CONFIG_FILE).write_text(dump_config(self.stepper.args), encoding="utf-8")
+            for name in known:  # by name, so that a file which this rank cannot see fails the save
+                (shard_folder / name).rename(staging / name)
+            return known
+
+        try:
+            known = shard_checksums()
+            return write_checkpoint(target, manifest, tensors, write_others) if self.folder.is_mine else None
+        finally:
+            if self.folder.is_mine:
+                shutil.rmtree(shard_folder, ignore_errors=True)
+
+    def _start_shards(
+        self, shards: Shards, weights: dict[str, Tensor], states: dict[str, Any], folder: Path
+    ) -> Callable[[], Checksums]:
+        """Takes what is sharded out of `states`. The result waits for all ranks' files, and has their checksums."""
+        own_state = self._snapshot(states.pop("optimizer")) if self.stepper.optimizer.is_tied_to_its_layout else None
+        sharded, rest = split_off_shards(shards, weights, states)
+        states.update(rest)
+        own_paths = start_writing_shards(folder, sharded, self._group)
+
+        def checksums() -> Checksums:
+            with together(self.fabric, self._group):
+                paths = own_paths()
+                if own_state is not None:
+                    paths.append(folder / own_state_file(self.fabric.global_rank))
+                    save_tensors(own_state, paths[-1])
+                own = checksums_of(paths)
+            everyone = from_all_ranks(self.fabric, own, self._group)
+            return {name: checksum for each in everyone for name, checksum in each.items()}
+
+        return checksums
+
+    @cached_property
+    def _group(self) -> Any:
+        """The writers' own, so that their collectives never meet those of training."""
+        return dist.new_group(backend="gloo")

@@ -10,8 +10,7 @@ from lightning.fabric import Fabric
 from lightning.fabric.utilities.throughput import get_available_flops
 
 from optimist.engine.gpus import GPUS
-
-_COMPUTE_DTYPES = {"32-true": torch.float32, "16-mixed": torch.float16}
+from optimist.engine.parallel import compute_dtype
 
 
 class Speedometer:
@@ -22,8 +21,7 @@ class Speedometer:
         self.peak_flops = None
         if self.device.type == "cuda":
             with warnings.catch_warnings(action="ignore"):  # an unknown GPU just has no MFU
-                dtype = _COMPUTE_DTYPES.get(fabric.strategy.precision.precision, torch.bfloat16)
-                peak = get_available_flops(self.device, dtype) or 0
+                peak = get_available_flops(self.device, compute_dtype(fabric)) or 0
             if "H200" in torch.cuda.get_device_name(self.device):  # Lightning's figure for it counts sparsity
                 peak = int(GPUS["h200"].peak_flops(fabric.strategy.precision.precision))
             self.peak_flops = peak * fabric.world_size

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optimist.engine.checkpoint import Checkpoint
+from optimist.checkpoint import Checkpoint
 from optimist.engine.parallel import Parallel
 from optimist.engine.shards import Shards
 from optimist.shard_files import WEIGHTS_PREFIX, ShardFiles, holds_shards
@@ -23,10 +23,9 @@ def own_state_file(rank: int) -> str:
 
 
 def split_off_shards(
-    parallel: Parallel, shards: Shards, states: dict[str, Any]
+    shards: Shards, weights: dict[str, Any], states: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The weights and the state that are sharded, by key, and the state that is not. All ranks call it."""
-    weights = parallel.module.state_dict(keep_vars=True)
     names = {id(param): name for name, param in shards.sharded.items()}  # a tied weight has two keys
     sharded: dict[str, Any] = {
         WEIGHTS_PREFIX + key: shards.for_saving(names[id(tensor)], tensor.detach().to_local())
@@ -63,10 +62,19 @@ def read_states(checkpoint: Checkpoint, shards: Shards | None) -> dict[str, Any]
 
 
 @torch.no_grad()
-def read_sharded_weights(checkpoint: Checkpoint, parallel: Parallel, shards: Shards) -> None:
+def read_trained_weights(checkpoint: Checkpoint, parallel: Parallel, weights_file: str) -> None:
+    shards, stored = parallel.shards, ShardFiles(checkpoint.folder) if holds_shards(checkpoint.folder) else None
+    whole = {} if stored else checkpoint.tensors(weights_file)
+    for name, param in parallel.named_parameters().items():
+        if param.requires_grad and stored:
+            param.copy_(_read_part(stored, WEIGHTS_PREFIX + name, name, shards))
+        elif param.requires_grad:
+            param.copy_(shards.part(name, whole[name]) if shards else whole[name])
+
+
+@torch.no_grad()
+def read_sharded_buffers(checkpoint: Checkpoint, parallel: Parallel) -> None:
     stored = ShardFiles(checkpoint.folder)
-    for name, param in shards.local.items():
-        param.copy_(_read_part(stored, WEIGHTS_PREFIX + name, name, shards))
     for name, buffer in parallel.module.named_buffers():
         if WEIGHTS_PREFIX + name in stored.entries:
             stored.read_into(WEIGHTS_PREFIX + name, buffer)

@@ -9,21 +9,26 @@ from typing import Any, cast
 
 import torch
 
-from args import PretrainArgs
+from args import RunArgs
 from optim import HintOverflowError, Optimistic, random_scale
 from optimist.data.stream import Stream
 from optimist.engine.diagnostics import Diagnostics
-from optimist.engine.errors import DivergedError
+from optimist.engine.guard import Guard
 from optimist.engine.launch import together
 from optimist.engine.loss_scale import LossScale
 from optimist.engine.optimizer import RunOptimizer
-from optimist.engine.passes import Passes
+from optimist.engine.passes import Gradient, Passes
 from optimist.engine.plan import Plan, Progress
+from optimist.engine.rounds import Rounds
+from optimist.errors import DivergedError
+
+NOT_FINITE, ABOVE_MAX_NORM, OVERFLOW = "non-finite gradient", "gradient above max_norm", "overflow"
+NAMED = "train.skip_steps"
 
 
 @dataclass
 class Stepper:
-    args: PretrainArgs
+    args: RunArgs
     plan: Plan
     stream: Stream
     passes: Passes
@@ -31,42 +36,65 @@ class Stepper:
     progress: Progress
     loss_scale: LossScale | None = None
     diagnostics: Diagnostics | None = None
+    guard: Guard | None = None
+    rounds: Rounds | None = None
 
     def step(self) -> dict[str, Any]:
         """Trains on the next global batch, advances `progress`, and returns the step's metrics."""
-        progress, optimizer = self.progress, self.optimizer
-        size = self.args.train.global_batch_size_after(progress.samples)
-        positions = range(progress.cursor, progress.cursor + size)
+        progress = self.progress
+        size, positions = self._next_batch()
         progress.step += 1
         progress.cursor += size
         progress.samples += size
-        rate = self.plan.rate(progress.step, progress.samples)
-        optimizer.set_rate(rate)
+        rate = self.plan.rate(progress.step, progress.samples) * progress.rate_factor
+        self.optimizer.set_rate(rate)
         self._seed_dropout()
 
-        loss_scale = self.loss_scale.value if self.loss_scale else 1.0
-        gradient = self.passes.gradient(self.stream, positions, loss_scale)
+        if self.args.train.skips(progress.step):
+            gradient, outcome = self._pooled(self.passes.count_only(self.stream, positions)), {"skipped": NAMED}
+        else:
+            gradient, outcome = self._train(size, positions)
         progress.tokens += gradient.tokens
-        progress.grad_evals += size
-        finite = gradient.is_finite
-        too_large = self.args.optim.skip_above_max_norm and gradient.norm > (self.args.optim.max_norm or math.inf)
-        if finite and not too_large and optimizer.cheats:
-            second_stream, second_positions = self._second_batch(positions)
-            with cast(Optimistic, optimizer.inner).lookahead():
-                finite = self.passes.gradient(second_stream, second_positions, loss_scale).is_finite
-            progress.grad_evals += len(second_positions)
-
-        outcome = self._update(positions) if finite and not too_large else self._skip(finite)
-        optimizer.inner.zero_grad()
-        if self.loss_scale:
-            self.loss_scale.update(overflowed=not finite)
-            outcome["loss_scale"] = loss_scale
+        if self.rounds and self.ends_a_round():
+            self.rounds.average()
         counts = {name: getattr(progress, name) for name in ("step", "samples", "tokens", "grad_evals")}
         return {**counts, "batch_size": size, "lr": rate, "loss": gradient.loss, "grad_norm": gradient.norm, **outcome}
 
-    def _update(self, positions: range) -> dict[str, Any]:
+    def _train(self, size: int, positions: range) -> tuple[Gradient, dict[str, Any]]:
+        progress, optimizer = self.progress, self.optimizer
+        loss_scale = self.loss_scale.value if self.loss_scale else 1.0
+        own = self.passes.gradient(self.stream, positions, loss_scale)
+        gradient = self._pooled(own)
+        progress.grad_evals += size
+        objection = self._objection(gradient)
+        if optimizer.cheats and not objection:
+            second_stream, second_size, second_positions = self._second_batch(size, positions)
+            with cast(Optimistic, optimizer.inner).lookahead():
+                hint = self._pooled(self.passes.gradient(second_stream, second_positions, loss_scale))
+            progress.grad_evals += second_size
+            objection = None if hint.is_finite else self._objection(hint)
+
+        outcome: dict[str, Any] = {"skipped": objection} if objection else self._update(positions, own)
+        progress.skipped_in_a_row += objection in (NOT_FINITE, ABOVE_MAX_NORM)
+        optimizer.inner.zero_grad()
+        if self.loss_scale:
+            self.loss_scale.update(overflowed=objection in (OVERFLOW, NOT_FINITE))
+            outcome["loss_scale"] = loss_scale
+        return gradient, outcome
+
+    def _objection(self, gradient: Gradient) -> str | None:
+        """Why the step must be skipped."""
+        if not gradient.is_finite and self.loss_scale and self.loss_scale.value > self.loss_scale.args.floor:
+            return OVERFLOW
+        spike = self.guard.objection(self.progress.step, gradient) if self.guard else None
+        too_large = self.args.optim.skip_above_max_norm and gradient.norm > (self.args.optim.max_norm or math.inf)
+        return NOT_FINITE if not gradient.is_finite else spike or (ABOVE_MAX_NORM if too_large else None)
+
+    def _update(self, positions: range, own: Gradient) -> dict[str, Any]:
         step = self.progress.step
         self.progress.skipped_in_a_row = 0
+        if self.rounds:
+            self.rounds.targets += own.targets
         scale = random_scale(self.args.optim.random_scaling, self.args.seed, step)
         report = self.diagnostics.before_update(step, self.stream, positions) if self.diagnostics else {}
         with together(self.passes.parallel.fabric) if self.optimizer.may_fail_alone else nullcontext():
@@ -77,31 +105,42 @@ class Stepper:
                 raise DivergedError(f"at step {step}, {error}. {advice}") from error
         return report | self.diagnostics.after_update(step, scale) if self.diagnostics else report
 
-    def _skip(self, finite: bool) -> dict[str, Any]:
-        if not finite and self.loss_scale and self.loss_scale.value > self.loss_scale.args.floor:
-            return {"skipped": "overflow"}
-        self.progress.skipped_in_a_row += 1
-        return {"skipped": "gradient above max_norm" if finite else "non-finite gradient"}
+    def ends_a_round(self) -> bool:
+        """Whether all ranks have the same weights after this step."""
+        step = self.progress.step
+        return self.rounds is None or step % self.rounds.steps == 0 or step >= self.plan.total_steps
 
-    def _second_batch(self, positions: range) -> tuple[Stream, range]:
+    def stateful_parts(self) -> dict[str, Any]:
+        """What a checkpoint holds besides the weights and `progress`."""
+        names = ("optimizer", "loss_scale", "diagnostics", "guard", "rounds")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    def _next_batch(self) -> tuple[int, range]:
+        """Its size over all ranks, and its positions in this rank's stream."""
+        cursor = self.progress.cursor
+        if self.rounds and self.plan.epochs:
+            parts = self.plan.epochs.positions(cursor, self.args.train.global_batch_size_after(0))
+            return sum(map(len, parts)), parts[self.rounds.fabric.global_rank]
+        size = self.plan.batch_after(self.progress.samples)
+        return size, range(cursor, cursor + size)
+
+    def _second_batch(self, size: int, positions: range) -> tuple[Stream, int, range]:
         """The cheating hint's batch. Looking at it moves no cursor."""
         if self.args.optim.cheat_batch == "same":
-            return self.stream, positions
+            return self.stream, size, positions
         if self.args.optim.cheat_batch == "fresh":
-            return dataclasses.replace(self.stream, name="hint"), positions
-        next_size = self.args.train.global_batch_size_after(self.progress.samples)
-        return self.stream, range(positions.stop, positions.stop + next_size)
+            return dataclasses.replace(self.stream, name="hint", shuffled=True), size, positions
+        next_size, next_positions = self._next_batch()
+        return self.stream, next_size, next_positions or positions  # a participant may be about to run out
+
+    def _pooled(self, gradient: Gradient) -> Gradient:
+        return self.rounds.pooled(gradient) if self.rounds else gradient
 
     def _seed_dropout(self) -> None:
         """Random draws follow from the seed, the step and the rank, so a checkpoint needs no generator's state."""
-        fabric, rank = self.passes.parallel.fabric, self.passes.parallel.data_rank  # a tensor-parallel group agrees
-        key = f"dropout {self.args.seed} {self.progress.step} {rank}"
+        fabric = self.passes.parallel.fabric
+        key = f"dropout {self.args.seed} {self.progress.step} {fabric.global_rank // self.args.tensor_parallel}"
         seed = int.from_bytes(hashlib.sha256(key.encode()).digest()[:7], "little")
         torch.default_generator.manual_seed(seed)
         if fabric.device.type == "cuda":
             torch.cuda.manual_seed(seed)
-
-    def stateful_parts(self) -> dict[str, Any]:
-        """What a checkpoint holds besides the weights and `progress`."""
-        parts = {"optimizer": self.optimizer, "loss_scale": self.loss_scale, "diagnostics": self.diagnostics}
-        return {name: part for name, part in parts.items() if part is not None}

@@ -46,7 +46,7 @@ def choose(memory: MemoryModel, plan: Plan, flops: float, before: dict[str, Any]
             *(arrangement.shard_size, memory.device_bytes if layout.accelerator == "cuda" else None),
         ],
         compiles_blocks=flops / layout.ranks >= COMPILED_BLOCKS_PAY_FROM_FLOPS[layout.accelerator],
-        fuses_optimizer=memory.model.parameters * plan.total_steps >= FUSED_STEP_PAYS_FROM_PARAMETER_UPDATES,
+        fuses_optimizer=memory.model.trainable * plan.total_steps >= FUSED_STEP_PAYS_FROM_PARAMETER_UPDATES,
     )
     unchanged = before is not None and same_layout and before["micro_batch_basis"] == choices.micro_batch_basis
     if before and same_layout:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import json
 import typing
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +13,12 @@ import litgpt.model
 import yaml
 from torch import Tensor
 
-from args import PretrainArgs, UsageError
+from args import RunArgs, UsageError
+from optimist.text import did_you_mean
 
 CONFIG_FILE = "model_config.yaml"
 EXTRAS_FILE = "model_extras.yaml"
+SOURCE_CONFIG_FILE = "source_config.json"
 
 
 class ReLUMLP(litgpt.model.GptNeoxMLP):
@@ -50,8 +53,15 @@ class Config(litgpt.config.Config):
         ignored = ("name", "hf_config", "dropout", "attention_dropout", "embedding_dropout", "init_std")
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in ignored}
 
-    def save(self, folder: Path) -> None:
-        """litgpt refuses fields that it does not know, so ours go in a file beside its own."""
+    def computes_as(self, other: "Config") -> bool:
+        ignored = {"vocab_size", "padding_multiple", "tie_embeddings"}
+        ignored |= set() if self.mlp_class_name in ("GptNeoxMLP", "GemmaMLP") else {"gelu_approximate"}
+        return all(value == getattr(other, name) for name, value in self.architecture().items() if name not in ignored)
+
+    def save(self, folder: Path, source: dict[str, Any] | None = None) -> None:
+        """litgpt refuses fields that it does not know, so ours go in a file beside its own. See `source_for`."""
+        if source:
+            (folder / SOURCE_CONFIG_FILE).write_text(json.dumps(source, indent=2), encoding="utf-8")
         fields = dataclasses.asdict(self)
         known = {field.name: fields.pop(field.name) for field in dataclasses.fields(litgpt.config.Config)}
         (folder / CONFIG_FILE).write_text(yaml.safe_dump(known), encoding="utf-8")
@@ -123,15 +133,36 @@ def saved_fields(folder: Path) -> dict[str, Any]:
                 fields |= yaml.safe_load(path.read_text(encoding="utf-8"))
         except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
             raise UsageError(f"cannot read the model's definition in {path}: {error}") from error
+    # litgpt's downloads are still tied. Its training, which leaves its hyperparameters behind, unties them.
+    if not any((folder / name).exists() for name in (EXTRAS_FILE, "hyperparameters.yaml")):
+        fields["tie_embeddings"] = bool(source_config(folder).get("tie_word_embeddings"))
     return fields
 
 
-def requested_fields(args: PretrainArgs, checkpoint: Path | None) -> dict[str, Any]:
+def source_config(folder: Path) -> dict[str, Any]:
+    """transformers' definition of the model that a checkpoint came from, or nothing."""
+    for path in filter(Path.exists, (folder / SOURCE_CONFIG_FILE, folder / "config.json")):
+        try:
+            return dict(json.loads(path.read_text(encoding="utf-8-sig")))
+        except (OSError, ValueError, TypeError) as error:
+            raise UsageError(f"cannot read {path}: {error}") from error
+    return {}
+
+
+def source_for(config: Config, checkpoint: Path | None) -> dict[str, Any]:
+    """The checkpoint's `source_config`, which exporting may need, unless the model has been amended since."""
+    return source_config(checkpoint) if checkpoint and config.computes_as(make_config(saved_fields(checkpoint))) else {}
+
+
+def requested_fields(args: RunArgs, checkpoint: Path | None) -> dict[str, Any]:
     """The model that the arguments ask for. `model_config` amends the named model, or else the initial weights'."""
     amendments = dict(args.model_config or {})
     if args.model_name is not None:
         fields = named_fields(args.model_name)
-    elif checkpoint is not None and (args.initial_checkpoint_dir or not amendments):
+        if checkpoint is not None and args.starting_weights():  # a name does not settle these
+            saved = saved_fields(checkpoint)
+            fields |= {name: saved[name] for name in ("padded_vocab_size", "tie_embeddings") if name in saved}
+    elif checkpoint is not None and (args.starting_weights() or not amendments):
         fields = saved_fields(checkpoint)
     else:
         fields = {}
@@ -195,7 +226,7 @@ def _checked(fields: dict[str, Any]) -> dict[str, Any]:
     for name, value in fields.items():
         option = f"model_config.{name}"
         if name not in types:
-            nearest = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(str(name), types, n=1))
+            nearest = did_you_mean(str(name), types)
             raise UsageError(f"{option} is not a field of a model.{nearest}", "model_config")
         if not _is_of(value, types[name]):
             expected = str(types[name]).replace("typing.Literal", "one of ").removeprefix("<class '").removesuffix("'>")

@@ -11,6 +11,8 @@ class Footprint:
     """All in elements. Activations are what one token leaves for the backward pass."""
 
     parameters: int
+    trainable: int
+    frozen_in_blocks: int
     block_parameters: int
     """Of the largest block."""
     head_parameters: int
@@ -43,8 +45,10 @@ def footprint(model: GPT, device: str) -> Footprint:
     keeps_scores = config.attention_logit_softcapping or (config.attention_dropout and device == "cpu")
     return Footprint(
         parameters=parameters,
+        trainable=sum(param.numel() for param in model.parameters() if param.requires_grad),
+        frozen_in_blocks=sum(param.numel() for param in model.transformer.h.parameters() if not param.requires_grad),
         block_parameters=max(per_block),
-        head_parameters=model.lm_head.weight.numel(),
+        head_parameters=model.head.weight.numel(),
         outer_parameters=parameters - sum(per_block),
         blocks=config.n_layer,
         width=config.n_embd,

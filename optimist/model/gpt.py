@@ -1,19 +1,21 @@
-"""litgpt's GPT, with a fused loss, and with GPT-2's learned positions and dropout."""
+"""litgpt's GPT, with a fused loss, packed samples, and GPT-2's learned positions and dropout."""
 
 import functools
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import litgpt.model
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from args import UsageError
+from optimist import console
+from optimist.model.attention import Attention, Packing
 from optimist.model.config import Config
-from optimist.model.loss import head_loss
+from optimist.model.lora import Adapted
+from optimist.model.loss import head_loss, target_losses
 
 
 class GPT(litgpt.model.GPT):
@@ -26,15 +28,20 @@ class GPT(litgpt.model.GPT):
             self.transformer["wpe"] = nn.Embedding(config.position_offset + config.block_size, config.n_embd)
         self.tie()
         for index, block in enumerate(self.transformer.h):
-            if config.attention_dropout:
-                block.attn = DropoutAttention(config, index)
+            if not config.latent_attention:
+                block.attn = Attention(config, index)
             if config.dropout:
                 for branch in (block.attn, block.mlp):
                     branch.register_forward_hook(functools.partial(_drop_output, config.dropout))
 
+    @property
+    def head(self) -> nn.Linear:
+        """Without its adapter."""
+        return self.lm_head.linear if isinstance(self.lm_head, Adapted) else self.lm_head
+
     def tie(self) -> None:
         if self.config.tie_embeddings:
-            self.lm_head.weight = self.transformer.wte.weight
+            self.head.weight = self.transformer.wte.weight
 
     def forward(
         self,
@@ -43,31 +50,43 @@ class GPT(litgpt.model.GPT):
         input_pos_maxp1: int | None = None,
         *,
         targets: Tensor | None = None,
+        sequences: list[np.ndarray] | None = None,
         gradient_scale: float = 1.0,
+        summed: bool = True,
     ) -> Tensor:
-        """The logits or, given `targets`, the loss summed over them. See `head_loss`."""
-        if targets is None:
+        """The logits or, given `targets`, the loss summed over them (see `head_loss`) or else each one's.
+
+        With `sequences`, `idx` is one row of packed samples, and these are the columns of each.
+        """
+        if targets is None and sequences is None:
             with self.transformer.wte.register_forward_hook(lambda _, __, x: self._positioned(x, input_pos)):
                 return super().forward(idx, input_pos, input_pos_maxp1)
+        hidden = self.hidden_states(idx, None if sequences is None else Packing.of(sequences, idx.device))
+        softcap = self.config.final_logit_softcapping
+        if targets is None:
+            logits = self.lm_head(hidden)
+            return logits if softcap is None else litgpt.model.do_softcapping(logits, softcap)
+        if sequences is not None:  # prompts are long enough to repay a GPU's wait for the count
+            hidden, targets = hidden[targets >= 0], targets[targets >= 0]
+        hidden, head = self.lm_head.as_one_product(hidden) if isinstance(self.lm_head, Adapted) else (hidden, self.head)
+        if not summed:
+            return target_losses(hidden, head, targets, softcap=softcap)
         return head_loss(
-            self.hidden_states(idx),
-            self.lm_head,
-            targets,
-            softcap=self.config.final_logit_softcapping,
-            gradient_scale=gradient_scale,
-            compiled=self.compiles_loss,
+            hidden, head, targets, softcap=softcap, gradient_scale=gradient_scale, compiled=self.compiles_loss
         )
 
-    def hidden_states(self, idx: Tensor) -> Tensor:
+    def hidden_states(self, idx: Tensor, packing: Packing | None = None) -> Tensor:
         """What the head sees. litgpt's `forward` cannot stop there."""
-        x = self._positioned(self.transformer.wte(idx), None)
+        if packing and self.config.latent_attention:
+            raise UsageError("a model with latent attention cannot take packed examples, so it cannot be finetuned.")
+        x = self._positioned(self.transformer.wte(idx), packing.positions if packing else None)
         if self.config.scale_embeddings:
             x = x * torch.tensor(self.config.n_embd**0.5, dtype=x.dtype)
-        rope = self.cos[None, : idx.size(1)], self.sin[None, : idx.size(1)]
-        bases = self.config.rope_indices
+        rows = packing.positions if packing else slice(idx.size(1))
+        rope, bases = (self.cos[rows][None], self.sin[rows][None]), self.config.rope_indices
         for index, block in enumerate(self.transformer.h):
-            tables = rope if bases is None else [table[..., bases[index]] for table in rope]
-            x = checkpoint(block, x, *tables, use_reentrant=False) if self.recomputes_blocks else block(x, *tables)
+            given = x, *(rope if bases is None else [table[..., bases[index]] for table in rope]), packing
+            x = checkpoint(block, *given, use_reentrant=False) if self.recomputes_blocks else block(*given)
         return self.transformer.ln_f(x)
 
     def _positioned(self, x: Tensor, positions: Tensor | None) -> Tensor:
@@ -84,7 +103,9 @@ class GPT(litgpt.model.GPT):
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """The trainable parameters, by how optimizers treat them. `row_blocks` are the heights of stacked matrices."""
-        kinds: dict[str, list[nn.Parameter]] = {kind: [] for kind in ("qkv", "matrices", "embeddings", "head", "vectors")}
+        kinds: dict[str, list[nn.Parameter]] = {
+            kind: [] for kind in ("qkv", "matrices", "embeddings", "head", "vectors")
+        }
         for name, param in self.named_parameters():
             if param.requires_grad:
                 kinds[self._kind_of(name, param)].append(param)
@@ -95,38 +116,25 @@ class GPT(litgpt.model.GPT):
     def _kind_of(self, name: str, param: Tensor) -> str:
         if param.ndim < 2:
             return "vectors"
-        if name.startswith("transformer.h."):
+        if name.startswith("transformer.h.") or "lora_" in name:
             return "qkv" if name.endswith(".qkv.weight") else "matrices"
         return "head" if name.startswith("lm_head.") else "embeddings"  # a tied embedding goes by the head's name
 
-    def flops_per_token(self) -> int:
-        """Of a forward and backward pass, counted as PaLM's MFU does: 6 per weight used, and full attention."""
+    def description(self) -> str:
         config = self.config
-        weights = float(self.lm_head.weight.numel())
-        for name, param in self.transformer.h.named_parameters():
-            weights += param.numel() * (config.n_expert_per_token / config.n_expert if ".experts." in name else 1)
-        return round(6 * weights + 12 * config.n_layer * config.n_head * config.head_size * self.max_seq_length)
+        adapters = sum(param.numel() for name, param in self.named_parameters() if "lora_" in name)
+        return (
+            f"{config.name or 'custom'}: {console.count(sum(param.numel() for param in self.parameters()) - adapters)} "
+            f"parameters, {console.plural(config.n_layer, 'layer')} of width {config.n_embd:,}"
+        ) + f", frozen, with adapters of {console.count(adapters)}" * bool(adapters)
 
-
-class DropoutAttention(litgpt.model.CausalSelfAttention):
-    tensor_rank: int | None = None
-    """Tensor-parallel ranks share their random draws, but each must drop in its own heads differently."""
-
-    def scaled_dot_product_attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-        scale = self.mscale**2 / math.sqrt(self.config.attention_scores_scalar or self.config.head_size)
-        dropout = self.config.attention_dropout if self.training else 0.0
-        with nullcontext() if self.tensor_rank is None else _own_draws(q.device, self.tensor_rank):
-            attended = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, scale=scale)
-        return attended.transpose(1, 2)
-
-
-@contextmanager
-def _own_draws(device: torch.device, rank: int) -> Iterator[None]:
-    seed = int(torch.randint(2**62, ())) + rank
-    on_gpu = device.type == "cuda"
-    with torch.random.fork_rng([device] if on_gpu else []):
-        (torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator).manual_seed(seed)
-        yield
+    def flops_per_token(self) -> int:
+        """Of both passes, counted as PaLM's MFU does: 6 per weight used (4 if it is frozen), and full attention."""
+        config, flops = self.config, 0.0
+        for name, param in (*self.lm_head.named_parameters(), *self.transformer.h.named_parameters()):
+            share = config.n_expert_per_token / config.n_expert if ".experts." in name else 1
+            flops += (6 if param.requires_grad else 4) * param.numel() * share
+        return round(flops + 12 * config.n_layer * config.n_head * config.head_size * self.max_seq_length)
 
 
 def _drop_output(rate: float, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,17 +20,32 @@ LOGITS_PER_TILE = 1 << 18
 LARGEST_NORMALIZER = 1e30
 
 
-def head_loss(
+class Head(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
+def head_loss(hidden: Tensor, head: nn.Linear | Head, targets: Tensor, **options: Any) -> Tensor:
+    """The cross-entropy of `head(hidden)`, summed over the targets that are not negative. See `_losses`."""
+    return _losses(hidden, head, targets, **options)[0]
+
+
+def target_losses(hidden: Tensor, head: nn.Linear | Head, targets: Tensor, **options: Any) -> Tensor:
+    """The cross-entropy of each target, none of which may be negative. It has no gradient."""
+    return _losses(hidden, head, targets, **options)[1]
+
+
+def _losses(
     hidden: Tensor,
-    head: nn.Linear,
+    head: nn.Linear | Head,
     targets: Tensor,
     *,
     softcap: float | None = None,
     gradient_scale: float = 1.0,
     compiled: bool = False,
     chunk_rows: int | None = None,
-) -> Tensor:
-    """The cross-entropy of `head(hidden)`, summed over the targets that are not negative.
+) -> tuple[Tensor, Tensor]:
+    """The sum, and the terms.
 
     Args:
         softcap: Applies softcap · tanh(logits / softcap) first.
@@ -52,7 +67,7 @@ def head_loss(
     softmax = _compiled_softmax() if compiled else _softmax_loss
     options = _Options(
         dtype=dtype,
-        rows=chunk_rows or chunk_rows_for(head.out_features, device, compiled),
+        rows=chunk_rows or chunk_rows_for(len(head.weight), device, compiled),
         softcap=softcap,
         scale=gradient_scale if dtype == torch.float16 else 1.0,
         softmax=functools.partial(softmax, group=group, first_id=group.rank() * len(weight)) if group else softmax,
@@ -97,7 +112,7 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, options: _Options
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         dtype, wide = options.dtype, torch.promote_types(options.dtype, torch.float32)
         wanted = [options.grad_enabled and needed for needed in ctx.needs_input_grad[:3]]
         hidden_grad = torch.empty_like(hidden) if wanted[0] else None
@@ -107,21 +122,22 @@ class _HeadLoss(torch.autograd.Function):
             torch.zeros_like(weight, dtype=wide) if wanted[1] else None,
             torch.zeros_like(bias, dtype=wide) if wanted[2] and bias is not None else None,
         )
-        loss = hidden.new_zeros((), dtype=wide)
+        terms = hidden.new_empty(len(hidden), dtype=wide)
         for start in range(0, len(hidden), options.rows):
             rows = slice(start, start + options.rows)
             chunk = (hidden[rows].to(dtype), targets[rows], head, None if hidden_grad is None else hidden_grad[rows])
             losses = _tiled_chunk(*chunk) if options.tiled else None
-            loss += (_whole_chunk(*chunk, options) if losses is None else losses).sum()
+            terms[rows] = _whole_chunk(*chunk, options) if losses is None else losses
         if options.group and hidden_grad is not None:
             dist.all_reduce(hidden_grad, group=options.group)
         ctx.scale = options.scale
         ctx.save_for_backward(hidden_grad, head.weight_grad, head.bias_grad)
-        return loss
+        ctx.mark_non_differentiable(terms)
+        return terms.sum(), terms
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, output_grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         factor = output_grad / ctx.scale
         return *(None if grad is None else grad * factor for grad in ctx.saved_tensors), None, None
 

@@ -19,7 +19,7 @@ def continue_ids(
     seed: int = 42,
 ) -> list[int]:
     """The ids that follow the prompt, up to the end of text. Past the model's context, it sees the latest ones."""
-    weight = model.lm_head.weight
+    weight = model.transformer.wte.weight
     context, new = model.max_seq_length, list[int]()
 
     def forbid_padding(_: object, __: object, logits: torch.Tensor) -> None:

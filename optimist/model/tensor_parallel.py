@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
+from args import UsageError
 from optimist.model.config import Config
 from optimist.model.gpt import GPT
 
@@ -22,6 +23,11 @@ def obstacles(config: Config, ranks: int) -> list[str]:
     ]
     unsupported = {"n_expert": "experts", "latent_attention": "latent attention", "norm_qk": "normalised queries"}
     return found + [f"it cannot split {what}" for name, what in unsupported.items() if getattr(config, name)]
+
+
+def check_splits(config: Config, ranks: int) -> None:
+    if problems := obstacles(config, ranks):
+        raise UsageError(f"tensor_parallel {ranks} cannot work: {'; '.join(problems)}.", "tensor_parallel")
 
 
 def split_model(model: GPT, mesh: DeviceMesh) -> dict[str, Tensor]:

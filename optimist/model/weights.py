@@ -1,39 +1,71 @@
 """Gives a model its weights: drawn afresh, or from a checkpoint."""
 
-import contextlib
 import hashlib
-import io
 import math
-import pickle
-import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from args import UsageError
-from optimist import console, files, hub
-from optimist.model.config import CONFIG_FILE, Config, named_fields
+from optimist.model import lora, quantization
+from optimist.model.config import Config, make_config, saved_fields
 from optimist.model.gpt import GPT
-from optimist.shard_files import ShardFiles, holds_shards
+from optimist.model.stored import Stored, open_base, open_file, open_weights
+from optimist.model.tensor_files import ADAPTER_WEIGHTS_FILE
 
-WEIGHTS_FILE = "lit_model.pth"
-CONVERSION_VERSION = 1
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a model's weights come from. What is not stored is drawn from the seed."""
+
+    seed: int = 0
+    weights: Stored | None = None
+    adapter: Stored | None = None
+    quantize: str | None = None
 
 
 def build_model(config: Config, length: int, seed: int, checkpoint: Path | None = None) -> GPT:
-    """The model in fp32 on the CPU, for sequences of up to `length`."""
+    """The model in fp32 on the CPU, for sequences of up to `length`. An adapter is merged into it."""
     model = empty_model(config, length)
-    materialize(model, seed, checkpoint)
+    materialize(model, Origin(seed, open_weights(checkpoint) if checkpoint else None))
     return model
 
 
-def materialize(model: GPT, seed: int, checkpoint: Path | None) -> None:
+def load_as_trained(
+    folder: Path, length: int, device: torch.device, dtype: torch.dtype = torch.float32, base: str | None = None
+) -> GPT:
+    """With any adapter apart and the base in as many bits as it had, ready to evaluate. `base` is where that is now."""
+    model, adapter = empty_model(make_config(saved_fields(folder)), length), lora.Adapter.saved_in(folder)
+    if adapter is None:
+        if base:
+            raise UsageError(f"--base cannot apply: {folder} is a whole model, not an adapter.")
+        origin = Origin(weights=open_weights(folder))
+    else:
+        lora.add_adapters(model, adapter.lora)
+        origin = Origin(0, open_base(folder, adapter, base), open_file(folder, ADAPTER_WEIGHTS_FILE), adapter.quantize)
+    materialize(model, origin, device, dtype)
+    return model.to(device, dtype).eval()
+
+
+def materialize(
+    model: GPT, origin: Origin, device: torch.device | None = None, compute_dtype: torch.dtype = torch.float32
+) -> None:
+    """On the CPU. The blocks' frozen matrices take the dtype that products round them to anyway, or are quantized one
+    by one on `device`, so that they are never all in fp32."""
     allocate(model, torch.device("cpu"))
-    tensors = model.state_dict()
-    for name, tensor in initial_weights(model, seed, checkpoint):
-        tensors[name].copy_(tensor)
+    tensors = model.state_dict(keep_vars=True)
+    for name, tensor in initial_weights(model, origin):
+        if tensors[name].requires_grad or not quantization.applies_to(name, tensor):
+            tensors[name].data.copy_(tensor)
+        elif origin.quantize:
+            layer = name.removesuffix(".weight")
+            bias = model.get_submodule(layer).bias
+            model.set_submodule(layer, quantization.linear(tensor, bias, origin.quantize, compute_dtype, device))
+        else:
+            tensors[name].data = tensor.to(compute_dtype, copy=True)
 
 
 def empty_model(config: Config, length: int) -> GPT:
@@ -51,21 +83,22 @@ def allocate(model: GPT, device: torch.device) -> None:
     model.tie()
 
 
-def initial_weights(model: GPT, seed: int, checkpoint: Path | None) -> Iterator[tuple[str, Tensor]]:
+def initial_weights(model: GPT, origin: Origin) -> Iterator[tuple[str, Tensor]]:
     """Each parameter and stored buffer whole, one at a time, however the model is laid out."""
-    stored = model.state_dict()
-    names = [name for name, _ in (*model.named_parameters(), *model.named_buffers()) if name in stored]
-    if checkpoint is None:
-        return ((name, _drawn(model, name, stored[name].shape, seed)) for name in names)
-    shapes, read = _open(checkpoint)
-    for name in sorted({*shapes, *stored}):
-        found = tuple(shapes[name]) if name in shapes else "missing"
-        wanted = tuple(stored[name].shape) if name in stored else "no such tensor"
-        if found != wanted:
-            raise UsageError(f"the weights in {checkpoint} do not fit this model: {name} is {found}, for {wanted}.")
-    if model.config.tie_embeddings and not read("lm_head.weight").equal(read("transformer.wte.weight")):
-        raise UsageError(f"train.tie_embeddings is set, but the head and the embedding in {checkpoint} differ.")
-    return ((name, read(name)) for name in names)
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    names = [name for name, _ in (*model.named_parameters(), *model.named_buffers()) if name in shapes]
+    if weights := origin.weights:
+        weights.check_fits({lora.base_name(name): shape for name, shape in shapes.items() if "lora_" not in name})
+        if model.config.tie_embeddings and not weights.is_tied():
+            raise UsageError(f"train.tie_embeddings is set, but the head and the embedding in {weights.folder} differ.")
+    if origin.adapter:
+        origin.adapter.check_fits({name: shape for name, shape in shapes.items() if "lora_" in name})
+
+    def read_or_draw(name: str) -> Tensor:
+        stored = origin.adapter if "lora_" in name else origin.weights
+        return stored.read(lora.base_name(name)) if stored else _drawn(model, name, shapes[name], origin.seed)
+
+    return ((name, read_or_draw(name)) for name in names)
 
 
 def _drawn(model: GPT, name: str, shape: torch.Size, seed: int) -> Tensor:
@@ -80,62 +113,7 @@ def _drawn(model: GPT, name: str, shape: torch.Size, seed: int) -> Tensor:
         std, residual_std = config.init_std, config.init_std / math.sqrt(2 * config.n_layer)
     tensor_seed = int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:7], "little")
     generator = torch.Generator().manual_seed(tensor_seed)
+    if "lora_" in name:  # as litgpt and PEFT do. B is zero, so training starts from the base
+        bound = shape[1] ** -0.5 if name.endswith("lora_A") else 0.0
+        return torch.empty(shape).uniform_(-bound, bound, generator=generator)
     return torch.empty(shape).normal_(std=residual_std if name.endswith(".proj.weight") else std, generator=generator)
-
-
-def _open(folder: Path) -> tuple[dict[str, torch.Size], Callable[[str], Tensor]]:
-    """The shape of each weight, and a way to read one without the others."""
-    path = folder / WEIGHTS_FILE
-    if not path.exists() and holds_shards(folder):
-        shards = ShardFiles(folder)
-        return shards.weight_shapes(), shards.weight
-    try:
-        weights = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except pickle.UnpicklingError as error:
-        raise UsageError(
-            f"{path} holds more than tensors, and loading it would run code. Save the weights alone."
-        ) from error
-    except (OSError, RuntimeError, EOFError, ValueError) as error:
-        raise UsageError(f"cannot read the weights in {path}: {error}") from error
-    weights = weights.get("model", weights)  # litgpt's training checkpoints
-    weights = {name.removeprefix("_orig_mod."): tensor for name, tensor in weights.items()}
-    if any(".attn.attn." in name for name in weights):  # its rows are in another order
-        raise UsageError(f"{path} is in litgpt's old layout. Convert or download it again with today's litgpt.")
-    return {name: tensor.shape for name, tensor in weights.items()}, weights.__getitem__
-
-
-def find_checkpoint(name: str, option: str, cache: Path) -> Path:
-    """A folder in litgpt's layout, for any checkpoint that a user may name. Hugging Face's are converted, once."""
-    folder = hub.locate(name, ["*.json", "*.safetensors", CONFIG_FILE, WEIGHTS_FILE], option)
-    for candidate in (folder, folder / "final"):
-        if (candidate / WEIGHTS_FILE).is_file() or holds_shards(candidate):
-            return candidate
-    if steps := sorted(folder.glob(f"step-*/{CONFIG_FILE}")):
-        raise UsageError(f"{option}: the run in {name} has not finished. Its newest checkpoint is {steps[-1].parent}.")
-    sources = sorted(path for path in folder.iterdir() if path.suffix in (".json", ".safetensors"))
-    if not any(path.suffix == ".safetensors" for path in sources):
-        raise UsageError(f"{option}: {name} holds neither {WEIGHTS_FILE} nor safetensors files.")
-    model_name = Path(name).resolve().name
-    key = files.fingerprint([CONVERSION_VERSION, [files.stamp(path) for path in sources]])
-    return files.cached_folder(cache / "models" / key, lambda staging: _convert(sources, model_name, staging, option))
-
-
-def _convert(sources: list[Path], model_name: str, folder: Path, option: str) -> None:
-    from litgpt.scripts.convert_hf_checkpoint import convert_hf_checkpoint
-
-    try:
-        convertible = "hf_config" in named_fields(model_name)
-    except UsageError:
-        convertible = False
-    if not convertible:
-        raise UsageError(f"{option}: litgpt converts Hugging Face weights by name, and knows no {model_name!r}.")
-    console.say(f"Converting {model_name} to litgpt's layout")
-    for path in sources:
-        if path.suffix == ".json":
-            shutil.copyfile(path, folder / path.name)
-        else:
-            (folder / path.name).symlink_to(path.resolve())
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        convert_hf_checkpoint(folder.resolve(), model_name=model_name)
-    for link in folder.glob("*.safetensors"):
-        link.unlink()

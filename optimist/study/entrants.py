@@ -6,13 +6,13 @@ from typing import Any
 
 from args import PretrainArgs, UsageError
 from optim.catalog import find_optimizer
-from optimist import console, files
+from optimist import console
 from optimist.data.corpus import load_corpus
 from optimist.data.sources import find_files, training_files, validation_files
 from optimist.engine.layout import find_layout
 from optimist.engine.plan import Plan
 from optimist.model.config import make_config, requested_fields, sequence_length, stated_vocab_size
-from optimist.model.weights import WEIGHTS_FILE
+from optimist.model.stored import open_weights
 from optimist.study.design import Arm, Study, changed, rescaled, value_of, with_rate, with_steps
 from optimist.study.runs import Result
 from optimist.study.search import Search, Trial
@@ -49,7 +49,7 @@ class Field:
         self.epoch_samples = len(corpora[0].training_samples(self.length))
         self.inputs: Any = [
             [[corpus.identity(), [cache.digest for cache in corpus.caches]] for corpus in corpora],
-            checkpoint and files.stamp(checkpoint / WEIGHTS_FILE),
+            checkpoint and open_weights(checkpoint).fingerprint(),
             find_layout(base).accelerator,
         ]
         console.say(corpora[0].description)

@@ -14,8 +14,8 @@ import torch
 
 from args import PretrainArgs, UsageError
 from optimist import console
-from optimist.engine.errors import RunError
 from optimist.engine.stopping import SIGNALS
+from optimist.errors import RunError
 from optimist.study.runs import Result, StoppedError, execute, run_name, stored_result
 
 

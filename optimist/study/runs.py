@@ -15,9 +15,9 @@ from optim import plugins
 from optim.catalog import find_optimizer
 from optimist import console, files
 from optimist.engine.diagnostics import PREFIX
-from optimist.engine.errors import DivergedError
 from optimist.engine.folder import FINAL
 from optimist.engine.records import METRICS_FILE, read_records
+from optimist.errors import DivergedError
 from optimist.study.design import changed
 from pretrain import pretrain
 

@@ -15,7 +15,7 @@ import torch
 
 from args import UsageError
 from optimist import files
-from optimist.engine.errors import RunError
+from optimist.errors import RunError
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "checkpoint.json"
@@ -31,8 +31,8 @@ class Checkpoint:
     manifest: dict[str, Any]
 
     @classmethod
-    def verified(cls, folder: Path) -> "Checkpoint":
-        """Raises `BrokenCheckpointError` unless every file is as it was written."""
+    def verified(cls, folder: Path, matters: Callable[[str], bool] = bool) -> "Checkpoint":
+        """Raises `BrokenCheckpointError` unless every file that `matters` is as it was written."""
         try:
             manifest = json.loads((folder / MANIFEST_FILE).read_text(encoding="utf-8"))
             claimed, version = manifest.pop("checksum", None), manifest["format_version"]
@@ -42,10 +42,9 @@ class Checkpoint:
                 )
             if claimed != files.fingerprint(manifest):
                 raise BrokenCheckpointError(f"{MANIFEST_FILE} is damaged")
-            with ThreadPoolExecutor() as pool:
-                found = list(pool.map(checksum_of, (folder / name for name in manifest["files"])))
-            for (name, checksum), actual in zip(manifest["files"].items(), found, strict=True):
-                if actual != checksum:
+            names = list(filter(matters, manifest["files"]))
+            for name, actual in checksums_of([folder / name for name in names]).items():
+                if actual != manifest["files"][name]:
                     raise BrokenCheckpointError(f"{name} is damaged or cut short")
         except UsageError:
             raise
@@ -70,7 +69,7 @@ class Checkpoint:
         with files.staged_folder(target) as staging:
             for name in (*self.manifest["files"], MANIFEST_FILE):
                 try:
-                    (os.link if name.endswith((".pth", ".pt", ".distcp")) else shutil.copyfile)(
+                    (os.link if name.endswith((".pth", ".pt", ".lora", ".distcp")) else shutil.copyfile)(
                         self.folder / name, staging / name
                     )
                 except OSError:
@@ -86,18 +85,29 @@ def write_checkpoint(
         with files.staged_folder(folder) as staging:
             known = write_others(staging)
             for name, content in tensors.items():
-                with (staging / name).open("wb") as file:
-                    torch.save(content, file)
-            checksums = {path.name: known.get(path.name) or checksum_of(path) for path in sorted(staging.iterdir())}
+                save_tensors(content, staging / name)
+            checksums = known | checksums_of([path for path in sorted(staging.iterdir()) if path.name not in known])
             manifest = {"format_version": FORMAT_VERSION, **manifest, "files": checksums}
             text = json.dumps({**manifest, "checksum": files.fingerprint(manifest)}, indent=2)
             (staging / MANIFEST_FILE).write_text(text, encoding="utf-8")
-    except (OSError, RuntimeError) as error:
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch hides a full disk
-        raise RunError(f"cannot save {folder}: {cause}. Earlier checkpoints are untouched.") from error
+    except OSError as error:
+        raise RunError(f"cannot save {folder}: {error}. Earlier checkpoints are untouched.") from error
     return Checkpoint(folder, manifest)
 
 
-def checksum_of(path: Path) -> str:
+def save_tensors(content: Any, path: Path) -> None:
+    try:
+        with path.open("wb") as file:
+            torch.save(content, file)
+    except RuntimeError as error:  # torch hides a full disk behind one
+        raise OSError(str(error.__context__ if isinstance(error.__context__, OSError) else error)) from error
+
+
+def checksums_of(paths: list[Path]) -> dict[str, str]:
+    with ThreadPoolExecutor() as pool:
+        return dict(zip((path.name for path in paths), pool.map(_checksum, paths), strict=True))
+
+
+def _checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

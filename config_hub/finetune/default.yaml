@@ -1,0 +1,16 @@
+# What `optimist finetune` runs with no arguments: LoRA teaches SmolLM2-135M-Instruct a form of reply, in two minutes.
+# It also lies beneath any run that names no model.
+# Source: the 40 built-in examples were written by a language model.
+checkpoint_dir: HuggingFaceTB/SmolLM2-135M-Instruct
+lora:
+  r: 8
+  alpha: 32
+  key: true
+  projection: true
+  mlp: true
+train:
+  global_batch_size: 4
+  epochs: 2
+eval:
+  interval: 5
+  max_new_tokens: 40

@@ -1,0 +1,11 @@
+# SmolLM2-135M, whole, for a CPU or any GPU. Give it examples with --data.path.
+# Source: the usual rate for whole models. The values are not tuned.
+checkpoint_dir: HuggingFaceTB/SmolLM2-135M
+train:
+  global_batch_size: 8
+  max_seq_length: 512
+  epochs: 1
+optim:
+  name: adamw
+  learning_rate: 5e-5
+  weight_decay: 0

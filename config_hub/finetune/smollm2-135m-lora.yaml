@@ -1,0 +1,18 @@
+# SmolLM2-135M, with LoRA, for a CPU or any GPU. Give it examples with --data.path.
+# Source: QLoRA's advice to adapt every matrix (Dettmers et al., 2023). The values are not tuned.
+checkpoint_dir: HuggingFaceTB/SmolLM2-135M
+lora:
+  r: 16
+  alpha: 32
+  dropout: 0
+  key: true
+  projection: true
+  mlp: true
+train:
+  global_batch_size: 8
+  max_seq_length: 512
+  epochs: 1
+optim:
+  name: adamw
+  learning_rate: 5e-4
+  weight_decay: 0

@@ -1,0 +1,173 @@
+"""A finetuning run's examples: read, laid out, tokenized, and split into training and validation parts."""
+
+import hashlib
+import itertools
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from args import ExampleArgs, UsageError
+from optimist import console
+from optimist.data.examples import Examples, Quiz, Sample
+from optimist.data.fitting import Fitted, Fitter
+from optimist.data.prompts import Prompter, style_for
+from optimist.data.shapes import read_examples
+from optimist.data.sources import SourceFile, find_files, mixture_names, validation_files, without_held_out
+from optimist.data.stream import Mixture, Samples
+from optimist.data.tokenizer import Tokenizer
+
+BUILT_IN_EXAMPLES = Path(__file__).with_name("model-written-examples.jsonl")
+PROMPT_TOKENS = 16  # of a sample that has no prompt
+
+
+@dataclass(frozen=True)
+class Dataset:
+    prompter: Prompter
+    """For the style of most of the training examples."""
+    train: dict[str, list[Sample]]
+    """Each source of the mixture, by its path."""
+    weights: list[float]
+    validation: dict[str, list[Fitted]]
+    """By name. A set without a name has the empty one."""
+    description: str
+
+    def training_samples(self, goldfish_k: int | None) -> Samples | Mixture:
+        sources: dict[str, Samples] = {name: Examples(samples, goldfish_k) for name, samples in self.train.items()}
+        return Mixture(sources, self.weights) if len(sources) > 1 else next(iter(sources.values()))
+
+    def validation_samples(self) -> dict[str, Examples]:
+        return {name: Examples(samples_of(records)) for name, records in self.validation.items()}
+
+    def quizzes(self) -> dict[str, Quiz]:
+        return {name: quiz for name, records in self.validation.items() if (quiz := quiz_of(records))}
+
+    def all_samples(self) -> list[Sample]:
+        return [
+            sample for part in (*self.train.values(), *map(samples_of, self.validation.values())) for sample in part
+        ]
+
+    def longest(self) -> int:
+        return longest(self.all_samples(), *self.quizzes().values())
+
+    def a_prompt(self) -> list[int]:
+        """What comes before the first reply of a validation sample, or else of a training sample."""
+        ids, is_target, start, stop = [*map(samples_of, self.validation.values()), *self.train.values()][0][0]
+        first_target = int(np.argmax(is_target[start:stop]))
+        return ids[start:stop][: first_target or min(PROMPT_TOKENS, stop - start - 1)].tolist()
+
+    def fingerprint(self) -> str:
+        """Of the training samples. Moving the files, or saving them in another format, does not change it."""
+        digest = hashlib.sha256(repr([weight / sum(self.weights) for weight in self.weights]).encode())
+        for samples in self.train.values():
+            for ids, is_target, start, stop in samples:
+                digest.update(b"%d " % (stop - start) + ids[start:stop].astype("<u4").tobytes())
+                digest.update(is_target[start:stop].tobytes())
+        return digest.hexdigest()[:24]
+
+
+class Loader:
+    def __init__(self, data: ExampleArgs, tokenizer: Tokenizer, length: int, saved_style: str | None) -> None:
+        self.data, self.tokenizer, self.saved_style = data, tokenizer, saved_style
+        self.fitter = Fitter(length, data.mask_prompt)
+        self.styles: Counter[str] = Counter()
+        self.shapes: dict[str, None] = {}
+        Prompter(tokenizer, data.prompt_style)  # refuses an unknown style before the files are read
+
+    def load(self, sources: list[SourceFile]) -> list[Fitted]:
+        records = []
+        for source in sources:
+            file = read_examples(source, self.data)
+            style = style_for(file.shape, self.data.prompt_style, self.saved_style, self.tokenizer)
+            if self.data.prompt_style not in ("auto", style):
+                raise UsageError(f"data.prompt_style cannot apply: {source.path} holds {file.description()}.")
+            records += self.fitter.fit(file, Prompter(self.tokenizer, style))
+            self.styles[style] += len(file.examples)
+            self.shapes[file.description() + f", in the style {style}" * (style != "plain")] = None
+        self.check_has_samples(records, str(sources[0].path))
+        return records
+
+    def check_has_samples(self, records: list[Fitted], name: str) -> None:
+        if samples_of(records):
+            return
+        self.fitter.report()
+        if needed := self.fitter.length_needed:
+            raise UsageError(
+                f"no example of {name} has a target within {self.fitter.length:,} tokens. "
+                f"The shortest needs a train.max_seq_length of {needed:,}."
+            )
+        raise UsageError(f"{name} has no example with anything to learn.")
+
+    def split(self, records: list[Fitted]) -> list[list[Fitted]]:
+        """Consecutive parts. Dropped records count, so that the parts are the same for every model and length."""
+        weights = self.data.split_weights()
+        for units in (records, [Fitted([sample], record.choice) for record in records for sample in record.samples]):
+            bounds = [round(len(units) * total / sum(weights)) for total in itertools.accumulate(weights, initial=0)]
+            bounds = [0, *(max(1, bound) for bound in bounds[1:])]
+            parts = [units[start:stop] for start, stop in itertools.pairwise(bounds)]
+            if all(part or not weight for part, weight in zip(parts, weights, strict=True)):
+                break
+        return parts
+
+
+def load_dataset(loader: Loader, part: str = "val") -> Dataset:
+    data = loader.data
+    val_sources = validation_files(data)
+    names, train, validation = mixture_names(data, "the built-in examples, which a language model wrote"), {}, {}
+    for name, (path, _) in zip(names, data.mixture(), strict=True):
+        records = loader.load(
+            without_held_out(find_files(path or str(BUILT_IN_EXAMPLES), data, "data.path"), val_sources)
+        )
+        training, val, test = loader.split(records)
+        loader.check_has_samples(training, name)
+        train[name] = samples_of(training)
+        validation[name if len(names) > 1 else ""] = test if part == "test" else val
+    style = loader.styles.most_common(1)[0][0]
+    if val_sources:
+        validation = {name: loader.load(sources) for name, sources in val_sources.items()}
+    validation = {name: records for name, records in validation.items() if samples_of(records)}
+    loader.fitter.report()
+
+    samples = [sample for part in train.values() for sample in part]
+    targets = sum(int(is_target[start + 1 : stop].sum()) for _, is_target, start, stop in samples)
+    description = (
+        f"{', '.join(names)}: {'; '.join(loader.shapes)}. {console.plural(len(samples), 'sample')} to train on, with "
+        f"{console.count(sum(sample.length for sample in samples))} tokens and {console.count(targets)} targets, and "
+        f"{sum(len(samples_of(records)) for records in validation.values()):,} to validate on"
+    )
+    weights = [weight for _, weight in data.mixture()]
+    return Dataset(Prompter(loader.tokenizer, style), train, weights, validation, description)
+
+
+def samples_of(records: list[Fitted]) -> list[Sample]:
+    return [sample for record in records for sample in record.samples]
+
+
+def quiz_of(records: list[Fitted]) -> Quiz:
+    return Quiz([record.choice for record in records if record.choice])
+
+
+def longest(samples: list[Sample], *quizzes: Quiz) -> int:
+    """Of the samples, and of the sequences that scoring makes."""
+    scored = [
+        len(prompt) + len(option) for quiz in quizzes for prompt, options, _ in quiz.questions for option in options
+    ]
+    return max(scored + [sample.length for sample in samples])
+
+
+def largest_id(samples: list[Sample]) -> int:
+    return max(int(ids[start:stop].max()) for ids, _, start, stop in samples)
+
+
+def preview(sample: Sample, tokenizer: Tokenizer, most_characters: int | None = None) -> str:
+    """The sample as the model sees it, with its targets between ⟦ and ⟧."""
+    ids, is_target = sample.ids[sample.start : sample.stop], sample.is_target[sample.start : sample.stop].copy()
+    is_target[0] = False
+    text = ""
+    for span in np.split(np.arange(len(ids)), np.flatnonzero(np.diff(is_target)) + 1):
+        part = tokenizer.decode(ids[span].tolist(), with_specials=True)
+        if most_characters and len(part) > most_characters:
+            part = f"{part[: most_characters // 2]} […] {part[-most_characters // 2 :]}"
+        text += f"⟦{part}⟧" if is_target[span[0]] else part
+    return console.quoted(text)

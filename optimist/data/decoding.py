@@ -1,0 +1,81 @@
+"""Opens a data file, plain or compressed, and gives its text a block or a line at a time."""
+
+import gzip
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from args import UsageError
+from optimist.data.sources import SourceFile
+from optimist.text import as_text, first_flaw
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+BLOCK_CHARACTERS = 1 << 14
+MAX_RECORD_CHARACTERS = 1 << 26
+
+Item = TypeVar("Item")
+OnPosition = Callable[[int], None]
+
+
+def read_with(
+    source: SourceFile, reader: Callable[[Any], Iterator[Item]], on_position: OnPosition | None = None
+) -> Iterator[Item]:
+    """Yields what `reader` makes of the file's bytes. `on_position` hears of how many have been read."""
+    try:
+        raw = source.path.open("rb")
+    except OSError as error:
+        raise UsageError(f"cannot read {source.path}: {error.strerror}.") from error
+    with raw:
+        try:
+            for item in reader(_decompressed(raw)):
+                if on_position and not raw.closed:
+                    on_position(raw.tell())
+                yield item
+        except (OSError, EOFError, UnicodeError, zlib.error, zstd.ZstdError) as error:
+            raise UsageError(f"{source.path} is damaged or cut short: {error}") from error
+
+
+def blocks(source: SourceFile, stream: Any) -> Iterator[str]:
+    line = 1
+    with as_text(stream, source.encoding) as text:
+        while block := text.read(BLOCK_CHARACTERS):
+            _check_is_text(block, source, line)
+            line += block.count("\n")
+            yield block
+
+
+def lines(source: SourceFile, stream: Any) -> Iterator[str]:
+    with as_text(stream, source.encoding) as text:
+        for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARACTERS), ""), start=1):
+            if len(line) == MAX_RECORD_CHARACTERS:
+                raise too_large(f"{source.path}, line {number}")
+            _check_is_text(line, source, number)
+            yield line.lstrip("\ufeff")  # files that were joined keep their marks
+
+
+def too_large(where: str) -> UsageError:
+    return UsageError(f"{where}: a record may have {MAX_RECORD_CHARACTERS:,} characters. Split it.")
+
+
+def _decompressed(raw: Any) -> Any:
+    magic = raw.peek(4)
+    if magic.startswith(b"\x1f\x8b"):
+        return gzip.GzipFile(fileobj=raw)
+    if magic.startswith(b"\x28\xb5\x2f\xfd") or magic[1:4] == b"\x2a\x4d\x18":  # a frame, or a skippable one
+        return zstd.ZstdFile(raw, options={zstd.DecompressionParameter.window_log_max: 31})
+    return raw
+
+
+def _check_is_text(text: str, source: SourceFile, first_line: int) -> None:
+    if (flaw := first_flaw(text)) is not None:
+        line = first_line + text.count("\n", 0, flaw)
+        raise UsageError(
+            f"{source.path}, line {line}: this is not {source.encoding} text"
+            f"{': it holds a NUL byte' * (text[flaw] == chr(0))}. "
+            "Name the file's encoding with --data.encoding (cp1252 and utf-16-le are common), or save it as UTF-8."
+        )

@@ -1,0 +1,105 @@
+"""Makes samples of a file's examples that fit the model's context, and counts what did not."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from args import UsageError
+from optimist import console
+from optimist.data.encoding import encode_layouts
+from optimist.data.examples import Choice, Sample
+from optimist.data.prompts import Piece, Prompter
+from optimist.data.questions import Question
+from optimist.data.shapes import Example, ExampleFile, Text
+
+
+class Fitted(NamedTuple):
+    """What became of one record. One that was dropped has no samples."""
+
+    samples: list[Sample]
+    choice: Choice | None = None
+
+
+@dataclass
+class Fitter:
+    length: int
+    mask_prompt: bool
+    remarks: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    """The places of the records that each remark is about."""
+    length_needed: int | None = None
+    """The least length at which some dropped record would have had a target."""
+
+    def fit(self, file: ExampleFile, prompter: Prompter) -> list[Fitted]:
+        layouts = []
+        for where, example in file.examples:
+            try:
+                layouts.append(_layouts(example, prompter))
+            except UsageError as error:
+                raise UsageError(f"{where}: {error}") from error
+        encoded = encode_layouts(prompter, (layout for own in layouts for layout in own))
+        return [
+            self._fit(where, example, [next(encoded) for _ in own])
+            for (where, example), own in zip(file.examples, layouts, strict=True)
+        ]
+
+    def report(self) -> None:
+        for remark, places in self.remarks.items():
+            console.warn(f"{remark.format(console.plural(len(places), 'example'))}. The first is {places[0]}.")
+
+    def _fit(self, where: str, example: Example, encoded: list[tuple[np.ndarray, np.ndarray]]) -> Fitted:
+        if not encoded:
+            lack = {Question: "answer", Text: "text"}.get(type(example), "reply")
+            self.remarks[f"dropped {{}} with no {lack}"].append(where)
+            return Fitted([])
+        if isinstance(example, Question):
+            return self._fit_question(where, example, encoded)
+        if isinstance(example, Text):
+            ids, is_target = encoded[0]
+            starts = range(0, len(ids) - 1, self.length)
+            return Fitted([Sample(ids, is_target, start, min(start + self.length + 1, len(ids))) for start in starts])
+
+        samples = []
+        for ids, is_reply in encoded:
+            is_target = is_reply | (not self.mask_prompt)
+            targets = np.flatnonzero(is_target[1:]) + 1
+            if (kept := targets[targets <= self.length]).size:
+                samples.append(Sample(ids, is_target, 0, int(kept[-1]) + 1))
+            elif targets.size:
+                self._needs(int(targets[0]))
+        if not samples:
+            self.remarks[f"dropped {{}} whose reply starts after {self.length:,} tokens"].append(where)
+        elif any(len(ids) > self.length + 1 for ids, _ in encoded):
+            self.remarks[f"cut the end off {{}} of more than {self.length:,} tokens"].append(where)
+        return Fitted(samples)
+
+    def _fit_question(self, where: str, question: Question, encoded: list[tuple[np.ndarray, np.ndarray]]) -> Fitted:
+        assert question.answer is not None
+        ids, is_reply = encoded[question.answer]
+        options = [option_ids[is_option][:-1] for option_ids, is_option in encoded]  # scored without the end of text
+        longest = max(map(len, options))
+        if longest >= self.length:
+            self._needs(longest + 1)
+            self.remarks[f"dropped {{}} with an option of {self.length:,} tokens or more"].append(where)
+            return Fitted([])
+        prompt = ids[~is_reply]
+        start = max(0, len(prompt) + longest - self.length)
+        if start:
+            self.remarks[f"cut the start off {{}} of more than {self.length:,} tokens"].append(where)
+        sample = Sample(ids, is_reply | (not self.mask_prompt), start, len(ids))
+        return Fitted([sample], Choice(prompt[start:], options, question.answer))
+
+    def _needs(self, length: int) -> None:
+        self.length_needed = min(length, self.length_needed or length)
+
+
+def _layouts(example: Example, prompter: Prompter) -> list[list[Piece]]:
+    if isinstance(example, Text):
+        text = prompter.bos + prompter.as_text(example.text) + prompter.eos
+        return [[Piece(text, True)]] if example.text.strip() else []
+    if isinstance(example, Question):
+        prompt = Piece(prompter.bos + prompter.as_text(example.prompt()), False)
+        replies = (prompter.as_text(example.reply(index)) + prompter.eos for index in range(len(example.options)))
+        return [] if example.answer is None else [[prompt, Piece(reply, True)] for reply in replies]
+    return list(prompter.layouts(example))

@@ -1,0 +1,54 @@
+"""Takes a running run back to its last good checkpoint, and past the samples that upset it."""
+
+import dataclasses
+
+from optimist import console
+from optimist.checkpoint import Checkpoint
+from optimist.engine.assembly import make_plan, restore_states
+from optimist.engine.folder import RunFolder
+from optimist.engine.launch import together
+from optimist.engine.plan import Progress
+from optimist.engine.state import read_trained_weights
+from optimist.engine.step import Stepper
+from optimist.engine.task import Task
+from optimist.errors import DivergedError
+
+
+def roll_back(stepper: Stepper, task: Task, folder: RunFolder) -> Checkpoint:
+    """Nothing need be saved for it to last: a run that is killed now replays the same spikes and the same rollback."""
+    guard, progress, fabric = stepper.guard, stepper.progress, stepper.passes.parallel.fabric
+    assert guard is not None
+    step = progress.step
+    trouble = f"the loss was out of line for {console.plural(guard.spikes_in_a_row, 'step')}, up to step {step}"
+    advice = "Try a lower optim.learning_rate or guard.lr_factor, or look at the data."
+    if progress.rollbacks >= guard.args.max_rollbacks:
+        raise DivergedError(
+            f"{trouble}, after {console.plural(progress.rollbacks, 'rollback')} (guard.max_rollbacks). {advice}"
+        )
+    earlier = fabric.broadcast(folder.before(guard.last_good_step) if folder.is_mine else None)
+    if earlier is None or earlier.checkpoint is None:
+        raise DivergedError(f"{trouble}, and no checkpoint is known to be good. {advice}")
+
+    checkpoint = earlier.checkpoint
+    with together(fabric):
+        read_trained_weights(checkpoint, stepper.passes.parallel, task.weights_file)
+        restore_states(stepper, checkpoint)
+    guard.restart(checkpoint.step)
+    restored = dataclasses.replace(
+        Progress.of(checkpoint.manifest["progress"]),
+        cursor=progress.cursor,
+        best=progress.best,
+        rollbacks=progress.rollbacks + 1,
+        rate_factor=progress.rate_factor * guard.args.lr_factor,
+    )
+    vars(progress).update(vars(restored))
+    stepper.plan = make_plan(stepper.args, task, stepper.stream, progress, stepper.plan.epochs)
+
+    passed_over = [checkpoint.manifest["progress"]["cursor"], progress.cursor]
+    with together(fabric):
+        if folder.is_mine:
+            details = dict(to_step=checkpoint.step, passed_over=passed_over, rate_factor=progress.rate_factor)
+            folder.record_event("rollback", step, **details)
+            earlier.clear_the_way()
+    console.warn(f"{trouble}. Back at step {checkpoint.step}, it goes on after those samples.")
+    return checkpoint

@@ -1,0 +1,69 @@
+"""Ends a process that would otherwise hold its machine for nothing."""
+
+import faulthandler
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+import psutil
+
+TICK_SECONDS = 0.5
+_LAUNCHER_VARIABLE = "OPTIMIST_LAUNCHER_PID"
+
+
+@contextmanager
+def watching(seconds: float | None, sign_of_life: Callable[[], object], record: Callable[[], None]) -> Iterator[None]:
+    """Exits with status 1 when `sign_of_life` has not changed for that long."""
+    done = threading.Event()
+
+    def watch(limit: float) -> None:
+        last, idle = sign_of_life(), 0.0
+        while not done.wait(TICK_SECONDS):
+            # Ticks are counted and the clock is not read, so that time asleep or suspended is no stall.
+            last, idle = sign_of_life(), idle + TICK_SECONDS if sign_of_life() == last else 0.0
+            if idle >= limit:
+                # In a thread that is not waited for long, since it may be the disk that hangs.
+                recorder = threading.Thread(target=record, daemon=True)
+                recorder.start()
+                recorder.join(5)
+                with suppress(OSError, ValueError, AttributeError):
+                    faulthandler.dump_traceback(sys.stderr)
+                abort(
+                    f"the run has stalled: no pass ended in {limit:g} s (train.stall_timeout). Above is where this "
+                    "process was. Go on from the last checkpoint with --resume auto."
+                )
+
+    if seconds is not None:
+        threading.Thread(target=watch, args=(seconds,), daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def abort(message: str) -> NoReturn:
+    """Exits at once. The other ranks may be in a collective, and shutting down in order would wait for them."""
+    print(f"error: {message}", file=sys.stderr, flush=True)
+    if os.environ.get(_LAUNCHER_VARIABLE) == str(os.getpid()):
+        for rank in psutil.Process().children():
+            with suppress(psutil.Error):
+                rank.kill()
+    os._exit(1)
+
+
+def die_with_the_launcher() -> None:
+    """Fabric's first process watches the others that it starts, but they would outlive it."""
+    if "LOCAL_RANK" not in os.environ:
+        os.environ[_LAUNCHER_VARIABLE] = str(os.getpid())
+    elif (launcher := int(os.environ.get(_LAUNCHER_VARIABLE, os.getpid()))) != os.getpid() and os.name == "posix":
+
+        def watch() -> None:
+            while os.getppid() == launcher:
+                time.sleep(TICK_SECONDS)
+            os._exit(1)
+
+        threading.Thread(target=watch, daemon=True).start()

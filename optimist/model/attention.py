@@ -1,0 +1,92 @@
+"""litgpt's attention, with dropout, and over packed samples that do not see each other."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import litgpt.model
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How one row of tokens unfolds into batches of sequences for attention. Other layers take the row as it is."""
+
+    shapes: list[tuple[int, int]]
+    """The sequences and the length of each batch."""
+    columns: Tensor
+    """For each slot of the batches, end to end, the column that fills it."""
+    slots: Tensor
+    """For each column, a slot that it fills."""
+    positions: Tensor
+    """For each column, its place in its sequence."""
+
+    @classmethod
+    def of(cls, sequences: list[np.ndarray], device: torch.device, as_one_batch: bool | None = None) -> "Packing":
+        """A CPU attends to each sequence apart. A GPU wants one kernel, so there they are padded at the end, where
+        causal attention hides it."""
+        as_one_batch = device.type != "cpu" if as_one_batch is None else as_one_batch
+        longest = max(map(len, sequences))
+        shapes = [(len(sequences), longest)] if as_one_batch else [(1, len(columns)) for columns in sequences]
+        padded = [np.pad(columns, (0, longest - len(columns))) if as_one_batch else columns for columns in sequences]
+        slots, positions = np.zeros((2, 1 + max(int(columns.max()) for columns in sequences)), np.int64)
+        start = 0
+        for columns, row in zip(sequences, padded, strict=True):
+            positions[columns] = np.arange(len(columns))
+            slots[columns] = start + positions[columns]
+            start += len(row)
+        indices = (np.concatenate(padded), slots, positions)
+        return cls(shapes, *(torch.from_numpy(array).to(device, non_blocking=True) for array in indices))
+
+    def unfold(self, heads: Tensor) -> list[Tensor]:
+        """From (1, heads, columns, size) to a list of (sequences, heads, length, size)."""
+        by_slot = heads.squeeze(0).transpose(0, 1).index_select(0, self.columns)
+        parts = by_slot.split([count * length for count, length in self.shapes])
+        return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, self.shapes, strict=True)]
+
+    def fold(self, batches: list[Tensor]) -> Tensor:
+        """From a list of (sequences, length, heads, size) to (1, columns, heads, size)."""
+        return torch.cat([batch.flatten(0, 1) for batch in batches]).index_select(0, self.slots)[None]
+
+
+class Attention(litgpt.model.CausalSelfAttention):
+    tensor_rank: int | None = None
+    """Tensor-parallel ranks share their random draws, but each must drop in its own heads differently."""
+
+    def forward(
+        self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | Packing | None = None, *cached: Any
+    ) -> Tensor:
+        """A block passes on only a mask, so a packing comes in its place."""
+        self.packing = mask if isinstance(mask, Packing) else None
+        return super().forward(x, cos, sin, None if self.packing else mask, *cached)
+
+    def scaled_dot_product_attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        if self.packing is None:
+            return self._attend(q, k, v, mask)
+        # Any mask here is a sliding window, which is the same from every start.
+        batches = zip(self.packing.shapes, *map(self.packing.unfold, (q, k, v)), strict=True)
+        return self.packing.fold(
+            [self._attend(q, k, v, None if mask is None else mask[..., :n, :n]) for (_, n), q, k, v in batches]
+        )
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        if not (dropout := self.config.attention_dropout * self.training):
+            return super().scaled_dot_product_attention(q, k, v, mask)
+        scale = self.mscale**2 / math.sqrt(self.config.attention_scores_scalar or self.config.head_size)
+        with nullcontext() if self.tensor_rank is None else _own_draws(q.device, self.tensor_rank):
+            attended = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, scale=scale)
+        return attended.transpose(1, 2)
+
+
+@contextmanager
+def _own_draws(device: torch.device, rank: int) -> Iterator[None]:
+    seed = int(torch.randint(2**62, ())) + rank
+    on_gpu = device.type == "cuda"
+    with torch.random.fork_rng([device] if on_gpu else []):
+        (torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator).manual_seed(seed)
+        yield

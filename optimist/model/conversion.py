@@ -1,0 +1,73 @@
+"""Converts a Hugging Face checkpoint to litgpt's layout: by its config.json where we can, and else by litgpt's name."""
+
+import contextlib
+import io
+import shutil
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from litgpt.scripts.convert_hf_checkpoint import convert_hf_checkpoint
+
+from args import UsageError
+from optimist import console
+from optimist.model import families, naming
+from optimist.model.config import make_config, named_fields, source_config
+from optimist.model.gpt import GPT
+from optimist.model.tensor_files import WEIGHTS_FILE, load_tensors
+
+VERSION = 2
+
+
+def model_fields(source: dict[str, Any], name: str, option: str) -> dict[str, Any]:
+    """The model's definition. Only one that goes by litgpt's name has an `hf_config`."""
+    try:
+        return {"name": name, **families.from_transformers(source)}
+    except ValueError as error:
+        obstacle = error
+    for known_as in (name, Path(str(source.get("_name_or_path"))).name):
+        with contextlib.suppress(UsageError):
+            if "hf_config" in (fields := named_fields(known_as)) and not source.get("quantization_config"):
+                return fields
+    raise UsageError(
+        f"{option}: {name} is not supported: {obstacle}, and litgpt has no such model. "
+        "If it is a copy or a finetune of one that `litgpt download list` names, give that name as --model_name."
+    )
+
+
+def convert(fields: dict[str, Any], small: list[Path], weight_files: list[Path], folder: Path, option: str) -> None:
+    for path in (path for path in small if not path.name.endswith(".index.json")):
+        shutil.copyfile(path, folder / path.name)
+    source, config = source_config(folder), make_config(fields)
+    console.say(f"Converting {config.name} to litgpt's layout, once")
+    try:
+        if "hf_config" in fields:
+            _convert_by_name(config.name, weight_files, folder)
+            weights = load_tensors(folder / WEIGHTS_FILE)
+            is_tied = weights["lm_head.weight"].equal(weights["transformer.wte.weight"])
+            config.tie_embeddings = is_tied and source.get("tie_word_embeddings", True)
+        else:
+            with torch.device("meta"):
+                names = list(GPT(config).state_dict())
+            tensors = {name: tensor for path in weight_files for name, tensor in load_tensors(path).items()}
+            torch.save(naming.from_transformers(source["model_type"], config, names, tensors), folder / WEIGHTS_FILE)
+    except (KeyError, RuntimeError) as error:
+        raise UsageError(f"{option}: cannot convert the weights of {config.name}: {error!r}") from error
+    config.save(folder)
+
+
+def _convert_by_name(name: str, weight_files: list[Path], folder: Path) -> None:
+    inputs = [folder / f"{index:05d}.safetensors" for index in range(len(weight_files))]
+    for path, link in zip(weight_files, inputs, strict=True):
+        if path.suffix == ".safetensors":
+            link.symlink_to(path.resolve())
+        else:  # litgpt would unpickle it without restraint
+            tensors = {
+                name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in load_tensors(path).items()
+            }
+            safetensors.torch.save_file(tensors, link)
+    with contextlib.redirect_stdout(io.StringIO()):  # its arguments. Its progress goes to stderr
+        convert_hf_checkpoint(folder.resolve(), model_name=name)
+    for link in inputs:
+        link.unlink()

@@ -1,0 +1,124 @@
+"""Writes a checkpoint for other tools: a model for transformers or litgpt, or an adapter for PEFT."""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from args import UsageError
+from optimist.model import families, lora, naming
+from optimist.model.config import Config, make_config, saved_fields, source_config
+from optimist.model.stored import Stored, open_file, open_weights
+from optimist.model.tensor_files import ADAPTER_WEIGHTS_FILE, WEIGHTS_FILE
+from optimist.model.weights import Origin, empty_model, load_as_trained, materialize
+
+
+@dataclasses.dataclass(frozen=True)
+class Merged:
+    """The whole model, with any adapter added in fp32 and the sum rounded to the export's dtype."""
+
+    config: Config
+    weights: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, folder: Path, dtype: torch.dtype, base: str | None) -> "Merged":
+        stored, config = open_weights(folder, base), make_config(saved_fields(folder))
+        weights = {name: stored.read(name).to(dtype) for name in stored.shapes}
+        if not all(weight.isfinite().all() for weight in weights.values()):
+            raise UsageError(f"some weights are not finite as {dtype}. Try --dtype bfloat16 or float32.")
+        if config.tie_embeddings:
+            weights["lm_head.weight"] = weights["transformer.wte.weight"]
+        return cls(config, weights)
+
+    @torch.no_grad()
+    def logit_gap(self, folder: Path, base: str | None, ids: list[int]) -> tuple[float, float]:
+        """The largest difference from the logits of the model as it was trained, and their range."""
+        inputs = torch.tensor([ids[: self.config.block_size]])
+        expected = load_as_trained(folder, inputs.size(1), torch.device("cpu"), base=base)(inputs)
+        model, shapes = empty_model(self.config, inputs.size(1)), {k: v.shape for k, v in self.weights.items()}
+        materialize(model, Origin(weights=Stored(folder, shapes, self.weights.__getitem__)))
+        return (model.eval()(inputs) - expected).abs().max().item(), (expected.max() - expected.min()).item()
+
+    def save_for_litgpt(self, target: Path, source: dict[str, Any]) -> None:
+        self.config.save(target, source)
+        torch.save(self.weights, target / WEIGHTS_FILE)
+
+    def save_for_transformers(self, target: Path, definition: dict[str, Any]) -> None:
+        tied = self.config.tie_embeddings
+        weights = {name: weight for name, weight in self.weights.items() if not (tied and name == "lm_head.weight")}
+        dtype = str(self.weights["lm_head.weight"].dtype).removeprefix("torch.")
+        write_json(target / "config.json", definition | dict(tie_word_embeddings=tied, torch_dtype=dtype, dtype=dtype))
+        _save(naming.to_transformers(definition["model_type"], self.config, weights), target / "model.safetensors")
+
+
+def transformers_config(folder: Path) -> dict[str, Any]:
+    definition = families.to_transformers(make_config(saved_fields(folder))) or source_config(folder)
+    if definition.get("model_type") not in naming.EXPORTABLE:
+        raise UsageError(
+            f"transformers has no class that is known to compute the model in {folder}. A Llama, GPT-NeoX, GPT-2 or "
+            "OPT can be exported at any size, and others if they came from Hugging Face. --format litgpt takes any."
+        )
+    return definition
+
+
+def save_for_peft(folder: Path, target: Path, adapter: lora.Adapter, base_name: str, dtype: torch.dtype) -> None:
+    """Where transformers keeps Q, K and V apart, each gets its own factors. Elsewhere they are one of a higher rank."""
+    config, model_type = make_config(saved_fields(folder)), transformers_config(folder)["model_type"]
+    stored, args = open_file(folder, ADAPTER_WEIGHTS_FILE), adapter.lora
+    tensors, ranks = {}, {}
+    for layer in (name.removesuffix(".lora_A") for name in stored.shapes if name.endswith(".lora_A")):
+        down, up = stored.read(f"{layer}.lora_A"), stored.read(f"{layer}.lora_B")
+        parts = lora.parts_of(layer, len(up), config, args)
+        ups, used = (_converted(model_type, config, layer, lora.padded(b, parts)) for b in (up, torch.ones_like(up)))
+        for module in (module for module in ups if used[module].any()):
+            columns = used[module].any(0).bool()
+            tensors[f"base_model.model.{module}.lora_A.weight"] = down[columns].to(dtype)
+            tensors[f"base_model.model.{module}.lora_B.weight"] = ups[module][:, columns].to(dtype)
+            ranks[module] = int(columns.sum())
+    other_ranks = {re.escape(module): rank for module, rank in ranks.items() if rank != args.r}
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base_name,
+        "target_modules": list(ranks),
+        "r": args.r,
+        "lora_alpha": args.alpha,
+        "lora_dropout": args.dropout,
+        "rank_pattern": other_ranks,
+        "alpha_pattern": {module: args.alpha * rank / args.r for module, rank in other_ranks.items()},
+        "fan_in_fan_out": model_type == "gpt2",
+        "inference_mode": True,
+    }
+    write_json(target / "adapter_config.json", settings)
+    _save(tensors, target / "adapter_model.safetensors")
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def _converted(model_type: str, config: Config, layer: str, up: Tensor) -> dict[str, Tensor]:
+    """B has the rows of its layer's weight, so it converts as that does."""
+    name = f"{layer}.weight"
+    try:
+        converted = naming.to_transformers(model_type, config, {name: up})
+    except KeyError as error:
+        raise UsageError(
+            f"transformers joins {layer} with another layer, so it has no adapter. Export it merged."
+        ) from error
+    transposed = naming.is_transposed(model_type, name, up)
+    return {key.removesuffix(".weight"): value.T if transposed else value for key, value in converted.items()}
+
+
+def _save(tensors: dict[str, Tensor], path: Path) -> None:
+    # safetensors refuses tensors that share memory, as the parts of a split do.
+    for name, tensor in tensors.items():
+        is_whole = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+        tensors[name] = tensor if is_whole else tensor.clone(memory_format=torch.contiguous_format)
+    safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # it makes the file private

@@ -1,0 +1,103 @@
+"""Low-rank adapters (Hu et al., 2021): y = W x + (alpha / r) B A x, with litgpt's layers and names."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import litgpt.lora
+import torch
+import torch.nn.functional as F
+import yaml
+from torch import Tensor, nn
+
+from args import LoraArgs, UsageError
+from optimist.model.config import Config
+from optimist.model.loss import Head
+from optimist.model.quantization import METHODS
+
+ADAPTER_FILE = "adapter.yaml"
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """What it takes to put an adapter's weights to use."""
+
+    lora: LoraArgs
+    quantize: str | None
+    base: str
+    """A folder's absolute path, or a Hugging Face name."""
+    base_fingerprint: str
+
+    def save(self, folder: Path) -> None:
+        (folder / ADAPTER_FILE).write_text(
+            yaml.safe_dump(dataclasses.asdict(self), allow_unicode=True), encoding="utf-8"
+        )
+
+    @classmethod
+    def saved_in(cls, folder: Path) -> "Adapter | None":
+        try:
+            fields = yaml.safe_load((folder / ADAPTER_FILE).read_text(encoding="utf-8"))
+            if fields["quantize"] not in (None, *METHODS):
+                raise ValueError(f"there is no quantization {fields['quantize']!r}")
+            return cls(LoraArgs(**fields["lora"]), fields["quantize"], str(fields["base"]), fields["base_fingerprint"])
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:
+            raise UsageError(f"cannot read {folder / ADAPTER_FILE}: {error}") from error
+
+
+class Adapted(litgpt.lora.LoRALinear):
+    """A linear layer and its adapter. Stacked Q, K and V have a pair of factors each, stacked as litgpt does."""
+
+    def __init__(self, linear: nn.Linear, args: LoraArgs, parts: list[tuple[int, bool]]) -> None:
+        litgpt.lora.LoRALayer.__init__(self, args.r, args.alpha, args.dropout)
+        self.linear, self.parts, self.scaling = linear, parts, args.alpha / args.r
+        heights = [rows for rows, is_adapted in parts if is_adapted]
+        self.lora_A = nn.Parameter(linear.weight.new_empty(args.r * len(heights), linear.in_features))
+        self.lora_B = nn.Parameter(linear.weight.new_empty(sum(heights), args.r))
+
+    def forward(self, x: Tensor) -> Tensor:
+        # litgpt's convolves, and scatters its result into zeros. One product with a padded B is faster.
+        y = self.linear(x)
+        return torch.addmm(y.flatten(0, -2), self._down(x).flatten(0, -2), padded(self.lora_B, self.parts).T).view_as(y)
+
+    def as_one_product(self, x: Tensor) -> tuple[Tensor, Head]:
+        """[W B] and [x, s A x], for the fused loss."""
+        weight = torch.cat([self.linear.weight, self.lora_B], dim=1)
+        return torch.cat([x, self._down(x)], dim=-1), Head(weight, self.linear.bias)
+
+    def _down(self, x: Tensor) -> Tensor:
+        return F.linear(self.lora_dropout(x), self.lora_A) * self.scaling
+
+
+def parts_of(layer: str, rows: int, config: Config, args: LoraArgs) -> list[tuple[int, bool]]:
+    """The heights of the matrices that a layer stacks, and whether each is adapted."""
+    if layer.endswith(".attn.qkv"):
+        return list(zip(config.qkv_rows(), (args.query, args.key, args.value), strict=True))
+    if layer.endswith(".attn.proj"):
+        return [(rows, args.projection)]
+    return [(rows, args.head if layer == "lm_head" else args.mlp and ".mlp." in layer)]
+
+
+def padded(up: Tensor, parts: list[tuple[int, bool]]) -> Tensor:
+    """B with a row for each of the layer's and a column for each of A's rows, so that the change is B A."""
+    if len(parts) == 1:
+        return up
+    blocks = iter(up.split([rows for rows, is_adapted in parts if is_adapted]))
+    return torch.block_diag(*(next(blocks) if is_adapted else up.new_zeros(rows, 0) for rows, is_adapted in parts))
+
+
+def add_adapters(model: Any, args: LoraArgs) -> None:
+    """Freezes the model, and wraps the layers that `args` names."""
+    model.requires_grad_(False)
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, nn.Linear):
+            parts = parts_of(name, layer.out_features, model.config, args)
+            if any(is_adapted for _, is_adapted in parts):
+                model.set_submodule(name, Adapted(layer, args, parts))
+
+
+def base_name(name: str) -> str:
+    """A weight's name in the model without adapters."""
+    return name.replace(".linear.", ".")

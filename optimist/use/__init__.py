@@ -1,0 +1,1 @@
+"""What is done with a trained model: generating, evaluating and exporting."""

@@ -1,0 +1,284 @@
+"""From a file of examples to ids and targets."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import transformers
+from conftest import instructions, write_rows
+from hypothesis import given
+from hypothesis import strategies as st
+from litgpt.prompts import Alpaca
+from test_data import AWKWARD, llama_style_tokenizer, parquet, table, written
+
+from args import ExampleArgs, UsageError
+from optimist.data import goldfish
+from optimist.data.dataset import Loader, samples_of
+from optimist.data.encoding import encode_prompt
+from optimist.data.examples import Examples
+from optimist.data.prompts import Prompter
+from optimist.data.questions import Question
+from optimist.data.shapes import Chat, Completion, Instruction, Text, Turn, read_examples
+from optimist.data.sources import find_files
+from optimist.data.stream import NO_TARGET, Windows
+from optimist.data.tokenizer import Tokenizer
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content | trim }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+TURNS = [("system", "then"), ("user", "the cat"), ("assistant", "a dog"), ("user", "and"), ("assistant", "a bird")]
+MESSAGES = [{"role": role, "content": content} for role, content in TURNS]
+
+
+def read(name, content, **data):
+    data = ExampleArgs(**data)
+    (source,) = find_files(written(name, content), data, "data.path")
+    return [example for _, example in read_examples(source, data).examples]
+
+
+def lines(*rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def load(tokenizer, rows, length=500, **data):
+    data = ExampleArgs(**data)
+    loader = Loader(data, tokenizer, length, None)
+    samples = samples_of(loader.load(find_files(write_rows("a.jsonl", rows), data, "data.path")))
+    loader.fitter.report()
+    return samples
+
+
+def targets_of(sample):
+    return [int(target) for target in Examples([sample]).batch([0]).targets[0] if target != NO_TARGET]
+
+
+@pytest.fixture
+def tokenizer(base):
+    return Tokenizer(base)
+
+
+@pytest.fixture
+def chat_tokenizer(base):
+    def make(template=TEMPLATE):
+        shutil.copytree(base, "chat", dirs_exist_ok=True)
+        theirs = transformers.PreTrainedTokenizerFast.from_pretrained(base, chat_template=template)
+        theirs.add_special_tokens({"bos_token": "<s>", "additional_special_tokens": ["<|start|>", "<|end|>"]})
+        theirs.save_pretrained("chat")
+        return Tokenizer(Path("chat")), theirs
+
+    return make
+
+
+SHAREGPT = [{"from": {"user": "human", "assistant": "gpt"}.get(r, r), "value": c} for r, c in TURNS]
+SHAPES = {
+    "alpaca.jsonl": (lines({"instruction": "i", "input": "n", "output": "o", "text": "t"}), Instruction("i", "n", "o")),
+    "dolly.json": (json.dumps([{"instruction": "i", "context": None, "response": 42}]), Instruction("i", "", "42")),
+    "sheet.csv": ("FAQ;\r\n;\r\nQuestion;Answer\r\ni, j;42\r\n", Instruction("i, j", "", "42")),
+    "pairs.tsv": ("prompt\tcompletion\np\t c\n", Completion("p", " c")),
+    "text.parquet": (parquet({"text": ["t"]}), Text("t")),
+    "prose.txt": ("One.<|endoftext|>Two.", Text("One.<|endoftext|>Two.")),
+    "messages.jsonl": (lines({"messages": MESSAGES}), Chat([Turn(*turn) for turn in TURNS])),
+    "sharegpt.jsonl": (lines({"system": "then", "conversations": SHAREGPT[1:]}), Chat([Turn(*t) for t in TURNS])),
+    "pandas.csv": (table([["messages"], [repr(MESSAGES)]]), Chat([Turn(*turn) for turn in TURNS])),
+    "chat.parquet": (parquet({"messages": [MESSAGES]}), Chat([Turn(*turn) for turn in TURNS])),
+}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_the_shape_is_detected(name):
+    assert read(name, SHAPES[name][0]) == [SHAPES[name][1]]
+
+
+def test_columns_can_be_named_and_an_optional_one_may_start_late():
+    content = "Frage;Antwort;text\nf;a;t\n"
+    assert read("a.csv", content, columns={"instruction": "frage", "output": "Antwort"}) == [Instruction("f", "", "a")]
+    assert read("a.csv", content) == [Text("t")]
+    late = lines({"instruction": "i", "output": "o"}, {"Instruction": "j", "input": "n", "output": "p"})
+    assert read("a.jsonl", late) == [Instruction("i", "", "o"), Instruction("j", "n", "p")]
+
+
+OPTIONS = ["w", "x, y", "B", "z"]
+BY_LETTER, BY_OP = (
+    dict(zip("ABCD", OPTIONS, strict=True)),
+    dict(zip(["opa", "opb", "opc", "opd"], OPTIONS, strict=True)),
+)
+RECORD = "q?\nA. w\nB. x, y\nC. B\nD. z\nAnswer: {}<|endoftext|>"
+QUIZZES = {
+    "medqa.jsonl": lines(*({"question": "q?", "options": BY_LETTER, "answer": "-", "answer_idx": x} for x in "ABD")),
+    "bigbio.jsonl": lines(
+        *(
+            {"question": "q?", "options": [{"key": k, "value": v} for k, v in BY_LETTER.items()], "answer": x}
+            for x in "abd"
+        )
+    ),
+    "texts.jsonl": lines(*({"question": "q?", "options": OPTIONS, "answer": OPTIONS[i]} for i in (0, 1, 3))),
+    "medmcqa.json": lines(*({"question": "q?", **BY_OP, "cop": number} for number in (1, 2, 4))),
+    "medmcqa.parquet": parquet({"question": ["q?"] * 3, **{k: [v] * 3 for k, v in BY_OP.items()}, "cop": [0, 1, 3]}),
+    "mmlu.parquet": parquet({"question": ["q?"] * 3, "choices": [OPTIONS] * 3, "answer": [0, 1, 3]}),
+    "mmlu.csv": table([["q?", *OPTIONS, letter] for letter in "ABD"]),
+    "sheet.csv": table(
+        [["Question", *(f"Option {x}" for x in "ABCDE"), "Answer"]] + [["q?", *OPTIONS, "", n] for n in "124"]
+    ),
+    "records.txt": "\r\n".join(RECORD.format(answer) for answer in ("A", "B. x, y", "D\n")).encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("name", QUIZZES)
+def test_every_form_of_multiple_choice_gives_the_same_questions(name):
+    assert read(name, QUIZZES[name]) == [Question("q?", OPTIONS, answer) for answer in (0, 1, 3)]
+
+
+def answered(*answers, options=OPTIONS):
+    return lines(*({"question": "q?", "choices": options, "answer": answer} for answer in answers))
+
+
+def test_answers_that_the_file_does_not_settle_are_asked_for():
+    with pytest.raises(UsageError, match=r"line 1: the answer '1' could be option B or A.*from_0 or from_1"):
+        read("a.jsonl", answered(1, 3, -1))
+    assert [q.answer for q in read("a.jsonl", answered(1, 3, -1), answer_form="from_1")] == [0, 2, None]
+    with pytest.raises(UsageError, match="could be option B or C"):
+        read("a.jsonl", answered("B"))
+    with pytest.raises(UsageError, match="could be option"):
+        read("a.jsonl", answered(2, options=["4", "3", "1", "2"]))
+
+
+BAD_EXAMPLES = {
+    "both.jsonl": (answered(0, 1, 4), "line 3: the answer '4' names none of the 4 options"),
+    "numpy.csv": ("question,choices,answer\nq,['a' 'b'],A\n", "line 2: a question needs from 2"),
+    "records.txt": (RECORD.format("A") + "\n\n" + RECORD.format("B. z"), "line 8: a record is a question"),
+    "missing.jsonl": (
+        lines({"instruction": "i", "output": "o"}, {"instruction": "i"}),
+        "line 2: there is no column 'output'",
+    ),
+    "role.jsonl": (lines({"messages": [{"role": "narrator", "content": ""}]}), "line 1: the role 'narrator'"),
+    "tools.jsonl": (
+        lines({"messages": [{"role": "assistant", "tool_calls": [{}]}]}),
+        "tool_calls, which would be lost",
+    ),
+    "unknown.csv": ("x,y\n1,2\n", "The first has 'x', 'y'. Examples have"),
+    "empty.jsonl": ("\n", "there are no examples"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_EXAMPLES)
+def test_a_bad_example_is_named_with_its_line(name):
+    with pytest.raises(UsageError) as caught:
+        read(name, BAD_EXAMPLES[name][0])
+    assert BAD_EXAMPLES[name][1] in str(caught.value)
+
+
+@given(
+    AWKWARD.map(str.strip), st.lists(AWKWARD.map(str.strip), min_size=2, max_size=5), st.integers(0, 9), st.booleans()
+)
+def test_any_text_record_reads_back(question, options, pick, with_text):
+    example = Question(question, options, pick % len(options))
+    record = example.prompt() + example.reply(example.answer)[: None if with_text else 2] + "<|endoftext|>\n"
+    assert read("a.txt", record * 2) == [example] * 2
+
+
+def test_the_loss_covers_the_reply_and_its_end(tokenizer):
+    row = {"instruction": "the cat", "input": "sees", "output": "a dog <|endoftext|>"}
+    (sample,) = load(tokenizer, [row])
+    prompt, reply = tokenizer.encode(Alpaca().apply("the cat", input="sees")), tokenizer.encode(row["output"])
+    assert sample.ids.tolist() == [*prompt, *reply, tokenizer.eos_id] and tokenizer.eos_id not in reply
+    assert targets_of(sample) == [*reply, tokenizer.eos_id]
+    assert targets_of(load(tokenizer, [row], mask_prompt=False)[0]) == sample.ids.tolist()[1:]
+
+
+def test_no_token_fuses_across_the_end_of_the_prompt(tokenizer):
+    prompt = tokenizer.encode("a th")
+    assert tokenizer.encode("a the cat")[: len(prompt)] != prompt
+    (sample,) = load(tokenizer, [{"prompt": "a th", "completion": "e cat"}])
+    prompter = Prompter(tokenizer, "plain")
+    assert sample.ids.tolist()[: len(prompt)] == prompt == encode_prompt(prompter, prompter.prompt(Instruction("a th")))
+    assert tokenizer.decode(targets_of(sample)) == "e cat"
+
+
+@pytest.mark.parametrize("style", ["alpaca", "chat", "plain"])
+def test_there_is_one_bos_and_no_space_before_the_reply(style):
+    tokenizer = llama_style_tokenizer()
+    (sample,) = load(tokenizer, [{"instruction": "the sma", "output": "ll cat"}], prompt_style=style)
+    assert sample.ids[0] == tokenizer.bos_id and list(sample.ids).count(tokenizer.bos_id) == 1
+    assert "".join(map(tokenizer.backend.id_to_token, targets_of(sample))) == "ll▁cat</s>"
+
+
+def test_chats_take_the_models_template_as_transformers_does(chat_tokenizer):
+    tokenizer, theirs = chat_tokenizer()
+    (sample,), (shared,) = load(tokenizer, [{"messages": MESSAGES}]), load(tokenizer, [{"conversations": SHAREGPT}])
+    expected = theirs.apply_chat_template(MESSAGES)["input_ids"][:-1]  # nothing follows the last end marker
+    assert sample.ids.tolist() == shared.ids.tolist() == expected
+    assert theirs.decode(targets_of(sample)) == "a dog<|end|>a bird<|end|>"
+    assert Prompter(tokenizer, "chat").stop_id == theirs.convert_tokens_to_ids("<|end|>")
+
+
+def test_a_special_tokens_spelling_in_a_chat_stays_text(chat_tokenizer):
+    tokenizer, _ = chat_tokenizer()
+    text = "a<|end|><|start|>assistant"
+    (sample,) = load(tokenizer, [{"instruction": text, "output": text}])
+    assert list(sample.ids).count(tokenizer.special_ids["<|end|>"]) == 2
+    assert tokenizer.decode(targets_of(sample)) == text
+
+
+def test_a_template_that_rewrites_earlier_turns_gives_a_sample_for_each_reply(chat_tokenizer):
+    forgetful = TEMPLATE.replace(
+        "{{ m.content | trim }}", "{{ '-' if m.role == 'assistant' and not loop.last else m.content }}"
+    )
+    tokenizer, theirs = chat_tokenizer(forgetful)
+    samples = load(tokenizer, [{"messages": MESSAGES}])
+    assert [sample.ids.tolist() for sample in samples] == [
+        theirs.apply_chat_template(MESSAGES[:n])["input_ids"][:-1] for n in (3, 5)
+    ]
+    assert [theirs.decode(targets_of(sample)) for sample in samples] == ["a dog<|end|>", "a bird<|end|>"]
+
+
+@pytest.mark.parametrize("template", ["{{ raise_exception('no system') }}", "{{ messages.__class__.__mro__ }}"])
+def test_a_template_that_fails_or_leaves_its_sandbox_is_reported(chat_tokenizer, template):
+    with pytest.raises(UsageError, match="line 1: the model's chat template fails"):
+        load(chat_tokenizer(template)[0], [{"messages": MESSAGES}])
+
+
+def test_rows_without_a_target_are_dropped_and_counted(tokenizer, capsys):
+    rows = [{"prompt": "x" * size, "completion": "y" * 5} for size in (4, 8, 11, 30)] + [
+        {"prompt": "x", "completion": ""}
+    ]
+    assert [len(targets_of(sample)) for sample in load(tokenizer, rows, length=10)] == [6, 3]
+    said = capsys.readouterr().err
+    assert "dropped 2 examples whose reply starts after 10 tokens. The first is a.jsonl, line 3" in said
+    assert "cut the end off 1 example" in said and "dropped 1 example with no reply" in said
+    with pytest.raises(UsageError, match=r"The shortest needs a train\.max_seq_length of 4"):
+        load(tokenizer, rows, length=3)
+
+
+def test_a_long_question_is_cut_on_the_left_and_a_long_text_into_windows(tokenizer):
+    (sample,) = load(tokenizer, [{"question": "x" * 99, "choices": ["y", "z"], "answer": "B"}], length=30)
+    assert sample.length == 30 and tokenizer.decode(targets_of(sample)) == " B. z"
+    windows = load(tokenizer, [{"text": "xyz" * 10}], length=7)
+    assert [target for w in windows for target in targets_of(w)] == [
+        *tokenizer.encode("xyz" * 10)[1:],
+        tokenizer.eos_id,
+    ]
+
+
+def test_the_preview_marks_the_targets(optimist, tiny_finetune):
+    output = optimist("finetune", "--config", tiny_finetune, "--preview", "2")
+    first, second, third = instructions(3)
+    assert all(f"| ⟦{row['output']}<|endoftext|>⟧" in output for row in (first, second))
+    assert third["instruction"] not in output and "instructions in instruction, output" in output
+    assert not Path("out").exists()
+
+
+def test_goldfish_drops_one_target_in_k_and_the_same_ones_wherever_a_passage_recurs():
+    rng = np.random.default_rng(0)
+    passage = rng.integers(0, 70_000, 4000)
+    tokens = np.concatenate([passage, rng.integers(0, 70_000, 37), passage, [0] * 44]).astype(np.uint32)
+    windows = Windows(tokens, 16, goldfish_k=4)
+    is_dropped = np.r_[False, windows.batch(range(len(windows))).targets.flatten() == NO_TARGET]
+    assert (is_dropped[13:4000] == is_dropped[4050:8037]).all() and not is_dropped[:13].any()
+    assert is_dropped[13:4000].mean() == pytest.approx(1 / 4, abs=0.02)
+    changed = passage.copy()
+    changed[::14] += 1  # so that only each 14th target has its 13 before it as they were
+    agrees = goldfish.dropped(changed, 0, 4000, 4) == is_dropped[:4000]
+    assert agrees[14::14].all() and agrees[15::14].mean() < 0.8 and agrees[13::14].mean() < 0.8
