@@ -29,5 +29,5 @@ def scaled_step(optimizer: torch.optim.Optimizer, scale: float) -> None:
         params = [param for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
         before = [param.detach().clone() for param in params]
         optimizer.step()
-        with torch.no_grad():
-            torch._foreach_lerp_(params, before, 1 - scale)
+        if params:
+            torch._foreach_lerp_([param.data for param in params], before, 1 - scale)

@@ -35,11 +35,8 @@ class Checkpoint:
         """Raises `BrokenCheckpointError` unless every file that `matters` is as it was written."""
         try:
             manifest = json.loads((folder / MANIFEST_FILE).read_text(encoding="utf-8"))
-            claimed, version = manifest.pop("checksum", None), manifest["format_version"]
-            if version > FORMAT_VERSION:
-                raise UsageError(
-                    f"{folder} has format {version}, and this Optimist reads up to {FORMAT_VERSION}. Upgrade it."
-                )
+            claimed = manifest.pop("checksum", None)
+            files.refuse_newer(folder, manifest["format_version"], FORMAT_VERSION)
             if claimed != files.fingerprint(manifest):
                 raise BrokenCheckpointError(f"{MANIFEST_FILE} is damaged")
             names = list(filter(matters, manifest["files"]))

@@ -51,6 +51,11 @@ def write_whole(path: Path, text: str) -> None:
     staging.replace(path)
 
 
+def refuse_newer(path: Path, version: int, newest_known: int) -> None:
+    if version > newest_known:
+        raise UsageError(f"{path} has format {version}, and this Optimist reads up to {newest_known}. Upgrade it.")
+
+
 def fingerprint(description: Any) -> str:
     return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()[:24]
 

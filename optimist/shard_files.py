@@ -2,7 +2,6 @@
 
 import pickle
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,23 +21,15 @@ def holds_shards(folder: Path) -> bool:
     return (folder / INDEX_FILE).is_file()
 
 
-def start_writing_shards(folder: Path, tensors: dict[str, Tensor], group: Any) -> Callable[[], list[Path]]:
-    """Every rank calls it, and it returns once it has a copy of this rank's parts.
-
-    The result waits for them to be written and gives the paths of this rank's files. If one rank fails, all raise.
-    """
-    written: Any = dcp.async_save(tensors, storage_writer=dcp.FileSystemWriter(folder), process_group=group)
-
-    def own_paths() -> list[Path]:
-        try:
-            written.result()
-        except CheckpointException as error:
-            cause = next(iter(error.failures.values()))[0]
-            raise OSError(f"cannot save {folder}: {cause}. Earlier checkpoints are untouched.") from error
-        rank = torch.distributed.get_rank()
-        return [*folder.glob(f"__{rank}_*.distcp"), *([folder / INDEX_FILE] if rank == 0 else [])]
-
-    return own_paths
+def write_shards(folder: Path, tensors: dict[str, Tensor], group: Any) -> list[Path]:
+    """Every rank calls it, and gets the paths of its own files. If one rank fails, all raise."""
+    try:
+        dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder), process_group=group)
+    except CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        raise OSError(f"cannot save {folder}: {cause}. Earlier checkpoints are untouched.") from error
+    rank = torch.distributed.get_rank()
+    return [*folder.glob(f"__{rank}_*.distcp"), *([folder / INDEX_FILE] if rank == 0 else [])]
 
 
 class ShardFiles:

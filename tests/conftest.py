@@ -83,7 +83,7 @@ def start(*words, **options):
 
 def finish(process, status=0):
     try:
-        output, _ = process.communicate(timeout=300)
+        output, _ = process.communicate(timeout=200)
     finally:
         process.kill()
     assert process.returncode == status, output

@@ -51,10 +51,11 @@ def uneven_gradient(fabric, samples, micro_batch_size):
 
 
 if __name__ == "__main__":
-    destroy, dist.destroy_process_group = dist.destroy_process_group, lambda: None
+    destroy, dist.destroy_process_group = dist.destroy_process_group, lambda group=None: group and destroy(group)
     for words in json.loads(sys.argv[1]):
         try:
-            finetune(parse(words, schema=FINETUNE)) if "finetune" in words[1] else pretrain(parse(words))
+            is_finetuning = "finetune" in words[words.index("--config") + 1]
+            finetune(parse(words, schema=FINETUNE)) if is_finetuning else pretrain(parse(words))
         except (UsageError, RunError) as error:
             print(f"error: {error}")
         except SystemExit:  # the other ranks leave the message to the first

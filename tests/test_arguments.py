@@ -35,9 +35,10 @@ def test_the_dataclasses_defaults():
     assert (train.lr_warmup_steps, optim.learning_rate, optim.weight_decay) == (100, 1e-5, 0.02)
 
 
-def test_help_documents_every_option(optimist):
-    text = " ".join(optimist("pretrain", "--help").split())
-    for option in schema.PRETRAIN.options:
+@pytest.mark.parametrize("recipe", [schema.PRETRAIN, schema.FINETUNE])
+def test_help_documents_every_option(optimist, recipe):
+    text = " ".join(optimist(recipe.recipe, "--help").split())
+    for option in recipe.options:
         description = text.partition(f" --{option} ")[2].partition("(type:")[0]
         assert len(description.split()) > 3, option
 

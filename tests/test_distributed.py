@@ -1,6 +1,7 @@
 """One process against several."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import psutil
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import assert_same_run, finish, losses, metrics, records, start, weights
+from conftest import assert_same_run, finish, metrics, records, start, weights
 from lightning.fabric import Fabric
 from several_runs import Uneven, uneven_gradient, uneven_model
 from test_resume import NOISY, ONE_STEP, wait_for_steps
@@ -29,14 +30,15 @@ def under_torchrun(processes, tiny, runs, errors=0):
         json.dumps(lines),
     ]
     output = finish(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
-    assert output.count("\nerror: ") == errors, output
+    assert len(found := re.findall("^error: .*", output, re.MULTILINE)) == errors, found
     return output
 
 
 def assert_same_curve(one, other):
     for ours, theirs in zip(metrics(one), metrics(other), strict=True):
+        ours, theirs = ({name: value for name, value in row.items() if value is not None} for row in (ours, theirs))
         assert ours == pytest.approx(theirs, abs=1e-5, rel=1e-5), (one, other)
-    assert losses(one) == pytest.approx(losses(other), abs=1e-5)
+        assert ours.get("loss", 0) == pytest.approx(theirs.get("loss", 0), abs=1e-5), (one, other)
 
 
 def token_weighted_gradient(samples):

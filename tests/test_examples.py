@@ -189,12 +189,18 @@ def test_the_loss_covers_the_reply_and_its_end(tokenizer):
 
 
 def test_no_token_fuses_across_the_end_of_the_prompt(tokenizer):
-    prompt = tokenizer.encode("a th")
-    assert tokenizer.encode("a the cat")[: len(prompt)] != prompt
-    (sample,) = load(tokenizer, [{"prompt": "a th", "completion": "e cat"}])
+    text = "a small green river stone"
+    end = next(end for end in range(3, 25) if tokenizer.encode(text[:end])[-1] not in tokenizer.encode(text))
+    prompt = tokenizer.encode(text[:end])
+    assert tokenizer.encode(text)[: len(prompt)] != prompt
+    (sample,) = load(tokenizer, [{"prompt": text[:end], "completion": text[end:]}])
     prompter = Prompter(tokenizer, "plain")
-    assert sample.ids.tolist()[: len(prompt)] == prompt == encode_prompt(prompter, prompter.prompt(Instruction("a th")))
-    assert tokenizer.decode(targets_of(sample)) == "e cat"
+    assert (
+        sample.ids.tolist()[: len(prompt)]
+        == prompt
+        == encode_prompt(prompter, prompter.prompt(Instruction(text[:end])))
+    )
+    assert tokenizer.decode(targets_of(sample)) == text[end:]
 
 
 @pytest.mark.parametrize("style", ["alpaca", "chat", "plain"])

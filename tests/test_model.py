@@ -147,6 +147,7 @@ class Trap:
 
 def test_weights_that_would_run_code_are_refused(run, optimist):
     run("run")
+    Path("run/final/checkpoint.json").unlink()  # as in a folder of litgpt's, which has no checksums
     torch.save({"x": Trap()}, "run/final/lit_model.pth")
     assert "would run code" in optimist("generate", "run/final", status=2) and not Path("ran").exists()
 

@@ -25,7 +25,7 @@ LLAMA3 = dict(rope_type="llama3", rope_theta=500.0, factor=4.0, low_freq_factor=
 CONFIGS = {
     "gpt2": lambda: transformers.GPT2Config(**SIZES, initializer_range=0.2),
     "opt": lambda: transformers.OPTConfig(**SIZES, ffn_dim=48, word_embed_proj_dim=32, init_std=0.2),
-    "neox": lambda: transformers.GPTNeoXConfig(**SIZES, intermediate_size=48, rotary_pct=0.5, initializer_range=0.2),
+    "neox": lambda: transformers.GPTNeoXConfig(**SIZES, intermediate_size=48, initializer_range=0.2),
     "llama": lambda: transformers.LlamaConfig(
         **GATED, tie_word_embeddings=True, rope_parameters=LLAMA3 | {"original_max_position_embeddings": 16}
     ),

@@ -8,7 +8,7 @@ from typing import Any
 
 import jsonargparse
 
-from args import FinetuneArgs, PretrainArgs
+from args import DataArgs, FinetuneArgs, PretrainArgs, RunArgs
 from optimist.cli.settings import Setting
 
 _TYPE_NAMES = {
@@ -104,7 +104,17 @@ def _parser(kind: type, with_help: bool) -> jsonargparse.ArgumentParser:
         )
         result.add_argument("--print_config", action="store_true", help="Prints the resulting arguments and exits.")
     result.add_class_arguments(kind)
+    if with_help:
+        inherited = _descriptions(RunArgs) | _descriptions(DataArgs, "data.")  # which jsonargparse does not look for
+        for action in result._actions:
+            action.help = inherited.get(action.dest) or action.help
     return result
+
+
+def _descriptions(kind: type, prefix: str = "") -> dict[str, str | None]:
+    import docstring_parser
+
+    return {prefix + field.arg_name: field.description for field in docstring_parser.parse_from_object(kind).params}
 
 
 def _fields(kind: Any) -> dict[str, Any]:

@@ -24,8 +24,7 @@ class TokenCache:
     def __init__(self, folder: Path) -> None:
         """Raises `OSError`, `ValueError` or `KeyError` where the folder is not whole."""
         manifest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
-        if manifest["format_version"] != FORMAT_VERSION:
-            raise ValueError(f"{folder} has format version {manifest['format_version']}")
+        files.refuse_newer(folder, manifest["format_version"], FORMAT_VERSION)
         self.folder = folder
         self.digest: str = manifest["sha256"]
         self.largest_id: int = manifest["largest_id"]
@@ -43,7 +42,9 @@ def tokenize(sources: list[SourceFile], tokenizer: Tokenizer, cache: Path) -> To
 def _is_whole(folder: Path) -> bool:
     try:
         TokenCache(folder)
-    except (OSError, ValueError, KeyError):
+    except UsageError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError):
         return False
     return True
 

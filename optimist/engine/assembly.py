@@ -153,7 +153,7 @@ def _add_optional_parts(stepper: Stepper) -> None:
     if args.log.diagnostics_interval:
         stepper.diagnostics = Diagnostics(args.log.diagnostics_interval, stepper.optimizer, passes)
     if args.guard.enabled:
-        stepper.guard = Guard(args.guard, stepper.progress.step)
+        stepper.guard = Guard(args.guard)
     if args.strategy == "federated":
         stepper.rounds = Rounds(passes.parallel.fabric, args.federated, args.train.round_steps or 1, passes.params)
 
@@ -179,7 +179,7 @@ def _resume(stepper: Stepper, folder: RunFolder) -> None:
     elif stepper.rounds and not stepper.ends_a_round():
         raise UsageError("fresh_optimizer needs a checkpoint from the end of a round.")
     if stepper.guard and folder.is_branch:  # the new folder has nothing to roll back to yet
-        stepper.guard.start_step = stepper.progress.step
+        stepper.guard.restart(None)
 
 
 def _announce(

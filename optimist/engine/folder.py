@@ -54,26 +54,19 @@ class RunFolder:
         for leftover in (*self.path.glob(".step-*"), *self.path.glob(f".{BEST}.shards")):
             shutil.rmtree(leftover, ignore_errors=True)
 
-    def before(self, step: int) -> "RunFolder | None":
-        """This folder as it would go on from its newest whole checkpoint before that step."""
+    def back_at(self, step: int) -> "RunFolder | None":
+        """This folder as it would go on from its newest whole checkpoint up to that step."""
         own = checkpoint_folders(self.path)
         try:
-            checkpoint, broken = newest_whole([folder for folder in own if step_of(folder) < step])
+            checkpoint, broken = newest_whole([folder for folder in own if step_of(folder) <= step])
         except UsageError:
             return None
-        return RunFolder(self.path, checkpoint, (*(folder for folder in own if step_of(folder) >= step), *broken))
+        return RunFolder(self.path, checkpoint, (*(folder for folder in own if step_of(folder) > step), *broken))
 
-    def retire(self, keep: int | None, last_good_step: int | None = None) -> list[Path]:
-        """Hides all but the newest checkpoints, so that half of one is never in view, for the caller to remove.
-
-        The one that the guard would roll back to stays, and any later.
-        """
-        folders = _step_folders(self.path)
-        unproven = sum(step_of(folder) >= last_good_step for folder in folders) if last_good_step else 0
-        return [
-            old.rename(old.with_name(f".{old.name}.retired"))
-            for old in folders[max(keep or len(folders), unproven + 1) :]
-        ]
+    def retire(self, keep: int | None, kept_steps: set[int]) -> list[Path]:
+        """Hides all but the newest checkpoints, so that half of one is never in view, for the caller to remove."""
+        old = [folder for folder in _step_folders(self.path)[keep:] if keep and step_of(folder) not in kept_steps]
+        return [folder.rename(folder.with_name(f".{folder.name}.retired")) for folder in old]
 
 
 def _step_folders(path: Path) -> list[Path]:

@@ -17,10 +17,10 @@ LEAST_DEVIATION = {"loss": 0.02, "gradient norm": 0.2}
 @dataclass
 class Guard:
     args: GuardArgs
-    start_step: int
-    """Where the run began to be guarded, or last rolled back to. The step after it is saved."""
-    last_good_step: int = 0
-    """The checkpoints before it are known to be good: a step has followed them with a usual loss."""
+    good_step: int | None = None
+    """The checkpoint to roll back to: a step with a usual loss has followed it."""
+    unproven_step: int | None = None
+    """A later one, which no such step has followed yet."""
     spikes_in_a_row: int = 0
     recent: dict[str, list[float]] = field(default_factory=lambda: {name: [] for name in LEAST_DEVIATION})
 
@@ -28,7 +28,7 @@ class Guard:
     def wants_rollback(self) -> bool:
         return self.spikes_in_a_row >= self.args.patience
 
-    def objection(self, step: int, gradient: Gradient) -> str | None:
+    def objection(self, gradient: Gradient) -> str | None:
         """Why the step should be skipped. A step without an objection joins the usual range."""
         if not gradient.targets:
             return None
@@ -40,14 +40,16 @@ class Guard:
         if high:
             self.spikes_in_a_row += 1
             return f"spike in the {high[0]}"
-        self.spikes_in_a_row, self.last_good_step = 0, step
+        self.spikes_in_a_row, self.good_step, self.unproven_step = 0, self.unproven_step or self.good_step, None
         for name, value in logs.items():
             self.recent[name] = [*self.recent[name], value][-self.args.window :]
         return None
 
-    def restart(self, step: int) -> None:
-        """After a rollback to that step's checkpoint, which stays good."""
-        self.start_step, self.last_good_step, self.spikes_in_a_row = step, step + 1, 0
+    def kept_steps(self) -> set[int]:
+        return {step for step in (self.good_step, self.unproven_step) if step}
+
+    def restart(self, good_step: int | None) -> None:
+        self.good_step, self.unproven_step, self.spikes_in_a_row = good_step, None, 0
 
     def state_dict(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "args"}

@@ -72,10 +72,10 @@ class Loop:
                     self._roll_back(metrics)
                     continue
                 stopped_by = None if self._is_finished() else stop.reason()
+                is_due = self._is_due(self.args.train.save_interval)
+                if guard and (is_due := is_due or not guard.kept_steps()):
+                    guard.unproven_step = self.progress.step  # never a stop's, or stopping would change the run
                 # Saving comes first, so that a failure in validation loses nothing.
-                is_due = self._is_due(self.args.train.save_interval) or (
-                    guard and guard.start_step + 1 == metrics["step"]
-                )
                 if stopped_by or is_due or self._is_finished():
                     self._save(metrics)
                 self._validate_and_log(metrics)
@@ -198,15 +198,16 @@ class Loop:
                 )
             return
         metrics = self.folder.checkpoint.manifest["metrics"]
-        last = self.fabric.broadcast(self.logbook.last if self.logbook else None)
-        if self._is_finished():
-            console.say(f"The run has no steps left: it is at step {self.progress.step:,}.")
-            self._save(metrics)
-        if last is not None and last["step"] == self.progress.step:
+        last: Any = self.fabric.broadcast(self.logbook.last if self.logbook else None)
+        was_logged = last is not None and last["step"] == self.progress.step
+        if was_logged:
             self.validation = {k: math.nan if v is None else v for k, v in last.items() if k.startswith("val_")}
             if self.progress.best and self.progress.best.metric in self.validation and not self._is_out_of_patience():
                 self._judge(metrics)
-        elif not self.folder.is_branch or self._is_finished():
+        if self._is_finished():
+            console.say(f"The run has no steps left: it is at step {self.progress.step:,}.")
+            self._save(metrics)
+        if not was_logged and (not self.folder.is_branch or self._is_finished()):
             self._validate_and_log(metrics)
 
     def _record(self, event: str, **details: Any) -> None:

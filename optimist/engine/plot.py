@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from optimist import console
 from optimist.engine.records import METRICS_FILE, read_records
 
 MOST_POINTS = 200
@@ -40,4 +41,7 @@ def plot_losses(folder: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     if curves:
         axes.legend(frameon=False)
-    figure.savefig(folder / "loss.png")
+    try:
+        figure.savefig(folder / "loss.png")
+    except OSError as error:  # it must not hide why the run ended
+        console.warn(f"cannot write {folder / 'loss.png'}: {error}")

@@ -25,7 +25,7 @@ def roll_back(stepper: Stepper, task: Task, folder: RunFolder) -> Checkpoint:
         raise DivergedError(
             f"{trouble}, after {console.plural(progress.rollbacks, 'rollback')} (guard.max_rollbacks). {advice}"
         )
-    earlier = fabric.broadcast(folder.before(guard.last_good_step) if folder.is_mine else None)
+    earlier = fabric.broadcast(folder.back_at(guard.good_step or 0) if folder.is_mine else None)
     if earlier is None or earlier.checkpoint is None:
         raise DivergedError(f"{trouble}, and no checkpoint is known to be good. {advice}")
 

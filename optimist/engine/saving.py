@@ -4,7 +4,6 @@ import dataclasses
 import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ from optimist.engine.step import Stepper
 from optimist.engine.task import Task
 from optimist.engine.tuning import Choices
 from optimist.errors import DivergedError
-from optimist.shard_files import ShardFiles, holds_shards, start_writing_shards
+from optimist.shard_files import ShardFiles, holds_shards, write_shards
 
 Checksums = dict[str, str]
 
@@ -37,7 +36,11 @@ class Saver:
         self.newest = None if folder.is_branch else folder.checkpoint
         """The newest step-* folder. Only the ranks that write keep it current."""
         self.saved_step = self.newest.step if self.newest else None
+        self.kept_steps: set[int] = set()
+        """The checkpoints to which a run that goes on from the newest may roll back."""
         self.writer = ThreadPoolExecutor(1, "checkpoint")
+        self.group: Any = dist.new_group(backend="gloo") if self.parallel.shards else None
+        """The writers' own, so that their collectives never meet those of training."""
         self.pending: Future[Checkpoint | None] | None = None
 
     def save(self, metrics: dict[str, Any], name: str | None = None) -> None:
@@ -46,6 +49,7 @@ class Saver:
         stepper, step = self.stepper, self.stepper.progress.step
         target = self.folder.path / name if name else self.folder.step_folder(step)
         self.saved_step = self.saved_step if name else step
+        self.kept_steps = stepper.guard.kept_steps() if stepper.guard else set()
         with together(self.fabric):
             if not torch.stack([param.sum(dtype=torch.float32) for param in stepper.optimizer.params]).isfinite().all():
                 raise DivergedError(f"the weights are not finite after step {step}. Try a lower optim.learning_rate.")
@@ -55,15 +59,15 @@ class Saver:
             key: value for key, value in self.parallel.module.state_dict(keep_vars=True).items() if self.task.saves(key)
         }
         shard_folder = target.with_name(f".{target.name}.shards")
-        shard_checksums: Callable[[], Checksums] = dict
+        write_own_shards: Callable[[], Checksums] = dict
         tensors: dict[str, Any] = {STATE_FILE: states}
         if self.parallel.shards:
-            shard_checksums = self._start_shards(self.parallel.shards, weights, states, shard_folder)
+            write_own_shards = self._shard_writer(self.parallel.shards, weights, states, shard_folder)
         else:
             tensors[self.task.weights_file] = weights
         manifest = self._manifest(metrics)
         tensors = self._snapshot(tensors) if self.folder.is_mine else {}
-        self.pending = self.writer.submit(self._write, target, manifest, tensors, shard_folder, shard_checksums)
+        self.pending = self.writer.submit(self._write, target, manifest, tensors, shard_folder, write_own_shards)
         if not stepper.args.train.save_in_background:
             self.wait()
 
@@ -81,9 +85,9 @@ class Saver:
             written = pending.result()
         with together(self.fabric):
             if written and written.folder == self.folder.step_folder(written.step):
-                self.newest, last_good_step = written, self.stepper.guard.last_good_step if self.stepper.guard else None
+                self.newest = written
                 self.folder.record_event("checkpoint", written.step)
-                for old in self.folder.retire(self.stepper.args.train.keep_checkpoints, last_good_step):
+                for old in self.folder.retire(self.stepper.args.train.keep_checkpoints, self.kept_steps):
                     self.writer.submit(shutil.rmtree, old, ignore_errors=True)
 
     def finish(self) -> None:
@@ -103,6 +107,9 @@ class Saver:
 
     def close(self) -> None:
         self.writer.shutdown()
+        if self.group is not None:
+            dist.destroy_process_group(self.group)
+            self.group = None
 
     def _manifest(self, metrics: dict[str, Any]) -> dict[str, Any]:
         stepper = self.stepper
@@ -131,7 +138,7 @@ class Saver:
         manifest: dict[str, Any],
         tensors: dict[str, Any],
         shard_folder: Path,
-        shard_checksums: Callable[[], Checksums],
+        write_own_shards: Callable[[], Checksums],
     ) -> Checkpoint | None:
         """In the writer's thread."""
 
@@ -143,34 +150,29 @@ class Saver:
             return known
 
         try:
-            known = shard_checksums()
+            known = write_own_shards()
             return write_checkpoint(target, manifest, tensors, write_others) if self.folder.is_mine else None
         finally:
             if self.folder.is_mine:
                 shutil.rmtree(shard_folder, ignore_errors=True)
 
-    def _start_shards(
+    def _shard_writer(
         self, shards: Shards, weights: dict[str, Tensor], states: dict[str, Any], folder: Path
     ) -> Callable[[], Checksums]:
-        """Takes what is sharded out of `states`. The result waits for all ranks' files, and has their checksums."""
+        """Takes what is sharded out of `states`. The result writes it, and returns all ranks' checksums."""
         own_state = self._snapshot(states.pop("optimizer")) if self.stepper.optimizer.is_tied_to_its_layout else None
         sharded, rest = split_off_shards(shards, weights, states)
         states.update(rest)
-        own_paths = start_writing_shards(folder, sharded, self._group)
+        sharded = self._snapshot(sharded)
 
         def checksums() -> Checksums:
-            with together(self.fabric, self._group):
-                paths = own_paths()
+            with together(self.fabric, self.group):
+                paths = write_shards(folder, sharded, self.group)
                 if own_state is not None:
                     paths.append(folder / own_state_file(self.fabric.global_rank))
                     save_tensors(own_state, paths[-1])
                 own = checksums_of(paths)
-            everyone = from_all_ranks(self.fabric, own, self._group)
+            everyone = from_all_ranks(self.fabric, own, self.group)
             return {name: checksum for each in everyone for name, checksum in each.items()}
 
         return checksums
-
-    @cached_property
-    def _group(self) -> Any:
-        """The writers' own, so that their collectives never meet those of training."""
-        return dist.new_group(backend="gloo")

@@ -86,7 +86,7 @@ class Stepper:
         """Why the step must be skipped."""
         if not gradient.is_finite and self.loss_scale and self.loss_scale.value > self.loss_scale.args.floor:
             return OVERFLOW
-        spike = self.guard.objection(self.progress.step, gradient) if self.guard else None
+        spike = self.guard.objection(gradient) if self.guard else None
         too_large = self.args.optim.skip_above_max_norm and gradient.norm > (self.args.optim.max_norm or math.inf)
         return NOT_FINITE if not gradient.is_finite else spike or (ABOVE_MAX_NORM if too_large else None)
 

@@ -1,6 +1,7 @@
 """Ends a process that would otherwise hold its machine for nothing."""
 
 import faulthandler
+import math
 import os
 import sys
 import threading
@@ -37,12 +38,13 @@ def watching(seconds: float | None, sign_of_life: Callable[[], object], record: 
                     "process was. Go on from the last checkpoint with --resume auto."
                 )
 
-    if seconds is not None:
-        threading.Thread(target=watch, args=(seconds,), daemon=True).start()
+    thread = threading.Thread(target=watch, args=(seconds or math.inf,), daemon=True)
+    thread.start()
     try:
         yield
     finally:
         done.set()
+        thread.join()  # or it may free the run's tensors while Python exits, which aborts the process
 
 
 def abort(message: str) -> NoReturn:

@@ -55,6 +55,7 @@ class Packing:
 
 
 class Attention(litgpt.model.CausalSelfAttention):
+    packing: Packing | None = None
     tensor_rank: int | None = None
     """Tensor-parallel ranks share their random draws, but each must drop in its own heads differently."""
 

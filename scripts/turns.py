@@ -1,0 +1,100 @@
+"""Lets two trainers take turns, each in its own process and its own loop, so that both meet the same machine."""
+
+import argparse
+import contextlib
+import json
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+
+class Turns:
+    """Called for each micro-batch that a trainer fetches. It holds the trainer while the other has its turn."""
+
+    def __init__(self, pipe: Connection, options: argparse.Namespace) -> None:
+        self.pipe, self.fetched, self.started = pipe, 0, 0.0
+        self.per_turn = options.steps * options.global_batch // options.micro_batch
+
+    def __call__(self) -> None:
+        import torch
+
+        from optimist.engine.speed import peak_memory
+
+        if self.fetched % self.per_turn == 0:
+            device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+            if device.type == "cuda":
+                torch.cuda.synchronize()
+            self.pipe.send((time.perf_counter() - self.started, peak_memory(device)))
+            try:
+                self.pipe.recv()
+            except EOFError:
+                raise SystemExit(0) from None
+            self.started = time.perf_counter()
+        self.fetched += 1
+
+
+Trainer = Callable[[Turns, argparse.Namespace, Path], None]
+
+
+def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    parser.add_argument("--precision", default="32-true", help="for both trainers")
+    parser.add_argument("--global-batch", type=int, default=16, help="samples a step")
+    parser.add_argument("--micro-batch", type=int, default=8, help="must divide the global batch")
+    parser.add_argument("--steps", type=int, default=parser.get_default("steps") or 2, help="steps a turn")
+    parser.add_argument("--turns", type=int, default=5, help="counted turns of each trainer, after one that is not")
+    options = parser.parse_args()
+    if options.global_batch % options.micro_batch:
+        parser.error("litgpt needs a micro-batch that divides the global batch")
+    return options
+
+
+def compare(litgpt: Trainer, optimist: Trainer, options: argparse.Namespace, unit: str, per_sample: int = 1) -> float:
+    """Prints each trainer's median speed and peak memory, and the ratios. Returns Optimist's speed."""
+    turns = _take_turns({"litgpt": litgpt, "optimist": optimist}, options)
+    work = options.steps * options.global_batch * per_sample
+    speeds = {name: [work / seconds for seconds, _ in results[1:]] for name, results in turns.items()}
+    ratios = [ours / theirs for ours, theirs in zip(speeds["optimist"], speeds["litgpt"], strict=True)]
+    report = {
+        name: {unit: float(f"{statistics.median(speeds[name]):.4g}"), "peak_mb": round(results[-1][1] / 1e6)}
+        for name, results in turns.items()
+    }
+    report["ratio"] = {
+        unit: round(statistics.median(ratios), 2),
+        "slowest_turn": round(min(ratios), 2),
+        "fastest_turn": round(max(ratios), 2),
+        "peak_mb": round(report["optimist"]["peak_mb"] / report["litgpt"]["peak_mb"], 2),
+    }
+    for name, figures in report.items():
+        print(f"{name:<9}{json.dumps(figures)}")
+    return report["optimist"][unit]
+
+
+def _work(trainer: Trainer, pipe: Connection, options: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as null, contextlib.redirect_stdout(null):
+        trainer(Turns(pipe, options), options, Path(folder))
+
+
+def _take_turns(trainers: dict[str, Trainer], options: argparse.Namespace) -> dict[str, list[tuple[float, int]]]:
+    """Each trainer's seconds and peak bytes, turn by turn."""
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    turns: dict[str, list[tuple[float, int]]] = {name: [] for name in trainers}
+    with contextlib.ExitStack() as stack:
+        for name, trainer in trainers.items():
+            pipes[name], theirs = context.Pipe()
+            process = context.Process(target=_work, args=(trainer, theirs, options))
+            process.start()
+            stack.callback(process.kill)
+            stack.callback(process.join, 10)
+            stack.callback(pipes[name].close)
+            theirs.close()
+            pipes[name].recv()
+        for _ in range(options.turns + 1):
+            for name, pipe in pipes.items():
+                pipe.send(True)
+                turns[name].append(pipe.recv())
+    return turns
