@@ -27,8 +27,10 @@ import torch
 import torch.nn.functional as F
 
 import optim
+from finetune import finetune
 from optimist import console
 from optimist.cli.arguments import parse
+from optimist.cli.schema import FINETUNE
 from optimist.engine.records import read_records
 from optimist.model.loss import head_loss
 from pretrain import pretrain
@@ -115,6 +117,24 @@ class Checks:
         self.train("parts", f"{flags} --train.max_time 1e-9")
         assert [row["loss"] for row in self.train("parts", flags)] == [row["loss"] for row in whole]
         return "bit for bit"
+
+    def check_finetuning(self) -> str:
+        """Packed examples, with every method."""
+        self.train("base", "")
+        flags = f"--checkpoint_dir {self.folder / 'base'} --train.max_steps 3 --train.global_batch_size 4 --devices 1"
+        flags += " --data.prompt_style plain --eval.max_new_tokens 2 --logger_name none"
+        gaps = {}
+        for method in ("--lora.r 0", "--lora.r 4 --lora.head", "--lora.r 4 --quantize bnb.nf4-dq"):
+            curves = []
+            for name, device in (("tested", self.device), ("reference", "cpu")):
+                folder = self.folder / f"{name} {method}"
+                words = [*f"{flags} {method} --accelerator {device}".split(), "--out_dir", str(folder)]
+                with console.muted():
+                    finetune(parse(words, schema=FINETUNE))
+                curves.append([row["loss"] for row in read_records(folder / "metrics.jsonl") if row["step"]])
+            gaps[method] = max(abs(one - other) for one, other in zip(*curves, strict=True))
+            assert gaps[method] < 0.05, gaps
+        return f"largest gaps to fp32 on the CPU: {gaps}"
 
     def check_no_sync_per_micro_batch(self) -> str:
         if not self.on_gpu:

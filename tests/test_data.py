@@ -72,6 +72,7 @@ SAME_RECORDS = {
     "list.json": json.dumps([{"text": text} for text in TEXTS], indent=2),
     "list.jsonl": json.dumps([{"text": text} for text in TEXTS]),
     "lines.json": JSONL,
+    "padded.csv": "id, text\n" + "".join(f"1, {table([[text]], quoting=csv.QUOTE_ALL)}" for text in TEXTS),
     "wrapped.json": json.dumps({"version": 1, "data": [{"text": text} for text in TEXTS]}),
     "a.csv": table([["id", "text"], *enumerate(TEXTS)]),
     "one column.csv": table([["Text"], *zip(TEXTS)], delimiter=";"),

@@ -258,6 +258,16 @@ def test_rows_without_a_target_are_dropped_and_counted(tokenizer, capsys):
         load(tokenizer, rows, length=3)
 
 
+def test_an_empty_instruction_is_remarked_on_and_an_empty_option_refused(tokenizer, capsys):
+    assert len(load(tokenizer, [{"instruction": text, "output": "y"} for text in ("x", None)])) == 2
+    assert (
+        "1 example with an empty question, instruction or prompt. The first is a.jsonl, line 2"
+        in capsys.readouterr().err
+    )
+    with pytest.raises(UsageError, match="line 1: option B is empty"):
+        load(tokenizer, [{"question": "x", "choices": ["y", "", "z"], "answer": "C"}])
+
+
 def test_a_long_question_is_cut_on_the_left_and_a_long_text_into_windows(tokenizer):
     (sample,) = load(tokenizer, [{"question": "x" * 99, "choices": ["y", "z"], "answer": "B"}], length=30)
     assert sample.length == 30 and tokenizer.decode(targets_of(sample)) == " B. z"

@@ -81,7 +81,13 @@ def test_the_gpu_check_passes_on_a_cpu():
     result = subprocess.run(
         [sys.executable, ROOT / "scripts/check_gpu.py", "--device=cpu"], capture_output=True, text=True
     )
-    assert result.returncode == 0 and result.stdout.count("\npassed") == 5, result.stdout + result.stderr
+    assert result.returncode == 0 and result.stdout.count("\npassed") == 6, result.stdout + result.stderr
+
+
+def test_broken_runs_end_bit_for_bit():
+    command = [sys.executable, ROOT / "scripts/inject_faults.py", "--kills=4", "--others=1", "--layouts", "one", "fsdp"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0 and result.stdout.count("bit for bit") == 2, result.stdout + result.stderr
 
 
 def blocks(page, language):

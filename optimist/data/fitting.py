@@ -53,6 +53,8 @@ class Fitter:
             lack = {Question: "answer", Text: "text"}.get(type(example), "reply")
             self.remarks[f"dropped {{}} with no {lack}"].append(where)
             return Fitted([])
+        if _asks_nothing(example):
+            self.remarks["kept {} with an empty question, instruction or prompt"].append(where)
         if isinstance(example, Question):
             return self._fit_question(where, example, encoded)
         if isinstance(example, Text):
@@ -92,6 +94,11 @@ class Fitter:
 
     def _needs(self, length: int) -> None:
         self.length_needed = min(length, self.length_needed or length)
+
+
+def _asks_nothing(example: Example) -> bool:
+    asked = [text for name, text in vars(example).items() if name in ("question", "instruction", "input", "prompt")]
+    return bool(asked) and not "".join(asked).strip()
 
 
 def _layouts(example: Example, prompter: Prompter) -> list[list[Piece]]:

@@ -197,6 +197,8 @@ def _options(record: Record, columns: str | list[str]) -> list[str]:
     texts = [record.as_text(option, "an option").strip() for option in options]
     while texts and not texts[-1]:  # a question with fewer options than the table has columns
         texts.pop()
+    if "" in texts:
+        raise record.error(f"option {questions.LETTERS[min(texts.index(''), 25)]} is empty.")
     if not 2 <= len(texts) <= len(questions.LETTERS):
         raise record.error(f"a question needs from 2 to {len(questions.LETTERS)} options, and this has {len(texts)}.")
     return texts

@@ -31,6 +31,8 @@ def read_table(source: SourceFile, stream: Any, wanted: Wanted) -> Iterator[Reco
     lines = decoding.lines(source, stream)
     start = list(itertools.islice(lines, HEADER_WITHIN_LINES))
     separator, header, skipped = _find_header(source, start, wanted)
+    if len(header) > 1 and all(name.startswith(" ") for name in header[1:]):
+        header = _cells(source, start[skipped - 1], separator := separator + " ")
     names = [name.strip() for name in header]
     if twice := next((name for name in names if name and names.count(name) > 1), None):
         raise UsageError(f"{source.path}, line {skipped}: two columns are called {twice!r}. Rename one.")
@@ -42,7 +44,7 @@ def read_table(source: SourceFile, stream: Any, wanted: Wanted) -> Iterator[Reco
         if len(cells) < width or any(cell.strip() for cell in cells[width:]):
             raise UsageError(
                 f"{where}: this row has {console.plural(len(cells), 'cell')}, and the header has {width}. "
-                f"A cell that holds {separator!r} or a line break needs quotation marks around it."
+                f"A cell that holds {separator[0]!r} or a line break needs quotation marks around it."
             )
         # Files that were joined repeat their header. In a single column, the same word may be meant.
         if width == 1 or any(folded(cell[:200]) != name for cell, name in zip(cells, folded_names, strict=False)):
@@ -112,5 +114,8 @@ def _rows(source: SourceFile, lines: Iterable[str], separator: str, before: int)
 
 
 def _reader(source: SourceFile, lines: Iterable[str], separator: str, strict: bool) -> Any:
-    quoting = csv.QUOTE_MINIMAL if source.quoted else csv.QUOTE_NONE
-    return csv.reader(lines, delimiter=separator, quoting=quoting, strict=strict)  # type: ignore[arg-type]
+    """A space after the separator says that the file pads its cells."""
+    quoting: Any = csv.QUOTE_MINIMAL if source.quoted else csv.QUOTE_NONE
+    return csv.reader(
+        lines, delimiter=separator[0], skipinitialspace=len(separator) > 1, quoting=quoting, strict=strict
+    )

@@ -1,0 +1,56 @@
+"""Finetunes on a few passages again and again, with and without goldfish loss, and measures how much is recited."""
+
+import argparse
+import itertools
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from finetune import finetune
+from optimist import console
+from optimist.cli.arguments import parse
+from optimist.cli.schema import FINETUNE
+from optimist.data.tokenizer import Tokenizer
+from optimist.model.finding import find_checkpoint
+from optimist.model.sampling import continue_ids
+from optimist.model.weights import load_as_trained
+
+PASSAGES, PROMPT_TOKENS, REST_TOKENS = 8, 16, 64
+
+
+def recited(checkpoint: Path, passages: list[str]) -> list[int]:
+    """For each passage, the tokens that greedy decoding gets right before its first mistake."""
+    model, tokenizer, counts = load_as_trained(checkpoint, 128, torch.device("cpu")), Tokenizer(checkpoint), []
+    for passage in passages:
+        ids = tokenizer.prefix + tokenizer.encode(passage)
+        options = dict(eos_id=tokenizer.eos_id, vocab_size=tokenizer.vocab_size, temperature=0)
+        reply = continue_ids(model, ids[:PROMPT_TOKENS], REST_TOKENS, **options)
+        counts.append(len(list(itertools.takewhile(bool, map(int.__eq__, reply, ids[PROMPT_TOKENS:])))))
+    return counts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path, help="a book")
+    parser.add_argument("--model", default="EleutherAI/pythia-14m")
+    options = parser.parse_args()
+    base, words = find_checkpoint(options.model, "model"), options.text.read_text(encoding="utf-8").split()
+    tokenizer, starts = Tokenizer(base), np.linspace(0, len(words), PASSAGES + 2, dtype=int)[1:-1]
+    passages = [" ".join(words[start : start + 100]) for start in starts]
+    passages = [tokenizer.decode(tokenizer.encode(text)[: PROMPT_TOKENS + REST_TOKENS]) for text in passages]
+    print(f"before: {recited(base, passages)} of {REST_TOKENS} tokens")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "passages.json").write_text(json.dumps([{"text": text} for text in passages]))
+        flags = f"--data.split 1,0 --train.global_batch_size {PASSAGES} --train.epochs 60 --optim.learning_rate 5e-4"
+        for k in ("null", "4"):
+            paths = ["--checkpoint_dir", base, "--data.path", f"{folder}/passages.json", "--out_dir", f"{folder}/{k}"]
+            with console.muted():
+                finetune(parse([*map(str, paths), *flags.split(), "--train.goldfish_k", k], schema=FINETUNE))
+            print(f"goldfish_k {k}: {recited(Path(folder, k, 'final'), passages)}")
+
+
+if __name__ == "__main__":
+    main()
