@@ -15,7 +15,7 @@ from pathlib import Path
 from args import FinetuneArgs, UsageError
 from optimist import console, files, hub
 from optimist.data.dataset import Dataset, Loader, largest_id, load_dataset, preview
-from optimist.data.prompts import saved_style
+from optimist.data.prompts import saved_styles
 from optimist.data.tokenizer import Tokenizer
 from optimist.engine import ending
 from optimist.engine.claiming import claimed_folder
@@ -46,7 +46,8 @@ def finetune(args: FinetuneArgs) -> Outcome:
             model, dataset, task = build_task(with_own_data(args, fabric), folder)
         outcome = Loop(fabric, args, folder, task).run(started)
         if fabric.is_global_zero:
-            report(args, outcome, model, dataset)
+            with fabric.autocast():  # frozen matrices may be in 16 bits
+                report(args, outcome, model, dataset)
     return outcome
 
 
@@ -63,7 +64,7 @@ def load_examples(args: FinetuneArgs, checkpoint: Path) -> tuple[Config, Dataset
     config.tie_embeddings &= not (args.lora.r and args.lora.head)  # merged, the head will differ from the embedding
     check_splits(config, args.tensor_parallel)
     tokenizer = Tokenizer.named(args.tokenizer_dir) if args.tokenizer_dir else Tokenizer(checkpoint)
-    loader = Loader(args.data, tokenizer, sequence_length(config, args.train.max_seq_length), saved_style(checkpoint))
+    loader = Loader(args.data, tokenizer, sequence_length(config, args.train.max_seq_length), saved_styles(checkpoint))
     dataset = load_dataset(loader, args.eval.part)
     tokenizer.check_fits(largest_id(dataset.all_samples()), config.padded_vocab_size)
     return config, dataset
@@ -92,8 +93,10 @@ def build_task(args: FinetuneArgs, folder: RunFolder) -> tuple[GPT, Dataset, Tas
 
     def save_definition(checkpoint_folder: Path) -> None:
         config.save(checkpoint_folder, source)
-        for part in filter(None, (tokenizer, dataset.prompter, adapter)):
-            part.save(checkpoint_folder)  # type: ignore[attr-defined]
+        tokenizer.save(checkpoint_folder)
+        dataset.prompter.save(checkpoint_folder, dataset.style_by_shape)
+        if adapter:
+            adapter.save(checkpoint_folder)
 
     first = preview(dataset.all_samples()[0], tokenizer, PREVIEW_CHARACTERS)
     task = Task.of(

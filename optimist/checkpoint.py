@@ -35,10 +35,9 @@ class Checkpoint:
         """Raises `BrokenCheckpointError` unless every file that `matters` is as it was written."""
         try:
             manifest = json.loads((folder / MANIFEST_FILE).read_text(encoding="utf-8"))
-            claimed = manifest.pop("checksum", None)
-            files.refuse_newer(folder, manifest["format_version"], FORMAT_VERSION)
-            if claimed != files.fingerprint(manifest):
+            if manifest.pop("checksum", None) != files.fingerprint(manifest):
                 raise BrokenCheckpointError(f"{MANIFEST_FILE} is damaged")
+            files.refuse_newer(folder, manifest["format_version"], FORMAT_VERSION)
             names = list(filter(matters, manifest["files"]))
             for name, actual in checksums_of([folder / name for name in names]).items():
                 if actual != manifest["files"][name]:
@@ -64,7 +63,7 @@ class Checkpoint:
     def copy_to(self, target: Path, amend: Callable[[Path], None]) -> None:
         """The large files are linked where the file system allows it."""
         with files.staged_folder(target) as staging:
-            for name in (*self.manifest["files"], MANIFEST_FILE):
+            for name in self.manifest["files"]:
                 try:
                     (os.link if name.endswith((".pth", ".pt", ".lora", ".distcp")) else shutil.copyfile)(
                         self.folder / name, staging / name
@@ -72,6 +71,7 @@ class Checkpoint:
                 except OSError:
                     shutil.copyfile(self.folder / name, staging / name)
             amend(staging)
+            _write_manifest(staging, self.manifest, self.manifest["files"])
 
 
 def write_checkpoint(
@@ -83,13 +83,18 @@ def write_checkpoint(
             known = write_others(staging)
             for name, content in tensors.items():
                 save_tensors(content, staging / name)
-            checksums = known | checksums_of([path for path in sorted(staging.iterdir()) if path.name not in known])
-            manifest = {"format_version": FORMAT_VERSION, **manifest, "files": checksums}
-            text = json.dumps({**manifest, "checksum": files.fingerprint(manifest)}, indent=2)
-            (staging / MANIFEST_FILE).write_text(text, encoding="utf-8")
+            manifest = _write_manifest(staging, {"format_version": FORMAT_VERSION, **manifest}, known)
     except OSError as error:
         raise RunError(f"cannot save {folder}: {error}. Earlier checkpoints are untouched.") from error
     return Checkpoint(folder, manifest)
+
+
+def _write_manifest(folder: Path, manifest: dict[str, Any], known: dict[str, str]) -> dict[str, Any]:
+    others = [path for path in sorted(folder.iterdir()) if path.name not in known]
+    manifest = manifest | {"files": known | checksums_of(others)}
+    text = json.dumps({**manifest, "checksum": files.fingerprint(manifest)}, indent=2)
+    (folder / MANIFEST_FILE).write_text(text, encoding="utf-8")
+    return manifest
 
 
 def save_tensors(content: Any, path: Path) -> None:

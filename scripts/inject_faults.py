@@ -43,10 +43,15 @@ PRETRAIN = (
     "--model_config.vocab_size 300 --model_config.dropout 0.1"
 )
 FINETUNE = f"finetune {SHARED} --checkpoint_dir ../base/run --lora.r 2 --lora.dropout 0.1 --train.max_seq_length 64"
+GUARD = "--guard.enabled --guard.window 5 --guard.patience 2 --optim.learning_rate 0.02 --optim.random_scaling none"
 LAYOUTS = {
     "one": (1, PRETRAIN),
     "ddp": (2, f"{PRETRAIN} --strategy ddp"),
     "fsdp": (2, f"{PRETRAIN} --strategy fsdp"),
+    "guarded": (
+        1,
+        f"{PRETRAIN} --data.path ../poisoned.jsonl --data.shuffle false --model_config.vocab_size 257 {GUARD}",
+    ),
     "lora": (1, f"{FINETUNE} --data.path ../0.jsonl --eval.keep_best val_loss"),
     "federated": (2, f"{FINETUNE} --data.path ../{{rank}}.jsonl --strategy federated --train.round_steps 4"),
 }
@@ -122,6 +127,7 @@ class Job:
         started = [child.pid for child in psutil.Process(self.pids[0]).children() if "optimist" in child.cmdline()]
         os.kill(rng.choice(self.pids + started), signal.SIGKILL)
         self.wait()
+        assert 0 not in self.statuses.values() or (self.folder / "run/final").exists(), "a rank claimed success"
         assert not psutil.wait_procs([psutil.Process(pid) for pid in started if psutil.pid_exists(pid)], 30)[1]
 
     @property
@@ -149,7 +155,12 @@ class Trial:
             assert job.status == 0 or (job.status == 1 and "too large" in job.printed()), job.printed()
             return fault if job.status else None
         if fault in ("truncated checkpoint", "flipped bit"):
-            return self._damage(fault) and self.inject("mid-step") and fault
+            if not (damaged := self._damage(fault)):
+                return None
+            discarded = set(self.folder.glob(f"run/discarded/{damaged}-*"))
+            self.inject("mid-step")
+            assert set(self.folder.glob(f"run/discarded/{damaged}-*")) > discarded, f"{damaged} passed as whole"
+            return fault
 
         leftovers, steps = self._unfinished(), self._steps_begun() + self.rng.randint(1, 6)
         job, started = Job(self.folder, self.layout, self.cold), time.monotonic()
@@ -185,20 +196,24 @@ class Trial:
             for path in run.glob(f"{pattern}/lit_model.pth*")
             for name, tensor in torch.load(path, weights_only=True).items()
         }
+        events = [event["event"] for event in read_records(run / "events.jsonl")]
+        assert ("rollback" in events) == (self.layout == "guarded"), events
         assert weights and not self._unfinished(), self._unfinished()
         return [{name: value for name, value in row.items() if name not in TIMINGS} for row in metrics], weights
 
-    def _damage(self, fault: str) -> bool:
+    def _damage(self, fault: str) -> str | None:
         while len(checkpoints := sorted(self.folder.glob("run/step-*"))) < 3:
             if not self.inject("mid-step"):
-                return False
+                return None
+        if (self.folder / "run/final").exists():
+            return None
         path = self.rng.choice(sorted(checkpoints[-1].iterdir()))
         content = bytearray(path.read_bytes())
         place = self.rng.randrange(len(content))
         if fault == "flipped bit":
             content[place] ^= 1 << self.rng.randrange(8)
         path.write_bytes(content if fault == "flipped bit" else content[:place])
-        return True
+        return checkpoints[-1].name
 
     def _steps_begun(self) -> int:
         return max((row["step"] for row in read_records(self.folder / "run/metrics.jsonl")), default=0)
@@ -220,6 +235,8 @@ def write_corpora(root: Path) -> None:
     for rank, count in enumerate((600, 60)):
         texts = [" ".join(rng.choices(words, k=rng.randint(3, 15))) for _ in range(count)]
         (root / f"{rank}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    poisoned = ["the cat sees a dog " * 150, "0123456789" * 50, "the cat sees a dog " * 900]
+    (root / "poisoned.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in poisoned))
 
 
 def main() -> None:
@@ -253,6 +270,7 @@ def main() -> None:
             happened, runs = collections.Counter(), 0
             while faults:
                 trial, runs = new_trial(layout), runs + 1
+                assert runs <= 10 + options.kills + options.others, f"{layout}: {faults[-1]} never stops the run"
                 if "tokenizing" in faults:  # while the cache is still empty
                     faults.sort(key=lambda fault: fault == "tokenizing")
                     faults[:-1] = rng.sample(faults[:-1], len(faults) - 1)

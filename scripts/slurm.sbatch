@@ -14,9 +14,15 @@
 # Leave time for one step and one save.
 #SBATCH --signal=USR1@600
 
+# A job may start from a checkpoint that you name. Once requeued, it goes on from its own.
+requeued=()
+if [ "${SLURM_RESTART_COUNT:-0}" -gt 0 ] || [[ " $* " != *" --resume"[\ =]* ]]; then
+    requeued=(--resume auto)
+fi
+
 # Every rank exits 75 after a save, so none is killed for another's status; --wait ends the rest if one crashes.
 srun --kill-on-bad-exit=0 --wait=300 optimist pretrain "$@" \
-    --resume auto --devices "$SLURM_NTASKS_PER_NODE" --num_nodes "$SLURM_JOB_NUM_NODES"
+    "${requeued[@]}" --devices "$SLURM_NTASKS_PER_NODE" --num_nodes "$SLURM_JOB_NUM_NODES"
 status=$?
 if [ "$status" -eq 75 ]; then  # stopped and saved
     scontrol requeue "$SLURM_JOB_ID"

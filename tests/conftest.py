@@ -76,6 +76,15 @@ def assert_same_run(one, other):
     torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=0)
 
 
+def claim_version(checkpoint, version):
+    from optimist.files import fingerprint
+
+    path = Path(checkpoint, "checkpoint.json")
+    manifest = json.loads(path.read_text()) | {"format_version": version}
+    del manifest["checksum"]
+    path.write_text(json.dumps(manifest | {"checksum": fingerprint(manifest)}))
+
+
 def start(*words, **options):
     command = [sys.executable, "-m", "optimist", *map(str, words)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)

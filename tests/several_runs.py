@@ -1,6 +1,7 @@
 """Under torchrun, carries out several runs in one launch, since starting processes takes longer than these runs."""
 
 import json
+import math
 import sys
 
 import numpy as np
@@ -14,6 +15,7 @@ from finetune import finetune
 from optimist.cli.arguments import parse
 from optimist.cli.schema import FINETUNE
 from optimist.data.stream import NO_TARGET, Batch
+from optimist.engine.launch import from_all_ranks
 from optimist.engine.parallel import Parallel
 from optimist.engine.passes import Passes
 from optimist.errors import RunError
@@ -50,6 +52,13 @@ def uneven_gradient(fabric, samples, micro_batch_size):
     return [param.grad for param in model.parameters()], len(reductions)
 
 
+def is_finite_after_a_nan_on_one_rank(fabric):
+    model = uneven_model()
+    model.lm_head.weight.register_hook(lambda grad: grad * math.nan if fabric.global_rank == 1 else grad)
+    passes = Passes(Parallel(fabric, model, fabric.setup_module(model)), list(model.parameters()), 1, None)
+    return from_all_ranks(fabric, passes.gradient(Uneven(), range(4)).is_finite)
+
+
 if __name__ == "__main__":
     destroy, dist.destroy_process_group = dist.destroy_process_group, lambda group=None: group and destroy(group)
     for words in json.loads(sys.argv[1]):
@@ -63,6 +72,8 @@ if __name__ == "__main__":
     fabric = Fabric(accelerator="cpu", devices=dist.get_world_size(), strategy="ddp")
     fabric.launch()
     gradients = {samples: uneven_gradient(fabric, samples, 1) for samples in (2, 7)}
+    finite = is_finite_after_a_nan_on_one_rank(fabric)
     if dist.get_rank() == 0:
+        torch.save(finite, "finite.pt")
         torch.save(gradients, "uneven.pt")
     destroy()

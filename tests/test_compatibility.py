@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from conftest import losses, weights
+from conftest import claim_version, losses, weights
 
 import optim
 from args import DataArgs, UsageError
@@ -57,8 +57,9 @@ def test_a_study_result_of_version_1_opens(version_1):
 
 
 def test_newer_versions_are_refused(optimist, version_1):
-    for path in map(Path, ("tokens/manifest.json", "study-run/result.json", "whole/checkpoint.json")):
+    for path in map(Path, ("tokens/manifest.json", "study-run/result.json")):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    claim_version("whole", 2)
     for read, folder in ((TokenCache, "tokens"), (stored_result, "study-run")):
         with pytest.raises(UsageError, match="has format 2, and this Optimist reads up to 1"):
             read(Path(folder))

@@ -77,6 +77,7 @@ def test_one_loss_curve_on_every_layout(run, tiny):
     for samples, (gradient, reductions) in torch.load("uneven.pt").items():
         torch.testing.assert_close(gradient, token_weighted_gradient(samples), atol=1e-6, rtol=1e-5)
         assert reductions == 1
+    assert torch.load("finite.pt") == [False, False]
 
 
 def test_three_ranks_agree_with_one_and_resume_bit_for_bit(run, tiny):
@@ -88,9 +89,19 @@ def test_three_ranks_agree_with_one_and_resume_bit_for_bit(run, tiny):
     assert_same_run("whole", "parts")
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 75), (signal.SIGKILL, None)])
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGUSR1, 75), (signal.SIGKILL, None)])
 def test_a_signal_to_one_rank_ends_all(tiny, number, status):
-    process = start("pretrain", "--config", tiny, "--out_dir", "run", "--devices", 2, "--train.max_steps", 10**6)
+    process = start(
+        "pretrain",
+        "--config",
+        tiny,
+        "--out_dir",
+        "run",
+        "--devices=2",
+        "--strategy=fsdp",
+        "--train.max_steps=1e6",
+        "--compile=false",
+    )
     try:
         wait_for_steps(process, "run", 3)
         (second_rank,) = (child for child in psutil.Process(process.pid).children() if "pretrain" in child.cmdline())

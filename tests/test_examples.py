@@ -45,7 +45,7 @@ def lines(*rows):
 
 def load(tokenizer, rows, length=500, **data):
     data = ExampleArgs(**data)
-    loader = Loader(data, tokenizer, length, None)
+    loader = Loader(data, tokenizer, length, {})
     samples = samples_of(loader.load(find_files(write_rows("a.jsonl", rows), data, "data.path")))
     loader.fitter.report()
     return samples

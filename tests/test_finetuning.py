@@ -229,6 +229,12 @@ def test_the_best_checkpoint_is_kept_and_the_run_stops_early(tune, optimist):
         tune(folder, f"{OVERFIT} --resume true")
         assert_same_run("whole", folder)
         torch.testing.assert_close(weights("whole", "best"), weights(folder, "best"), rtol=0, atol=0)
+    optimist("generate", "whole/best", "--max_new_tokens", 1)
+    tune("whole", "--resume whole/step-00000001 --train.max_steps 2")
+    assert (
+        Path("whole/discarded/best-1").exists()
+        and json.loads(Path("whole/best/checkpoint.json").read_text())["progress"]["step"] == 2
+    )
     assert "validates only val_loss" in tune("other", "--eval.keep_best val_accuracy", status=2)
 
 
@@ -263,6 +269,35 @@ def test_generate_uses_the_style_that_the_run_trained_with(tune, optimist):
     for style in ("alpaca", "chat"):
         assert "⟦sees a dog⟧" in tune(style, f"{flags} --data.prompt_style {style}")
         assert optimist("generate", style, "--prompt", "the cat", "--temperature", 0) == "sees a dog\n"
+
+
+def test_each_shape_keeps_its_style_on_resuming_evaluating_and_exporting(tune, optimist):
+    Path("mixed").mkdir()
+    turns = [{"role": "user", "content": "the cat"}, {"role": "assistant", "content": "a dog"}]
+    write_rows("mixed/chats.jsonl", [{"messages": turns}] * 9)
+    write_rows("mixed/instructions.jsonl", instructions(8))
+    flags = "--data.path mixed --resume auto"
+    tune("run", f"{flags} {ONE_STEP}", status=75)
+    tune("run", flags)
+    optimist("export", "run", "exported")
+    for model in ("run", "exported"):
+        output = optimist("evaluate", model, "--data.path", "mixed", "--data.split", "23,7")
+        assert f"{losses('run', 'val_loss')[-1]:.4f}" in output
+
+
+def test_new_data_gets_whole_epochs_after_a_reset(tune):
+    flags = "--train.max_steps null --train.epochs 1 --resume auto"
+    tune("run", f"{flags} {ONE_STEP}", status=75)
+    flags += f" --reset_data_position --data.split 1,0 --data.path {write_rows('new.jsonl', instructions(12, seed=1))}"
+    tune("run", f"{flags} {ONE_STEP}", status=75)
+    tune("run", flags)
+    assert losses("run", "batch_size")[1:] == [5, 5, 5, 2]
+
+
+def test_an_adapter_trains_and_replies_under_mixed_precision(tune):
+    tune("plain", LORA)
+    assert "A sample" in tune("run", f"{LORA} --precision bf16-mixed --eval.max_new_tokens 3")
+    assert losses("run", "val_loss") == pytest.approx(losses("plain", "val_loss"), abs=0.05)
 
 
 def test_a_mixture_of_shapes_trains_with_the_cheating_hint_and_diagnostics(tune, tiny_finetune):

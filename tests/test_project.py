@@ -85,9 +85,19 @@ def test_the_gpu_check_passes_on_a_cpu():
 
 
 def test_broken_runs_end_bit_for_bit():
-    command = [sys.executable, ROOT / "scripts/inject_faults.py", "--kills=4", "--others=1", "--layouts", "one", "fsdp"]
+    command = [
+        sys.executable,
+        ROOT / "scripts/inject_faults.py",
+        "--kills=4",
+        "--others=1",
+        "--layouts",
+        "guarded",
+        "ddp",
+        "fsdp",
+    ]
     result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0 and result.stdout.count("bit for bit") == 2, result.stdout + result.stderr
+    assert result.returncode == 0 and result.stdout.count("bit for bit") == 3, result.stdout + result.stderr
+    assert all(fault in result.stdout for fault in ("mid-step", "mid-save", "full disk", "flipped bit", "killed rank"))
 
 
 def blocks(page, language):

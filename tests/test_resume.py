@@ -1,6 +1,5 @@
 """Stopping, resuming and branching."""
 
-import json
 import os
 import shutil
 import signal
@@ -9,8 +8,22 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import assert_same_run, finish, losses, metrics, records, sentences, start, weights, write_jsonl
+from conftest import (
+    assert_same_run,
+    claim_version,
+    finish,
+    losses,
+    metrics,
+    records,
+    sentences,
+    start,
+    weights,
+    write_jsonl,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from test_model import Trap
+
+from optimist.checkpoint import Checkpoint, write_checkpoint
 
 NOISY = "--model_config.dropout 0.1 --optim.random_scaling exponential --train.micro_batch_size 4"
 ONE_STEP = "--train.max_time 1e-9"
@@ -168,8 +181,7 @@ def test_an_unwritable_folder_fails_before_the_first_step(run):
 
 def test_a_newer_format_is_refused(run):
     run("run", ONE_STEP, status=75)
-    manifest = Path("run/step-00000001/checkpoint.json")
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
+    claim_version("run/step-00000001", 2)
     assert "Upgrade" in run("run", "--resume true", status=2)
 
 
@@ -227,6 +239,37 @@ def test_a_failed_save_keeps_the_last_checkpoint(run):
     assert [path.name for path in Path("run").glob("*step-*")] == ["step-00000001"]
     run("run", flags)
     assert [path.name for path in Path("run").glob("*step-*")] == ["step-00000006"]
+
+
+def test_the_final_weights_are_saved_before_the_last_validation(run, monkeypatch):
+    run("whole")
+    monkeypatch.setattr("optimist.engine.loop.validate", lambda *_: os.stat("a file that has gone"))
+    run("failing", status=1)
+    torch.testing.assert_close(weights("failing"), weights("whole"), rtol=0, atol=0)
+
+
+def test_an_optimizers_state_that_would_run_code_is_refused(run):
+    run("run")
+    saved = Checkpoint.verified(Path("run/final"))
+    state = {"training_state.pt": Trap(), "lit_model.pth": weights("run")}
+    write_checkpoint(
+        Path("trap"),
+        saved.manifest,
+        state,
+        lambda to: (
+            shutil.copytree(saved.folder, to, ignore=shutil.ignore_patterns("checkpoint.json"), dirs_exist_ok=True)
+            and {}
+        ),
+    )
+    assert "only running code" in run("other", "--resume trap", status=2) and not Path("ran").exists()
+
+
+def test_a_signal_during_start_up_asks_for_a_requeue(tiny):
+    os.mkfifo("late.yaml")
+    process = start("pretrain", "--config", "late.yaml")
+    with open("late.yaml", "w"):
+        process.send_signal(signal.SIGUSR1)
+        assert "nothing to save" in finish(process, status=75)
 
 
 def wait_for_steps(process, folder, steps):

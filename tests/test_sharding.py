@@ -14,7 +14,7 @@ from conftest import ROOT, assert_same_run, finish, losses, metrics, start, weig
 from test_distributed import under_torchrun
 from test_model import Trap
 from test_planning import SPLIT_PRESETS, shrunk
-from test_resume import NOISY, ONE_STEP
+from test_resume import NOISY, ONE_STEP, flip_a_bit
 
 from args import UsageError
 from optimist.shard_files import ShardFiles
@@ -97,6 +97,8 @@ def test_two_ranks(run, tiny, optimist, references):
     assert 0.8 < sum(entry.size.numel() * 4 for entry in index.values()) / whole < 1.01
     sample = ["--prompt=the", "--temperature=0", "--max_new_tokens=9"]
     assert optimist("generate", "tensor-omuon/step-00000010", *sample) == optimist("generate", "omuon", *sample)
+    flip_a_bit(Path("fsdp-adamw/final/lit_model.pth"))
+    assert "lit_model.pth is damaged" in optimist("generate", "fsdp-adamw", status=2)
 
 
 def test_four_ranks(run, tiny, references):
@@ -171,6 +173,12 @@ def test_the_slurm_template_requeues_only_a_run_that_stopped_and_saved(status):
     assert subprocess.run(["bash", ROOT / "scripts/slurm.sbatch", "--out_dir", "run"], env=job).returncode == status
     assert "--out_dir run --resume auto --devices 8 --num_nodes 2" in Path("launched").read_text()
     assert Path("requeued").exists() == (status == 75)
+    for restarts in (0, 1):
+        subprocess.run(
+            ["bash", ROOT / "scripts/slurm.sbatch", "--resume", "trunk"],
+            env=job | {"SLURM_RESTART_COUNT": str(restarts)},
+        )
+        assert Path("launched").read_text().count("--resume auto") == restarts
 
 
 def test_an_index_that_would_run_code_is_refused():

@@ -199,6 +199,7 @@ def test_a_whole_study_stopped_and_resumed(optimist, tiny):
     while len(list(Path("study").glob("runs/*/result.json"))) < 12:
         assert process.poll() is None and time.monotonic() < deadline, finish(process, status=None)
         time.sleep(0.02)
+    assert "another study is writing" in optimist(*command, status=2)
     process.send_signal(signal.SIGTERM)
     assert "Estimate: " in finish(process, status=75)
     finished = {path: path.stat().st_mtime_ns for path in Path("study").glob("runs/*/result.json")}

@@ -36,7 +36,7 @@ CONFIGS = {
 @pytest.fixture
 def saved(base, monkeypatch):
     """Saves a random model of transformers' with the tiny tokenizer. litgpt learns the name of a tiny Qwen."""
-    sizes = dict(block_size=256, vocab_size=320, padded_vocab_size=320, n_layer=2, n_head=4, n_embd=32, rope_base=10000)
+    sizes = dict(block_size=256, vocab_size=320, padded_vocab_size=320, n_layer=2, n_head=4, n_embd=32)
     qwen = litgpt.config.name_to_config["Qwen2.5-0.5B"] | sizes | dict(intermediate_size=48, name="Qwen2.5-tiny")
     monkeypatch.setitem(litgpt.config.name_to_config, "Qwen2.5-tiny", qwen)
 
@@ -152,11 +152,13 @@ def test_opts_older_files_load_and_a_pickle_that_would_run_code_does_not(saved, 
     assert "would run code" in optimist("generate", "opt", status=2)
 
 
-def test_an_unknown_architecture_is_refused_unless_litgpts_name_is_given(saved, optimist):
+def test_an_unknown_architecture_is_refused_unless_litgpts_name_is_given(saved, optimist, tune):
     saved("Qwen2.5-tiny")
     shutil.move("Qwen2.5-tiny", "mine")
     assert "its model_type is qwen2, and litgpt has no such model" in optimist("generate", "mine", status=2)
     optimist("generate", "mine", "--model_name", "Qwen2.5-tiny", "--max_new_tokens", 1)
+    tune("run", f"--checkpoint_dir mine --model_name Qwen2.5-tiny {LORA}")
+    optimist("generate", "run", "--max_new_tokens", 1)
 
 
 class Refusing(http.server.BaseHTTPRequestHandler):

@@ -16,11 +16,12 @@ from optimist.data.participants import own_data
 from optimist.data.sources import training_files, validation_files
 from optimist.engine.gpus import GPUS
 from optimist.engine.layout import find_layout
+from optimist.signals import FROM_A_SCHEDULER, STOPPED_AND_SAVED, exit_for_requeueing, handling
 
-STOPPED_AND_SAVED = 75  # EX_TEMPFAIL: try again later
 STUDIES_FOLDER = Path("out/studies")
 
 
+@handling(FROM_A_SCHEDULER, exit_for_requeueing)
 def pretrain(words: list[str]) -> int:
     """Trains a model on text. With no arguments, runs a small example that needs no download.
 
@@ -33,6 +34,7 @@ def pretrain(words: list[str]) -> int:
     return _status(recipe.pretrain(args).stopped_by)
 
 
+@handling(FROM_A_SCHEDULER, exit_for_requeueing)
 def finetune(words: list[str]) -> int:
     """Finetunes a model on examples: whole, or with LoRA or QLoRA. With no arguments, runs a short LoRA example.
 

@@ -26,6 +26,7 @@ PROMPT_TOKENS = 16  # of a sample that has no prompt
 class Dataset:
     prompter: Prompter
     """For the style of most of the training examples."""
+    style_by_shape: dict[str, str]
     train: dict[str, list[Sample]]
     """Each source of the mixture, by its path."""
     weights: list[float]
@@ -68,10 +69,11 @@ class Dataset:
 
 
 class Loader:
-    def __init__(self, data: ExampleArgs, tokenizer: Tokenizer, length: int, saved_style: str | None) -> None:
-        self.data, self.tokenizer, self.saved_style = data, tokenizer, saved_style
+    def __init__(self, data: ExampleArgs, tokenizer: Tokenizer, length: int, saved_styles: dict[str, str]) -> None:
+        self.data, self.tokenizer, self.saved_styles = data, tokenizer, saved_styles
         self.fitter = Fitter(length, data.mask_prompt)
         self.styles: Counter[str] = Counter()
+        self.style_by_shape: dict[str, str] = {}
         self.shapes: dict[str, None] = {}
         Prompter(tokenizer, data.prompt_style)  # refuses an unknown style before the files are read
 
@@ -79,11 +81,12 @@ class Loader:
         records = []
         for source in sources:
             file = read_examples(source, self.data)
-            style = style_for(file.shape, self.data.prompt_style, self.saved_style, self.tokenizer)
+            style = style_for(file.shape, self.data.prompt_style, self.saved_styles, self.tokenizer)
             if self.data.prompt_style not in ("auto", style):
                 raise UsageError(f"data.prompt_style cannot apply: {source.path} holds {file.description()}.")
             records += self.fitter.fit(file, Prompter(self.tokenizer, style))
             self.styles[style] += len(file.examples)
+            self.style_by_shape[file.shape] = style
             self.shapes[file.description() + f", in the style {style}" * (style != "plain")] = None
         self.check_has_samples(records, str(sources[0].path))
         return records
@@ -137,7 +140,7 @@ def load_dataset(loader: Loader, part: str = "val") -> Dataset:
         f"{sum(len(samples_of(records)) for records in validation.values()):,} to validate on"
     )
     weights = [weight for _, weight in data.mixture()]
-    return Dataset(Prompter(loader.tokenizer, style), train, weights, validation, description)
+    return Dataset(Prompter(loader.tokenizer, style), loader.style_by_shape, train, weights, validation, description)
 
 
 def samples_of(records: list[Fitted]) -> list[Sample]:

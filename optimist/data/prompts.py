@@ -101,8 +101,8 @@ class Prompter:
     def stop_id(self) -> int:
         return self.tokenizer.backend.token_to_id(self.end_of_reply)
 
-    def save(self, folder: Path) -> None:
-        (folder / STYLE_FILE).write_text(yaml.safe_dump({"style": self.style}), encoding="utf-8")
+    def save(self, folder: Path, by_shape: dict[str, str]) -> None:
+        (folder / STYLE_FILE).write_text(yaml.safe_dump(by_shape | {"style": self.style}), encoding="utf-8")
         if self.style in prompt_styles:
             save_prompt_style(self.style, folder)
 
@@ -135,21 +135,23 @@ class Prompter:
             raise UsageError(f"the model's chat template fails on this chat: {error}") from error
 
 
-def saved_style(folder: Path) -> str | None:
-    """The style that a checkpoint was finetuned with, by Optimist or by litgpt."""
+def saved_styles(folder: Path) -> dict[str, str]:
+    """What a checkpoint was finetuned with, by Optimist or by litgpt: its main `style`, and each shape's."""
     for name in (STYLE_FILE, "prompt_style.yaml"):
         try:
             saved = yaml.safe_load((folder / name).read_text(encoding="utf-8"))
+            if name == STYLE_FILE:
+                return {key: str(saved[key]) for key in {*saved, "style"}}
             classes = {f"litgpt.prompts.{kind.__name__}": style for style, kind in prompt_styles.items()}
-            return str(saved["style"]) if name == STYLE_FILE else classes.get(saved["class_path"])
+            return {"style": classes[saved["class_path"]]} if saved["class_path"] in classes else {}
         except FileNotFoundError:
             continue
         except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:
             raise UsageError(f"cannot read the prompt style in {folder / name}: {error}") from error
-    return None
+    return {}
 
 
-def style_for(shape: str, asked: str, saved: str | None, tokenizer: Tokenizer) -> str:
+def style_for(shape: str, asked: str, saved: dict[str, str], tokenizer: Tokenizer) -> str:
     if shape in ("choice", "text"):
         return "plain"
     if shape == "chat":
@@ -158,9 +160,11 @@ def style_for(shape: str, asked: str, saved: str | None, tokenizer: Tokenizer) -
         return "chat"
     if asked != "auto":
         return asked
-    if shape == "completion":
-        return "plain"
-    return saved if saved and saved != "plain" else "chat" if tokenizer.chat_template else "alpaca"
+    if shape in saved or shape == "completion":
+        return saved.get(shape, "plain")
+    if saved.get("style", "plain") != "plain":
+        return saved["style"]
+    return "chat" if tokenizer.chat_template else "alpaca"
 
 
 def _as_chat(example: Instruction) -> Chat:

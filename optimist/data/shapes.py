@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from args import ExampleArgs, UsageError
+from optimist import console
 from optimist.data import questions
 from optimist.data.questions import Question
 from optimist.data.readers import read_records, read_text
@@ -67,6 +68,7 @@ _USUAL_NAMES = {
     "system": ("system", "system_prompt"),
     "completion": ("completion", "response"),
 }
+_PARTS_OF_A_PROMPT = ("prompt", "system", "instruction", "input", "context", "passage")
 _OPTION_COLUMNS = ("op{}", "{}", "option_{}", "choice_{}")
 _SPEAKERS = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "bot": "assistant"}
 _SPEAKERS |= {role: role for role in ("system", "user", "assistant", "tool")}
@@ -99,6 +101,8 @@ def read_examples(source: SourceFile, data: ExampleArgs) -> ExampleFile:
     if (found := _detect(list(first.fields), data)) is None:
         raise first.error(f"the columns are {listed(first.fields)}. {advice}")
     shape, columns = found
+    for name in (name for name in first.fields if folded(name) in _PARTS_OF_A_PROMPT and name not in columns.values()):
+        console.warn(f"{source.path} is read as {SHAPES[shape][0]}, without its column {name!r}. See data.columns.")
     every = list(itertools.chain([first], records))
     if shape == "choice":
         parts = [(record, record.text(columns["question"]), _options(record, columns["options"])) for record in every]

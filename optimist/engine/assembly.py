@@ -12,7 +12,7 @@ from optimist.engine.best import Best
 from optimist.engine.briefing import describe_plan, describe_strategy, plan_warnings
 from optimist.engine.diagnostics import Diagnostics
 from optimist.engine.epochs import Epochs
-from optimist.engine.folder import RunFolder
+from optimist.engine.folder import BEST, RunFolder
 from optimist.engine.guard import Guard
 from optimist.engine.launch import from_all_ranks, together
 from optimist.engine.layout import device_memory, find_layout
@@ -38,10 +38,8 @@ def assemble(fabric: Fabric, args: RunArgs, folder: RunFolder, task: Task) -> tu
         check_participants_agree(fabric, args, task.identity)
         epochs = Epochs(from_all_ranks(fabric, len(task.train)))
         validated = set().union(*from_all_ranks(fabric, validated))
-    progress, stream = (
-        _starting_progress(args, folder, validated),
-        Stream(task.train, args.seed, shuffled=args.data.shuffle),
-    )
+    progress = _starting_progress(args, folder, task, validated)
+    stream = Stream(task.train, args.seed, shuffled=args.data.shuffle)
     plan = make_plan(args, task, stream, progress, epochs)
     layout, precision = find_layout(args), fabric.strategy.precision.precision
     memory = MemoryModel(args, task.footprint, layout, precision, task.length, device_memory(layout))
@@ -68,6 +66,8 @@ def assemble(fabric: Fabric, args: RunArgs, folder: RunFolder, task: Task) -> tu
         optimizer.inner.zero_grad()
     with together(fabric):
         _resume(stepper, folder)
+    if stepper.rounds and not folder.checkpoint:
+        stepper.rounds.check_same_start()
     _announce(stepper, choices, reason, memory, task, bool(validated))
     return stepper, choices
 
@@ -93,15 +93,16 @@ def _validation_metrics(task: Task) -> set[str]:
     return {key for metric, names in sets.items() for name in names for key in (metric, f"{metric}/{name}".rstrip("/"))}
 
 
-def _starting_progress(args: RunArgs, folder: RunFolder, validated: set[str]) -> Progress:
+def _starting_progress(args: RunArgs, folder: RunFolder, task: Task, validated: set[str]) -> Progress:
     progress = Progress.of(folder.checkpoint.manifest["progress"]) if folder.checkpoint else Progress()
-    if resets_data_position(folder, args):
+    if resets_data_position(folder, args, task.identity["corpus"]):
         progress.cursor = 0
     metric = args.eval.best_metric()
     if metric and metric not in validated:
         found = f"only {', '.join(sorted(validated))}" if validated else "nothing: see data.split and data.val_path"
         raise UsageError(f"the best checkpoint is to go by {metric}, but this run validates {found}.")
-    if folder.is_branch or progress.best is None or progress.best.metric != metric:
+    has_lost_best = folder.is_branch or folder.path / BEST in folder.superseded
+    if has_lost_best or progress.best is None or progress.best.metric != metric:
         progress.best = Best(metric) if metric else None
     return progress
 
@@ -178,6 +179,8 @@ def _resume(stepper: Stepper, folder: RunFolder) -> None:
         restore_states(stepper, folder.checkpoint)
     elif stepper.rounds and not stepper.ends_a_round():
         raise UsageError("fresh_optimizer needs a checkpoint from the end of a round.")
+    if stepper.rounds and stepper.rounds.targets and stepper.progress.step >= stepper.plan.total_steps:
+        raise UsageError("the run would end in the middle of a round, unaveraged. Give it one more step.")
     if stepper.guard and folder.is_branch:  # the new folder has nothing to roll back to yet
         stepper.guard.restart(None)
 

@@ -14,7 +14,7 @@ from lightning.fabric import Fabric
 
 from args import RunArgs, UsageError
 from optimist import console
-from optimist.engine.folder import CONFIG_FILE, RunFolder, checkpoint_folders, newest_whole, step_of
+from optimist.engine.folder import BEST, CONFIG_FILE, RunFolder, checkpoint_folders, newest_whole, step_of
 from optimist.engine.launch import from_all_ranks, together
 from optimist.engine.records import EVENTS_FILE, METRICS_FILE, read_records
 from optimist.engine.resuming import check_same
@@ -154,6 +154,8 @@ def _inspect(path: Path, resume: bool | str, source: Path | None, latest: float 
             raise UsageError(f"{path} already holds a run. Go on with --resume true, or choose another --out_dir.")
         return folder
     later = [other for other in own if other not in broken and step_of(other) > checkpoint.step]
+    if source is not None and later and (path / BEST).exists():  # this run may never reach it again
+        later.append(path / BEST)
     return RunFolder(path, checkpoint, (*broken, *later))
 
 

@@ -3,11 +3,13 @@
 import ctypes
 import inspect
 import logging
+import math
 import os
 import platform
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -47,7 +49,7 @@ def launched(args: RunArgs) -> Iterator[Fabric]:
         # The step keeps the loss scale: torch's has no floor, and cannot span a lookahead's two passes.
         no_scaler = torch.amp.GradScaler(layout.accelerator, enabled=False)
         options = {"plugins": [MixedPrecision("16-mixed", layout.accelerator, no_scaler)]}
-    strategy = _ddp() if layout.ranks > 1 else "auto"
+    strategy = _ddp(args) if layout.ranks > 1 else "auto"
     if os.environ.get("SLURM_NTASKS") == "1" and "TORCHELASTIC_RUN_ID" not in os.environ:
         # Fabric would expect SLURM to have started every process, and train on one.
         options["plugins"] = [*options.get("plugins", ()), LightningEnvironment()]
@@ -75,9 +77,8 @@ def launched(args: RunArgs) -> Iterator[Fabric]:
     except (Exception, KeyboardInterrupt) as error:
         advice = out_of_memory.advice(args, layout.ranks) if out_of_memory.is_out_of_memory(error) else None
         if layout.ranks > 1:
-            if advice is None:
-                traceback.print_exc()
-            abort(advice or f"rank {fabric.global_rank} failed, or lost another rank. Go on with --resume auto.")
+            failed = f"rank {fabric.global_rank} failed, or lost another rank. Go on with --resume auto."
+            abort(advice or f"{failed}\n{traceback.format_exc()}")
         if advice:
             raise RunError(advice) from error
         raise
@@ -86,13 +87,18 @@ def launched(args: RunArgs) -> Iterator[Fabric]:
             torch.distributed.destroy_process_group()
 
 
-def _ddp() -> DDPStrategy:
+def patience(args: RunArgs) -> timedelta:
+    """How long a rank waits for the others: never less than torch's half an hour, or than the watchdog does."""
+    return timedelta(seconds=min(max(1800, args.train.stall_timeout or math.inf), 1e6))
+
+
+def _ddp(args: RunArgs) -> DDPStrategy:
     # No buffer changes in training, and sending them would make every forward pass a collective.
     known = inspect.signature(torch.nn.parallel.DistributedDataParallel).parameters
     options: dict[str, Any] = {
         "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
     }
-    return DDPStrategy(**options)
+    return DDPStrategy(timeout=patience(args), **options)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.fabric import Fabric
 
 from args import RunArgs
-from optimist import console, files
+from optimist import console, files, signals
 from optimist.config_text import dump_config
 from optimist.engine.assembly import assemble
 from optimist.engine.folder import BEST, CONFIG_FILE, RunFolder
@@ -44,7 +44,8 @@ class Loop:
         """`started` is when `max_time` began to count, by `time.monotonic`."""
         train, passes = self.args.train, self.stepper.passes
         with ExitStack() as stack:
-            stop = stack.enter_context(StopRequest(self.fabric, train.max_time, started))
+            stop = StopRequest(self.fabric, train.max_time, started)
+            stack.enter_context(signals.handling(signals.STOPPING, stop.on_signal))
             stack.enter_context(
                 watching(train.stall_timeout, lambda: (self.progress.step, passes.count), lambda: self._record("stall"))
             )
@@ -192,6 +193,7 @@ class Loop:
         """Does what is due before the next step. A killed run may have saved a step and not yet logged or judged it."""
         if self.folder.checkpoint is None:
             if self.args.eval.initial_validation:
+                console.say("Validating before the first step")
                 counts = dict.fromkeys(("step", "samples", "tokens", "grad_evals"), 0)
                 self._validate_and_log(
                     counts | dict.fromkeys(("batch_size", "lr", "loss", "grad_norm", "tokens_per_s"))

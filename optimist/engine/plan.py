@@ -55,7 +55,9 @@ class Plan:
         self.train, self.length, self.epoch_samples = train, length, epoch_samples
         self.epochs, self.tokens_at, self._start = epochs, tokens_at, start or Progress()
         self._origin = (0, 0)
-        if start is not None and self.samples_after(start.step) != start.samples:
+        # After a reset or a rollback, epochs end where the cursor says.
+        self._shift = self._start.samples - self._start.cursor if epochs else 0
+        if start is not None and (self._shift or self.samples_after(start.step) != start.samples):
             self._origin = (start.step, start.samples)
         self.total_steps = self._first_limit()
         self.total_samples = self.samples_after(self.total_steps)
@@ -92,7 +94,7 @@ class Plan:
 
     def batch_after(self, samples: int) -> int:
         size = self.train.global_batch_size_after(samples)
-        return self.epochs.stretch(samples, size)[0] if self.epochs else size
+        return self.epochs.stretch(samples - self._shift, size)[0] if self.epochs else size
 
     def samples_after(self, step: int) -> int:
         if step < self._origin[0]:
@@ -119,7 +121,7 @@ class Plan:
         full = self.train.global_batch_size
         while True:
             nominal = self.train.global_batch_size_after(samples)
-            size, steps = self.epochs.stretch(samples, nominal) if self.epochs else (nominal, math.inf)
+            size, steps = self.epochs.stretch(samples - self._shift, nominal) if self.epochs else (nominal, math.inf)
             if self.train.batch_ramp and nominal < full:
                 start, increment, ramp_samples = self.train.batch_ramp
                 grows_at = ceil_div((nominal + increment - start) * ramp_samples, full - start)
@@ -133,7 +135,8 @@ class Plan:
         train = self.train
         unlimited = not (train.max_steps or train.max_samples or train.max_tokens)
         epochs = train.epochs or (1 if unlimited else None)
-        limits = {"train.max_samples": train.max_samples, "train.epochs": epochs and epochs * (self.epoch_samples or 0)}
+        limits = {"train.max_samples": train.max_samples}
+        limits["train.epochs"] = epochs and epochs * (self.epoch_samples or 0) + max(0, self._shift)
         limits["train.max_steps"] = train.max_steps and self.samples_after(train.max_steps)
         if train.max_tokens:
             most = min((samples for samples in limits.values() if samples is not None), default=math.inf)

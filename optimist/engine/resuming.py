@@ -46,16 +46,17 @@ def run_identity(args: RunArgs, folder: RunFolder, recipe: str, parts: dict[str,
     federation = {"participants": find_layout(args).ranks, "global_batch_size": batch, "outer_optimizer": outer}
     identity = {"recipe": recipe, "federation": federation if args.strategy == "federated" else None, **parts}
     identity["corpus"] += "" if args.data.shuffle else " unshuffled"
-    may_differ = ["corpus"] if resets_data_position(folder, args) else []
+    may_differ = ["corpus"] if resets_data_position(folder, args, identity["corpus"]) else []
     check_same(folder, {name: part for name, part in identity.items() if name not in may_differ})
     return identity
 
 
-def resets_data_position(folder: RunFolder, args: RunArgs) -> bool:
-    """A requeued job repeats its flags, and must not reset again. Naming a checkpoint always does."""
+def resets_data_position(folder: RunFolder, args: RunArgs, corpus: str) -> bool:
+    """A requeued job repeats its flags, and must not reset again. Naming a checkpoint or new data always does."""
     if not (args.reset_data_position and folder.checkpoint):
         return False
-    return args.resume not in (True, "auto") or not _saved_arguments(folder.checkpoint)["reset_data_position"]
+    repeats = args.resume in (True, "auto") and _saved_arguments(folder.checkpoint)["reset_data_position"]
+    return not repeats or corpus != folder.checkpoint.manifest["identity"]["corpus"]
 
 
 def _saved_arguments(checkpoint: Checkpoint) -> dict[str, Any]:

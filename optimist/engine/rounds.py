@@ -36,6 +36,13 @@ class Rounds:
             self.shared = self._flat_weights()
             self.outer = _outer_optimizer(self.shared, args)
 
+    def check_same_start(self) -> None:
+        weights = self._flat_weights()
+        first, *others = from_all_ranks(self.fabric, weights[:: max(1, len(weights) // 1021)].cpu().clone())
+        for rank, other in enumerate(others, start=1):
+            if not torch.allclose(other, first, atol=1e-5):
+                raise UsageError(f"participant {rank} starts from other weights than participant 0.")
+
     def pooled(self, own: Gradient) -> Gradient:
         """The step's figures over all participants. The norm is the root mean square of theirs."""
         sums = own.loss * own.targets, own.norm**2, own.targets > 0, own.targets, own.tokens

@@ -15,7 +15,7 @@ from torch import Tensor
 from optimist.checkpoint import Checkpoint, checksums_of, save_tensors, write_checkpoint
 from optimist.config_text import dump_config
 from optimist.engine.folder import CONFIG_FILE, FINAL, RunFolder
-from optimist.engine.launch import from_all_ranks, sum_over_ranks, together
+from optimist.engine.launch import from_all_ranks, patience, sum_over_ranks, together
 from optimist.engine.shards import Shards
 from optimist.engine.state import STATE_FILE, own_state_file, split_off_shards
 from optimist.engine.step import Stepper
@@ -39,7 +39,7 @@ class Saver:
         self.kept_steps: set[int] = set()
         """The checkpoints to which a run that goes on from the newest may roll back."""
         self.writer = ThreadPoolExecutor(1, "checkpoint")
-        self.group: Any = dist.new_group(backend="gloo") if self.parallel.shards else None
+        self.group: Any = dist.new_group(None, patience(stepper.args), "gloo") if self.parallel.shards else None
         """The writers' own, so that their collectives never meet those of training."""
         self.pending: Future[Checkpoint | None] | None = None
 
@@ -94,7 +94,7 @@ class Saver:
         """Makes final/ of the newest checkpoint, with the weights in one file."""
 
         def consolidate(staging: Path) -> None:
-            if holds_shards(staging):
+            if holds_shards(staging) and not (staging / self.task.weights_file).exists():
                 stored = ShardFiles(staging)
                 save_tensors(
                     {name: stored.weight(name) for name in stored.weight_shapes()}, staging / self.task.weights_file

@@ -1,15 +1,11 @@
 """Turns signals and `max_time` into a request to stop after the step."""
 
 import signal
-import threading
 import time
-from typing import Any
 
 from lightning.fabric import Fabric
 
 from optimist.engine.launch import sum_over_ranks
-
-SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 
 
 class StopRequest:
@@ -17,16 +13,6 @@ class StopRequest:
         self.fabric = fabric
         self.deadline = None if max_time is None else (started or time.monotonic()) + max_time
         self.signalled = False
-        self.handlers_before: dict[int, Any] = {}
-
-    def __enter__(self) -> "StopRequest":
-        if threading.current_thread() is threading.main_thread():
-            self.handlers_before = {number: signal.signal(number, self._on_signal) for number in SIGNALS}
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self.handlers_before.items():
-            signal.signal(number, handler)
 
     def reason(self) -> str | None:
         """Why any rank wants to stop. All ranks must ask."""
@@ -34,7 +20,7 @@ class StopRequest:
         signalled, timed_out = sum_over_ranks(self.fabric, self.signalled, out_of_time)
         return "a signal" if signalled else "train.max_time" if timed_out else None
 
-    def _on_signal(self, number: int, frame: object) -> None:
+    def on_signal(self, number: int, frame: object) -> None:
         if self.signalled and number == signal.SIGINT:
             raise KeyboardInterrupt  # the second Ctrl-C does not wait
         self.signalled = True

@@ -49,7 +49,8 @@ def watching(seconds: float | None, sign_of_life: Callable[[], object], record: 
 
 def abort(message: str) -> NoReturn:
     """Exits at once. The other ranks may be in a collective, and shutting down in order would wait for them."""
-    print(f"error: {message}", file=sys.stderr, flush=True)
+    with suppress(OSError, ValueError):  # the log may be on the disk that filled
+        print(f"error: {message}", file=sys.stderr, flush=True)
     if os.environ.get(_LAUNCHER_VARIABLE) == str(os.getpid()):
         for rank in psutil.Process().children():
             with suppress(psutil.Error):

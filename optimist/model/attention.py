@@ -55,6 +55,7 @@ class Packing:
 
 
 class Attention(litgpt.model.CausalSelfAttention):
+    apply_sliding_window_attention: bool
     packing: Packing | None = None
     tensor_rank: int | None = None
     """Tensor-parallel ranks share their random draws, but each must drop in its own heads differently."""
@@ -64,16 +65,27 @@ class Attention(litgpt.model.CausalSelfAttention):
     ) -> Tensor:
         """A block passes on only a mask, so a packing comes in its place."""
         self.packing = mask if isinstance(mask, Packing) else None
-        return super().forward(x, cos, sin, None if self.packing else mask, *cached)
+        if self.packing is None:
+            return super().forward(x, cos, sin, mask, *cached)
+        # litgpt would build a sliding window's mask for the whole row.
+        slides, self.apply_sliding_window_attention = self.apply_sliding_window_attention, False
+        self.window = self.config.sliding_window_size if slides else None
+        try:
+            return super().forward(x, cos, sin, None, *cached)
+        finally:
+            self.apply_sliding_window_attention = slides
 
     def scaled_dot_product_attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         if self.packing is None:
             return self._attend(q, k, v, mask)
-        # Any mask here is a sliding window, which is the same from every start.
-        batches = zip(self.packing.shapes, *map(self.packing.unfold, (q, k, v)), strict=True)
-        return self.packing.fold(
-            [self._attend(q, k, v, None if mask is None else mask[..., :n, :n]) for (_, n), q, k, v in batches]
-        )
+        batches = zip(*map(self.packing.unfold, (q, k, v)), strict=True)
+        return self.packing.fold([self._attend(q, k, v, self._window_mask(q)) for q, k, v in batches])
+
+    def _window_mask(self, q: Tensor) -> Tensor | None:
+        if self.window is None or q.size(2) <= self.window:
+            return None
+        barred = q.new_full((q.size(2), q.size(2)), -math.inf)
+        return (barred.triu(1) + barred.tril(-self.window))[None, None]
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         if not (dropout := self.config.attention_dropout * self.training):

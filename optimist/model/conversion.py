@@ -29,11 +29,27 @@ def model_fields(source: dict[str, Any], name: str, option: str) -> dict[str, An
     for known_as in (name, Path(str(source.get("_name_or_path"))).name):
         with contextlib.suppress(UsageError):
             if "hf_config" in (fields := named_fields(known_as)) and not source.get("quantization_config"):
-                return fields
+                return _amended(fields, source)
     raise UsageError(
         f"{option}: {name} is not supported: {obstacle}, and litgpt has no such model. "
         "If it is a copy or a finetune of one that `litgpt download list` names, give that name as --model_name."
     )
+
+
+def _amended(fields: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]:
+    """A finetune may keep its parent's name and shapes, and change how it attends."""
+    rope = source.get("rope_parameters") or source.get("rope_scaling") or {}
+    if base := rope.get("rope_theta", source.get("rope_theta")):
+        fields = fields | {"rope_base": round(base)}
+    is_scaled = rope.get("rope_type", rope.get("type", "default")) != "default"
+    window = source.get("sliding_window") if source.get("use_sliding_window", True) else None
+    differs = {
+        "rope scaling": is_scaled != bool(fields.get("rope_adjustments") or fields.get("rope_condense_ratio", 1) != 1),
+        "sliding window": window != fields.get("sliding_window_size"),
+    }
+    for what in filter(differs.get, differs):
+        console.warn(f"litgpt's {fields['name']} has another {what} than config.json, so the logits may differ.")
+    return fields
 
 
 def convert(fields: dict[str, Any], small: list[Path], weight_files: list[Path], folder: Path, option: str) -> None:

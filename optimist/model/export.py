@@ -69,6 +69,9 @@ def transformers_config(folder: Path) -> dict[str, Any]:
 def save_for_peft(folder: Path, target: Path, adapter: lora.Adapter, base_name: str, dtype: torch.dtype) -> None:
     """Where transformers keeps Q, K and V apart, each gets its own factors. Elsewhere they are one of a higher rank."""
     config, model_type = make_config(saved_fields(folder)), transformers_config(folder)["model_type"]
+    model_type = source_config(folder).get("model_type", model_type)  # the adapter must name the base's own layers
+    if model_type not in naming.EXPORTABLE:
+        raise UsageError(f"the names of a {model_type}'s layers are not known. Export it merged.")
     stored, args = open_file(folder, ADAPTER_WEIGHTS_FILE), adapter.lora
     tensors, ranks = {}, {}
     for layer in (name.removesuffix(".lora_A") for name in stored.shapes if name.endswith(".lora_A")):

@@ -13,7 +13,7 @@ from optimist.model.lora import ADAPTER_FILE
 from optimist.model.tensor_files import ADAPTER_WEIGHTS_FILE, WEIGHTS_FILE
 from optimist.shard_files import holds_shards
 
-_SMALL_FILES = ("*.json", "*.jinja", "merges.txt", CONFIG_FILE)
+_SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "prompt*.yaml", CONFIG_FILE)
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", WEIGHTS_FILE)
 
 

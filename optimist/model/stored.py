@@ -81,7 +81,7 @@ def open_weights(folder: Path, base: str | None = None) -> Stored:
 def open_base(folder: Path, adapter: lora.Adapter, name: str | None = None) -> Stored:
     """The model that the adapter in `folder` was trained on. `name` is where it is now."""
     try:
-        found = find_checkpoint(name or adapter.base, "its base")
+        found = find_checkpoint(name or adapter.base, "its base", model_name=saved_fields(folder).get("name"))
     except UsageError as error:
         raise UsageError(f"{folder} is an adapter, and needs {error} If it has moved, see --base.") from error
     base = None if found.resolve() == folder.resolve() else open_weights(found)

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,11 @@ import torch
 
 from args import PretrainArgs, UsageError
 from optimist import console
-from optimist.engine.stopping import SIGNALS
 from optimist.errors import RunError
+from optimist.signals import STOPPING
 from optimist.study.runs import Result, StoppedError, execute, run_name, stored_result
+
+_stopping: Any = None  # in a worker, whether the study is ending
 
 
 def usable_cores() -> int:
@@ -30,17 +33,20 @@ class Pool:
         self.threads = max(1, usable_cores() // self.workers)
         context = multiprocessing.get_context("spawn")
         started = context.Value("i", 0)
-        self.executor = ProcessPoolExecutor(self.workers, context, _start_worker, (started, gpus, self.threads))
+        self.stopping = context.RawValue("b", False)
+        shared = (started, self.stopping, gpus, self.threads)
+        self.executor = ProcessPoolExecutor(self.workers, context, _start_worker, shared)
         self.others = set(multiprocessing.active_children())
 
     def __enter__(self) -> "Pool":
-        self.handlers_before = {number: signal.signal(number, _raise_stopped) for number in SIGNALS}
+        self.handlers_before = {number: signal.signal(number, _raise_stopped) for number in STOPPING}
         return self
 
     def __exit__(self, failure: type | None, *_: object) -> None:
         for number, handler in self.handlers_before.items():
             signal.signal(number, handler)
         if failure:
+            self.stopping.value = True
             for worker in set(multiprocessing.active_children()) - self.others:
                 worker.terminate()  # a worker that is training saves first
         self.executor.shutdown(cancel_futures=True)
@@ -89,7 +95,9 @@ def _raise_stopped(*_: object) -> None:
     raise StoppedError
 
 
-def _start_worker(started: Any, gpus: int, threads: int) -> None:
+def _start_worker(started: Any, stopping: Any, gpus: int, threads: int) -> None:
+    global _stopping
+    _stopping = stopping
     with started.get_lock():
         index, started.value = started.value, started.value + 1
     if gpus:
@@ -107,7 +115,7 @@ def _die_with_the_study() -> None:
 
 
 def _work(args: PretrainArgs, folder: Path) -> None:
-    try:
-        execute(args, folder)
-    except StoppedError:
-        os._exit(0)  # or this worker would take the next run
+    with suppress(StoppedError):
+        if not _stopping.value:  # a run that was in its last step has taken the signal and finished
+            return execute(args, folder)
+    os._exit(0)  # or this worker would take the next run

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from args import PretrainArgs, UsageError
 from optim import plugins
 from optim.catalog import find_optimizer
@@ -80,17 +82,25 @@ def _learners_source() -> str:
 def stored_result(folder: Path) -> Result | None:
     try:
         fields = json.loads((folder / RESULT_FILE).read_text(encoding="utf-8"))
-        if (version := fields.pop("format_version")) <= FORMAT_VERSION:
-            return Result(**fields)
+        files.refuse_newer(folder, fields.pop("format_version"), FORMAT_VERSION)
+        return Result(**fields)
     except FileNotFoundError:
         return None
+    except UsageError:
+        raise
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{folder / RESULT_FILE} is damaged. Remove its folder, and the run is repeated.") from error
-    raise UsageError(f"{folder} has format {version}, and this Optimist reads up to {FORMAT_VERSION}. Upgrade it.")
 
 
 def execute(args: PretrainArgs, folder: Path) -> None:
     """Trains, or goes on from where the run was stopped, and leaves its result in the folder."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_name(f".{folder.name}.lock")):  # studies share their runs
+        if stored_result(folder) is None:
+            _train(args, folder)
+
+
+def _train(args: PretrainArgs, folder: Path) -> None:
     loss = diverged = None
     try:
         with console.muted():

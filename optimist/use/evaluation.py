@@ -10,7 +10,7 @@ from args import ExampleArgs, UsageError, ceil_div, split_evenly
 from optimist import console
 from optimist.data.dataset import Loader, largest_id, longest, quiz_of, samples_of
 from optimist.data.examples import Examples, Quiz
-from optimist.data.prompts import saved_style
+from optimist.data.prompts import saved_styles
 from optimist.data.questions import LETTERS
 from optimist.data.sources import find_files
 from optimist.engine.launch import keep_freed_memory
@@ -24,7 +24,7 @@ from optimist.use.trained import Trained
 def measure(
     trained: Trained, data: ExampleArgs, part: str, length: int | None, most: int | None, micro_batch_size: int
 ) -> dict[str, Any]:
-    loader = Loader(data, trained.tokenizer, sequence_length(trained.config, length), saved_style(trained.folder))
+    loader = Loader(data, trained.tokenizer, sequence_length(trained.config, length), saved_styles(trained.folder))
     records = loader.load(find_files(data.path or "", data, "data.path"))
     if data.split is not None:
         records = loader.split(records)[2 if part == "test" else 1]

@@ -6,7 +6,7 @@ import torch
 
 from args import UsageError
 from optimist import console, files
-from optimist.data.prompts import Prompter
+from optimist.data.prompts import Prompter, saved_styles
 from optimist.model.config import source_config
 from optimist.model.export import Merged, save_for_peft, transformers_config, write_json
 from optimist.model.lora import Adapter
@@ -26,7 +26,7 @@ def export_to(trained: Trained, target: Path, form: str, dtype_name: str) -> Non
     definition = {} if form == "litgpt" else transformers_config(folder) | special_ids
 
     with files.staged_folder(target) as staging:
-        prompter.save(staging)
+        prompter.save(staging, saved_styles(folder))
         tokenizer.save(staging, prompter.template if trained.style == "chat" else None)
         if adapter and form == "peft":
             base = trained.base or adapter.base

@@ -8,7 +8,7 @@ import torch
 
 from optimist.checkpoint import MANIFEST_FILE
 from optimist.data.encoding import encode_prompt
-from optimist.data.prompts import Prompter, saved_style
+from optimist.data.prompts import Prompter, saved_styles
 from optimist.data.shapes import Instruction
 from optimist.data.tokenizer import Tokenizer
 from optimist.engine.layout import count_gpus
@@ -40,7 +40,7 @@ class Trained:
     def style(self) -> str:
         """The one it was finetuned with. Else a model with a chat template chats, unless we pretrained it."""
         chats = self.tokenizer.chat_template and not (self.folder / MANIFEST_FILE).exists()
-        return saved_style(self.folder) or ("chat" if chats else "plain")
+        return saved_styles(self.folder).get("style") or ("chat" if chats else "plain")
 
     def load(self, length: int) -> GPT:
         device, dtype = torch.device("cpu"), torch.float32

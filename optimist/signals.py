@@ -1,0 +1,30 @@
+"""The signals that stop a run or a study."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+STOPPED_AND_SAVED = 75  # EX_TEMPFAIL: try again later
+FROM_A_SCHEDULER = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+STOPPING = [*FROM_A_SCHEDULER, signal.SIGINT]
+
+
+@contextmanager
+def handling(numbers: Iterable[int], handler: Callable[..., Any]) -> Iterator[None]:
+    is_allowed = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number in numbers if is_allowed}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
+def exit_for_requeueing(*_: object) -> None:
+    """Outside the loop there is nothing to save, and whatever is being written is whole or absent."""
+    with suppress(OSError):
+        os.write(2, b"Stopped by a signal, with nothing to save. Go on with --resume auto.\n")
+    os._exit(STOPPED_AND_SAVED)
