@@ -87,6 +87,12 @@ class O2NC(torch.optim.Optimizer):
         """The part of a step that needs the whole tensor."""
         return update
 
+    def reshape_all(
+        self, updates: dict[Tensor, Tensor], groups: dict[Tensor, Group]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each parameter and its reshaped update. Shards are gathered for `reshape`, and cut up again."""
+        return self.shards.map_whole(lambda param, whole: self.reshape(whole, groups[param]), updates)
+
     def add_param_group(self, param_group: Group) -> None:
         _check_hyperparameters({**self.defaults, **param_group})
         super().add_param_group(param_group)
@@ -194,10 +200,10 @@ class O2NC(torch.optim.Optimizer):
 
     def _reshape_and_move(self, updates: dict[Tensor, Tensor], scale: float, commit: bool) -> None:
         groups = {param: group for group in self.param_groups for param in group["params"]} if updates else {}
-        for param, update in self.shards.map_whole(lambda param, whole: self.reshape(whole, groups[param]), updates):
+        for param, update in self.reshape_all(updates, groups):
             move(param, update, scale, groups[param]["lr"] * groups[param]["weight_decay"])
             if commit and "update" in self.state[param]:
-                self._write_slot(param, "update", update.contiguous())
+                self._write_slot(param, "update", update.clone(memory_format=torch.contiguous_format))
 
 
 class Optimistic(O2NC):

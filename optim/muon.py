@@ -1,6 +1,8 @@
 """Learners that orthogonalise the update of each matrix, after Keller Jordan's Muon."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,27 +12,29 @@ from torch.optim.optimizer import ParamsT
 from optim.base import O2NC, Group
 from optim.kernel import Fields
 from optim.oftrl import OFTRL
+from optim.shards import Unsharded
 
 # Muon's quintic. It trades convergence for slope at zero, so singular values end near 1, not at it.
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_STEPS = 5
 ADAM_UPDATE_RMS = 0.2
+ELEMENTS_IN_A_STACK = 1 << 25
 
 
-def orthogonalize(matrix: Tensor) -> Tensor:
-    """Keeps a matrix's singular vectors and moves its singular values towards 1."""
-    tall = matrix.size(0) > matrix.size(1)
-    x = matrix.T if tall else matrix
-    tiny = torch.finfo(x.dtype).tiny
-    x = x / x.abs().max().clamp(min=tiny)  # first, since the squares of a tiny update would underflow
-    x = x / x.norm().clamp(min=tiny)
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Keeps the singular vectors of a matrix, or of each in a stack, and moves the singular values towards 1."""
+    tall = matrices.size(-2) > matrices.size(-1)
+    x = matrices.reshape(-1, *matrices.shape[-2:])
+    x = x.mT if tall else x
+    for order in (math.inf, 2):  # the largest first, since the squares of a tiny update would underflow
+        x = x / torch.linalg.vector_norm(x, order, (1, 2), keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
     if x.is_cuda and x.dtype == torch.float32 and torch.cuda.is_bf16_supported(including_emulation=False):
         x = x.bfloat16()  # most CPUs multiply bf16 far slower than fp32
     a, b, c = NEWTON_SCHULZ
     for _ in range(NEWTON_SCHULZ_STEPS):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.T if tall else x).to(matrix.dtype)
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return (x.mT if tall else x).to(matrices.dtype).reshape(matrices.shape)
 
 
 class Orthogonalizing(O2NC):
@@ -43,7 +47,23 @@ class Orthogonalizing(O2NC):
         return param.ndim == 2 and group.get("orthogonalize", True)
 
     def reshape(self, update: Tensor, group: Group) -> Tensor:
-        return orthogonalize(update) * (group["lr"] * ADAM_UPDATE_RMS * math.sqrt(max(update.shape)))
+        return orthogonalize(update) * (group["lr"] * ADAM_UPDATE_RMS * math.sqrt(max(update.shape[-2:])))
+
+    def reshape_all(
+        self, updates: dict[Tensor, Tensor], groups: dict[Tensor, Group]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Matrices of one shape go as a stack, since a GPU would otherwise wait for a launch between small products."""
+        if type(self.shards) is not Unsharded or type(self).reshape is not Orthogonalizing.reshape:
+            yield from super().reshape_all(updates, groups)
+            return
+        alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
+        for param in updates:
+            alike[id(groups[param]), param.shape, param.dtype, param.device].append(param)
+        for params in alike.values():
+            size = max(1, ELEMENTS_IN_A_STACK // max(1, params[0].numel()))
+            for some in (params[start : start + size] for start in range(0, len(params), size)):
+                stack = torch.stack([updates[param] for param in some])
+                yield from zip(some, self.reshape(stack, groups[some[0]]), strict=True)
 
 
 class OMuon(Orthogonalizing, OFTRL):

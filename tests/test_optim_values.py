@@ -140,6 +140,17 @@ def test_newton_schulz_acts_on_the_singular_values(shape, size):
     assert not orthogonalize(matrix * 0).any()
 
 
+def test_matrices_of_one_shape_are_orthogonalised_as_if_alone():
+    generator = torch.Generator().manual_seed(0)
+    gradients = [size * torch.randn(9, 4, generator=generator) for size in (1, 1e-12, 0, 1e6)]
+    together, alone = ([torch.nn.Parameter(torch.zeros(9, 4)) for _ in gradients] for _ in range(2))
+    for param, gradient in zip(together + alone, gradients * 2, strict=True):
+        param.grad = gradient
+    for params in (together, *([param] for param in alone)):
+        optim.Muon(params, lr=1).step()
+    torch.testing.assert_close(together, alone)
+
+
 def test_omuon_orthogonalises_oftrls_update_and_muon_nesterov_momentum():
     torch.manual_seed(0)
 

@@ -41,12 +41,18 @@ class Passes:
     """Whether running out of memory halves the micro-batch. It cannot where other ranks wait in a collective."""
     count: int = 0
     """Forward passes so far, as a sign of life."""
+    fetched: tuple[Stream, range, int, list[Batch]] | None = None
 
-    def gradient(self, stream: Stream, positions: range, loss_scale: float = 1.0) -> Gradient:
-        """Leaves in `.grad` the clipped gradient of the mean loss over the targets of all ranks."""
+    def gradient(
+        self, stream: Stream, positions: range, loss_scale: float = 1.0, upcoming: range | None = None
+    ) -> Gradient:
+        """Leaves in `.grad` the clipped gradient of the mean loss over the targets of all ranks.
+
+        The `upcoming` samples are read while a GPU is still at work on these.
+        """
         while True:
             try:
-                return self._gradient(stream, positions, loss_scale)
+                return self._gradient(stream, positions, loss_scale, upcoming or range(0))
             except (RuntimeError, MemoryError) as error:
                 largest = min(self.micro_batch_size, len(positions))
                 if not (self.may_shrink and largest > 1 and is_out_of_memory(error)):
@@ -58,11 +64,11 @@ class Passes:
 
     def count_only(self, stream: Stream, positions: range) -> Gradient:
         """For a step that is passed over."""
-        return Gradient(math.nan, math.nan, *self._counts(list(self._own_batches(stream, positions))))
+        return Gradient(math.nan, math.nan, *self._counts(self._fetch(stream, positions)))
 
-    def _gradient(self, stream: Stream, positions: range, loss_scale: float) -> Gradient:
+    def _gradient(self, stream: Stream, positions: range, loss_scale: float, upcoming: range) -> Gradient:
         parallel = self.parallel
-        batches = list(self._own_batches(stream, positions))
+        batches = self._fetch(stream, positions)
         targets, tokens = self._counts(batches)
         if self.scales_the_sum:
             loss_scale *= max(1, targets) / parallel.data_ranks
@@ -76,6 +82,7 @@ class Passes:
             loss += summed.detach()
         if parallel.shards:
             parallel.shards.take_gradients()
+        self._fetch(stream, upcoming)
 
         norm = self._unscale_and_clip(loss_scale * parallel.reduction_gain)
         return Gradient(parallel.total(loss)[0] / max(1, targets), norm, targets, tokens)
@@ -107,6 +114,12 @@ class Passes:
                 targets += batch.target_count()
         total_hits, total_targets = self.parallel.total(hits, targets)
         return total_hits / max(1, total_targets)
+
+    def _fetch(self, stream: Stream, positions: range) -> list[Batch]:
+        fetched, size = self.fetched, self.micro_batch_size
+        if not (fetched and fetched[0] is stream and fetched[1:3] == (positions, size)):
+            fetched = self.fetched = stream, positions, size, list(self._own_batches(stream, positions))
+        return fetched[3]
 
     def _own_batches(self, stream: Stream, positions: range, size: int | None = None) -> Iterator[Batch]:
         """A rank with too few runs weightless ones, to join the reduction and, under FSDP, every gather."""

@@ -63,7 +63,7 @@ class Stepper:
     def _train(self, size: int, positions: range) -> tuple[Gradient, dict[str, Any]]:
         progress, optimizer = self.progress, self.optimizer
         loss_scale = self.loss_scale.value if self.loss_scale else 1.0
-        own = self.passes.gradient(self.stream, positions, loss_scale)
+        own = self.passes.gradient(self.stream, positions, loss_scale, upcoming=self._next_batch()[1])
         gradient = self._pooled(own)
         progress.grad_evals += size
         objection = self._objection(gradient)
