@@ -56,7 +56,7 @@ def run_litgpt(turns: Turns, options: argparse.Namespace, folder: Path) -> None:
         save_interval=None,
     )
     config = lora.Config.from_file(base / "model_config.yaml", **adapter)
-    lora.main(fabric, 1, 42, config, Examples(), base, folder, train, EvalArgs(interval=10**9), "AdamW")
+    lora.main(fabric, 1, 42, config, Examples(), base, folder, train, EvalArgs(10**9, max_new_tokens=1), "AdamW")
 
 
 def run_optimist(turns: Turns, options: argparse.Namespace, folder: Path) -> None:

@@ -7,10 +7,13 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
 from optimist import console
 from optimist.cli.arguments import parse
 from optimist.engine.records import METRICS_FILE, read_records
 from optimist.engine.saving import Saver
+from optimist.engine.step import Stepper
 from pretrain import pretrain
 
 QUIET = "--eval.final_validation false --eval.max_new_tokens 0 --compile false"
@@ -21,23 +24,33 @@ TINY = (
 )
 
 
-def timed(flags: str, folder: Path) -> float:
-    started = time.perf_counter()
+def train(flags: str, folder: Path) -> None:
     with console.muted():
         pretrain(parse([*flags.split(), "--out_dir", str(folder)]))
-    return time.perf_counter() - started
 
 
 def ten_thousand_steps(root: Path) -> dict:
-    timed(f"{TINY} --train.max_steps 10000 --train.save_interval 100", root / "long")
-    peaks = {row["step"]: round(1000 * row["memory_gb"]) for row in read_records(root / "long" / METRICS_FILE)}
-    timed(f"{TINY} --train.max_steps 10", root / "short")
-    turns = [[timed(f"{TINY} --train.max_time 1e-9", root / name) for name in ("short", "long")] for _ in range(7)]
+    step, resident, ends = Stepper.step, {}, []
+
+    def watched_step(stepper: Stepper) -> dict:
+        metrics = step(stepper)
+        ends[:] = [time.perf_counter()]
+        if metrics["step"] in (1000, 2000, 5000, 10000):
+            resident[metrics["step"]] = round(psutil.Process().memory_info().rss / 1e6)
+        return metrics
+
+    def to_the_first_step(name: str) -> float:
+        started = time.perf_counter()
+        train(f"{TINY} --train.max_time 1e-9", root / name)
+        return ends[0] - started
+
+    Stepper.step = watched_step
+    train(f"{TINY} --train.max_steps 10000 --train.save_interval 100", root / "long")
+    train(f"{TINY} --train.max_steps 10", root / "short")
+    turns = [[to_the_first_step(name) for name in ("short", "long")] for _ in range(7)]
+    Stepper.step = step
     short, long = (round(statistics.median(seconds), 2) for seconds in zip(*turns, strict=True))
-    return {
-        "peak_mb_at_step": {step: peaks[step] for step in (1000, 2000, 5000, 10000)},
-        "seconds_to_resume_take_a_step_and_save": {"from step 10": short, "from step 10,000": long},
-    }
+    return {"resident_mb_at_step": resident, "seconds_to_resume": {"from step 10": short, "from step 10,000": long}}
 
 
 def pauses(root: Path) -> dict:
@@ -45,14 +58,14 @@ def pauses(root: Path) -> dict:
     save, seconds = Saver.save, {False: [], True: []}
 
     def timed_save(saver: Saver, *given: object) -> None:
-        train, started = saver.stepper.args.train, time.perf_counter()
-        train.save_in_background = not train.save_in_background
+        args, started = saver.stepper.args.train, time.perf_counter()
+        args.save_in_background = not args.save_in_background
         save(saver, *given)
-        seconds[train.save_in_background].append(time.perf_counter() - started)
+        seconds[args.save_in_background].append(time.perf_counter() - started)
 
     Saver.save = timed_save
     flags = "--model_name pythia-70m --optim.name adamw --train.max_seq_length 256 --train.global_batch_size 2"
-    timed(f"{QUIET} {flags} --train.save_interval 4 --train.max_steps 32 --train.keep_checkpoints 1", root / "run")
+    train(f"{QUIET} {flags} --train.save_interval 4 --train.max_steps 32 --train.keep_checkpoints 1", root / "run")
     Saver.save = save
     blocking, background = (statistics.median(seconds[mode]) for mode in (False, True))
     steps = [row["step_time_s"] for row in read_records(root / "run" / METRICS_FILE)]

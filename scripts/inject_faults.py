@@ -1,6 +1,6 @@
 """Breaks runs at random moments, resumes them, and checks that each ends exactly as an undisturbed run does.
 
-    python scripts/inject_faults.py               # every fault on every layout, 16 SIGKILLs on each
+    python scripts/inject_faults.py               # every fault on every layout, 20 SIGKILLs on each
     python scripts/inject_faults.py --cold        # through the command line, imports and all: far slower
 
 By default each rank is forked from one process that has done the imports, and gets torchrun's variables. A full disk
@@ -242,7 +242,7 @@ def write_corpora(root: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--layouts", nargs="+", choices=list(LAYOUTS), default=list(LAYOUTS))
-    parser.add_argument("--kills", type=int, default=16, help="on each layout")
+    parser.add_argument("--kills", type=int, default=20, help="on each layout")
     parser.add_argument("--others", type=int, default=2, help="how often each other fault comes on each layout")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cold", action="store_true", help="start each attempt as `python -m optimist`")

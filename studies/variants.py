@@ -52,7 +52,8 @@ class Variant(OMuon):
         return -c.lr * c.debias1 * m / root(v * c.debias2, c)
 
     def reshape(self, update, group):
-        blocks = update.split(list(group["row_blocks"])) if self.qkv_apart and group["row_blocks"] else [update]
+        is_qkv = update.size(0) == 3 * update.size(1)  # in the studies' models
+        blocks = update.chunk(3) if self.qkv_apart and is_qkv else [update]
         return torch.cat([self._orthogonal(block) for block in blocks]) * (group["lr"] * ADAM_UPDATE_RMS)
 
     def _orthogonal(self, block):

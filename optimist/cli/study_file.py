@@ -40,7 +40,7 @@ _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "primary": (lambda value: isinstance(value, list), "a list of arms, or of [arm, other arm] pairs"),
     "seeds": _whole_from(2),
     "confirm_best": _whole_from(1),
-    "match_baseline": _SWITCH,
+    "match_baseline": (lambda value: isinstance(value, bool) or value == "primary", "true, false or primary"),
     "hint_quality": _SWITCH,
     "test_path": _TEXT,
     "tune.min_trials": _whole_from(len(FIRST_GRID)),

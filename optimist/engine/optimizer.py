@@ -138,7 +138,7 @@ def _construct(args: OptimArgs, groups: list[dict[str, Any]], fused: bool) -> to
         if not decays_itself:
             group[OUTER_DECAY] = decay
         if issubclass(optimizer_class, Orthogonalizing):
-            group |= {"orthogonalize": kind == "matrices", "row_blocks": given_group.get("row_blocks")}
+            group["orthogonalize"] = kind == "matrices"
         param_groups.append(group)
     return optimizer_class(param_groups, **(options | given | (args.init_args or {})))
 

@@ -102,22 +102,18 @@ class GPT(litgpt.model.GPT):
             block.compile()
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """The trainable parameters, by how optimizers treat them. `row_blocks` are the heights of stacked matrices."""
-        kinds: dict[str, list[nn.Parameter]] = {
-            kind: [] for kind in ("qkv", "matrices", "embeddings", "head", "vectors")
-        }
+        """The trainable parameters, by how optimizers treat them."""
+        kinds: dict[str, list[nn.Parameter]] = {kind: [] for kind in ("matrices", "embeddings", "head", "vectors")}
         for name, param in self.named_parameters():
             if param.requires_grad:
                 kinds[self._kind_of(name, param)].append(param)
-        groups: list[dict[str, Any]] = [{"kind": kind, "params": params} for kind, params in kinds.items()]
-        groups[0] |= {"kind": "matrices", "row_blocks": self.config.qkv_rows()}
-        return groups
+        return [{"kind": kind, "params": params} for kind, params in kinds.items()]
 
     def _kind_of(self, name: str, param: Tensor) -> str:
         if param.ndim < 2:
             return "vectors"
         if name.startswith("transformer.h.") or "lora_" in name:
-            return "qkv" if name.endswith(".qkv.weight") else "matrices"
+            return "matrices"
         return "head" if name.startswith("lm_head.") else "embeddings"  # a tied embedding goes by the head's name
 
     def description(self) -> str:

@@ -124,6 +124,8 @@ def match_baseline(field: Field, pool: Pool, confirmed: list[str]) -> dict[str, 
     if not baseline.seeds or any(result.diverged for result in baseline.seeds):
         return {}
     target = statistics.fmean(result.score for result in baseline.seeds)
+    if field.study.match_baseline == "primary" and field.study.primary:
+        confirmed = [name for name in confirmed if name in dict(field.study.primary)]
     entrants = [field.at_equal_steps[name] for name in confirmed]
     return {
         entrant.arm.name: steps_to_reach(target, field.steps, functools.partial(mean_loss, entrant))

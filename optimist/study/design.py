@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from args import DECAY_UNITS, LENGTH_LIMITS, WARMUP_UNITS, PretrainArgs
 
@@ -30,7 +30,7 @@ class Study:
     rate_factor: float = 2.0
     confirm_best: int | None = None
     """Only this many arms go on to fresh seeds, besides the baseline and those in `primary`."""
-    match_baseline: bool = False
+    match_baseline: bool | Literal["primary"] = False
     hint_quality: bool = True
     test_path: str | None = None
 

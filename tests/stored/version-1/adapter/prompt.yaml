@@ -1,1 +1,2 @@
+instruction: plain
 style: plain
