@@ -20,7 +20,7 @@ QUIET = "--eval.final_validation false --eval.max_new_tokens 0 --compile false"
 TINY = (
     f"{QUIET} --model_config.n_layer 1 --model_config.n_embd 32 --model_config.intermediate_size 64 "
     "--train.max_seq_length 32 --train.global_batch_size 2 --train.max_steps 20000 --train.save_interval 10 "
-    "--eval.interval 500 --eval.max_iters 2 --guard.enabled --resume auto"
+    "--eval.interval 500 --eval.max_iters 2 --optim.name oftrl --guard.enabled --resume auto"
 )
 
 

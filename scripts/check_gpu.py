@@ -35,7 +35,7 @@ from optimist.engine.records import read_records
 from optimist.model.loss import head_loss
 from pretrain import pretrain
 
-SHORT_RUN = "--train.max_steps 8 --eval.max_iters 2 --eval.max_new_tokens 4 --logger_name none"
+SHORT_RUN = "--optim.name oftrl --train.max_steps 8 --eval.max_iters 2 --eval.max_new_tokens 4 --logger_name none"
 
 
 class NotApplicableError(Exception):
@@ -107,7 +107,11 @@ class Checks:
         return f"largest gaps to fp32 on the CPU: {gaps}"
 
     def check_optimizer_family(self) -> str:
-        cases = ["--optim.name omuon --optim.hint_method cheating", "--optim.state_bits 8", "--optim.name adamw8bit"]
+        cases = [
+            "--optim.name omuon --optim.learning_rate 3e-3 --optim.hint_method cheating",
+            "--optim.state_bits 8",
+            "--optim.name adamw8bit",
+        ]
         gaps = [self.gap_to_the_cpu(self.train(flags, f"--precision 32-true {flags}"), 0.05, flags) for flags in cases]
         return f"largest gaps to the CPU: {gaps}"
 

@@ -40,7 +40,7 @@ SHARED = (
 PRETRAIN = (
     f"pretrain {SHARED} --data.path ../0.jsonl --train.max_seq_length 16 --model_name optimist-tiny "
     "--model_config.n_layer 2 --model_config.n_embd 32 --model_config.intermediate_size 64 "
-    "--model_config.vocab_size 300 --model_config.dropout 0.1"
+    "--model_config.vocab_size 300 --model_config.dropout 0.1 --optim.name oftrl"
 )
 FINETUNE = f"finetune {SHARED} --checkpoint_dir ../base/run --lora.r 2 --lora.dropout 0.1 --train.max_seq_length 64"
 GUARD = "--guard.enabled --guard.window 5 --guard.patience 2 --optim.learning_rate 0.02 --optim.random_scaling none"

@@ -17,7 +17,7 @@ STEPS, BYTES_A_STEP, FIRST_POISONED, POISONED = 300, 16 * 64, 205, 12
 FLAGS = (
     f"--train.max_steps {STEPS} --train.global_batch_size 16 --train.max_seq_length 64 --data.shuffle false "
     "--model_config.n_layer 2 --model_config.vocab_size 257 --train.save_interval 50 --eval.interval 5 "
-    "--eval.max_iters 2 --eval.max_new_tokens 0 --logger_name none"
+    "--eval.max_iters 2 --eval.max_new_tokens 0 --logger_name none --optim.name oftrl"
 )
 
 

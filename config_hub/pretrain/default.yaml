@@ -1,5 +1,6 @@
 # What `optimist pretrain` runs with no arguments: a small Llama on Python's standard library, in two minutes.
-# It also lies beneath any run that names no model.
+# It also lies beneath any run that names no model. If that run names another optimizer, it takes none of `optim`
+# below, and a rate of 3e-3.
 model_name: optimist-tiny
 train:
   global_batch_size: 16
@@ -8,8 +9,12 @@ train:
   max_steps: 600
   lr_warmup_fraction: 0.05
 optim:
-  name: oftrl
-  learning_rate: 3e-3
+  name: omuon
+  learning_rate: 0.012
+  min_lr: 0
+  schedule: linear
+  beta1: 0.8
+  embedding_lr_ratio: 4
 eval:
   interval: 100
   max_iters: 12

@@ -15,7 +15,7 @@ from optimist.cli.settings import Setting, from_mapping, read_file
 from optimist.cli.spellings import Translator
 
 RECIPE_DEFAULTS: dict[str, dict[str, Any]] = {
-    "pretrain": {"optim.name": "oftrl", "optim.learning_rate": 6e-4, "optim.weight_decay": 0.1, "optim.max_norm": 1.0},
+    "pretrain": {"optim.name": "omuon", "optim.learning_rate": 6e-4, "optim.weight_decay": 0.1, "optim.max_norm": 1.0},
     "finetune": {
         "optim.max_norm": 1.0,
         "train.global_batch_size": 16,
@@ -27,6 +27,7 @@ RECIPE_DEFAULTS: dict[str, dict[str, Any]] = {
     },
 }
 LORA_LEARNING_RATE = 3e-4  # an adapter starts at zero, and the field's own default is for whole models
+UNTUNED_RATE = 3e-3  # for the default run with another optimizer than the one that its values were tuned for
 
 # Each says one thing in several ways, so setting one clears the others.
 _ALTERNATIVES = [
@@ -144,7 +145,12 @@ def _fallbacks(asked: _Merged) -> list[list[Setting]]:
         return [defaults, inherited]
     if _names_a_model(asked):
         return [defaults]
-    return [defaults, read_file(presets()[f"{recipe}/default"], "the default run")]
+    default_run = read_file(presets()[f"{recipe}/default"], "the default run")
+    tuned_for = next((setting.value for setting in default_run if setting.key == "optim.name"), None)
+    if tuned_for and asked.values.get("optim.name", tuned_for) != tuned_for:
+        default_run = [setting for setting in default_run if setting.path[0] != "optim"]
+        default_run += from_mapping({"optim.learning_rate": UNTUNED_RATE}, "the default run")
+    return [defaults, default_run]
 
 
 def _names_a_model(asked: _Merged) -> bool:
