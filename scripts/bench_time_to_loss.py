@@ -42,6 +42,8 @@ def train_litgpt(options: argparse.Namespace, folder: Path) -> None:
     def loader(stream: Stream, count: int) -> DataLoader:
         batch = stream.batch(range(count))
         inputs, targets = torch.from_numpy(batch.inputs), torch.from_numpy(batch.targets)
+        if (targets < 0).any():
+            raise SystemExit("A sample is cut short, and litgpt cannot take it. Use a larger corpus.")
         return DataLoader(torch.cat([inputs[:, :1], targets], dim=1), MICRO_BATCH)
 
     class SameSamples(DataModule):
