@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import torch
 from args import PretrainArgs, UsageError
 from optimist import console
 from optimist.errors import RunError
-from optimist.signals import STOPPING
+from optimist.signals import STOPPING, handling
 from optimist.study.runs import Result, StoppedError, execute, run_name, stored_result
 
 _stopping: Any = None  # in a worker, whether the study is ending
@@ -39,12 +39,12 @@ class Pool:
         self.others = set(multiprocessing.active_children())
 
     def __enter__(self) -> "Pool":
-        self.handlers_before = {number: signal.signal(number, _raise_stopped) for number in STOPPING}
+        self.handlers = ExitStack()
+        self.handlers.enter_context(handling(STOPPING, _raise_stopped))
         return self
 
     def __exit__(self, failure: type | None, *_: object) -> None:
-        for number, handler in self.handlers_before.items():
-            signal.signal(number, handler)
+        self.handlers.close()
         if failure:
             self.stopping.value = True
             for worker in set(multiprocessing.active_children()) - self.others:
