@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from optim import quantization
-from optim.hints import CHEATING, NONE, Hint, find_hint
-from optim.kernel import HINT_SLOTS, Fields, Variant, kernel_for, move
+from optim.bundles import bundles, joined, parts, write_back
+from optim.hints import CHEATING, HINTS, NONE, Hint, find_hint
+from optim.kernel import HINT_SLOTS, Fields, Variant, kernel_for
 from optim.shards import Unsharded
 
 Group = dict[str, Any]
@@ -87,11 +88,10 @@ class O2NC(torch.optim.Optimizer):
         """The part of a step that needs the whole tensor."""
         return update
 
-    def reshape_all(
-        self, updates: dict[Tensor, Tensor], groups: dict[Tensor, Group]
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each parameter and its reshaped update. Shards are gathered for `reshape`, and cut up again."""
-        return self.shards.map_whole(lambda param, whole: self.reshape(whole, groups[param]), updates)
+    def reshape_all(self, updates: dict[Tensor, Tensor], group: Group) -> Iterator[dict[Tensor, Tensor]]:
+        """The reshaped updates, some at a time. Shards are gathered for `reshape`, and cut up again."""
+        reshaped = self.shards.map_whole(lambda _, whole: self.reshape(whole, group), updates)
+        return ({param: update} for param, update in reshaped)
 
     def add_param_group(self, param_group: Group) -> None:
         _check_hyperparameters({**self.defaults, **param_group})
@@ -140,12 +140,6 @@ class O2NC(torch.optim.Optimizer):
     def _hint_slots(self) -> set[str]:
         return set()
 
-    def _with_gradients(self) -> Iterator[tuple[Tensor, Tensor, Group]]:
-        for group in self.param_groups:
-            for param in group["params"]:
-                if param.grad is not None:
-                    yield param, param.grad.to_dense(), group
-
     def _whole_model_norms(self, hint: Hint) -> dict[str, float]:
         params = [param for group in self.param_groups for param in group["params"] if param in self.state]
         return {
@@ -157,53 +151,82 @@ class O2NC(torch.optim.Optimizer):
     @torch.no_grad()
     def _advance(self, hint: Hint, supplied: dict[Tensor, Tensor], scale: float, commit: bool) -> None:
         shared = {"scale": scale, **self._whole_model_norms(hint)}
-        hint_slots = self._hint_slots()
-        prepared: dict[tuple[Any, ...], tuple[Callable[..., Any], Tensor]] = {}
         largest_squares = []
-        unshaped: dict[Tensor, Tensor] = {}
-        for param, grad, group in self._with_gradients():
-            step = self.state.get(param, {}).get("step", 0) + 1
-            reshapes = self.reshapes(param, group)
-            flat = self.fused and param.is_contiguous() and param.numel() > 1
-            key = (id(group), step, reshapes, flat, param.dtype, param.device)
-            if key not in prepared:
-                constants = {**self.constants(group, step), **shared}
-                switches = {name: value for name, value in group.items() if isinstance(value, bool)}
-                variant = Variant(
-                    rule=self.update,
-                    hint=hint if step >= hint.first_step else NONE,
-                    number_names=tuple(constants),
-                    switches=tuple({**switches, "reshaped": reshapes}.items()),
-                    writes_state=commit,
-                    moves_weights=not reshapes,
-                )
-                numbers = torch.tensor(list(constants.values()), dtype=_state_dtype(param))
-                prepared[key] = kernel_for(variant, flat), numbers.to(param.device, non_blocking=True)
-            kernel, numbers = prepared[key]
-
-            slots = {name: self.read_slot(param, name) for name in sorted({*self.slots_of(param, group), *hint_slots})}
-            view = _flat if flat else Tensor.detach
-            given = view(supplied[param]) if param in supplied else None
-            views = {name: view(slot) for name, slot in slots.items()}
-            update, largest_square = kernel(view(param), view(grad), given, views, numbers)
-            if reshapes:
-                unshaped[param] = update.view(param.shape)
-            if largest_square is not None:
-                largest_squares.append(largest_square)
-            if commit:
-                self.state[param]["step"] = step
-                for name, slot in slots.items():
-                    self._write_slot(param, name, slot)
-        self._reshape_and_move(unshaped, scale, commit)
+        for group in self.param_groups:
+            unshaped: dict[Tensor, Tensor] = {}
+            for params in self._bundles(group, hint, supplied):
+                update, largest_square = self._run_kernel(params, group, hint, supplied, shared, commit)
+                if update is not None:
+                    unshaped.update(zip(params, parts(update, params), strict=True))
+                if largest_square is not None:
+                    largest_squares.append(largest_square)
+            for updates in self.reshape_all(unshaped, group):
+                self._move(updates, scale, group["lr"] * group["weight_decay"], commit)
         if largest_squares and not torch.stack(largest_squares).isfinite().all():
             raise HintOverflowError(f"hint {hint} overflowed: it or its square is no longer finite")
 
-    def _reshape_and_move(self, updates: dict[Tensor, Tensor], scale: float, commit: bool) -> None:
-        groups = {param: group for group in self.param_groups for param in group["params"]} if updates else {}
-        for param, update in self.reshape_all(updates, groups):
-            move(param, update, scale, groups[param]["lr"] * groups[param]["weight_decay"])
+    def _next_step(self, param: Tensor) -> int:
+        return self.state.get(param, {}).get("step", 0) + 1
+
+    def _bundles(self, group: Group, hint: Hint, supplied: dict[Tensor, Tensor]) -> Iterator[list[Tensor]]:
+        """A user's formula gets one parameter at a time, since it may take a norm or a sum of it."""
+        is_ours = hint in HINTS and self.update.__module__.startswith(f"{__package__}.")
+        return bundles(
+            (param for param in group["params"] if param.grad is not None),
+            lambda p: (self._next_step(p), self.reshapes(p, group), self.slots_of(p, group), p in supplied),
+            elements=None if is_ours else 0,
+        )
+
+    def _run_kernel(
+        self,
+        params: list[Tensor],
+        group: Group,
+        hint: Hint,
+        supplied: dict[Tensor, Tensor],
+        shared: dict[str, float],
+        commit: bool,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Steps a bundle. Returns any update that is still to be reshaped, and an unbounded hint's largest square."""
+        first = params[0]
+        step, reshapes = self._next_step(first), self.reshapes(first, group)
+        constants = {**self.constants(group, step), **shared}
+        switches = {name: value for name, value in group.items() if isinstance(value, bool)}
+        variant = Variant(
+            rule=self.update,
+            hint=hint if step >= hint.first_step else NONE,
+            number_names=tuple(constants),
+            switches=tuple({**switches, "reshaped": reshapes}.items()),
+            writes_state=commit,
+        )
+        flat = self.fused and (len(params) > 1 or first.is_contiguous()) and sum(map(Tensor.numel, params)) > 1
+        names = sorted({*self.slots_of(first, group), *self._hint_slots()})
+        slots = {name: [self.read_slot(param, name) for param in params] for name in names}
+
+        weights = None if reshapes else joined(params, flat)
+        grad = joined([param.grad.to_dense() for param in params if param.grad is not None], flat)
+        given = joined([supplied[param] for param in params], flat) if first in supplied else None
+        state = {name: joined(tensors, flat) for name, tensors in slots.items()}
+        numbers = torch.tensor(list(constants.values()), dtype=_state_dtype(first)).to(first.device, non_blocking=True)
+        results = kernel_for(variant, flat)(weights, grad, given, state, numbers)
+
+        if weights is not None:
+            write_back(weights, params)
+        if commit:
+            for param in params:
+                self.state[param]["step"] = step
+            for name, tensors in slots.items():
+                write_back(state[name], tensors)
+                for param, slot in zip(params, tensors, strict=True):
+                    self._write_slot(param, name, slot)
+        return results
+
+    def _move(self, updates: dict[Tensor, Tensor], scale: float, decay: float, commit: bool) -> None:
+        """θ ← θ + s (Δ − η λ θ), rounded to the weights' dtype once."""
+        params = list(updates)
+        torch._foreach_add_(params, torch._foreach_add(list(updates.values()), params, alpha=-decay), alpha=scale)
+        for param in params:
             if commit and "update" in self.state[param]:
-                self._write_slot(param, "update", update.clone(memory_format=torch.contiguous_format))
+                self._write_slot(param, "update", updates[param].clone(memory_format=torch.contiguous_format))
 
 
 class Optimistic(O2NC):
@@ -265,11 +288,6 @@ class Optimistic(O2NC):
     def _hint_slots(self) -> set[str]:
         read = {HINT_SLOTS[name] for name in self.hint.inputs if name in HINT_SLOTS}
         return read | {"hint"} if self.keeps_hints and self.hint != NONE else read
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    # Detached, so that the compiler does not specialise on the shape of the view's base.
-    return tensor.reshape(-1).detach()
 
 
 def _state_dtype(param: Tensor) -> torch.dtype:

@@ -1,4 +1,4 @@
-"""One parameter's step as a function of tensors alone, so that it compiles to a single pass over memory."""
+"""A step as a function of tensors alone, so that it compiles to a single pass over memory."""
 
 import functools
 from collections.abc import Callable
@@ -45,25 +45,18 @@ class Variant:
     number_names: tuple[str, ...]
     switches: tuple[tuple[str, Any], ...]
     writes_state: bool
-    moves_weights: bool
-    """Where false, the kernel returns the update, for the learner to reshape."""
-
-
-def move(weights: Tensor, update: Tensor, scale: Tensor | float, decay: Tensor | float) -> None:
-    """θ ← θ + s (Δ − η λ θ), rounded to the weights' dtype once."""
-    wide = weights.to(update.dtype)
-    weights.copy_(wide + scale * (update - decay * wide))
 
 
 @functools.cache
 def kernel_for(variant: Variant, fused: bool) -> Callable[..., tuple[Tensor | None, Tensor | None]]:
     rule, formula, inputs, bounded = variant.rule, variant.hint.formula, variant.hint.inputs, variant.hint.bounded
     names, switches = variant.number_names, dict(variant.switches)
-    writes_state, moves_weights = variant.writes_state, variant.moves_weights
+    writes_state = variant.writes_state
 
     def kernel(
-        weights: Tensor, grad: Tensor, hint: Tensor | None, slots: dict[str, Tensor], numbers: Tensor
+        weights: Tensor | None, grad: Tensor, hint: Tensor | None, slots: dict[str, Tensor], numbers: Tensor
     ) -> tuple[Tensor | None, Tensor | None]:
+        """Without `weights` to move, it returns the update, for the learner to reshape."""
         values = {name: numbers[index] for index, name in enumerate(names)}
         grad = grad.to(numbers.dtype)
         if formula is not None:
@@ -76,8 +69,9 @@ def kernel_for(variant: Variant, fused: bool) -> Callable[..., tuple[Tensor | No
 
         state = Fields(slots)
         update = rule(grad, hint, state, Fields({**values, **switches}))
-        if moves_weights:
-            move(weights, update, values["scale"], values["decay"])
+        if weights is not None:
+            wide = weights.to(update.dtype)  # so that they are rounded once
+            weights.copy_(wide + values["scale"] * (update - values["decay"] * wide))
         if writes_state:
             # The hint goes first: it may be another slot's own tensor.
             if hint is not None and "hint" in slots:
@@ -86,6 +80,6 @@ def kernel_for(variant: Variant, fused: bool) -> Callable[..., tuple[Tensor | No
             for name, slot in slots.items():
                 if name != "hint":
                     slot.copy_(getattr(state, name))
-        return None if moves_weights else update, largest_square
+        return update if weights is None else None, largest_square
 
     return Fused(kernel, "The optimizer's step") if fused else kernel

@@ -1,7 +1,6 @@
 """Learners that orthogonalise the update of each matrix, after Keller Jordan's Muon."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,15 +9,15 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from optim.base import O2NC, Group
+from optim.bundles import bundles
 from optim.kernel import Fields
 from optim.oftrl import OFTRL
-from optim.shards import Unsharded
 
 # Muon's quintic. It trades convergence for slope at zero, so singular values end near 1, not at it.
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_STEPS = 5
 ADAM_UPDATE_RMS = 0.2
-ELEMENTS_IN_A_STACK = 1 << 25
+ELEMENTS_IN_A_STACK = 1 << 26
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
@@ -34,7 +33,7 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.mT if tall else x).to(matrices.dtype).reshape(matrices.shape)
+    return (x.mT if tall else x).contiguous().to(matrices.dtype).reshape(matrices.shape)
 
 
 class Orthogonalizing(O2NC):
@@ -49,21 +48,15 @@ class Orthogonalizing(O2NC):
     def reshape(self, update: Tensor, group: Group) -> Tensor:
         return orthogonalize(update) * (group["lr"] * ADAM_UPDATE_RMS * math.sqrt(max(update.shape[-2:])))
 
-    def reshape_all(
-        self, updates: dict[Tensor, Tensor], groups: dict[Tensor, Group]
-    ) -> Iterator[tuple[Tensor, Tensor]]:
+    def reshape_all(self, updates: dict[Tensor, Tensor], group: Group) -> Iterator[dict[Tensor, Tensor]]:
         """Matrices of one shape go as a stack, since a GPU would otherwise wait for a launch between small products."""
-        if type(self.shards) is not Unsharded or type(self).reshape is not Orthogonalizing.reshape:
-            yield from super().reshape_all(updates, groups)
+        takes_stacks = type(self).reshape is Orthogonalizing.reshape  # a subclass's own expects one matrix
+        if not (takes_stacks and self.shards.are_whole):
+            yield from super().reshape_all(updates, group)
             return
-        alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
-        for param in updates:
-            alike[id(groups[param]), param.shape, param.dtype, param.device].append(param)
-        for params in alike.values():
-            size = max(1, ELEMENTS_IN_A_STACK // max(1, params[0].numel()))
-            for some in (params[start : start + size] for start in range(0, len(params), size)):
-                stack = torch.stack([updates[param] for param in some])
-                yield from zip(some, self.reshape(stack, groups[some[0]]), strict=True)
+        for params in bundles(updates, Tensor.size, ELEMENTS_IN_A_STACK):
+            stack = torch.stack([updates[param] for param in params])
+            yield dict(zip(params, self.reshape(stack, group), strict=True))
 
 
 class OMuon(Orthogonalizing, OFTRL):

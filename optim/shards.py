@@ -9,6 +9,8 @@ from torch import Tensor
 class Unsharded:
     """Every parameter is whole. A trainer that shards sets `optimizer.shards` to its own version of this."""
 
+    are_whole = True
+
     def norm(self, tensors: dict[Tensor, Tensor]) -> float:
         """The l2 norm over the whole model of tensors that are laid out like their parameters."""
         if not tensors:

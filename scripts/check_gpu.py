@@ -15,6 +15,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -25,6 +26,7 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 import torch
 import torch.nn.functional as F
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
 import optim
 from finetune import finetune
@@ -61,9 +63,9 @@ class Checks:
         assert gap < tolerance, f"the losses differ by {gap}"
         return f"{gap:.1e}"
 
-    def script(self, *words: str) -> str:
-        limit = self.deadline - time.monotonic()
-        result = subprocess.run([sys.executable, *words], capture_output=True, text=True, timeout=limit, cwd=ROOT)
+    def script(self, *words: str, **variables: str) -> str:
+        options = dict(timeout=self.deadline - time.monotonic(), cwd=ROOT, env=os.environ | variables)
+        result = subprocess.run([sys.executable, *words], capture_output=True, text=True, **options)
         assert result.returncode == 0, result.stdout + result.stderr
         return "\n" + result.stdout.rstrip()
 
@@ -164,15 +166,27 @@ class Checks:
         manifest = json.loads((self.folder / "auto/final/checkpoint.json").read_text())
         return f"it chose {manifest['choices']['micro_batch_size']}; gap {self.gap_to_the_cpu(rows, 1e-3)}"
 
-    def check_two_gpus(self) -> str:
-        if not self.on_gpu or torch.cuda.device_count() < 2:
-            raise NotApplicableError("it needs two GPUs")
-        gaps = {}
-        for layout in ("--strategy ddp", "--strategy fsdp --compile true", "--tensor_parallel 2"):
-            flags = f"{self.base} --devices 2 --precision 32-true --train.micro_batch_size 3 {layout}".split()
-            self.script("-m", "optimist", "pretrain", *flags, "--out_dir", str(self.folder / layout))
-            gaps[layout] = self.gap_to_the_cpu(list(read_records(self.folder / layout / "metrics.jsonl")), 1e-3)
-        return f"gaps {gaps}"
+    def check_two_ranks(self) -> str:
+        """Over NCCL. With one GPU the ranks share it, as two nodes: NCCL refuses that within a node."""
+        if not self.on_gpu:
+            raise NotApplicableError("the test suite covers it on a CPU")
+        layouts = ("--strategy ddp", "--strategy fsdp --compile true", "--tensor_parallel 2")
+        with ThreadPoolExecutor() as pool:
+            curves = list(pool.map(self.train_on_two_ranks, layouts))
+        gaps = {layout: self.gap_to_the_cpu(rows, 1e-3) for layout, rows in zip(layouts, curves, strict=True)}
+        return f"on {min(2, torch.cuda.device_count())} of the GPUs, gaps {gaps}"
+
+    def train_on_two_ranks(self, layout: str) -> list[dict]:
+        flags = f"{self.base} --precision 32-true --train.micro_batch_size 3 --train.save_interval 4 {layout}".split()
+        command = ["-m", "optimist", "pretrain", *flags, "--out_dir", str(self.folder / layout)]
+        if torch.cuda.device_count() > 1:
+            self.script(*command, "--devices=2")
+        else:
+            job = dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(find_free_network_port()), NCCL_SOCKET_IFNAME="lo")
+            nodes = [dict(job, NODE_RANK=rank, LOCAL_RANK="0", NCCL_HOSTID=f"node{rank}") for rank in "01"]
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(lambda node: self.script(*command, "--num_nodes=2", **node), nodes))
+        return list(read_records(self.folder / layout / "metrics.jsonl"))
 
     def check_speed_beside_litgpt(self) -> str:
         if not self.on_gpu:

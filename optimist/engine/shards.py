@@ -13,6 +13,8 @@ from optim.shards import Unsharded, tensor_norms
 
 
 class Shards(Unsharded):
+    are_whole = False
+
     def __init__(self, model: nn.Module, row_orders: dict[str, Tensor]) -> None:
         """`row_orders` says, of each parameter whose rows were regrouped, which of the original rows each one is."""
         self.row_orders = row_orders

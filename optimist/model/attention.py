@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 import litgpt.model
 import numpy as np
@@ -60,24 +59,33 @@ class Attention(litgpt.model.CausalSelfAttention):
     tensor_rank: int | None = None
     """Tensor-parallel ranks share their random draws, but each must drop in its own heads differently."""
 
+    def __init__(self, config: litgpt.Config, block_idx: int) -> None:
+        super().__init__(config, block_idx)
+        self.window = config.sliding_window_size if self.apply_sliding_window_attention else None
+
     def forward(
-        self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | Packing | None = None, *cached: Any
+        self,
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        mask: Tensor | Packing | None = None,
+        input_pos: Tensor | None = None,
+        input_pos_maxp1: int | None = None,
     ) -> Tensor:
         """A block passes on only a mask, so a packing comes in its place."""
         self.packing = mask if isinstance(mask, Packing) else None
-        if self.packing is None:
-            return super().forward(x, cos, sin, mask, *cached)
-        # litgpt would build a sliding window's mask for the whole row.
-        slides, self.apply_sliding_window_attention = self.apply_sliding_window_attention, False
-        self.window = self.config.sliding_window_size if slides else None
+        if input_pos is not None:
+            return super().forward(x, cos, sin, mask, input_pos, input_pos_maxp1)
+        # litgpt would build a sliding window's mask one row at a time, and across packed samples.
+        self.apply_sliding_window_attention = False
         try:
-            return super().forward(x, cos, sin, None, *cached)
+            return super().forward(x, cos, sin)
         finally:
-            self.apply_sliding_window_attention = slides
+            self.apply_sliding_window_attention = self.window is not None
 
     def scaled_dot_product_attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         if self.packing is None:
-            return self._attend(q, k, v, mask)
+            return self._attend(q, k, v, self._window_mask(q) if mask is None else mask)
         batches = zip(*map(self.packing.unfold, (q, k, v)), strict=True)
         return self.packing.fold([self._attend(q, k, v, self._window_mask(q)) for q, k, v in batches])
 
