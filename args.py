@@ -212,6 +212,9 @@ class OptimArgs:
         if self.lr_scaling and self.reference_batch_size is None:
             raise UsageError("optim.lr_scaling needs optim.reference_batch_size", "optim.lr_scaling")
 
+    def passes_per_step(self) -> int:
+        return 2 if self.hint_method == "cheating" else 1
+
     def rates(self, global_batch_size: int) -> tuple[float, float]:
         """The peak and the floor of the schedule."""
         factor = 1.0
@@ -532,6 +535,9 @@ class RunArgs:
                 "tensor_parallel",
             )
         self.train.batch_size(ranks // self.tensor_parallel)
+
+    def validation_samples(self) -> int:
+        return self.eval.max_samples or self.eval.max_iters * self.train.global_batch_size
 
     def starting_weights(self) -> str | None:
         raise NotImplementedError

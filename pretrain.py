@@ -17,8 +17,9 @@ from optimist.data.corpus import Corpus, load_corpus
 from optimist.engine import ending
 from optimist.engine.claiming import claimed_folder
 from optimist.engine.folder import RunFolder
-from optimist.engine.launch import launched, together
+from optimist.engine.launch import launched
 from optimist.engine.loop import Loop
+from optimist.engine.ranks import together
 from optimist.engine.resuming import run_identity
 from optimist.engine.rounds import with_own_data
 from optimist.engine.task import Outcome, Task

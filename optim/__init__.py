@@ -4,11 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from optim.base import O2NC, HintOverflowError, Optimistic
+    from optim.base import O2NC, HintOverflowError
     from optim.ftrl import EG, FTRL
     from optim.mirror_descent import AOOMD, OGD, OMD, OOMD
     from optim.muon import Muon, OMuon
     from optim.oftrl import AOFTRL, OFTRL
+    from optim.optimistic import Optimistic
     from optim.scaling import random_scale, scaled_step
 
 __all__ = [
@@ -33,7 +34,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Lazy, so that the command line can read `catalog`, `hints` and `schedules` without waiting for torch.
     if name in __all__:
-        for module_name in ("base", "ftrl", "oftrl", "mirror_descent", "muon", "scaling"):
+        for module_name in ("base", "optimistic", "ftrl", "oftrl", "mirror_descent", "muon", "scaling"):
             module = import_module(f"{__name__}.{module_name}")
             if hasattr(module, name):
                 return getattr(module, name)

@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from optim.base import O2NC, HintMethod, Optimistic, root
+from optim.base import O2NC, root
 from optim.kernel import Fields
 from optim.oftrl import OFTRL
+from optim.optimistic import HintMethod, Optimistic
 
 
 class OMD(O2NC):
@@ -84,8 +85,16 @@ class AOOMD(OFTRL):
 
     slots = ("update", "hint", "variance")
 
-    def __init__(self, params: ParamsT, lr: float = 3e-4, *, hint_method: HintMethod = 1, **options: Any) -> None:
-        super().__init__(params, lr, hint_method=hint_method, **options)
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 3e-4,
+        betas: tuple[float, float] = (0.9, 0.999),
+        beta3: float = 0.9,
+        hint_method: HintMethod = 1,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, lr, betas, beta3, hint_method, **options)
 
     @staticmethod
     def update(g: Tensor, h: Tensor | None, s: Fields, c: Fields) -> Tensor:

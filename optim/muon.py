@@ -20,14 +20,19 @@ ADAM_UPDATE_RMS = 0.2
 ELEMENTS_IN_A_STACK = 1 << 26
 
 
-def orthogonalize(matrices: Tensor) -> Tensor:
+def orthogonalize(matrices: Tensor, allows_bf16: bool = True) -> Tensor:
     """Keeps the singular vectors of a matrix, or of each in a stack, and moves the singular values towards 1."""
     tall = matrices.size(-2) > matrices.size(-1)
     x = matrices.reshape(-1, *matrices.shape[-2:])
     x = x.mT if tall else x
     for order in (math.inf, 2):  # the largest first, since the squares of a tiny update would underflow
         x = x / torch.linalg.vector_norm(x, order, (1, 2), keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
-    if x.is_cuda and x.dtype == torch.float32 and torch.cuda.is_bf16_supported(including_emulation=False):
+    if (
+        allows_bf16
+        and x.is_cuda
+        and x.dtype == torch.float32
+        and torch.cuda.is_bf16_supported(including_emulation=False)
+    ):
         x = x.bfloat16()  # most CPUs multiply bf16 far slower than fp32
     a, b, c = NEWTON_SCHULZ
     for _ in range(NEWTON_SCHULZ_STEPS):
@@ -42,11 +47,15 @@ class Orthogonalizing(O2NC):
     Put embeddings and the head in a group with `"orthogonalize": False`.
     """
 
+    allows_bf16 = True
+    """Whether a GPU orthogonalises in bf16, which is many times faster than fp32."""
+
     def reshapes(self, param: Tensor, group: Group) -> bool:
         return param.ndim == 2 and group.get("orthogonalize", True)
 
     def reshape(self, update: Tensor, group: Group) -> Tensor:
-        return orthogonalize(update) * (group["lr"] * ADAM_UPDATE_RMS * math.sqrt(max(update.shape[-2:])))
+        size = group["lr"] * ADAM_UPDATE_RMS * math.sqrt(max(update.shape[-2:]))
+        return orthogonalize(update, self.allows_bf16) * size
 
     def reshape_all(self, updates: dict[Tensor, Tensor], group: Group) -> Iterator[dict[Tensor, Tensor]]:
         """Matrices of one shape go as a stack, since a GPU would otherwise wait for a launch between small products."""
@@ -61,6 +70,11 @@ class Orthogonalizing(O2NC):
 
 class OMuon(Orthogonalizing, OFTRL):
     """`OFTRL`, and for matrices  Δ ← η · 0.2 · sqrt(max(rows, columns)) · orthogonalize(Δ)."""
+
+    def __init__(
+        self, params: ParamsT, lr: float = 3e-4, betas: tuple[float, float] = (0.9, 0.95), *others: Any, **options: Any
+    ) -> None:
+        super().__init__(params, lr, betas, *others, **options)
 
 
 class Muon(Orthogonalizing):

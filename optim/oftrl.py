@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from optim.base import HintMethod, Optimistic, root
+from optim.base import root
 from optim.kernel import Fields
+from optim.optimistic import HintMethod, Optimistic
 
 
 class OFTRL(Optimistic):

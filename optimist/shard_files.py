@@ -23,8 +23,10 @@ def holds_shards(folder: Path) -> bool:
 
 def write_shards(folder: Path, tensors: dict[str, Tensor], group: Any) -> list[Path]:
     """Every rank calls it, and gets the paths of its own files. If one rank fails, all raise."""
+    # Copying ahead opens a context on the thread's current GPU. In a new thread that is GPU 0, for every rank.
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
     try:
-        dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder), process_group=group)
+        dcp.save(tensors, storage_writer=writer, process_group=group)
     except CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         raise OSError(f"cannot save {folder}: {cause}. Earlier checkpoints are untouched.") from error

@@ -8,7 +8,8 @@ import torch
 
 from optim import FTRL, OFTRL
 from optimist.engine.launch import keep_freed_memory
-from optimist.model.config import make_config, named_fields
+from optimist.model.catalog import named_fields
+from optimist.model.config import make_config
 from optimist.model.weights import build_model
 
 OPTIMIZERS = {

@@ -101,7 +101,8 @@ def run_optimist(turns: Turns, options: argparse.Namespace, folder: Path) -> Non
 def share_of_a_large_product(options: argparse.Namespace, tokens_per_s: float) -> None:
     import torch
 
-    from optimist.model.config import make_config, named_fields
+    from optimist.model.catalog import named_fields
+    from optimist.model.config import make_config
     from optimist.model.weights import empty_model
 
     matrix, seconds = torch.randn(2048, 2048), []

@@ -15,11 +15,12 @@ from finetune import finetune
 from optimist.cli.arguments import parse
 from optimist.cli.schema import FINETUNE
 from optimist.data.stream import NO_TARGET, Batch
-from optimist.engine.launch import from_all_ranks
 from optimist.engine.parallel import Parallel
 from optimist.engine.passes import Passes
+from optimist.engine.ranks import from_all_ranks
 from optimist.errors import RunError
-from optimist.model.config import make_config, named_fields
+from optimist.model.catalog import named_fields
+from optimist.model.config import make_config
 from optimist.model.weights import build_model
 from pretrain import pretrain
 

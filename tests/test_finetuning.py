@@ -24,7 +24,8 @@ from optimist.data.tokenizer import Tokenizer
 from optimist.engine.epochs import Epochs
 from optimist.engine.plan import Plan
 from optimist.model.attention import Packing
-from optimist.model.config import make_config, named_fields, saved_fields
+from optimist.model.catalog import named_fields
+from optimist.model.config import make_config, saved_fields
 from optimist.model.lora import add_adapters
 from optimist.model.stored import open_weights
 from optimist.model.weights import build_model, load_as_trained

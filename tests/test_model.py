@@ -10,7 +10,8 @@ import transformers
 from conftest import losses, weights
 
 from optimist.data.tokenizer import Tokenizer
-from optimist.model.config import make_config, named_fields, saved_fields
+from optimist.model.catalog import named_fields
+from optimist.model.config import make_config, saved_fields
 from optimist.model.sampling import continue_ids
 from optimist.model.weights import build_model
 

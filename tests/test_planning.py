@@ -16,7 +16,8 @@ from optimist.cli.arguments import parse
 from optimist.cli.presets import presets
 from optimist.data.stream import Mixture, Stream, Windows
 from optimist.engine.probing import fastest_that_fits
-from optimist.model.config import make_config, named_fields
+from optimist.model.catalog import named_fields
+from optimist.model.config import make_config
 from optimist.model.weights import build_model
 
 

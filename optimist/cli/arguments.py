@@ -61,7 +61,7 @@ def parse(
 
 
 def _value_alone(key: str, schema: Schema) -> str:
-    if schema.takes_true(key.replace("lora_", "lora.")):
+    if schema.takes_true(spellings.our_name(key)):
         return "true"
     if key != "config":
         schema.option_of(read_flag(key, "")[0])

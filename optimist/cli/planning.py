@@ -63,7 +63,7 @@ def forecast(args: PretrainArgs, gpu: str, mfu: float, corpus_tokens: int | None
     parts = memory.parts(arrangement.shard_size, ceil_div(share, accumulation))
 
     tokens = plan.total_samples * length
-    flops = model.flops_per_token() * tokens * (2 if args.optim.hint_method == "cheating" else 1)
+    flops = model.flops_per_token() * tokens * args.optim.passes_per_step()
     hours = None if on_cpu else flops / (GPUS[gpu].peak_flops(precision) * layout.ranks * mfu) / 3600
     mixture = args.data.mixture()
     shares = [weight / sum(weight for _, weight in mixture) for _, weight in mixture]

@@ -170,7 +170,7 @@ def _saved_config(values: dict[str, Any]) -> Path | None:
         return None
     root = Path(name).expanduser()
     for folder in (root, *root.glob("participant-*")):  # on a participant's own machine there is only its own
-        was_saved = any(folder.glob("[sf]*/checkpoint.json")) or (folder / "checkpoint.json").exists()
+        was_saved = any(any(folder.glob(f"{place}checkpoint.json")) for place in ("", "step-*/", "final/"))
         if was_saved and (folder / "config.yaml").exists():
             return folder / "config.yaml"
     return None

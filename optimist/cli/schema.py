@@ -1,5 +1,6 @@
 """The options that the dataclasses of `args` define: their names, their types and their help, through jsonargparse."""
 
+import argparse
 import dataclasses
 import difflib
 import functools
@@ -107,7 +108,8 @@ def _parser(kind: type, with_help: bool) -> jsonargparse.ArgumentParser:
     if with_help:
         inherited = _descriptions(RunArgs) | _descriptions(DataArgs, "data.")  # which jsonargparse does not look for
         for action in result._actions:
-            action.help = inherited.get(action.dest) or action.help
+            is_group = dataclasses.is_dataclass(_fields(kind).get(action.dest))  # it would offer --train FILE
+            action.help = argparse.SUPPRESS if is_group else inherited.get(action.dest) or action.help
     return result
 
 

@@ -15,7 +15,7 @@ from lightning.fabric import Fabric
 from args import RunArgs, UsageError
 from optimist import console
 from optimist.engine.folder import BEST, CONFIG_FILE, RunFolder, checkpoint_folders, newest_whole, step_of
-from optimist.engine.launch import from_all_ranks, together
+from optimist.engine.ranks import from_all_ranks, together
 from optimist.engine.records import EVENTS_FILE, METRICS_FILE, read_records
 from optimist.engine.resuming import check_same
 

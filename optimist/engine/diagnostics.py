@@ -10,9 +10,9 @@ from torch import Tensor
 from optim import Optimistic
 from optim.hints import NONE
 from optimist.data.stream import Stream
-from optimist.engine.launch import sum_over_ranks
 from optimist.engine.optimizer import OUTER_DECAY, RunOptimizer
 from optimist.engine.passes import Passes
+from optimist.engine.ranks import sum_over_ranks
 
 PREFIX = "diagnostics/"
 

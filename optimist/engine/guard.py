@@ -45,6 +45,14 @@ class Guard:
             self.recent[name] = [*self.recent[name], value][-self.args.window :]
         return None
 
+    def takes_checkpoint(self, step: int, is_due: bool) -> bool:
+        """It notes each regular checkpoint, and asks for one while it has none. A stop's never counts, or stopping
+        would change the run."""
+        if is_due or not self.kept_steps():
+            self.unproven_step = step
+            return True
+        return False
+
     def kept_steps(self) -> set[int]:
         return {step for step in (self.good_step, self.unproven_step) if step}
 

@@ -1,15 +1,13 @@
-"""Starts a run's processes, and lets them fail as one."""
+"""Starts a run's processes, and ends them all when one fails."""
 
 import ctypes
 import inspect
 import logging
-import math
 import os
 import platform
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -22,6 +20,7 @@ from args import RunArgs, UsageError
 from optimist import console
 from optimist.engine import out_of_memory
 from optimist.engine.layout import find_layout
+from optimist.engine.ranks import patience
 from optimist.engine.watchdog import abort, die_with_the_launcher
 from optimist.errors import RunError
 
@@ -87,11 +86,6 @@ def launched(args: RunArgs) -> Iterator[Fabric]:
             torch.distributed.destroy_process_group()
 
 
-def patience(args: RunArgs) -> timedelta:
-    """How long a rank waits for the others: never less than torch's half an hour, or than the watchdog does."""
-    return timedelta(seconds=min(max(1800, args.train.stall_timeout or math.inf), 1e6))
-
-
 def _ddp(args: RunArgs) -> DDPStrategy:
     # No buffer changes in training, and sending them would make every forward pass a collective.
     known = inspect.signature(torch.nn.parallel.DistributedDataParallel).parameters
@@ -99,37 +93,6 @@ def _ddp(args: RunArgs) -> DDPStrategy:
         "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
     }
     return DDPStrategy(timeout=patience(args), **options)
-
-
-@contextmanager
-def together(fabric: Fabric, group: Any = None) -> Iterator[None]:
-    """Around work that can fail on one rank alone: waits for all, and raises the first failure on each."""
-    failure: Exception | None = None
-    try:
-        yield
-    except (UsageError, RunError) as error:
-        failure = error
-    except OSError as error:
-        failure = RunError(str(error))
-    if fabric.world_size > 1 and group is None and not sum_over_ranks(fabric, failure is not None)[0]:
-        return  # one small sum is cheap enough for every step
-    if first := next(filter(None, from_all_ranks(fabric, failure, group)), None):
-        raise first
-
-
-def from_all_ranks(fabric: Fabric, own: Any, group: Any = None) -> list[Any]:
-    everyone = [own] * fabric.world_size
-    if fabric.world_size > 1:
-        torch.distributed.all_gather_object(everyone, own, group)
-    return everyone
-
-
-def sum_over_ranks(fabric: Fabric, *values: float | torch.Tensor) -> list[float]:
-    if fabric.world_size == 1:
-        return [float(value) for value in values]
-    totals = torch.stack([torch.as_tensor(value, dtype=torch.float64, device=fabric.device) for value in values])
-    torch.distributed.all_reduce(totals)
-    return totals.tolist()
 
 
 def keep_freed_memory() -> None:

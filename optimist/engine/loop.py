@@ -11,9 +11,9 @@ from optimist import console, files, signals
 from optimist.config_text import dump_config
 from optimist.engine.assembly import assemble
 from optimist.engine.folder import BEST, CONFIG_FILE, RunFolder
-from optimist.engine.launch import together
 from optimist.engine.logbook import Logbook
 from optimist.engine.plot import plot_losses
+from optimist.engine.ranks import together
 from optimist.engine.records import with_nulls
 from optimist.engine.resuming import changed_arguments
 from optimist.engine.rollback import roll_back
@@ -74,8 +74,7 @@ class Loop:
                     continue
                 stopped_by = None if self._is_finished() else stop.reason()
                 is_due = self._is_due(self.args.train.save_interval)
-                if guard and (is_due := is_due or not guard.kept_steps()):
-                    guard.unproven_step = self.progress.step  # never a stop's, or stopping would change the run
+                is_due = guard.takes_checkpoint(self.progress.step, is_due) if guard else is_due
                 # Saving comes first, so that a failure in validation loses nothing.
                 if stopped_by or is_due or self._is_finished():
                     self._save(metrics)
@@ -134,8 +133,9 @@ class Loop:
         args, stepper = self.args, self.stepper
         is_due = self._is_due(args.eval.interval, within=args.train.round_steps or 1) and stepper.ends_a_round()
         if self.progress.step == 0 or is_due or (self._is_finished() and args.eval.final_validation):
-            most = args.eval.max_samples or args.eval.max_iters * args.train.global_batch_size
-            self.validation = validate(stepper.passes, self.task.validation, self.task.quizzes, most)
+            self.validation = validate(
+                stepper.passes, self.task.validation, self.task.quizzes, args.validation_samples()
+            )
             self._log(metrics | self.validation)
             self._judge(metrics)
         else:

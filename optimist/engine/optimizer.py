@@ -30,6 +30,7 @@ class RunOptimizer:
         self, args: OptimArgs, params: dict[str, nn.Parameter], groups: list[dict[str, Any]], fused: bool
     ) -> None:
         self.label = "adamw" if args.name == "adam" else args.name
+        """Checkpoints store it to tell whose state they hold, so its wording is part of their format."""
         if self.label == "adamw" and any(param.dtype.itemsize < 4 for param in params.values()):
             # torch's AdamW would keep its state in bf16. OFTRL without a hint is AdamW with fp32 state.
             args = dataclasses.replace(args, name="oftrl", hint_method="none")

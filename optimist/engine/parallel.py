@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from optim.shards import Unsharded
-from optimist.engine.launch import sum_over_ranks
+from optimist.engine.ranks import sum_over_ranks
 from optimist.engine.shards import Shards
 from optimist.engine.task import Task
 

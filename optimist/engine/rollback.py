@@ -4,10 +4,11 @@ import dataclasses
 
 from optimist import console
 from optimist.checkpoint import Checkpoint
-from optimist.engine.assembly import make_plan, restore_states
+from optimist.engine.assembly import make_plan
 from optimist.engine.folder import RunFolder
-from optimist.engine.launch import together
 from optimist.engine.plan import Progress
+from optimist.engine.ranks import together
+from optimist.engine.restoring import restore_states
 from optimist.engine.state import read_trained_weights
 from optimist.engine.step import Stepper
 from optimist.engine.task import Task

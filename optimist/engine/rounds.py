@@ -13,9 +13,9 @@ from torch import Tensor
 
 from args import FederatedArgs, RunArgs, UsageError
 from optimist.data.participants import own_data
-from optimist.engine.launch import from_all_ranks, sum_over_ranks
 from optimist.engine.layout import find_layout
 from optimist.engine.passes import Gradient
+from optimist.engine.ranks import from_all_ranks, sum_over_ranks
 from optimist.engine.resuming import differences
 
 Args = TypeVar("Args", bound=RunArgs)

@@ -15,7 +15,7 @@ from torch import Tensor
 from optimist.checkpoint import Checkpoint, checksums_of, save_tensors, write_checkpoint
 from optimist.config_text import dump_config
 from optimist.engine.folder import CONFIG_FILE, FINAL, RunFolder
-from optimist.engine.launch import from_all_ranks, patience, sum_over_ranks, together
+from optimist.engine.ranks import from_all_ranks, patience, sum_over_ranks, together
 from optimist.engine.shards import Shards
 from optimist.engine.state import STATE_FILE, own_state_file, split_off_shards
 from optimist.engine.step import Stepper

@@ -14,11 +14,11 @@ from optim import HintOverflowError, Optimistic, random_scale
 from optimist.data.stream import Stream
 from optimist.engine.diagnostics import Diagnostics
 from optimist.engine.guard import Guard
-from optimist.engine.launch import together
 from optimist.engine.loss_scale import LossScale
 from optimist.engine.optimizer import RunOptimizer
 from optimist.engine.passes import Gradient, Passes
 from optimist.engine.plan import Plan, Progress
+from optimist.engine.ranks import together
 from optimist.engine.rounds import Rounds
 from optimist.errors import DivergedError
 

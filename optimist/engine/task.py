@@ -17,6 +17,7 @@ from optimist.engine.best import Best
 from optimist.engine.layout import find_layout
 from optimist.model.footprint import Footprint, footprint
 from optimist.model.gpt import GPT
+from optimist.model.lora import is_adapter
 from optimist.model.tensor_files import ADAPTER_WEIGHTS_FILE, WEIGHTS_FILE
 from optimist.model.tensor_parallel import split_model
 from optimist.model.weights import Origin, allocate, initial_weights, materialize
@@ -59,7 +60,7 @@ class Task:
     def of(cls, model: GPT, origin: Origin, args: RunArgs, **rest: Any) -> "Task":
         """Fills in all that follows from the model."""
         model.recomputes_blocks = args.train.activation_checkpointing
-        is_adapted = any("lora_" in name for name, _ in model.named_parameters())
+        is_adapted = any(is_adapter(name) for name, _ in model.named_parameters())
         return cls(
             model=model,
             materialize=partial(materialize, model, origin),
@@ -71,7 +72,7 @@ class Task:
             compile_model=model.compile_blocks,
             footprint=footprint(model, find_layout(args).accelerator),
             flops_per_token=model.flops_per_token(),
-            saves=lambda name: "lora_" in name or not is_adapted,
+            saves=lambda name: is_adapter(name) or not is_adapted,
             weights_file=ADAPTER_WEIGHTS_FILE if is_adapted else WEIGHTS_FILE,
             length=model.max_seq_length,
             **rest,

@@ -7,8 +7,8 @@ import numpy as np
 
 from optimist.data.examples import Quiz
 from optimist.data.stream import Samples, Stream
-from optimist.engine.launch import from_all_ranks
 from optimist.engine.passes import Passes
+from optimist.engine.ranks import from_all_ranks
 
 
 def validate(passes: Passes, sets: Mapping[str, Samples], quizzes: Mapping[str, Quiz], most: int) -> dict[str, float]:

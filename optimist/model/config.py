@@ -1,9 +1,7 @@
 """A model's definition: litgpt's `Config`, with the fields that GPT-2 and tied embeddings need."""
 
 import dataclasses
-import difflib
 import json
-import typing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -14,9 +12,10 @@ import yaml
 from torch import Tensor
 
 from args import RunArgs, UsageError
-from optimist.text import did_you_mean
+from optimist.model.catalog import named_fields
+from optimist.model.field_checks import checked
 
-CONFIG_FILE = "model_config.yaml"
+MODEL_CONFIG_FILE = "model_config.yaml"
 EXTRAS_FILE = "model_extras.yaml"
 SOURCE_CONFIG_FILE = "source_config.json"
 
@@ -64,72 +63,15 @@ class Config(litgpt.config.Config):
             (folder / SOURCE_CONFIG_FILE).write_text(json.dumps(source, indent=2), encoding="utf-8")
         fields = dataclasses.asdict(self)
         known = {field.name: fields.pop(field.name) for field in dataclasses.fields(litgpt.config.Config)}
-        (folder / CONFIG_FILE).write_text(yaml.safe_dump(known), encoding="utf-8")
+        (folder / MODEL_CONFIG_FILE).write_text(yaml.safe_dump(known), encoding="utf-8")
         (folder / EXTRAS_FILE).write_text(yaml.safe_dump(fields), encoding="utf-8")
-
-
-_GPT2 = dict(
-    block_size=1024,
-    vocab_size=50257,
-    padding_multiple=64,
-    rotary_percentage=0.0,
-    parallel_residual=False,
-    gelu_approximate="tanh",
-    learned_positions=True,
-    tie_embeddings=True,
-    init_std=0.02,
-    dropout=0.1,
-    attention_dropout=0.1,
-    embedding_dropout=0.1,
-)
-_OPT = dict(_GPT2, block_size=2048, vocab_size=50272, padding_multiple=16, position_offset=2, init_std=0.006)
-_OPT |= dict(mlp_class_name="ReLUMLP", embedding_dropout=0.0)
-OUR_MODELS: dict[str, dict[str, Any]] = {
-    "gpt2": dict(_GPT2, n_layer=12, n_head=12, n_embd=768),
-    "gpt2-medium": dict(_GPT2, n_layer=24, n_head=16, n_embd=1024),
-    "gpt2-large": dict(_GPT2, n_layer=36, n_head=20, n_embd=1280),
-    "gpt2-xl": dict(_GPT2, n_layer=48, n_head=25, n_embd=1600),
-    "opt-125m": dict(_OPT, n_layer=12, n_head=12, n_embd=768),
-    "opt-1.3b": dict(_OPT, n_layer=24, n_head=32, n_embd=2048),
-    "opt-6.7b": dict(_OPT, n_layer=32, n_head=32, n_embd=4096),
-    "opt-175b": dict(_OPT, n_layer=96, n_head=96, n_embd=12288),
-    # It names no vocabulary, so it takes any tokenizer's.
-    "optimist-tiny": dict(
-        block_size=256,
-        n_layer=3,
-        n_head=4,
-        n_embd=128,
-        intermediate_size=352,
-        padding_multiple=64,
-        rotary_percentage=1.0,
-        parallel_residual=False,
-        bias=False,
-        norm_class_name="RMSNorm",
-        mlp_class_name="LLaMAMLP",
-    ),
-}
-
-
-def named_fields(name: str) -> dict[str, Any]:
-    if (ours := name.removeprefix("openai-community/").removeprefix("facebook/")) in OUR_MODELS:
-        return {"name": ours, **OUR_MODELS[ours]}
-    known = dict(litgpt.config.name_to_config)
-    for fields in litgpt.config.configs:
-        hub = fields["hf_config"]
-        known.setdefault(hub["name"], fields)
-        known.setdefault(f"{hub['org']}/{hub['name']}", fields)
-    if name not in known:
-        nearest = difflib.get_close_matches(name, [*OUR_MODELS, *known], n=3, cutoff=0.4)
-        advice = f"The nearest are: {', '.join(nearest)}." if nearest else "`litgpt pretrain list` lists litgpt's."
-        raise UsageError(f"model_name: there is no model {name!r}. {advice}", "model_name")
-    return {"vocab_size": Config.vocab_size, **known[name]}
 
 
 def saved_fields(folder: Path) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    for path in (folder / CONFIG_FILE, folder / EXTRAS_FILE):
+    for path in (folder / MODEL_CONFIG_FILE, folder / EXTRAS_FILE):
         try:
-            if path.name == CONFIG_FILE or path.exists():
+            if path.name == MODEL_CONFIG_FILE or path.exists():
                 fields |= yaml.safe_load(path.read_text(encoding="utf-8"))
         except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
             raise UsageError(f"cannot read the model's definition in {path}: {error}") from error
@@ -176,7 +118,7 @@ def requested_fields(args: RunArgs, checkpoint: Path | None) -> dict[str, Any]:
         fields.pop("padded_vocab_size", None)
     if args.train.tie_embeddings is not None:
         amendments["tie_embeddings"] = args.train.tie_embeddings
-    return _checked(fields | amendments)
+    return checked(fields | amendments, Config)
 
 
 def stated_vocab_size(fields: dict[str, Any]) -> int | None:
@@ -186,7 +128,7 @@ def stated_vocab_size(fields: dict[str, Any]) -> int | None:
 
 def make_config(fields: dict[str, Any], tokenizer_size: int | None = None) -> Config:
     """A model that states no vocabulary takes the tokenizer's."""
-    fields = _checked(fields)
+    fields = checked(fields, Config)
     if fields.get("vocab_size") is None:
         fields["vocab_size"] = fields.get("padded_vocab_size") or tokenizer_size or Config.vocab_size
     sizes = {name: fields.get(name, getattr(Config, name)) for name in ("n_embd", "n_head", "n_query_groups")}
@@ -215,47 +157,3 @@ def sequence_length(config: Config, max_seq_length: int | None) -> int:
             "train.max_seq_length",
         )
     return max_seq_length or config.block_size
-
-
-_SIZES = {"block_size", "n_layer", "n_embd", "n_head", "n_query_groups", "head_size", "intermediate_size"}
-_SIZES |= {"vocab_size", "padded_vocab_size", "padding_multiple"}
-
-
-def _checked(fields: dict[str, Any]) -> dict[str, Any]:
-    types = typing.get_type_hints(Config)
-    for name, value in fields.items():
-        option = f"model_config.{name}"
-        if name not in types:
-            nearest = did_you_mean(str(name), types)
-            raise UsageError(f"{option} is not a field of a model.{nearest}", "model_config")
-        if not _is_of(value, types[name]):
-            expected = str(types[name]).replace("typing.Literal", "one of ").removeprefix("<class '").removesuffix("'>")
-            raise UsageError(f"{option} is {value!r}, but must be {expected}.", "model_config")
-        if name in _SIZES and value is not None and value < 1:
-            raise UsageError(f"{option} is {value}, but must be at least 1.", "model_config")
-        if name.endswith("dropout") and not 0 <= value < 1:
-            raise UsageError(f"{option} is {value}, but must be at least 0 and below 1.", "model_config")
-        if (
-            name in ("init_std", "norm_eps", "rope_base", "final_logit_softcapping")
-            and value is not None
-            and value <= 0
-        ):
-            raise UsageError(f"{option} is {value}, but must be above 0.", "model_config")
-        if name == "position_offset" and value < 0:
-            raise UsageError(f"{option} is {value}, but must be at least 0.", "model_config")
-        if name == "rotary_percentage" and not 0 <= value <= 1:
-            raise UsageError(f"{option} is {value}, but must be from 0 to 1.", "model_config")
-    return dict(fields)
-
-
-def _is_of(value: Any, annotation: Any) -> bool:
-    origin, choices = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is typing.Literal:
-        return value in choices
-    if origin is list:
-        return isinstance(value, list)
-    if choices:
-        return any(_is_of(value, choice) for choice in choices)
-    if annotation in (int, float):
-        return isinstance(value, int | annotation) and not isinstance(value, bool)
-    return isinstance(value, annotation)

@@ -13,7 +13,8 @@ from litgpt.scripts.convert_hf_checkpoint import convert_hf_checkpoint
 from args import UsageError
 from optimist import console
 from optimist.model import families, naming
-from optimist.model.config import make_config, named_fields, source_config
+from optimist.model.catalog import named_fields
+from optimist.model.config import make_config, source_config
 from optimist.model.gpt import GPT
 from optimist.model.tensor_files import WEIGHTS_FILE, load_tensors
 

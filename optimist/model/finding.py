@@ -8,12 +8,12 @@ from args import UsageError
 from optimist import files, hub
 from optimist.checkpoint import MANIFEST_FILE, BrokenCheckpointError, Checkpoint
 from optimist.model import conversion
-from optimist.model.config import CONFIG_FILE, source_config
+from optimist.model.config import MODEL_CONFIG_FILE, source_config
 from optimist.model.lora import ADAPTER_FILE
 from optimist.model.tensor_files import ADAPTER_WEIGHTS_FILE, WEIGHTS_FILE
 from optimist.shard_files import holds_shards
 
-_SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "prompt*.yaml", CONFIG_FILE)
+_SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "prompt*.yaml", MODEL_CONFIG_FILE)
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", WEIGHTS_FILE)
 
 
@@ -23,12 +23,12 @@ def find_checkpoint(name: str, option: str, cache: Path | None = None, model_nam
     for candidate in (folder, folder / "final"):
         if any((candidate / file).is_file() for file in (WEIGHTS_FILE, ADAPTER_FILE)) or holds_shards(candidate):
             return _verified(candidate, option)
-    if steps := sorted(folder.glob(f"step-*/{CONFIG_FILE}")):
+    if steps := sorted(folder.glob(f"step-*/{MODEL_CONFIG_FILE}")):
         raise UsageError(f"{option}: the run in {name} has not finished. Its newest checkpoint is {steps[-1].parent}.")
     if (folder / "adapter_config.json").exists():
         raise UsageError(f"{option}: {name} is a PEFT adapter. Merge it into its base with peft, and name the result.")
 
-    is_converted = (folder / CONFIG_FILE).exists()  # in litgpt's layout, with its weights yet to be downloaded
+    is_converted = (folder / MODEL_CONFIG_FILE).exists()  # in litgpt's layout, with its weights yet to be downloaded
     if not (is_converted or source_config(folder)):
         raise UsageError(f"{option}: {name} holds neither {WEIGHTS_FILE} nor a config.json of transformers.")
     known_as = model_name or Path(name).resolve().name

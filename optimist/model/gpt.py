@@ -14,7 +14,7 @@ from args import UsageError
 from optimist import console
 from optimist.model.attention import Attention, Packing
 from optimist.model.config import Config
-from optimist.model.lora import Adapted
+from optimist.model.lora import Adapted, is_adapter
 from optimist.model.loss import head_loss, target_losses
 
 
@@ -112,13 +112,13 @@ class GPT(litgpt.model.GPT):
     def _kind_of(self, name: str, param: Tensor) -> str:
         if param.ndim < 2:
             return "vectors"
-        if name.startswith("transformer.h.") or "lora_" in name:
+        if name.startswith("transformer.h.") or is_adapter(name):
             return "matrices"
         return "head" if name.startswith("lm_head.") else "embeddings"  # a tied embedding goes by the head's name
 
     def description(self) -> str:
         config = self.config
-        adapters = sum(param.numel() for name, param in self.named_parameters() if "lora_" in name)
+        adapters = sum(param.numel() for name, param in self.named_parameters() if is_adapter(name))
         return (
             f"{config.name or 'custom'}: {console.count(sum(param.numel() for param in self.parameters()) - adapters)} "
             f"parameters, {console.plural(config.n_layer, 'layer')} of width {config.n_embd:,}"

@@ -98,6 +98,10 @@ def add_adapters(model: Any, args: LoraArgs) -> None:
                 model.set_submodule(name, Adapted(layer, args, parts))
 
 
+def is_adapter(name: str) -> bool:
+    return "lora_" in name
+
+
 def base_name(name: str) -> str:
     """A weight's name in the model without adapters."""
     return name.replace(".linear.", ".")

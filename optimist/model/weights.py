@@ -13,6 +13,7 @@ from args import UsageError
 from optimist.model import lora, quantization
 from optimist.model.config import Config, make_config, saved_fields
 from optimist.model.gpt import GPT
+from optimist.model.lora import is_adapter
 from optimist.model.stored import Stored, open_base, open_file, open_weights
 from optimist.model.tensor_files import ADAPTER_WEIGHTS_FILE
 
@@ -88,14 +89,14 @@ def initial_weights(model: GPT, origin: Origin) -> Iterator[tuple[str, Tensor]]:
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     names = [name for name, _ in (*model.named_parameters(), *model.named_buffers()) if name in shapes]
     if weights := origin.weights:
-        weights.check_fits({lora.base_name(name): shape for name, shape in shapes.items() if "lora_" not in name})
+        weights.check_fits({lora.base_name(name): shape for name, shape in shapes.items() if not is_adapter(name)})
         if model.config.tie_embeddings and not weights.is_tied():
             raise UsageError(f"train.tie_embeddings is set, but the head and the embedding in {weights.folder} differ.")
     if origin.adapter:
-        origin.adapter.check_fits({name: shape for name, shape in shapes.items() if "lora_" in name})
+        origin.adapter.check_fits({name: shape for name, shape in shapes.items() if is_adapter(name)})
 
     def read_or_draw(name: str) -> Tensor:
-        stored = origin.adapter if "lora_" in name else origin.weights
+        stored = origin.adapter if is_adapter(name) else origin.weights
         return stored.read(lora.base_name(name)) if stored else _drawn(model, name, shapes[name], origin.seed)
 
     return ((name, read_or_draw(name)) for name in names)
@@ -113,7 +114,7 @@ def _drawn(model: GPT, name: str, shape: torch.Size, seed: int) -> Tensor:
         std, residual_std = config.init_std, config.init_std / math.sqrt(2 * config.n_layer)
     tensor_seed = int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:7], "little")
     generator = torch.Generator().manual_seed(tensor_seed)
-    if "lora_" in name:  # as litgpt and PEFT do. B is zero, so training starts from the base
+    if is_adapter(name):  # as litgpt and PEFT do. B is zero, so training starts from the base
         bound = shape[1] ** -0.5 if name.endswith("lora_A") else 0.0
         return torch.empty(shape).uniform_(-bound, bound, generator=generator)
     return torch.empty(shape).normal_(std=residual_std if name.endswith(".proj.weight") else std, generator=generator)

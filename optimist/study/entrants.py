@@ -55,7 +55,7 @@ class Field:
         console.say(corpora[0].description)
 
         self.steps = self.plan(base).total_steps
-        self.eval_samples = base.eval.max_samples or base.eval.max_iters * base.train.global_batch_size
+        self.eval_samples = base.validation_samples()
         self.at_equal_steps = {name: self._entrant(arm, self._common(arm), name) for name, arm in study.arms.items()}
         self.at_equal_cost = {name: self._at_equal_cost(entrant) for name, entrant in self.at_equal_steps.items()}
 
@@ -68,7 +68,7 @@ class Field:
 
     def cost(self, args: PretrainArgs) -> int:
         """Samples put through a backward pass."""
-        return self.plan(args).total_samples * (2 if args.optim.hint_method == "cheating" else 1)
+        return self.plan(args).total_samples * args.optim.passes_per_step()
 
     def rate(self, entrant: Entrant, trial: Trial) -> float:
         return float(f"{entrant.args.optim.learning_rate * self.study.rate_factor**trial.level:.4g}")

@@ -51,9 +51,6 @@ class Pool:
                 worker.terminate()  # a worker that is training saves first
         self.executor.shutdown(cancel_futures=True)
 
-    def is_done(self, args: PretrainArgs) -> bool:
-        return stored_result(self._folder_of(args)) is not None
-
     def run(
         self, title: str, jobs: list[tuple[str, PretrainArgs]], cost: Callable[[PretrainArgs], float]
     ) -> list[Result]:

@@ -1,0 +1,35 @@
+"""What a run says before its first step."""
+
+from optim import O2NC
+from optimist import console
+from optimist.data.stream import Mixture
+from optimist.engine.briefing import describe_plan, describe_strategy, plan_warnings
+from optimist.engine.memory import MemoryModel
+from optimist.engine.step import Stepper
+from optimist.engine.task import Task
+from optimist.engine.tuning import Choices
+
+
+def announce(stepper: Stepper, choices: Choices, reason: str, memory: MemoryModel, task: Task, validates: bool) -> None:
+    args, plan, layout, precision = stepper.args, stepper.plan, memory.layout, memory.precision
+    compiled = ["blocks"] * choices.compiles_blocks
+    compiled += ["optimizer"] * (isinstance(stepper.optimizer.inner, O2NC) and stepper.optimizer.inner.fused)
+    lines = {
+        **describe_plan(plan, args.optim, layout, stepper.passes.micro_batch_size),
+        **describe_strategy(args, layout, choices.strategy, choices.shard_size, reason),
+        **task.description,
+        "Training": f"{stepper.optimizer.label}, {precision}" + "".join(f", compiled {part}" for part in compiled),
+    }
+    for title, line in lines.items():
+        console.say(f"{title:<9} {line}")
+    epochs = task.train.epochs(plan.total_samples) if isinstance(task.train, Mixture) else None
+    for warning in plan_warnings(plan, args.optim, layout.data_ranks, epochs):
+        console.warn(warning)
+    if not validates:
+        console.warn("there is no validation data, so no validation loss. See data.split and data.val_path.")
+    if precision == "bf16-true":
+        console.warn("with bf16-true, an update below about 1/256 of its weight is lost. bf16-mixed keeps it.")
+        if not isinstance(stepper.optimizer.inner, O2NC):
+            console.warn(f"{args.optim.name} may keep its state in bf16 too.")
+    if precision != "32-true" and layout.accelerator == "cpu":
+        console.warn(f"{precision} is far slower than 32-true on most CPUs.")

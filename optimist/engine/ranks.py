@@ -1,0 +1,49 @@
+"""What the ranks of a run do together: wait, fail as one, and share values."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+from lightning.fabric import Fabric
+
+from args import RunArgs, UsageError
+from optimist.errors import RunError
+
+
+def patience(args: RunArgs) -> timedelta:
+    """How long a rank waits for the others: never less than torch's half an hour, or than the watchdog does."""
+    return timedelta(seconds=min(max(1800, args.train.stall_timeout or math.inf), 1e6))
+
+
+@contextmanager
+def together(fabric: Fabric, group: Any = None) -> Iterator[None]:
+    """Around work that can fail on one rank alone: waits for all, and raises the first failure on each."""
+    failure: Exception | None = None
+    try:
+        yield
+    except (UsageError, RunError) as error:
+        failure = error
+    except OSError as error:
+        failure = RunError(str(error))
+    if fabric.world_size > 1 and group is None and not sum_over_ranks(fabric, failure is not None)[0]:
+        return  # one small sum is cheap enough for every step
+    if first := next(filter(None, from_all_ranks(fabric, failure, group)), None):
+        raise first
+
+
+def from_all_ranks(fabric: Fabric, own: Any, group: Any = None) -> list[Any]:
+    everyone = [own] * fabric.world_size
+    if fabric.world_size > 1:
+        torch.distributed.all_gather_object(everyone, own, group)
+    return everyone
+
+
+def sum_over_ranks(fabric: Fabric, *values: float | torch.Tensor) -> list[float]:
+    if fabric.world_size == 1:
+        return [float(value) for value in values]
+    totals = torch.stack([torch.as_tensor(value, dtype=torch.float64, device=fabric.device) for value in values])
+    torch.distributed.all_reduce(totals)
+    return totals.tolist()
