@@ -90,7 +90,7 @@ class TrainArgs:
     stall_timeout: float | None = 1800.0
     """Ends the run, with exit status 1, after this many seconds without a finished pass. null waits for ever."""
     max_skipped_steps: int = 20
-    """Stops the run when this many steps in a row were skipped."""
+    """Stops the run when this many steps in a row were skipped for a gradient that is not finite or above max_norm."""
 
     def __post_init__(self) -> None:
         if self.lr_warmup_steps == DEFAULT_WARMUP_STEPS and any(getattr(self, u) is not None for u in WARMUP_UNITS[1:]):
@@ -148,8 +148,8 @@ class OptimArgs:
     """The optimizer and its rate."""
 
     name: str = "adamw"
-    """oftrl, ftrl, aoftrl, omd, oomd, aoomd, ogd, eg, omuon, muon, adamw, nadam, sgd, sgdm, adamw8bit, a class path
-    such as torch.optim.RMSprop, or file.py:Class."""
+    """oftrl, ftrl, aoftrl, omd, oomd, aoomd, ogd, eg, omuon, muon, adamw (or adam), nadam, sgd, sgdm, adamw8bit, a
+    class path such as torch.optim.RMSprop, or file.py:Class. Pretraining takes omuon, and finetuning adamw."""
     learning_rate: float = 1e-5
     """The peak rate."""
     min_lr: float | None = None
@@ -187,7 +187,7 @@ class OptimArgs:
     random_scaling: Literal["none", "exponential", "uniform"] | None = None
     """Scales each update by a draw from Exp(1) or U(0, 2)."""
     state_bits: Literal[8, 32] | None = None
-    """8 keeps the state of ftrl and oftrl quantized, through bitsandbytes."""
+    """8 keeps the state of ftrl and oftrl quantized, through bitsandbytes. The others have no 8-bit state."""
     lr_scaling: Literal["linear", "sqrt"] | None = None
     """Scales the peak and min_lr by global_batch_size / reference_batch_size, or by its root."""
     reference_batch_size: int | None = None
@@ -243,7 +243,7 @@ class DataArgs:
     text_column: str = "text"
     """The column that holds the text."""
     encoding: str = "utf-8"
-    """The encoding of files that have no byte-order mark."""
+    """The encoding of files that are not UTF-8 and have no byte-order mark."""
     quoted: bool = True
     """Whether quotation marks enclose cells of CSV and TSV files, as in spreadsheets, or are part of the text."""
     shuffle: bool = True
@@ -460,8 +460,8 @@ class RunArgs:
     """What pretraining and finetuning share."""
 
     model_name: str | None = None
-    """A litgpt model, such as pythia-14m, or one of ours: gpt2 (to gpt2-xl), opt-125m (to opt-175b), optimist-tiny.
-    By default the checkpoint's."""
+    """A litgpt model, such as pythia-14m, or one of ours: gpt2 (to gpt2-xl), opt-125m (-1.3b, -6.7b, -175b)
+    and optimist-tiny. By default the checkpoint's, or else optimist-tiny."""
     model_config: dict | None = None
     """Fields of litgpt's Config, and of ours. Alone it defines a model; beside a name or a checkpoint it amends it."""
     tokenizer_dir: str | None = None

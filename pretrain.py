@@ -69,7 +69,7 @@ def build_task(args: PretrainArgs, folder: RunFolder) -> tuple[GPT, Corpus, Task
         config.save(checkpoint_folder, source)
         corpus.tokenizer.save(checkpoint_folder)
 
-    model = empty_model(config, length)
+    model, used = empty_model(config, length), corpus.tokenizer.vocab_size
     task = Task.of(
         model,
         Origin(args.seed, open_weights(weights) if weights else None),
@@ -78,7 +78,8 @@ def build_task(args: PretrainArgs, folder: RunFolder) -> tuple[GPT, Corpus, Task
         validation=corpus.validation_samples(length),
         identity=run_identity(args, folder, "pretrain", parts),
         description={
-            "Model": f"{model.description()}, a vocabulary of {corpus.tokenizer.vocab_size:,}",
+            "Model": f"{model.description()}, a vocabulary of {config.vocab_size:,}"
+            + f", of which the tokenizer uses only {used:,}" * (used < 0.9 * config.vocab_size),
             "Data": corpus.description,
         },
         save_definition=save_definition,

@@ -39,7 +39,7 @@ class O2NC(torch.optim.Optimizer):
     """
 
     slots: ClassVar[tuple[str, ...]] = ()
-    """Tensors kept per parameter, 0 at first. The frame fills `update` (the last Δ) and `hint` (the last hint)."""
+    """Tensors kept per parameter, 0 at first. The frame fills `update`, `hint` and `last_grad` with the last ones."""
     squared_slots: ClassVar[tuple[str, ...]] = ()
     """The slots that hold sums of squares. In 8 bits they are stored as roots."""
 

@@ -4,6 +4,8 @@ import difflib
 from dataclasses import dataclass, field
 from typing import Any
 
+from optim.plugins import names_a_file
+
 _BETAS = frozenset({"beta1", "beta2"})
 _ADAM = _BETAS | {"eps"}
 _ROOTED = _ADAM | {"eps_root"}
@@ -54,3 +56,9 @@ def find_optimizer(name: str) -> Entry:
         f"unknown optimizer {name!r}.{nearest} Use a class path such as torch.optim.RMSprop, file.py:Class, "
         f"or: {', '.join(OPTIMIZERS)}"
     )
+
+
+def users_code(name: str | None, hint_method: int | str | None) -> dict[str, str]:
+    """Those of the two options that name code to import."""
+    code = {"optim.name": name} if name and name not in OPTIMIZERS else {}
+    return code | ({"optim.hint_method": str(hint_method)} if names_a_file(str(hint_method)) else {})

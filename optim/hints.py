@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 INPUTS = {
     "grad": "this step's gradient",
+    "last_grad": "the previous step's gradient, 0 at first",
     "last_hint": "the previous hint, 0 at first",
     "last_update": "the previous update before random scaling and weight decay, 0 at first",
     "momentum": "the learner's first moment before this step",

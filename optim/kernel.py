@@ -18,9 +18,11 @@ class Fields:
         for name, value in values.items():
             setattr(self, name, value)
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"{name!r} is neither in the learner's `slots` nor among its `defaults`")
+
     if TYPE_CHECKING:
 
-        def __getattr__(self, name: str) -> Any: ...
         def __setattr__(self, name: str, value: Any) -> None: ...
 
 
@@ -28,6 +30,7 @@ Rule = Callable[[Tensor, Tensor | None, Fields, Fields], Tensor]
 
 # The slot of a parameter's state behind each of a hint's inputs.
 HINT_SLOTS = {
+    "last_grad": "last_grad",
     "last_hint": "hint",
     "last_update": "update",
     "update_norm": "update",
@@ -76,7 +79,7 @@ def kernel_for(variant: Variant, fused: bool) -> Callable[..., tuple[Tensor | No
             # The hint goes first: it may be another slot's own tensor.
             if hint is not None and "hint" in slots:
                 slots["hint"].copy_(hint)
-            state.update = update
+            state.update, state.last_grad = update, grad
             for name, slot in slots.items():
                 if name != "hint":
                     slot.copy_(getattr(state, name))

@@ -31,15 +31,19 @@ def locate(name: str, files: Sequence[str], option: str, is_enough: Callable[[Pa
     if not _HUB_NAME.fullmatch(repository) or ("/" in repository and Path(repository).parent.is_dir()):
         raise UsageError(f"{option}: there is no folder {name}.")
 
+    import httpx
     from huggingface_hub import errors, snapshot_download
 
-    if is_enough:
-        with suppress(OSError, errors.HFValidationError):
-            if is_enough(folder := Path(snapshot_download(repository, local_files_only=True))):
-                return folder
+    earlier = None
+    with suppress(OSError, errors.HFValidationError):
+        earlier = Path(snapshot_download(repository, local_files_only=True))
+    if earlier and is_enough and is_enough(earlier):
+        return earlier
     try:
         return Path(snapshot_download(repository, allow_patterns=list(files)))
-    except (OSError, errors.HfHubHTTPError, errors.HFValidationError) as error:
+    except (OSError, httpx.HTTPError, errors.HFValidationError) as error:
+        if earlier and isinstance(error, httpx.TransportError):  # a proxy's refusal, or a dropped connection
+            return earlier
         # Where it has no copy to fall back on, huggingface_hub blames the connection for any refusal.
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
         status = getattr(getattr(cause, "response", None), "status_code", None)

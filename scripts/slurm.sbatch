@@ -4,6 +4,7 @@
 #   sbatch --nodes 16 scripts/slurm.sbatch --config pretrain/tinyllama --data.path /data/corpus --out_dir /shared/run
 #
 # out_dir must be on storage that all nodes share. Run `optimist prepare` with the same arguments first.
+# Add your --partition and --account, and submit it from a shell in which `optimist` runs.
 #SBATCH --job-name=optimist
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
@@ -17,7 +18,7 @@
 # A job may start from a checkpoint that you name. Once requeued, it goes on from its own.
 requeued=()
 if [ "${SLURM_RESTART_COUNT:-0}" -gt 0 ] || [[ " $* " != *" --resume"[\ =]* ]]; then
-    requeued=(--resume auto)
+    requeued=(--resume auto --fresh_optimizer false)
 fi
 
 # Every rank exits 75 after a save, so none is killed for another's status; --wait ends the rest if one crashes.

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from conftest import claim_version, losses, weights
+from conftest import ROOT, claim_version, losses, weights
 
 import optim
 from args import DataArgs, UsageError
@@ -17,6 +17,7 @@ from optimist.cli.presets import presets
 from optimist.data.cache import TokenCache, tokenize
 from optimist.data.sources import find_files
 from optimist.data.tokenizer import Tokenizer
+from optimist.study.report import write_report
 from optimist.study.runs import stored_result
 
 STORED = Path(__file__).with_name("stored")
@@ -54,6 +55,24 @@ def test_a_token_cache_of_version_1_holds_the_same_tokens(version_1):
 
 def test_a_study_result_of_version_1_opens(version_1):
     assert stored_result(Path("study-run")).loss == json.loads(Path("study-run/result.json").read_text())["loss"]
+
+
+def test_a_studys_results_of_version_1_make_a_report():
+    results = json.loads((ROOT / "studies/results/5-confirm-small.json").read_text())
+    assert results["format_version"] == 1 and "3.3252 ± 0.0" in write_report(results, Path()).read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "stored"),
+    [
+        ("--optim.name adam", "adamw"),
+        ("--optim.name omuon", "omuon with hint 0 (gradient)"),
+        ("--optim.hint_method 3 --optim.state_bits 8", "oftrl with hint 1 (ema) and 8-bit state"),
+    ],
+)
+def test_checkpoints_name_their_optimizer_as_version_1_does(run, flags, stored):
+    run("run", flags)
+    assert json.loads(Path("run/final/checkpoint.json").read_text())["identity"]["optimizer"] == stored
 
 
 def test_newer_versions_are_refused(optimist, version_1):

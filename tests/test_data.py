@@ -137,6 +137,8 @@ def test_a_bad_file_is_named_with_its_line(name):
 def test_a_named_encoding_and_column():
     path = written("a.jsonl", '{"body": "café"}'.encode("cp1252"))
     assert documents(path, encoding="cp1252", text_column="body") == ["café"]
+    assert documents(written("b.txt.gz", gzip.compress("“naïve”".encode())), encoding="cp1252") == ["“naïve”"]
+    assert documents(written("c.txt", "café".encode("utf-16-le")), encoding="utf-16-le") == ["café"]
 
 
 def test_quotation_marks_may_be_text():

@@ -90,13 +90,16 @@ def test_tensor_parallel_ranks_drop_attention_differently_and_keep_their_shared_
     assert not seen[0][0].equal(seen[1][0]) and seen[0][1] == seen[1][1]
 
 
-@pytest.mark.parametrize("name", ["gpt2", "pythia-14m"])
+@pytest.mark.parametrize("name", ["gpt2", "pythia-14m", "Gemma-2-2b"])
 def test_cached_generation_is_the_likeliest_token_each_time(name):
-    model, ids = small_model(name, init_std=0.3).eval(), [5, 6, 7]
+    sizes = ARCHITECTURES.get(name, {}) | ({"sliding_window_size": 2} if "Gemma" in name else {})  # below the prompt
+    model, ids = small_model(name, init_std=0.3, **sizes).eval(), [5, 6, 7]
     found = continue_ids(model, ids, 60, eos_id=95, vocab_size=90, temperature=0)
     for _ in range(20):
         ids = [*ids, int(model(torch.tensor([ids]))[0, -1, :90].argmax())]
     assert found[:20] == ids[3:] and len(found) == 60 and max(found) < 90
+    model.set_kv_cache(batch_size=1)
+    torch.testing.assert_close(model(torch.tensor([ids]), torch.arange(len(ids))), model(torch.tensor([ids])))
 
 
 def test_initial_weights_follow_the_seed_and_have_their_scales():

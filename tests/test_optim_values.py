@@ -37,6 +37,7 @@ def updates(optimizer_class, gradients=GRADIENTS, **options):
         ("OFTRL", dict(HINTED, hint_method=16), (-0.125270, -0.008257, -0.062431)),
         ("OFTRL", dict(HINTED, hint_method=18), (-0.100000, -0.034561, -0.054444)),
         ("OFTRL", dict(HINTED, hint_method=20), (-0.100000, -0.016998, -0.047243)),
+        ("OOMD", dict(hint_method=lambda grad, last_grad: 2 * grad - last_grad), (-0.135, 0.0675, -0.11925)),
         ("AOFTRL", HINTED, (-0.140000, -0.027663, -0.055856)),
         ("OMD", {}, (-0.045000, -0.022500, -0.047250)),
         ("OOMD", dict(beta3=0.5), (-0.067500, -0.022500, -0.059625)),
@@ -213,3 +214,27 @@ def test_random_scales_have_their_distribution_and_depend_on_seed_and_step_alone
     assert (draws.mean(), draws.var()) == (pytest.approx(1, abs=0.03), pytest.approx(variance, rel=0.06))
     assert 0 <= draws.min() <= draws.max() <= largest
     assert optim.random_scale(kind, 1, 5) == pytest.approx(draws[5].item()) != optim.random_scale(kind, 2, 5)
+
+
+@pytest.mark.parametrize("name", ["OFTRL", "OMuon", "OOMD"])
+def test_tensors_step_in_bundles_as_they_do_alone(name):
+    shapes = [(5, 7), (7,), (5, 7), (), (300, 70), *[(100, 90)] * 9]
+    generator = torch.Generator().manual_seed(0)
+    together = [torch.nn.Parameter(torch.randn(shape, generator=generator)) for shape in shapes]
+    apart = [torch.nn.Parameter(param.detach().clone()) for param in together]
+    options = dict(lr=0.1, weight_decay=0.1, hint_method="update_blend")
+    optimizers = [getattr(optim, name)(params, **options) for params in (together, *([param] for param in apart))]
+    for step in range(3):
+        for index, (one, other) in enumerate(zip(together, apart, strict=True)):
+            one.grad = other.grad = None if index == step else torch.randn(one.shape, generator=generator)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(together, apart)
+
+
+def test_a_users_hint_sees_one_parameter_at_a_time():
+    params, sizes = [torch.nn.Parameter(torch.ones(size)) for size in (3, 4)], []
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optim.OFTRL(params, hint_method=lambda grad: sizes.append(len(grad)) or grad).step()
+    assert sizes == [3, 4]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, assert_same_run, finish, losses, metrics, start, weights
+from conftest import ROOT, assert_same_run, finish, losses, metrics, sentences, start, weights, write_jsonl
 from test_distributed import under_torchrun
 from test_model import Trap
 from test_planning import SPLIT_PRESETS, shrunk
@@ -149,17 +149,38 @@ def test_two_torchrun_nodes(run, tiny):
     assert_agree("two", "one")
 
 
+def srun(*commands):
+    """One task a node."""
+    job = dict(SLURM_NTASKS="2", SLURM_NNODES="2", SLURM_LOCALID="0", SLURM_JOB_NAME="job", SLURM_STEP_ID="0")
+    job |= dict(os.environ, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+    ranks = zip("01", commands, strict=True)
+    return [start(*command, env=job | {"SLURM_PROCID": n, "SLURM_NODEID": n}) for n, command in ranks]
+
+
 def test_slurm_starts_the_ranks(run, tiny):
     run("one", BASE)
-    job = dict(SLURM_NTASKS="2", SLURM_NTASKS_PER_NODE="1", SLURM_NNODES="2", SLURM_LOCALID="0", SLURM_JOB_NAME="job")
-    job |= dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
-    command = ["pretrain", "--config", tiny, "--out_dir=two", "--devices=1", "--num_nodes=2", *BASE.split()]
-    tasks = [start(*command, env=os.environ | job | {"SLURM_PROCID": n, "SLURM_NODEID": n}) for n in "01"]
+    tasks = srun(*[["pretrain", "--config", tiny, "--out_dir=two", *BASE.split()]] * 2)
     try:
         assert "ddp: 2 replicas (auto: unsharded it needs" in finish(tasks[0])
     finally:
         finish(tasks[1])
     assert_agree("two", "one")
+
+
+def test_nodes_with_different_files_are_refused(tiny):
+    command = ["pretrain", "--config", tiny, "--out_dir=two"]
+    tasks = srun(command, [*command, "--data.path", write_jsonl("other.jsonl", sentences(200, seed=1))])
+    try:
+        assert "rank 1 has another tokenizer and corpus than rank 0" in finish(tasks[0], status=2)
+    finally:
+        finish(tasks[1])
+
+
+def test_a_batch_script_without_srun_is_one_process(run, optimist, monkeypatch):
+    for name, value in dict(SLURM_NTASKS="4", SLURM_NNODES="1", SLURM_JOB_NAME="job", SLURM_PROCID="0").items():
+        monkeypatch.setenv(name, value)
+    assert "1 CPU process takes 10" in run("run")
+    assert "perplexity" in optimist("evaluate", "run/final", "--data.path", write_jsonl("a.jsonl", ["a cat"])).lower()
 
 
 @pytest.mark.parametrize("status", [0, 1, 75])
@@ -171,7 +192,9 @@ def test_the_slurm_template_requeues_only_a_run_that_stopped_and_saved(status):
         PATH=f"{Path.cwd()}:{os.environ['PATH']}", SLURM_JOB_ID="7", SLURM_NTASKS_PER_NODE="8", SLURM_JOB_NUM_NODES="2"
     )
     assert subprocess.run(["bash", ROOT / "scripts/slurm.sbatch", "--out_dir", "run"], env=job).returncode == status
-    assert "--out_dir run --resume auto --devices 8 --num_nodes 2" in Path("launched").read_text()
+    assert (
+        "--out_dir run --resume auto --fresh_optimizer false --devices 8 --num_nodes 2" in Path("launched").read_text()
+    )
     assert Path("requeued").exists() == (status == 75)
     for restarts in (0, 1):
         subprocess.run(

@@ -1,6 +1,7 @@
 """The loop on one process, against a loop written out by hand."""
 
 import math
+import shlex
 from pathlib import Path
 
 import pytest
@@ -270,3 +271,24 @@ def test_trainits_command_lines_run(optimist, monkeypatch, line):
     if "wandb" in line:
         (log,) = Path("run/wandb").glob("offline-run-*/*.wandb")
         assert all(repr(row["loss"]).encode() in log.read_bytes() for row in rows)
+
+
+def test_settings_without_effect_are_remarked_on(run):
+    output = run("run", "--optim.beta3 0.5 --optim.embedding_lr_ratio 4 --train.tie_embeddings")
+    assert "beta3 has no effect" in output and "embedding_lr_ratio has no effect" in output
+    assert "no effect" not in run("other", "--optim.beta3 0.5 --optim.hint_method 1 --optim.embedding_lr_ratio 4")
+
+
+def test_the_printed_command_resumes_a_run_with_a_users_hint(run, optimist):
+    Path("my hint.py").write_text("def half(grad):\n    return grad / 2")
+    Path("hint.yaml").write_text("optim.hint_method: my hint.py:half")
+    command = run("run", "--config hint.yaml --train.max_time 1e-9", status=75).splitlines()[-1]
+    optimist(*shlex.split(command)[1:])
+    assert losses("run", "step")[-1] == 6
+
+
+def test_a_final_that_the_run_has_gone_past_is_remarked_on(run, optimist):
+    run("run")
+    assert "went on" not in optimist("generate", "run", "--max_new_tokens", 1)
+    run("run", "--resume true --train.max_steps 9 --train.max_time 1e-9", status=75)
+    assert "from step 6. The run went on to run/step-00000007" in optimist("generate", "run", "--max_new_tokens", 1)

@@ -164,6 +164,8 @@ def test_an_unknown_architecture_is_refused_unless_litgpts_name_is_given(saved, 
 class Refusing(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         name = self.path.split("/")[4]
+        if name == "dropped":
+            return
         self.send_response({"gated": 403, "unknown": 401, "blocked": 403, "down": 503}[name])
         self.send_header("X-Error-Code", {"gated": "GatedRepo", "unknown": "RepoNotFound"}.get(name, ""))
         self.end_headers()
@@ -171,7 +173,13 @@ class Refusing(http.server.BaseHTTPRequestHandler):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("gated", "is gated"), ("unknown", "neither a folder nor"), ("blocked", "refused it"), ("down", "unreachable")],
+    [
+        ("gated", "is gated"),
+        ("unknown", "neither a folder nor"),
+        ("blocked", "refused it"),
+        ("down", "unreachable"),
+        ("dropped", "unreachable"),
+    ],
 )
 def test_a_model_that_the_hub_does_not_supply_is_told_apart(optimist, monkeypatch, name, message):
     with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as server:

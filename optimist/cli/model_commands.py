@@ -17,11 +17,12 @@ _DATA_OPTIONS |= {"prompt_style", "mask_prompt"}
 def evaluate(words: list[str]) -> int:
     """Measures a model's loss and perplexity on a file, and on multiple choice its accuracy.
 
-    --data.path names the file. finetune's other options for reading it apply too, such as --data.columns.output NAME.
-    All of it is scored, or with --data.split the part that a run with that split validates on.
+    finetune's other options for reading the file apply too, such as --data.columns.output NAME.
     """
     parser = _parser("evaluate", evaluate.__doc__)
     option = parser.add_argument
+    option("--data.path", metavar="PATH", help="The file, folder or glob to score. It is required.")
+    option("--data.split", metavar="WEIGHTS", help="Scores only the part that a run with this split validates on.")
     option("--json", action="store_true", help="Prints the figures as JSON.")
     option("--eval.part", dest="part", choices=("val", "test"), help="The part of --data.split. By default val.")
     option("--eval.max_samples", dest="most", type=bounded(int, 1), help="Scores a fixed choice of this many.")

@@ -69,6 +69,8 @@ def forecast(args: PretrainArgs, gpu: str, mfu: float, corpus_tokens: int | None
     shares = [weight / sum(weight for _, weight in mixture) for _, weight in mixture]
     epochs = {str(path): tokens * share / size for (path, _), share, size in zip(mixture, shares, sizes, strict=False)}
     warnings = plan_warnings(plan, args.optim, layout.data_ranks, epochs if len(epochs) > 1 else None)
+    if args.devices == "auto" and args.num_nodes > 1:
+        warnings.append(f"this counts {plural(devices, 'device')} a node. Give your nodes' number with --devices.")
     warnings += _layout_warnings(args, config, layout, micro)
     if not memory.fits(arrangement.shard_size, ceil_div(share, accumulation)):
         warnings.append(

@@ -1,5 +1,6 @@
 """The presets in `config_hub`."""
 
+import dataclasses
 from pathlib import Path
 
 import config_hub
@@ -32,4 +33,6 @@ def find_config(name: str, beside: Path = Path()) -> Path:
 
 
 def read_config(name: str, beside: Path = Path()) -> list[Setting]:
-    return read_file(find_config(name, beside), name)
+    path = find_config(name, beside)
+    is_preset = path.resolve().is_relative_to(_ROOT.resolve())
+    return [dataclasses.replace(setting, in_a_preset=is_preset) for setting in read_file(path, name)]

@@ -1,15 +1,16 @@
 """Merges a run's sources of settings into its arguments. Later sources win, and mappings merge key by key."""
 
+import dataclasses
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from args import CONFIG_FORMAT_VERSION, DECAY_UNITS, LENGTH_LIMITS, WARMUP_UNITS, UsageError
-from optim import plugins
-from optim.catalog import OPTIMIZERS
+from optim.catalog import users_code
 from optimist import console
 from optimist.cli.applicability import idle_options
-from optimist.cli.presets import presets
+from optimist.cli.presets import presets, read_config
 from optimist.cli.schema import FINETUNE, PRETRAIN, Schema
 from optimist.cli.settings import Setting, from_mapping, read_file
 from optimist.cli.spellings import Translator
@@ -27,7 +28,10 @@ RECIPE_DEFAULTS: dict[str, dict[str, Any]] = {
     },
 }
 LORA_LEARNING_RATE = 3e-4  # an adapter starts at zero, and the field's own default is for whole models
-UNTUNED_RATE = 3e-3  # for the default run with another optimizer than the one that its values were tuned for
+UNTUNED_RATE = 3e-3  # for a preset of omuon's that is run with another optimizer
+_TUNED_WITH_THE_RATE = {
+    f"optim.{name}" for name in ("min_lr", "schedule", "beta1", "embedding_lr_ratio", "head_lr_ratio")
+}
 
 # Each says one thing in several ways, so setting one clears the others.
 _ALTERNATIVES = [
@@ -47,6 +51,13 @@ class _Merged:
     schema: Schema
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, Setting] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, schema: Schema, sources: list[list[Setting]]) -> "_Merged":
+        merged = cls(schema)
+        for source in sources:
+            merged.add(source)
+        return merged
 
     def add(self, source: list[Setting]) -> None:
         given: dict[str, Setting] = {}
@@ -83,9 +94,9 @@ def resolve(sources: list[list[Setting]], optional_sources: int = 0, schema: Sch
     """
     translator = Translator(schema.recipe)
     sources = [translator.translate(_without_version(source)) for source in sources]
-    asked = _Merged(schema)
-    for source in sources:
-        asked.add(source)
+    optimizer = _Merged.of(schema, sources).values.get("optim.name")
+    sources = [_for_the_optimizer(source, optimizer) for source in sources]
+    asked = _Merged.of(schema, sources)
 
     merged = _Merged(schema)
     sets_a_limit = any(asked.values.get(limit) is not None for limit in _LIMITS)
@@ -113,7 +124,7 @@ def resolve(sources: list[list[Setting]], optional_sources: int = 0, schema: Sch
     for setting, reason in idle:
         if setting.is_flag:
             raise UsageError(f"--{setting.key} cannot apply: {reason}.")
-    if idle:
+    if idle and all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID")):
         listed = "; ".join(f"{setting.key} ({setting.origin}: {reason})" for setting, reason in idle)
         console.warn(f"these settings have no effect: {listed}.")
     return args
@@ -139,18 +150,31 @@ def _fallbacks(asked: _Merged) -> list[list[Setting]]:
             raise UsageError(f"{saved.parent} is a run of `optimist {saved_recipe}`. Resume it with that command.")
         per_launch = _PER_LAUNCH - _OF_A_FEDERATION if values.get("strategy") == "federated" else _PER_LAUNCH
         inherited = [setting for setting in settings if setting.key not in per_launch]
-        _refuse_unnamed_code(inherited, asked)
+        _refuse_unnamed_code(values, asked)
         if asked.values.get("fresh_optimizer"):
             inherited = [setting for setting in inherited if setting.path[:2] != ("optim", "init_args")]
+            changes_optimizer = asked.values.get("optim.name") not in (None, values.get("optim.name"))
+            if changes_optimizer and "optim.learning_rate" not in asked.values:
+                console.warn(f"the new optimizer keeps the rate and the settings of {values.get('optim.name')}.")
         return [defaults, inherited]
     if _names_a_model(asked):
         return [defaults]
-    default_run = read_file(presets()[f"{recipe}/default"], "the default run")
-    tuned_for = next((setting.value for setting in default_run if setting.key == "optim.name"), None)
-    if tuned_for and asked.values.get("optim.name", tuned_for) != tuned_for:
-        default_run = [setting for setting in default_run if setting.path[0] != "optim"]
-        default_run += from_mapping({"optim.learning_rate": UNTUNED_RATE}, "the default run")
-    return [defaults, default_run]
+    return [
+        defaults,
+        _for_the_optimizer(read_config(str(presets()[f"{recipe}/default"])), asked.values.get("optim.name")),
+    ]
+
+
+def _for_the_optimizer(source: list[Setting], name: str | None) -> list[Setting]:
+    """A preset's values that were tuned for omuon would wreck another optimizer. A user's own file applies whole."""
+    own = next((setting for setting in source if setting.key == "optim.name"), None)
+    if own is None or own.value != "omuon" or not own.in_a_preset or name in (None, "omuon"):
+        return source
+    return [
+        dataclasses.replace(setting, value=UNTUNED_RATE) if setting.key == "optim.learning_rate" else setting
+        for setting in source
+        if setting.key not in _TUNED_WITH_THE_RATE
+    ]
 
 
 def _names_a_model(asked: _Merged) -> bool:
@@ -176,12 +200,10 @@ def _saved_config(values: dict[str, Any]) -> Path | None:
     return None
 
 
-def _refuse_unnamed_code(inherited: list[Setting], asked: _Merged) -> None:
-    for setting in inherited:
-        names_class = setting.key == "optim.name" and setting.value not in OPTIMIZERS
-        names_hint = setting.key == "optim.hint_method" and plugins.names_a_file(str(setting.value))
-        if (names_class or names_hint) and setting.key not in asked.values:
-            raise UsageError(
-                f"this run uses the code {setting.value!r}, which a checkpoint alone may not import. "
-                f"If you trust it, name it again with --{setting.key}."
-            )
+def _refuse_unnamed_code(saved: dict[str, Any], asked: _Merged) -> None:
+    code = users_code(saved.get("optim.name"), saved.get("optim.hint_method"))
+    if unnamed := {option: value for option, value in code.items() if option not in asked.values}:
+        raise UsageError(
+            f"this run uses the code {' and '.join(map(repr, unnamed.values()))}, which a checkpoint alone may not "
+            f"import. If you trust it, name it again with --{' and --'.join(unnamed)}."
+        )

@@ -26,6 +26,7 @@ class Setting:
     origin: str
     text: str | None = None
     """A scalar as it was typed, for fields that take text: a run may be called `007` or `no`."""
+    in_a_preset: bool = False
 
     @property
     def key(self) -> str:

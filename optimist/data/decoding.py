@@ -1,9 +1,11 @@
 """Opens a data file, plain or compressed, and gives its text a block or a line at a time."""
 
+import codecs
 import gzip
 import sys
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from args import UsageError
@@ -42,7 +44,7 @@ def read_with(
 
 def blocks(source: SourceFile, stream: Any) -> Iterator[str]:
     line = 1
-    with as_text(stream, source.encoding) as text:
+    with as_text(stream, _encoding_of(source)) as text:
         while block := text.read(BLOCK_CHARACTERS):
             _check_is_text(block, source, line)
             line += block.count("\n")
@@ -50,7 +52,7 @@ def blocks(source: SourceFile, stream: Any) -> Iterator[str]:
 
 
 def lines(source: SourceFile, stream: Any) -> Iterator[str]:
-    with as_text(stream, source.encoding) as text:
+    with as_text(stream, _encoding_of(source)) as text:
         for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARACTERS), ""), start=1):
             if len(line) == MAX_RECORD_CHARACTERS:
                 raise too_large(f"{source.path}, line {number}")
@@ -60,6 +62,21 @@ def lines(source: SourceFile, stream: Any) -> Iterator[str]:
 
 def too_large(where: str) -> UsageError:
     return UsageError(f"{where}: a record may have {MAX_RECORD_CHARACTERS:,} characters. Split it.")
+
+
+def _encoding_of(source: SourceFile) -> str:
+    """One folder often has both kinds of file. Text in another encoding is next to never valid UTF-8 beyond ASCII."""
+    if codecs.lookup(source.encoding).name == "utf-8":
+        return source.encoding
+    decoder, is_ascii = codecs.getincrementaldecoder("utf-8")(), True
+    with source.path.open("rb") as raw, suppress(UnicodeError):
+        stream = _decompressed(raw)
+        while (block := stream.read(1 << 20)) and b"\0" not in block:
+            is_ascii &= block.isascii()
+            decoder.decode(block)
+        decoder.decode(b"", final=True)
+        return source.encoding if block or is_ascii else "utf-8"
+    return source.encoding
 
 
 def _decompressed(raw: Any) -> Any:

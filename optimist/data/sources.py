@@ -136,6 +136,6 @@ def _in_folder(folder: Path, data: DataArgs, option: str) -> list[Path]:
         examples = ", ".join(path.name for path in left_out[:3])
         console.warn(
             f"left out {console.plural(len(left_out), 'file')} in {folder} by name, such as {examples}. "
-            "To choose files, give a glob or --data.format."
+            "If they are text under another name, give a glob or --data.format."
         )
     return chosen

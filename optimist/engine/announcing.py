@@ -1,6 +1,7 @@
 """What a run says before its first step."""
 
 from optim import O2NC
+from optim.catalog import OPTIMIZERS
 from optimist import console
 from optimist.data.stream import Mixture
 from optimist.engine.briefing import describe_plan, describe_strategy, plan_warnings
@@ -25,6 +26,13 @@ def announce(stepper: Stepper, choices: Choices, reason: str, memory: MemoryMode
     epochs = task.train.epochs(plan.total_samples) if isinstance(task.train, Mixture) else None
     for warning in plan_warnings(plan, args.optim, layout.data_ranks, epochs):
         console.warn(warning)
+    inner = stepper.optimizer.inner
+    is_ours = args.optim.name in OPTIMIZERS
+    if args.optim.beta3 is not None and is_ours and isinstance(inner, O2NC) and "beta3" not in inner.hint.inputs:
+        console.warn(f"optim.beta3 has no effect: hint {inner.hint} does not read it.")
+    kinds = {group["kind"] for group in task.parameter_groups() if group["params"]}
+    if args.optim.embedding_lr_ratio and "embeddings" not in kinds:
+        console.warn("optim.embedding_lr_ratio has no effect: a tied embedding takes optim.head_lr_ratio.")
     if not validates:
         console.warn("there is no validation data, so no validation loss. See data.split and data.val_path.")
     if precision == "bf16-true":

@@ -35,6 +35,8 @@ def assemble(fabric: Fabric, args: RunArgs, folder: RunFolder, task: Task) -> tu
         check_participants_agree(fabric, args, task.identity)
         epochs = Epochs(from_all_ranks(fabric, len(task.train)))
         validated = set().union(*from_all_ranks(fabric, validated))
+    else:
+        _check_ranks_agree(fabric, task)
     progress = starting_progress(args, folder, task, validated)
     stream = Stream(task.train, args.seed, shuffled=args.data.shuffle)
     plan = make_plan(args, task, stream, progress, epochs)
@@ -75,6 +77,14 @@ def make_plan(args: RunArgs, task: Task, stream: Stream, progress: Progress, epo
     return Plan(args.train, args.optim, task.length, epoch_samples, progress, epochs, tokens_at)
 
 
+def _check_ranks_agree(fabric: Fabric, task: Task) -> None:
+    """Each node reads its own files, and one path may hold different ones."""
+    first, *others = from_all_ranks(fabric, task.identity)
+    for rank, other in enumerate(others, start=1):
+        if names := [name for name in first if other.get(name) != first[name]]:
+            raise UsageError(f"rank {rank} has another {' and '.join(names)} than rank 0. Give all the same files.")
+
+
 def _validation_metrics(task: Task) -> set[str]:
     sets = {"val_loss": task.validation, "val_accuracy": task.quizzes}
     return {key for metric, names in sets.items() for name in names for key in (metric, f"{metric}/{name}".rstrip("/"))}
@@ -92,7 +102,7 @@ def _place(fabric: Fabric, args: RunArgs, folder: RunFolder, task: Task, choices
             else replicate(fabric, task, args.gradient_predivide)
         )
 
-    parallel = shard(fabric, task, choices.shard_size, args.tensor_parallel, args.gradient_predivide)
+    parallel = shard(fabric, args, task, choices.shard_size)
     shards, buffers, checkpoint = parallel.shards, dict(task.model.named_buffers()), folder.checkpoint
     assert shards is not None
     with together(fabric), torch.no_grad():

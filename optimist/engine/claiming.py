@@ -143,6 +143,8 @@ def _inspect(path: Path, resume: bool | str, source: Path | None, latest: float 
             raise UsageError(f"resume: {source or path} holds no checkpoint. --resume auto would start afresh.")
         if resume == "auto" and _is_unsaved_branch(path):
             raise UsageError(f"{path} is a branch with no checkpoint yet. Start it again from its parent's checkpoint.")
+        if not (own or resume or ever_saved) and (path / EVENTS_FILE).exists():
+            raise UsageError(f"{path} already holds a run, which saved nothing. --resume auto starts it afresh.")
         if holds_a_run and not (resume and (path / EVENTS_FILE).exists()):
             raise UsageError(f"{path} already holds a run. Go on with --resume true, or choose another --out_dir.")
         return RunFolder(path, superseded=tuple(own))

@@ -4,6 +4,7 @@ import math
 import shlex
 
 from args import RunArgs
+from optim.catalog import users_code
 from optimist import console
 from optimist.engine.folder import BEST, FINAL
 from optimist.engine.records import METRICS_FILE, read_records
@@ -13,10 +14,12 @@ from optimist.engine.task import Outcome
 def say_how_to_go_on(args: RunArgs, outcome: Outcome, recipe: str) -> None:
     console.say(f"\nStopped by {outcome.stopped_by} after step {outcome.step:,}, and saved. To go on:")
     names = ("devices", "num_nodes", "strategy", "shard_size", "tensor_parallel")
-    layout = "".join(
-        f" --{name} {getattr(args, name)}" for name in names if getattr(args, name) != getattr(RunArgs, name)
+    options = {name: getattr(args, name) for name in names if getattr(args, name) != getattr(RunArgs, name)}
+    options = {"out_dir": outcome.out_dir, "resume": "true", **options}
+    options |= users_code(args.optim.name, args.optim.hint_method)
+    console.say(
+        f"  optimist {recipe}" + "".join(f" --{key} {shlex.quote(str(value))}" for key, value in options.items())
     )
-    console.say(f"  optimist {recipe} --out_dir {shlex.quote(str(outcome.out_dir))} --resume true{layout}")
 
 
 def say_results(outcome: Outcome) -> None:

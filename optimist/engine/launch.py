@@ -19,7 +19,7 @@ from lightning.fabric.strategies import DDPStrategy
 from args import RunArgs, UsageError
 from optimist import console
 from optimist.engine import out_of_memory
-from optimist.engine.layout import find_layout
+from optimist.engine.layout import Layout, find_layout, launchers_job
 from optimist.engine.ranks import patience
 from optimist.engine.watchdog import abort, die_with_the_launcher
 from optimist.errors import RunError
@@ -29,9 +29,9 @@ from optimist.errors import RunError
 def launched(args: RunArgs) -> Iterator[Fabric]:
     """Yields this process's Fabric. A `UsageError` or `RunError` must be raised on all ranks: see `together`."""
     layout = find_layout(args)
-    if layout.nodes > 1 and not {"MASTER_ADDR", "SLURM_NTASKS"} & set(os.environ):
+    if layout.nodes > 1 and not launchers_job() and "MASTER_ADDR" not in os.environ:
         raise UsageError(
-            f"num_nodes is {layout.nodes}, but no launcher started this. Use torchrun or SLURM, or --num_nodes 1."
+            f"num_nodes is {layout.nodes}, but no launcher started this. Use torchrun or srun, or --num_nodes 1."
         )
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
@@ -42,24 +42,7 @@ def launched(args: RunArgs) -> Iterator[Fabric]:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
 
-    has_bf16 = layout.accelerator == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    options: dict[str, Any] = {"precision": args.precision or ("bf16-mixed" if has_bf16 else "32-true")}
-    if args.precision == "16-mixed":
-        # The step keeps the loss scale: torch's has no floor, and cannot span a lookahead's two passes.
-        no_scaler = torch.amp.GradScaler(layout.accelerator, enabled=False)
-        options = {"plugins": [MixedPrecision("16-mixed", layout.accelerator, no_scaler)]}
-    strategy = _ddp(args) if layout.ranks > 1 else "auto"
-    if os.environ.get("SLURM_NTASKS") == "1" and "TORCHELASTIC_RUN_ID" not in os.environ:
-        # Fabric would expect SLURM to have started every process, and train on one.
-        options["plugins"] = [*options.get("plugins", ()), LightningEnvironment()]
-    fabric = Fabric(
-        accelerator=layout.accelerator, strategy=strategy, devices=layout.devices, num_nodes=layout.nodes, **options
-    )
-    try:
-        if environment := getattr(fabric.strategy, "cluster_environment", None):
-            environment.validate_settings(layout.devices, layout.nodes)
-    except ValueError as error:
-        raise UsageError(f"devices and num_nodes do not match the job: {error}") from error
+    fabric = _fabric(args, layout)
     if layout.ranks > 1:
         die_with_the_launcher()
     fabric.launch()
@@ -86,13 +69,42 @@ def launched(args: RunArgs) -> Iterator[Fabric]:
             torch.distributed.destroy_process_group()
 
 
+def _fabric(args: RunArgs, layout: Layout) -> Fabric:
+    has_bf16 = layout.accelerator == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    precision: Any = args.precision or ("bf16-mixed" if has_bf16 else "32-true")
+    plugins: list[Any] = []
+    if precision == "16-mixed":
+        # The step keeps the loss scale: torch's has no floor, and cannot span a lookahead's two passes.
+        no_scaler = torch.amp.GradScaler(layout.accelerator, enabled=False)
+        precision, plugins = None, [MixedPrecision("16-mixed", layout.accelerator, no_scaler)]
+    if "SLURM_NTASKS" in os.environ and launchers_job():
+        os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(layout.devices))  # Fabric refuses --ntasks alone
+    elif "SLURM_NTASKS" in os.environ:  # Fabric would expect SLURM to have started every process
+        plugins.append(LightningEnvironment())
+    fabric = Fabric(
+        accelerator=layout.accelerator,
+        strategy=_ddp(args) if layout.ranks > 1 else "auto",
+        devices=layout.devices,
+        num_nodes=layout.nodes,
+        precision=precision,
+        plugins=plugins,
+    )
+    try:
+        if environment := getattr(fabric.strategy, "cluster_environment", None):
+            environment.validate_settings(layout.devices, layout.nodes)
+    except ValueError as error:
+        raise UsageError(f"devices and num_nodes do not match the job: {error}") from error
+    return fabric
+
+
 def _ddp(args: RunArgs) -> DDPStrategy:
     # No buffer changes in training, and sending them would make every forward pass a collective.
     known = inspect.signature(torch.nn.parallel.DistributedDataParallel).parameters
     options: dict[str, Any] = {
         "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
     }
-    return DDPStrategy(timeout=patience(args), **options)
+    backend = "gloo" if args.strategy == "federated" else None  # one participant may have a GPU, and another none
+    return DDPStrategy(timeout=patience(args), process_group_backend=backend, **options)
 
 
 def keep_freed_memory() -> None:

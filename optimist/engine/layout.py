@@ -7,6 +7,8 @@ import psutil
 
 from args import RunArgs, UsageError
 
+FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0
+
 
 class Layout(NamedTuple):
     accelerator: str
@@ -42,16 +44,31 @@ def device_memory(layout: Layout) -> float:
     return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
 
 
+def launchers_job() -> tuple[str, int, int] | None:
+    """The launcher that started this run's processes, how many it started a node, and how many in all."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        return "torchrun", int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["WORLD_SIZE"])
+    # A batch script and an interactive shell have the job's variables too, but no step's.
+    is_a_step = int(os.environ.get("SLURM_STEP_ID", FIRST_SPECIAL_SLURM_STEP)) < FIRST_SPECIAL_SLURM_STEP
+    is_a_shell = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
+    tasks, nodes = int(os.environ.get("SLURM_NTASKS", 1)), int(os.environ.get("SLURM_NNODES", 1))
+    if not is_a_step or is_a_shell or tasks == 1:
+        return None
+    if tasks % nodes:
+        raise UsageError(f"srun started {tasks} tasks on {nodes} nodes. Give each node as many: --ntasks-per-node.")
+    return "srun", tasks // nodes, tasks
+
+
 def find_layout(args: RunArgs) -> Layout:
     gpus = 0 if args.accelerator == "cpu" else count_gpus()
     if args.accelerator == "cuda" and not gpus:
         raise UsageError("accelerator is cuda, but torch finds no GPU. Use --accelerator cpu.", "accelerator")
     devices, nodes = max(1, gpus) if args.devices == "auto" else args.devices, args.num_nodes
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        per_node, ranks = int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["WORLD_SIZE"])
+    if job := launchers_job():
+        launcher, per_node, ranks = job
         if args.devices not in ("auto", per_node) or nodes not in (1, ranks // per_node):
             raise UsageError(
-                f"torchrun started {ranks} processes, {per_node} a node. "
+                f"{launcher} started {ranks} processes, {per_node} a node. "
                 f"Say so with --devices {per_node} --num_nodes {ranks // per_node}."
             )
         devices, nodes = per_node, ranks // per_node

@@ -61,6 +61,8 @@ class MemoryModel:
             buffers = (compute_bytes + weight_bytes) * (model.outer_parameters + 2 * model.block_parameters) / split
         else:  # DDP's buckets, and autocast's copies
             buffers = trained * (weight_bytes * (self.layout.ranks > 1) + 2 * self.precision.endswith("mixed"))
+        if args.optim.name in ("omuon", "muon"):  # the matrices' updates, until they are orthogonalised
+            buffers += 4 * min(trained, model.blocks * model.block_parameters / split / shard_size)
         frozen = 0 if is_sharded else model.frozen_in_blocks
         frozen_bytes = QUANTIZED_BYTES if getattr(args, "quantize", None) else compute_bytes
         return {

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from args import RunArgs
 from optim.shards import Unsharded
-from optimist.engine.ranks import sum_over_ranks
+from optimist.engine.ranks import patience, sum_over_ranks
 from optimist.engine.shards import Shards
 from optimist.engine.task import Task
 
@@ -90,17 +91,20 @@ def replicate(fabric: Fabric, task: Task, predivide: float | None) -> Parallel:
     return Parallel(fabric, task.model, wrapped, reduction_gain=fabric.world_size / predivide)
 
 
-def shard(fabric: Fabric, task: Task, shard_size: int, tensor_parallel: int, predivide: float | None) -> Parallel:
+def shard(fabric: Fabric, args: RunArgs, task: Task, shard_size: int) -> Parallel:
     """The model must be on the meta device. Each rank allocates its own parts only, and they are left empty."""
+    tensor_parallel = args.tensor_parallel
     data_ranks = fabric.world_size // tensor_parallel
     sizes = {"replicate": data_ranks // shard_size, "shard": shard_size, "tensor": tensor_parallel}
     sizes = {name: size for name, size in sizes.items() if size > 1 or name == "shard"}
     mesh = init_device_mesh(fabric.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    for group in mesh.get_all_groups():  # they do not inherit the job's
+        dist.distributed_c10d._set_pg_timeout(patience(args), group)
 
     model = fabric.strategy.precision.convert_module(task.model)
     row_orders = task.split_model(mesh["tensor"]) if tensor_parallel > 1 else {}
     data_mesh = mesh[tuple(name for name in sizes if name != "tensor")]
-    predivide = predivide if shard_size > 1 else None  # then nothing is scattered, and FSDP takes the mean itself
+    predivide = args.gradient_predivide if shard_size > 1 else None  # with nothing to scatter, FSDP takes the mean
     half = compute_dtype(fabric) if fabric.strategy.precision.precision.endswith("mixed") else None
     policy = MixedPrecisionPolicy(param_dtype=half, reduce_dtype=half and torch.float32, cast_forward_inputs=False)
     # The root, which keeps a tied embedding and head together, lets go too: validation has no backward pass to do it.

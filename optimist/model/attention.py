@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import cast
 
 import litgpt.model
 import numpy as np
@@ -62,6 +63,8 @@ class Attention(litgpt.model.CausalSelfAttention):
     def __init__(self, config: litgpt.Config, block_idx: int) -> None:
         super().__init__(config, block_idx)
         self.window = config.sliding_window_size if self.apply_sliding_window_attention else None
+        # litgpt builds a window's mask one row at a time, and its cache refuses a prompt that is longer.
+        self.apply_sliding_window_attention = False
 
     def forward(
         self,
@@ -74,20 +77,20 @@ class Attention(litgpt.model.CausalSelfAttention):
     ) -> Tensor:
         """A block passes on only a mask, so a packing comes in its place."""
         self.packing = mask if isinstance(mask, Packing) else None
-        if input_pos is not None:
-            return super().forward(x, cos, sin, mask, input_pos, input_pos_maxp1)
-        # litgpt would build a sliding window's mask one row at a time, and across packed samples.
-        self.apply_sliding_window_attention = False
-        try:
-            return super().forward(x, cos, sin)
-        finally:
-            self.apply_sliding_window_attention = self.window is not None
+        cached = None if input_pos is None else self._cache_mask(input_pos, cast(Tensor, mask).size(-1), x.dtype)
+        return super().forward(x, cos, sin, cached, input_pos, input_pos_maxp1)
 
     def scaled_dot_product_attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         if self.packing is None:
             return self._attend(q, k, v, self._window_mask(q) if mask is None else mask)
         batches = zip(*map(self.packing.unfold, (q, k, v)), strict=True)
         return self.packing.fold([self._attend(q, k, v, self._window_mask(q)) for q, k, v in batches])
+
+    def _cache_mask(self, positions: Tensor, length: int, dtype: torch.dtype) -> Tensor:
+        """To be added to the scores, which is what litgpt's soft-capped attention does with any mask."""
+        distances = positions[..., None] - torch.arange(length, device=positions.device)
+        barred = (distances < 0) | (distances >= (self.window or length))
+        return torch.zeros_like(barred, dtype=dtype).masked_fill(barred, -math.inf).unsqueeze(-3)
 
     def _window_mask(self, q: Tensor) -> Tensor | None:
         if self.window is None or q.size(2) <= self.window:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from args import UsageError
-from optimist import files, hub
+from optimist import console, files, hub
 from optimist.checkpoint import MANIFEST_FILE, BrokenCheckpointError, Checkpoint
 from optimist.model import conversion
 from optimist.model.config import MODEL_CONFIG_FILE, source_config
@@ -19,9 +19,10 @@ _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", WEIGHTS_FILE)
 
 def find_checkpoint(name: str, option: str, cache: Path | None = None, model_name: str | None = None) -> Path:
     """Hugging Face's are downloaded and converted, once. `model_name` is litgpt's name for the architecture."""
-    folder = hub.locate(name, _SMALL_FILES, option, is_enough=lambda folder: bool(_weight_files(folder)))
+    folder = hub.locate(name, _SMALL_FILES, option, is_enough=_is_downloaded)
     for candidate in (folder, folder / "final"):
         if any((candidate / file).is_file() for file in (WEIGHTS_FILE, ADAPTER_FILE)) or holds_shards(candidate):
+            _remark_on_later_steps(candidate, folder)
             return _verified(candidate, option)
     if steps := sorted(folder.glob(f"step-*/{MODEL_CONFIG_FILE}")):
         raise UsageError(f"{option}: the run in {name} has not finished. Its newest checkpoint is {steps[-1].parent}.")
@@ -33,9 +34,8 @@ def find_checkpoint(name: str, option: str, cache: Path | None = None, model_nam
         raise UsageError(f"{option}: {name} holds neither {WEIGHTS_FILE} nor a config.json of transformers.")
     known_as = model_name or Path(name).resolve().name
     fields = {} if is_converted else conversion.model_fields(source_config(folder), known_as, option)
-    for pattern in (
-        [WEIGHTS_FILE] if is_converted else _WEIGHT_FILES[:2]
-    ):  # only now, so that a refusal costs no download
+    # Only now, so that a refusal costs no download.
+    for pattern in [WEIGHTS_FILE] if is_converted else _WEIGHT_FILES[:2]:
         if not _weight_files(folder):
             folder = hub.locate(name, [pattern], option)
     if not (weights := _weight_files(folder)):
@@ -46,6 +46,19 @@ def find_checkpoint(name: str, option: str, cache: Path | None = None, model_nam
     key = files.fingerprint([conversion.VERSION, fields, [files.stamp(path) for path in (*small, *weights)]])
     target = (cache or files.cache_root()) / "models" / key
     return files.cached_folder(target, lambda staging: conversion.convert(fields, small, weights, staging, option))
+
+
+def _is_downloaded(folder: Path) -> bool:
+    """transformers may have fetched the weights alone."""
+    return bool(_weight_files(folder)) and (folder / "tokenizer_config.json").exists()
+
+
+def _remark_on_later_steps(chosen: Path, run: Path) -> None:
+    """A finished run that was extended and then stopped still has its old final/."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        step = json.loads((chosen / MANIFEST_FILE).read_text(encoding="utf-8"))["progress"]["step"]
+        if (newest := max(run.glob("step-*"))).name > f"step-{step:08d}":
+            console.warn(f"using {chosen}, from step {step:,}. The run went on to {newest}.")
 
 
 def _weight_files(folder: Path) -> list[Path]:

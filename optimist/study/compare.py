@@ -49,7 +49,7 @@ def compare(
         results = collect_results(field, confirmed, matches, pool.workers, pool.threads, gpus)
         files.write_whole(out_dir / RESULTS_FILE, json.dumps(results, indent=1, allow_nan=False))
         report = write_report(results, out_dir)
-    console.say(f"\n{as_text(results)}\n\nThe report is {report}, and the figures are in {out_dir / RESULTS_FILE}.")
+    console.say(f"\n{as_text(results)}\n\nThe report is {report}, and the numbers are in {out_dir / RESULTS_FILE}.")
     return results
 
 

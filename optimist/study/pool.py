@@ -30,7 +30,7 @@ class Pool:
     def __init__(self, folder: Path, inputs: Any, workers: int | None, gpus: int) -> None:
         self.folder, self.inputs = folder, inputs
         self.workers = workers or gpus or usable_cores()
-        self.threads = max(1, usable_cores() // self.workers)
+        self.threads = max(1, min(torch.get_num_threads(), usable_cores() // self.workers))
         context = multiprocessing.get_context("spawn")
         started = context.Value("i", 0)
         self.stopping = context.RawValue("b", False)

@@ -59,9 +59,10 @@ def _verdicts(results: Results, view: str, title: str) -> Table:
         if verdict == NO_DIFFERENCE:
             verdict += f" (could detect {row['detectable']:.4f})"
         difference = "" if row["mean"] is None else f"{row['mean']:+.4f} [{row['low']:+.4f}, {row['high']:+.4f}]"
-        rows.append(
-            [*facts(row["arm"]), row["reference"], difference, verdict + ", exploratory" * (not row["primary"])]
-        )
+        verdict += ", exploratory" * (not row["primary"])
+        bests = [results["arms"][name][view]["best"] for name in (row["arm"], row["reference"])]
+        verdict += ", but tuning ended at the grid's edge" * any(best and best["at_an_edge"] for best in bests)
+        rows.append([*facts(row["arm"]), row["reference"], difference, verdict])
     header = ["arm", "steps", "grad evals", "seconds", "loss ± sd", "against", "difference [95%]", "verdict"]
     note = (
         f"Final loss on held-out data, over {len(results['seeds'])} fresh seeds, paired. The intervals are corrected "

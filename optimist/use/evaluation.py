@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from lightning.fabric import Fabric
+from lightning.fabric.plugins.environments import LightningEnvironment
 from scipy.stats import binomtest
 
 from args import ExampleArgs, UsageError, ceil_div, split_evenly
@@ -37,7 +38,9 @@ def measure(
 
     keep_freed_memory()
     model = trained.load(longest(samples, quiz))
-    fabric = Fabric(accelerator=model.cos.device.type, devices=1)
+    fabric = Fabric(
+        accelerator=model.cos.device.type, devices=1, plugins=[LightningEnvironment()]
+    )  # also in a SLURM job
     passes = Passes(Parallel(fabric, model, model, is_alone=True), [], micro_batch_size, None)
     stream, positions = chosen(Examples(samples), most or len(samples))
     total = targets = 0.0

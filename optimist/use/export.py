@@ -48,4 +48,6 @@ def export_to(trained: Trained, target: Path, form: str, dtype_name: str) -> Non
                 console.say(
                     f"Merged in {dtype_name}. On one sentence the logit gap is {gap:.2g}, in a range of {spread:.3g}."
                 )
-    console.say(f"Wrote {target} for {form}. Its prompts take the style {trained.style}.")
+    console.say(
+        f"Wrote {target} for {form}." + f" Its prompts take the style {trained.style}." * (trained.style != "plain")
+    )
