@@ -164,7 +164,7 @@ def test_omuon_orthogonalises_oftrls_update_and_muon_nesterov_momentum():
     params = {name: zeros() for name in ("omuon", "oftrl", "muon", "nesterov", "adamw")}
     optimizers = [
         optim.OMuon(groups(params["omuon"]), lr=0.1),
-        optim.OFTRL(params["oftrl"], lr=0.1),
+        optim.OFTRL(params["oftrl"], lr=0.1, betas=(0.9, 0.95)),
         optim.Muon(groups(params["muon"]), lr=0.1),
         torch.optim.SGD(params["nesterov"], lr=1, momentum=0.9, nesterov=True),
         torch.optim.AdamW(params["adamw"], lr=0.1, betas=(0.9, 0.95), weight_decay=0),
