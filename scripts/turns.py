@@ -29,7 +29,9 @@ class Turns:
             device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
             if device.type == "cuda":
                 torch.cuda.synchronize()
-            self.pipe.send((time.perf_counter() - self.started, peak_memory(device)))
+            seconds = time.perf_counter() - self.started
+            torch.cuda.empty_cache()  # or two large models would not fit
+            self.pipe.send((seconds, peak_memory(device)))
             try:
                 self.pipe.recv()
             except EOFError:
