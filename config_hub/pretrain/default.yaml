@@ -1,6 +1,5 @@
 # What `optimist pretrain` runs with no arguments: a small Llama on Python's standard library, in two minutes.
-# It also lies beneath any run that names no model. If that run names another optimizer, it takes none of `optim`
-# below, and a rate of 3e-3.
+# It also lies beneath any run that names no model.
 model_name: optimist-tiny
 train:
   global_batch_size: 16

@@ -36,11 +36,7 @@ def forecast(args: PretrainArgs, gpu: str, mfu: float, corpus_tokens: int | None
     on_cpu = args.accelerator == "cpu"
     devices = args.devices if args.devices != "auto" else max(args.tensor_parallel, 0 if on_cpu else count_gpus())
     layout = Layout("cpu" if on_cpu else "cuda", devices, args.num_nodes, args.tensor_parallel).checked(args)
-    folder = Path(args.initial_checkpoint_dir).expanduser() if args.initial_checkpoint_dir else None
-    if folder and not folder.is_dir() and args.model_name is None:
-        raise UsageError("plan downloads nothing, so name the checkpoint's model with --model_name.")
-    fields = requested_fields(args, folder and (folder / "final" if (folder / "final").is_dir() else folder))
-    config = make_config(fields, DEFAULT_VOCAB_SIZE)
+    config = _config(args)
     length = sequence_length(config, args.train.max_seq_length)
     model = empty_model(config, length)
 
@@ -98,19 +94,34 @@ def forecast(args: PretrainArgs, gpu: str, mfu: float, corpus_tokens: int | None
         "at": {str(step): _at(plan, step) for step in steps},
         "warnings": warnings,
     }
-    by_part = ", ".join(f"{name} {size / 1e9:,.2f}" for name, size in parts.items() if size)
     lines = {
         "Model": f"{config.name or 'custom'}: {count(memory.model.parameters)} parameters, {precision}",
         **describe_plan(plan, args.optim, layout, micro),
         **describe_strategy(args, layout, arrangement.strategy, arrangement.shard_size, arrangement.reason),
-        "Memory": f"about {figures['memory_gb_per_device']:,.2f} GB a device: {by_part}",
-        "Compute": f"{flops:.3g} FLOPs",
+        **_describe_costs(figures, f"{plural(layout.ranks, gpu)} at {mfu:.0%} MFU"),
     }
-    if hours is not None:
-        lines["Compute"] += f": {_duration(hours)} on {plural(layout.ranks, gpu)} at {mfu:.0%} MFU"
+    return Forecast(plan, figures, lines)
+
+
+def _config(args: PretrainArgs) -> Config:
+    folder = Path(args.initial_checkpoint_dir).expanduser() if args.initial_checkpoint_dir else None
+    if folder and not folder.is_dir() and args.model_name is None:
+        raise UsageError("plan downloads nothing, so name the checkpoint's model with --model_name.")
+    fields = requested_fields(args, folder and (folder / "final" if (folder / "final").is_dir() else folder))
+    return make_config(fields, DEFAULT_VOCAB_SIZE)
+
+
+def _describe_costs(figures: dict[str, Any], hardware: str) -> dict[str, str]:
+    by_part = ", ".join(f"{name} {size:,.2f}" for name, size in figures["memory_gb_by_part"].items() if size)
+    lines = {
+        "Memory": f"about {figures['memory_gb_per_device']:,.2f} GB a device: {by_part}",
+        "Compute": f"{figures['flops']:.3g} FLOPs",
+    }
+    if figures["hours"] is not None:
+        lines["Compute"] += f": {_duration(figures['hours'])} on {hardware}"
     for step, at in figures["at"].items():
         lines[f"Step {step}"] = f"a rate of {at['lr']:g}, a batch of {at['batch_size']:,}"
-    return Forecast(plan, figures, lines)
+    return lines
 
 
 def _at(plan: Plan, step: int) -> dict[str, float]:
@@ -179,10 +190,6 @@ def _layout_warnings(args: PretrainArgs, config: Config, layout: Layout, micro: 
 
 
 def _duration(hours: float) -> str:
-    return (
-        f"{hours / 24:,.1f} days"
-        if hours >= 48
-        else f"{hours:.1f} hours"
-        if hours >= 1
-        else f"{hours * 60:.2g} minutes"
-    )
+    if hours >= 48:
+        return f"{hours / 24:,.1f} days"
+    return f"{hours:.1f} hours" if hours >= 1 else f"{hours * 60:.2g} minutes"
