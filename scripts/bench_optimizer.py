@@ -1,12 +1,17 @@
-"""The time of one optimizer step over pythia-70m's tensors, beside torch's fused AdamW. The optimizers take turns."""
+"""The time of one optimizer step over pythia-70m's tensors, beside torch's fused AdamW. The optimizers take turns.
+
+Then omuon's share of a training step of pythia-14m.
+"""
 
 import argparse
 import statistics
 import time
+from collections.abc import Callable
 
 import torch
+from bench_memory import assembled
 
-from optim import FTRL, OFTRL
+from optim import FTRL, OFTRL, OMuon
 from optimist.engine.launch import keep_freed_memory
 from optimist.model.catalog import named_fields
 from optimist.model.config import make_config
@@ -17,35 +22,55 @@ OPTIMIZERS = {
     "OFTRL, hint 0": lambda params: OFTRL(params, hint_method=0, weight_decay=0.01),
     "OFTRL, hint 1 (stored)": lambda params: OFTRL(params, hint_method=1, weight_decay=0.01),
     "FTRL": lambda params: FTRL(params, weight_decay=0.01),
+    "omuon": lambda params: OMuon(
+        [{"params": params[2:]}, {"params": params[:2], "orthogonalize": False}], weight_decay=0.01
+    ),  # the head and the embedding come first
     "OFTRL, hint 0, unfused": lambda params: OFTRL(params, weight_decay=0.01, fused=False),
 }
 
 
-def timed_step(optimizer: torch.optim.Optimizer, device: str) -> float:
+def timed(step: Callable[[], object]) -> float:
     started = time.perf_counter()
-    optimizer.step()
-    if device == "cuda":
+    step()
+    if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter() - started
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=15)
-    turns = parser.parse_args().turns
+def print_steps(turns: int) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     keep_freed_memory()
     params = list(build_model(make_config(named_fields("pythia-70m")), 8, seed=0).to(device).parameters())
     for param in params:
         param.grad = torch.randn_like(param)
     optimizers = {name: build(params) for name, build in OPTIMIZERS.items()}
-    first = {name: timed_step(optimizer, device) for name, optimizer in optimizers.items()}
-    rounds = [[timed_step(optimizer, device) for optimizer in optimizers.values()] for _ in range(turns)]
+    first = {name: timed(optimizer.step) for name, optimizer in optimizers.items()}
+    rounds = [[timed(optimizer.step) for optimizer in optimizers.values()] for _ in range(turns)]
     print(f"{sum(param.numel() for param in params):,} parameters on {device}, median of {turns} turns")
     for index, name in enumerate(optimizers):
         seconds = statistics.median(times[index] for times in rounds)
         ratio = statistics.median(times[index] / times[0] for times in rounds)
         print(f"{name:<26}{seconds * 1e3:8.1f} ms {ratio:6.2f}x   first step {first[name]:.1f} s")
+
+
+def print_share_of_a_training_step() -> None:
+    flags = "--model_name pythia-14m --train.max_seq_length 256 --train.global_batch_size 64 --train.max_steps 100"
+    with assembled(f"{flags} --train.micro_batch_size auto --compile auto") as loop:
+        stepper, rounds = loop.stepper, []
+        for _ in range(4):
+            whole = timed(stepper.step)
+            for param in stepper.optimizer.params:
+                param.grad = torch.randn_like(param)
+            rounds.append((timed(stepper.optimizer.inner.step), whole))
+    own, whole = map(statistics.median, zip(*rounds[1:], strict=True))
+    print(f"omuon takes {own * 1e3:.0f} of the {whole * 1e3:.0f} ms of a step of 16,384 tokens: {own / whole:.1%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--turns", type=int, default=15)
+    print_steps(parser.parse_args().turns)
+    print_share_of_a_training_step()
 
 
 if __name__ == "__main__":

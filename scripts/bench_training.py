@@ -98,21 +98,31 @@ def run_optimist(turns: Turns, options: argparse.Namespace, folder: Path) -> Non
         Loop(fabric, args, run_folder, task).run()
 
 
-def share_of_a_large_product(options: argparse.Namespace, tokens_per_s: float) -> None:
+def large_products_flops() -> float:
     import torch
 
+    matrix, seconds = torch.randn(2048, 2048), []
+    for _ in range(5):
+        started = time.perf_counter()
+        matrix @ matrix
+        seconds.append(time.perf_counter() - started)
+    return 2 * len(matrix) ** 3 / np.median(seconds)
+
+
+def print_utilization(options: argparse.Namespace, tokens_per_s: float, products: list[float]) -> None:
+    import torch
+
+    from optimist.engine.gpus import GPUS
     from optimist.model.catalog import named_fields
     from optimist.model.config import make_config
     from optimist.model.weights import empty_model
 
-    matrix, seconds = torch.randn(2048, 2048), []
-    for _ in range(21):
-        started = time.perf_counter()
-        matrix @ matrix
-        seconds.append(time.perf_counter() - started)
-    product = 2 * len(matrix) ** 3 / np.median(seconds)
-    model = tokens_per_s * empty_model(make_config(named_fields(options.model)), options.length).flops_per_token()
-    print(f"Model GFLOP/s: {model / 1e9:.0f}, or {model / product:.0%} of a large product's {product / 1e9:.0f}")
+    flops = tokens_per_s * empty_model(make_config(named_fields(options.model)), options.length).flops_per_token()
+    if products:
+        product = np.median(products)
+        print(f"Model GFLOP/s: {flops / 1e9:.0f}, or {flops / product:.0%} of a large product's {product / 1e9:.0f}")
+    elif gpu := next((gpu for name, gpu in GPUS.items() if name in torch.cuda.get_device_name().lower()), None):
+        print(f"Model TFLOP/s: {flops / 1e12:.0f}, an MFU of {flops / gpu.peak_flops(options.precision):.1%}")
 
 
 def main() -> None:
@@ -122,9 +132,16 @@ def main() -> None:
     parser.add_argument("--optimizer", default="adamw", help="Optimist's; litgpt always takes AdamW")
     parser.add_argument("--length", type=int, default=256, help="tokens a sample")
     options = parse(parser)
-    tokens_per_s = compare(run_litgpt, run_optimist, options, "tokens_per_s", options.length)
-    if options.precision == "32-true":
-        share_of_a_large_product(options, tokens_per_s)
+    products: list[float] = []
+
+    def time_a_product() -> None:
+        import torch
+
+        if not torch.cuda.is_available():
+            products.append(large_products_flops())
+
+    tokens_per_s = compare(run_litgpt, run_optimist, options, "tokens_per_s", options.length, time_a_product)
+    print_utilization(options, tokens_per_s, products)
 
 
 if __name__ == "__main__":

@@ -55,9 +55,16 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     return options
 
 
-def compare(litgpt: Trainer, optimist: Trainer, options: argparse.Namespace, unit: str, per_sample: int = 1) -> float:
+def compare(
+    litgpt: Trainer,
+    optimist: Trainer,
+    options: argparse.Namespace,
+    unit: str,
+    per_sample: int = 1,
+    after_a_round: Callable[[], object] = lambda: None,
+) -> float:
     """Prints each trainer's median speed and peak memory, and the ratios. Returns Optimist's speed."""
-    turns = _take_turns({"litgpt": litgpt, "optimist": optimist}, options)
+    turns = _take_turns({"litgpt": litgpt, "optimist": optimist}, options, after_a_round)
     work = options.steps * options.global_batch * per_sample
     speeds = {name: [work / seconds for seconds, _ in results[1:]] for name, results in turns.items()}
     ratios = [ours / theirs for ours, theirs in zip(speeds["optimist"], speeds["litgpt"], strict=True)]
@@ -81,7 +88,9 @@ def _work(trainer: Trainer, pipe: Connection, options: argparse.Namespace) -> No
         trainer(Turns(pipe, options), options, Path(folder))
 
 
-def _take_turns(trainers: dict[str, Trainer], options: argparse.Namespace) -> dict[str, list[tuple[float, int]]]:
+def _take_turns(
+    trainers: dict[str, Trainer], options: argparse.Namespace, after_a_round: Callable[[], object]
+) -> dict[str, list[tuple[float, int]]]:
     """Each trainer's seconds and peak bytes, turn by turn."""
     context, pipes = multiprocessing.get_context("spawn"), {}
     turns: dict[str, list[tuple[float, int]]] = {name: [] for name in trainers}
@@ -94,9 +103,11 @@ def _take_turns(trainers: dict[str, Trainer], options: argparse.Namespace) -> di
             stack.callback(process.join, 10)
             stack.callback(pipes[name].close)
             theirs.close()
-            pipes[name].recv()
+        for pipe in pipes.values():
+            pipe.recv()
         for _ in range(options.turns + 1):
             for name, pipe in pipes.items():
                 pipe.send(True)
                 turns[name].append(pipe.recv())
+            after_a_round()
     return turns
