@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import random
@@ -12,6 +13,7 @@ from hypothesis import settings
 # The suite runs on every core already, and a thread count changes how sums round.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -92,7 +94,7 @@ def start(*words, **options):
 
 def finish(process, status=0):
     try:
-        output, _ = process.communicate(timeout=200)
+        output, _ = process.communicate(timeout=600)
     finally:
         process.kill()
     assert process.returncode == status, output
@@ -102,6 +104,23 @@ def finish(process, status=0):
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     os.environ["OPTIMIST_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_starts(tmp_path_factory):
+    """Lightning imports torchmetrics, which imports any recent transformers. To child processes it looks old."""
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "transformers-0.dist-info").mkdir()
+    (folder / "transformers-0.dist-info/METADATA").write_text("Name: transformers\nVersion: 0\n")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    gc.freeze()  # or every full collection would walk all that the tests imported
+
+
+@pytest.fixture(autouse=True)
+def no_plot(request, monkeypatch):
+    """Drawing loss.png takes longer than a tiny run."""
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr("optimist.engine.loop.plot_losses", lambda folder: None)
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Under torchrun, carries out several runs in one launch, since starting processes takes longer than these runs."""
 
+import gc
 import json
 import math
 import sys
@@ -15,6 +16,7 @@ from finetune import finetune
 from optimist.cli.arguments import parse
 from optimist.cli.schema import FINETUNE
 from optimist.data.stream import NO_TARGET, Batch
+from optimist.engine import loop
 from optimist.engine.parallel import Parallel
 from optimist.engine.passes import Passes
 from optimist.engine.ranks import from_all_ranks
@@ -61,6 +63,8 @@ def is_finite_after_a_nan_on_one_rank(fabric):
 
 
 if __name__ == "__main__":
+    gc.freeze()
+    loop.plot_losses = lambda folder: None
     destroy, dist.destroy_process_group = dist.destroy_process_group, lambda group=None: group and destroy(group)
     for words in json.loads(sys.argv[1]):
         try:

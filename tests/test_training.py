@@ -135,6 +135,7 @@ def test_a_run_repeats_and_its_config_takes_it_back(run, optimist):
     assert losses("three") != losses("one")
 
 
+@pytest.mark.plots
 def test_what_a_run_prints_and_writes(optimist, tiny):
     flags = "--train.micro_batch_size 4 --eval.max_new_tokens 5 --logger_name tensorboard --train.save_interval 4"
     output = optimist("pretrain", "--config", tiny, *flags.split(), "--train.log_interval=4")

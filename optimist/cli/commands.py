@@ -4,6 +4,9 @@ import argparse
 import gc
 import json
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from args import RunArgs, UsageError
@@ -29,7 +32,8 @@ def pretrain(words: list[str]) -> int:
     """
     args = arguments.parse(words, "pretrain", pretrain.__doc__)
     _check_data_exists(args)
-    import pretrain as recipe
+    with _importing_torch():
+        import pretrain as recipe
 
     return _status(recipe.pretrain(args).stopped_by)
 
@@ -49,7 +53,8 @@ def finetune(words: list[str]) -> int:
     _check_data_exists(args)
     if args.data.path is None and args.data.shape != "auto":
         raise UsageError(f"data.shape is {args.data.shape}. Name your examples with --data.path.")
-    import finetune as recipe
+    with _importing_torch():
+        import finetune as recipe
 
     if options.preview is None:
         return _status(recipe.finetune(args).stopped_by)
@@ -80,12 +85,8 @@ def plan(words: list[str]) -> int:
     options, others = parser.parse_known_args(words)
     args = arguments.parse(others)
 
-    gc.disable()  # importing is nearly all of this command's time, and collecting during it finds nothing
-    try:
+    with _importing_torch():
         from optimist.cli.planning import forecast, plot_plan
-    finally:
-        gc.freeze()
-        gc.enable()
 
     result = forecast(args, options.gpu, options.mfu, options.corpus_tokens and int(options.corpus_tokens), options.at)
     if options.json:
@@ -157,6 +158,20 @@ def list_presets(words: list[str]) -> int:
     for name, path in known.items():
         print(f"{name:<{max(map(len, known))}}  {presets.summary(path)}")
     return 0
+
+
+@contextmanager
+def _importing_torch() -> Iterator[None]:
+    """Collecting garbage would be a fifth of the first import's time, and its objects stay for good."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _status(stopped_by: str | None) -> int:
