@@ -53,7 +53,7 @@ def test_under_autocast_a_scaled_gradient_does_not_underflow(dtype):
 
 def test_the_gpus_form_masks_rows_in_place():
     logits, targets = torch.randn(4, 9, requires_grad=True), torch.tensor([3, -100, 0, 8])
-    losses, gradient = fused._softmax_loss(logits.detach(), targets, torch.tensor(2.0), None, None, 0)
+    losses, gradient = fused._softmax_loss(logits.detach(), targets, None, torch.tensor(2.0))
     expected = F.cross_entropy(logits, targets, reduction="none")
     torch.testing.assert_close((losses, gradient), (expected, *torch.autograd.grad(2 * expected.sum(), logits)))
 

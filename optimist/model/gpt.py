@@ -98,8 +98,8 @@ class GPT(litgpt.model.GPT):
     def compile_blocks(self) -> None:
         """The blocks share one compiled graph, so a deep model compiles as fast as a shallow one."""
         self.compiles_loss = True
-        for module in (*self.transformer.h, self.transformer.ln_f):
-            module.compile()
+        for block in self.transformer.h:
+            block.compile()
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """The trainable parameters, by how optimizers treat them."""

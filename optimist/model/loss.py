@@ -19,8 +19,6 @@ CHUNK_SIZES = {"cpu": (1 << 25, 128, 1024), "cuda": (1 << 28, 512, 1 << 15)}
 LOGITS_PER_TILE = 1 << 20
 LARGEST_NORMALIZER = 1e30
 
-Softmax = Callable[..., tuple[Tensor, Tensor | None]]
-
 
 class Head(NamedTuple):
     weight: Tensor
@@ -66,11 +64,13 @@ def _losses(
     if isinstance(weight, DTensor):  # the vocabulary is split over tensor-parallel ranks
         group, weight = weight.device_mesh.get_group(), weight.to_local()
         bias = bias.to_local() if isinstance(bias, DTensor) else None
+    softmax = _compiled_softmax() if compiled else _softmax_loss
     options = _Options(
         dtype=dtype,
         rows=chunk_rows or chunk_rows_for(len(head.weight), device, compiled),
+        softcap=softcap,
         scale=gradient_scale if dtype == torch.float16 else 1.0,
-        softmax=_softmax_for(weight, softcap, group, compiled),
+        softmax=functools.partial(softmax, group=group, first_id=group.rank() * len(weight)) if group else softmax,
         group=group,
         tiled=device == "cpu" and dtype.itemsize >= 4 and softcap is None and group is None,
         grad_enabled=torch.is_grad_enabled(),
@@ -90,8 +90,9 @@ def chunk_rows_for(vocabulary: int, device: str, compiled: bool = False) -> int:
 class _Options:
     dtype: torch.dtype
     rows: int
+    softcap: float | None
     scale: float
-    softmax: Softmax
+    softmax: Callable[..., tuple[Tensor, Tensor | None]]
     group: dist.ProcessGroup | None
     tiled: bool
     grad_enabled: bool
@@ -146,41 +147,24 @@ def _whole_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tens
     wanted = any(grad is not None for grad in (inputs_grad, head.weight_grad, head.bias_grad))
     scale = torch.full((), options.scale, device=inputs.device) if wanted else None
     logits = nn.functional.linear(inputs, head.weight, head.bias)
-    losses, logits_grad = options.softmax(logits, targets, scale)
+    losses, logits_grad = options.softmax(logits, targets, options.softcap, scale)
     if logits_grad is not None:
         if inputs_grad is not None:
             inputs_grad.copy_(logits_grad @ head.weight)
         if head.weight_grad is not None:
-            _add_product(head.weight_grad, logits_grad.T, inputs)
+            head.weight_grad.add_(logits_grad.T @ inputs)
         if head.bias_grad is not None:
             head.bias_grad.add_(logits_grad.sum(0, dtype=head.bias_grad.dtype))
     return losses
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.is_cuda and total.dtype != left.dtype and torch.cuda.get_device_capability(total.device) >= (8, 0):
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)  # never rounded to 16 bits
-    else:
-        total.add_(left @ right)
-
-
-def _softmax_for(weight: Tensor, softcap: float | None, group: dist.ProcessGroup | None, compiled: bool) -> Softmax:
-    if compiled and weight.is_cuda and softcap is None and group is None:
-        from optimist.model.softmax_kernel import softmax_loss  # Triton comes with torch's GPU builds only
-
-        return softmax_loss
-    first_id = group.rank() * len(weight) if group else 0
-    softmax = _compiled_softmax() if compiled else _softmax_loss
-    return functools.partial(softmax, softcap=softcap, group=group, first_id=first_id)
-
-
 def _softmax_loss(
     logits: Tensor,
     targets: Tensor,
-    scale: Tensor | None,
     softcap: float | None,
-    group: dist.ProcessGroup | None,
-    first_id: int,
+    scale: Tensor | None,
+    group: dist.ProcessGroup | None = None,
+    first_id: int = 0,
 ) -> tuple[Tensor, Tensor | None]:
     """Each row's loss and, given a scale, the logits' gradient. The softmax is at least fp32.
 
@@ -209,7 +193,7 @@ def _softmax_loss(
 
 
 @functools.cache
-def _compiled_softmax() -> Softmax:
+def _compiled_softmax() -> Callable[..., tuple[Tensor, Tensor | None]]:
     return torch.compile(_softmax_loss)
 
 
