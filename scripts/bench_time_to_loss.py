@@ -1,6 +1,6 @@
 """Wall time from the command to the validation loss that litgpt reaches with AdamW on pythia-14m.
 
-    python scripts/bench_time_to_loss.py corpora/dictionary.jsonl --litgpt-rate 3e-3 --tokens 500000
+    python scripts/bench_time_to_loss.py corpora/dictionary.jsonl --litgpt-rate 8e-3 --tokens 540000
 
 Both take the same samples in the same order from a warm token cache, and are scored on the same tokens. Optimist runs
 the preset pretrain/pythia-14m for `--tokens`, with any further flags. Its time counts only if it reaches the loss.

@@ -95,6 +95,8 @@ def test_the_default_run_lies_beneath_only_runs_that_name_no_model():
     other = parsed("--optim.name adamw").optim
     assert (other.learning_rate, other.beta1, other.embedding_lr_ratio) == (3e-3, None, None)
     assert parsed("--config pretrain/default --optim.name adamw").optim == other
+    other = parsed("--config pretrain/pythia-14m --optim.name adamw").optim
+    assert (other.learning_rate, other.schedule, other.eps, other.head_lr_ratio) == (3e-3, "cosine", None, None)
     assert parsed("--optim.name adamw", "optim: {name: omuon, learning_rate: 0.5}").optim.learning_rate == 0.5
     assert parsed("--model_config.n_layer 1").model_name == "optimist-tiny"
     assert parsed("", "model_config: {n_layer: 1, n_head: 2, n_embd: 8}").model_name is None

@@ -30,7 +30,8 @@ RECIPE_DEFAULTS: dict[str, dict[str, Any]] = {
 LORA_LEARNING_RATE = 3e-4  # an adapter starts at zero, and the field's own default is for whole models
 UNTUNED_RATE = 3e-3  # for a preset of omuon's that is run with another optimizer
 _TUNED_WITH_THE_RATE = {
-    f"optim.{name}" for name in ("min_lr", "schedule", "beta1", "embedding_lr_ratio", "head_lr_ratio")
+    f"optim.{name}"
+    for name in ("min_lr", "schedule", "decay_fraction", "beta1", "eps", "embedding_lr_ratio", "head_lr_ratio")
 }
 
 # Each says one thing in several ways, so setting one clears the others.
