@@ -1,4 +1,4 @@
-# What `optimist pretrain` runs with no arguments: a small Llama on Python's standard library, in two minutes.
+# What `optimist pretrain` runs with no arguments: a small Llama on Python's standard library, in a few minutes.
 # It also lies beneath any run that names no model.
 model_name: optimist-tiny
 train:
