@@ -172,7 +172,8 @@ SPLIT_PRESETS = ["pretrain/opt-175b", "pretrain/bigscience-tr10"]
 )
 def test_each_preset_trains(optimist, tiny, name):
     optimist("pretrain", *shrunk(name, tiny).split(), "--out_dir", "run")
-    assert len(losses("run")) == 4 and 3 < losses("run", "val_loss")[-1] < 6.5
+    low, high = (3.5, 4.5) if name == "pretrain/pythia-14m" else (5, 6.5)  # its rate is far above the others'
+    assert len(losses("run")) == 4 and low < losses("run", "val_loss")[-1] < high
 
 
 @given(st.lists(st.sampled_from([0.05, 0.3, 1, 2, 7]), min_size=2, max_size=5), st.integers(1, 400))
