@@ -18,14 +18,15 @@ from optimist.model.config import make_config
 from optimist.model.weights import build_model
 
 OPTIMIZERS = {
-    "torch's fused AdamW": lambda params: torch.optim.AdamW(params, fused=True),
-    "OFTRL, hint 0": lambda params: OFTRL(params, hint_method=0, weight_decay=0.01),
-    "OFTRL, hint 1 (stored)": lambda params: OFTRL(params, hint_method=1, weight_decay=0.01),
-    "FTRL": lambda params: FTRL(params, weight_decay=0.01),
-    "omuon": lambda params: OMuon(
-        [{"params": params[2:]}, {"params": params[:2], "orthogonalize": False}], weight_decay=0.01
-    ),  # the head and the embedding come first
-    "OFTRL, hint 0, unfused": lambda params: OFTRL(params, weight_decay=0.01, fused=False),
+    "torch's fused AdamW": lambda model: torch.optim.AdamW(model.parameters(), fused=True),
+    "OFTRL, hint 0": lambda model: OFTRL(model.parameters(), hint_method=0, weight_decay=0.01),
+    "OFTRL, hint 1 (stored)": lambda model: OFTRL(model.parameters(), hint_method=1, weight_decay=0.01),
+    "FTRL": lambda model: FTRL(model.parameters(), weight_decay=0.01),
+    "omuon": lambda model: OMuon(
+        [group | {"orthogonalize": group["kind"] == "matrices"} for group in model.parameter_groups()],
+        weight_decay=0.01,
+    ),
+    "OFTRL, hint 0, unfused": lambda model: OFTRL(model.parameters(), weight_decay=0.01, fused=False),
 }
 
 
@@ -40,10 +41,11 @@ def timed(step: Callable[[], object]) -> float:
 def print_steps(turns: int) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     keep_freed_memory()
-    params = list(build_model(make_config(named_fields("pythia-70m")), 8, seed=0).to(device).parameters())
+    model = build_model(make_config(named_fields("pythia-70m")), 8, seed=0).to(device)
+    params = list(model.parameters())
     for param in params:
         param.grad = torch.randn_like(param)
-    optimizers = {name: build(params) for name, build in OPTIMIZERS.items()}
+    optimizers = {name: build(model) for name, build in OPTIMIZERS.items()}
     first = {name: timed(optimizer.step) for name, optimizer in optimizers.items()}
     rounds = [[timed(optimizer.step) for optimizer in optimizers.values()] for _ in range(turns)]
     print(f"{sum(param.numel() for param in params):,} parameters on {device}, median of {turns} turns")
