@@ -37,7 +37,7 @@ GUARD = (
     "--guard.window 5 --guard.patience 2 --guard.lr_factor 0.5 --train.max_steps 30 --train.save_interval 10 "
     "--optim.learning_rate 0.1 --optim.schedule constant --guard.threshold 3 --guard.max_rollbacks 9"
 )
-MIXTURE = "[{path:\ttext-0.jsonl,weight:\t2},{path:\ttext-1.jsonl,weight:\t1}]"
+MIXTURE = '[{"path":"text-0.jsonl","weight":2},{"path":"text-1.jsonl","weight":1}]'
 ROUNDS = "--strategy federated --train.round_steps 3"
 
 # Each run's processes, the step after which it is left unfinished, and its command line.
@@ -96,7 +96,7 @@ def train(lines: list[str]) -> None:
     # One process group serves all the runs.
     destroy, dist.destroy_process_group = dist.destroy_process_group, lambda group=None: group and destroy(group)
     for line in lines:
-        recipe, *words = line.split(" ")
+        recipe, *words = line.split()
         args = arguments.parse(words, schema=getattr(schema, recipe.upper()))
         (finetune.finetune if recipe == "finetune" else pretrain.pretrain)(args)
     if dist.is_initialized():
