@@ -542,8 +542,12 @@ class RunArgs:
     def starting_weights(self) -> str | None:
         raise NotImplementedError
 
+    def has_data_per_rank(self) -> bool:
+        """Whether each rank trains on files of its own, which the others may be unable to see."""
+        return self.strategy == "federated"
+
     def can_shard(self) -> bool:
-        return self.strategy != "federated"
+        return not self.has_data_per_rank()
 
 
 @dataclass

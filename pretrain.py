@@ -13,23 +13,22 @@ from pathlib import Path
 
 from args import PretrainArgs
 from optimist import console, files
+from optimist.checkpoint.resume import claimed_folder
+from optimist.checkpoint.run_dir import RunDirectory
 from optimist.data.corpus import Corpus, load_corpus
+from optimist.distributed.collectives import sync_errors
+from optimist.distributed.federated import with_own_data
+from optimist.distributed.launch import launched
 from optimist.engine import ending
-from optimist.engine.claiming import claimed_folder
-from optimist.engine.folder import RunFolder
-from optimist.engine.launch import launched
-from optimist.engine.loop import Loop
-from optimist.engine.ranks import together
 from optimist.engine.resuming import run_identity
-from optimist.engine.rounds import with_own_data
 from optimist.engine.task import Outcome, Task
-from optimist.model.config import make_config, requested_fields, sequence_length, source_for, stated_vocab_size
-from optimist.model.finding import find_checkpoint
-from optimist.model.gpt import GPT
-from optimist.model.sampling import continue_ids
-from optimist.model.stored import open_weights
-from optimist.model.tensor_parallel import check_splits
-from optimist.model.weights import Origin, empty_model
+from optimist.model.generation import continue_ids
+from optimist.model.loading import find_checkpoint, open_weights
+from optimist.model.native.config import make_config, requested_fields, sequence_length, source_for, stated_vocab_size
+from optimist.model.native.gpt import GPT
+from optimist.model.native.tensor_parallel import check_splits
+from optimist.model.weights import WeightSource, empty_model
+from optimist.train.trainer import Loop
 
 PROMPT_TOKENS = 16
 
@@ -38,7 +37,7 @@ def pretrain(args: PretrainArgs) -> Outcome:
     """Runs to the end, or until a signal or `max_time` stops it. Raises `UsageError` and `RunError`."""
     started = time.monotonic()
     with launched(args) as fabric, claimed_folder(fabric, args, "pretrain") as folder:
-        with together(fabric):
+        with sync_errors(fabric):
             model, corpus, task = build_task(with_own_data(args, fabric), folder)
         outcome = Loop(fabric, args, folder, task).run(started)
         if fabric.is_global_zero:
@@ -53,7 +52,7 @@ def initial_checkpoint(args: PretrainArgs) -> Path | None:
     return find_checkpoint(args.initial_checkpoint_dir, "initial_checkpoint_dir", cache, args.model_name)
 
 
-def build_task(args: PretrainArgs, folder: RunFolder) -> tuple[GPT, Corpus, Task]:
+def build_task(args: PretrainArgs, folder: RunDirectory) -> tuple[GPT, Corpus, Task]:
     weights = folder.checkpoint.folder if folder.checkpoint else initial_checkpoint(args)
     fields = requested_fields(args, weights)
     length = sequence_length(make_config(fields), args.train.max_seq_length)
@@ -72,7 +71,7 @@ def build_task(args: PretrainArgs, folder: RunFolder) -> tuple[GPT, Corpus, Task
     model, used = empty_model(config, length), corpus.tokenizer.vocab_size
     task = Task.of(
         model,
-        Origin(args.seed, open_weights(weights) if weights else None),
+        WeightSource(args.seed, open_weights(weights) if weights else None),
         args,
         train=corpus.training_samples(length, args.train.goldfish_k),
         validation=corpus.validation_samples(length),

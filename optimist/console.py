@@ -22,7 +22,7 @@ def muted(mute: bool = True) -> Iterator[None]:
         _muted = before
 
 
-def saying_to_stderr(there: bool = True) -> AbstractContextManager[object]:
+def stdout_to_stderr(there: bool = True) -> AbstractContextManager[object]:
     """For a command whose result is its standard output."""
     return redirect_stdout(sys.stderr) if there else nullcontext()
 

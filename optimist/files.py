@@ -44,7 +44,7 @@ def staged_folder(target: Path) -> Iterator[Path]:
     shutil.rmtree(replaced, ignore_errors=True)
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str) -> None:
     staging = path.with_name(f".{path.name}.partial")
     staging.write_text(text, encoding="utf-8")
     sync(staging)

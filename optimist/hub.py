@@ -13,7 +13,7 @@ _RENAMED = {name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium",
 _RENAMED["distilgpt2"] = "distilbert/distilgpt2"
 
 
-def lasting_name(name: str) -> str:
+def absolute_name(name: str) -> str:
     """A name that means the same from any working folder."""
     path = Path(name).expanduser()
     return str(path.resolve()) if path.is_dir() else _RENAMED.get(name, name.removeprefix("checkpoints/"))

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-STOPPED_AND_SAVED = 75  # EX_TEMPFAIL: try again later
-FROM_A_SCHEDULER = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
-STOPPING = [*FROM_A_SCHEDULER, signal.SIGINT]
+EXIT_STOPPED = 75  # EX_TEMPFAIL: try again later
+SCHEDULER_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+STOP_SIGNALS = [*SCHEDULER_SIGNALS, signal.SIGINT]
 
 
 @contextmanager
@@ -27,4 +27,4 @@ def exit_for_requeueing(*_: object) -> None:
     """Outside the loop there is nothing to save, and whatever is being written is whole or absent."""
     with suppress(OSError):
         os.write(2, b"Stopped by a signal, with nothing to save. Go on with --resume auto.\n")
-    os._exit(STOPPED_AND_SAVED)
+    os._exit(EXIT_STOPPED)

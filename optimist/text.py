@@ -26,7 +26,7 @@ def as_text(stream: Any, encoding: str = "utf-8") -> TextIO:
     return io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")
 
 
-def first_flaw(text: str) -> int | None:
+def first_invalid_character(text: str) -> int | None:
     """The position of the first character that no text has: an undecodable byte, or the NUL of a binary file."""
     return first_surrogate(text) if "\0" not in text else text.index("\0")
 

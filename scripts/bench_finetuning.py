@@ -61,12 +61,13 @@ def run_litgpt(turns: Turns, options: argparse.Namespace, folder: Path) -> None:
 
 def run_optimist(turns: Turns, options: argparse.Namespace, folder: Path) -> None:
     from finetune import build_task
-    from optimist.cli import arguments, schema
+    from optimist.checkpoint.resume import claimed_folder
+    from optimist.config import parse as arguments
+    from optimist.config import schema
     from optimist.data.examples import Examples
-    from optimist.data.stream import Batch
-    from optimist.engine.claiming import claimed_folder
-    from optimist.engine.launch import launched
-    from optimist.engine.loop import Loop
+    from optimist.data.sampler import Batch
+    from optimist.distributed.launch import launched
+    from optimist.train.trainer import Loop
 
     class TakingTurns(Examples):
         def batch(self, indices: range) -> Batch:
@@ -102,7 +103,7 @@ def main() -> None:
     parser.set_defaults(steps=1)
     options = parse(parser)
 
-    from optimist.model.finding import find_checkpoint
+    from optimist.model.loading import find_checkpoint
 
     options.converted = find_checkpoint(options.model, "model")
     compare(run_litgpt, run_optimist, options, "examples_per_s")

@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 
 from optimist import console
-from optimist.cli.arguments import parse
-from optimist.engine.records import METRICS_FILE, read_records
-from optimist.engine.saving import Saver
+from optimist.checkpoint.logs import METRICS_FILE, read_records
+from optimist.checkpoint.manager import Saver
+from optimist.config.parse import parse
 from optimist.engine.step import Stepper
 from pretrain import pretrain
 

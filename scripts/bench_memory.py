@@ -11,11 +11,11 @@ from collections.abc import Iterator
 import torch
 
 from optimist import console
-from optimist.cli.arguments import parse
-from optimist.cli.planning import forecast
-from optimist.engine.claiming import claimed_folder
-from optimist.engine.launch import launched
-from optimist.engine.loop import Loop
+from optimist.checkpoint.resume import claimed_folder
+from optimist.config.parse import parse
+from optimist.distributed.launch import launched
+from optimist.planning.forecast import forecast
+from optimist.train.trainer import Loop
 from pretrain import build_task
 
 MODELS = {

@@ -12,9 +12,9 @@ import torch
 from bench_memory import assembled
 
 from optim import FTRL, OFTRL, OMuon
-from optimist.engine.launch import keep_freed_memory
-from optimist.model.catalog import named_fields
-from optimist.model.config import make_config
+from optimist.distributed.launch import keep_freed_memory
+from optimist.model.native.catalog import named_fields
+from optimist.model.native.config import make_config
 from optimist.model.weights import build_model
 
 OPTIMIZERS = {

@@ -14,8 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from optimist.cli.arguments import parse
-from optimist.engine.records import METRICS_FILE, read_records
+from optimist.checkpoint.logs import METRICS_FILE, read_records
+from optimist.config.parse import parse
 
 BATCH, MICRO_BATCH, LENGTH, VALIDATION_SAMPLES = 16, 8, 256, 64
 
@@ -34,12 +34,12 @@ def train_litgpt(options: argparse.Namespace, folder: Path) -> None:
     from torch.utils.data import DataLoader
 
     from optimist.data.corpus import load_corpus
-    from optimist.data.stream import Stream
+    from optimist.data.sampler import Sampler
 
     args, config = parse(shared_flags(options.corpus)), Config.from_name("pythia-14m")
     corpus = load_corpus(args, config.vocab_size, None)
 
-    def loader(stream: Stream, count: int) -> DataLoader:
+    def loader(stream: Sampler, count: int) -> DataLoader:
         batch = stream.batch(range(count))
         inputs, targets = torch.from_numpy(batch.inputs), torch.from_numpy(batch.targets)
         if (targets < 0).any():
@@ -52,12 +52,12 @@ def train_litgpt(options: argparse.Namespace, folder: Path) -> None:
 
         def train_dataloader(self) -> DataLoader:
             return loader(
-                Stream(corpus.training_samples(LENGTH, None), args.seed), options.litgpt_tokens // LENGTH + BATCH
+                Sampler(corpus.training_samples(LENGTH, None), args.seed), options.litgpt_tokens // LENGTH + BATCH
             )
 
         def val_dataloader(self) -> DataLoader:
             (samples,) = corpus.validation_samples(LENGTH).values()
-            return loader(Stream(samples, seed=0, name="validation"), VALIDATION_SAMPLES)
+            return loader(Sampler(samples, seed=0, name="validation"), VALIDATION_SAMPLES)
 
     logger = lightning.fabric.loggers.CSVLogger(folder, flush_logs_every_n_steps=1)
     fabric = lightning.Fabric(devices=1, precision="32-true", loggers=[logger])

@@ -63,11 +63,11 @@ def run_litgpt(turns: Turns, options: argparse.Namespace, folder: Path) -> None:
 
 
 def run_optimist(turns: Turns, options: argparse.Namespace, folder: Path) -> None:
-    from optimist.cli import arguments
-    from optimist.data.stream import Batch, Windows
-    from optimist.engine.claiming import claimed_folder
-    from optimist.engine.launch import launched
-    from optimist.engine.loop import Loop
+    from optimist.checkpoint.resume import claimed_folder
+    from optimist.config import parse as arguments
+    from optimist.data.sampler import Batch, Windows
+    from optimist.distributed.launch import launched
+    from optimist.train.trainer import Loop
     from pretrain import build_task
 
     class RandomTokens(Windows):
@@ -112,9 +112,9 @@ def large_products_flops() -> float:
 def print_utilization(options: argparse.Namespace, tokens_per_s: float, products: list[float]) -> None:
     import torch
 
-    from optimist.engine.gpus import GPUS
-    from optimist.model.catalog import named_fields
-    from optimist.model.config import make_config
+    from optimist.distributed.topology import GPUS
+    from optimist.model.native.catalog import named_fields
+    from optimist.model.native.config import make_config
     from optimist.model.weights import empty_model
 
     flops = tokens_per_s * empty_model(make_config(named_fields(options.model)), options.length).flops_per_token()

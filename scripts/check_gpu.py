@@ -31,9 +31,9 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 import optim
 from finetune import finetune
 from optimist import console
-from optimist.cli.arguments import parse
-from optimist.cli.schema import FINETUNE
-from optimist.engine.records import read_records
+from optimist.checkpoint.logs import read_records
+from optimist.config.parse import parse
+from optimist.config.schema import FINETUNE
 from optimist.model.loss import head_loss
 from pretrain import pretrain
 

@@ -29,8 +29,8 @@ os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
 import psutil
 import torch
 
+from optimist.checkpoint.logs import read_records
 from optimist.cli.main import main as optimist
-from optimist.engine.records import read_records
 
 SHARED = (
     "--train.global_batch_size 7 --train.micro_batch_size 2 --train.max_steps 40 --train.save_interval 3 "

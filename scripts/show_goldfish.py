@@ -11,11 +11,11 @@ import torch
 
 from finetune import finetune
 from optimist import console
-from optimist.cli.arguments import parse
-from optimist.cli.schema import FINETUNE
+from optimist.config.parse import parse
+from optimist.config.schema import FINETUNE
 from optimist.data.tokenizer import Tokenizer
-from optimist.model.finding import find_checkpoint
-from optimist.model.sampling import continue_ids
+from optimist.model.generation import continue_ids
+from optimist.model.loading import find_checkpoint
 from optimist.model.weights import load_as_trained
 
 PASSAGES, PROMPT_TOKENS, REST_TOKENS = 8, 16, 64

@@ -9,8 +9,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from optimist import console
-from optimist.cli.arguments import parse
-from optimist.engine.records import EVENTS_FILE, METRICS_FILE, read_records
+from optimist.checkpoint.logs import EVENTS_FILE, METRICS_FILE, read_records
+from optimist.config.parse import parse
 from pretrain import pretrain
 
 STEPS, BYTES_A_STEP, FIRST_POISONED, POISONED = 300, 16 * 64, 205, 12

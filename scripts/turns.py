@@ -23,7 +23,7 @@ class Turns:
     def __call__(self) -> None:
         import torch
 
-        from optimist.engine.speed import peak_memory
+        from optimist.callbacks.throughput import peak_memory
 
         if self.fetched % self.per_turn == 0:
             device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

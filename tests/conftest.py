@@ -120,7 +120,7 @@ def quick_starts(tmp_path_factory):
 def no_plot(request, monkeypatch):
     """Drawing loss.png takes longer than a tiny run."""
     if not request.node.get_closest_marker("plots"):
-        monkeypatch.setattr("optimist.engine.loop.plot_losses", lambda folder: None)
+        monkeypatch.setattr("optimist.train.trainer.plot_losses", lambda folder: None)
 
 
 @pytest.fixture(autouse=True)
@@ -213,7 +213,7 @@ def tune(optimist, tiny_finetune):
 def from_the_hub(name):
     """Skips the test on a machine that cannot reach Hugging Face."""
     from args import UsageError
-    from optimist.model.finding import find_checkpoint
+    from optimist.model.loading import find_checkpoint
 
     try:
         return find_checkpoint(name, "checkpoint")

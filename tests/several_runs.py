@@ -13,17 +13,17 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from args import UsageError
 from finetune import finetune
-from optimist.cli.arguments import parse
-from optimist.cli.schema import FINETUNE
-from optimist.data.stream import NO_TARGET, Batch
-from optimist.engine import loop
-from optimist.engine.parallel import Parallel
-from optimist.engine.passes import Passes
-from optimist.engine.ranks import from_all_ranks
+from optimist.config.parse import parse
+from optimist.config.schema import FINETUNE
+from optimist.data.sampler import IGNORE_INDEX, Batch
+from optimist.distributed.collectives import all_gather
+from optimist.distributed.data_parallel import Parallel
+from optimist.distributed.strategy import Passes
 from optimist.errors import RunError
-from optimist.model.catalog import named_fields
-from optimist.model.config import make_config
+from optimist.model.native.catalog import named_fields
+from optimist.model.native.config import make_config
 from optimist.model.weights import build_model
+from optimist.train import trainer as loop
 from pretrain import pretrain
 
 
@@ -33,7 +33,7 @@ class Uneven:
     def batch(self, positions):
         ids = np.array([np.random.default_rng(position).integers(0, 64, 10) for position in positions])
         targets = ids[:, 1:].copy()
-        targets[np.array(positions) % 2 == 0, 1:] = NO_TARGET
+        targets[np.array(positions) % 2 == 0, 1:] = IGNORE_INDEX
         return Batch(ids[:, :-1].copy(), targets, 9 * len(ids))
 
 
@@ -59,7 +59,7 @@ def is_finite_after_a_nan_on_one_rank(fabric):
     model = uneven_model()
     model.lm_head.weight.register_hook(lambda grad: grad * math.nan if fabric.global_rank == 1 else grad)
     passes = Passes(Parallel(fabric, model, fabric.setup_module(model)), list(model.parameters()), 1, None)
-    return from_all_ranks(fabric, passes.gradient(Uneven(), range(4)).is_finite)
+    return all_gather(fabric, passes.gradient(Uneven(), range(4)).is_finite)
 
 
 if __name__ == "__main__":

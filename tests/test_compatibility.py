@@ -13,9 +13,9 @@ from conftest import ROOT, claim_version, losses, weights
 import optim
 from args import DataArgs, UsageError
 from optimist.cli.main import COMMANDS
-from optimist.cli.presets import presets
-from optimist.data.cache import TokenCache, tokenize
+from optimist.config.sources import presets
 from optimist.data.sources import find_files
+from optimist.data.token_cache import TokenCache, tokenize
 from optimist.data.tokenizer import Tokenizer
 from optimist.study.report import write_report
 from optimist.study.runs import stored_result

@@ -14,9 +14,9 @@ import torch
 from conftest import ROOT, losses
 
 from optim import plugins
-from optimist.cli import schema
-from optimist.cli.arguments import parse
-from optimist.cli.presets import presets
+from optimist.config import schema
+from optimist.config.parse import parse
+from optimist.config.sources import presets
 
 LAYERS = [
     ["optimist.cli", "optimist.__main__"],

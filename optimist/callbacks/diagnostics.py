@@ -9,10 +9,10 @@ from torch import Tensor
 
 from optim import Optimistic
 from optim.hints import NONE
-from optimist.data.stream import Stream
-from optimist.engine.optimizer import OUTER_DECAY, RunOptimizer
-from optimist.engine.passes import Passes
-from optimist.engine.ranks import sum_over_ranks
+from optimist.data.sampler import Sampler
+from optimist.distributed.collectives import sum_over_ranks
+from optimist.distributed.strategy import Passes
+from optimist.train.optimizer import OUTER_DECAY, TrainOptimizer
 
 PREFIX = "diagnostics/"
 
@@ -23,7 +23,7 @@ class Diagnostics:
     Each vector is this rank's parameters, or its shards of them, end to end.
     """
 
-    def __init__(self, interval: int, optimizer: RunOptimizer, passes: Passes) -> None:
+    def __init__(self, interval: int, optimizer: TrainOptimizer, passes: Passes) -> None:
         self.interval, self.optimizer, self.passes = interval, optimizer, passes
         inner, params, shards = optimizer.inner, optimizer.params, passes.parallel.shards
         self.hinted = inner if isinstance(inner, Optimistic) and inner.hint != NONE else None
@@ -38,7 +38,7 @@ class Diagnostics:
         self.inner_product_sum = 0.0
 
     @torch.no_grad()
-    def before_update(self, step: int, stream: Stream, positions: range) -> dict[str, float]:
+    def before_update(self, step: int, stream: Sampler, positions: range) -> dict[str, float]:
         params, memory = self.optimizer.params, self.memory
         weights = _flat(params)
         gradient = _flat(torch.zeros_like(param) if param.grad is None else param.grad for param in params)
@@ -94,7 +94,7 @@ class Diagnostics:
             "hint_relative_error": distance / (self._norm(gradient) or math.nan),
         }
 
-    def _loss_change(self, weights: Tensor, stream: Stream, positions: range) -> float:
+    def _loss_change(self, weights: Tensor, stream: Sampler, positions: range) -> float:
         """On this step's batch, from the last weights to these."""
         now, targets = self.passes.loss(stream, positions)
         torch._foreach_copy_(list(self.optimizer.params), self._by_parameter(self.memory["last_weights"]))

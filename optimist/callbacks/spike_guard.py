@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from args import GuardArgs
-from optimist.engine.passes import Gradient
+from optimist.distributed.strategy import Gradient
 
 FEWEST_STEPS = 10  # to judge by
 MAD_TO_DEVIATION = 1.4826
@@ -15,7 +15,7 @@ LEAST_DEVIATION = {"loss": 0.02, "gradient norm": 0.2}
 
 
 @dataclass
-class Guard:
+class SpikeGuard:
     args: GuardArgs
     good_step: int | None = None
     """The checkpoint to roll back to: a step with a usual loss has followed it."""

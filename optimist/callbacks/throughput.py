@@ -9,11 +9,11 @@ import torch
 from lightning.fabric import Fabric
 from lightning.fabric.utilities.throughput import get_available_flops
 
-from optimist.engine.gpus import GPUS
-from optimist.engine.parallel import compute_dtype
+from optimist.distributed.data_parallel import compute_dtype
+from optimist.distributed.topology import GPUS
 
 
-class Speedometer:
+class Throughput:
     """Times the steps alone, without validation and saving."""
 
     def __init__(self, fabric: Fabric, flops_per_token: int) -> None:

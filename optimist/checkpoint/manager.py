@@ -12,17 +12,17 @@ import torch.distributed as dist
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from optimist.checkpoint import Checkpoint, checksums_of, save_tensors, write_checkpoint
-from optimist.config_text import dump_config
-from optimist.engine.folder import CONFIG_FILE, FINAL, RunFolder
-from optimist.engine.ranks import from_all_ranks, patience, sum_over_ranks, together
-from optimist.engine.shards import Shards
-from optimist.engine.state import STATE_FILE, own_state_file, split_off_shards
+from optimist.checkpoint.format import Checkpoint, checksums_of, save_tensors, write_checkpoint
+from optimist.checkpoint.run_dir import CONFIG_FILE, FINAL, RunDirectory
+from optimist.checkpoint.sharded import ShardFiles, is_sharded, write_shards
+from optimist.checkpoint.state import STATE_FILE, own_state_file, split_off_shards
+from optimist.config.sources import dump_config
+from optimist.distributed.collectives import all_gather, patience, sum_over_ranks, sync_errors
+from optimist.distributed.fsdp import Shards
 from optimist.engine.step import Stepper
 from optimist.engine.task import Task
-from optimist.engine.tuning import Choices
 from optimist.errors import DivergedError
-from optimist.shard_files import ShardFiles, holds_shards, write_shards
+from optimist.planning.auto import AutoSettings
 
 Checksums = dict[str, str]
 
@@ -30,7 +30,7 @@ Checksums = dict[str, str]
 class Saver:
     """All ranks call its methods. One save is under way at a time."""
 
-    def __init__(self, folder: RunFolder, task: Task, stepper: Stepper, choices: Choices) -> None:
+    def __init__(self, folder: RunDirectory, task: Task, stepper: Stepper, choices: AutoSettings) -> None:
         self.folder, self.task, self.stepper, self.choices = folder, task, stepper, choices
         self.parallel, self.fabric = stepper.passes.parallel, stepper.passes.parallel.fabric
         self.newest = None if folder.is_branch else folder.checkpoint
@@ -50,7 +50,7 @@ class Saver:
         target = self.folder.path / name if name else self.folder.step_folder(step)
         self.saved_step = self.saved_step if name else step
         self.kept_steps = stepper.guard.kept_steps() if stepper.guard else set()
-        with together(self.fabric):
+        with sync_errors(self.fabric):
             if not torch.stack([param.sum(dtype=torch.float32) for param in stepper.optimizer.params]).isfinite().all():
                 raise DivergedError(f"the weights are not finite after step {step}. Try a lower optim.learning_rate.")
 
@@ -81,9 +81,9 @@ class Saver:
         pending, self.pending = self.pending, None
         if pending is None:
             return
-        with together(self.fabric):
+        with sync_errors(self.fabric):
             written = pending.result()
-        with together(self.fabric):
+        with sync_errors(self.fabric):
             if written and written.folder == self.folder.step_folder(written.step):
                 self.newest = written
                 self.folder.record_event("checkpoint", written.step)
@@ -94,14 +94,14 @@ class Saver:
         """Makes final/ of the newest checkpoint, with the weights in one file."""
 
         def consolidate(staging: Path) -> None:
-            if holds_shards(staging) and not (staging / self.task.weights_file).exists():
+            if is_sharded(staging) and not (staging / self.task.weights_file).exists():
                 stored = ShardFiles(staging)
                 save_tensors(
                     {name: stored.weight(name) for name in stored.weight_shapes()}, staging / self.task.weights_file
                 )
 
         self.wait()
-        with together(self.fabric):
+        with sync_errors(self.fabric):
             if self.folder.is_mine and self.newest is not None:
                 self.newest.copy_to(self.folder.path / FINAL, consolidate)
 
@@ -166,13 +166,13 @@ class Saver:
         sharded = self._snapshot(sharded)
 
         def checksums() -> Checksums:
-            with together(self.fabric, self.group):
+            with sync_errors(self.fabric, self.group):
                 paths = write_shards(folder, sharded, self.group)
                 if own_state is not None:
                     paths.append(folder / own_state_file(self.fabric.global_rank))
                     save_tensors(own_state, paths[-1])
                 own = checksums_of(paths)
-            everyone = from_all_ranks(self.fabric, own, self.group)
+            everyone = all_gather(self.fabric, own, self.group)
             return {name: checksum for each in everyone for name, checksum in each.items()}
 
         return checksums

@@ -14,16 +14,16 @@ from lightning.fabric import Fabric
 
 from args import RunArgs, UsageError
 from optimist import console
-from optimist.engine.folder import BEST, CONFIG_FILE, RunFolder, checkpoint_folders, newest_whole, step_of
-from optimist.engine.ranks import from_all_ranks, together
-from optimist.engine.records import EVENTS_FILE, METRICS_FILE, read_records
+from optimist.checkpoint.logs import EVENTS_FILE, METRICS_FILE, read_records
+from optimist.checkpoint.run_dir import BEST, CONFIG_FILE, RunDirectory, checkpoint_folders, newest_whole, step_of
+from optimist.distributed.collectives import all_gather, sync_errors
 from optimist.engine.resuming import check_same
 
 LOCK_FILE = ".lock"
 
 
 @contextmanager
-def claimed_folder(fabric: Fabric, args: RunArgs, recipe: str) -> Iterator[RunFolder]:
+def claimed_folder(fabric: Fabric, args: RunArgs, recipe: str) -> Iterator[RunDirectory]:
     """Rank 0 locks the folder and picks the checkpoint. Nothing in it is changed yet.
 
     Every other federated participant has a folder of its own inside it, so they need no storage in common.
@@ -32,18 +32,18 @@ def claimed_folder(fabric: Fabric, args: RunArgs, recipe: str) -> Iterator[RunFo
     path = _out_dir(args.out_dir, source)
     with ExitStack() as stack:
         folder = None
-        with together(fabric):
+        with sync_errors(fabric):
             if fabric.is_global_zero:
                 path = stack.enter_context(_locked(path, recipe))
                 folder = _inspect(path, args.resume, source)
                 if args.fresh_optimizer and not folder.is_branch:
                     raise UsageError("fresh_optimizer is for a branch: --resume CHECKPOINT --out_dir NEW_FOLDER.")
                 _check_kind(folder, recipe, fabric.world_size if args.strategy == "federated" else None)
-        first: RunFolder = fabric.broadcast(folder)  # type: ignore[assignment]
+        first: RunDirectory = fabric.broadcast(folder)  # type: ignore[assignment]
         if args.strategy != "federated":
             yield dataclasses.replace(first, is_mine=fabric.is_global_zero)
             return
-        with together(fabric):
+        with sync_errors(fabric):
             if not fabric.is_global_zero:
                 path = stack.enter_context(_locked((path or first.path) / _own(fabric), recipe))
                 source = source and (
@@ -58,7 +58,7 @@ def _own(fabric: Fabric) -> str:
     return f"participant-{fabric.global_rank}"
 
 
-def _check_kind(folder: RunFolder, recipe: str, participants: int | None) -> None:
+def _check_kind(folder: RunDirectory, recipe: str, participants: int | None) -> None:
     check_same(folder, {"recipe": recipe})
     if folder.checkpoint:
         before = (folder.checkpoint.manifest["identity"]["federation"] or {}).get("participants")
@@ -74,15 +74,15 @@ def _check_kind(folder: RunFolder, recipe: str, participants: int | None) -> Non
 
 
 def _newest_in_common(
-    fabric: Fabric, path: Path, resume: bool | str, source: Path | None, first: RunFolder
-) -> RunFolder:
+    fabric: Fabric, path: Path, resume: bool | str, source: Path | None, first: RunDirectory
+) -> RunDirectory:
     """A kill may fall between two participants' saves."""
     folder, latest = first, math.inf
     while True:
-        with together(fabric):
+        with sync_errors(fabric):
             if not fabric.is_global_zero or (folder.checkpoint and folder.checkpoint.step > latest):
                 folder = _inspect(path, resume, source, latest)
-        steps = from_all_ranks(fabric, folder.checkpoint.step if folder.checkpoint else 0)
+        steps = all_gather(fabric, folder.checkpoint.step if folder.checkpoint else 0)
         if min(steps) == max(steps):
             return folder
         latest = min(steps)
@@ -124,7 +124,7 @@ def _new_folder(parent: Path) -> Path:
     raise AssertionError
 
 
-def _inspect(path: Path, resume: bool | str, source: Path | None, latest: float = math.inf) -> RunFolder:
+def _inspect(path: Path, resume: bool | str, source: Path | None, latest: float = math.inf) -> RunDirectory:
     own = checkpoint_folders(path)
     holds_a_run = own or any((path / name).exists() for name in (EVENTS_FILE, METRICS_FILE, CONFIG_FILE))
     if source is not None:
@@ -147,10 +147,10 @@ def _inspect(path: Path, resume: bool | str, source: Path | None, latest: float 
             raise UsageError(f"{path} already holds a run, which saved nothing. --resume auto starts it afresh.")
         if holds_a_run and not (resume and (path / EVENTS_FILE).exists()):
             raise UsageError(f"{path} already holds a run. Go on with --resume true, or choose another --out_dir.")
-        return RunFolder(path, superseded=tuple(own))
+        return RunDirectory(path, superseded=tuple(own))
 
     checkpoint, broken = newest_whole(candidates)
-    folder = RunFolder(path, checkpoint)
+    folder = RunDirectory(path, checkpoint)
     if folder.is_branch:
         if own or (holds_a_run and not _is_unsaved_branch(path)):
             raise UsageError(f"{path} already holds a run. Go on with --resume true, or choose another --out_dir.")
@@ -158,7 +158,7 @@ def _inspect(path: Path, resume: bool | str, source: Path | None, latest: float 
     later = [other for other in own if other not in broken and step_of(other) > checkpoint.step]
     if source is not None and later and (path / BEST).exists():  # this run may never reach it again
         later.append(path / BEST)
-    return RunFolder(path, checkpoint, (*broken, *later))
+    return RunDirectory(path, checkpoint, (*broken, *later))
 
 
 def _is_unsaved_branch(path: Path) -> bool:

@@ -11,8 +11,8 @@ from typing import Any
 
 from args import UsageError
 from optimist import console
-from optimist.checkpoint import MANIFEST_FILE, BrokenCheckpointError, Checkpoint
-from optimist.engine.records import EVENTS_FILE
+from optimist.checkpoint.format import MANIFEST_FILE, BrokenCheckpointError, Checkpoint
+from optimist.checkpoint.logs import EVENTS_FILE
 
 CONFIG_FILE = "config.yaml"
 FINAL = "final"
@@ -20,7 +20,7 @@ BEST = "best"
 
 
 @dataclass(frozen=True)
-class RunFolder:
+class RunDirectory:
     path: Path
     checkpoint: Checkpoint | None = None
     """What the run goes on from."""
@@ -54,14 +54,14 @@ class RunFolder:
         for leftover in (*self.path.glob(".step-*"), *self.path.glob(f".{BEST}.shards")):
             shutil.rmtree(leftover, ignore_errors=True)
 
-    def back_at(self, step: int) -> "RunFolder | None":
+    def back_at(self, step: int) -> "RunDirectory | None":
         """This folder as it would go on from its newest whole checkpoint up to that step."""
         own = checkpoint_folders(self.path)
         try:
             checkpoint, broken = newest_whole([folder for folder in own if step_of(folder) <= step])
         except UsageError:
             return None
-        return RunFolder(self.path, checkpoint, (*(folder for folder in own if step_of(folder) > step), *broken))
+        return RunDirectory(self.path, checkpoint, (*(folder for folder in own if step_of(folder) > step), *broken))
 
     def retire(self, keep: int | None, kept_steps: set[int]) -> list[Path]:
         """Hides all but the newest checkpoints, so that half of one is never in view, for the caller to remove."""

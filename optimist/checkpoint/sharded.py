@@ -17,7 +17,7 @@ INDEX_FILE = ".metadata"
 WEIGHTS_PREFIX = "model/"
 
 
-def holds_shards(folder: Path) -> bool:
+def is_sharded(folder: Path) -> bool:
     return (folder / INDEX_FILE).is_file()
 
 

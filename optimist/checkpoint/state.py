@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optimist.checkpoint import Checkpoint
-from optimist.engine.parallel import Parallel
-from optimist.engine.shards import Shards
-from optimist.shard_files import WEIGHTS_PREFIX, ShardFiles, holds_shards
+from optimist.checkpoint.format import Checkpoint
+from optimist.checkpoint.sharded import WEIGHTS_PREFIX, ShardFiles, is_sharded
+from optimist.distributed.data_parallel import Parallel
+from optimist.distributed.fsdp import Shards
 
 STATE_FILE = "training_state.pt"
 
@@ -48,7 +48,7 @@ def split_off_shards(
 def read_states(checkpoint: Checkpoint, shards: Shards | None) -> dict[str, Any]:
     """Each part's state, laid out for this rank."""
     states = checkpoint.tensors(STATE_FILE)
-    if holds_shards(checkpoint.folder):
+    if is_sharded(checkpoint.folder):
         stored = ShardFiles(checkpoint.folder)
         for key in (key for key in stored.entries if not key.startswith(WEIGHTS_PREFIX)):
             part, name, entry = key.split("/")
@@ -63,7 +63,7 @@ def read_states(checkpoint: Checkpoint, shards: Shards | None) -> dict[str, Any]
 
 @torch.no_grad()
 def read_trained_weights(checkpoint: Checkpoint, parallel: Parallel, weights_file: str) -> None:
-    shards, stored = parallel.shards, ShardFiles(checkpoint.folder) if holds_shards(checkpoint.folder) else None
+    shards, stored = parallel.shards, ShardFiles(checkpoint.folder) if is_sharded(checkpoint.folder) else None
     whole = {} if stored else checkpoint.tensors(weights_file)
     for name, param in parallel.named_parameters().items():
         if param.requires_grad and stored:

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from args import UsageError
 from optimist import __version__, console
-from optimist.cli import commands, model_commands
+from optimist.cli import model_commands
+from optimist.cli import train_commands as commands
 from optimist.errors import RunError
 from optimist.text import did_you_mean
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from args import ExampleArgs, UsageError
 from optimist import console
-from optimist.cli import arguments
-from optimist.cli.parser import Parser, bounded
-from optimist.cli.schema import FINETUNE
+from optimist.cli.options import Parser, bounded
+from optimist.config import parse as arguments
+from optimist.config.schema import FINETUNE
 from optimist.data.sources import find_files
 
 _DATA_OPTIONS = {"path", "split", "format", "encoding", "quoted", "text_column", "shape", "columns", "answer_form"}
@@ -35,11 +35,11 @@ def evaluate(words: list[str]) -> int:
         raise UsageError("--eval.part cannot apply: data.split is not set.")
     find_files(data.path or "", data, "data.path")
 
-    from optimist.use.evaluation import as_text, measure
-    from optimist.use.trained import Trained
+    from optimist.inference.evaluate import as_text, measure
+    from optimist.inference.model import TrainedModel
 
-    with console.saying_to_stderr(options.json):
-        trained = Trained.named(options.checkpoint, options.tokenizer_dir, options.base, options.model_name)
+    with console.stdout_to_stderr(options.json):
+        trained = TrainedModel.named(options.checkpoint, options.tokenizer_dir, options.base, options.model_name)
         figures = measure(trained, data, options.part or "val", options.length, options.most, options.micro)
     print(json.dumps(figures, indent=2) if options.json else as_text(figures))
     return 0
@@ -60,11 +60,11 @@ def generate(words: list[str]) -> int:
     option("--seed", type=bounded(int, 0, 2**32), default=42, help="By default 42.")
     options = vars(parser.parse_args(words))
 
-    from optimist.data.shapes import Instruction
-    from optimist.use.trained import Trained
+    from optimist.data.examples.schemas import Instruction
+    from optimist.inference.model import TrainedModel
 
-    with console.saying_to_stderr():
-        trained = Trained.named(*map(options.pop, ("checkpoint", "tokenizer_dir", "base", "model_name")))
+    with console.stdout_to_stderr():
+        trained = TrainedModel.named(*map(options.pop, ("checkpoint", "tokenizer_dir", "base", "model_name")))
         request = Instruction(options.pop("prompt"), options.pop("input"), system=options.pop("system"))
         text = trained.generate(request, options.pop("prompt_style"), **options)
     print(console.printable(text))
@@ -88,10 +88,10 @@ def export(words: list[str]) -> int:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UsageError(f"{options.out_dir} exists and is not an empty folder. Choose another.")
 
-    from optimist.use.export import export_to
-    from optimist.use.trained import Trained
+    from optimist.inference.export import export_to
+    from optimist.inference.model import TrainedModel
 
-    trained = Trained.named(options.checkpoint, options.tokenizer_dir, options.base, options.model_name)
+    trained = TrainedModel.named(options.checkpoint, options.tokenizer_dir, options.base, options.model_name)
     export_to(trained, target, options.format, options.dtype)
     return 0
 

@@ -11,20 +11,19 @@ from pathlib import Path
 
 from args import RunArgs, UsageError
 from optimist import console
-from optimist.cli import arguments, presets
-from optimist.cli.parser import Parser, bounded
-from optimist.cli.schema import FINETUNE
-from optimist.cli.study_file import read_study
-from optimist.data.participants import own_data
-from optimist.data.sources import training_files, validation_files
-from optimist.engine.gpus import GPUS
-from optimist.engine.layout import find_layout
-from optimist.signals import FROM_A_SCHEDULER, STOPPED_AND_SAVED, exit_for_requeueing, handling
+from optimist.cli.options import Parser, bounded
+from optimist.config import parse as arguments
+from optimist.config import sources as presets
+from optimist.config.schema import FINETUNE
+from optimist.data.sources import rank_data, training_files, validation_files
+from optimist.distributed.topology import GPUS, find_topology
+from optimist.signals import EXIT_STOPPED, SCHEDULER_SIGNALS, exit_for_requeueing, handling
+from optimist.study.spec import read_study
 
 STUDIES_FOLDER = Path("out/studies")
 
 
-@handling(FROM_A_SCHEDULER, exit_for_requeueing)
+@handling(SCHEDULER_SIGNALS, exit_for_requeueing)
 def pretrain(words: list[str]) -> int:
     """Trains a model on text. With no arguments, runs a small example that needs no download.
 
@@ -38,7 +37,7 @@ def pretrain(words: list[str]) -> int:
     return _status(recipe.pretrain(args).stopped_by)
 
 
-@handling(FROM_A_SCHEDULER, exit_for_requeueing)
+@handling(SCHEDULER_SIGNALS, exit_for_requeueing)
 def finetune(words: list[str]) -> int:
     """Finetunes a model on examples: whole, or with LoRA or QLoRA. With no arguments, runs a short LoRA example.
 
@@ -58,11 +57,11 @@ def finetune(words: list[str]) -> int:
 
     if options.preview is None:
         return _status(recipe.finetune(args).stopped_by)
-    from optimist.data.dataset import preview
+    from optimist.data.examples.dataset import preview
 
     if args.strategy == "federated":  # the first participant's
-        layout = find_layout(args)
-        args.data = own_data(args.data, 0, layout.ranks, layout.devices)
+        layout = find_topology(args)
+        args.data = rank_data(args.data, 0, layout.ranks, layout.devices)
     _, dataset = recipe.load_examples(args, recipe.base_checkpoint(args))
     console.say(f"{dataset.description}. Targets are between ⟦ and ⟧.")
     for number, sample in enumerate(dataset.all_samples()[: options.preview], start=1):
@@ -86,7 +85,7 @@ def plan(words: list[str]) -> int:
     args = arguments.parse(others)
 
     with _importing_torch():
-        from optimist.cli.planning import forecast, plot_plan
+        from optimist.planning.forecast import forecast, plot_plan
 
     result = forecast(args, options.gpu, options.mfu, options.corpus_tokens and int(options.corpus_tokens), options.at)
     if options.json:
@@ -109,7 +108,7 @@ def prepare(words: list[str]) -> int:
     vocab_size = checkpoint = None
     if args.tokenizer_dir is None:  # then the model decides the tokenizer
         import pretrain as recipe
-        from optimist.model.config import requested_fields, stated_vocab_size
+        from optimist.model.native.config import requested_fields, stated_vocab_size
 
         checkpoint = recipe.initial_checkpoint(args)
         vocab_size = stated_vocab_size(requested_fields(args, checkpoint))
@@ -147,7 +146,7 @@ def compare(words: list[str]) -> int:
         carry_out(study, out_dir, runs_dir, options.workers, options.estimate)
     except StoppedError:
         console.say("Stopped, and saved. The same command goes on from here.")
-        return STOPPED_AND_SAVED
+        return EXIT_STOPPED
     return 0
 
 
@@ -176,7 +175,7 @@ def _importing_torch() -> Iterator[None]:
 
 def _status(stopped_by: str | None) -> int:
     # Only the first process says so: Fabric kills it if one of the others exits non-zero.
-    return STOPPED_AND_SAVED if stopped_by and os.environ.get("LOCAL_RANK", "0") == "0" else 0
+    return EXIT_STOPPED if stopped_by and os.environ.get("LOCAL_RANK", "0") == "0" else 0
 
 
 def _check_data_exists(args: RunArgs) -> None:

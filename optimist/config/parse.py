@@ -4,12 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from args import UsageError
-from optimist.cli import spellings
-from optimist.cli.presets import read_config
-from optimist.cli.resolve import resolve
-from optimist.cli.schema import PRETRAIN, Schema
-from optimist.cli.settings import Setting, read_flag
-from optimist.config_text import dump_config
+from optimist.config import translate as spellings
+from optimist.config.resolve import resolve
+from optimist.config.schema import PRETRAIN, Schema
+from optimist.config.sources import Setting, dump_config, read_config, read_flag
 
 
 @dataclass

@@ -9,11 +9,10 @@ from typing import Any
 from args import CONFIG_FORMAT_VERSION, DECAY_UNITS, LENGTH_LIMITS, WARMUP_UNITS, UsageError
 from optim.catalog import users_code
 from optimist import console
-from optimist.cli.applicability import idle_options
-from optimist.cli.presets import presets, read_config
-from optimist.cli.schema import FINETUNE, PRETRAIN, Schema
-from optimist.cli.settings import Setting, from_mapping, read_file
-from optimist.cli.spellings import Translator
+from optimist.config.schema import FINETUNE, PRETRAIN, Schema
+from optimist.config.sources import Setting, from_mapping, presets, read_config, read_file
+from optimist.config.translate import Translator
+from optimist.config.validate import unused_options
 
 RECIPE_DEFAULTS: dict[str, dict[str, Any]] = {
     "pretrain": {"optim.name": "omuon", "optim.learning_rate": 6e-4, "optim.weight_decay": 0.1, "optim.max_norm": 1.0},
@@ -41,9 +40,9 @@ _ALTERNATIVES = [
     ["data.split", "data.val_path"],
 ]
 _LIMITS = [f"train.{name}" for name in LENGTH_LIMITS]
-# These belong to one launch of a run, so a resume does not take them from the saved config.
-_PER_LAUNCH = {"out_dir", "resume", "fresh_optimizer", "accelerator", "devices", "num_nodes", "strategy"}
-_PER_LAUNCH |= {"shard_size", "tensor_parallel", "train.max_time", "reset_data_position"}
+# These belong to one launch of a run, so resuming does not take them from the saved config.
+HARDWARE_OPTIONS = ("accelerator", "devices", "num_nodes", "strategy", "shard_size", "tensor_parallel")
+_PER_LAUNCH = {*HARDWARE_OPTIONS, "out_dir", "resume", "fresh_optimizer", "reset_data_position", "train.max_time"}
 _OF_A_FEDERATION = {"strategy", "devices", "num_nodes"}
 
 
@@ -111,7 +110,7 @@ def resolve(sources: list[list[Setting]], optional_sources: int = 0, schema: Sch
     merged.values |= translator.finish(merged.values)
     try:
         idle = [(setting, "Optimist has no such setting") for setting in translator.without_counterpart]
-        for option, reason in idle_options(schema.build(merged.values)):
+        for option, reason in unused_options(schema.build(merged.values)):
             default = schema.default_of(option)
             if merged.values.pop(option, default) != default and option in asked.origins:
                 idle.append((asked.origins[option], reason))

@@ -10,7 +10,7 @@ from typing import Any
 import jsonargparse
 
 from args import DataArgs, FinetuneArgs, PretrainArgs, RunArgs
-from optimist.cli.settings import Setting
+from optimist.config.sources import Setting
 
 _TYPE_NAMES = {
     int: "a whole number",

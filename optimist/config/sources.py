@@ -10,8 +10,9 @@ from typing import Any
 
 import yaml
 
-from args import UsageError
-from optimist.text import as_text, first_flaw
+import config_hub
+from args import CONFIG_FORMAT_VERSION, RunArgs, UsageError
+from optimist.text import as_text, did_you_mean, first_invalid_character
 
 MAX_FILE_CHARACTERS = 1 << 20
 MAX_VALUES = 50_000
@@ -78,7 +79,7 @@ def read_file(path: Path, label: str | None = None) -> list[Setting]:
         raise UsageError(f"cannot read {label}: {getattr(error, 'strerror', error)}.") from error
     if len(text) > MAX_FILE_CHARACTERS:
         raise UsageError(f"{label} is too large for a config: the limit is {MAX_FILE_CHARACTERS:,} characters.")
-    if (flaw := first_flaw(text)) is not None:
+    if (flaw := first_invalid_character(text)) is not None:
         line = text.count("\n", 0, flaw) + 1
         raise UsageError(f"{label}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
     try:
@@ -156,3 +157,38 @@ def _leaves(loader: _Loader, node: yaml.Node, path: tuple[str, ...], label: str,
     except (ValueError, KeyError) as error:
         raise UsageError(f"{origin}: cannot read the value of {'.'.join(path)}.") from error
     yield Setting(path, value, origin, node.value if isinstance(node, yaml.ScalarNode) else None)
+
+
+_ROOT = Path(config_hub.__file__).parent
+
+
+def presets() -> dict[str, Path]:
+    return {path.relative_to(_ROOT).with_suffix("").as_posix(): path for path in sorted(_ROOT.rglob("*.yaml"))}
+
+
+def summary(path: Path) -> str:
+    """A preset's first line says what it is."""
+    return path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ")
+
+
+def find_config(name: str, beside: Path = Path()) -> Path:
+    path = beside / Path(name).expanduser()
+    if path.exists() and not path.is_dir():
+        return path
+    known = presets()
+    preset = name.removeprefix("config_hub/").removesuffix(".yaml")
+    if preset not in known:
+        nearest = did_you_mean(preset, known)
+        raise UsageError(f"--config: {name} is neither a file nor a preset.{nearest} `optimist presets` lists them.")
+    return known[preset]
+
+
+def read_config(name: str, beside: Path = Path()) -> list[Setting]:
+    path = find_config(name, beside)
+    is_preset = path.resolve().is_relative_to(_ROOT.resolve())
+    return [dataclasses.replace(setting, in_a_preset=is_preset) for setting in read_file(path, name)]
+
+
+def dump_config(args: RunArgs) -> str:
+    fields = {"format_version": CONFIG_FORMAT_VERSION, **dataclasses.asdict(args)}
+    return yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from args import LORA_TARGETS, PretrainArgs, TrainArgs
-from optimist.cli.settings import Setting, read_flag
-from optimist.engine.layout import find_layout
+from optimist.config.sources import Setting, read_flag
+from optimist.distributed.topology import find_topology
 
 _RENAMED = {
     **{f"train.{name}": f"optim.{name}" for name in ("learning_rate", "weight_decay", "beta1", "beta2")},
@@ -115,7 +115,7 @@ class Translator:
         hardware = {
             name: values[name] for name in ("accelerator", "devices", "num_nodes", "tensor_parallel") if name in values
         }
-        ranks = find_layout(PretrainArgs(**hardware, train=TrainArgs(global_batch_size=sys.maxsize))).data_ranks
+        ranks = find_topology(PretrainArgs(**hardware, train=TrainArgs(global_batch_size=sys.maxsize))).data_ranks
         return {"train.global_batch_size": steps.value * micro_batch_size * ranks}
 
     def _implied(self, setting: Setting) -> list[Setting]:

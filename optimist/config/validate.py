@@ -10,7 +10,7 @@ from optim.catalog import SETTINGS, find_optimizer
 from optim.hints import find_hint
 
 
-def idle_options(args: RunArgs) -> Iterator[tuple[str, str]]:
+def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
     """Yields each option that this run would not read, and why. It refuses an unknown optimizer or hint."""
     optim = args.optim
     try:

@@ -8,9 +8,9 @@ import numpy as np
 
 from args import PretrainArgs, UsageError
 from optimist import console, files
-from optimist.data.cache import TokenCache, tokenize
+from optimist.data.sampler import Dataset, Mixture, Windows
 from optimist.data.sources import mixture_names, training_files, validation_files, without_held_out
-from optimist.data.stream import Mixture, Samples, Windows
+from optimist.data.token_cache import TokenCache, tokenize
 from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE, SMALLEST_VOCAB_SIZE, Tokenizer, train_tokenizer
 
 
@@ -37,8 +37,8 @@ class Corpus:
     def check_ids_fit(self, embedding_rows: int) -> None:
         self.tokenizer.check_fits(max(cache.largest_id for cache in self.caches), embedding_rows)
 
-    def training_samples(self, length: int, goldfish_k: int | None = None) -> Samples | Mixture:
-        sources: dict[str, Samples] = {
+    def training_samples(self, length: int, goldfish_k: int | None = None) -> Dataset | Mixture:
+        sources: dict[str, Dataset] = {
             name: Windows(tokens, length, goldfish_k=goldfish_k) for name, tokens in self.train.items()
         }
         for name, samples in sources.items():

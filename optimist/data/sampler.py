@@ -13,20 +13,20 @@ import numpy as np
 
 from optimist.data import goldfish
 
-NO_TARGET = -100
+IGNORE_INDEX = -100
 
 
 class Batch(NamedTuple):
     inputs: np.ndarray
     targets: np.ndarray
-    """The token that follows each input, or `NO_TARGET`."""
+    """The token that follows each input, or `IGNORE_INDEX`."""
     tokens: int
     """The inputs that are not padding."""
     sequences: list[np.ndarray] | None = None
     """Where samples are packed into one row: the columns that make up each. Sequences may share their start."""
 
     def target_count(self) -> int:
-        return int((self.targets != NO_TARGET).sum())
+        return int((self.targets != IGNORE_INDEX).sum())
 
 
 def joined(batches: Sequence[Batch]) -> Batch:
@@ -38,7 +38,7 @@ def joined(batches: Sequence[Batch]) -> Batch:
     return Batch(np.concatenate(inputs, axis=1), np.concatenate(targets, axis=1), sum(tokens), sequences)
 
 
-class Samples(Protocol):
+class Dataset(Protocol):
     def __len__(self) -> int: ...
     def batch(self, indices: Sequence[int]) -> Batch: ...
 
@@ -56,7 +56,7 @@ class Windows:
 
     def batch(self, indices: Sequence[int]) -> Batch:
         inputs = np.zeros((len(indices), self.length), np.int64)
-        targets = np.full_like(inputs, NO_TARGET)
+        targets = np.full_like(inputs, IGNORE_INDEX)
         tokens = 0
         for row, index in enumerate(indices):
             start = index * self.length
@@ -66,7 +66,7 @@ class Windows:
             tokens += len(window) - 1
             if self.goldfish_k:
                 dropped = goldfish.dropped(self.tokens, start + 1, start + len(window), self.goldfish_k)
-                targets[row, : len(dropped)][dropped] = NO_TARGET
+                targets[row, : len(dropped)][dropped] = IGNORE_INDEX
         return Batch(inputs, targets, tokens)
 
 
@@ -74,7 +74,7 @@ class Windows:
 class Mixture:
     """Several sets of samples, taken in turn so that every stretch of the stream has them in their proportions."""
 
-    sources: dict[str, Samples]
+    sources: dict[str, Dataset]
     weights: Sequence[float]
 
     def __len__(self) -> int:
@@ -100,10 +100,10 @@ class Mixture:
 
 
 @dataclass(frozen=True)
-class Stream:
+class Sampler:
     """Epoch after epoch of `samples`, each in a new order. Streams of different names are independent."""
 
-    samples: Samples | Mixture
+    samples: Dataset | Mixture
     seed: int
     name: str = "train"
     shuffled: bool = True
@@ -113,7 +113,7 @@ class Stream:
             return self.samples.batch([self.index(position) for position in positions])
         # A source is shuffled by its place in the list, not by its name, which is a path and may change.
         streams = {
-            name: Stream(source, self.seed, f"{self.name} {place}", self.shuffled)
+            name: Sampler(source, self.seed, f"{self.name} {place}", self.shuffled)
             for place, (name, source) in enumerate(self.samples.sources.items())
         }
         return joined([streams[name].batch([taken]) for name, taken in map(self.samples.locate, positions)])

@@ -1,16 +1,17 @@
 """The token cache: a corpus as one memory-mapped array of ids. docs/formats.md describes its files."""
 
 import hashlib
+import itertools
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from args import UsageError
 from optimist import console, files
-from optimist.data.pieces import pieces
-from optimist.data.readers import read_documents
+from optimist.data.readers import Document, read_documents
 from optimist.data.sources import SourceFile
 from optimist.data.tokenizer import Tokenizer
 
@@ -111,3 +112,40 @@ def _in_batches(items: Iterator[str | None]) -> Iterator[list[str | None]]:
             yield batch
             batch, characters = [], 0
     yield batch
+
+
+CONTEXT_CHARACTERS = 64
+SEARCHED_CHARACTERS = 2048
+CUTS_TRIED = 12
+LONGEST_PIECE = 1 << 18
+
+# The ends of words. Tokenizers split there, but for some the next piece must start after the space.
+_WORD_END = re.compile(r"(?<=\w)(?=\W)")
+
+
+def pieces(document: Document, encode: Callable[[str], list[int]]) -> Iterator[str]:
+    """Yields about a block at a time. Only a stretch of `LONGEST_PIECE` with no safe place is cut regardless."""
+    held = ""
+    for block in document:
+        if held and (cut := _safe_cut(held, encode)):
+            yield held[: cut[0]]
+            held = held[cut[1] :]
+        elif len(held) >= LONGEST_PIECE:
+            yield held
+            held = ""
+        held += block
+    if held:
+        yield held
+
+
+def _safe_cut(text: str, encode: Callable[[str], list[int]]) -> tuple[int, int] | None:
+    """Where one piece can end and the next begin, as tried out on the text around that place."""
+    first, last = max(CONTEXT_CHARACTERS, len(text) - SEARCHED_CHARACTERS), len(text) - CONTEXT_CHARACTERS
+    for match in itertools.islice(_WORD_END.finditer(text, first, last), CUTS_TRIED):
+        end = match.start()
+        left, right = text[end - CONTEXT_CHARACTERS : end], text[end : end + CONTEXT_CHARACTERS]
+        whole, left_ids = encode(left + right), encode(left)
+        for dropped in range(1 + (right[0] == " ")):
+            if left_ids + encode(right[dropped:]) == whole:
+                return end, end + dropped
+    return None

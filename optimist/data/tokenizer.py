@@ -27,7 +27,7 @@ FILES = ("tokenizer.json", _TEMPLATE_FILE, *_BPE_FILES, *_SETTINGS_FILES)
 _USUAL_SPELLINGS = {"eos": (END_OF_TEXT, "</s>", "<eos>", "[EOS]", "[SEP]"), "bos": ()}
 
 
-def holds_a_tokenizer(folder: Path) -> bool:
+def has_tokenizer(folder: Path) -> bool:
     return (folder / "tokenizer.json").is_file() or all((folder / name).is_file() for name in _BPE_FILES)
 
 
@@ -35,7 +35,7 @@ class Tokenizer:
     """A Hugging Face tokenizer. Text that spells a special token stays text."""
 
     def __init__(self, folder: Path) -> None:
-        if not holds_a_tokenizer(folder):
+        if not has_tokenizer(folder):
             raise UsageError(
                 f"{folder} has no tokenizer.json. transformers writes one: "
                 "AutoTokenizer.from_pretrained(name).save_pretrained(folder). Then name it with --tokenizer_dir."
@@ -66,7 +66,7 @@ class Tokenizer:
 
     @classmethod
     def named(cls, name: str) -> "Tokenizer":
-        return cls(hub.locate(name, FILES, "tokenizer_dir", is_enough=holds_a_tokenizer))
+        return cls(hub.locate(name, FILES, "tokenizer_dir", is_enough=has_tokenizer))
 
     @cached_property
     def vocab_size(self) -> int:

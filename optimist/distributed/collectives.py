@@ -19,7 +19,7 @@ def patience(args: RunArgs) -> timedelta:
 
 
 @contextmanager
-def together(fabric: Fabric, group: Any = None) -> Iterator[None]:
+def sync_errors(fabric: Fabric, group: Any = None) -> Iterator[None]:
     """Around work that can fail on one rank alone: waits for all, and raises the first failure on each."""
     failure: Exception | None = None
     try:
@@ -30,11 +30,11 @@ def together(fabric: Fabric, group: Any = None) -> Iterator[None]:
         failure = RunError(str(error))
     if fabric.world_size > 1 and group is None and not sum_over_ranks(fabric, failure is not None)[0]:
         return  # one small sum is cheap enough for every step
-    if first := next(filter(None, from_all_ranks(fabric, failure, group)), None):
+    if first := next(filter(None, all_gather(fabric, failure, group)), None):
         raise first
 
 
-def from_all_ranks(fabric: Fabric, own: Any, group: Any = None) -> list[Any]:
+def all_gather(fabric: Fabric, own: Any, group: Any = None) -> list[Any]:
     everyone = [own] * fabric.world_size
     if fabric.world_size > 1:
         torch.distributed.all_gather_object(everyone, own, group)

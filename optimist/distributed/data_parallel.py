@@ -14,8 +14,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from args import RunArgs
 from optim.shards import Unsharded
-from optimist.engine.ranks import patience, sum_over_ranks
-from optimist.engine.shards import Shards
+from optimist.distributed.collectives import patience, sum_over_ranks
+from optimist.distributed.fsdp import Shards
 from optimist.engine.task import Task
 
 

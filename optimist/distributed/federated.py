@@ -12,10 +12,10 @@ from lightning.fabric import Fabric
 from torch import Tensor
 
 from args import FederatedArgs, RunArgs, UsageError
-from optimist.data.participants import own_data
-from optimist.engine.layout import find_layout
-from optimist.engine.passes import Gradient
-from optimist.engine.ranks import from_all_ranks, sum_over_ranks
+from optimist.data.sources import rank_data
+from optimist.distributed.collectives import all_gather, sum_over_ranks
+from optimist.distributed.strategy import Gradient
+from optimist.distributed.topology import find_topology
 from optimist.engine.resuming import differences
 
 Args = TypeVar("Args", bound=RunArgs)
@@ -38,7 +38,7 @@ class Rounds:
 
     def check_same_start(self) -> None:
         weights = self._flat_weights()
-        first, *others = from_all_ranks(self.fabric, weights[:: max(1, len(weights) // 1021)].cpu().clone())
+        first, *others = all_gather(self.fabric, weights[:: max(1, len(weights) // 1021)].cpu().clone())
         for rank, other in enumerate(others, start=1):
             if not torch.allclose(other, first, atol=1e-5):
                 raise UsageError(f"participant {rank} starts from other weights than participant 0.")
@@ -88,7 +88,7 @@ def with_own_data(args: Args, fabric: Fabric) -> Args:
     if args.strategy != "federated":
         return args
     return dataclasses.replace(
-        args, data=own_data(args.data, fabric.global_rank, fabric.world_size, find_layout(args).devices)
+        args, data=rank_data(args.data, fabric.global_rank, fabric.world_size, find_topology(args).devices)
     )
 
 
@@ -96,7 +96,7 @@ def check_participants_agree(fabric: Fabric, args: RunArgs, identity: dict[str, 
     settings = {name: value for name, value in dataclasses.asdict(args).items() if name not in _OWN_ARGUMENTS}
     settings["train"] = {name: value for name, value in settings["train"].items() if name not in _OWN_TRAIN_ARGUMENTS}
     settings |= {name: value for name, value in identity.items() if name != "corpus"}
-    first, *others = from_all_ranks(fabric, settings)
+    first, *others = all_gather(fabric, settings)
     for rank, other in enumerate(others, start=1):
         if found := differences(first, other):
             raise UsageError(f"participant {rank} differs from participant 0: {'; '.join(found)}.")

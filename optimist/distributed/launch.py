@@ -18,9 +18,9 @@ from lightning.fabric.strategies import DDPStrategy
 
 from args import RunArgs, UsageError
 from optimist import console
+from optimist.distributed.collectives import patience
+from optimist.distributed.topology import Topology, find_topology, launcher_job
 from optimist.engine import out_of_memory
-from optimist.engine.layout import Layout, find_layout, launchers_job
-from optimist.engine.ranks import patience
 from optimist.engine.watchdog import abort, die_with_the_launcher
 from optimist.errors import RunError
 
@@ -28,8 +28,8 @@ from optimist.errors import RunError
 @contextmanager
 def launched(args: RunArgs) -> Iterator[Fabric]:
     """Yields this process's Fabric. A `UsageError` or `RunError` must be raised on all ranks: see `together`."""
-    layout = find_layout(args)
-    if layout.nodes > 1 and not launchers_job() and "MASTER_ADDR" not in os.environ:
+    layout = find_topology(args)
+    if layout.nodes > 1 and not launcher_job() and "MASTER_ADDR" not in os.environ:
         raise UsageError(
             f"num_nodes is {layout.nodes}, but no launcher started this. Use torchrun or srun, or --num_nodes 1."
         )
@@ -69,7 +69,7 @@ def launched(args: RunArgs) -> Iterator[Fabric]:
             torch.distributed.destroy_process_group()
 
 
-def _fabric(args: RunArgs, layout: Layout) -> Fabric:
+def _fabric(args: RunArgs, layout: Topology) -> Fabric:
     has_bf16 = layout.accelerator == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     precision: Any = args.precision or ("bf16-mixed" if has_bf16 else "32-true")
     plugins: list[Any] = []
@@ -77,7 +77,7 @@ def _fabric(args: RunArgs, layout: Layout) -> Fabric:
         # The step keeps the loss scale: torch's has no floor, and cannot span a lookahead's two passes.
         no_scaler = torch.amp.GradScaler(layout.accelerator, enabled=False)
         precision, plugins = None, [MixedPrecision("16-mixed", layout.accelerator, no_scaler)]
-    if "SLURM_NTASKS" in os.environ and launchers_job():
+    if "SLURM_NTASKS" in os.environ and launcher_job():
         os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(layout.devices))  # Fabric refuses --ntasks alone
     elif "SLURM_NTASKS" in os.environ:  # Fabric would expect SLURM to have started every process
         plugins.append(LightningEnvironment())

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from args import ceil_div, micro_batches
-from optimist.data.stream import NO_TARGET, Batch, Stream
+from optimist.data.sampler import IGNORE_INDEX, Batch, Sampler
+from optimist.distributed.data_parallel import Parallel
 from optimist.engine.out_of_memory import is_out_of_memory
-from optimist.engine.parallel import Parallel
 
 
 class Gradient(NamedTuple):
@@ -41,10 +41,10 @@ class Passes:
     """Whether running out of memory halves the micro-batch. It cannot where other ranks wait in a collective."""
     count: int = 0
     """Forward passes so far, as a sign of life."""
-    fetched: tuple[Stream, range, int, list[Batch]] | None = None
+    fetched: tuple[Sampler, range, int, list[Batch]] | None = None
 
     def gradient(
-        self, stream: Stream, positions: range, loss_scale: float = 1.0, upcoming: range | None = None
+        self, stream: Sampler, positions: range, loss_scale: float = 1.0, upcoming: range | None = None
     ) -> Gradient:
         """Leaves in `.grad` the clipped gradient of the mean loss over the targets of all ranks.
 
@@ -62,11 +62,11 @@ class Passes:
             gc.collect()  # the failed pass's tensors
             torch.cuda.empty_cache()
 
-    def count_only(self, stream: Stream, positions: range) -> Gradient:
+    def count_only(self, stream: Sampler, positions: range) -> Gradient:
         """For a step that is passed over."""
         return Gradient(math.nan, math.nan, *self._counts(self._fetch(stream, positions)))
 
-    def _gradient(self, stream: Stream, positions: range, loss_scale: float, upcoming: range) -> Gradient:
+    def _gradient(self, stream: Sampler, positions: range, loss_scale: float, upcoming: range) -> Gradient:
         parallel = self.parallel
         batches = self._fetch(stream, positions)
         targets, tokens = self._counts(batches)
@@ -87,7 +87,7 @@ class Passes:
         norm = self._unscale_and_clip(loss_scale * parallel.reduction_gain)
         return Gradient(parallel.total(loss)[0] / max(1, targets), norm, targets, tokens)
 
-    def loss(self, stream: Stream, positions: range) -> tuple[float, float]:
+    def loss(self, stream: Sampler, positions: range) -> tuple[float, float]:
         """The summed loss and the number of targets, over all ranks, without dropout."""
         loss, targets = self._zero(), 0
         with self._evaluating():
@@ -97,14 +97,14 @@ class Passes:
         total_loss, total_targets = self.parallel.total(loss, targets)
         return total_loss, total_targets
 
-    def target_losses(self, stream: Stream, positions: range) -> list[tuple[range, np.ndarray]]:
+    def target_losses(self, stream: Sampler, positions: range) -> list[tuple[range, np.ndarray]]:
         """Each of this rank's micro-batches of packed samples, and the loss of each of its targets."""
         parts = micro_batches(positions, self.parallel.data_rank, self.parallel.data_ranks, self.micro_batch_size)
         with self._evaluating():
             losses = [self._forward(batch, summed=False) for batch in self._own_batches(stream, positions)]
         return [(part, each.float().cpu().numpy()) for part, each in zip(parts, losses, strict=False)]
 
-    def accuracy(self, stream: Stream, positions: range) -> float:
+    def accuracy(self, stream: Sampler, positions: range) -> float:
         """The share of targets that are the model's first choice. It forms the logits of one sample at a time."""
         hits, targets = self._zero(), 0
         with self._evaluating():
@@ -115,13 +115,13 @@ class Passes:
         total_hits, total_targets = self.parallel.total(hits, targets)
         return total_hits / max(1, total_targets)
 
-    def _fetch(self, stream: Stream, positions: range) -> list[Batch]:
+    def _fetch(self, stream: Sampler, positions: range) -> list[Batch]:
         fetched, size = self.fetched, self.micro_batch_size
         if not (fetched and fetched[0] is stream and fetched[1:3] == (positions, size)):
             fetched = self.fetched = stream, positions, size, list(self._own_batches(stream, positions))
         return fetched[3]
 
-    def _own_batches(self, stream: Stream, positions: range, size: int | None = None) -> Iterator[Batch]:
+    def _own_batches(self, stream: Sampler, positions: range, size: int | None = None) -> Iterator[Batch]:
         """A rank with too few runs weightless ones, to join the reduction and, under FSDP, every gather."""
         parallel, size = self.parallel, size or self.micro_batch_size
         parts = micro_batches(positions, parallel.data_rank, parallel.data_ranks, size)
@@ -129,7 +129,7 @@ class Passes:
         passes = ceil_div(ceil_div(len(positions), parallel.data_ranks), size)
         for _ in range((passes if parallel.shards else min(1, passes)) - len(parts)):
             batch = stream.batch(positions[:1])
-            yield batch._replace(targets=np.full_like(batch.targets, NO_TARGET), tokens=0)
+            yield batch._replace(targets=np.full_like(batch.targets, IGNORE_INDEX), tokens=0)
 
     def _counts(self, batches: list[Batch]) -> tuple[int, int]:
         own = sum(batch.target_count() for batch in batches), sum(batch.tokens for batch in batches)

@@ -10,7 +10,7 @@ from args import RunArgs, UsageError
 FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0
 
 
-class Layout(NamedTuple):
+class Topology(NamedTuple):
     accelerator: str
     devices: int
     nodes: int
@@ -24,7 +24,7 @@ class Layout(NamedTuple):
     def data_ranks(self) -> int:
         return self.ranks // self.tensor_parallel
 
-    def checked(self, args: RunArgs) -> "Layout":
+    def checked(self, args: RunArgs) -> "Topology":
         args.check_ranks(self.ranks)
         return self
 
@@ -35,7 +35,7 @@ def count_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def device_memory(layout: Layout) -> float:
+def device_memory(layout: Topology) -> float:
     """In bytes. CPU processes share their machine's."""
     if layout.accelerator == "cpu":
         return psutil.virtual_memory().total / layout.devices
@@ -44,7 +44,7 @@ def device_memory(layout: Layout) -> float:
     return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
 
 
-def launchers_job() -> tuple[str, int, int] | None:
+def launcher_job() -> tuple[str, int, int] | None:
     """The launcher that started this run's processes, how many it started a node, and how many in all."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         return "torchrun", int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["WORLD_SIZE"])
@@ -59,12 +59,12 @@ def launchers_job() -> tuple[str, int, int] | None:
     return "srun", tasks // nodes, tasks
 
 
-def find_layout(args: RunArgs) -> Layout:
+def find_topology(args: RunArgs) -> Topology:
     gpus = 0 if args.accelerator == "cpu" else count_gpus()
     if args.accelerator == "cuda" and not gpus:
         raise UsageError("accelerator is cuda, but torch finds no GPU. Use --accelerator cpu.", "accelerator")
     devices, nodes = max(1, gpus) if args.devices == "auto" else args.devices, args.num_nodes
-    if job := launchers_job():
+    if job := launcher_job():
         launcher, per_node, ranks = job
         if args.devices not in ("auto", per_node) or nodes not in (1, ranks // per_node):
             raise UsageError(
@@ -74,4 +74,26 @@ def find_layout(args: RunArgs) -> Layout:
         devices, nodes = per_node, ranks // per_node
     if devices > gpus > 0:
         raise UsageError(f"devices is {devices}, but this machine has {gpus} GPUs.", "devices")
-    return Layout("cuda" if gpus else "cpu", devices, nodes, args.tensor_parallel).checked(args)
+    return Topology("cuda" if gpus else "cpu", devices, nodes, args.tensor_parallel).checked(args)
+
+
+class GPU(NamedTuple):
+    gigabytes: int
+    fp32_teraflops: float
+    half_teraflops: float
+    has_bf16: bool = True
+
+    def peak_flops(self, precision: str) -> float:
+        return 1e12 * (self.fp32_teraflops if precision == "32-true" else self.half_teraflops)
+
+
+# The peaks are those in Lightning's throughput table, but for the H200, which has the H100's.
+GPUS = {
+    "h100": GPU(80, 66.9, 989.4),
+    "h200": GPU(140, 66.9, 989.4),
+    "a100": GPU(80, 19.5, 312),
+    "a100-40gb": GPU(40, 19.5, 312),
+    "a10g": GPU(22, 31.2, 125),
+    "l4": GPU(22, 30.3, 121),
+    "t4": GPU(15, 8.1, 65, has_bf16=False),
+}

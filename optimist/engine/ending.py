@@ -6,8 +6,8 @@ import shlex
 from args import RunArgs
 from optim.catalog import users_code
 from optimist import console
-from optimist.engine.folder import BEST, FINAL
-from optimist.engine.records import METRICS_FILE, read_records
+from optimist.checkpoint.logs import METRICS_FILE, read_records
+from optimist.checkpoint.run_dir import BEST, FINAL
 from optimist.engine.task import Outcome
 
 

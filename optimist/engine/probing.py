@@ -6,15 +6,15 @@ from collections.abc import Callable
 import torch
 
 from args import ceil_div
-from optimist.data.stream import Stream
-from optimist.engine.memory import USABLE_SHARE, MemoryModel
-from optimist.engine.passes import Passes
+from optimist.data.sampler import Sampler
+from optimist.distributed.strategy import Passes
+from optimist.planning.memory import USABLE_SHARE, MemoryModel
 
 Measure = Callable[[int], tuple[float, float]]
 """The seconds and the peak bytes of a pass over a micro-batch of some size, the worst over all ranks."""
 
 
-def probe_micro_batch(passes: Passes, stream: Stream, memory: MemoryModel, shard_size: int) -> int:
+def probe_micro_batch(passes: Passes, stream: Sampler, memory: MemoryModel, shard_size: int) -> int:
     unallocated = memory.parts(shard_size, 1)["optimizer"]
     budget = passes.parallel.fabric.broadcast(USABLE_SHARE * memory.device_bytes - unallocated)
     share = memory.args.train.batch_size(memory.layout.data_ranks)
@@ -41,7 +41,7 @@ def fastest_that_fits(share: int, budget: float, bytes_per_sample: float, measur
     return min(fitting, key=lambda trial: ceil_div(share, trial[0]) * trial[1])[0]
 
 
-def _measure_on_gpu(passes: Passes, stream: Stream) -> Measure:
+def _measure_on_gpu(passes: Passes, stream: Sampler) -> Measure:
     fabric = passes.parallel.fabric
 
     def measure(size: int) -> tuple[float, float]:

@@ -1,14 +1,14 @@
 """Gives the parts of a step the state that a checkpoint holds."""
 
 from args import RunArgs, UsageError
-from optimist.checkpoint import Checkpoint
-from optimist.engine.best import Best
-from optimist.engine.folder import BEST, RunFolder
-from optimist.engine.plan import Progress
+from optimist.callbacks.early_stopping import Best
+from optimist.checkpoint.format import Checkpoint
+from optimist.checkpoint.run_dir import BEST, RunDirectory
+from optimist.checkpoint.state import own_state_file, read_states
 from optimist.engine.resuming import check_same, resets_data_position
-from optimist.engine.state import own_state_file, read_states
 from optimist.engine.step import Stepper
 from optimist.engine.task import Task
+from optimist.planning.schedule import TrainState
 
 
 def restore_states(stepper: Stepper, checkpoint: Checkpoint) -> None:
@@ -21,8 +21,8 @@ def restore_states(stepper: Stepper, checkpoint: Checkpoint) -> None:
             part.load_state_dict(states[name])
 
 
-def starting_progress(args: RunArgs, folder: RunFolder, task: Task, validated: set[str]) -> Progress:
-    progress = Progress.of(folder.checkpoint.manifest["progress"]) if folder.checkpoint else Progress()
+def starting_progress(args: RunArgs, folder: RunDirectory, task: Task, validated: set[str]) -> TrainState:
+    progress = TrainState.of(folder.checkpoint.manifest["progress"]) if folder.checkpoint else TrainState()
     if resets_data_position(folder, args, task.identity["corpus"]):
         progress.cursor = 0
     metric = args.eval.best_metric()
@@ -35,7 +35,7 @@ def starting_progress(args: RunArgs, folder: RunFolder, task: Task, validated: s
     return progress
 
 
-def resume(stepper: Stepper, folder: RunFolder) -> None:
+def resume(stepper: Stepper, folder: RunDirectory) -> None:
     if folder.checkpoint is None:
         return
     if not folder.is_branch:

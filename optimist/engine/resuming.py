@@ -6,9 +6,9 @@ from typing import Any
 import yaml
 
 from args import RunArgs, UsageError
-from optimist.checkpoint import Checkpoint
-from optimist.engine.folder import CONFIG_FILE, RunFolder
-from optimist.engine.layout import find_layout
+from optimist.checkpoint.format import Checkpoint
+from optimist.checkpoint.run_dir import CONFIG_FILE, RunDirectory
+from optimist.distributed.topology import find_topology
 
 _NEW_RUN = "start a new run from its weights with --{1} {0} --out_dir NEW_FOLDER"
 _WAYS_ON = {
@@ -21,7 +21,7 @@ _WAYS_ON = {
 }
 
 
-def check_same(folder: RunFolder, identity: dict[str, Any]) -> None:
+def check_same(folder: RunDirectory, identity: dict[str, Any]) -> None:
     """Refuses to resume where a part of `identity` is not the checkpoint's."""
     if folder.checkpoint is None:
         return
@@ -40,10 +40,10 @@ def check_same(folder: RunFolder, identity: dict[str, Any]) -> None:
             )
 
 
-def run_identity(args: RunArgs, folder: RunFolder, recipe: str, parts: dict[str, Any]) -> dict[str, Any]:
+def run_identity(args: RunArgs, folder: RunDirectory, recipe: str, parts: dict[str, Any]) -> dict[str, Any]:
     """What a checkpoint of this run must share with a run that resumes it. It refuses the folder's if that does not."""
     batch, outer = args.train.global_batch_size, args.federated.outer_optimizer
-    federation = {"participants": find_layout(args).ranks, "global_batch_size": batch, "outer_optimizer": outer}
+    federation = {"participants": find_topology(args).ranks, "global_batch_size": batch, "outer_optimizer": outer}
     identity = {"recipe": recipe, "federation": federation if args.strategy == "federated" else None, **parts}
     identity["corpus"] += "" if args.data.shuffle else " unshuffled"
     may_differ = ["corpus"] if resets_data_position(folder, args, identity["corpus"]) else []
@@ -51,7 +51,7 @@ def run_identity(args: RunArgs, folder: RunFolder, recipe: str, parts: dict[str,
     return identity
 
 
-def resets_data_position(folder: RunFolder, args: RunArgs, corpus: str) -> bool:
+def resets_data_position(folder: RunDirectory, args: RunArgs, corpus: str) -> bool:
     """A requeued job repeats its flags, and must not reset again. Naming a checkpoint or new data always does."""
     if not (args.reset_data_position and folder.checkpoint):
         return False
@@ -63,7 +63,7 @@ def _saved_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
     return yaml.safe_load((checkpoint.folder / CONFIG_FILE).read_text(encoding="utf-8"))
 
 
-def changed_arguments(folder: RunFolder, args: RunArgs) -> list[str]:
+def changed_arguments(folder: RunDirectory, args: RunArgs) -> list[str]:
     if folder.checkpoint is None:
         return []
     before, now = _saved_arguments(folder.checkpoint), dataclasses.asdict(args)

@@ -3,19 +3,19 @@
 import dataclasses
 
 from optimist import console
-from optimist.checkpoint import Checkpoint
-from optimist.engine.assembly import make_plan
-from optimist.engine.folder import RunFolder
-from optimist.engine.plan import Progress
-from optimist.engine.ranks import together
+from optimist.checkpoint.format import Checkpoint
+from optimist.checkpoint.run_dir import RunDirectory
+from optimist.checkpoint.state import read_trained_weights
+from optimist.distributed.collectives import sync_errors
 from optimist.engine.restoring import restore_states
-from optimist.engine.state import read_trained_weights
 from optimist.engine.step import Stepper
 from optimist.engine.task import Task
 from optimist.errors import DivergedError
+from optimist.planning.schedule import TrainState
+from optimist.train.build import make_plan
 
 
-def roll_back(stepper: Stepper, task: Task, folder: RunFolder) -> Checkpoint:
+def roll_back(stepper: Stepper, task: Task, folder: RunDirectory) -> Checkpoint:
     """Nothing need be saved for it to last: a run that is killed now replays the same spikes and the same rollback."""
     guard, progress, fabric = stepper.guard, stepper.progress, stepper.passes.parallel.fabric
     assert guard is not None
@@ -31,12 +31,12 @@ def roll_back(stepper: Stepper, task: Task, folder: RunFolder) -> Checkpoint:
         raise DivergedError(f"{trouble}, and no checkpoint is known to be good. {advice}")
 
     checkpoint = earlier.checkpoint
-    with together(fabric):
+    with sync_errors(fabric):
         read_trained_weights(checkpoint, stepper.passes.parallel, task.weights_file)
         restore_states(stepper, checkpoint)
     guard.restart(checkpoint.step)
     restored = dataclasses.replace(
-        Progress.of(checkpoint.manifest["progress"]),
+        TrainState.of(checkpoint.manifest["progress"]),
         cursor=progress.cursor,
         best=progress.best,
         rollbacks=progress.rollbacks + 1,
@@ -46,7 +46,7 @@ def roll_back(stepper: Stepper, task: Task, folder: RunFolder) -> Checkpoint:
     stepper.plan = make_plan(stepper.args, task, stepper.stream, progress, stepper.plan.epochs)
 
     passed_over = [checkpoint.manifest["progress"]["cursor"], progress.cursor]
-    with together(fabric):
+    with sync_errors(fabric):
         if folder.is_mine:
             details = dict(to_step=checkpoint.step, passed_over=passed_over, rate_factor=progress.rate_factor)
             folder.record_event("rollback", step, **details)

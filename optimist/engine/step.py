@@ -11,16 +11,15 @@ import torch
 
 from args import RunArgs
 from optim import HintOverflowError, Optimistic, random_scale
-from optimist.data.stream import Stream
-from optimist.engine.diagnostics import Diagnostics
-from optimist.engine.guard import Guard
-from optimist.engine.loss_scale import LossScale
-from optimist.engine.optimizer import RunOptimizer
-from optimist.engine.passes import Gradient, Passes
-from optimist.engine.plan import Plan, Progress
-from optimist.engine.ranks import together
-from optimist.engine.rounds import Rounds
+from optimist.callbacks.diagnostics import Diagnostics
+from optimist.callbacks.spike_guard import SpikeGuard
+from optimist.data.sampler import Sampler
+from optimist.distributed.collectives import sync_errors
+from optimist.distributed.federated import Rounds
+from optimist.distributed.strategy import Gradient, Passes
 from optimist.errors import DivergedError
+from optimist.planning.schedule import TrainingSchedule, TrainState
+from optimist.train.optimizer import LossScaler, TrainOptimizer
 
 NOT_FINITE, ABOVE_MAX_NORM, OVERFLOW = "non-finite gradient", "gradient above max_norm", "overflow"
 NAMED = "train.skip_steps"
@@ -29,14 +28,14 @@ NAMED = "train.skip_steps"
 @dataclass
 class Stepper:
     args: RunArgs
-    plan: Plan
-    stream: Stream
+    plan: TrainingSchedule
+    stream: Sampler
     passes: Passes
-    optimizer: RunOptimizer
-    progress: Progress
-    loss_scale: LossScale | None = None
+    optimizer: TrainOptimizer
+    progress: TrainState
+    loss_scale: LossScaler | None = None
     diagnostics: Diagnostics | None = None
-    guard: Guard | None = None
+    guard: SpikeGuard | None = None
     rounds: Rounds | None = None
 
     def step(self) -> dict[str, Any]:
@@ -97,7 +96,7 @@ class Stepper:
             self.rounds.targets += own.targets
         scale = random_scale(self.args.optim.random_scaling, self.args.seed, step)
         report = self.diagnostics.before_update(step, self.stream, positions) if self.diagnostics else {}
-        with together(self.passes.parallel.fabric) if self.optimizer.may_fail_alone else nullcontext():
+        with sync_errors(self.passes.parallel.fabric) if self.optimizer.may_fail_alone else nullcontext():
             try:
                 self.optimizer.step(scale)
             except HintOverflowError as error:
@@ -124,7 +123,7 @@ class Stepper:
         size = self.plan.batch_after(self.progress.samples)
         return size, range(cursor, cursor + size)
 
-    def _second_batch(self, size: int, positions: range) -> tuple[Stream, int, range]:
+    def _second_batch(self, size: int, positions: range) -> tuple[Sampler, int, range]:
         """The cheating hint's batch. Looking at it moves no cursor."""
         if self.args.optim.cheat_batch == "same":
             return self.stream, size, positions

@@ -11,16 +11,15 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from args import RunArgs
-from optimist.data.examples import Quiz
-from optimist.data.stream import Mixture, Samples
-from optimist.engine.best import Best
-from optimist.engine.layout import find_layout
-from optimist.model.footprint import Footprint, footprint
-from optimist.model.gpt import GPT
+from optimist.callbacks.early_stopping import Best
+from optimist.data.examples import MultipleChoiceSet
+from optimist.data.sampler import Dataset, Mixture
+from optimist.distributed.topology import find_topology
 from optimist.model.lora import is_adapter
-from optimist.model.tensor_files import ADAPTER_WEIGHTS_FILE, WEIGHTS_FILE
-from optimist.model.tensor_parallel import split_model
-from optimist.model.weights import Origin, allocate, initial_weights, materialize
+from optimist.model.native.gpt import GPT, Footprint, footprint
+from optimist.model.native.tensor_parallel import split_model
+from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, WEIGHTS_FILE
+from optimist.model.weights import WeightSource, allocate, initial_weights, materialize
 
 
 @dataclass(frozen=True)
@@ -44,8 +43,8 @@ class Task:
     weights_file: str
     save_definition: Callable[[Path], None]
     """Writes what loading the weights takes: the model's definition and the tokenizer."""
-    train: Samples | Mixture
-    validation: Mapping[str, Samples]
+    train: Dataset | Mixture
+    validation: Mapping[str, Dataset]
     length: int
     """The targets of a sample, or of the longest."""
     identity: dict[str, Any]
@@ -54,10 +53,10 @@ class Task:
     """Lines for the start of the run."""
     is_packed: bool = False
     """Whether the samples are examples, of unequal length. Each epoch of those ends with a step, short if need be."""
-    quizzes: Mapping[str, Quiz] = field(default_factory=dict)
+    multiple_choice_sets: Mapping[str, MultipleChoiceSet] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, model: GPT, origin: Origin, args: RunArgs, **rest: Any) -> "Task":
+    def of(cls, model: GPT, origin: WeightSource, args: RunArgs, **rest: Any) -> "Task":
         """Fills in all that follows from the model."""
         model.recomputes_blocks = args.train.activation_checkpointing
         is_adapted = any(is_adapter(name) for name, _ in model.named_parameters())
@@ -70,7 +69,7 @@ class Task:
             initial_weights=partial(initial_weights, model, origin),
             parameter_groups=model.parameter_groups,
             compile_model=model.compile_blocks,
-            footprint=footprint(model, find_layout(args).accelerator),
+            footprint=footprint(model, find_topology(args).accelerator),
             flops_per_token=model.flops_per_token(),
             saves=lambda name: is_adapter(name) or not is_adapted,
             weights_file=ADAPTER_WEIGHTS_FILE if is_adapted else WEIGHTS_FILE,

@@ -9,28 +9,30 @@ from scipy.stats import binomtest
 
 from args import ExampleArgs, UsageError, ceil_div, split_evenly
 from optimist import console
-from optimist.data.dataset import Loader, largest_id, longest, quiz_of, samples_of
-from optimist.data.examples import Examples, Quiz
-from optimist.data.prompts import saved_styles
-from optimist.data.questions import LETTERS
+from optimist.data.examples import Examples, MultipleChoiceSet
+from optimist.data.examples.dataset import ExampleLoader, largest_id, longest, multiple_choice_of, samples_of
+from optimist.data.examples.multiple_choice import LETTERS
+from optimist.data.examples.templates import saved_styles
 from optimist.data.sources import find_files
-from optimist.engine.launch import keep_freed_memory
-from optimist.engine.parallel import Parallel
-from optimist.engine.passes import Passes
-from optimist.engine.validation import chosen, confusion
-from optimist.model.config import sequence_length
-from optimist.use.trained import Trained
+from optimist.distributed.data_parallel import Parallel
+from optimist.distributed.launch import keep_freed_memory
+from optimist.distributed.strategy import Passes
+from optimist.inference.model import TrainedModel
+from optimist.model.native.config import sequence_length
+from optimist.train.validation import chosen, confusion
 
 
 def measure(
-    trained: Trained, data: ExampleArgs, part: str, length: int | None, most: int | None, micro_batch_size: int
+    trained: TrainedModel, data: ExampleArgs, part: str, length: int | None, most: int | None, micro_batch_size: int
 ) -> dict[str, Any]:
-    loader = Loader(data, trained.tokenizer, sequence_length(trained.config, length), saved_styles(trained.folder))
+    loader = ExampleLoader(
+        data, trained.tokenizer, sequence_length(trained.config, length), saved_styles(trained.folder)
+    )
     records = loader.load(find_files(data.path or "", data, "data.path"))
     if data.split is not None:
         records = loader.split(records)[2 if part == "test" else 1]
     loader.fitter.report()
-    samples, quiz = samples_of(records), quiz_of(records)
+    samples, quiz = samples_of(records), multiple_choice_of(records)
     if not samples:
         raise UsageError(f"the {part} part of data.split has no examples.")
     trained.tokenizer.check_fits(largest_id(samples), trained.config.padded_vocab_size)
@@ -60,7 +62,7 @@ def measure(
     return figures | (_accuracy(passes, quiz, most or len(quiz)) if quiz else {})
 
 
-def _accuracy(passes: Passes, quiz: Quiz, most: int) -> dict[str, Any]:
+def _accuracy(passes: Passes, quiz: MultipleChoiceSet, most: int) -> dict[str, Any]:
     console.say(f"Choosing among the options of {console.plural(min(most, len(quiz)), 'question')}")
     counts = confusion(passes, quiz, most).astype(int)
     right, asked = int(counts.trace()), int(counts.sum())

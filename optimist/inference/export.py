@@ -6,18 +6,18 @@ import torch
 
 from args import UsageError
 from optimist import console, files
-from optimist.data.prompts import Prompter, saved_styles
-from optimist.model.config import source_config
-from optimist.model.export import Merged, save_for_peft, transformers_config, write_json
+from optimist.data.examples.templates import PromptTemplate, saved_styles
+from optimist.inference.model import TrainedModel
 from optimist.model.lora import Adapter
-from optimist.use.trained import Trained
+from optimist.model.native.config import source_config
+from optimist.model.native.export import Merged, save_for_peft, transformers_config, write_json
 
 PROBE = "A merged model should compute what the model and its adapter did, to within rounding: 1, 2, 3."
 
 
-def export_to(trained: Trained, target: Path, form: str, dtype_name: str) -> None:
+def export_to(trained: TrainedModel, target: Path, form: str, dtype_name: str) -> None:
     folder, tokenizer, dtype = trained.folder, trained.tokenizer, getattr(torch, dtype_name)
-    adapter, prompter = Adapter.saved_in(folder), Prompter(tokenizer, trained.style)
+    adapter, prompter = Adapter.saved_in(folder), PromptTemplate(tokenizer, trained.style)
     if adapter is None and (form == "peft" or trained.base):
         raise UsageError(
             f"{'--base' if trained.base else '--format peft'} needs an adapter, and {folder} is a whole model."

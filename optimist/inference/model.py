@@ -6,23 +6,23 @@ from typing import Any
 
 import torch
 
-from optimist.checkpoint import MANIFEST_FILE
-from optimist.data.encoding import encode_prompt
-from optimist.data.prompts import Prompter, saved_styles
-from optimist.data.shapes import Instruction
+from optimist.checkpoint.format import MANIFEST_FILE
+from optimist.data.examples.schemas import Instruction
+from optimist.data.examples.templates import PromptTemplate, saved_styles
+from optimist.data.examples.tokenize import encode_prompt
 from optimist.data.tokenizer import Tokenizer
-from optimist.engine.layout import count_gpus
-from optimist.model.config import Config, make_config, saved_fields
-from optimist.model.finding import find_checkpoint
-from optimist.model.gpt import GPT
-from optimist.model.sampling import continue_ids
+from optimist.distributed.topology import count_gpus
+from optimist.model.generation import continue_ids
+from optimist.model.loading import find_checkpoint
+from optimist.model.native.config import Config, make_config, saved_fields
+from optimist.model.native.gpt import GPT
 from optimist.model.weights import load_as_trained
 
 FP32_SHARE = 0.6  # of a GPU's memory. A larger model is loaded in bf16
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedModel:
     folder: Path
     config: Config
     tokenizer: Tokenizer
@@ -32,7 +32,7 @@ class Trained:
     @classmethod
     def named(
         cls, name: str, tokenizer_dir: str | None = None, base: str | None = None, model_name: str | None = None
-    ) -> "Trained":
+    ) -> "TrainedModel":
         folder = find_checkpoint(name, "checkpoint", model_name=model_name)
         return cls(folder, make_config(saved_fields(folder)), Tokenizer.named(tokenizer_dir or str(folder)), base)
 
@@ -54,7 +54,7 @@ class Trained:
     def generate(self, request: Instruction, style: str | None, max_new_tokens: int, **sampling: Any) -> str:
         """The reply, or in the plain style the text with its continuation."""
         tokenizer = self.tokenizer
-        prompter = Prompter(tokenizer, self.style if style in (None, "auto") else str(style))
+        prompter = PromptTemplate(tokenizer, self.style if style in (None, "auto") else str(style))
         prompt = encode_prompt(prompter, prompter.prompt(request)) or [tokenizer.eos_id]
         tokenizer.check_fits(max(prompt), self.config.padded_vocab_size)
         model = self.load(min(self.config.block_size, len(prompt) + max_new_tokens))

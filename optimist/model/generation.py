@@ -3,7 +3,7 @@
 import torch
 from litgpt.generate.base import generate
 
-from optimist.model.gpt import GPT
+from optimist.model.native.gpt import GPT
 
 
 def continue_ids(

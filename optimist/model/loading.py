@@ -1,17 +1,24 @@
 """Finds any checkpoint that a user may name, as a folder in litgpt's layout."""
 
+import hashlib
 import json
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+
+import torch
+from torch import Tensor
 
 from args import UsageError
 from optimist import console, files, hub
-from optimist.checkpoint import MANIFEST_FILE, BrokenCheckpointError, Checkpoint
-from optimist.model import conversion
-from optimist.model.config import MODEL_CONFIG_FILE, source_config
+from optimist.checkpoint.format import MANIFEST_FILE, BrokenCheckpointError, Checkpoint
+from optimist.checkpoint.sharded import ShardFiles, is_sharded
+from optimist.model import lora, quantization
 from optimist.model.lora import ADAPTER_FILE
-from optimist.model.tensor_files import ADAPTER_WEIGHTS_FILE, WEIGHTS_FILE
-from optimist.shard_files import holds_shards
+from optimist.model.native import convert as conversion
+from optimist.model.native.config import MODEL_CONFIG_FILE, make_config, saved_fields, source_config
+from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, WEIGHTS_FILE, load_tensors
 
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "prompt*.yaml", MODEL_CONFIG_FILE)
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", WEIGHTS_FILE)
@@ -21,7 +28,7 @@ def find_checkpoint(name: str, option: str, cache: Path | None = None, model_nam
     """Hugging Face's are downloaded and converted, once. `model_name` is litgpt's name for the architecture."""
     folder = hub.locate(name, _SMALL_FILES, option, is_enough=_is_downloaded)
     for candidate in (folder, folder / "final"):
-        if any((candidate / file).is_file() for file in (WEIGHTS_FILE, ADAPTER_FILE)) or holds_shards(candidate):
+        if any((candidate / file).is_file() for file in (WEIGHTS_FILE, ADAPTER_FILE)) or is_sharded(candidate):
             _remark_on_later_steps(candidate, folder)
             return _verified(candidate, option)
     if steps := sorted(folder.glob(f"step-*/{MODEL_CONFIG_FILE}")):
@@ -87,3 +94,77 @@ def _verified(folder: Path, option: str) -> Path:
     except BrokenCheckpointError as error:
         raise UsageError(f"{option}: {folder} is broken: {error}.") from error
     return folder
+
+
+@dataclass(frozen=True)
+class LazyStateDict:
+    folder: Path
+    shapes: dict[str, torch.Size]
+    read: Callable[[str], Tensor]
+    parts: tuple["LazyStateDict", ...] = ()
+    """What it is merged from."""
+
+    def check_fits(self, wanted: dict[str, torch.Size]) -> None:
+        for name in sorted({*self.shapes, *wanted}):
+            found = tuple(self.shapes[name]) if name in self.shapes else "missing"
+            needed = tuple(wanted[name]) if name in wanted else "no such tensor"
+            if found != needed:
+                raise UsageError(
+                    f"the weights in {self.folder} do not fit this model: {name} is {found}, for {needed}."
+                )
+
+    def is_tied(self) -> bool:
+        return self.read("lm_head.weight").equal(self.read("transformer.wte.weight"))
+
+    def fingerprint(self) -> str:
+        """Of a few values of every tensor: enough to tell two models apart, without reading either whole."""
+        digest = hashlib.sha256("".join(part.fingerprint() for part in self.parts).encode())
+        for name in () if self.parts else sorted(self.shapes):  # a merge rounds differently on another machine
+            values = self.read(name).flatten()
+            digest.update(name.encode() + values[:: max(1, len(values) // 61)].float().numpy().tobytes())
+        return digest.hexdigest()[:24]
+
+
+def open_file(folder: Path, name: str) -> LazyStateDict:
+    """The tensors of that file or, where a sharded run wrote the folder, of its shards."""
+    path = folder / name
+    if not path.exists() and is_sharded(folder):
+        shards = ShardFiles(folder)
+        return LazyStateDict(folder, shards.weight_shapes(), shards.weight)
+    weights = {name.removeprefix("_orig_mod."): tensor for name, tensor in load_tensors(path).items()}
+    if any(".attn.attn." in name for name in weights):  # its rows are in another order
+        raise UsageError(f"{path} is in litgpt's old layout. Convert or download it again with today's litgpt.")
+    return LazyStateDict(folder, {name: tensor.shape for name, tensor in weights.items()}, weights.__getitem__)
+
+
+def open_weights(folder: Path, base: str | None = None) -> LazyStateDict:
+    """The whole model. A 4-bit base is rounded as it was in training, and the adapter is added to that in fp32."""
+    if (adapter := lora.Adapter.saved_in(folder)) is None:
+        return open_file(folder, WEIGHTS_FILE)
+    frozen, factors = open_base(folder, adapter, base), open_file(folder, ADAPTER_WEIGHTS_FILE)
+    config, args = make_config(saved_fields(folder)), adapter.lora
+
+    def merged(name: str) -> Tensor:
+        weight, layer = frozen.read(name), name.removesuffix(".weight")
+        if adapter.quantize and quantization.applies_to(name, weight):
+            weight = quantization.rounded(weight, adapter.quantize)
+        if f"{layer}.lora_A" not in factors.shapes:
+            return weight
+        up = lora.padded(factors.read(f"{layer}.lora_B"), lora.parts_of(layer, len(weight), config, args))
+        return torch.addmm(
+            weight.float(), up.float(), factors.read(f"{layer}.lora_A").float(), alpha=args.alpha / args.r
+        )
+
+    return LazyStateDict(folder, frozen.shapes, merged, (frozen, factors))
+
+
+def open_base(folder: Path, adapter: lora.Adapter, name: str | None = None) -> LazyStateDict:
+    """The model that the adapter in `folder` was trained on. `name` is where it is now."""
+    try:
+        found = find_checkpoint(name or adapter.base, "its base", model_name=saved_fields(folder).get("name"))
+    except UsageError as error:
+        raise UsageError(f"{folder} is an adapter, and needs {error} If it has moved, see --base.") from error
+    base = None if found.resolve() == folder.resolve() else open_weights(found)
+    if base is None or base.fingerprint() != adapter.base_fingerprint:
+        raise UsageError(f"{folder} is an adapter for other weights than those now in {name or adapter.base}.")
+    return base

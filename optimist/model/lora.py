@@ -12,8 +12,8 @@ import yaml
 from torch import Tensor, nn
 
 from args import LoraArgs, UsageError
-from optimist.model.config import Config
 from optimist.model.loss import Head
+from optimist.model.native.config import Config
 from optimist.model.quantization import METHODS
 
 ADAPTER_FILE = "adapter.yaml"

@@ -11,27 +11,27 @@ from torch import Tensor
 
 from args import UsageError
 from optimist.model import lora, quantization
-from optimist.model.config import Config, make_config, saved_fields
-from optimist.model.gpt import GPT
+from optimist.model.loading import LazyStateDict, open_base, open_file, open_weights
 from optimist.model.lora import is_adapter
-from optimist.model.stored import Stored, open_base, open_file, open_weights
-from optimist.model.tensor_files import ADAPTER_WEIGHTS_FILE
+from optimist.model.native.config import Config, make_config, saved_fields
+from optimist.model.native.gpt import GPT
+from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE
 
 
 @dataclass(frozen=True)
-class Origin:
+class WeightSource:
     """Where a model's weights come from. What is not stored is drawn from the seed."""
 
     seed: int = 0
-    weights: Stored | None = None
-    adapter: Stored | None = None
+    weights: LazyStateDict | None = None
+    adapter: LazyStateDict | None = None
     quantize: str | None = None
 
 
 def build_model(config: Config, length: int, seed: int, checkpoint: Path | None = None) -> GPT:
     """The model in fp32 on the CPU, for sequences of up to `length`. An adapter is merged into it."""
     model = empty_model(config, length)
-    materialize(model, Origin(seed, open_weights(checkpoint) if checkpoint else None))
+    materialize(model, WeightSource(seed, open_weights(checkpoint) if checkpoint else None))
     return model
 
 
@@ -43,16 +43,18 @@ def load_as_trained(
     if adapter is None:
         if base:
             raise UsageError(f"--base cannot apply: {folder} is a whole model, not an adapter.")
-        origin = Origin(weights=open_weights(folder))
+        origin = WeightSource(weights=open_weights(folder))
     else:
         lora.add_adapters(model, adapter.lora)
-        origin = Origin(0, open_base(folder, adapter, base), open_file(folder, ADAPTER_WEIGHTS_FILE), adapter.quantize)
+        origin = WeightSource(
+            0, open_base(folder, adapter, base), open_file(folder, ADAPTER_WEIGHTS_FILE), adapter.quantize
+        )
     materialize(model, origin, device, dtype)
     return model.to(device, dtype).eval()
 
 
 def materialize(
-    model: GPT, origin: Origin, device: torch.device | None = None, compute_dtype: torch.dtype = torch.float32
+    model: GPT, origin: WeightSource, device: torch.device | None = None, compute_dtype: torch.dtype = torch.float32
 ) -> None:
     """On the CPU. The blocks' frozen matrices take the dtype that products round them to anyway, or are quantized one
     by one on `device`, so that they are never all in fp32."""
@@ -84,7 +86,7 @@ def allocate(model: GPT, device: torch.device) -> None:
     model.tie()
 
 
-def initial_weights(model: GPT, origin: Origin) -> Iterator[tuple[str, Tensor]]:
+def initial_weights(model: GPT, origin: WeightSource) -> Iterator[tuple[str, Tensor]]:
     """Each parameter and stored buffer whole, one at a time, however the model is laid out."""
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     names = [name for name, _ in (*model.named_parameters(), *model.named_buffers()) if name in shapes]

@@ -6,8 +6,8 @@ from typing import Any
 
 from optim.fusion import missing_compiler
 from optimist import console
-from optimist.engine.memory import Arrangement, MemoryModel
-from optimist.engine.plan import Plan
+from optimist.planning.memory import Arrangement, MemoryModel
+from optimist.planning.schedule import TrainingSchedule
 
 # The work, per device, from which compiling repays its own time. docs/performance.md has the measurements.
 FUSED_STEP_PAYS_FROM_PARAMETER_UPDATES = 1e9
@@ -15,7 +15,7 @@ COMPILED_BLOCKS_PAY_FROM_FLOPS = {"cpu": float("inf"), "cuda": 1e16}
 
 
 @dataclass(frozen=True)
-class Choices:
+class AutoSettings:
     layout: list[Any]
     strategy: str
     shard_size: int
@@ -26,7 +26,9 @@ class Choices:
     fuses_optimizer: bool
 
 
-def choose(memory: MemoryModel, plan: Plan, flops: float, before: dict[str, Any] | None) -> tuple[Choices, str, bool]:
+def choose(
+    memory: MemoryModel, plan: TrainingSchedule, flops: float, before: dict[str, Any] | None
+) -> tuple[AutoSettings, str, bool]:
     """The choices, the reason for the strategy, and whether the micro-batch is still to be probed.
 
     `flops` is the whole run's. `before` is what the run chose when it was last saved.
@@ -36,7 +38,7 @@ def choose(memory: MemoryModel, plan: Plan, flops: float, before: dict[str, Any]
     arrangement = memory.arrangement()
     if before and same_layout and args.strategy == "auto" and before["strategy"] != arrangement.strategy:
         arrangement = Arrangement(before["strategy"], before["shard_size"], "as before the resume")
-    choices = Choices(
+    choices = AutoSettings(
         layout=list(layout),
         strategy=arrangement.strategy,
         shard_size=arrangement.shard_size,

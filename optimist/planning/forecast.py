@@ -11,15 +11,14 @@ from optimist import console
 from optimist.console import count, plural
 from optimist.data.sources import COMPRESSIONS, training_files
 from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE
-from optimist.engine.briefing import describe_plan, describe_strategy, plan_warnings
-from optimist.engine.gpus import GPUS
-from optimist.engine.layout import Layout, count_gpus
-from optimist.engine.memory import MemoryModel
-from optimist.engine.plan import Plan
-from optimist.model.config import Config, make_config, requested_fields, sequence_length
-from optimist.model.footprint import footprint
-from optimist.model.tensor_parallel import obstacles
+from optimist.distributed.topology import GPUS, Topology, count_gpus
+from optimist.model.native.config import Config, make_config, requested_fields, sequence_length
+from optimist.model.native.gpt import footprint
+from optimist.model.native.tensor_parallel import obstacles
 from optimist.model.weights import empty_model
+from optimist.planning.memory import MemoryModel
+from optimist.planning.report import describe_plan, describe_strategy, plan_warnings
+from optimist.planning.schedule import TrainingSchedule
 
 BYTES_PER_TOKEN = 4
 COMPRESSION_RATIO = 3
@@ -27,7 +26,7 @@ COMPRESSION_RATIO = 3
 
 @dataclass(frozen=True)
 class Forecast:
-    plan: Plan
+    plan: TrainingSchedule
     figures: dict[str, Any]
     lines: dict[str, str]
 
@@ -35,7 +34,7 @@ class Forecast:
 def forecast(args: PretrainArgs, gpu: str, mfu: float, corpus_tokens: int | None, steps: list[int]) -> Forecast:
     on_cpu = args.accelerator == "cpu"
     devices = args.devices if args.devices != "auto" else max(args.tensor_parallel, 0 if on_cpu else count_gpus())
-    layout = Layout("cpu" if on_cpu else "cuda", devices, args.num_nodes, args.tensor_parallel).checked(args)
+    layout = Topology("cpu" if on_cpu else "cuda", devices, args.num_nodes, args.tensor_parallel).checked(args)
     config = _config(args)
     length = sequence_length(config, args.train.max_seq_length)
     model = empty_model(config, length)
@@ -45,7 +44,7 @@ def forecast(args: PretrainArgs, gpu: str, mfu: float, corpus_tokens: int | None
     counts_epochs = args.train.epochs or not (args.train.max_steps or args.train.max_tokens or args.train.max_samples)
     if corpus_tokens is None and counts_epochs:
         raise UsageError("the run's length depends on the data. Give --corpus_tokens, or --train.max_tokens.")
-    plan = Plan(args.train, args.optim, length, corpus_tokens and max(1, corpus_tokens // length))
+    plan = TrainingSchedule(args.train, args.optim, length, corpus_tokens and max(1, corpus_tokens // length))
     if beyond := [step for step in steps if step > plan.total_steps]:
         raise UsageError(f"--at {beyond[0]} is past the run's last step, {plan.total_steps}.")
 
@@ -124,12 +123,12 @@ def _describe_costs(figures: dict[str, Any], hardware: str) -> dict[str, str]:
     return lines
 
 
-def _at(plan: Plan, step: int) -> dict[str, float]:
+def _at(plan: TrainingSchedule, step: int) -> dict[str, float]:
     samples = plan.samples_after(step)
     return {"lr": plan.rate(step, samples), "batch_size": samples - plan.samples_after(step - 1)}
 
 
-def plot_plan(plan: Plan, path: Path) -> None:
+def plot_plan(plan: TrainingSchedule, path: Path) -> None:
     from matplotlib.figure import Figure
 
     corners = {1, plan.warmup_steps, plan.decay_steps, plan.first_full_batch_step, plan.total_steps}
@@ -167,7 +166,7 @@ def _corpus_sizes(args: PretrainArgs) -> list[int]:
     return [max(1, round(size / BYTES_PER_TOKEN * weights[0] / sum(weights))) for size in sizes]
 
 
-def _layout_warnings(args: PretrainArgs, config: Config, layout: Layout, micro: int) -> list[str]:
+def _layout_warnings(args: PretrainArgs, config: Config, layout: Topology, micro: int) -> list[str]:
     batch, ranks = args.train.global_batch_size, layout.data_ranks
     most, fewest = ceil_div(batch, ranks), batch // ranks
     passes, warnings = ceil_div(most, micro), []

@@ -7,8 +7,8 @@ from optim import O2NC, plugins
 from optim.catalog import OPTIMIZERS
 from optim.hints import find_hint
 from optim.kernel import HINT_SLOTS
-from optimist.engine.layout import Layout
-from optimist.model.footprint import Footprint
+from optimist.distributed.topology import Topology
+from optimist.model.native.gpt import Footprint
 
 USABLE_SHARE = 0.85  # of a device's memory: the rest goes to the runtime and to fragmentation
 QUANTIZED_BYTES = 0.5625  # four bits, and an fp32 scale for each 64
@@ -29,7 +29,7 @@ class Arrangement:
 class MemoryModel:
     args: RunArgs
     model: Footprint
-    layout: Layout
+    layout: Topology
     precision: str
     length: int
     device_bytes: float

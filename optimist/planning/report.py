@@ -4,17 +4,17 @@ from itertools import groupby
 
 from args import OptimArgs, RunArgs, micro_batches
 from optimist.console import count, plural
-from optimist.engine.layout import Layout
-from optimist.engine.plan import Plan
+from optimist.distributed.topology import Topology
+from optimist.planning.schedule import TrainingSchedule
 
 MANY_EPOCHS = 4
 
 
-def describe_plan(plan: Plan, optim: OptimArgs, layout: Layout, micro_batch_size: int) -> dict[str, str]:
+def describe_plan(plan: TrainingSchedule, optim: OptimArgs, layout: Topology, micro_batch_size: int) -> dict[str, str]:
     batch, schedule = plan.train.global_batch_size, plan.schedule
     lines = {
         "Batch": f"{plural(batch, 'sample')} of {plan.length:,} tokens = {batch * plan.length:,} tokens a step",
-        "Layout": _describe_shares(batch, 0 if plan.tokens_at else plan.length, layout, micro_batch_size),
+        "Topology": _describe_shares(batch, 0 if plan.tokens_at else plan.length, layout, micro_batch_size),
         "Length": f"{plural(plan.total_steps, 'step')} = {count(plan.total_samples * plan.length)} tokens",
         "Rate": f"{schedule.peak:g} after {plural(plan.warmup_steps, 'step')} of warm-up, then {optim.schedule}",
     }
@@ -30,7 +30,7 @@ def describe_plan(plan: Plan, optim: OptimArgs, layout: Layout, micro_batch_size
     return lines
 
 
-def describe_strategy(args: RunArgs, layout: Layout, strategy: str, shard_size: int, reason: str) -> dict[str, str]:
+def describe_strategy(args: RunArgs, layout: Topology, strategy: str, shard_size: int, reason: str) -> dict[str, str]:
     if strategy == "federated":
         weighting = {"tokens": "by tokens", "equal": "equally"}[args.federated.weighting]
         line = f"federated: {plural(layout.ranks, 'participant')}, averaged {weighting} after every "
@@ -45,7 +45,9 @@ def describe_strategy(args: RunArgs, layout: Layout, strategy: str, shard_size: 
     return {"Strategy": line + (f" (auto: {reason})" if reason else "")}
 
 
-def plan_warnings(plan: Plan, optim: OptimArgs, ranks: int, epochs: dict[str, float] | None = None) -> list[str]:
+def plan_warnings(
+    plan: TrainingSchedule, optim: OptimArgs, ranks: int, epochs: dict[str, float] | None = None
+) -> list[str]:
     """`epochs` is the passes over each corpus of a mixture."""
     warnings = []
     if plan.warmup_steps > plan.total_steps:
@@ -69,7 +71,7 @@ def plan_warnings(plan: Plan, optim: OptimArgs, ranks: int, epochs: dict[str, fl
     return warnings
 
 
-def _describe_shares(batch: int, length: int, layout: Layout, micro_batch_size: int) -> str:
+def _describe_shares(batch: int, length: int, layout: Topology, micro_batch_size: int) -> str:
     ranks, taker = layout.data_ranks, "GPU" if layout.accelerator == "cuda" else "CPU process"
     taker = taker if layout.tensor_parallel == 1 else "tensor-parallel group"
     shares = [

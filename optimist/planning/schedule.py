@@ -1,19 +1,46 @@
 """What a run will do at each step: its batch, its rate, and where it ends. Pure arithmetic."""
 
+import bisect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from args import OptimArgs, TrainArgs, UsageError, ceil_div
+from args import OptimArgs, TrainArgs, UsageError, ceil_div, split_evenly
 from optim.schedules import Schedule
-from optimist.engine.best import Best
-from optimist.engine.epochs import Epochs
+from optimist.callbacks.early_stopping import Best
+
+
+@dataclass(frozen=True)
+class Epochs:
+    sizes: Sequence[int]
+    """Each federated participant's samples. Other runs have one."""
+
+    def positions(self, cursor: int, batch: int) -> list[range]:
+        """What each participant takes from its own stream in the step that follows `cursor` samples over all.
+
+        One that has run out takes nothing until the others have too.
+        """
+        epoch, offset = divmod(cursor, sum(self.sizes))
+        if len(self.sizes) == 1:
+            return [range(cursor, cursor + min(batch, self.sizes[0] - offset))]
+        pairs = list(zip(map(len, split_evenly(range(batch), len(self.sizes))), self.sizes, strict=True))
+        steps = range(max(ceil_div(size, share) for share, size in pairs))
+        step = bisect.bisect(steps, offset, key=lambda step: sum(min(step * share, size) for share, size in pairs)) - 1
+        return [range(epoch * size, (epoch + 1) * size)[step * share : (step + 1) * share] for share, size in pairs]
+
+    def stretch(self, cursor: int, batch: int) -> tuple[int, int]:
+        """The size of that step, and how many steps from it on have that size for certain."""
+        parts = self.positions(cursor, batch)
+        steps = min(
+            (size - part.start % size) // len(part) for part, size in zip(parts, self.sizes, strict=True) if part
+        )
+        return sum(map(len, parts)), steps
 
 
 @dataclass
-class Progress:
+class TrainState:
     """How far a run has come, over all ranks."""
 
     step: int = 0
@@ -30,20 +57,20 @@ class Progress:
     best: Best | None = None
 
     @classmethod
-    def of(cls, saved: dict[str, Any]) -> "Progress":
+    def of(cls, saved: dict[str, Any]) -> "TrainState":
         progress = cls(**saved)
         progress.best = Best(**saved["best"]) if saved["best"] else None
         return progress
 
 
-class Plan:
+class TrainingSchedule:
     def __init__(
         self,
         train: TrainArgs,
         optim: OptimArgs,
         length: int,
         epoch_samples: int | None,
-        start: Progress | None = None,
+        start: TrainState | None = None,
         epochs: Epochs | None = None,
         tokens_at: Callable[[int], int] | None = None,
     ) -> None:
@@ -53,7 +80,7 @@ class Plan:
         whole.
         """
         self.train, self.length, self.epoch_samples = train, length, epoch_samples
-        self.epochs, self.tokens_at, self._start = epochs, tokens_at, start or Progress()
+        self.epochs, self.tokens_at, self._start = epochs, tokens_at, start or TrainState()
         self._origin = (0, 0)
         # After a reset or a rollback, epochs end where the cursor says.
         self._shift = self._start.samples - self._start.cursor if epochs else 0

@@ -9,10 +9,10 @@ from optim.catalog import find_optimizer
 from optimist import console
 from optimist.data.corpus import load_corpus
 from optimist.data.sources import find_files, training_files, validation_files
-from optimist.engine.layout import find_layout
-from optimist.engine.plan import Plan
-from optimist.model.config import make_config, requested_fields, sequence_length, stated_vocab_size
-from optimist.model.stored import open_weights
+from optimist.distributed.topology import find_topology
+from optimist.model.loading import open_weights
+from optimist.model.native.config import make_config, requested_fields, sequence_length, stated_vocab_size
+from optimist.planning.schedule import TrainingSchedule
 from optimist.study.design import Arm, Study, changed, rescaled, value_of, with_rate, with_steps
 from optimist.study.runs import Result
 from optimist.study.search import Search, Trial
@@ -23,7 +23,7 @@ DIAGNOSTIC_POINTS = 20
 
 
 @dataclass
-class Entrant:
+class Candidate:
     """An arm at one length, with its own search."""
 
     arm: Arm
@@ -34,7 +34,7 @@ class Entrant:
     seeds: list[Result] = field(default_factory=list)
 
 
-class Field:
+class StudyContext:
     """The entrants of a study, and what they share: the data, the length and the held-out samples."""
 
     def __init__(self, study: Study) -> None:
@@ -50,47 +50,47 @@ class Field:
         self.inputs: Any = [
             [[corpus.identity(), [cache.digest for cache in corpus.caches]] for corpus in corpora],
             checkpoint and open_weights(checkpoint).fingerprint(),
-            find_layout(base).accelerator,
+            find_topology(base).accelerator,
         ]
         console.say(corpora[0].description)
 
         self.steps = self.plan(base).total_steps
         self.eval_samples = base.validation_samples()
         self.at_equal_steps = {name: self._entrant(arm, self._common(arm), name) for name, arm in study.arms.items()}
-        self.at_equal_cost = {name: self._at_equal_cost(entrant) for name, entrant in self.at_equal_steps.items()}
+        self.at_equal_cost = {name: self._at_equal_cost(candidate) for name, candidate in self.at_equal_steps.items()}
 
     @property
-    def entrants(self) -> list[Entrant]:
+    def candidates(self) -> list[Candidate]:
         return list({id(e): e for e in (*self.at_equal_steps.values(), *self.at_equal_cost.values())}.values())
 
-    def plan(self, args: PretrainArgs) -> Plan:
-        return Plan(args.train, args.optim, self.length, self.epoch_samples)
+    def plan(self, args: PretrainArgs) -> TrainingSchedule:
+        return TrainingSchedule(args.train, args.optim, self.length, self.epoch_samples)
 
     def cost(self, args: PretrainArgs) -> int:
         """Samples put through a backward pass."""
         return self.plan(args).total_samples * args.optim.passes_per_step()
 
-    def rate(self, entrant: Entrant, trial: Trial) -> float:
-        return float(f"{entrant.args.optim.learning_rate * self.study.rate_factor**trial.level:.4g}")
+    def rate(self, candidate: Candidate, trial: Trial) -> float:
+        return float(f"{candidate.args.optim.learning_rate * self.study.rate_factor**trial.level:.4g}")
 
-    def trial_args(self, entrant: Entrant, trial: Trial) -> PretrainArgs:
-        args = self._tuned(entrant, trial)
+    def trial_args(self, candidate: Candidate, trial: Trial) -> PretrainArgs:
+        args = self._tuned(candidate, trial)
         takes_hints = "hint_method" in (find_optimizer(args.optim.name).settings or ()) or args.optim.hint_method
         if self.study.hint_quality and takes_hints and not args.log.diagnostics_interval:
             interval = max(1, self.plan(args).total_steps // DIAGNOSTIC_POINTS)
             args = changed(args, {"log.diagnostics_interval": interval})
         return changed(args, {"eval.interval": None})
 
-    def confirmation_args(self, entrant: Entrant) -> list[PretrainArgs]:
+    def confirmation_args(self, candidate: Candidate) -> list[PretrainArgs]:
         """The winner on fresh seeds, scored on data that no trial saw. Arms share their seeds, which pairs them."""
-        args = self.held_out(self._tuned(entrant, entrant.search.best))
+        args = self.held_out(self._tuned(candidate, candidate.search.best))
         return [changed(args, {"seed": (args.seed + 1 + index) % 2**32}) for index in range(self.study.seeds)]
 
     def held_out(self, args: PretrainArgs) -> PretrainArgs:
         return changed(args, {"data.val_path": self.study.test_path} if self.study.test_path else {"eval.part": "test"})
 
-    def _tuned(self, entrant: Entrant, trial: Trial) -> PretrainArgs:
-        return with_rate(changed(entrant.args, trial.settings), self.rate(entrant, trial))
+    def _tuned(self, candidate: Candidate, trial: Trial) -> PretrainArgs:
+        return with_rate(changed(candidate.args, trial.settings), self.rate(candidate, trial))
 
     def _common(self, arm: Arm) -> PretrainArgs:
         changes = {
@@ -105,17 +105,17 @@ class Field:
         }
         return with_steps(changed(_with_held_out_data(arm.args, self.study), changes), self.steps)
 
-    def _entrant(self, arm: Arm, args: PretrainArgs, label: str) -> Entrant:
+    def _entrant(self, arm: Arm, args: PretrainArgs, label: str) -> Candidate:
         others = {key: [v for v in values if v != value_of(args, key)] for key, values in arm.tuned_fields.items()}
-        return Entrant(arm, args, label, Search(others))
+        return Candidate(arm, args, label, Search(others))
 
-    def _at_equal_cost(self, entrant: Entrant) -> Entrant:
+    def _at_equal_cost(self, candidate: Candidate) -> Candidate:
         """An arm whose steps cost more or less than the baseline's gets a whole schedule of its own, tuned apart."""
         budget = self.cost(self.at_equal_steps[self.study.baseline].args)
-        steps = max(1, self.steps * budget // self.cost(entrant.args))
+        steps = max(1, self.steps * budget // self.cost(candidate.args))
         if steps == self.steps:
-            return entrant
-        return self._entrant(entrant.arm, rescaled(entrant.args, steps), f"{entrant.label} ({steps:,} steps)")
+            return candidate
+        return self._entrant(candidate.arm, rescaled(candidate.args, steps), f"{candidate.label} ({steps:,} steps)")
 
 
 def _with_held_out_data(args: PretrainArgs, study: Study) -> PretrainArgs:

@@ -11,14 +11,13 @@ from tqdm import tqdm
 
 from args import UsageError
 from optimist import console, files
-from optimist.engine.layout import count_gpus
+from optimist.distributed.topology import count_gpus
+from optimist.study.candidates import Candidate, StudyContext
 from optimist.study.design import Study, changed, rescaled
-from optimist.study.entrants import Entrant, Field
-from optimist.study.matching import Match, steps_to_reach
 from optimist.study.pool import Pool
 from optimist.study.report import write_report
 from optimist.study.results import RESULTS_FILE, collect_results
-from optimist.study.search import FIRST_GRID
+from optimist.study.search import FIRST_GRID, Match, steps_to_reach
 from optimist.study.tables import as_text
 
 PROBE_STEPS = 7
@@ -37,7 +36,7 @@ def compare(
     except OSError as error:
         raise UsageError(f"cannot write {error.filename}: {error.strerror}.") from error
     with lock:
-        field = Field(study)
+        field = StudyContext(study)
         gpus = 0 if study.arms[study.baseline].args.accelerator == "cpu" else count_gpus()
         with Pool(runs_dir, field.inputs, workers, gpus) as pool:
             estimate(field, pool)
@@ -47,26 +46,26 @@ def compare(
             confirmed = confirm(field, pool)
             matches = match_baseline(field, pool, confirmed) if study.match_baseline else {}
         results = collect_results(field, confirmed, matches, pool.workers, pool.threads, gpus)
-        files.write_whole(out_dir / RESULTS_FILE, json.dumps(results, indent=1, allow_nan=False))
+        files.write_atomically(out_dir / RESULTS_FILE, json.dumps(results, indent=1, allow_nan=False))
         report = write_report(results, out_dir)
     console.say(f"\n{as_text(results)}\n\nThe report is {report}, and the numbers are in {out_dir / RESULTS_FILE}.")
     return results
 
 
-def estimate(field: Field, pool: Pool) -> None:
+def estimate(field: StudyContext, pool: Pool) -> None:
     """Times a few steps of each arm, which also finds an arm that cannot run before hours are spent."""
-    study, entrants = field.study, field.entrants
+    study, candidates = field.study, field.candidates
     probes = {
-        name: changed(rescaled(entrant.args, PROBE_STEPS), {"eval.max_samples": 1, "eval.interval": None})
-        for name, entrant in field.at_equal_steps.items()
+        name: changed(rescaled(candidate.args, PROBE_STEPS), {"eval.max_samples": 1, "eval.interval": None})
+        for name, candidate in field.at_equal_steps.items()
     }
     timed = pool.run("Timing each arm", list(probes.items()), field.cost)
     step_seconds = {name: result.median_step_seconds for name, result in zip(probes, timed, strict=True)}
-    seconds = [step_seconds[entrant.arm.name] * field.plan(entrant.args).total_steps for entrant in entrants]
-    confirmed = len(entrants) if study.confirm_best is None else min(len(entrants), study.confirm_best + 1)
-    tuned_values = max(sum(map(len, entrant.search.fields.values())) for entrant in entrants)
+    seconds = [step_seconds[candidate.arm.name] * field.plan(candidate.args).total_steps for candidate in candidates]
+    confirmed = len(candidates) if study.confirm_best is None else min(len(candidates), study.confirm_best + 1)
+    tuned_values = max(sum(map(len, candidate.search.fields.values())) for candidate in candidates)
     fewest = min(study.max_trials, max(study.min_trials, len(FIRST_GRID) + tuned_values))
-    runs = [trials * len(entrants) + study.seeds * confirmed for trials in (fewest, study.max_trials)]
+    runs = [trials * len(candidates) + study.seeds * confirmed for trials in (fewest, study.max_trials)]
     times = [tqdm.format_interval(count * statistics.fmean(seconds) / pool.workers) for count in runs]
     console.say(
         f"Estimate: {runs[0]} to {runs[1]} runs, as the rate grids extend, or {times[0]} to {times[1]} of steps on "
@@ -75,49 +74,56 @@ def estimate(field: Field, pool: Pool) -> None:
     )
 
 
-def tune(field: Field, pool: Pool) -> None:
+def tune(field: StudyContext, pool: Pool) -> None:
     """In rounds of one trial for every entrant, for as long as any needs another. So all get the same number."""
-    study, entrants = field.study, field.entrants
+    study, candidates = field.study, field.candidates
     for number in range(1, study.max_trials + 1):
-        trials = [entrant.search.next_trial() for entrant in entrants]
+        trials = [candidate.search.next_trial() for candidate in candidates]
         jobs = [
-            (f"{entrant.label} at {field.rate(entrant, trial):g}", field.trial_args(entrant, trial))
-            for entrant, trial in zip(entrants, trials, strict=True)
+            (f"{candidate.label} at {field.rate(candidate, trial):g}", field.trial_args(candidate, trial))
+            for candidate, trial in zip(candidates, trials, strict=True)
         ]
-        for entrant, trial, result in zip(entrants, trials, pool.run(f"Trial {number}", jobs, field.cost), strict=True):
-            entrant.search.results.append((trial, result.score))
-            entrant.trials.append(result)
-        if number >= study.min_trials and all(entrant.search.is_settled for entrant in entrants):
+        for candidate, trial, result in zip(
+            candidates, trials, pool.run(f"Trial {number}", jobs, field.cost), strict=True
+        ):
+            candidate.search.results.append((trial, result.score))
+            candidate.trials.append(result)
+        if number >= study.min_trials and all(candidate.search.is_settled for candidate in candidates):
             return
 
 
-def confirm(field: Field, pool: Pool) -> list[str]:
+def confirm(field: StudyContext, pool: Pool) -> list[str]:
     """Reruns the winners on fresh seeds, and returns the names of the arms that it took."""
     study = field.study
-    losses = {name: min(result.score for result in entrant.trials) for name, entrant in field.at_equal_steps.items()}
+    losses = {
+        name: min(result.score for result in candidate.trials) for name, candidate in field.at_equal_steps.items()
+    }
     if field.at_equal_steps[study.baseline].search.all_diverged:
         console.warn(f"the baseline {study.baseline} diverged in every trial, so nothing can be compared with it.")
     ranked = sorted((name for name in losses if name != study.baseline), key=losses.__getitem__)
     taken = {study.baseline, *ranked[: study.confirm_best], *(name for pair in study.primary or () for name in pair)}
-    entrants = [entrant for entrant in field.entrants if entrant.arm.name in taken and not entrant.search.all_diverged]
+    candidates = [
+        candidate for candidate in field.candidates if candidate.arm.name in taken and not candidate.search.all_diverged
+    ]
     jobs = [
-        (f"{entrant.label}, seed {args.seed}", args)
-        for entrant in entrants
-        for args in field.confirmation_args(entrant)
+        (f"{candidate.label}, seed {args.seed}", args)
+        for candidate in candidates
+        for args in field.confirmation_args(candidate)
     ]
     results = iter(pool.run("Fresh seeds", jobs, field.cost))
-    for entrant in entrants:
-        entrant.seeds = [next(results) for _ in range(study.seeds)]
+    for candidate in candidates:
+        candidate.seeds = [next(results) for _ in range(study.seeds)]
     return [name for name in study.arms if name in taken]
 
 
-def match_baseline(field: Field, pool: Pool, confirmed: list[str]) -> dict[str, Match | None]:
-    def mean_loss(entrant: Entrant, steps: int) -> float:
+def match_baseline(field: StudyContext, pool: Pool, confirmed: list[str]) -> dict[str, Match | None]:
+    def mean_loss(candidate: Candidate, steps: int) -> float:
         jobs = [
-            (f"{entrant.label}, seed {args.seed}", rescaled(args, steps)) for args in field.confirmation_args(entrant)
+            (f"{candidate.label}, seed {args.seed}", rescaled(args, steps))
+            for args in field.confirmation_args(candidate)
         ]
         return statistics.fmean(
-            result.score for result in pool.run(f"{entrant.label} in {steps:,} steps", jobs, field.cost)
+            result.score for result in pool.run(f"{candidate.label} in {steps:,} steps", jobs, field.cost)
         )
 
     baseline = field.at_equal_steps[field.study.baseline]
@@ -126,9 +132,9 @@ def match_baseline(field: Field, pool: Pool, confirmed: list[str]) -> dict[str, 
     target = statistics.fmean(result.score for result in baseline.seeds)
     if field.study.match_baseline == "primary" and field.study.primary:
         confirmed = [name for name in confirmed if name in dict(field.study.primary)]
-    entrants = [field.at_equal_steps[name] for name in confirmed]
+    candidates = [field.at_equal_steps[name] for name in confirmed]
     return {
-        entrant.arm.name: steps_to_reach(target, field.steps, functools.partial(mean_loss, entrant))
-        for entrant in entrants
-        if entrant.seeds and entrant is not baseline
+        candidate.arm.name: steps_to_reach(target, field.steps, functools.partial(mean_loss, candidate))
+        for candidate in candidates
+        if candidate.seeds and candidate is not baseline
     }

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from optimist.study.results import EQUAL_STEPS
-from optimist.study.tables import Results, entrants
+from optimist.study.tables import Results, candidates
 
 PANELS_ACROSS = 4
 STYLE: Any = {
@@ -47,7 +47,7 @@ def loss_curves(results: Results) -> Figure | None:
 
 def rate_sensitivity(results: Results) -> Figure:
     """A panel an arm, on one scale. A cross at the top is a trial that diverged or lies above the panel."""
-    panels = entrants(results)
+    panels = candidates(results)
     across = min(PANELS_ACROSS, len(panels))
     down = math.ceil(len(panels) / across)
     figure = Figure(figsize=(10, 0.6 + 1.9 * down))

@@ -16,7 +16,7 @@ import torch
 from args import PretrainArgs, UsageError
 from optimist import console
 from optimist.errors import RunError
-from optimist.signals import STOPPING, handling
+from optimist.signals import STOP_SIGNALS, handling
 from optimist.study.runs import Result, StoppedError, execute, run_name, stored_result
 
 _stopping: Any = None  # in a worker, whether the study is ending
@@ -40,7 +40,7 @@ class Pool:
 
     def __enter__(self) -> "Pool":
         self.handlers = ExitStack()
-        self.handlers.enter_context(handling(STOPPING, _raise_stopped))
+        self.handlers.enter_context(handling(STOP_SIGNALS, _raise_stopped))
         return self
 
     def __exit__(self, failure: type | None, *_: object) -> None:

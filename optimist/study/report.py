@@ -36,5 +36,5 @@ def write_report(results: Results, folder: Path) -> Path:
     }
     template = jinja2.Template(Path(__file__).with_name("report.html.j2").read_text(encoding="utf-8"), autoescape=True)
     page = template.render(results=results, tables=tables(results), figures=drawn, configs=configs)
-    files.write_whole(folder / REPORT_FILE, page)
+    files.write_atomically(folder / REPORT_FILE, page)
     return folder / REPORT_FILE

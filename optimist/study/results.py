@@ -1,17 +1,19 @@
 """A finished study as plain data: results.json. The tables and the report are made from it alone."""
 
 import dataclasses
+import math
 import statistics
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from scipy import optimize, stats
 
-from optimist import __version__
+from optimist._version import __version__
+from optimist.study.candidates import Candidate, StudyContext
 from optimist.study.design import rescaled
-from optimist.study.entrants import Entrant, Field
-from optimist.study.matching import Match
 from optimist.study.runs import HINT_METRICS
-from optimist.study.statistics import paired_difference
+from optimist.study.search import Match
 
 FORMAT_VERSION = 1
 RESULTS_FILE = "results.json"
@@ -19,7 +21,7 @@ EQUAL_STEPS, EQUAL_COST = "equal_steps", "equal_gradient_evaluations"
 
 
 def collect_results(
-    field: Field, confirmed: list[str], matches: dict[str, Match | None], workers: int, threads: int, gpus: int
+    field: StudyContext, confirmed: list[str], matches: dict[str, Match | None], workers: int, threads: int, gpus: int
 ) -> dict[str, Any]:
     study = field.study
     views = {EQUAL_STEPS: field.at_equal_steps, EQUAL_COST: field.at_equal_cost}
@@ -34,73 +36,74 @@ def collect_results(
         "software": f"Optimist {__version__}, torch {torch.__version__}",
         "hardware": f"{workers} workers of {threads} threads on " + (torch.cuda.get_device_name() if gpus else "CPU"),
         "arms": {
-            name: {view: _describe(field, entrants[name]) for view, entrants in views.items()} for name in study.arms
+            name: {view: _describe(field, candidates[name]) for view, candidates in views.items()}
+            for name in study.arms
         },
         **_comparisons(field, confirmed, views),
         "matches": {name: _describe_match(field, name, match) for name, match in matches.items()},
     }
 
 
-def _describe(field: Field, entrant: Entrant) -> dict[str, Any]:
-    search, plan = entrant.search, field.plan(entrant.args)
+def _describe(field: StudyContext, candidate: Candidate) -> dict[str, Any]:
+    search, plan = candidate.search, field.plan(candidate.args)
     trials = [
-        {"rate": field.rate(entrant, trial), "settings": trial.settings, "loss": result.loss}
+        {"rate": field.rate(candidate, trial), "settings": trial.settings, "loss": result.loss}
         | {"diverged": result.diverged, "run": result.run}
-        for (trial, _), result in zip(search.results, entrant.trials, strict=True)
+        for (trial, _), result in zip(search.results, candidate.trials, strict=True)
     ]
     best = [trial for trial, _ in search.results].index(search.best)
-    losses = [result.score for result in entrant.seeds if result.diverged is None]
-    complete = bool(losses) and len(losses) == len(entrant.seeds)
+    losses = [result.score for result in candidate.seeds if result.diverged is None]
+    complete = bool(losses) and len(losses) == len(candidate.seeds)
     return {
-        "label": entrant.label,
+        "label": candidate.label,
         "steps": plan.total_steps,
         "tokens": plan.total_samples * plan.length,
-        "grad_evals": field.cost(entrant.args),
+        "grad_evals": field.cost(candidate.args),
         "trials": trials,
         "best": None if search.all_diverged else trials[best] | {"at_an_edge": search.best_is_at_an_edge},
         "untried_values": search.has_untried_values,
-        "hint_quality": {name: entrant.trials[best].curves[name] for name in HINT_METRICS},
+        "hint_quality": {name: candidate.trials[best].curves[name] for name in HINT_METRICS},
         "seeds": [
             {"loss": result.loss, "diverged": result.diverged, "seconds": result.seconds, "run": result.run}
             | {"curve": result.curves["val_loss"]}
-            for result in entrant.seeds
+            for result in candidate.seeds
         ],
         # The mean of the seeds that survived would flatter an arm that sometimes diverges.
         "mean": statistics.fmean(losses) if complete else None,
         "deviation": statistics.stdev(losses) if complete else None,
-        "seconds": statistics.fmean(result.seconds for result in entrant.seeds) if complete else None,
-        "config": dataclasses.asdict(field.confirmation_args(entrant)[0]),
+        "seconds": statistics.fmean(result.seconds for result in candidate.seeds) if complete else None,
+        "config": dataclasses.asdict(field.confirmation_args(candidate)[0]),
     }
 
 
-def _comparisons(field: Field, confirmed: list[str], views: dict[str, dict[str, Entrant]]) -> dict[str, Any]:
+def _comparisons(field: StudyContext, confirmed: list[str], views: dict[str, dict[str, Candidate]]) -> dict[str, Any]:
     study = field.study
     with_baseline = [(name, study.baseline) for name in confirmed if name != study.baseline]
     primary = with_baseline if study.primary is None else study.primary
     # Where both arms cost the same, the two views hold one comparison, and it counts once.
-    family = {(id(entrants[arm]), id(entrants[other])) for entrants in views.values() for arm, other in primary}
+    family = {(id(candidates[arm]), id(candidates[other])) for candidates in views.values() for arm, other in primary}
     rows = []
-    for view, entrants in views.items():
+    for view, candidates in views.items():
         for arm, other in dict.fromkeys([*with_baseline, *primary]):
             is_primary = (arm, other) in primary
             row = {"view": view, "arm": arm, "reference": other, "primary": is_primary}
-            rows.append(row | _difference(entrants[arm], entrants[other], len(family) if is_primary else 1))
+            rows.append(row | _difference(candidates[arm], candidates[other], len(family) if is_primary else 1))
     return {"primary_comparisons": len(family), "comparisons": rows}
 
 
-def _difference(entrant: Entrant, reference: Entrant, family_size: int) -> dict[str, Any]:
-    for side in (entrant, reference):
+def _difference(candidate: Candidate, reference: Candidate, family_size: int) -> dict[str, Any]:
+    for side in (candidate, reference):
         diverged = sum(result.diverged is not None for result in side.seeds)
         if diverged or not side.seeds:
             where = f"on {diverged} of {len(side.seeds)} seeds" if side.seeds else "in every trial"
-            verdict = f"{'diverged' if side is entrant else reference.label + ' diverged'} {where}"
+            verdict = f"{'diverged' if side is candidate else reference.label + ' diverged'} {where}"
             return dict.fromkeys(("mean", "low", "high", "detectable")) | {"verdict": verdict}
-    losses, others = ([result.score for result in side.seeds] for side in (entrant, reference))
+    losses, others = ([result.score for result in side.seeds] for side in (candidate, reference))
     difference = paired_difference(losses, others, family_size)
     return dataclasses.asdict(difference) | {"verdict": difference.verdict}
 
 
-def _describe_match(field: Field, name: str, match: Match | None) -> dict[str, Any] | None:
+def _describe_match(field: StudyContext, name: str, match: Match | None) -> dict[str, Any] | None:
     if match is None:
         return None
 
@@ -109,3 +112,34 @@ def _describe_match(field: Field, name: str, match: Match | None) -> dict[str, A
         return field.plan(rescaled(args, round(steps))).total_samples * field.length if steps else None
 
     return {"tokens": tokens(match.steps), "enough": tokens(match.enough), "too_few": tokens(match.too_few)}
+
+
+ALPHA = 0.05
+POWER = 0.8
+NO_DIFFERENCE = "no detectable difference"
+
+
+@dataclass(frozen=True)
+class Difference:
+    mean: float
+    low: float
+    high: float
+    detectable: float
+    """The smallest true difference that these seeds would detect four times in five, at the spread that they show."""
+
+    @property
+    def verdict(self) -> str:
+        return "better" if self.high < 0 else "worse" if self.low > 0 else NO_DIFFERENCE
+
+
+def paired_difference(losses: list[float], reference: list[float], family_size: int = 1) -> Difference:
+    """Student's interval for the mean of `losses - reference`.
+
+    By Bonferroni's correction, `family_size` such intervals all hold their true values with 95% confidence.
+    """
+    differences = [loss - other for loss, other in zip(losses, reference, strict=True)]
+    freedom = len(differences) - 1
+    mean, error = statistics.fmean(differences), statistics.stdev(differences) / math.sqrt(len(differences))
+    critical = float(stats.t.isf(ALPHA / family_size / 2, freedom))
+    shift = optimize.brentq(lambda shift: stats.nct.sf(critical, freedom, shift) - POWER, 0, 2 * critical + 3)
+    return Difference(mean, mean - critical * error, mean + critical * error, shift * error)

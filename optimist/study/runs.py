@@ -16,9 +16,9 @@ from args import PretrainArgs, UsageError
 from optim import plugins
 from optim.catalog import find_optimizer
 from optimist import console, files
-from optimist.engine.diagnostics import PREFIX
-from optimist.engine.folder import FINAL
-from optimist.engine.records import METRICS_FILE, read_records
+from optimist.callbacks.diagnostics import PREFIX
+from optimist.checkpoint.logs import METRICS_FILE, read_records
+from optimist.checkpoint.run_dir import FINAL
 from optimist.errors import DivergedError
 from optimist.study.design import changed
 from pretrain import pretrain
@@ -123,7 +123,7 @@ def _train(args: PretrainArgs, folder: Path) -> None:
     result = Result(
         folder.name, loss, diverged, counts[0], counts[1], counts[2], seconds, times[len(times) // 2], curves
     )
-    files.write_whole(folder / RESULT_FILE, json.dumps({"format_version": FORMAT_VERSION, **vars(result)}))
+    files.write_atomically(folder / RESULT_FILE, json.dumps({"format_version": FORMAT_VERSION, **vars(result)}))
     for checkpoint in (*folder.glob("step-*"), folder / FINAL):  # a study has hundreds
         shutil.rmtree(checkpoint, ignore_errors=True)
 

@@ -8,12 +8,11 @@ from typing import Any
 
 from args import DECAY_UNITS, WARMUP_UNITS, PretrainArgs, UsageError
 from optimist import console
-from optimist.cli.applicability import idle_options
-from optimist.cli.presets import find_config
-from optimist.cli.resolve import resolve
-from optimist.cli.schema import PRETRAIN
-from optimist.cli.settings import Setting, from_mapping, read_file
-from optimist.cli.spellings import Translator
+from optimist.config.resolve import resolve
+from optimist.config.schema import PRETRAIN
+from optimist.config.sources import Setting, find_config, from_mapping, read_file
+from optimist.config.translate import Translator
+from optimist.config.validate import unused_options
 from optimist.study.design import Arm, Study, changed, value_of
 from optimist.study.search import FIRST_GRID
 
@@ -153,7 +152,7 @@ def _arm(name: str, shared: list[list[Setting]], own: list[list[Setting]], tuned
     if not args.optim.learning_rate:
         raise UsageError(f"the arm {name} has a learning rate of 0, from which no grid can start.")
 
-    idle = {option for option, _ in idle_options(args)}
+    idle = {option for option, _ in unused_options(args)}
     fields = {}
     for key, setting in tuned.items():
         if not setting.path or not isinstance(setting.value, list) or not setting.value:
@@ -171,7 +170,7 @@ def _arm(name: str, shared: list[list[Setting]], own: list[list[Setting]], tuned
             fields[key] = [PRETRAIN.typed_value(dataclasses.replace(setting, value=value)) for value in setting.value]
             try:
                 for value in fields[key]:
-                    list(idle_options(changed(args, {key: value})))
+                    list(unused_options(changed(args, {key: value})))
             except UsageError as error:
                 raise setting.error(str(error)) from error
     return Arm(name, args, fields)

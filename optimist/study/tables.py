@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from optimist import console
-from optimist.study.results import EQUAL_COST, EQUAL_STEPS
-from optimist.study.statistics import NO_DIFFERENCE
+from optimist.study.results import EQUAL_COST, EQUAL_STEPS, NO_DIFFERENCE
 
 Results = dict[str, Any]
 
@@ -30,7 +29,7 @@ def tables(results: Results) -> list[Table]:
     return [*found, _tuning(results)]
 
 
-def entrants(results: Results) -> list[dict[str, Any]]:
+def candidates(results: Results) -> list[dict[str, Any]]:
     """Each arm at equal steps, and again where equal gradient evaluations gave it another length."""
     arms = results["arms"].values()
     return [arm[EQUAL_STEPS] for arm in arms] + [arm[EQUAL_COST] for arm in arms if arm[EQUAL_COST] != arm[EQUAL_STEPS]]
@@ -74,8 +73,8 @@ def _verdicts(results: Results, view: str, title: str) -> Table:
 
 def _tuning(results: Results) -> Table:
     rows = []
-    for entrant in entrants(results):
-        best, trials = entrant["best"], entrant["trials"]
+    for candidate in candidates(results):
+        best, trials = candidate["best"], candidate["trials"]
         rates = [trial["rate"] for trial in trials]
         failures = [trial["diverged"] for trial in trials if trial["diverged"]]
         remarks = [f"{len(failures)} diverged"] * bool(failures)
@@ -84,9 +83,9 @@ def _tuning(results: Results) -> Table:
         else:
             remarks += [f"{key} {value}" for key, value in best["settings"].items()]
             remarks += ["the best rate is at the grid's edge: raise tune.max_trials"] * best["at_an_edge"]
-            remarks += ["some listed values were not tried: raise tune.max_trials"] * entrant["untried_values"]
+            remarks += ["some listed values were not tried: raise tune.max_trials"] * candidate["untried_values"]
         found = ["", ""] if best is None else [f"{best['rate']:.3g}", f"{best['loss']:.4f}"]
-        rows.append([entrant["label"], f"{min(rates):.3g} to {max(rates):.3g}", *found, "; ".join(remarks)])
+        rows.append([candidate["label"], f"{min(rates):.3g} to {max(rates):.3g}", *found, "; ".join(remarks)])
     note = (
         f"{results['trials_per_arm']} trials an arm, on one seed and the validation data. These losses are no verdict."
     )

@@ -5,42 +5,40 @@ from lightning.fabric import Fabric
 
 from args import RunArgs, UsageError
 from optim.muon import Orthogonalizing
-from optimist.data.stream import Stream
-from optimist.engine.announcing import announce
-from optimist.engine.diagnostics import Diagnostics
-from optimist.engine.epochs import Epochs
-from optimist.engine.folder import RunFolder
-from optimist.engine.guard import Guard
-from optimist.engine.layout import device_memory, find_layout
-from optimist.engine.loss_scale import LossScale
-from optimist.engine.memory import MemoryModel
-from optimist.engine.optimizer import RunOptimizer
-from optimist.engine.parallel import Parallel, compute_dtype, keep_apart, replicate, shard
-from optimist.engine.passes import Passes
-from optimist.engine.plan import Plan, Progress
+from optimist.callbacks.diagnostics import Diagnostics
+from optimist.callbacks.spike_guard import SpikeGuard
+from optimist.checkpoint.run_dir import RunDirectory
+from optimist.checkpoint.sharded import is_sharded
+from optimist.checkpoint.state import read_sharded_buffers, read_trained_weights
+from optimist.data.sampler import Sampler
+from optimist.distributed.collectives import all_gather, sync_errors
+from optimist.distributed.data_parallel import Parallel, compute_dtype, keep_apart, replicate, shard
+from optimist.distributed.federated import Rounds, check_participants_agree
+from optimist.distributed.strategy import Passes
+from optimist.distributed.topology import device_memory, find_topology
 from optimist.engine.probing import probe_micro_batch
-from optimist.engine.ranks import from_all_ranks, together
 from optimist.engine.restoring import resume, starting_progress
-from optimist.engine.rounds import Rounds, check_participants_agree
-from optimist.engine.state import read_sharded_buffers, read_trained_weights
 from optimist.engine.step import Stepper
 from optimist.engine.task import Task
-from optimist.engine.tuning import Choices, choose
-from optimist.shard_files import holds_shards
+from optimist.planning.auto import AutoSettings, choose
+from optimist.planning.memory import MemoryModel
+from optimist.planning.schedule import Epochs, TrainingSchedule, TrainState
+from optimist.train.optimizer import LossScaler, TrainOptimizer
+from optimist.train.summary import announce
 
 
-def assemble(fabric: Fabric, args: RunArgs, folder: RunFolder, task: Task) -> tuple[Stepper, Choices]:
+def assemble(fabric: Fabric, args: RunArgs, folder: RunDirectory, task: Task) -> tuple[Stepper, AutoSettings]:
     epochs, validated = Epochs([len(task.train)]) if task.is_packed else None, _validation_metrics(task)
     if args.strategy == "federated":
         check_participants_agree(fabric, args, task.identity)
-        epochs = Epochs(from_all_ranks(fabric, len(task.train)))
-        validated = set().union(*from_all_ranks(fabric, validated))
+        epochs = Epochs(all_gather(fabric, len(task.train)))
+        validated = set().union(*all_gather(fabric, validated))
     else:
         _check_ranks_agree(fabric, task)
     progress = starting_progress(args, folder, task, validated)
-    stream = Stream(task.train, args.seed, shuffled=args.data.shuffle)
+    stream = Sampler(task.train, args.seed, shuffled=args.data.shuffle)
     plan = make_plan(args, task, stream, progress, epochs)
-    layout, precision = find_layout(args), fabric.strategy.precision.precision
+    layout, precision = find_topology(args), fabric.strategy.precision.precision
     memory = MemoryModel(args, task.footprint, layout, precision, task.length, device_memory(layout))
     # Packed rows differ in length, which compiled blocks and a probe's few trials do not allow for.
     flops = 0 if task.is_packed else task.flops_per_token * task.length * plan.total_samples
@@ -50,7 +48,7 @@ def assemble(fabric: Fabric, args: RunArgs, folder: RunFolder, task: Task) -> tu
         choices, reason, probes = fabric.broadcast((choices, reason, probes))
 
     parallel = _place(fabric, args, folder, task, choices)
-    with together(fabric):
+    with sync_errors(fabric):
         optimizer = _optimizer(args, task, parallel, choices)
     passes = Passes(parallel, optimizer.params, choices.micro_batch_size, args.optim.max_norm)
     passes.may_shrink = args.train.micro_batch_size == "auto" and parallel.data_ranks * args.tensor_parallel == 1
@@ -63,7 +61,7 @@ def assemble(fabric: Fabric, args: RunArgs, folder: RunFolder, task: Task) -> tu
         # Without this, the first step after a resume would differ from that step in an unbroken run.
         passes.gradient(stream, range(fabric.world_size))
         optimizer.inner.zero_grad()
-    with together(fabric):
+    with sync_errors(fabric):
         resume(stepper, folder)
     if stepper.rounds and not folder.checkpoint:
         stepper.rounds.check_same_start()
@@ -71,30 +69,32 @@ def assemble(fabric: Fabric, args: RunArgs, folder: RunFolder, task: Task) -> tu
     return stepper, choices
 
 
-def make_plan(args: RunArgs, task: Task, stream: Stream, progress: Progress, epochs: Epochs | None) -> Plan:
+def make_plan(
+    args: RunArgs, task: Task, stream: Sampler, progress: TrainState, epochs: Epochs | None
+) -> TrainingSchedule:
     tokens_at = (lambda position: stream.batch([position]).tokens) if task.is_packed else None
     epoch_samples = sum(epochs.sizes) if epochs else len(task.train)
-    return Plan(args.train, args.optim, task.length, epoch_samples, progress, epochs, tokens_at)
+    return TrainingSchedule(args.train, args.optim, task.length, epoch_samples, progress, epochs, tokens_at)
 
 
 def _check_ranks_agree(fabric: Fabric, task: Task) -> None:
     """Each node reads its own files, and one path may hold different ones."""
-    first, *others = from_all_ranks(fabric, task.identity)
+    first, *others = all_gather(fabric, task.identity)
     for rank, other in enumerate(others, start=1):
         if names := [name for name in first if other.get(name) != first[name]]:
             raise UsageError(f"rank {rank} has another {' and '.join(names)} than rank 0. Give all the same files.")
 
 
 def _validation_metrics(task: Task) -> set[str]:
-    sets = {"val_loss": task.validation, "val_accuracy": task.quizzes}
+    sets = {"val_loss": task.validation, "val_accuracy": task.multiple_choice_sets}
     return {key for metric, names in sets.items() for name in names for key in (metric, f"{metric}/{name}".rstrip("/"))}
 
 
-def _place(fabric: Fabric, args: RunArgs, folder: RunFolder, task: Task, choices: Choices) -> Parallel:
+def _place(fabric: Fabric, args: RunArgs, folder: RunDirectory, task: Task, choices: AutoSettings) -> Parallel:
     if choices.compiles_blocks:
         task.compile_model()
     if choices.shard_size * args.tensor_parallel == 1:
-        with together(fabric):
+        with sync_errors(fabric):
             task.materialize(fabric.device, compute_dtype(fabric))
         return (
             keep_apart(fabric, task)
@@ -105,10 +105,10 @@ def _place(fabric: Fabric, args: RunArgs, folder: RunFolder, task: Task, choices
     parallel = shard(fabric, args, task, choices.shard_size)
     shards, buffers, checkpoint = parallel.shards, dict(task.model.named_buffers()), folder.checkpoint
     assert shards is not None
-    with together(fabric), torch.no_grad():
+    with sync_errors(fabric), torch.no_grad():
         if not folder.path.is_dir():
             raise UsageError(f"rank {fabric.global_rank} cannot see {folder.path}. Sharded runs need shared storage.")
-        if checkpoint and holds_shards(checkpoint.folder) and all(map(task.saves, shards.local)):
+        if checkpoint and is_sharded(checkpoint.folder) and all(map(task.saves, shards.local)):
             read_trained_weights(checkpoint, parallel, task.weights_file)
             read_sharded_buffers(checkpoint, parallel)
         else:
@@ -117,11 +117,11 @@ def _place(fabric: Fabric, args: RunArgs, folder: RunFolder, task: Task, choices
     return parallel
 
 
-def _optimizer(args: RunArgs, task: Task, parallel: Parallel, choices: Choices) -> RunOptimizer:
+def _optimizer(args: RunArgs, task: Task, parallel: Parallel, choices: AutoSettings) -> TrainOptimizer:
     names = {param: name for name, param in task.model.named_parameters()}
     params = {name: param for name, param in parallel.named_parameters().items() if param.requires_grad}
     groups = [group | {"params": [params[names[p]] for p in group["params"]]} for group in task.parameter_groups()]
-    optimizer = RunOptimizer(args.optim, params, groups, choices.fuses_optimizer)
+    optimizer = TrainOptimizer(args.optim, params, groups, choices.fuses_optimizer)
     if isinstance(optimizer.inner, Orthogonalizing):
         optimizer.inner.allows_bf16 = compute_dtype(parallel.fabric) != torch.float32
     if parallel.shards:
@@ -134,11 +134,11 @@ def _optimizer(args: RunArgs, task: Task, parallel: Parallel, choices: Choices) 
 def _add_optional_parts(stepper: Stepper) -> None:
     args, passes = stepper.args, stepper.passes
     if args.precision == "16-mixed":
-        stepper.loss_scale = LossScale(args.loss_scale, args.loss_scale.initial)
+        stepper.loss_scale = LossScaler(args.loss_scale, args.loss_scale.initial)
         passes.scales_the_sum = args.loss_scale.applies_to == "sum"
     if args.log.diagnostics_interval:
         stepper.diagnostics = Diagnostics(args.log.diagnostics_interval, stepper.optimizer, passes)
     if args.guard.enabled:
-        stepper.guard = Guard(args.guard)
+        stepper.guard = SpikeGuard(args.guard)
     if args.strategy == "federated":
         stepper.rounds = Rounds(passes.parallel.fabric, args.federated, args.train.round_steps or 1, passes.params)

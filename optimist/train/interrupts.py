@@ -5,7 +5,7 @@ import time
 
 from lightning.fabric import Fabric
 
-from optimist.engine.ranks import sum_over_ranks
+from optimist.distributed.collectives import sum_over_ranks
 
 
 class StopRequest:

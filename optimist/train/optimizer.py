@@ -2,12 +2,13 @@
 
 import dataclasses
 import inspect
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from args import OptimArgs, UsageError
+from args import LossScaleArgs, OptimArgs, UsageError
 from optim import O2NC, Optimistic, plugins, scaled_step
 from optim.catalog import SETTINGS, find_optimizer
 from optim.hints import CHEATING
@@ -23,7 +24,7 @@ _ADD_DECAY_TO_THE_GRADIENT = [
 _COORDINATE_WISE = [*_ADD_DECAY_TO_THE_GRADIENT, torch.optim.AdamW, torch.optim.Rprop]
 
 
-class RunOptimizer:
+class TrainOptimizer:
     """An optimizer with one rate over its groups, and with state that goes by the parameters' names."""
 
     def __init__(
@@ -161,3 +162,23 @@ def _require_bitsandbytes() -> None:
         import bitsandbytes  # noqa: F401
     except ImportError as error:
         raise ValueError("8-bit state needs bitsandbytes: pip install bitsandbytes") from error
+
+
+@dataclass
+class LossScaler:
+    args: LossScaleArgs
+    value: float
+    steps_without_overflow: int = 0
+
+    def update(self, overflowed: bool) -> None:
+        self.steps_without_overflow += 1
+        if overflowed:
+            self.value, self.steps_without_overflow = max(self.args.floor, self.value / 2), 0
+        elif self.steps_without_overflow >= self.args.window:
+            self.value, self.steps_without_overflow = self.value * 2, 0
+
+    def state_dict(self) -> dict[str, float]:
+        return {"value": self.value, "steps_without_overflow": self.steps_without_overflow}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self.value, self.steps_without_overflow = state["value"], int(state["steps_without_overflow"])

@@ -3,15 +3,17 @@
 from optim import O2NC
 from optim.catalog import OPTIMIZERS
 from optimist import console
-from optimist.data.stream import Mixture
-from optimist.engine.briefing import describe_plan, describe_strategy, plan_warnings
-from optimist.engine.memory import MemoryModel
+from optimist.data.sampler import Mixture
 from optimist.engine.step import Stepper
 from optimist.engine.task import Task
-from optimist.engine.tuning import Choices
+from optimist.planning.auto import AutoSettings
+from optimist.planning.memory import MemoryModel
+from optimist.planning.report import describe_plan, describe_strategy, plan_warnings
 
 
-def announce(stepper: Stepper, choices: Choices, reason: str, memory: MemoryModel, task: Task, validates: bool) -> None:
+def announce(
+    stepper: Stepper, choices: AutoSettings, reason: str, memory: MemoryModel, task: Task, validates: bool
+) -> None:
     args, plan, layout, precision = stepper.args, stepper.plan, memory.layout, memory.precision
     compiled = ["blocks"] * choices.compiles_blocks
     compiled += ["optimizer"] * (isinstance(stepper.optimizer.inner, O2NC) and stepper.optimizer.inner.fused)

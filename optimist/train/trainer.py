@@ -8,35 +8,34 @@ from lightning.fabric import Fabric
 
 from args import RunArgs
 from optimist import console, files, signals
-from optimist.config_text import dump_config
-from optimist.engine.assembly import assemble
-from optimist.engine.folder import BEST, CONFIG_FILE, RunFolder
-from optimist.engine.logbook import Logbook
-from optimist.engine.plot import plot_losses
-from optimist.engine.ranks import together
-from optimist.engine.records import with_nulls
+from optimist.callbacks.loggers import Logbook, plot_losses
+from optimist.callbacks.throughput import Throughput
+from optimist.checkpoint.logs import with_nulls
+from optimist.checkpoint.manager import Saver
+from optimist.checkpoint.run_dir import BEST, CONFIG_FILE, RunDirectory
+from optimist.config.sources import dump_config
+from optimist.distributed.collectives import sync_errors
 from optimist.engine.resuming import changed_arguments
 from optimist.engine.rollback import roll_back
-from optimist.engine.saving import Saver
-from optimist.engine.speed import Speedometer
 from optimist.engine.step import ABOVE_MAX_NORM, NAMED, NOT_FINITE
-from optimist.engine.stopping import StopRequest
 from optimist.engine.task import Outcome, Task
-from optimist.engine.validation import validate
 from optimist.engine.watchdog import watching
 from optimist.errors import DivergedError, RunError
+from optimist.train.build import assemble
+from optimist.train.interrupts import StopRequest
+from optimist.train.validation import validate
 
 Metrics = dict[str, Any]
 SKIPS_AT_THE_END = 3  # a run that ends in this many has diverged, even if there was no time for more
 
 
 class Loop:
-    def __init__(self, fabric: Fabric, args: RunArgs, folder: RunFolder, task: Task) -> None:
+    def __init__(self, fabric: Fabric, args: RunArgs, folder: RunDirectory, task: Task) -> None:
         self.fabric, self.args, self.folder, self.task = fabric, args, folder, task
         self.stepper, choices = assemble(fabric, args, folder, task)
         self.saver = Saver(folder, task, self.stepper, choices)
         self.progress = self.stepper.progress
-        self.speedometer = Speedometer(fabric, task.flops_per_token)
+        self.speedometer = Throughput(fabric, task.flops_per_token)
         self.logbook: Logbook | None = None
         self.validation: dict[str, float] = {}
 
@@ -45,7 +44,7 @@ class Loop:
         train, passes = self.args.train, self.stepper.passes
         with ExitStack() as stack:
             stop = StopRequest(self.fabric, train.max_time, started)
-            stack.enter_context(signals.handling(signals.STOPPING, stop.on_signal))
+            stack.enter_context(signals.handling(signals.STOP_SIGNALS, stop.on_signal))
             stack.enter_context(
                 watching(train.stall_timeout, lambda: (self.progress.step, passes.count), lambda: self._record("stall"))
             )
@@ -125,7 +124,7 @@ class Loop:
         self.saver.wait()
         checkpoint = roll_back(self.stepper, self.task, self.folder)
         self.saver.newest, self.saver.saved_step = checkpoint, checkpoint.step
-        with together(self.fabric):
+        with sync_errors(self.fabric):
             if self.logbook:
                 self.logbook.rewind(checkpoint.step)
 
@@ -134,7 +133,7 @@ class Loop:
         is_due = self._is_due(args.eval.interval, within=args.train.round_steps or 1) and stepper.ends_a_round()
         if self.progress.step == 0 or is_due or (self._is_finished() and args.eval.final_validation):
             self.validation = validate(
-                stepper.passes, self.task.validation, self.task.quizzes, args.validation_samples()
+                stepper.passes, self.task.validation, self.task.multiple_choice_sets, args.validation_samples()
             )
             self._log(metrics | self.validation)
             self._judge(metrics)
@@ -144,7 +143,7 @@ class Loop:
     def _log(self, metrics: Metrics) -> None:
         notable = self._is_finished() or "val_loss" in metrics or "skipped" in metrics
         is_due = self._is_due(self.args.train.log_interval) or self._is_due(self.args.log.diagnostics_interval)
-        with together(self.fabric):
+        with sync_errors(self.fabric):
             if self.logbook and (notable or is_due) and (self.progress.step or self.validation):
                 self.logbook.write(metrics)
 
@@ -160,7 +159,7 @@ class Loop:
             self._save(metrics)
 
     def _save(self, metrics: Metrics, name: str | None = None) -> None:
-        with together(self.fabric):
+        with sync_errors(self.fabric):
             if self.logbook:
                 self.logbook.sync()
         if name or self.saver.saved_step != self.progress.step:
@@ -170,7 +169,7 @@ class Loop:
 
     def _open_folder(self, stack: ExitStack) -> None:
         folder = self.folder
-        with together(self.fabric):
+        with sync_errors(self.fabric):
             if not folder.is_mine:
                 return
             if folder.checkpoint is None:
@@ -184,7 +183,7 @@ class Loop:
                 for change in changes:
                     console.say(f"{'Changed':<9} {change}")
             folder.clear_the_way()
-            files.write_whole(folder.path / CONFIG_FILE, dump_config(self.args))
+            files.write_atomically(folder.path / CONFIG_FILE, dump_config(self.args))
             if self.fabric.is_global_zero:
                 stack.callback(plot_losses, folder.path)
                 self.logbook = stack.enter_context(closing(Logbook(folder.path, self.args, self.saver.saved_step)))

@@ -5,20 +5,22 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from optimist.data.examples import Quiz
-from optimist.data.stream import Samples, Stream
-from optimist.engine.passes import Passes
-from optimist.engine.ranks import from_all_ranks
+from optimist.data.examples import MultipleChoiceSet
+from optimist.data.sampler import Dataset, Sampler
+from optimist.distributed.collectives import all_gather
+from optimist.distributed.strategy import Passes
 
 
-def validate(passes: Passes, sets: Mapping[str, Samples], quizzes: Mapping[str, Quiz], most: int) -> dict[str, float]:
+def validate(
+    passes: Passes, sets: Mapping[str, Dataset], multiple_choice_sets: Mapping[str, MultipleChoiceSet], most: int
+) -> dict[str, float]:
     """The token-weighted loss and the accuracy on up to `most` samples of each set, over all sets and by name."""
     sums = [("val_loss", name, *passes.loss(*chosen(samples, most))) for name, samples in sets.items()]
-    for name, quiz in quizzes.items():
+    for name, quiz in multiple_choice_sets.items():
         counts = confusion(passes, quiz, most)
         sums.append(("val_accuracy", name, counts.trace(), counts.sum()))
     if passes.parallel.is_alone:  # participants have sets of their own, or none
-        sums = [row for rows in from_all_ranks(passes.parallel.fabric, sums) for row in rows]
+        sums = [row for rows in all_gather(passes.parallel.fabric, sums) for row in rows]
 
     totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
     for metric, name, total, count in sums:
@@ -27,11 +29,11 @@ def validate(passes: Passes, sets: Mapping[str, Samples], quizzes: Mapping[str, 
     return {key: float(total / count) for key, (total, count) in totals.items()}
 
 
-def chosen(samples: Samples, most: int) -> tuple[Stream, range]:
-    return Stream(samples, seed=0, name="validation"), range(min(most, len(samples)))
+def chosen(samples: Dataset, most: int) -> tuple[Sampler, range]:
+    return Sampler(samples, seed=0, name="validation"), range(min(most, len(samples)))
 
 
-def confusion(passes: Passes, quiz: Quiz, most: int) -> np.ndarray:
+def confusion(passes: Passes, quiz: MultipleChoiceSet, most: int) -> np.ndarray:
     """How often each option was chosen (columns) when each was right (rows)."""
     stream, positions = chosen(quiz, most)
     size = quiz.most_options()

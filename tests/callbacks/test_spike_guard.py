@@ -9,14 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import assert_same_run, finish, losses, metrics, records, sentences, start, weights, write_jsonl
-from test_distributed import assert_same_curve, under_torchrun
-from test_resume import NOISY, ONE_STEP
-from test_sharding import assert_agree
+from helpers import NOISY, ONE_STEP, assert_agree, assert_same_curve, under_torchrun
 
 import optimist.checkpoint
 from args import GuardArgs
-from optimist.engine.guard import Guard
-from optimist.engine.passes import Gradient
+from optimist.callbacks.spike_guard import SpikeGuard
+from optimist.distributed.strategy import Gradient
 
 POISONED = (
     "--data.path poisoned.jsonl --data.val_path clean.jsonl --data.shuffle false --model_config.vocab_size 257 "
@@ -39,7 +37,7 @@ def events(folder, name):
 
 def test_a_spike_is_measured_against_the_recent_median_and_deviation():
     def objection(loss, norm):
-        guard = Guard(GuardArgs())
+        guard = SpikeGuard(GuardArgs())
         assert not any(guard.objection(Gradient(2 * 1.1 ** (step % 3 - 1), 1, 1, 1)) for step in range(30))
         return guard.objection(Gradient(loss, norm, 1, 1))
 
@@ -150,7 +148,7 @@ def test_a_stalled_run_ends_and_can_be_resumed(run, tiny):
 WITH_LITTLE_MEMORY = """
 import resource, sys, psutil, pretrain
 from optimist.cli.main import main
-from optimist.engine import launch
+from optimist.distributed import launch
 launch.keep_freed_memory = bool  # or the failed pass's heap would leave no addresses for a thread's stack
 assert main([*sys.argv[1:], "--out_dir", "small", "--train.micro_batch_size", "8"]) == 0
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 300 * 2**20, -1))

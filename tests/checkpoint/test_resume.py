@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import time
 from pathlib import Path
 
 import pytest
@@ -20,19 +19,10 @@ from conftest import (
     weights,
     write_jsonl,
 )
+from helpers import NOISY, ONE_STEP, Trap, as_if_killed_after, flip_a_bit, wait_for_steps
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from test_model import Trap
 
-from optimist.checkpoint import Checkpoint, write_checkpoint
-
-NOISY = "--model_config.dropout 0.1 --optim.random_scaling exponential --train.micro_batch_size 4"
-ONE_STEP = "--train.max_time 1e-9"
-
-
-def as_if_killed_after(folder, step):
-    for checkpoint in (*Path(folder).glob("step-*"), Path(folder, "final")):
-        if checkpoint.name == "final" or int(checkpoint.name[5:]) > step:
-            shutil.rmtree(checkpoint)
+from optimist.checkpoint.format import Checkpoint, write_checkpoint
 
 
 @pytest.mark.parametrize(
@@ -133,12 +123,6 @@ def test_a_moved_corpus_is_the_same_corpus(run):
     os.rename("a.jsonl", "b.jsonl")
     run("parts", "--data.path b.jsonl --resume true")
     assert_same_run("whole", "parts")
-
-
-def flip_a_bit(path):
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
-    path.write_bytes(content)
 
 
 @pytest.mark.parametrize("damage", [lambda path: os.truncate(path, 100), flip_a_bit, Path.unlink])
@@ -243,7 +227,7 @@ def test_a_failed_save_keeps_the_last_checkpoint(run):
 
 def test_the_final_weights_are_saved_before_the_last_validation(run, monkeypatch):
     run("whole")
-    monkeypatch.setattr("optimist.engine.loop.validate", lambda *_: os.stat("a file that has gone"))
+    monkeypatch.setattr("optimist.train.trainer.validate", lambda *_: os.stat("a file that has gone"))
     run("failing", status=1)
     torch.testing.assert_close(weights("failing"), weights("whole"), rtol=0, atol=0)
 
@@ -270,13 +254,6 @@ def test_a_signal_during_start_up_asks_for_a_requeue(tiny):
     with open("late.yaml", "w"):
         process.send_signal(signal.SIGUSR1)
         assert "nothing to save" in finish(process, status=75)
-
-
-def wait_for_steps(process, folder, steps):
-    path, deadline = Path(folder, "metrics.jsonl"), time.monotonic() + 200
-    while not path.exists() or path.read_text().count("\n") < steps:
-        assert process.poll() is None and time.monotonic() < deadline, finish(process, status=None)
-        time.sleep(0.01)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])

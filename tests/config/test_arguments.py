@@ -10,10 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from args import OptimArgs, TrainArgs, UsageError
-from optimist.cli import schema
-from optimist.cli.arguments import parse
-from optimist.cli.presets import presets
-from optimist.config_text import dump_config
+from optimist.config import schema
+from optimist.config.parse import parse
+from optimist.config.sources import dump_config, presets
 
 
 def parsed(flags="", *files):

@@ -2,28 +2,28 @@
 
 import csv
 import gzip
-import io
 import json
 import os
 import tracemalloc
 from pathlib import Path
 
 import numpy as np
-import pyarrow
-import pyarrow.parquet
 import pytest
 import tokenizers
 from conftest import sentences, write_jsonl
+from helpers import AWKWARD, llama_style_tokenizer, parquet, table, written
 from hypothesis import given
 from hypothesis import strategies as st
 
 from args import DataArgs, UsageError
-from optimist.data import cache, decoding, readers
+from optimist.data import readers
+from optimist.data import token_cache as cache
 from optimist.data.corpus import split_bounds
-from optimist.data.decoding import zstd
-from optimist.data.pieces import pieces
+from optimist.data.readers import decoding
+from optimist.data.readers.decoding import zstd
+from optimist.data.sampler import IGNORE_INDEX, Sampler, Windows, permute
 from optimist.data.sources import find_files, standard_library
-from optimist.data.stream import NO_TARGET, Stream, Windows, permute
+from optimist.data.token_cache import pieces
 from optimist.data.tokenizer import Tokenizer, train_tokenizer
 
 TEXTS = ["The café is naïve.\nA second line.", "日本語 and \u2028 emoji 🙂", 'He said "<|endoftext|>".']
@@ -36,24 +36,6 @@ def sources(path, **data):
 
 def documents(path, **data):
     return ["".join(document) for source in sources(path, **data) for document in readers.read_documents(source)]
-
-
-def written(name, content):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return name
-
-
-def table(rows, **options):
-    sink = io.StringIO()
-    csv.writer(sink, **options).writerows(rows)
-    return sink.getvalue()
-
-
-def parquet(columns):
-    sink = pyarrow.BufferOutputStream()
-    pyarrow.parquet.write_table(pyarrow.table(columns), sink, row_group_size=2)
-    return sink.getvalue().to_pybytes()
 
 
 @pytest.fixture(scope="module")
@@ -148,9 +130,6 @@ def test_quotation_marks_may_be_text():
     ]
 
 
-AWKWARD = st.text(st.sampled_from('ab ,;\t|"\\\n{}[]:é🙂\u2028'), min_size=1).filter(str.strip)
-
-
 @given(st.lists(AWKWARD, min_size=1, max_size=6), st.sampled_from(",;\t|"), st.sampled_from([0, 1]), st.booleans())
 def test_any_table_that_csv_writes_reads_back(texts, separator, quoting, has_title):
     rows = [["A title"], []] * has_title + [["other", "text"], *zip(texts[::-1], texts, strict=True)]
@@ -196,22 +175,6 @@ def test_each_document_ends_in_one_eos_and_its_spelling_stays_text(tokenizer):
     tokens = cache.tokenize(sources(write_jsonl(Path("a.jsonl"), ["", *TEXTS])), tokenizer, Path("cache"))
     assert list(np.flatnonzero(tokens.tokens == tokenizer.eos_id) + 1) == list(tokens.document_ends)
     assert [tokenizer.decode(ids.tolist()) for ids in np.split(tokens.tokens, tokens.document_ends[:-1])] == TEXTS
-
-
-def llama_style_tokenizer():
-    """It puts a space before every text, and a BOS."""
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>"))
-    backend.normalizer = tokenizers.normalizers.Prepend(" ")
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="never")
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=90, special_tokens=["<unk>", "<s>", "</s>"], show_progress=False
-    )
-    backend.train_from_iterator(sentences(50), trainer)
-    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    backend.enable_truncation(8)
-    written("llama/tokenizer.json", backend.to_str())
-    written("llama/tokenizer_config.json", '{"bos_token": {"content": "<s>"}, "eos_token": "</s>"}')
-    return Tokenizer(Path("llama"))
 
 
 @pytest.mark.parametrize("style", ["byte-level", "llama"])
@@ -292,7 +255,7 @@ def test_a_split_is_by_documents_where_each_part_gets_one():
 
 @given(st.integers(1, 300), st.integers(0, 2**32))
 def test_each_epoch_takes_every_sample_once(size, seed):
-    stream = Stream(Windows(np.arange(size + 1), 1), seed)
+    stream = Sampler(Windows(np.arange(size + 1), 1), seed)
     first, second = ([stream.index(epoch * size + offset) for offset in range(size)] for epoch in (0, 1))
     assert sorted(first) == sorted(second) == list(range(size))
     assert size < 20 or first not in (second, sorted(first))
@@ -305,6 +268,6 @@ def test_the_shuffle_is_well_mixed():
 
 def test_windows_make_every_token_but_the_first_a_target_once():
     batch = Windows(np.arange(10), 4, keep_tail=True).batch(range(3))
-    assert batch.targets.tolist() == [[1, 2, 3, 4], [5, 6, 7, 8], [9, *[NO_TARGET] * 3]]
+    assert batch.targets.tolist() == [[1, 2, 3, 4], [5, 6, 7, 8], [9, *[IGNORE_INDEX] * 3]]
     assert batch.inputs[1].tolist() == [4, 5, 6, 7] and batch.tokens == batch.target_count() == 9
     assert len(Windows(np.arange(10), 4)) == 2

@@ -8,21 +8,21 @@ import numpy as np
 import pytest
 import transformers
 from conftest import instructions, write_rows
+from helpers import AWKWARD, llama_style_tokenizer, parquet, table, written
 from hypothesis import given
 from hypothesis import strategies as st
 from litgpt.prompts import Alpaca
-from test_data import AWKWARD, llama_style_tokenizer, parquet, table, written
 
 from args import ExampleArgs, UsageError
 from optimist.data import goldfish
-from optimist.data.dataset import Loader, samples_of
-from optimist.data.encoding import encode_prompt
 from optimist.data.examples import Examples
-from optimist.data.prompts import Prompter
-from optimist.data.questions import Question
-from optimist.data.shapes import Chat, Completion, Instruction, Text, Turn, read_examples
+from optimist.data.examples.dataset import ExampleLoader, samples_of
+from optimist.data.examples.multiple_choice import Question
+from optimist.data.examples.schemas import Chat, Completion, Instruction, Text, Turn, read_examples
+from optimist.data.examples.templates import PromptTemplate
+from optimist.data.examples.tokenize import encode_prompt
+from optimist.data.sampler import IGNORE_INDEX, Windows
 from optimist.data.sources import find_files
-from optimist.data.stream import NO_TARGET, Windows
 from optimist.data.tokenizer import Tokenizer
 
 TEMPLATE = (
@@ -45,14 +45,14 @@ def lines(*rows):
 
 def load(tokenizer, rows, length=500, **data):
     data = ExampleArgs(**data)
-    loader = Loader(data, tokenizer, length, {})
+    loader = ExampleLoader(data, tokenizer, length, {})
     samples = samples_of(loader.load(find_files(write_rows("a.jsonl", rows), data, "data.path")))
     loader.fitter.report()
     return samples
 
 
 def targets_of(sample):
-    return [int(target) for target in Examples([sample]).batch([0]).targets[0] if target != NO_TARGET]
+    return [int(target) for target in Examples([sample]).batch([0]).targets[0] if target != IGNORE_INDEX]
 
 
 @pytest.fixture
@@ -194,7 +194,7 @@ def test_no_token_fuses_across_the_end_of_the_prompt(tokenizer):
     prompt = tokenizer.encode(text[:end])
     assert tokenizer.encode(text)[: len(prompt)] != prompt
     (sample,) = load(tokenizer, [{"prompt": text[:end], "completion": text[end:]}])
-    prompter = Prompter(tokenizer, "plain")
+    prompter = PromptTemplate(tokenizer, "plain")
     assert (
         sample.ids.tolist()[: len(prompt)]
         == prompt
@@ -217,7 +217,7 @@ def test_chats_take_the_models_template_as_transformers_does(chat_tokenizer):
     expected = theirs.apply_chat_template(MESSAGES)["input_ids"][:-1]  # nothing follows the last end marker
     assert sample.ids.tolist() == shared.ids.tolist() == expected
     assert theirs.decode(targets_of(sample)) == "a dog<|end|>a bird<|end|>"
-    assert Prompter(tokenizer, "chat").stop_id == theirs.convert_tokens_to_ids("<|end|>")
+    assert PromptTemplate(tokenizer, "chat").stop_id == theirs.convert_tokens_to_ids("<|end|>")
 
 
 def test_a_special_tokens_spelling_in_a_chat_stays_text(chat_tokenizer):
@@ -291,7 +291,7 @@ def test_goldfish_drops_one_target_in_k_and_the_same_ones_wherever_a_passage_rec
     passage = rng.integers(0, 70_000, 4000)
     tokens = np.concatenate([passage, rng.integers(0, 70_000, 37), passage, [0] * 44]).astype(np.uint32)
     windows = Windows(tokens, 16, goldfish_k=4)
-    is_dropped = np.r_[False, windows.batch(range(len(windows))).targets.flatten() == NO_TARGET]
+    is_dropped = np.r_[False, windows.batch(range(len(windows))).targets.flatten() == IGNORE_INDEX]
     assert (is_dropped[13:4000] == is_dropped[4050:8037]).all() and not is_dropped[:13].any()
     assert is_dropped[13:4000].mean() == pytest.approx(1 / 4, abs=0.02)
     changed = passage.copy()

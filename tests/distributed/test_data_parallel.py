@@ -1,10 +1,6 @@
 """One process against several."""
 
-import json
-import re
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import psutil
@@ -12,33 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import assert_same_run, finish, metrics, records, start, weights
+from helpers import NOISY, ONE_STEP, assert_same_curve, under_torchrun, wait_for_steps
 from lightning.fabric import Fabric
 from several_runs import Uneven, uneven_gradient, uneven_model
-from test_resume import NOISY, ONE_STEP, wait_for_steps
-
-
-def under_torchrun(processes, tiny, runs, errors=0):
-    lines = [
-        [*(["--config", str(tiny)] if "--config" not in flags else []), "--out_dir", folder, *flags.split()]
-        for folder, flags in runs
-    ]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [
-        *launcher,
-        f"--nproc-per-node={processes}",
-        Path(__file__).with_name("several_runs.py"),
-        json.dumps(lines),
-    ]
-    output = finish(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
-    assert len(found := re.findall("^error: .*", output, re.MULTILINE)) == errors, found
-    return output
-
-
-def assert_same_curve(one, other):
-    for ours, theirs in zip(metrics(one), metrics(other), strict=True):
-        ours, theirs = ({name: value for name, value in row.items() if value is not None} for row in (ours, theirs))
-        assert ours == pytest.approx(theirs, abs=1e-5, rel=1e-5), (one, other)
-        assert ours.get("loss", 0) == pytest.approx(theirs.get("loss", 0), abs=1e-5), (one, other)
 
 
 def token_weighted_gradient(samples):

@@ -6,12 +6,21 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import assert_same_run, instructions, losses, questions, sentences, weights, write_jsonl, write_rows
-from test_distributed import assert_same_curve, under_torchrun
-from test_finetuning import EVERYWHERE, LORA, QLORA, mean_loss, whole
-from test_resume import NOISY, ONE_STEP, as_if_killed_after
+from helpers import (
+    EVERYWHERE,
+    LORA,
+    NOISY,
+    ONE_STEP,
+    QLORA,
+    as_if_killed_after,
+    assert_same_curve,
+    mean_loss,
+    under_torchrun,
+    whole,
+)
 
 from args import DataArgs, UsageError
-from optimist.data.participants import own_data
+from optimist.data.sources import rank_data
 from optimist.data.tokenizer import Tokenizer
 
 SGD = (
@@ -141,6 +150,6 @@ def test_a_participant_takes_its_own_data_alone(path, ranks_here, expected):
         write_rows(f"both/{name}.jsonl", instructions(1))
     if expected is None:
         with pytest.raises(UsageError, match="needs its own data"):
-            own_data(DataArgs(path), 1, 2, ranks_here)
+            rank_data(DataArgs(path), 1, 2, ranks_here)
     else:
-        assert own_data(DataArgs(path), 1, 2, ranks_here).path == expected
+        assert rank_data(DataArgs(path), 1, 2, ranks_here).path == expected

@@ -9,15 +9,11 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
-from conftest import ROOT, assert_same_run, finish, losses, metrics, sentences, start, weights, write_jsonl
-from test_distributed import under_torchrun
-from test_model import Trap
-from test_planning import SPLIT_PRESETS, shrunk
-from test_resume import NOISY, ONE_STEP, flip_a_bit
+from conftest import ROOT, assert_same_run, finish, losses, sentences, start, write_jsonl
+from helpers import NOISY, ONE_STEP, SPLIT_PRESETS, Trap, assert_agree, flip_a_bit, shrunk, under_torchrun
 
 from args import UsageError
-from optimist.shard_files import ShardFiles
+from optimist.checkpoint.sharded import ShardFiles
 
 # No number of ranks here divides the batch. The model has grouped queries unless a case says otherwise.
 BASE = "--train.global_batch_size 11 --train.micro_batch_size 2 --train.max_steps 10 --eval.interval 5"
@@ -29,14 +25,6 @@ CASES = {
     "omuon": "--optim.name omuon --optim.hint_method 16 --train.tie_embeddings --train.batch_ramp [1,5,10] "
     "--data.val_path one.txt --model_config.final_logit_softcapping 9",
 }
-
-
-def assert_agree(one, other):
-    for ours, theirs in zip(metrics(one), metrics(other), strict=True):
-        assert ours == pytest.approx(theirs, abs=1e-4, rel=1e-3), (one, other)
-    for name in ("loss", "val_loss"):
-        assert losses(one, name) == pytest.approx(losses(other, name), abs=1e-4), (one, other)
-    torch.testing.assert_close(weights(one), weights(other), atol=2e-3, rtol=0)
 
 
 def on_layouts(layouts):

@@ -13,11 +13,10 @@ import pytest
 import torch
 import transformers
 from conftest import from_the_hub, weights
-from test_finetuning import EVERYWHERE, IDS, LORA, QLORA, as_trained
-from test_model import Trap
+from helpers import EVERYWHERE, IDS, LORA, QLORA, Trap, as_trained
 
 from optimist.data.tokenizer import Tokenizer
-from optimist.model.finding import find_checkpoint
+from optimist.model.loading import find_checkpoint
 
 SIZES = dict(vocab_size=320, hidden_size=32, num_hidden_layers=2, num_attention_heads=4, max_position_embeddings=256)
 GATED = dict(SIZES, intermediate_size=48, num_key_value_heads=2, initializer_range=0.2)

@@ -8,23 +8,13 @@ import torch
 import torch.nn.functional as F
 import transformers
 from conftest import losses, weights
+from helpers import ARCHITECTURES, SMALL, Trap
 
 from optimist.data.tokenizer import Tokenizer
-from optimist.model.catalog import named_fields
-from optimist.model.config import make_config, saved_fields
-from optimist.model.sampling import continue_ids
+from optimist.model.generation import continue_ids
+from optimist.model.native.catalog import named_fields
+from optimist.model.native.config import make_config, saved_fields
 from optimist.model.weights import build_model
-
-SMALL = dict(n_layer=2, n_embd=32, n_head=4, block_size=24, vocab_size=96, padded_vocab_size=96)
-LLAMA = dict(n_query_groups=2, head_size=8, intermediate_size=48)
-ARCHITECTURES = {
-    "pythia-14m": {},
-    "phi-2": {},
-    "Llama-3.2-1B": LLAMA,
-    "Gemma-2-2b": dict(LLAMA, sliding_window_size=5, final_logit_softcapping=2.0),
-    "Gemma-3-1b-it": dict(LLAMA, sliding_window_size=5, rope_indices=[0, 1]),
-    "Mixtral-8x7B-v0.1": dict(LLAMA, n_expert=3),
-}
 
 
 def small_model(name, seed=0, **changes):
@@ -142,11 +132,6 @@ def test_any_checkpoint_generates_and_starts_a_new_run(optimist, run, checkpoint
     flags = "--model_name null --model_config null --eval.initial_validation --train.max_steps 2"
     run("second", f"--initial_checkpoint_dir {checkpoint} {flags}")
     assert losses("second", "val_loss")[0] == losses("first", "val_loss")[-1]
-
-
-class Trap:
-    def __reduce__(self):
-        return Path("ran").touch, ()
 
 
 def test_weights_that_would_run_code_are_refused(run, optimist):

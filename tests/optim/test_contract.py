@@ -12,7 +12,7 @@ import optim
 from args import OptimArgs
 from optim.catalog import OPTIMIZERS
 from optim.hints import HINTS
-from optimist.engine.optimizer import RunOptimizer
+from optimist.train.optimizer import TrainOptimizer
 
 OURS = [name for name, entry in OPTIMIZERS.items() if entry.class_path.startswith("optim.")]
 CASES = {
@@ -37,7 +37,7 @@ class Problem:
         groups = {"matrices": [first.weight], "embeddings": [last.weight], "vectors": [first.bias, last.bias]}
         groups = [{"kind": kind, "params": params} for kind, params in groups.items()]
         args = OptimArgs(**{"learning_rate": 0.01, **CASES.get(case, {"name": case}), **settings})
-        self.optimizer = RunOptimizer(args, dict(self.model.named_parameters()), groups, fused)
+        self.optimizer = TrainOptimizer(args, dict(self.model.named_parameters()), groups, fused)
 
     def loss(self):
         return (self.model(self.inputs) - self.targets).square().mean()

@@ -9,15 +9,15 @@ import pytest
 import torch
 import transformers
 from conftest import losses, metrics, sentences, write_jsonl
+from helpers import SPLIT_PRESETS, shrunk
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optimist.cli.arguments import parse
-from optimist.cli.presets import presets
-from optimist.data.stream import Mixture, Stream, Windows
+from optimist.config.sources import presets
+from optimist.data.sampler import Mixture, Sampler, Windows
 from optimist.engine.probing import fastest_that_fits
-from optimist.model.catalog import named_fields
-from optimist.model.config import make_config
+from optimist.model.native.catalog import named_fields
+from optimist.model.native.config import make_config
 from optimist.model.weights import build_model
 
 
@@ -148,25 +148,6 @@ def test_opt_has_megatrons_initial_scales():
     assert found == pytest.approx([0.006, 0.003, 0.006, 0.003], rel=0.01)
 
 
-def shrunk(name, tiny):
-    """A preset with only its sizes changed."""
-    preset = parse(["--config", name])
-    flags = f"--config {name} --data.path {tiny.with_name('corpus.jsonl')} --tokenizer_dir null --eval.max_iters 1"
-    flags += (
-        " --model_config.n_layer 2 --model_config.n_embd 32 --model_config.n_head 4 --model_config.n_query_groups 2"
-    )
-    flags += " --model_config.intermediate_size 48 --model_config.vocab_size 300 --train.max_seq_length 16"
-    flags += " --train.global_batch_size 6 --train.max_steps 4"
-    if preset.train.batch_ramp:
-        flags += " --train.batch_ramp [2,2,6]"
-    if preset.tensor_parallel > 1:
-        flags += " --tensor_parallel 2 --devices 4 --num_nodes 1"
-    return flags
-
-
-SPLIT_PRESETS = ["pretrain/opt-175b", "pretrain/bigscience-tr10"]
-
-
 @pytest.mark.parametrize(
     "name", [name for name in presets() if name.startswith(("pretrain", "trainit")) and name not in SPLIT_PRESETS]
 )
@@ -189,7 +170,7 @@ def test_every_start_of_a_mixture_is_in_proportion_and_skips_no_sample(weights, 
 
 def test_a_mixed_batch_holds_each_sources_own_samples():
     sources = {"low": Windows(np.arange(7), 1), "high": Windows(np.arange(100, 103), 1)}
-    batch = Stream(Mixture(sources, [3, 1]), seed=0).batch(range(8))
+    batch = Sampler(Mixture(sources, [3, 1]), seed=0).batch(range(8))
     assert sorted(batch.inputs.flatten()) == [0, 1, 2, 3, 4, 5, 100, 101] and batch.tokens == 8
 
 

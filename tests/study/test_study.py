@@ -18,14 +18,13 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from args import UsageError
-from optimist.cli.arguments import split_words
-from optimist.cli.presets import presets
-from optimist.cli.study_file import read_study
+from optimist.config.parse import split_words
+from optimist.config.sources import presets
 from optimist.study.design import rescaled, with_rate
-from optimist.study.matching import steps_to_reach
+from optimist.study.results import paired_difference
 from optimist.study.runs import run_name
-from optimist.study.search import Search
-from optimist.study.statistics import paired_difference
+from optimist.study.search import Search, steps_to_reach
+from optimist.study.spec import read_study
 
 
 def searched(loss, fields=None, at_least=0):

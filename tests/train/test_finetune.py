@@ -12,47 +12,33 @@ import torch
 import torch.nn.functional as F
 import yaml
 from conftest import assert_same_run, instructions, losses, metrics, questions, records, weights, write_rows
+from helpers import (
+    ARCHITECTURES,
+    EVERYWHERE,
+    IDS,
+    LORA,
+    ONE_STEP,
+    QLORA,
+    SMALL,
+    as_if_killed_after,
+    as_trained,
+    mean_loss,
+    reply_losses,
+    whole,
+)
 from hypothesis import given
 from hypothesis import strategies as st
-from litgpt.prompts import Alpaca
-from test_model import ARCHITECTURES, SMALL
-from test_resume import ONE_STEP, as_if_killed_after
 
 from args import LoraArgs, OptimArgs, TrainArgs, split_evenly
-from optimist.cli.presets import presets
+from optimist.config.sources import presets
 from optimist.data.tokenizer import Tokenizer
-from optimist.engine.epochs import Epochs
-from optimist.engine.plan import Plan
-from optimist.model.attention import Packing
-from optimist.model.catalog import named_fields
-from optimist.model.config import make_config, saved_fields
+from optimist.model.loading import open_weights
 from optimist.model.lora import add_adapters
-from optimist.model.stored import open_weights
-from optimist.model.weights import build_model, load_as_trained
-
-LORA = "--lora.r 4 --lora.alpha 8"
-EVERYWHERE = f"{LORA} --lora.key --lora.projection --lora.mlp --lora.head"
-QLORA = f"{LORA} --lora.mlp --quantize bnb.nf4-dq"
-IDS = torch.arange(40)[None]
-
-
-def whole(folder):
-    return build_model(make_config(saved_fields(Path(folder))), 256, 0, Path(folder)).eval()
-
-
-def as_trained(folder):
-    return load_as_trained(Path(folder), 256, torch.device("cpu"))
-
-
-def reply_losses(model, prompt, reply):
-    logits = model(torch.tensor([prompt + reply[:-1]]))[0, len(prompt) - 1 :]
-    return F.cross_entropy(logits, torch.tensor(reply), reduction="none")
-
-
-def mean_loss(model, tokenizer, rows):
-    pairs = [(Alpaca().apply(row["instruction"]), row["output"]) for row in rows]
-    ids = [(tokenizer.encode(prompt), [*tokenizer.encode(reply), tokenizer.eos_id]) for prompt, reply in pairs]
-    return torch.cat([reply_losses(model, *pair) for pair in ids]).mean()
+from optimist.model.native.attention import Packing
+from optimist.model.native.catalog import named_fields
+from optimist.model.native.config import make_config, saved_fields
+from optimist.model.weights import build_model
+from optimist.planning.schedule import Epochs, TrainingSchedule
 
 
 @pytest.mark.parametrize("micro_batch_size", [1, 2])
@@ -90,7 +76,9 @@ def test_max_tokens_is_never_exceeded(tune):
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=4), st.integers(4, 12), st.integers(1, 3))
 def test_each_sample_is_used_once_an_epoch_and_the_plan_knows_it(sizes, batch, passes):
     epochs, taken = Epochs(sizes), [[] for _ in sizes]
-    plan = Plan(TrainArgs(global_batch_size=batch, epochs=passes), OptimArgs(), 8, sum(sizes), epochs=epochs)
+    plan = TrainingSchedule(
+        TrainArgs(global_batch_size=batch, epochs=passes), OptimArgs(), 8, sum(sizes), epochs=epochs
+    )
     cursor = 0
     for step in range(plan.total_steps):
         assert plan.samples_after(step) == cursor

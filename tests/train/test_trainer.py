@@ -11,9 +11,9 @@ from conftest import assert_same_run, losses, metrics, records, sentences, weigh
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import optim
-from optimist.cli.arguments import parse
-from optimist.data.stream import Stream
-from optimist.engine.folder import RunFolder
+from optimist.checkpoint.run_dir import RunDirectory
+from optimist.config.parse import parse
+from optimist.data.sampler import Sampler
 from pretrain import build_task
 
 
@@ -21,14 +21,14 @@ class ByHand:
     """A run's model and data, with full logits and torch's own loss and clipping."""
 
     def __init__(self, tiny, flags=""):
-        self.model, _, self.task = build_task(parse(["--config", str(tiny), *flags.split()]), RunFolder(Path()))
+        self.model, _, self.task = build_task(parse(["--config", str(tiny), *flags.split()]), RunDirectory(Path()))
         self.task.materialize(torch.device("cpu"), torch.float32)
         self.params = list(self.model.parameters())
         decayed, others = ([p for p in self.params if (p.ndim > 1) == wanted] for wanted in (True, False))
         self.groups = [{"params": decayed, "weight_decay": 0.1}, {"params": others, "weight_decay": 0.0}]
 
     def batch(self, step, name="train"):
-        return Stream(self.task.train, 42, name).batch(range(10 * step - 10, 10 * step))
+        return Sampler(self.task.train, 42, name).batch(range(10 * step - 10, 10 * step))
 
     def loss(self, batch):
         return F.cross_entropy(self.model(torch.from_numpy(batch.inputs)).mT, torch.from_numpy(batch.targets))

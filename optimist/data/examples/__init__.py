@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optimist.data import goldfish
-from optimist.data.stream import NO_TARGET, Batch, joined
+from optimist.data.sampler import IGNORE_INDEX, Batch, joined
 
 
 class Sample(NamedTuple):
@@ -46,12 +46,12 @@ class Examples:
         if self.goldfish_k:
             counted = counted & ~goldfish.dropped(ids, start + 1, stop, self.goldfish_k)
         span = ids[start:stop].astype(np.int64)
-        targets = np.where(counted, span[1:], NO_TARGET)
+        targets = np.where(counted, span[1:], IGNORE_INDEX)
         return Batch(span[None, :-1], targets[None], sample.length, [np.arange(sample.length)])
 
 
 @dataclass(frozen=True)
-class Quiz:
+class MultipleChoiceSet:
     """Multiple-choice questions to score. The options branch off one copy of the prompt."""
 
     questions: list[Choice]
@@ -86,7 +86,7 @@ class Quiz:
 def _branching(question: Choice) -> Batch:
     # Each branch starts with the prompt's last token, whose target is that option's first.
     trunk, last = question.prompt[:-1].astype(np.int64), question.prompt[-1:]
-    inputs, targets, sequences = [trunk], [np.full(len(trunk), NO_TARGET)], []
+    inputs, targets, sequences = [trunk], [np.full(len(trunk), IGNORE_INDEX)], []
     for option in question.options:
         start = sum(map(len, inputs))
         sequences.append(np.r_[: len(trunk), start : start + len(option)])

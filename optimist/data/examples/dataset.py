@@ -10,12 +10,12 @@ import numpy as np
 
 from args import ExampleArgs, UsageError
 from optimist import console
-from optimist.data.examples import Examples, Quiz, Sample
-from optimist.data.fitting import Fitted, Fitter
-from optimist.data.prompts import Prompter, style_for
-from optimist.data.shapes import read_examples
+from optimist.data.examples import Examples, MultipleChoiceSet, Sample
+from optimist.data.examples.schemas import read_examples
+from optimist.data.examples.templates import PromptTemplate, style_for
+from optimist.data.examples.tokenize import ExampleTokenizer, TokenizedRecord
+from optimist.data.sampler import Dataset, Mixture
 from optimist.data.sources import SourceFile, find_files, mixture_names, validation_files, without_held_out
-from optimist.data.stream import Mixture, Samples
 from optimist.data.tokenizer import Tokenizer
 
 BUILT_IN_EXAMPLES = Path(__file__).with_name("model-written-examples.jsonl")
@@ -23,26 +23,26 @@ PROMPT_TOKENS = 16  # of a sample that has no prompt
 
 
 @dataclass(frozen=True)
-class Dataset:
-    prompter: Prompter
+class ExampleData:
+    prompter: PromptTemplate
     """For the style of most of the training examples."""
-    style_by_shape: dict[str, str]
+    style_by_schema: dict[str, str]
     train: dict[str, list[Sample]]
     """Each source of the mixture, by its path."""
     weights: list[float]
-    validation: dict[str, list[Fitted]]
+    validation: dict[str, list[TokenizedRecord]]
     """By name. A set without a name has the empty one."""
     description: str
 
-    def training_samples(self, goldfish_k: int | None) -> Samples | Mixture:
-        sources: dict[str, Samples] = {name: Examples(samples, goldfish_k) for name, samples in self.train.items()}
+    def training_samples(self, goldfish_k: int | None) -> Dataset | Mixture:
+        sources: dict[str, Dataset] = {name: Examples(samples, goldfish_k) for name, samples in self.train.items()}
         return Mixture(sources, self.weights) if len(sources) > 1 else next(iter(sources.values()))
 
     def validation_samples(self) -> dict[str, Examples]:
         return {name: Examples(samples_of(records)) for name, records in self.validation.items()}
 
-    def quizzes(self) -> dict[str, Quiz]:
-        return {name: quiz for name, records in self.validation.items() if (quiz := quiz_of(records))}
+    def multiple_choice_sets(self) -> dict[str, MultipleChoiceSet]:
+        return {name: quiz for name, records in self.validation.items() if (quiz := multiple_choice_of(records))}
 
     def all_samples(self) -> list[Sample]:
         return [
@@ -50,9 +50,9 @@ class Dataset:
         ]
 
     def longest(self) -> int:
-        return longest(self.all_samples(), *self.quizzes().values())
+        return longest(self.all_samples(), *self.multiple_choice_sets().values())
 
-    def a_prompt(self) -> list[int]:
+    def sample_prompt(self) -> list[int]:
         """What comes before the first reply of a validation sample, or else of a training sample."""
         ids, is_target, start, stop = [*map(samples_of, self.validation.values()), *self.train.values()][0][0]
         first_target = int(np.argmax(is_target[start:stop]))
@@ -68,30 +68,30 @@ class Dataset:
         return digest.hexdigest()[:24]
 
 
-class Loader:
+class ExampleLoader:
     def __init__(self, data: ExampleArgs, tokenizer: Tokenizer, length: int, saved_styles: dict[str, str]) -> None:
         self.data, self.tokenizer, self.saved_styles = data, tokenizer, saved_styles
-        self.fitter = Fitter(length, data.mask_prompt)
+        self.fitter = ExampleTokenizer(length, data.mask_prompt)
         self.styles: Counter[str] = Counter()
-        self.style_by_shape: dict[str, str] = {}
+        self.style_by_schema: dict[str, str] = {}
         self.shapes: dict[str, None] = {}
-        Prompter(tokenizer, data.prompt_style)  # refuses an unknown style before the files are read
+        PromptTemplate(tokenizer, data.prompt_style)  # refuses an unknown style before the files are read
 
-    def load(self, sources: list[SourceFile]) -> list[Fitted]:
+    def load(self, sources: list[SourceFile]) -> list[TokenizedRecord]:
         records = []
         for source in sources:
             file = read_examples(source, self.data)
             style = style_for(file.shape, self.data.prompt_style, self.saved_styles, self.tokenizer)
             if self.data.prompt_style not in ("auto", style):
                 raise UsageError(f"data.prompt_style cannot apply: {source.path} holds {file.description()}.")
-            records += self.fitter.fit(file, Prompter(self.tokenizer, style))
+            records += self.fitter.fit(file, PromptTemplate(self.tokenizer, style))
             self.styles[style] += len(file.examples)
-            self.style_by_shape[file.shape] = style
+            self.style_by_schema[file.shape] = style
             self.shapes[file.description() + f", in the style {style}" * (style != "plain")] = None
         self.check_has_samples(records, str(sources[0].path))
         return records
 
-    def check_has_samples(self, records: list[Fitted], name: str) -> None:
+    def check_has_samples(self, records: list[TokenizedRecord], name: str) -> None:
         if samples_of(records):
             return
         self.fitter.report()
@@ -102,10 +102,13 @@ class Loader:
             )
         raise UsageError(f"{name} has no example with anything to learn.")
 
-    def split(self, records: list[Fitted]) -> list[list[Fitted]]:
+    def split(self, records: list[TokenizedRecord]) -> list[list[TokenizedRecord]]:
         """Consecutive parts. Dropped records count, so that the parts are the same for every model and length."""
         weights = self.data.split_weights()
-        for units in (records, [Fitted([sample], record.choice) for record in records for sample in record.samples]):
+        for units in (
+            records,
+            [TokenizedRecord([sample], record.choice) for record in records for sample in record.samples],
+        ):
             bounds = [round(len(units) * total / sum(weights)) for total in itertools.accumulate(weights, initial=0)]
             bounds = [0, *(max(1, bound) for bound in bounds[1:])]
             parts = [units[start:stop] for start, stop in itertools.pairwise(bounds)]
@@ -114,7 +117,7 @@ class Loader:
         return parts
 
 
-def load_dataset(loader: Loader, part: str = "val") -> Dataset:
+def load_example_data(loader: ExampleLoader, part: str = "val") -> ExampleData:
     data = loader.data
     val_sources = validation_files(data)
     names, train, validation = mixture_names(data, "the built-in examples, which a language model wrote"), {}, {}
@@ -140,21 +143,26 @@ def load_dataset(loader: Loader, part: str = "val") -> Dataset:
         f"{sum(len(samples_of(records)) for records in validation.values()):,} to validate on"
     )
     weights = [weight for _, weight in data.mixture()]
-    return Dataset(Prompter(loader.tokenizer, style), loader.style_by_shape, train, weights, validation, description)
+    return ExampleData(
+        PromptTemplate(loader.tokenizer, style), loader.style_by_schema, train, weights, validation, description
+    )
 
 
-def samples_of(records: list[Fitted]) -> list[Sample]:
+def samples_of(records: list[TokenizedRecord]) -> list[Sample]:
     return [sample for record in records for sample in record.samples]
 
 
-def quiz_of(records: list[Fitted]) -> Quiz:
-    return Quiz([record.choice for record in records if record.choice])
+def multiple_choice_of(records: list[TokenizedRecord]) -> MultipleChoiceSet:
+    return MultipleChoiceSet([record.choice for record in records if record.choice])
 
 
-def longest(samples: list[Sample], *quizzes: Quiz) -> int:
+def longest(samples: list[Sample], *multiple_choice_sets: MultipleChoiceSet) -> int:
     """Of the samples, and of the sequences that scoring makes."""
     scored = [
-        len(prompt) + len(option) for quiz in quizzes for prompt, options, _ in quiz.questions for option in options
+        len(prompt) + len(option)
+        for quiz in multiple_choice_sets
+        for prompt, options, _ in quiz.questions
+        for option in options
     ]
     return max(scored + [sample.length for sample in samples])
 

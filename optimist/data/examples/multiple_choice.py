@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from args import UsageError
-from optimist.data.record import Record
+from optimist.data.readers.record import Record
 
 LETTERS = string.ascii_uppercase
 RECORD_END = "<|endoftext|>"

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from args import ExampleArgs, UsageError
 from optimist import console
-from optimist.data import questions
-from optimist.data.questions import Question
+from optimist.data.examples import multiple_choice as questions
+from optimist.data.examples.multiple_choice import Question
 from optimist.data.readers import read_records, read_text
-from optimist.data.record import Record, find_column, folded, listed
+from optimist.data.readers.csv import Wanted
+from optimist.data.readers.record import Record, find_column, folded, listed
 from optimist.data.sources import SourceFile
-from optimist.data.tables import Wanted
 
 
 class Turn(NamedTuple):

@@ -15,7 +15,7 @@ import yaml
 from litgpt.prompts import prompt_styles, save_prompt_style
 
 from args import UsageError
-from optimist.data.shapes import Chat, Completion, Instruction, Turn
+from optimist.data.examples.schemas import Chat, Completion, Instruction, Turn
 from optimist.data.tokenizer import Tokenizer
 from optimist.text import did_you_mean
 
@@ -29,12 +29,12 @@ TEMPLATE_FOR_MODELS_WITHOUT_ONE = (
 _PROBE = "Optimist probe"
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     text: str
     is_reply: bool
 
 
-class Prompter:
+class PromptTemplate:
     """Its texts spell the special tokens that they mean."""
 
     def __init__(self, tokenizer: Tokenizer, style: str) -> None:
@@ -70,16 +70,16 @@ class Prompter:
             )
         return text if text.startswith(self.bos) else self.bos + text
 
-    def layouts(self, example: Chat | Instruction | Completion) -> Iterator[list[Piece]]:
+    def layouts(self, example: Chat | Instruction | Completion) -> Iterator[list[Segment]]:
         """The sequences to train on. Only a chat whose template rewrites its earlier turns has more than one."""
         if isinstance(example, Completion):
             example = Instruction(example.prompt, output=example.completion)
         if isinstance(example, Instruction) and self.style != "chat":
             if example.output.strip():
-                yield [Piece(self.prompt(example), False), Piece(self.as_text(example.output) + self.eos, True)]
+                yield [Segment(self.prompt(example), False), Segment(self.as_text(example.output) + self.eos, True)]
             return
         turns = self._escaped((example if isinstance(example, Chat) else _as_chat(example)).turns)
-        pieces: list[Piece] = []
+        pieces: list[Segment] = []
         for index, turn in enumerate(turns):
             if turn.role != "assistant" or not index or not turn.content.strip():
                 continue
@@ -87,7 +87,7 @@ class Prompter:
             if not prompt.startswith(seen):
                 yield pieces
                 pieces, seen = [], ""
-            pieces += [Piece(prompt[len(seen) :], False), Piece(self._reply(turns[: index + 1], prompt), True)]
+            pieces += [Segment(prompt[len(seen) :], False), Segment(self._reply(turns[: index + 1], prompt), True)]
         if pieces:
             yield pieces
 

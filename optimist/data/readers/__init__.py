@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from args import UsageError
-from optimist.data import decoding
-from optimist.data.json_files import read_json
-from optimist.data.record import Record, find_column, listed
+from optimist.data.readers import decoding
+from optimist.data.readers.csv import Wanted, read_table
+from optimist.data.readers.json import read_json
+from optimist.data.readers.record import Record, find_column, listed
 from optimist.data.sources import SourceFile
-from optimist.data.tables import Wanted, read_table
 
 PARQUET_ROWS_AT_ONCE = 256
 

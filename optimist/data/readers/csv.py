@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from args import UsageError
 from optimist import console
-from optimist.data import decoding
-from optimist.data.record import Record, folded, listed
+from optimist.data.readers import decoding
+from optimist.data.readers.record import Record, folded, listed
 from optimist.data.sources import SourceFile
 
 SEPARATORS = ",;\t|"

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from args import UsageError
 from optimist.data.sources import SourceFile
-from optimist.text import as_text, first_flaw
+from optimist.text import as_text, first_invalid_character
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -89,7 +89,7 @@ def _decompressed(raw: Any) -> Any:
 
 
 def _check_is_text(text: str, source: SourceFile, first_line: int) -> None:
-    if (flaw := first_flaw(text)) is not None:
+    if (flaw := first_invalid_character(text)) is not None:
         line = first_line + text.count("\n", 0, flaw)
         raise UsageError(
             f"{source.path}, line {line}: this is not {source.encoding} text"

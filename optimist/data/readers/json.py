@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from args import UsageError
-from optimist.data import decoding
-from optimist.data.record import Record
+from optimist.data.readers import decoding
+from optimist.data.readers.record import Record
 from optimist.data.sources import SourceFile
 
 _SPACE = re.compile(r"[\s\ufeff]*")

@@ -12,11 +12,11 @@ from litgpt.scripts.convert_hf_checkpoint import convert_hf_checkpoint
 
 from args import UsageError
 from optimist import console
-from optimist.model import families, naming
-from optimist.model.catalog import named_fields
-from optimist.model.config import make_config, source_config
-from optimist.model.gpt import GPT
-from optimist.model.tensor_files import WEIGHTS_FILE, load_tensors
+from optimist.model.native import families, naming
+from optimist.model.native.catalog import named_fields
+from optimist.model.native.config import make_config, source_config
+from optimist.model.native.gpt import GPT
+from optimist.model.state_dict import WEIGHTS_FILE, load_tensors
 
 VERSION = 2
 

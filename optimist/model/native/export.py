@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from args import UsageError
-from optimist.model import families, lora, naming
-from optimist.model.config import Config, make_config, saved_fields, source_config
-from optimist.model.stored import Stored, open_file, open_weights
-from optimist.model.tensor_files import ADAPTER_WEIGHTS_FILE, WEIGHTS_FILE
-from optimist.model.weights import Origin, empty_model, load_as_trained, materialize
+from optimist.model import lora
+from optimist.model.loading import LazyStateDict, open_file, open_weights
+from optimist.model.native import families, naming
+from optimist.model.native.config import Config, make_config, saved_fields, source_config
+from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, WEIGHTS_FILE
+from optimist.model.weights import WeightSource, empty_model, load_as_trained, materialize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Merged:
         inputs = torch.tensor([ids[: self.config.block_size]])
         expected = load_as_trained(folder, inputs.size(1), torch.device("cpu"), base=base)(inputs)
         model, shapes = empty_model(self.config, inputs.size(1)), {k: v.shape for k, v in self.weights.items()}
-        materialize(model, Origin(weights=Stored(folder, shapes, self.weights.__getitem__)))
+        materialize(model, WeightSource(weights=LazyStateDict(folder, shapes, self.weights.__getitem__)))
         return (model.eval()(inputs) - expected).abs().max().item(), (expected.max() - expected.min()).item()
 
     def save_for_litgpt(self, target: Path, source: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from optimist.model.config import Config, make_config
+from optimist.model.native.config import Config, make_config
 
 _ACTIVATIONS: dict[str, dict[str, Any]] = {
     "gelu": dict(mlp_class_name="GptNeoxMLP", gelu_approximate="none"),

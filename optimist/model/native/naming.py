@@ -8,7 +8,7 @@ import torch
 from litgpt.scripts import convert_hf_checkpoint, convert_lit_checkpoint
 from torch import Tensor
 
-from optimist.model.config import Config
+from optimist.model.native.config import Config
 
 Weights = dict[str, Tensor]
 

@@ -9,8 +9,8 @@ from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
 from args import UsageError
-from optimist.model.config import Config
-from optimist.model.gpt import GPT
+from optimist.model.native.config import Config
+from optimist.model.native.gpt import GPT
 
 
 def obstacles(config: Config, ranks: int) -> list[str]:

@@ -1,0 +1,1 @@
+"""Optional behavior around a training step."""

@@ -1,0 +1,1 @@
+"""The run directory, the checkpoint format, saving and resuming."""

@@ -1,0 +1,1 @@
+"""From presets, files and flags to checked arguments. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Devices, launching processes, collectives and strategies."""
