@@ -1,135 +1,150 @@
-"""The finetuning recipe: a checkpoint and examples to a model or an adapter. `--help` lists its arguments."""
+"""The finetuning recipe: from a checkpoint and examples to a model or an adapter. `--help` lists its arguments."""
 
 if __name__ == "__main__":
     # Before the imports below, which take seconds: help and argument errors should not wait for torch.
-    import sys
+    from optimist.train.command import start_script
 
-    from optimist.cli.main import main
-
-    sys.exit(main(["finetune", *sys.argv[1:]]))
+    run_command = start_script("finetune")
 
 import dataclasses
-import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from args import FinetuneArgs, UsageError
-from optimist import console, files, hub
-from optimist.checkpoint.resume import claimed_folder
-from optimist.checkpoint.run_dir import RunDirectory
-from optimist.data.examples.dataset import ExampleData, ExampleLoader, largest_id, load_example_data, preview
+from optimist import console, hub
+from optimist.callbacks.base import Callback
+from optimist.causal_lm import CausalLM
+from optimist.config.validate import validate_args
+from optimist.data.corpus import find_tokenizer
+from optimist.data.examples.dataset import PREVIEW_CHARACTERS, ExampleData, ExampleLoader, load_example_data
 from optimist.data.examples.templates import saved_styles
-from optimist.data.tokenizer import Tokenizer
-from optimist.distributed.collectives import sync_errors
-from optimist.distributed.federated import with_own_data
-from optimist.distributed.launch import launched
-from optimist.engine import ending
-from optimist.engine.resuming import run_identity
-from optimist.engine.task import Outcome, Task
+from optimist.data.in_memory import UserData, is_tokenized, tokenized_data
+from optimist.data.sources import rank_data
+from optimist.data.training_data import TrainingData
+from optimist.distributed.strategy import Strategy
+from optimist.distributed.topology import find_topology
 from optimist.model.generation import continue_ids
-from optimist.model.loading import find_checkpoint, open_file, open_weights
-from optimist.model.lora import Adapter, add_adapters
-from optimist.model.native.config import Config, make_config, requested_fields, sequence_length, source_for
+from optimist.model.loading import find_starting_checkpoint, open_weights
+from optimist.model.lora import Adapter, add_adapters, method_identity
+from optimist.model.native.config import make_config, requested_fields, sequence_length, source_for
 from optimist.model.native.gpt import GPT
 from optimist.model.native.tensor_parallel import check_splits
-from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE
-from optimist.model.weights import WeightSource, empty_model
-from optimist.train.trainer import Loop
+from optimist.model.state_dict import WeightSource
+from optimist.model.weights import empty_model
+from optimist.protocols import Objective, Outcome
+from optimist.train import deprecated, summary
+from optimist.train.build import check_own_model, start_run
+from optimist.train.trainer import Trainer
 
-PREVIEW_CHARACTERS = 300
 
+def finetune(
+    args: FinetuneArgs,
+    *,
+    callbacks: Sequence[Callback] = (),
+    model: CausalLM | None = None,
+    dataset: UserData | None = None,
+    val_dataset: UserData | None = None,
+    objective: Objective | None = None,
+    strategy: type[Strategy] | None = None,
+) -> Outcome:
+    """Finetunes a model on examples, in full or with an adapter. It takes the same keywords as `pretrain`.
 
-def finetune(args: FinetuneArgs) -> Outcome:
-    """Runs to the end, or until a signal or `max_time` stops it. Raises `UsageError` and `RunError`."""
-    started = time.monotonic()
-    with launched(args) as fabric, claimed_folder(fabric, args, "finetune") as folder:
-        with sync_errors(fabric):
-            model, dataset, task = build_task(with_own_data(args, fabric), folder)
-        outcome = Loop(fabric, args, folder, task).run(started)
-        if fabric.is_global_zero:
-            with fabric.autocast():  # frozen matrices may be in 16 bits
-                report(args, outcome, model, dataset)
+    Rows in `dataset` have the columns that a file's would. With `model`, the tokenizer is `tokenizer_dir`.
+    """
+    # One process per device starts here. From now on, every rank runs every line.
+    with start_run(args, "finetune", strategy) as run:
+        with run.loading(dataset, val_dataset) as args:
+            if model is None:
+                trained, data = load_model_and_data(args, run.checkpoint, dataset, val_dataset)
+            else:
+                trained, data = model, load_data(args, check_own_model(args, model), run.checkpoint, dataset, val_dataset)
+
+        # The trainer loads the weights, quantizing them if asked, and restores the state of a resumed run.
+        trainer = Trainer(run, trained, data, objective, callbacks, method_identity(args, trained))
+        outcome = trainer.fit()
+
+        if outcome.stopped_by:
+            needs_python = any(part is not None for part in (model, dataset, val_dataset, objective, strategy))
+            summary.print_how_to_resume(args, outcome, "finetune", needs_python or bool(callbacks))
+        elif run.fabric.is_global_zero:
+            with run.fabric.autocast():  # frozen matrices may be in 16 bits
+                report(trainer, outcome)
     return outcome
 
 
-def base_checkpoint(args: FinetuneArgs) -> Path:
-    if args.checkpoint_dir is None:
-        raise UsageError("finetune needs a model: give --checkpoint_dir.", "checkpoint_dir")
-    return find_checkpoint(
-        args.checkpoint_dir, "checkpoint_dir", files.cache_root(args.data.cache_dir), args.model_name
-    )
-
-
-def load_examples(args: FinetuneArgs, checkpoint: Path) -> tuple[Config, ExampleData]:
-    config = make_config(requested_fields(args, checkpoint))
-    config.tie_embeddings &= not (args.lora.r and args.lora.head)  # merged, the head will differ from the embedding
+def load_model_and_data(
+    args: FinetuneArgs, resumed: Path | None, dataset: UserData | None = None, val_dataset: UserData | None = None
+) -> tuple[GPT, TrainingData]:
+    # An adapter's checkpoints do not hold the frozen weights, so a resumed LoRA run reads its base again.
+    base = resumed if resumed and not args.lora.r else find_base(args)
+    config = make_config(requested_fields(args, resumed or base))
+    if args.lora.r and args.lora.head:
+        config.tie_embeddings = False  # once the adapter is merged, the head differs from the embedding
     check_splits(config, args.tensor_parallel)
-    tokenizer = Tokenizer.named(args.tokenizer_dir) if args.tokenizer_dir else Tokenizer(checkpoint)
-    loader = ExampleLoader(
-        args.data, tokenizer, sequence_length(config, args.train.max_seq_length), saved_styles(checkpoint)
-    )
-    dataset = load_example_data(loader, args.eval.part)
-    tokenizer.check_fits(largest_id(dataset.all_samples()), config.padded_vocab_size)
-    return config, dataset
 
+    length = sequence_length(config, args.train.max_seq_length)
+    data = load_data(args, length, resumed or base, dataset, val_dataset)
 
-def build_task(args: FinetuneArgs, folder: RunDirectory) -> tuple[GPT, ExampleData, Task]:
-    own = folder.checkpoint.folder if folder.checkpoint else None
-    base = base_checkpoint(args) if args.lora.r or not own else own  # an adapter's checkpoints do not hold the base
-    config, dataset = load_examples(args, own or base)
-    tokenizer, weights = dataset.prompter.tokenizer, open_weights(base)
-    lora = {name: value for name, value in dataclasses.asdict(args.lora).items() if name != "dropout"}
-    parts = {
-        "method": {"lora": lora if args.lora.r else None, "quantize": args.quantize},
-        "base model": weights.fingerprint() if args.lora.r else None,
-        "model": config.architecture(),
-        "tokenizer": tokenizer.fingerprint,
-        "corpus": dataset.fingerprint(),
-    }
-    identity, source = run_identity(args, folder, "finetune", parts), source_for(config, base)
-
-    model, origin, adapter = empty_model(config, dataset.longest()), WeightSource(args.seed, weights), None
+    # The model is built on the meta device, for the longest example. The trainer reads its weights one at a time.
+    weights = open_weights(base)
+    model = empty_model(config, data.max_seq_length, WeightSource(weights, quantize=args.quantize))
+    model.source_config = source_for(config, base)
     if args.lora.r:
-        add_adapters(model, args.lora)
-        adapter = Adapter(args.lora, args.quantize, hub.absolute_name(args.checkpoint_dir or ""), weights.fingerprint())
-        origin = WeightSource(args.seed, weights, open_file(own, ADAPTER_WEIGHTS_FILE) if own else None, args.quantize)
-
-    def save_definition(checkpoint_folder: Path) -> None:
-        config.save(checkpoint_folder, source)
-        tokenizer.save(checkpoint_folder)
-        dataset.prompter.save(checkpoint_folder, dataset.style_by_schema)
-        if adapter:
-            adapter.save(checkpoint_folder)
-
-    first = preview(dataset.all_samples()[0], tokenizer, PREVIEW_CHARACTERS)
-    task = Task.of(
-        model,
-        origin,
-        args,
-        train=dataset.training_samples(args.train.goldfish_k),
-        validation=dataset.validation_samples(),
-        multiple_choice_sets=dataset.multiple_choice_sets(),
-        is_packed=True,
-        identity=identity,
-        description={
-            "Model": model.description() + (f", its blocks in {args.quantize}" if args.quantize else ""),
-            "Data": dataset.description,
-            "Example": f"the first, with its targets between ⟦ and ⟧. --preview shows more.\n{first}",
-        },
-        save_definition=save_definition,
-    )
-    return model, dataset, task
+        add_adapters(model, args.lora)  # freezes everything else
+        base_name = hub.absolute_name(args.checkpoint_dir or "")
+        model.adapter = Adapter(args.lora, args.quantize, base_name, weights.fingerprint())
+    return model, data
 
 
-def report(args: FinetuneArgs, outcome: Outcome, model: GPT, dataset: ExampleData) -> None:
-    if outcome.stopped_by:
-        return ending.say_how_to_go_on(args, outcome, "finetune")
-    ending.say_results(outcome)
-    prompter, tokenizer = dataset.prompter, dataset.prompter.tokenizer
-    if args.eval.max_new_tokens and type(model) is GPT:  # a sharded model, of another type, needs all its ranks
-        prompt = dataset.sample_prompt()
-        options = dict(eos_id=prompter.stop_id, vocab_size=tokenizer.vocab_size, temperature=0)
+def find_base(args: FinetuneArgs) -> Path:
+    if (base := find_starting_checkpoint(args, "checkpoint_dir")) is None:
+        raise UsageError("finetune needs a model: give --checkpoint_dir.", "checkpoint_dir")
+    return base
+
+
+def load_data(args: FinetuneArgs, length: int, checkpoint: Path | None, dataset: Any, val_dataset: Any) -> TrainingData:
+    if is_tokenized(dataset):
+        return tokenized_data(args, dataset, val_dataset, find_tokenizer(args, checkpoint), length)
+    return load_examples(args, length, checkpoint).training_data(args.train.goldfish_k)
+
+
+def load_examples(args: FinetuneArgs, length: int, checkpoint: Path | None) -> ExampleData:
+    """Each example is rendered in the model's prompt style and tokenized. By default only its replies are targets."""
+    if (tokenizer := find_tokenizer(args, checkpoint)) is None:
+        raise UsageError(f"{checkpoint or 'the model'} has no tokenizer.json. Name a tokenizer with --tokenizer_dir.")
+    styles = saved_styles(checkpoint) if checkpoint else {}
+    return load_example_data(ExampleLoader(args.data, tokenizer, length, styles), args.eval.part)
+
+
+def preview(args: FinetuneArgs, count: int = 3) -> str:
+    """The first samples as the model will see them, with their targets between ⟦ and ⟧."""
+    args = validate_args(args, "finetune")
+    if args.has_data_per_rank():  # rank 0's
+        topology = find_topology(args)
+        args = dataclasses.replace(args, data=rank_data(args.data, 0, topology.ranks, topology.devices))
+    base = find_base(args)
+    length = sequence_length(make_config(requested_fields(args, base)), args.train.max_seq_length)
+    return load_examples(args, length, base).preview(count)
+
+
+def report(trainer: Trainer, outcome: Outcome) -> None:
+    args, model, data = trainer.args, trainer.model, trainer.data
+    summary.print_results(outcome)
+    if not (isinstance(model, GPT) and (tokenizer := data.tokenizer)):
+        return summary.print_files(outcome, "the model", [])
+    prompt = list(data.sample_prompt)
+    if args.eval.max_new_tokens and prompt and not trainer.strategy.shards:  # a sharded model needs all its ranks
+        stop_id = tokenizer.eos_id if data.sample_stop_id is None else data.sample_stop_id
+        options = dict(eos_id=stop_id, vocab_size=tokenizer.vocab_size, temperature=0)
         reply = continue_ids(model, prompt, args.eval.max_new_tokens, **options)
         sample = f"…{tokenizer.decode(prompt)[-PREVIEW_CHARACTERS:]}⟦{tokenizer.decode(reply)}⟧"
         console.say(f"\nA sample, with the model's reply between ⟦ and ⟧:\n{console.quoted(sample)}")
-    what = "the adapter" if args.lora.r else "the model"
-    ending.say_where(outcome, what, "generate {} --prompt 'A question'", "export {} exported/")
+    commands = ["generate {} --prompt 'A question'", "export {} exported/"]
+    summary.print_files(outcome, "the adapter" if model.adapter else "the model", commands)
+
+
+build_task = deprecated.task_builder(load_model_and_data)
+
+if __name__ == "__main__":
+    raise SystemExit(run_command(finetune, preview))

@@ -1,99 +1,120 @@
-"""The pretraining recipe: text to a model. `python pretrain.py --help` lists its arguments."""
+"""The pretraining recipe: from text to a model. `python pretrain.py --help` lists its arguments."""
 
 if __name__ == "__main__":
     # Before the imports below, which take seconds: help and argument errors should not wait for torch.
-    import sys
+    from optimist.train.command import start_script
 
-    from optimist.cli.main import main
+    run_command = start_script("pretrain")
 
-    sys.exit(main(["pretrain", *sys.argv[1:]]))
-
-import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from args import PretrainArgs
-from optimist import console, files
-from optimist.checkpoint.resume import claimed_folder
-from optimist.checkpoint.run_dir import RunDirectory
-from optimist.data.corpus import Corpus, load_corpus
-from optimist.distributed.collectives import sync_errors
-from optimist.distributed.federated import with_own_data
-from optimist.distributed.launch import launched
-from optimist.engine import ending
-from optimist.engine.resuming import run_identity
-from optimist.engine.task import Outcome, Task
+from optimist import console
+from optimist.callbacks.base import Callback
+from optimist.causal_lm import CausalLM
+from optimist.data.corpus import find_tokenizer, load_corpus
+from optimist.data.in_memory import UserData, is_tokenized, tokenized_data
+from optimist.data.training_data import TrainingData
+from optimist.distributed.strategy import Strategy
 from optimist.model.generation import continue_ids
-from optimist.model.loading import find_checkpoint, open_weights
+from optimist.model.loading import find_starting_checkpoint, open_weights
 from optimist.model.native.config import make_config, requested_fields, sequence_length, source_for, stated_vocab_size
 from optimist.model.native.gpt import GPT
 from optimist.model.native.tensor_parallel import check_splits
-from optimist.model.weights import WeightSource, empty_model
-from optimist.train.trainer import Loop
+from optimist.model.state_dict import WeightSource
+from optimist.model.weights import empty_model
+from optimist.protocols import Objective, Outcome
+from optimist.train import deprecated, summary
+from optimist.train.build import check_own_model, start_run
+from optimist.train.trainer import Trainer
 
-PROMPT_TOKENS = 16
 
+def pretrain(
+    args: PretrainArgs,
+    *,
+    callbacks: Sequence[Callback] = (),
+    model: CausalLM | None = None,
+    dataset: UserData | None = None,
+    val_dataset: UserData | None = None,
+    objective: Objective | None = None,
+    strategy: type[Strategy] | None = None,
+) -> Outcome:
+    """Trains a language model on text, to the end or until it is stopped. Raises `UsageError` and `RunError`.
 
-def pretrain(args: PretrainArgs) -> Outcome:
-    """Runs to the end, or until a signal or `max_time` stops it. Raises `UsageError` and `RunError`."""
-    started = time.monotonic()
-    with launched(args) as fabric, claimed_folder(fabric, args, "pretrain") as folder:
-        with sync_errors(fabric):
-            model, corpus, task = build_task(with_own_data(args, fabric), folder)
-        outcome = Loop(fabric, args, folder, task).run(started)
-        if fabric.is_global_zero:
-            report(args, outcome, model, corpus)
+    Args:
+        args: From `load_config`, or built directly.
+        callbacks: Your own, which run after the built-in ones.
+        model: Your own, in place of the one that `args` describes.
+        dataset: In place of `data.path`: strings or rows, a `TokenSource`, or a `Dataset`.
+        val_dataset: In place of `data.val_path`, and of the same kind as `dataset`.
+        objective: In place of the cross-entropy.
+        strategy: A subclass of `Strategy`, in place of the option of that name.
+    """
+    # One process per device starts here. From now on, every rank runs every line.
+    with start_run(args, "pretrain", strategy) as run:
+        with run.loading(dataset, val_dataset) as args:
+            if model is None:
+                trained, data = load_model_and_data(args, run.checkpoint, dataset, val_dataset)
+            else:
+                length = check_own_model(args, model)
+                trained, data = model, load_data(args, length, model.vocab_size, run.checkpoint, dataset, val_dataset)
+
+        # The trainer shards the model if it must, fills in its weights, and restores the state of a resumed run.
+        trainer = Trainer(run, trained, data, objective, callbacks)
+        outcome = trainer.fit()
+
+        if outcome.stopped_by:
+            needs_python = any(part is not None for part in (model, dataset, val_dataset, objective, strategy))
+            summary.print_how_to_resume(args, outcome, "pretrain", needs_python or bool(callbacks))
+        elif run.fabric.is_global_zero:
+            report(trainer, outcome)
     return outcome
 
 
-def initial_checkpoint(args: PretrainArgs) -> Path | None:
-    if args.initial_checkpoint_dir is None:
-        return None
-    cache = files.cache_root(args.data.cache_dir)
-    return find_checkpoint(args.initial_checkpoint_dir, "initial_checkpoint_dir", cache, args.model_name)
-
-
-def build_task(args: PretrainArgs, folder: RunDirectory) -> tuple[GPT, Corpus, Task]:
-    weights = folder.checkpoint.folder if folder.checkpoint else initial_checkpoint(args)
-    fields = requested_fields(args, weights)
+def load_model_and_data(
+    args: PretrainArgs, resumed: Path | None, dataset: UserData | None = None, val_dataset: UserData | None = None
+) -> tuple[GPT, TrainingData]:
+    # A checkpoint supplies the architecture and the tokenizer where the arguments do not.
+    checkpoint = resumed or find_starting_checkpoint(args)
+    fields = requested_fields(args, checkpoint)
     length = sequence_length(make_config(fields), args.train.max_seq_length)
-    check_splits(make_config(fields), args.tensor_parallel)
+    check_splits(make_config(fields), args.tensor_parallel)  # now, since tokenizing may take hours
 
-    corpus = load_corpus(args, stated_vocab_size(fields), weights)
-    config = make_config(fields, corpus.tokenizer.vocab_size)
-    corpus.check_ids_fit(config.padded_vocab_size)
-    parts = {**corpus.identity(), "model": config.architecture(), "train.max_seq_length": length}
-    source = source_for(config, weights)
+    # The data comes before the model: a model that states no vocabulary takes the size of the data's.
+    vocab_size = stated_vocab_size(fields)
+    data = load_data(args, length, vocab_size, checkpoint, dataset, val_dataset)
+    config = make_config(fields, vocab_size or data.vocab_size())
 
-    def save_definition(checkpoint_folder: Path) -> None:
-        config.save(checkpoint_folder, source)
-        corpus.tokenizer.save(checkpoint_folder)
-
-    model, used = empty_model(config, length), corpus.tokenizer.vocab_size
-    task = Task.of(
-        model,
-        WeightSource(args.seed, open_weights(weights) if weights else None),
-        args,
-        train=corpus.training_samples(length, args.train.goldfish_k),
-        validation=corpus.validation_samples(length),
-        identity=run_identity(args, folder, "pretrain", parts),
-        description={
-            "Model": f"{model.description()}, a vocabulary of {config.vocab_size:,}"
-            + f", of which the tokenizer uses only {used:,}" * (used < 0.9 * config.vocab_size),
-            "Data": corpus.description,
-        },
-        save_definition=save_definition,
-    )
-    return model, corpus, task
+    # On the meta device the model takes no memory, so one that fits on no single device can be built too.
+    model = empty_model(config, length, WeightSource(open_weights(checkpoint)) if checkpoint and not resumed else None)
+    model.source_config = source_for(config, checkpoint)
+    return model, data
 
 
-def report(args: PretrainArgs, outcome: Outcome, model: GPT, corpus: Corpus) -> None:
-    if outcome.stopped_by:
-        return ending.say_how_to_go_on(args, outcome, "pretrain")
-    ending.say_results(outcome)
-    if args.eval.max_new_tokens and type(model) is GPT:  # a sharded model, of another type, needs all its ranks
-        tokenizer = corpus.tokenizer
-        prompt = [*corpus.validation.values(), *corpus.train.values()][0][:PROMPT_TOKENS].tolist()
+def load_data(
+    args: PretrainArgs, length: int, vocab_size: int | None, checkpoint: Path | None, dataset: Any, val_dataset: Any
+) -> TrainingData:
+    if is_tokenized(dataset):
+        return tokenized_data(args, dataset, val_dataset, find_tokenizer(args, checkpoint), length)
+    # The documents are tokenized once, joined with end-of-text tokens, and cut into samples of equal length.
+    return load_corpus(args, vocab_size, checkpoint).training_data(length, args.train.goldfish_k)
+
+
+def report(trainer: Trainer, outcome: Outcome) -> None:
+    args, model, tokenizer, prompt = trainer.args, trainer.model, trainer.data.tokenizer, [*trainer.data.sample_prompt]
+    summary.print_results(outcome)
+    if not (isinstance(model, GPT) and tokenizer):
+        return summary.print_files(outcome, "the model", [])
+    if args.eval.max_new_tokens and prompt and not trainer.strategy.shards:  # a sharded model needs all its ranks
         options = dict(eos_id=tokenizer.eos_id, vocab_size=tokenizer.vocab_size, seed=args.seed)
         sample = tokenizer.decode(prompt + continue_ids(model, prompt, args.eval.max_new_tokens, **options))
         console.say(f"\nA sample, continuing the first {len(prompt)} tokens of the text:\n{console.quoted(sample)}")
-    ending.say_where(outcome, "the model", "generate {} --prompt 'Some text'")
+    summary.print_files(outcome, "the model", ["generate {} --prompt 'Some text'"])
+
+
+build_task = deprecated.task_builder(load_model_and_data)
+
+if __name__ == "__main__":
+    raise SystemExit(run_command(pretrain))

@@ -22,9 +22,14 @@ class Entry:
     init_args: dict[str, Any] = field(default_factory=dict)
     beta1_argument: str = "beta1"
     """The name of beta1 in a class that takes no `betas`."""
+    state_tensors: int | None = None
+    """The tensors of optimizer state per parameter. None where the class's `slots` and the hint decide."""
+    quantized: bool = False
+    orthogonalizes: bool = False
 
 
 _FTRL_BETAS = (0.99, 0.9801)
+_FOREACH = {"foreach": True}
 OPTIMIZERS = {
     "ftrl": Entry("optim.ftrl.FTRL", _ROOTED | {"state_bits"}, _FTRL_BETAS),
     "oftrl": Entry("optim.oftrl.OFTRL", SETTINGS),
@@ -34,15 +39,26 @@ OPTIMIZERS = {
     "aoomd": Entry("optim.mirror_descent.AOOMD", _ROOTED | _HINTED),
     "ogd": Entry("optim.mirror_descent.OGD", _ROOTED - {"beta2"}),
     "eg": Entry("optim.ftrl.EG", _ROOTED, _FTRL_BETAS),
-    "omuon": Entry("optim.muon.OMuon", _ROOTED | _HINTED),
-    "muon": Entry("optim.muon.Muon", _ROOTED),
-    "adamw": Entry("torch.optim.AdamW", _ADAM, init_args={"fused": True}),
-    "adam": Entry("torch.optim.AdamW", _ADAM, init_args={"fused": True}),
-    "nadam": Entry("torch.optim.NAdam", _ADAM, init_args={"foreach": True}),
-    "sgd": Entry("torch.optim.SGD", frozenset(), init_args={"foreach": True}),
-    "sgdm": Entry("torch.optim.SGD", frozenset({"beta1"}), init_args={"foreach": True}, beta1_argument="momentum"),
-    "adamw8bit": Entry("bitsandbytes.optim.AdamW8bit", _ADAM),
+    "omuon": Entry("optim.muon.OMuon", _ROOTED | _HINTED, orthogonalizes=True),
+    "muon": Entry("optim.muon.Muon", _ROOTED, state_tensors=1, orthogonalizes=True),
+    "adamw": Entry("torch.optim.AdamW", _ADAM, init_args={"fused": True}, state_tensors=2),
+    "adam": Entry("torch.optim.AdamW", _ADAM, init_args={"fused": True}, state_tensors=2),
+    "nadam": Entry("torch.optim.NAdam", _ADAM, init_args=_FOREACH, state_tensors=2),
+    "sgd": Entry("torch.optim.SGD", frozenset(), init_args=_FOREACH, state_tensors=0),
+    "sgdm": Entry("torch.optim.SGD", frozenset({"beta1"}), (0.9, 0.95), _FOREACH, "momentum", state_tensors=1),
+    "adamw8bit": Entry("bitsandbytes.optim.AdamW8bit", _ADAM, state_tensors=2, quantized=True),
 }
+
+# These two go by class, so that they also hold for one that is named by its path.
+COUPLED_WEIGHT_DECAY = frozenset(
+    f"torch.optim.{name}"
+    for name in ("ASGD", "Adadelta", "Adagrad", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "SGD")
+)
+"""They add weight decay to the gradient. The trainer applies a decoupled one in their place."""
+ELEMENTWISE = COUPLED_WEIGHT_DECAY | {"torch.optim.AdamW", "torch.optim.Rprop", "bitsandbytes.optim.AdamW8bit"}
+"""They treat each element on its own, so they are safe on shards. Subclasses of `O2NC` handle shards themselves."""
+DECOUPLED_DECAY_KEY = "outer_weight_decay"
+"""A parameter group's weight decay where the trainer applies it, so that every optimizer's is θ ← θ − s η λ θ."""
 
 
 def find_optimizer(name: str) -> Entry:
@@ -50,7 +66,7 @@ def find_optimizer(name: str) -> Entry:
     if name in OPTIMIZERS:
         return OPTIMIZERS[name]
     if "." in name:
-        return Entry(name, settings=None)
+        return Entry(name, settings=None, state_tensors=2)
     nearest = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name.lower(), OPTIMIZERS, n=1))
     raise ValueError(
         f"unknown optimizer {name!r}.{nearest} Use a class path such as torch.optim.RMSprop, file.py:Class, "

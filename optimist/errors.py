@@ -1,5 +1,11 @@
+"""The errors of a run. Bad input raises `args.UsageError`."""
+
+ALSO_ON_RANK_0 = "Rank 0 raises this error too."
+"""A note on the other ranks' copies of an error, so that a command reports it once."""
+
+
 class RunError(RuntimeError):
-    """A run cannot go on. The message gives the cause."""
+    """A run cannot continue. The message gives the cause."""
 
 
 class DivergedError(RunError):

@@ -1,93 +1,237 @@
-"""What a recipe hands to the loop, and what it gets back."""
+"""The interfaces for data and objectives, and the plain records that the packages exchange. It does not import torch.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+The other interfaces are `causal_lm.CausalLM`, `distributed.strategy.Strategy` and `callbacks.base.Callback`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
-import torch
-from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
+import numpy as np
 
-from args import RunArgs
-from optimist.callbacks.early_stopping import Best
-from optimist.data.examples import MultipleChoiceSet
-from optimist.data.sampler import Dataset, Mixture
-from optimist.distributed.topology import find_topology
-from optimist.model.lora import is_adapter
-from optimist.model.native.gpt import GPT, Footprint, footprint
-from optimist.model.native.tensor_parallel import split_model
-from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, WEIGHTS_FILE
-from optimist.model.weights import WeightSource, allocate, initial_weights, materialize
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+IGNORE_INDEX = -100
+Metrics = dict[str, Any]
+
+
+class _BatchFields(NamedTuple):
+    inputs: np.ndarray
+    targets: np.ndarray
+    tokens: int
+    sequences: list[np.ndarray] | None = None
+
+
+class Batch(_BatchFields):
+    """A micro-batch.
+
+    Attributes:
+        inputs: Token ids, as an int64 array of shape (samples, length).
+        targets: The token that follows each input, or `IGNORE_INDEX` (-100) where no loss is computed.
+        tokens: The number of inputs that are not padding.
+        sequences: Only where samples are packed into one row: the columns of each. They may share their start.
+    """
+
+    @cached_property
+    def extras(self) -> dict[str, Any]:
+        """What `Objective.prepare` leaves for `Objective.loss`."""
+        return {}
+
+    def target_count(self) -> int:
+        """The number of targets that are not ignored."""
+        return int((self.targets != IGNORE_INDEX).sum())
+
+    def padded(self) -> Batch:
+        """The same samples, one in each row and padded at the end."""
+        if self.sequences is None:
+            return self
+        inputs = np.zeros((len(self.sequences), max(map(len, self.sequences))), np.int64)
+        targets = np.full_like(inputs, IGNORE_INDEX)
+        for row, columns in enumerate(self.sequences):
+            inputs[row, : len(columns)], targets[row, : len(columns)] = self.inputs[0, columns], self.targets[0, columns]
+        return Batch(inputs, targets, self.tokens)
+
+
+@runtime_checkable
+class Dataset(Protocol):
+    """Samples by index. The same indices must always give the same batch, or a run cannot resume exactly."""
+
+    def __len__(self) -> int:
+        """The number of samples."""
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        """Those samples, as one micro-batch."""
+
+
+@runtime_checkable
+class TokenSource(Protocol):
+    """A tokenized corpus as one long sequence of ids. A run splits it, and cuts it into samples.
+
+    Attributes:
+        fingerprint: Identifies the content, so that a run is not resumed on other data. It should be cheap to compute,
+            and stay the same when files move.
+        max_token_id: None where only a full read could tell. Ids are then checked as they are read.
+        document_ends: The position after each document's last token, or None. A split falls between documents.
+    """
+
+    fingerprint: str
+    max_token_id: int | None
+    document_ends: Sequence[int] | np.ndarray | None
+
+    def __len__(self) -> int:
+        """The number of tokens."""
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """The ids from `start` up to `stop`, which lie within the source."""
 
 
 @dataclass(frozen=True)
-class Task:
-    model: nn.Module
-    """On the meta device. It is called as `GPT` is."""
-    materialize: Callable[[torch.device, torch.dtype], None]
-    """Gives the whole model its initial weights, for that device and dtype. A sharded run uses the next four."""
-    blocks: Sequence[nn.Module]
-    split_model: Callable[[DeviceMesh], dict[str, Tensor]]
-    """Applies tensor parallelism, and returns the new order of any rows that it regrouped."""
-    allocate: Callable[[torch.device], None]
-    initial_weights: Callable[[], Iterator[tuple[str, Tensor]]]
-    parameter_groups: Callable[[], list[dict[str, Any]]]
-    """Each has `params` and a `kind`: matrices, embeddings, head or vectors."""
-    compile_model: Callable[[], None]
-    footprint: Footprint
-    flops_per_token: int
-    saves: Callable[[str], bool]
-    """Whether checkpoints hold the weight of that name."""
-    weights_file: str
-    save_definition: Callable[[Path], None]
-    """Writes what loading the weights takes: the model's definition and the tokenizer."""
-    train: Dataset | Mixture
-    validation: Mapping[str, Dataset]
-    length: int
-    """The targets of a sample, or of the longest."""
-    identity: dict[str, Any]
-    """What a resumed run must share with its checkpoint."""
-    description: dict[str, str]
-    """Lines for the start of the run."""
-    is_packed: bool = False
-    """Whether the samples are examples, of unequal length. Each epoch of those ends with a step, short if need be."""
-    multiple_choice_sets: Mapping[str, MultipleChoiceSet] = field(default_factory=dict)
+class Head:
+    """A model's output layer. An objective gets it unapplied, so that a fused loss never forms the full logits.
 
-    @classmethod
-    def of(cls, model: GPT, origin: WeightSource, args: RunArgs, **rest: Any) -> "Task":
-        """Fills in all that follows from the model."""
-        model.recomputes_blocks = args.train.activation_checkpointing
-        is_adapted = any(is_adapter(name) for name, _ in model.named_parameters())
-        return cls(
-            model=model,
-            materialize=partial(materialize, model, origin),
-            blocks=model.transformer.h,
-            split_model=partial(split_model, model),
-            allocate=partial(allocate, model),
-            initial_weights=partial(initial_weights, model, origin),
-            parameter_groups=model.parameter_groups,
-            compile_model=model.compile_blocks,
-            footprint=footprint(model, find_topology(args).accelerator),
-            flops_per_token=model.flops_per_token(),
-            saves=lambda name: is_adapter(name) or not is_adapted,
-            weights_file=ADAPTER_WEIGHTS_FILE if is_adapted else WEIGHTS_FILE,
-            length=model.max_seq_length,
-            **rest,
-        )
+    Attributes:
+        linear: The layer from hidden states to logits.
+        softcap: If set, the logits become softcap · tanh(logits / softcap).
+        compiled: Whether the loss should be compiled.
+    """
+
+    linear: nn.Module
+    softcap: float | None = None
+    compiled: bool = False
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """The logits."""
+        logits = self.linear(hidden)
+        return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
+
+
+class Objective:
+    """What a run minimizes: the sum of `loss` over the global batch, divided by the sum of `count`.
+
+    Both are sums, so the gradient does not depend on how the batch is divided among devices and micro-batches.
+    """
+
+    def prepare(self, model: nn.Module, batches: list[Batch], step: int) -> list[Batch]:
+        """Runs without gradients before a step, on this rank's micro-batches. It may fill each one's `extras`."""
+        return batches
+
+    def count(self, batch: Batch) -> int:
+        """The batch's share of the denominator. By default its target tokens."""
+        return batch.target_count()
+
+    def loss(self, hidden: Tensor, head: Head, batch: Batch, grad_scale: float) -> tuple[Tensor, Metrics]:
+        """The summed loss, and any other sums to log. Those are divided by the count too.
+
+        It runs inside the model's forward pass, where FSDP has gathered the head. `grad_scale` is the factor by which
+        the caller will multiply the loss. Only a loss that forms its own fp16 gradients needs it.
+        """
+        raise NotImplementedError
+
+    def identity(self) -> Any:
+        """What a resumed run must share with its checkpoint, as plain JSON. By default the class's name."""
+        return type(self).__name__
+
+
+class Stateful(Protocol):
+    """Something whose state is saved in checkpoints, as tensors and plain values."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class GradStats(NamedTuple):
+    """What a forward and backward pass over a global batch found.
+
+    Attributes:
+        loss: The mean loss.
+        norm: The gradient's norm before clipping.
+        denominator: The objective's count: by default the target tokens.
+        tokens: The inputs that are not padding.
+        flops: The model's floating-point operations.
+        metrics: The means of the objective's other sums.
+        local_denominator: The part of the denominator behind this rank's gradient. Unless ranks train separate models,
+            that is all of it. The other fields are always the same on all ranks.
+    """
+
+    loss: float
+    norm: float
+    denominator: int
+    tokens: int
+    flops: float = 0.0
+    metrics: Metrics = {}  # noqa: RUF012
+    local_denominator: int = 0
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether the loss and the norm are."""
+        return math.isfinite(self.loss) and math.isfinite(self.norm)
+
+
+@dataclass
+class Best:
+    """The best validation so far: its `metric`'s name, its `value` and its `step`."""
+
+    metric: str
+    value: float | None = None
+    step: int = 0
+    validations_since: int = 0
+    last_judged_step: int = -1
+
+
+@dataclass
+class TrainState:
+    """How far a run has come, over all ranks.
+
+    Attributes:
+        step: The steps so far, including one that is under way.
+        samples: The samples consumed. It drives the schedule and the batch ramp.
+        data_position: The sampler's position of the next sample. A rollback leaves it ahead of `samples`.
+        tokens: The tokens consumed.
+        grad_evals: The samples that went through a backward pass.
+        skipped_in_a_row: Consecutive steps whose gradient was not finite, or above `optim.max_norm`.
+        rollbacks: The rollbacks so far.
+        lr_factor: What rollbacks have multiplied the learning rate by.
+        best: The best validation, with `eval.keep_best` or `eval.patience`.
+    """
+
+    step: int = 0
+    samples: int = 0
+    data_position: int = 0
+    tokens: int = 0
+    grad_evals: int = 0
+    skipped_in_a_row: int = 0
+    rollbacks: int = 0
+    lr_factor: float = 1.0
+    best: Best | None = None
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a run ended.
+
+    Attributes:
+        out_dir: The run directory.
+        step: The last step.
+        validation: The last validation's metrics.
+        best: The best validation, with `eval.keep_best` or `eval.patience`.
+        stopped_by: What stopped the run before its end, if anything did. It is saved, and can be resumed.
+        checkpoint: `final/`, or the checkpoint at which the run stopped.
+    """
+
     out_dir: Path
     step: int
     validation: dict[str, float]
-    """The last validation's metrics."""
     best: Best | None = None
     stopped_by: str | None = None
-    """What ended the run early, saved, if anything did."""
+    checkpoint: Path | None = None
 
     @property
     def val_loss(self) -> float | None:
+        """The last validation loss, if there was one."""
         return self.validation.get("val_loss")

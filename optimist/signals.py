@@ -13,9 +13,9 @@ STOP_SIGNALS = [*SCHEDULER_SIGNALS, signal.SIGINT]
 
 
 @contextmanager
-def handling(numbers: Iterable[int], handler: Callable[..., Any]) -> Iterator[None]:
-    is_allowed = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, handler) for number in numbers if is_allowed}
+def handle_signals(numbers: Iterable[int], handler: Callable[..., Any]) -> Iterator[None]:
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number in numbers if is_main_thread}
     try:
         yield
     finally:
@@ -24,7 +24,7 @@ def handling(numbers: Iterable[int], handler: Callable[..., Any]) -> Iterator[No
 
 
 def exit_for_requeueing(*_: object) -> None:
-    """Outside the loop there is nothing to save, and whatever is being written is whole or absent."""
+    """Outside the training loop there is nothing to save, and every write is atomic."""
     with suppress(OSError):
-        os.write(2, b"Stopped by a signal, with nothing to save. Go on with --resume auto.\n")
+        os.write(2, b"Stopped by a signal, with nothing to save. Start again with --resume auto.\n")
     os._exit(EXIT_STOPPED)

@@ -42,3 +42,11 @@ def first_surrogate(text: str) -> int | None:
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence with a space before it, or nothing."""
     return "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(word, list(known), n=1))
+
+
+def differences(before: Any, now: Any, name: str = "") -> list[str]:
+    """A phrase for each value that differs between two nested mappings."""
+    if isinstance(before, dict) and isinstance(now, dict):
+        keys = dict.fromkeys([*before, *now])
+        return [line for key in keys for line in differences(before.get(key), now.get(key), f"{name}.{key}")]
+    return [] if before == now else [f"{name[1:]} from {before} to {now}".strip()]

@@ -1,4 +1,4 @@
-"""How an optimizer is doing, measured over the whole model. It keeps four copies of the model, so it is opt-in."""
+"""Optimizer diagnostics, measured over the whole model. They keep four copies of it, so they are opt-in."""
 
 import math
 from collections.abc import Iterable
@@ -7,85 +7,92 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optim import Optimistic
+from optim import Optimistic, random_scale
+from optim.catalog import DECOUPLED_DECAY_KEY
 from optim.hints import NONE
-from optimist.data.sampler import Sampler
+from optimist.callbacks.base import Callback, TrainerView
+from optimist.causal_lm import to_device
 from optimist.distributed.collectives import sum_over_ranks
-from optimist.distributed.strategy import Passes
-from optimist.train.optimizer import OUTER_DECAY, TrainOptimizer
+from optimist.protocols import Batch, Head, Metrics
 
 PREFIX = "diagnostics/"
 
 
-class Diagnostics:
-    """g is the clipped gradient. Δ is read off the weights' change, so it is known for any optimizer.
+class Diagnostics(Callback):
+    """g is the clipped gradient. The update Δ is taken from the change of the weights, so any optimizer has one.
 
-    Each vector is this rank's parameters, or its shards of them, end to end.
+    Each vector is this rank's parameters, or its shards of them, concatenated.
     """
 
-    def __init__(self, interval: int, optimizer: TrainOptimizer, passes: Passes) -> None:
-        self.interval, self.optimizer, self.passes = interval, optimizer, passes
-        inner, params, shards = optimizer.inner, optimizer.params, passes.parallel.shards
-        self.hinted = inner if isinstance(inner, Optimistic) and inner.hint != NONE else None
+    state_key = "diagnostics"
+
+    def __init__(self, interval: int, trainer: TrainerView) -> None:
+        self.interval, self.fabric = interval, trainer.fabric
+        self.names, self.params = list(trainer.parameters), list(trainer.parameters.values())
+        optimizer = trainer.optimizer
+        self.hinted = optimizer if isinstance(optimizer, Optimistic) and optimizer.hint != NONE else None
         if self.hinted:
             self.hinted.keeps_hints = True
-        self.shares = None
-        if shards:
-            self.shares = _flat(torch.full_like(param, shards.share(param), dtype=torch.float32) for param in params)
-        weights = _flat(params)
-        self.memory = dict.fromkeys(("last_gradient", "gradient_sum", "last_update"), torch.zeros_like(weights))
-        self.memory["last_weights"] = weights
+        self.shard_weights = None
+        if shards := trainer.strategy.shards:
+            self.shard_weights = _flat(
+                torch.full_like(param, shards.weight_in_sums(param), dtype=torch.float32) for param in self.params
+            )
+        weights = _flat(self.params)
+        self.vectors = dict.fromkeys(("last_gradient", "gradient_sum", "last_update"), torch.zeros_like(weights))
+        self.vectors["last_weights"] = weights
         self.inner_product_sum = 0.0
 
     @torch.no_grad()
-    def before_update(self, step: int, stream: Sampler, positions: range) -> dict[str, float]:
-        params, memory = self.optimizer.params, self.memory
-        weights = _flat(params)
-        gradient = _flat(torch.zeros_like(param) if param.grad is None else param.grad for param in params)
-        inner_product = self._dot(gradient, memory["last_update"])
+    def on_before_optimizer_step(self, trainer: TrainerView, metrics: Metrics) -> None:
+        vectors, weights = self.vectors, _flat(self.params)
+        gradient = _flat(torch.zeros_like(param) if param.grad is None else param.grad for param in self.params)
+        inner_product = self._dot(gradient, vectors["last_update"])
         self.inner_product_sum += inner_product
-        report = {}
-        if step % self.interval == 0:
+        if trainer.state.step % self.interval == 0:
+            correct, targets = trainer.evaluate_batch(_count_correct, micro_batch_size=1)  # it forms the full logits
             report = {
                 **self._hint_quality(gradient),
-                "cosine_last_gradient": self._cosine(gradient, memory["last_gradient"]),
-                "cosine_gradient_sum": self._cosine(gradient, memory["gradient_sum"]),
+                "cosine_last_gradient": self._cosine(gradient, vectors["last_gradient"]),
+                "cosine_gradient_sum": self._cosine(gradient, vectors["gradient_sum"]),
                 "gradient_dot_last_update": inner_product,
                 "gradient_dot_last_update_sum": self.inner_product_sum,
-                "loss_change": self._loss_change(weights, stream, positions),
-                "token_accuracy": self.passes.accuracy(stream, positions),
+                "loss_change": self._loss_change(trainer, weights),
+                "token_accuracy": correct / max(1, targets),
                 "gradient_norm": self._norm(gradient),
                 "weight_norm": self._norm(weights),
             }
-        memory.update(last_gradient=gradient, gradient_sum=memory["gradient_sum"] + gradient, last_weights=weights)
-        return {PREFIX + name: value for name, value in report.items()}
+            metrics.update({PREFIX + name: value for name, value in report.items()})
+        vectors.update(last_gradient=gradient, gradient_sum=vectors["gradient_sum"] + gradient, last_weights=weights)
 
     @torch.no_grad()
-    def after_update(self, step: int, scale: float) -> dict[str, float]:
-        before, groups = self.memory["last_weights"], self.optimizer.inner.param_groups
-        update = (_flat(self.optimizer.params) - before) / scale
+    def on_step_end(self, trainer: TrainerView, metrics: Metrics) -> None:
+        if "skipped" in metrics:
+            return
+        before, groups = self.vectors["last_weights"], trainer.optimizer.param_groups
+        scale = random_scale(trainer.args.optim.random_scaling, trainer.args.seed, trainer.state.step)
+        update = (_flat(self.params) - before) / scale
         sizes = [sum(param.numel() for param in group["params"]) for group in groups]
         for group, part, weights in zip(groups, update.split(sizes), before.split(sizes), strict=True):
-            part.add_(weights, alpha=group["lr"] * group.get(OUTER_DECAY, group.get("weight_decay")))
-        self.memory["last_update"] = update
-        if step % self.interval:
-            return {}
-        return {PREFIX + "update_norm": self._norm(update), PREFIX + "random_scale": scale}
+            part.add_(weights, alpha=group["lr"] * group.get(DECOUPLED_DECAY_KEY, group.get("weight_decay")))
+        self.vectors["last_update"] = update
+        if trainer.state.step % self.interval == 0:
+            metrics.update({PREFIX + "update_norm": self._norm(update), PREFIX + "random_scale": scale})
 
     def state_dict(self) -> dict[str, Any]:
-        parts = {key: self._by_parameter(vector) for key, vector in self.memory.items()}
-        state = {name: {key: parts[key][index] for key in parts} for index, name in enumerate(self.optimizer.names)}
+        parts = {key: self._unflatten(vector) for key, vector in self.vectors.items()}
+        state = {name: {key: parts[key][index] for key in parts} for index, name in enumerate(self.names)}
         return {"state": state, "inner_product_sum": self.inner_product_sum}
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        device, self.inner_product_sum = self.passes.parallel.fabric.device, saved["inner_product_sum"]
-        for key in self.memory:
-            self.memory[key] = _flat(saved["state"][name][key].to(device) for name in self.optimizer.names)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.inner_product_sum = state["inner_product_sum"]
+        for key in self.vectors:
+            self.vectors[key] = _flat(state["state"][name][key].to(self.fabric.device) for name in self.names)
 
     def _hint_quality(self, gradient: Tensor) -> dict[str, float]:
         if self.hinted is None:
             return {}
-        hint = _flat(self.hinted.read_slot(param, "hint") for param in self.optimizer.params)
+        hint = _flat(self.hinted.read_slot(param, "hint") for param in self.params)
         distance = self._norm(gradient - hint)
         return {
             "hint_cosine": self._cosine(gradient, hint),
@@ -94,29 +101,32 @@ class Diagnostics:
             "hint_relative_error": distance / (self._norm(gradient) or math.nan),
         }
 
-    def _loss_change(self, weights: Tensor, stream: Sampler, positions: range) -> float:
+    def _loss_change(self, trainer: TrainerView, weights: Tensor) -> float:
         """On this step's batch, from the last weights to these."""
-        now, targets = self.passes.loss(stream, positions)
-        torch._foreach_copy_(list(self.optimizer.params), self._by_parameter(self.memory["last_weights"]))
-        before, _ = self.passes.loss(stream, positions)
-        torch._foreach_copy_(list(self.optimizer.params), self._by_parameter(weights))
+        now, targets = trainer.evaluate_batch()
+        torch._foreach_copy_(list(self.params), self._unflatten(self.vectors["last_weights"]))
+        before, _ = trainer.evaluate_batch()
+        torch._foreach_copy_(list(self.params), self._unflatten(weights))
         return (now - before) / max(1, targets)
 
-    def _by_parameter(self, vector: Tensor) -> list[Tensor]:
-        params = self.optimizer.params
-        parts = vector.split([param.numel() for param in params])
-        return [part.view_as(param) for part, param in zip(parts, params, strict=True)]
+    def _unflatten(self, vector: Tensor) -> list[Tensor]:
+        parts = vector.split([param.numel() for param in self.params])
+        return [part.view_as(param) for part, param in zip(parts, self.params, strict=True)]
 
     def _dot(self, a: Tensor, b: Tensor) -> float:
-        if self.shares is None:
+        if self.shard_weights is None:
             return (a * b).sum().item()
-        return sum_over_ranks(self.passes.parallel.fabric, (a * b * self.shares).sum())[0]
+        return sum_over_ranks(self.fabric, (a * b * self.shard_weights).sum())[0]
 
     def _norm(self, vector: Tensor) -> float:
         return math.sqrt(self._dot(vector, vector))
 
     def _cosine(self, a: Tensor, b: Tensor) -> float:
         return self._dot(a, b) / (self._norm(a) * self._norm(b) or math.nan)
+
+
+def _count_correct(hidden: Tensor, head: Head, batch: Batch) -> Tensor:
+    return (head(hidden).argmax(-1) == to_device(batch.targets, hidden.device)).sum()
 
 
 def _flat(tensors: Iterable[Tensor]) -> Tensor:

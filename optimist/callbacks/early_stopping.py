@@ -1,25 +1,35 @@
-"""The best validation so far, for `eval.keep_best` and `eval.patience`."""
+"""`eval.keep_best` and `eval.patience`."""
 
 import math
-from dataclasses import dataclass
+
+from optimist.callbacks.base import Callback, TrainerView
+from optimist.checkpoint.run_dir import BEST
+from optimist.protocols import Metrics
 
 
-@dataclass
-class Best:
-    metric: str
-    value: float | None = None
-    step: int = 0
-    validations_since: int = 0
-    last_judged_step: int = -1
+class EarlyStopping(Callback):
+    """Saves best/, and ends the run after `eval.patience` validations without a new best. Its state is `state.best`."""
 
-    def judge(self, step: int, value: float | None) -> bool:
-        """Whether the value is a new best. A step that is repeated after a resume or a rollback counts once."""
-        sign = -1 if self.metric.startswith("val_accuracy") else 1
-        is_number = value is not None and math.isfinite(value)
-        improves = is_number and (self.value is None or sign * value < sign * self.value)  # type: ignore[operator]
-        if improves:
-            self.value, self.step, self.validations_since = value, step, 0
-        elif step > self.last_judged_step:
-            self.validations_since += 1
-        self.last_judged_step = max(step, self.last_judged_step)
-        return improves
+    def on_train_start(self, trainer: TrainerView) -> None:
+        if _is_out_of_patience(trainer):
+            trainer.request_stop("eval.patience", finished=True)
+
+    def on_validation_end(self, trainer: TrainerView, metrics: Metrics) -> None:
+        best, step = trainer.state.best, trainer.state.step
+        if best is None or best.metric not in metrics or _is_out_of_patience(trainer):
+            return
+        value, sign = metrics[best.metric], -1 if best.metric.startswith("val_accuracy") else 1
+        if math.isfinite(value) and (best.value is None or sign * value < sign * best.value):
+            best.value, best.step, best.validations_since = value, step, 0
+            trainer.request_checkpoint(BEST)
+        elif step > best.last_judged_step:  # a step that is repeated after resuming or a rollback counts once
+            best.validations_since += 1
+        best.last_judged_step = max(step, best.last_judged_step)
+        if _is_out_of_patience(trainer):
+            trainer.record_event("early_stop", best_step=best.step)
+            trainer.request_stop("eval.patience", finished=True)
+
+
+def _is_out_of_patience(trainer: TrainerView) -> bool:
+    best, patience = trainer.state.best, trainer.args.eval.patience
+    return best is not None and patience is not None and best.validations_since >= patience

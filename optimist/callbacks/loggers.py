@@ -1,8 +1,6 @@
-"""Writes metrics to metrics.jsonl and to Fabric's loggers: one value per step, across resumes too."""
+"""Sends metrics to TensorBoard, CSV or Weights & Biases, and draws loss.png."""
 
 import dataclasses
-import json
-import os
 import uuid
 from pathlib import Path
 from typing import Any
@@ -12,53 +10,55 @@ from lightning.fabric.loggers import CSVLogger, Logger, TensorBoardLogger
 
 from args import RunArgs, UsageError
 from optimist import console
-from optimist.checkpoint.logs import METRICS_FILE, cut_after, read_records, with_nulls
+from optimist.callbacks.base import Callback, TrainerView
+from optimist.checkpoint.logs import METRICS_FILE, read_records, truncate_after
+from optimist.protocols import Metrics
 
 
-class Logbook:
-    def __init__(self, folder: Path, args: RunArgs, resumed_step: int | None) -> None:
-        self.folder = folder
-        self.last = cut_after(folder / METRICS_FILE, -1 if resumed_step is None else resumed_step)
-        """The newest line."""
-        self.loggers: list[Logger] = [self._tensorboard()] if args.logger_name in ("tensorboard", "wandb") else []
-        if args.logger_name == "csv":
-            self.loggers.append(CSVLogger(folder, "csv"))
-        if args.logger_name == "wandb":
-            self.loggers.append(_wandb_logger(folder, args))
-        self.file = (folder / METRICS_FILE).open("a", encoding="utf-8")
+class Loggers(Callback):
+    """Only rank 0 has one."""
 
-    def write(self, metrics: dict[str, Any]) -> None:
-        self.last = with_nulls(metrics)
-        self.file.write(json.dumps(self.last) + "\n")
-        self.file.flush()
-        numbers = {name: value for name, value in self.last.items() if isinstance(value, int | float)}
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.loggers: list[Logger] = []
+
+    def on_train_start(self, trainer: TrainerView) -> None:
+        name = trainer.args.logger_name
+        if name in ("tensorboard", "wandb"):
+            self.loggers.append(self._tensorboard(trainer.state.step))
+        if name == "csv":
+            self.loggers.append(CSVLogger(self.directory, "csv"))
+        if name == "wandb":
+            self.loggers.append(_wandb_logger(self.directory, trainer.args))
+
+    def on_log(self, trainer: TrainerView, metrics: Metrics) -> None:
+        numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
         step = int(numbers.pop("step"))
         for logger in self.loggers:
             logger.log_metrics(numbers, step)
 
-    def rewind(self, step: int) -> None:
-        self.last = cut_after(self.folder / METRICS_FILE, step)
+    def on_rollback(self, trainer: TrainerView) -> None:
         if self.loggers and isinstance(self.loggers[0], TensorBoardLogger):
             self.loggers[0].finalize("success")
-            self.loggers[0] = self._tensorboard()
+            self.loggers[0] = self._tensorboard(trainer.state.step)
 
-    def sync(self) -> None:
-        """Before a checkpoint, since no resume will write these lines again."""
-        os.fsync(self.file.fileno())
+    def state_dict(self) -> dict[str, Any]:
+        """Their state is their files. No run that resumes from this checkpoint will write these steps again."""
         for logger in self.loggers:
             logger.save()
+        return {}
 
     def close(self) -> None:
-        self.file.close()
         for logger in self.loggers:
             logger.finalize("success")
             if finish := getattr(logger.experiment, "finish", None):  # type: ignore[attr-defined]
                 finish()
+        plot_losses(self.directory)
 
-    def _tensorboard(self) -> Logger:
-        return TensorBoardLogger(
-            self.folder, "tensorboard", version="", purge_step=self.last["step"] + 1 if self.last else 0
-        )
+    def _tensorboard(self, step: int) -> Logger:
+        """It drops what metrics.jsonl has dropped, so that curves do not double back."""
+        last = truncate_after(self.directory / METRICS_FILE, step)
+        return TensorBoardLogger(self.directory, "tensorboard", version="", purge_step=last["step"] + 1 if last else 0)
 
 
 def _wandb_logger(folder: Path, args: RunArgs) -> Logger:
@@ -68,7 +68,7 @@ def _wandb_logger(folder: Path, args: RunArgs) -> Logger:
         raise UsageError("logger_name is wandb, which is not installed: pip install wandb", "logger_name") from error
     from lightning.pytorch.loggers import WandbLogger
 
-    id_file = folder / "wandb-id.txt"  # a resumed run goes on in the same W&B run
+    id_file = folder / "wandb-id.txt"  # a resumed run continues the same W&B run
     if not id_file.exists():
         id_file.write_text(uuid.uuid4().hex[:12], encoding="utf-8")
     options: dict[str, Any] = dict(
@@ -88,7 +88,7 @@ def _wandb_logger(folder: Path, args: RunArgs) -> Logger:
     return WandbLogger(experiment=run)
 
 
-MOST_POINTS = 200
+MAX_POINTS = 200
 
 
 def plot_losses(folder: Path) -> None:
@@ -110,11 +110,11 @@ def plot_losses(folder: Path) -> None:
         if name != "loss":
             label = name.replace("val_loss", "validation").replace("$", r"\$")
             axes.plot(steps, losses, "o-", markersize=4, label=label, zorder=3)
-        elif len(points) <= MOST_POINTS:
+        elif len(points) <= MAX_POINTS:
             axes.plot(steps, losses, ".-", markersize=2, color="C0", label="training")
         else:
             axes.plot(steps, losses, color="C0", alpha=0.25, linewidth=0.6)
-            parts = np.array_split(np.array(points), MOST_POINTS // 4)
+            parts = np.array_split(np.array(points), MAX_POINTS // 4)
             axes.plot(*np.array([part.mean(0) for part in parts]).T, color="C0", label="training")
     axes.set(xlabel="step", ylabel="loss (nats per token)")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -1,74 +1,95 @@
-"""The spike guard: tells a step that is far out of line, and when so many follow that the run should roll back."""
+"""Skips a step whose loss or gradient norm spikes, and rolls back when several in a row do."""
 
 import math
 import statistics
-from dataclasses import dataclass, field
 from typing import Any
 
 from args import GuardArgs
-from optimist.distributed.strategy import Gradient
+from optimist import console
+from optimist.callbacks.base import Callback, TrainerView
+from optimist.errors import DivergedError
+from optimist.protocols import GradStats, Metrics
 
-FEWEST_STEPS = 10  # to judge by
+LOSS, NORM = "loss", "gradient norm"  # stored in checkpoints and in skip reasons
+MIN_HISTORY = 10
 MAD_TO_DEVIATION = 1.4826
 # Of the logarithms. However steady a run is, at 6 deviations its loss may rise by 13% and its norm 3.3 times.
-LEAST_DEVIATION = {"loss": 0.02, "gradient norm": 0.2}
+MIN_DEVIATION = {LOSS: 0.02, NORM: 0.2}
 
 
-@dataclass
-class SpikeGuard:
-    args: GuardArgs
-    good_step: int | None = None
-    """The checkpoint to roll back to: a step with a usual loss has followed it."""
-    unproven_step: int | None = None
-    """A later one, which no such step has followed yet."""
-    spikes_in_a_row: int = 0
-    recent: dict[str, list[float]] = field(default_factory=lambda: {name: [] for name in LEAST_DEVIATION})
+class SpikeGuard(Callback):
+    state_key = "guard"
 
-    @property
-    def wants_rollback(self) -> bool:
-        return self.spikes_in_a_row >= self.args.patience
+    def __init__(self, args: GuardArgs) -> None:
+        self.args = args
+        self.last_good_step: int | None = None
+        """The checkpoint to roll back to: a step without a spike has followed it."""
+        self.unconfirmed_step: int | None = None
+        """A later checkpoint, which no such step has followed yet."""
+        self.spikes_in_a_row = 0
+        self.history: dict[str, list[float]] = {LOSS: [], NORM: []}
 
-    def objection(self, gradient: Gradient) -> str | None:
-        """Why the step should be skipped. A step without an objection joins the usual range."""
-        if not gradient.targets:
+    def on_train_start(self, trainer: TrainerView) -> None:
+        if trainer.run_dir.is_branch:  # the new directory has nothing to roll back to yet
+            self._restart(None)
+
+    def should_skip_step(self, trainer: TrainerView, grads: GradStats) -> str | None:
+        if not grads.denominator:
             return None
-        values = {"loss": gradient.loss, "gradient norm": gradient.norm}
-        logs = {name: math.log(max(value, 1e-30)) for name, value in values.items()}
-        high = [name for name in logs if not gradient.is_finite or logs[name] > self._limit(name)]
-        if high == ["gradient norm"] and self.spikes_in_a_row + 1 >= self.args.patience:
-            self.recent[high.pop()].clear()  # the loss is as usual, so this is the norm's new level
-        if high:
+        logs = {LOSS: math.log(max(grads.loss, 1e-30)), NORM: math.log(max(grads.norm, 1e-30))}
+        spikes = [name for name in logs if not grads.is_finite or logs[name] > self._limit(name)]
+        if spikes == [NORM] and self.spikes_in_a_row + 1 >= self.args.patience:
+            self.history[NORM].clear()  # the loss is as usual, so this is the norm's new level
+        elif spikes:
             self.spikes_in_a_row += 1
-            return f"spike in the {high[0]}"
-        self.spikes_in_a_row, self.good_step, self.unproven_step = 0, self.unproven_step or self.good_step, None
+            return f"spike in the {spikes[0]}"
+        self._restart(self.unconfirmed_step or self.last_good_step)
         for name, value in logs.items():
-            self.recent[name] = [*self.recent[name], value][-self.args.window :]
+            self.history[name] = [*self.history[name], value][-self.args.window :]
         return None
 
-    def takes_checkpoint(self, step: int, is_due: bool) -> bool:
-        """It notes each regular checkpoint, and asks for one while it has none. A stop's never counts, or stopping
-        would change the run."""
-        if is_due or not self.kept_steps():
-            self.unproven_step = step
-            return True
-        return False
+    def on_step_end(self, trainer: TrainerView, metrics: Metrics) -> None:
+        state, interval = trainer.state, trainer.args.train.save_interval
+        if self.spikes_in_a_row >= self.args.patience:
+            reason = f"the loss spiked for {console.plural(self.spikes_in_a_row, 'step')}, up to step {state.step}"
+            if state.rollbacks >= self.args.max_rollbacks:
+                raise DivergedError(
+                    f"{reason}, after {console.plural(state.rollbacks, 'rollback')} (guard.max_rollbacks). "
+                    "Try a lower optim.learning_rate or guard.lr_factor, or look at the data."
+                )
+            trainer.request_rollback(self.last_good_step or 0, reason, self.args.lr_factor)
+        # A checkpoint that is saved for a stop never counts, or stopping would change the run.
+        elif not self.kept_checkpoints() or (interval and state.step % interval == 0):
+            self.unconfirmed_step = state.step
+            trainer.request_checkpoint()
 
-    def kept_steps(self) -> set[int]:
-        return {step for step in (self.good_step, self.unproven_step) if step}
+    def on_rollback(self, trainer: TrainerView) -> None:
+        self._restart(trainer.state.step)
 
-    def restart(self, good_step: int | None) -> None:
-        self.good_step, self.unproven_step, self.spikes_in_a_row = good_step, None, 0
+    def kept_checkpoints(self) -> set[int]:
+        return {step for step in (self.last_good_step, self.unconfirmed_step) if step}
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "args"}
+        return {
+            "good_step": self.last_good_step,
+            "unproven_step": self.unconfirmed_step,
+            "spikes_in_a_row": self.spikes_in_a_row,
+            "recent": self.history,
+        }
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        vars(self).update(saved)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.last_good_step = state["good_step"]
+        self.unconfirmed_step = state["unproven_step"]
+        self.spikes_in_a_row = state["spikes_in_a_row"]
+        self.history = state["recent"]
+
+    def _restart(self, last_good_step: int | None) -> None:
+        self.last_good_step, self.unconfirmed_step, self.spikes_in_a_row = last_good_step, None, 0
 
     def _limit(self, name: str) -> float:
-        recent = self.recent[name]
-        if len(recent) < min(FEWEST_STEPS, self.args.window):
+        history = self.history[name]
+        if len(history) < min(MIN_HISTORY, self.args.window):
             return math.inf
-        median = statistics.median(recent)
-        deviation = MAD_TO_DEVIATION * statistics.median(abs(value - median) for value in recent)
-        return median + self.args.threshold * max(deviation, LEAST_DEVIATION[name])
+        median = statistics.median(history)
+        deviation = MAD_TO_DEVIATION * statistics.median(abs(value - median) for value in history)
+        return median + self.args.threshold * max(deviation, MIN_DEVIATION[name])

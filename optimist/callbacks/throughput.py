@@ -6,41 +6,40 @@ import warnings
 
 import psutil
 import torch
-from lightning.fabric import Fabric
 from lightning.fabric.utilities.throughput import get_available_flops
 
-from optimist.distributed.data_parallel import compute_dtype
+from optimist.callbacks.base import Callback, TrainerView
 from optimist.distributed.topology import GPUS
+from optimist.protocols import Metrics
 
 
-class Throughput:
+class Throughput(Callback):
     """Times the steps alone, without validation and saving."""
 
-    def __init__(self, fabric: Fabric, flops_per_token: int) -> None:
-        self.device, self.flops_per_token = fabric.device, flops_per_token
-        self.peak_flops = None
-        if self.device.type == "cuda":
+    peak_flops = 0
+
+    def on_train_start(self, trainer: TrainerView) -> None:
+        fabric = trainer.fabric
+        if fabric.device.type == "cuda":
             with warnings.catch_warnings(action="ignore"):  # an unknown GPU just has no MFU
-                peak = get_available_flops(self.device, compute_dtype(fabric)) or 0
-            if "H200" in torch.cuda.get_device_name(self.device):  # Lightning's figure for it counts sparsity
+                peak = get_available_flops(fabric.device, trainer.strategy.compute_dtype) or 0
+            if "H200" in torch.cuda.get_device_name(fabric.device):  # Lightning's figure for it counts sparsity
                 peak = int(GPUS["h200"].peak_flops(fabric.strategy.precision.precision))
             self.peak_flops = peak * fabric.world_size
 
-    def start(self) -> None:
-        self.started = time.perf_counter()
+    def on_step_start(self, trainer: TrainerView) -> None:
+        self.started, self.tokens_before = time.perf_counter(), trainer.state.tokens
 
-    def stop(self, tokens: int, passes_per_token: float) -> dict[str, float]:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+    def on_step_end(self, trainer: TrainerView, metrics: Metrics) -> None:
+        device = trainer.fabric.device
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
         seconds = time.perf_counter() - self.started
-        metrics = {
-            "tokens_per_s": tokens / seconds,
-            "step_time_s": seconds,
-            "memory_gb": peak_memory(self.device) / 1e9,
-        }
+        metrics["tokens_per_s"] = (trainer.state.tokens - self.tokens_before) / seconds
+        metrics["step_time_s"] = seconds
+        metrics["memory_gb"] = peak_memory(device) / 1e9
         if self.peak_flops:
-            metrics["mfu"] = tokens / seconds * passes_per_token * self.flops_per_token / self.peak_flops
-        return metrics
+            metrics["mfu"] = trainer.step_flops / seconds / self.peak_flops
 
 
 def peak_memory(device: torch.device) -> int:

@@ -1,4 +1,4 @@
-"""Checkpoints that are whole or absent. docs/formats.md describes their files."""
+"""Checkpoints, written atomically and checksummed. docs/formats.md describes their files."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 MANIFEST_FILE = "checkpoint.json"
 
 
-class BrokenCheckpointError(Exception):
+class DamagedCheckpointError(Exception):
     pass
 
 
@@ -31,32 +31,32 @@ class Checkpoint:
     manifest: dict[str, Any]
 
     @classmethod
-    def verified(cls, folder: Path, matters: Callable[[str], bool] = bool) -> "Checkpoint":
-        """Raises `BrokenCheckpointError` unless every file that `matters` is as it was written."""
+    def open(cls, folder: Path, is_checked: Callable[[str], bool] = bool) -> "Checkpoint":
+        """Raises `DamagedCheckpointError` unless every file that `is_checked` is as it was written."""
         try:
             manifest = json.loads((folder / MANIFEST_FILE).read_text(encoding="utf-8"))
             if manifest.pop("checksum", None) != files.fingerprint(manifest):
-                raise BrokenCheckpointError(f"{MANIFEST_FILE} is damaged")
+                raise DamagedCheckpointError(f"{MANIFEST_FILE} is damaged")
             files.refuse_newer(folder, manifest["format_version"], FORMAT_VERSION)
-            names = list(filter(matters, manifest["files"]))
+            names = list(filter(is_checked, manifest["files"]))
             for name, actual in checksums_of([folder / name for name in names]).items():
                 if actual != manifest["files"][name]:
-                    raise BrokenCheckpointError(f"{name} is damaged or cut short")
+                    raise DamagedCheckpointError(f"{name} is damaged or truncated")
         except UsageError:
             raise
         except OSError as error:
-            raise BrokenCheckpointError(f"{Path(error.filename or folder).name}: {error.strerror}") from error
+            raise DamagedCheckpointError(f"{Path(error.filename or folder).name}: {error.strerror}") from error
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise BrokenCheckpointError(f"{MANIFEST_FILE} is damaged") from error
+            raise DamagedCheckpointError(f"{MANIFEST_FILE} is damaged") from error
         return cls(folder, manifest)
 
     @property
     def step(self) -> int:
         return self.manifest["progress"]["step"]
 
-    def tensors(self, name: str) -> Any:
+    def load(self, name: str, mmap: bool = False) -> Any:
         try:
-            return torch.load(self.folder / name, map_location="cpu", weights_only=True)
+            return torch.load(self.folder / name, map_location="cpu", weights_only=True, mmap=mmap)
         except pickle.UnpicklingError as error:
             raise UsageError(f"{self.folder / name} holds objects that only running code could restore.") from error
 
@@ -64,10 +64,9 @@ class Checkpoint:
         """The large files are linked where the file system allows it."""
         with files.staged_folder(target) as staging:
             for name in self.manifest["files"]:
+                copy = os.link if name.endswith((".pth", ".pt", ".lora", ".distcp")) else shutil.copyfile
                 try:
-                    (os.link if name.endswith((".pth", ".pt", ".lora", ".distcp")) else shutil.copyfile)(
-                        self.folder / name, staging / name
-                    )
+                    copy(self.folder / name, staging / name)
                 except OSError:
                     shutil.copyfile(self.folder / name, staging / name)
             amend(staging)

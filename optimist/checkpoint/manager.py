@@ -1,8 +1,8 @@
-"""Saves a run: its checkpoints, written from a copy while training goes on, and final/ at the end."""
+"""Saves and loads a run's checkpoints. They are written from a copy, while training continues."""
 
-import dataclasses
 import shutil
-from collections.abc import Callable
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -12,98 +12,136 @@ import torch.distributed as dist
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
+from args import UsageError
+from optimist import console
 from optimist.checkpoint.format import Checkpoint, checksums_of, save_tensors, write_checkpoint
 from optimist.checkpoint.run_dir import CONFIG_FILE, FINAL, RunDirectory
 from optimist.checkpoint.sharded import ShardFiles, is_sharded, write_shards
-from optimist.checkpoint.state import STATE_FILE, own_state_file, split_off_shards
+from optimist.checkpoint.state import STATE_FILE, load_states, rank_state_file, take_sharded
 from optimist.config.sources import dump_config
-from optimist.distributed.collectives import all_gather, patience, sum_over_ranks, sync_errors
-from optimist.distributed.fsdp import Shards
-from optimist.engine.step import Stepper
-from optimist.engine.task import Task
+from optimist.distributed.collectives import all_gather, collective_timeout, sum_over_ranks, sync_errors
+from optimist.distributed.strategy import Strategy
 from optimist.errors import DivergedError
-from optimist.planning.auto import AutoSettings
+from optimist.protocols import Stateful
 
 Checksums = dict[str, str]
 
 
-class Saver:
-    """All ranks call its methods. One save is under way at a time."""
+class CheckpointManager:
+    """All ranks call its methods. One save is under way at a time.
 
-    def __init__(self, folder: RunDirectory, task: Task, stepper: Stepper, choices: AutoSettings) -> None:
-        self.folder, self.task, self.stepper, self.choices = folder, task, stepper, choices
-        self.parallel, self.fabric = stepper.passes.parallel, stepper.passes.parallel.fabric
-        self.newest = None if folder.is_branch else folder.checkpoint
+    Args:
+        parts: What has state besides the weights, by the key that it is stored under.
+        optimizer_per_rank: Whether each rank saves its optimizer's state as it is, since it cannot be resharded.
+        save_files: Adds the model's definition and the tokenizer to a checkpoint.
+        on_saved: Called with each checkpoint's folder once it is complete.
+    """
+
+    def __init__(
+        self,
+        run_dir: RunDirectory,
+        strategy: Strategy,
+        parts: Mapping[str, Stateful],
+        optimizer_per_rank: bool,
+        save_files: Callable[[Path], None],
+        on_saved: Callable[[Path], None],
+    ) -> None:
+        self.run_dir, self.strategy, self.fabric, self.args = run_dir, strategy, strategy.fabric, strategy.args
+        self.parts, self.optimizer_per_rank = parts, optimizer_per_rank
+        self.save_files, self.on_saved = save_files, on_saved
+        self.newest = None if run_dir.is_branch else run_dir.checkpoint
         """The newest step-* folder. Only the ranks that write keep it current."""
         self.saved_step = self.newest.step if self.newest else None
-        self.kept_steps: set[int] = set()
-        """The checkpoints to which a run that goes on from the newest may roll back."""
+        self.has_final = False
         self.writer = ThreadPoolExecutor(1, "checkpoint")
-        self.group: Any = dist.new_group(None, patience(stepper.args), "gloo") if self.parallel.shards else None
-        """The writers' own, so that their collectives never meet those of training."""
-        self.pending: Future[Checkpoint | None] | None = None
+        self.group: Any = dist.new_group(None, collective_timeout(self.args), "gloo") if strategy.shards else None
+        """The writer threads' own, so that their collectives never meet those of training."""
+        self.pending: tuple[Future[Checkpoint | None], Path, set[int]] | None = None
 
-    def save(self, metrics: dict[str, Any], name: str | None = None) -> None:
-        """Returns once it has a copy. By default the checkpoint is named after its step."""
+    def load_states(self, checkpoint: Checkpoint) -> None:
+        states = load_states(checkpoint, self.strategy.shards)
+        if self.optimizer_per_rank:
+            states["optimizer"] = checkpoint.load(rank_state_file(self.fabric.global_rank))
+        for key, state in states.items():
+            if key in self.parts:
+                self.parts[key].load_state_dict(state)
+            else:
+                console.warn(f"{checkpoint.folder} holds the state of {key}, which this run does not have.")
+
+    def collect_states(self) -> dict[str, Any]:
+        states = {key: state for key, part in self.parts.items() if (state := part.state_dict())}
+        for key in states.keys() - {"optimizer"}:
+            _check_loadable(states[key], key)
+        return states
+
+    def save(self, manifest: dict[str, Any], kept_steps: set[int], name: str | None = None) -> None:
+        """Returns once it has a copy. By default the checkpoint is named after its step, and old ones are removed."""
         self.wait()
-        stepper, step = self.stepper, self.stepper.progress.step
-        target = self.folder.path / name if name else self.folder.step_folder(step)
+        model, step = self.strategy.model, manifest["progress"]["step"]
+        target = self.run_dir.path / name if name else self.run_dir.step_folder(step)
         self.saved_step = self.saved_step if name else step
-        self.kept_steps = stepper.guard.kept_steps() if stepper.guard else set()
         with sync_errors(self.fabric):
-            if not torch.stack([param.sum(dtype=torch.float32) for param in stepper.optimizer.params]).isfinite().all():
+            sums = torch.stack([param.sum(dtype=torch.float32) for param in self.strategy.trained_parameters])
+            if not sums.isfinite().all():
                 raise DivergedError(f"the weights are not finite after step {step}. Try a lower optim.learning_rate.")
+            states = self.collect_states()
 
-        states = {name: part.state_dict() for name, part in stepper.stateful_parts().items()}
-        weights = {
-            key: value for key, value in self.parallel.module.state_dict(keep_vars=True).items() if self.task.saves(key)
-        }
-        shard_folder = target.with_name(f".{target.name}.shards")
-        write_own_shards: Callable[[], Checksums] = dict
+        weights = {key: value for key, value in model.state_dict(keep_vars=True).items() if model.is_saved(key)}
         tensors: dict[str, Any] = {STATE_FILE: states}
-        if self.parallel.shards:
-            write_own_shards = self._shard_writer(self.parallel.shards, weights, states, shard_folder)
+        sharded = rank_state = None
+        if shards := self.strategy.shards:
+            rank_state = self._snapshot(states.pop("optimizer")) if self.optimizer_per_rank else None
+            sharded = self._snapshot(take_sharded(shards, weights, states))
         else:
-            tensors[self.task.weights_file] = weights
-        manifest = self._manifest(metrics)
-        tensors = self._snapshot(tensors) if self.folder.is_mine else {}
-        self.pending = self.writer.submit(self._write, target, manifest, tensors, shard_folder, write_own_shards)
-        if not stepper.args.train.save_in_background:
+            tensors[model.weights_file] = weights
+        tensors = self._snapshot(tensors) if self.run_dir.is_writer else {}
+        self.pending = self.writer.submit(self._write, target, manifest, tensors, sharded, rank_state), target, kept_steps
+        if not self.args.train.save_in_background:
             self.wait()
 
     def poll(self) -> None:
-        """Ends the save that is under way if every rank has done its part, so that a failure shows soon."""
-        if self.pending and not sum_over_ranks(self.fabric, not self.pending.done())[0]:
+        """Completes the save that is under way if every rank has done its part, so that a failure shows soon."""
+        if self.pending and not sum_over_ranks(self.fabric, not self.pending[0].done())[0]:
             self.wait()
 
     def wait(self) -> None:
-        """Older checkpoints go only when this one is whole on every rank."""
-        pending, self.pending = self.pending, None
-        if pending is None:
+        """Older checkpoints are removed only when this one is complete on every rank."""
+        if self.pending is None:
             return
+        (future, target, kept_steps), self.pending = self.pending, None
         with sync_errors(self.fabric):
-            written = pending.result()
+            written = future.result()
         with sync_errors(self.fabric):
-            if written and written.folder == self.folder.step_folder(written.step):
+            if written and target == self.run_dir.step_folder(written.step):
                 self.newest = written
-                self.folder.record_event("checkpoint", written.step)
-                for old in self.folder.retire(self.stepper.args.train.keep_checkpoints, self.kept_steps):
+                self.run_dir.record_event("checkpoint", written.step)
+                for old in self.run_dir.retire(self.args.train.keep_checkpoints, kept_steps):
                     self.writer.submit(shutil.rmtree, old, ignore_errors=True)
+        self.on_saved(target)
 
-    def finish(self) -> None:
-        """Makes final/ of the newest checkpoint, with the weights in one file."""
+    def save_final(self) -> None:
+        """Makes final/ from the newest checkpoint, with the weights in one file."""
 
         def consolidate(staging: Path) -> None:
-            if is_sharded(staging) and not (staging / self.task.weights_file).exists():
+            path = staging / self.strategy.model.weights_file
+            if is_sharded(staging) and not path.exists():
                 stored = ShardFiles(staging)
-                save_tensors(
-                    {name: stored.weight(name) for name in stored.weight_shapes()}, staging / self.task.weights_file
-                )
+                save_tensors({name: stored.weight(name) for name in stored.weight_shapes()}, path)
 
         self.wait()
         with sync_errors(self.fabric):
-            if self.folder.is_mine and self.newest is not None:
-                self.newest.copy_to(self.folder.path / FINAL, consolidate)
+            if self.run_dir.is_writer and self.newest is not None:
+                self.newest.copy_to(self.run_dir.path / FINAL, consolidate)
+        self.has_final = True
+        self.on_saved(self.run_dir.path / FINAL)
+
+    def roll_back(self, step: int) -> RunDirectory | None:
+        """The run directory as it would resume from its newest valid checkpoint up to that step, if it has one."""
+        self.wait()
+        earlier = self.strategy.broadcast(self.run_dir.rolled_back_to(step) if self.run_dir.is_writer else None)
+        if earlier and earlier.checkpoint:
+            self.newest, self.saved_step, self.has_final = earlier.checkpoint, earlier.checkpoint.step, False
+        return earlier
 
     def close(self) -> None:
         self.writer.shutdown()
@@ -111,68 +149,55 @@ class Saver:
             dist.destroy_process_group(self.group)
             self.group = None
 
-    def _manifest(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        stepper = self.stepper
-        choices = dataclasses.replace(self.choices, micro_batch_size=stepper.passes.micro_batch_size)
-        return {
-            "progress": dataclasses.asdict(stepper.progress),
-            "identity": {**self.task.identity, "optimizer": stepper.optimizer.label, "seed": stepper.args.seed},
-            "choices": dataclasses.asdict(choices),
-            "metrics": dict(metrics),
-        }
-
     def _snapshot(self, content: Any) -> Any:
-        """On the CPU, and safe from the next steps. A tied weight is copied once."""
+        """A copy on the CPU that the next steps cannot change. A tied weight is copied once."""
         copies: dict[int, Tensor] = {}
 
         def copy(tensor: Tensor) -> Tensor:
             if id(tensor) not in copies:
-                copies[id(tensor)] = tensor.detach().to("cpu", copy=self.stepper.args.train.save_in_background)
+                copies[id(tensor)] = tensor.detach().to("cpu", copy=self.args.train.save_in_background)
             return copies[id(tensor)]
 
         return apply_to_collection(content, Tensor, copy)
 
     def _write(
-        self,
-        target: Path,
-        manifest: dict[str, Any],
-        tensors: dict[str, Any],
-        shard_folder: Path,
-        write_own_shards: Callable[[], Checksums],
+        self, target: Path, manifest: dict[str, Any], tensors: dict[str, Any], sharded: Any, rank_state: Any
     ) -> Checkpoint | None:
-        """In the writer's thread."""
+        """Runs in the writer thread."""
+        shard_folder = target.with_name(f".{target.name}.shards")
 
         def write_others(staging: Path) -> Checksums:
-            self.task.save_definition(staging)
-            (staging / CONFIG_FILE).write_text(dump_config(self.stepper.args), encoding="utf-8")
-            for name in known:  # by name, so that a file which this rank cannot see fails the save
+            self.save_files(staging)
+            (staging / CONFIG_FILE).write_text(dump_config(self.args), encoding="utf-8")
+            for name in checksums:  # by name, so that a file which this rank cannot see fails the save
                 (shard_folder / name).rename(staging / name)
-            return known
+            return checksums
 
         try:
-            known = write_own_shards()
-            return write_checkpoint(target, manifest, tensors, write_others) if self.folder.is_mine else None
+            checksums = self._write_shards(shard_folder, sharded, rank_state) if sharded else {}
+            return write_checkpoint(target, manifest, tensors, write_others) if self.run_dir.is_writer else None
         finally:
-            if self.folder.is_mine:
+            if self.run_dir.is_writer:
                 shutil.rmtree(shard_folder, ignore_errors=True)
 
-    def _shard_writer(
-        self, shards: Shards, weights: dict[str, Tensor], states: dict[str, Any], folder: Path
-    ) -> Callable[[], Checksums]:
-        """Takes what is sharded out of `states`. The result writes it, and returns all ranks' checksums."""
-        own_state = self._snapshot(states.pop("optimizer")) if self.stepper.optimizer.is_tied_to_its_layout else None
-        sharded, rest = split_off_shards(shards, weights, states)
-        states.update(rest)
-        sharded = self._snapshot(sharded)
+    def _write_shards(self, folder: Path, sharded: dict[str, Tensor], rank_state: Any) -> Checksums:
+        """Writes this rank's files, and returns the checksums of all ranks' files."""
+        with sync_errors(self.fabric, self.group):
+            paths = write_shards(folder, sharded, self.group)
+            if rank_state is not None:
+                paths.append(folder / rank_state_file(self.fabric.global_rank))
+                save_tensors(rank_state, paths[-1])
+            own = checksums_of(paths)
+        return {name: checksum for each in all_gather(self.fabric, own, self.group) for name, checksum in each.items()}
 
-        def checksums() -> Checksums:
-            with sync_errors(self.fabric, self.group):
-                paths = write_shards(folder, sharded, self.group)
-                if own_state is not None:
-                    paths.append(folder / own_state_file(self.fabric.global_rank))
-                    save_tensors(own_state, paths[-1])
-                own = checksums_of(paths)
-            everyone = all_gather(self.fabric, own, self.group)
-            return {name: checksum for each in everyone for name, checksum in each.items()}
 
-        return checksums
+def _check_loadable(value: Any, key: str) -> None:
+    """Checkpoints are loaded without running code, so any other object would be saved and then be unreadable."""
+    if type(value) in (dict, OrderedDict, Counter, list, tuple, set):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            _check_loadable(item, key)
+    elif not (torch.is_tensor(value) or type(value) in (int, float, bool, str, bytes, type(None))):
+        raise UsageError(
+            f"the state of {key} holds a {type(value).__name__}. "
+            "state_dict may return only tensors, numbers, strings, and lists and dicts of them."
+        )

@@ -1,132 +1,84 @@
-"""Who may write a run's folder, and which checkpoint the run goes on from."""
+"""Which checkpoint a run resumes from, and what may differ between the two."""
 
 import dataclasses
-import itertools
 import math
-import shutil
-import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
-from filelock import FileLock, Timeout
-from lightning.fabric import Fabric
+import yaml
 
 from args import RunArgs, UsageError
-from optimist import console
+from optimist.checkpoint.format import Checkpoint
 from optimist.checkpoint.logs import EVENTS_FILE, METRICS_FILE, read_records
-from optimist.checkpoint.run_dir import BEST, CONFIG_FILE, RunDirectory, checkpoint_folders, newest_whole, step_of
+from optimist.checkpoint.records import state_from_dict
+from optimist.checkpoint.run_dir import (
+    BEST,
+    CONFIG_FILE,
+    RunDirectory,
+    checkpoint_folders,
+    lock_directory,
+    newest_valid,
+    step_of,
+)
 from optimist.distributed.collectives import all_gather, sync_errors
-from optimist.engine.resuming import check_same
+from optimist.distributed.strategy import Strategy
+from optimist.protocols import Best, TrainState
+from optimist.text import differences
 
-LOCK_FILE = ".lock"
+STRATEGY_KEY = "federation"  # in a checkpoint's identity
+_NEW_RUN = "start a new run from its weights with --{option} {checkpoint} --out_dir NEW_FOLDER"
+_FIXES = {
+    "corpus": "continue from the start of the new one with --reset_data_position true",
+    "base model": "name the folder that it is in now with --checkpoint_dir",
+    "optimizer": "branch with --resume {checkpoint} --out_dir NEW_FOLDER --fresh_optimizer true",
+    "seed": "branch with --resume {checkpoint} --out_dir NEW_FOLDER",
+    "model": "start a new run in another --out_dir",
+    "tokenizer": "start a new run in another --out_dir",
+}
 
 
 @contextmanager
-def claimed_folder(fabric: Fabric, args: RunArgs, recipe: str) -> Iterator[RunDirectory]:
-    """Rank 0 locks the folder and picks the checkpoint. Nothing in it is changed yet.
-
-    Every other federated participant has a folder of its own inside it, so they need no storage in common.
-    """
-    source = Path(args.resume).expanduser() if args.resume not in (True, False, "auto") else None  # type: ignore[arg-type]
-    path = _out_dir(args.out_dir, source)
+def open_run_directory(strategy: Strategy, args: RunArgs, recipe: str) -> Iterator[RunDirectory]:
+    """Locks the directory and picks the checkpoint to resume from. Nothing in it is changed yet."""
+    fabric, subdir = strategy.fabric, strategy.checkpoint_subdir
+    source = Path(args.resume).expanduser() if isinstance(args.resume, str) and args.resume != "auto" else None
+    path = Path(args.out_dir).expanduser() if args.out_dir else None
+    if path is None and source and (source / EVENTS_FILE).exists():
+        path = source
     with ExitStack() as stack:
-        folder = None
+        found = None
         with sync_errors(fabric):
             if fabric.is_global_zero:
-                path = stack.enter_context(_locked(path, recipe))
-                folder = _inspect(path, args.resume, source)
-                if args.fresh_optimizer and not folder.is_branch:
+                found = _find_checkpoint(stack.enter_context(lock_directory(path, recipe)), args.resume, source)
+                if args.fresh_optimizer and not found.is_branch:
                     raise UsageError("fresh_optimizer is for a branch: --resume CHECKPOINT --out_dir NEW_FOLDER.")
-                _check_kind(folder, recipe, fabric.world_size if args.strategy == "federated" else None)
-        first: RunDirectory = fabric.broadcast(folder)  # type: ignore[assignment]
-        if args.strategy != "federated":
-            yield dataclasses.replace(first, is_mine=fabric.is_global_zero)
+                check_identity(found, {"recipe": recipe, STRATEGY_KEY: strategy.identity()})
+        run_dir: RunDirectory = fabric.broadcast(found)  # type: ignore[assignment]
+        if subdir is None:
+            yield dataclasses.replace(run_dir, is_writer=fabric.is_global_zero)
             return
+
+        # Each rank has checkpoints of its own. A kill may fall between their saves, so they take the newest in common.
         with sync_errors(fabric):
-            if not fabric.is_global_zero:
-                path = stack.enter_context(_locked((path or first.path) / _own(fabric), recipe))
-                source = source and (
-                    source / _own(fabric)
-                    if (source / _own(fabric)).exists()
-                    else source.parent / _own(fabric) / source.name
-                )
-        yield _newest_in_common(fabric, path or first.path, args.resume, source, first)
+            if subdir:
+                path = stack.enter_context(lock_directory((path or run_dir.path) / subdir, recipe))
+                if source:
+                    source = source / subdir if (source / subdir).exists() else source.parent / subdir / source.name
+                run_dir = _find_checkpoint(path, args.resume, source)
+        while len(steps := set(all_gather(fabric, run_dir.checkpoint.step if run_dir.checkpoint else 0))) > 1:
+            with sync_errors(fabric):
+                if run_dir.checkpoint and run_dir.checkpoint.step > min(steps):
+                    run_dir = _find_checkpoint(run_dir.path, args.resume, source, latest=min(steps))
+        yield run_dir
 
 
-def _own(fabric: Fabric) -> str:
-    return f"participant-{fabric.global_rank}"
-
-
-def _check_kind(folder: RunDirectory, recipe: str, participants: int | None) -> None:
-    check_same(folder, {"recipe": recipe})
-    if folder.checkpoint:
-        before = (folder.checkpoint.manifest["identity"]["federation"] or {}).get("participants")
-        if before != participants:
-            kinds = [
-                f"{console.plural(count, 'federated participant')}" if count else "no federation"
-                for count in (before, participants)
-            ]
-            raise UsageError(
-                f"cannot resume {folder.checkpoint.folder}: it has {kinds[0]}, and this run {kinds[1]}. "
-                "Change that back, or start a new run from its weights."
-            )
-
-
-def _newest_in_common(
-    fabric: Fabric, path: Path, resume: bool | str, source: Path | None, first: RunDirectory
-) -> RunDirectory:
-    """A kill may fall between two participants' saves."""
-    folder, latest = first, math.inf
-    while True:
-        with sync_errors(fabric):
-            if not fabric.is_global_zero or (folder.checkpoint and folder.checkpoint.step > latest):
-                folder = _inspect(path, resume, source, latest)
-        steps = all_gather(fabric, folder.checkpoint.step if folder.checkpoint else 0)
-        if min(steps) == max(steps):
-            return folder
-        latest = min(steps)
-
-
-def _out_dir(out_dir: str | None, source: Path | None) -> Path | None:
-    if out_dir is not None:
-        return Path(out_dir).expanduser()
-    return source if source is not None and (source / EVENTS_FILE).exists() else None
-
-
-@contextmanager
-def _locked(path: Path | None, recipe: str) -> Iterator[Path]:
-    is_new = path is None or not path.exists()
-    try:
-        path = path or _new_folder(Path("out") / recipe)
-        path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path / LOCK_FILE, timeout=0)
-        lock.acquire()
-    except Timeout as error:
-        raise UsageError(f"another run is writing {path}. Wait for it, or choose another --out_dir.") from error
-    except OSError as error:
-        raise UsageError(f"out_dir: cannot write {path or 'out'}: {error.strerror}.", "out_dir") from error
-    try:
-        yield path
-    finally:
-        lock.release()
-        if is_new and {entry.name for entry in path.iterdir()} <= {LOCK_FILE}:
-            shutil.rmtree(path, ignore_errors=True)
-
-
-def _new_folder(parent: Path) -> Path:
-    name = time.strftime("%Y%m%d-%H%M%S")
-    for number in itertools.count(1):
-        path = parent / (name if number == 1 else f"{name}-{number}")
-        with suppress(FileExistsError):
-            path.mkdir(parents=True)
-            return path
-    raise AssertionError
-
-
-def _inspect(path: Path, resume: bool | str, source: Path | None, latest: float = math.inf) -> RunDirectory:
+def _find_checkpoint(path: Path, resume: bool | str, source: Path | None, latest: float = math.inf) -> RunDirectory:
     own = checkpoint_folders(path)
-    holds_a_run = own or any((path / name).exists() for name in (EVENTS_FILE, METRICS_FILE, CONFIG_FILE))
+    has_events = (path / EVENTS_FILE).exists()
+    holds_a_run = own or has_events or any((path / name).exists() for name in (METRICS_FILE, CONFIG_FILE))
+    occupied = UsageError(f"{path} already holds a run. Continue it with --resume true, or choose another --out_dir.")
     if source is not None:
         if not source.is_dir():
             raise UsageError(f"resume: there is no folder {source}. Give true, false, auto or a checkpoint.", "resume")
@@ -136,32 +88,84 @@ def _inspect(path: Path, resume: bool | str, source: Path | None, latest: float 
     candidates = [folder for folder in candidates if step_of(folder) <= latest]
 
     if not candidates:
-        ever_saved = any(event.get("event") == "checkpoint" for event in read_records(path / EVENTS_FILE))
+        ever_saved = "checkpoint" in _event_names(path)
         if resume == "auto" and ever_saved:
             raise UsageError(f"the run in {path} saved checkpoints, but they are gone. Choose another --out_dir.")
         if resume and resume != "auto":
-            raise UsageError(f"resume: {source or path} holds no checkpoint. --resume auto would start afresh.")
+            raise UsageError(f"resume: {source or path} holds no checkpoint. --resume auto would start a new run.")
         if resume == "auto" and _is_unsaved_branch(path):
             raise UsageError(f"{path} is a branch with no checkpoint yet. Start it again from its parent's checkpoint.")
-        if not (own or resume or ever_saved) and (path / EVENTS_FILE).exists():
-            raise UsageError(f"{path} already holds a run, which saved nothing. --resume auto starts it afresh.")
-        if holds_a_run and not (resume and (path / EVENTS_FILE).exists()):
-            raise UsageError(f"{path} already holds a run. Go on with --resume true, or choose another --out_dir.")
+        if has_events and not (own or resume or ever_saved):
+            raise UsageError(f"{path} already holds a run, which saved nothing. --resume auto starts it again.")
+        if holds_a_run and not (resume and has_events):
+            raise occupied
         return RunDirectory(path, superseded=tuple(own))
 
-    checkpoint, broken = newest_whole(candidates)
-    folder = RunDirectory(path, checkpoint)
-    if folder.is_branch:
+    checkpoint, damaged = newest_valid(candidates)
+    if RunDirectory(path, checkpoint).is_branch:
         if own or (holds_a_run and not _is_unsaved_branch(path)):
-            raise UsageError(f"{path} already holds a run. Go on with --resume true, or choose another --out_dir.")
-        return folder
-    later = [other for other in own if other not in broken and step_of(other) > checkpoint.step]
-    if source is not None and later and (path / BEST).exists():  # this run may never reach it again
+            raise occupied
+        return RunDirectory(path, checkpoint)
+    later = [other for other in own if other not in damaged and step_of(other) > checkpoint.step]
+    if source is not None and later and step_of(path / BEST) > checkpoint.step:  # this run may never reach it again
         later.append(path / BEST)
-    return RunDirectory(path, checkpoint, (*broken, *later))
+    return RunDirectory(path, checkpoint, (*damaged, *later))
 
 
 def _is_unsaved_branch(path: Path) -> bool:
     """A branch that died before its first checkpoint can only be started again."""
-    events = {event.get("event") for event in read_records(path / EVENTS_FILE)}
-    return "branch" in events and "checkpoint" not in events
+    return "branch" in (events := _event_names(path)) and "checkpoint" not in events
+
+
+def _event_names(path: Path) -> set[Any]:
+    return {event.get("event") for event in read_records(path / EVENTS_FILE)}
+
+
+def check_identity(run_dir: RunDirectory, identity: dict[str, Any]) -> None:
+    """Refuses to resume where a part of `identity` is not the checkpoint's."""
+    if run_dir.checkpoint is None:
+        return
+    stored, folder = run_dir.checkpoint.manifest["identity"], run_dir.checkpoint.folder
+    for name, now in identity.items():
+        before = stored.get(name)
+        if isinstance(now, dict) and isinstance(before, dict):  # a later version may know more fields
+            now = {key: now.get(key) for key in before}
+        if now != before:
+            is_hash = name in ("tokenizer", "corpus", "base model")
+            detail = "" if is_hash else f" ({'; '.join(differences(before, now)[:5])})"
+            option = "checkpoint_dir" if identity.get("recipe", stored["recipe"]) == "finetune" else None
+            fix = _FIXES.get(name, _NEW_RUN).format(checkpoint=folder, option=option or "initial_checkpoint_dir")
+            raise UsageError(f"cannot resume {folder}: the {name} has changed{detail}. Change it back, or {fix}.")
+
+
+def starting_state(run_dir: RunDirectory, args: RunArgs, identity: dict[str, Any], best_metric: str | None) -> TrainState:
+    """A new state, or the checkpoint's if the run is the same one."""
+    state = TrainState()
+    if checkpoint := run_dir.checkpoint:
+        state = state_from_dict(checkpoint.manifest["progress"])
+        if _resets_data_position(checkpoint, args, identity["corpus"]):
+            identity = {name: part for name, part in identity.items() if name != "corpus"}
+            state.data_position = 0
+        check_identity(run_dir, identity)
+    has_lost_best = run_dir.is_branch or run_dir.path / BEST in run_dir.superseded
+    if has_lost_best or state.best is None or state.best.metric != best_metric:
+        state.best = Best(best_metric) if best_metric else None
+    return state
+
+
+def _resets_data_position(checkpoint: Checkpoint, args: RunArgs, corpus: str) -> bool:
+    """A requeued job repeats its flags, and must not reset again. Naming a checkpoint or new data always does."""
+    if not args.reset_data_position:
+        return False
+    is_repeat = args.resume in (True, "auto") and _saved_arguments(checkpoint)["reset_data_position"]
+    return not is_repeat or corpus != checkpoint.manifest["identity"]["corpus"]
+
+
+def changed_arguments(checkpoint: Checkpoint, args: RunArgs) -> list[str]:
+    before, now = _saved_arguments(checkpoint), dataclasses.asdict(args)
+    compared = [key for key in now if key in before and key not in ("out_dir", "resume", "fresh_optimizer")]
+    return differences({key: before[key] for key in compared}, {key: now[key] for key in compared})
+
+
+def _saved_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
+    return yaml.safe_load((checkpoint.folder / CONFIG_FILE).read_text(encoding="utf-8"))

@@ -1,20 +1,24 @@
-"""A run's folder, and the checkpoints in it."""
+"""The run directory: its lock, and the checkpoints in it."""
 
 import itertools
 import json
 import shutil
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from args import UsageError
 from optimist import console
-from optimist.checkpoint.format import MANIFEST_FILE, BrokenCheckpointError, Checkpoint
+from optimist.checkpoint.format import MANIFEST_FILE, DamagedCheckpointError, Checkpoint
 from optimist.checkpoint.logs import EVENTS_FILE
 
 CONFIG_FILE = "config.yaml"
+LOCK_FILE = ".lock"
 FINAL = "final"
 BEST = "best"
 
@@ -23,11 +27,11 @@ BEST = "best"
 class RunDirectory:
     path: Path
     checkpoint: Checkpoint | None = None
-    """What the run goes on from."""
+    """The one that the run resumes from."""
     superseded: tuple[Path, ...] = ()
-    """The folder's checkpoints that are broken, or later than that one."""
-    is_mine: bool = True
-    """Whether this rank writes it: rank 0 does, and each federated participant its own."""
+    """The directory's checkpoints that are damaged, or later than that one."""
+    is_writer: bool = True
+    """Whether this rank writes it. Rank 0 does, and so does any rank that has its own."""
 
     @property
     def is_branch(self) -> bool:
@@ -40,10 +44,10 @@ class RunDirectory:
         record = {"event": event, "step": step, **details, "time": time.strftime("%Y-%m-%dT%H:%M:%S%z")}
         with (self.path / EVENTS_FILE).open("a+b") as file:
             file.seek(max(0, file.tell() - 1))
-            was_cut_short = file.read(1) not in (b"", b"\n")  # by a full disk
-            file.write(b"\n" * was_cut_short + json.dumps(record).encode() + b"\n")
+            separator = b"" if file.read(1) in (b"", b"\n") else b"\n"  # a full disk may have cut the last line short
+            file.write(separator + json.dumps(record).encode() + b"\n")
 
-    def clear_the_way(self) -> None:
+    def discard_superseded(self) -> None:
         """Moves superseded checkpoints to discarded/, and removes what a killed save left."""
         for folder in self.superseded:
             targets = (self.path / "discarded" / f"{folder.name}-{number}" for number in itertools.count(1))
@@ -51,20 +55,20 @@ class RunDirectory:
             target.parent.mkdir(exist_ok=True)
             folder.rename(target)
             console.warn(f"moved {folder} to {target}.")
-        for leftover in (*self.path.glob(".step-*"), *self.path.glob(f".{BEST}.shards")):
+        for leftover in (*self.path.glob(".step-*"), *self.path.glob(".*.shards")):
             shutil.rmtree(leftover, ignore_errors=True)
 
-    def back_at(self, step: int) -> "RunDirectory | None":
-        """This folder as it would go on from its newest whole checkpoint up to that step."""
+    def rolled_back_to(self, step: int) -> "RunDirectory | None":
+        """This directory as it would resume from its newest valid checkpoint up to that step."""
         own = checkpoint_folders(self.path)
         try:
-            checkpoint, broken = newest_whole([folder for folder in own if step_of(folder) <= step])
+            checkpoint, damaged = newest_valid([folder for folder in own if step_of(folder) <= step])
         except UsageError:
             return None
-        return RunDirectory(self.path, checkpoint, (*(folder for folder in own if step_of(folder) > step), *broken))
+        return RunDirectory(self.path, checkpoint, (*(folder for folder in own if step_of(folder) > step), *damaged))
 
     def retire(self, keep: int | None, kept_steps: set[int]) -> list[Path]:
-        """Hides all but the newest checkpoints, so that half of one is never in view, for the caller to remove."""
+        """Hides the old checkpoints for the caller to remove, so that a half-removed one is never visible."""
         old = [folder for folder in _step_folders(self.path)[keep:] if keep and step_of(folder) not in kept_steps]
         return [folder.rename(folder.with_name(f".{folder.name}.retired")) for folder in old]
 
@@ -87,18 +91,51 @@ def step_of(folder: Path) -> int:
     return 0
 
 
-def newest_whole(candidates: list[Path]) -> tuple[Checkpoint, list[Path]]:
+def newest_valid(candidates: list[Path]) -> tuple[Checkpoint, list[Path]]:
     problems: dict[Path, str] = {}
     for folder in sorted(candidates, key=step_of, reverse=True):
         try:
-            checkpoint = Checkpoint.verified(folder)
-        except BrokenCheckpointError as error:
+            checkpoint = Checkpoint.open(folder)
+        except DamagedCheckpointError as error:
             problems[folder] = f"{folder} ({error})"
             continue
         for problem in problems.values():
-            console.warn(f"passing over the broken checkpoint {problem}.")
+            console.warn(f"skipping the damaged checkpoint {problem}.")
         return checkpoint, list(problems)
     raise UsageError(
-        f"resume: no whole checkpoint among {', '.join(problems.values())}. "
+        f"resume: no valid checkpoint among {', '.join(problems.values())}. "
         "Restore one from a copy, or choose another --out_dir."
     )
+
+
+@contextmanager
+def lock_directory(path: Path | None, recipe: str) -> Iterator[Path]:
+    """Without a path it makes a new directory under out/. One that it made and that stayed empty is removed."""
+    is_new = path is None or not path.exists()
+    try:
+        path = path or _new_directory(Path("out") / recipe)
+        path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path / LOCK_FILE, timeout=0)
+        lock.acquire()
+    except Timeout as error:
+        raise UsageError(f"another run is writing {path}. Wait for it, or choose another --out_dir.") from error
+    except OSError as error:
+        raise UsageError(f"out_dir: cannot write {path or 'out'}: {error.strerror}.", "out_dir") from error
+    try:
+        yield path
+    finally:
+        lock.release()
+        if is_new and {entry.name for entry in path.iterdir()} <= {LOCK_FILE}:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _new_directory(parent: Path) -> Path:
+    name = time.strftime("%Y%m%d-%H%M%S")
+    for number in itertools.count(1):
+        path = parent / (name if number == 1 else f"{name}-{number}")
+        with suppress(FileExistsError):
+            path.mkdir(parents=True)
+            return path
+    raise AssertionError
+
+

@@ -35,7 +35,7 @@ def write_shards(folder: Path, tensors: dict[str, Tensor], group: Any) -> list[P
 
 
 class ShardFiles:
-    """Each rank reads what it needs by itself, whatever layout wrote it."""
+    """Each rank reads what it needs by itself, whatever topology wrote it."""
 
     def __init__(self, folder: Path) -> None:
         self.reader = _Reader(folder)
@@ -43,8 +43,8 @@ class ShardFiles:
         self.entries = {key: entry for key, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}
 
     def read_into(self, key: str, target: Tensor) -> Tensor:
-        """`target` is whole, or a DTensor."""
-        with warnings.catch_warnings(action="ignore"):  # that it reads alone, which is meant
+        """`target` is a full tensor or a DTensor."""
+        with warnings.catch_warnings(action="ignore"):  # that it reads without the other ranks, which is intended
             try:
                 dcp.load({key: target}, storage_reader=self.reader, no_dist=True)
             except CheckpointException as error:

@@ -1,1 +1,1 @@
-"""From files to samples: reading, tokenizing, the token cache and the stream."""
+"""From files to samples: reading, tokenizing, the token cache and the sampler."""

@@ -1,103 +1,181 @@
-"""A run's corpus: its tokenizer, and its tokens in training and validation parts."""
+"""A pretraining corpus: its tokenizer, its training and validation tokens, and the samples cut from them."""
 
 import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from args import PretrainArgs, UsageError
+from args import RunArgs, UsageError
 from optimist import console, files
-from optimist.data.sampler import Dataset, Mixture, Windows
+from optimist.data import goldfish
+from optimist.data.sampler import Mixture
 from optimist.data.sources import mixture_names, training_files, validation_files, without_held_out
-from optimist.data.token_cache import TokenCache, tokenize
-from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE, SMALLEST_VOCAB_SIZE, Tokenizer, train_tokenizer
+from optimist.data.token_cache import tokenize
+from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE, SMALLEST_VOCAB_SIZE, Tokenizer, has_tokenizer, train_tokenizer
+from optimist.data.training_data import TrainingData
+from optimist.protocols import IGNORE_INDEX, Batch, Dataset, TokenSource
+
+PROMPT_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class TokenRange:
+    """A part of a `TokenSource`, which can be sliced like an array."""
+
+    source: TokenSource
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def __getitem__(self, part: slice) -> np.ndarray:
+        start, stop, _ = part.indices(len(self))
+        return np.asarray(self.source.read(self.start + start, self.start + stop))
+
+
+class Windows:
+    """Concatenated documents, cut into samples of `length` targets. With `keep_tail` a short last one is padded."""
+
+    def __init__(
+        self, tokens: np.ndarray | TokenRange, length: int, keep_tail: bool = False, goldfish_k: int | None = None
+    ) -> None:
+        self.tokens, self.length, self.goldfish_k = tokens, length, goldfish_k
+        self.count, tail = divmod(max(0, len(tokens) - 1), length)
+        if keep_tail and tail:
+            self.count += 1
+
+    def __len__(self) -> int:
+        return self.count
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        inputs = np.zeros((len(indices), self.length), np.int64)
+        targets = np.full_like(inputs, IGNORE_INDEX)
+        tokens = 0
+        for row, index in enumerate(indices):
+            start = index * self.length
+            context = min(start, goldfish.CONTEXT) if self.goldfish_k else 0
+            ids = np.asarray(self.tokens[start - context : start + self.length + 1])
+            length = len(ids) - context - 1
+            inputs[row, :length], targets[row, :length] = ids[context:-1], ids[context + 1 :]
+            tokens += length
+            if self.goldfish_k:
+                targets[row, :length][goldfish.dropped(ids, context + 1, len(ids), self.goldfish_k)] = IGNORE_INDEX
+        return Batch(inputs, targets, tokens)
 
 
 @dataclass(frozen=True)
 class Corpus:
-    tokenizer: Tokenizer
-    train: dict[str, np.ndarray]
+    tokenizer: Tokenizer | None
+    train: dict[str, TokenRange]
     """Each corpus of the mixture, by its path."""
     weights: list[float]
-    validation: dict[str, np.ndarray]
+    validation: dict[str, TokenRange]
     """By name. A set without a name has the empty one."""
-    caches: list[TokenCache]
+    caches: list[TokenSource]
+    """The sources of both."""
     description: str
 
-    def identity(self) -> dict[str, str]:
+    def identity(self) -> dict[str, str | None]:
         """What must stay the same for a run to resume. Moving or touching the files does not change it."""
-        parts = [
-            f"{cache.digest[:24]}:{len(tokens)}"
-            for cache, tokens in zip(self.caches, self.train.values(), strict=False)
-        ]
+        parts = [f"{tokens.source.fingerprint}:{len(tokens)}" for tokens in self.train.values()]
         parts += [f"{weight / sum(self.weights):.12g}" for weight in self.weights[1:]]
-        return {"tokenizer": self.tokenizer.fingerprint, "corpus": " ".join(parts)}
-
-    def check_ids_fit(self, embedding_rows: int) -> None:
-        self.tokenizer.check_fits(max(cache.largest_id for cache in self.caches), embedding_rows)
+        return {"tokenizer": self.tokenizer.fingerprint if self.tokenizer else None, "corpus": " ".join(parts)}
 
     def training_samples(self, length: int, goldfish_k: int | None = None) -> Dataset | Mixture:
-        sources: dict[str, Dataset] = {
-            name: Windows(tokens, length, goldfish_k=goldfish_k) for name, tokens in self.train.items()
-        }
-        for name, samples in sources.items():
-            if not len(samples):
+        datasets: dict[str, Dataset] = {}
+        for name, tokens in self.train.items():
+            datasets[name] = Windows(tokens, length, goldfish_k=goldfish_k)
+            if not len(datasets[name]):
                 raise UsageError(
-                    f"{name} has {len(self.train[name]):,} tokens to train on, and one sample needs {length + 1:,}. "
+                    f"{name} has {len(tokens):,} tokens to train on, and one sample needs {length + 1:,}. "
                     "Give more text, or lower --train.max_seq_length."
                 )
-        return Mixture(sources, self.weights) if len(sources) > 1 else samples
+        return Mixture(datasets, self.weights) if len(datasets) > 1 else datasets[name]
 
     def validation_samples(self, length: int) -> dict[str, Windows]:
         return {name: Windows(tokens, length, keep_tail=True) for name, tokens in self.validation.items()}
 
+    def training_data(self, length: int, goldfish_k: int | None) -> TrainingData:
+        max_ids = [source.max_token_id for source in self.caches if source.max_token_id is not None]
+        return TrainingData(
+            train=self.training_samples(length, goldfish_k),
+            validation=self.validation_samples(length),
+            max_seq_length=length,
+            identity={**self.identity(), "train.max_seq_length": length},
+            description={"Data": self.description},
+            tokenizer=self.tokenizer,
+            max_token_id=max(max_ids) if len(max_ids) == len(self.caches) else None,
+            sample_prompt=[*self.validation.values(), *self.train.values()][0][:PROMPT_TOKENS].tolist(),
+        )
 
-def load_corpus(args: PretrainArgs, vocab_size: int | None, checkpoint: Path | None) -> Corpus:
+
+def find_tokenizer(args: RunArgs, checkpoint: Path | None) -> Tokenizer | None:
+    """The one that `tokenizer_dir` names, or else the checkpoint's if it has one."""
+    if args.tokenizer_dir is not None:
+        return Tokenizer.named(args.tokenizer_dir)
+    return Tokenizer(checkpoint) if checkpoint and has_tokenizer(checkpoint) else None
+
+
+def load_corpus(args: RunArgs, vocab_size: int | None, checkpoint: Path | None) -> Corpus:
     """Tokenizes what is not cached yet. Without `tokenizer_dir`, the tokenizer is the checkpoint's or a new one."""
     data, cache = args.data, files.cache_root(args.data.cache_dir)
-    val_sources = validation_files(data)
-    names = mixture_names(data, "Python's standard library")
-    groups = zip(names, training_files(data), strict=True)
-    sources = {name: without_held_out(group, val_sources) for name, group in groups}
+    val_files = validation_files(data)
+    groups = zip(mixture_names(data, "Python's standard library"), training_files(data), strict=True)
+    train_files = {name: without_held_out(group, val_files) for name, group in groups}
 
     if args.tokenizer_dir is not None:
         tokenizer = Tokenizer.named(args.tokenizer_dir)
     elif checkpoint is not None:
         tokenizer = Tokenizer(checkpoint)
-    elif args.strategy == "federated":  # one trained on a participant's text would not be the others'
-        console.warn("with no --tokenizer_dir, a federated run takes each byte as a token.")
+    elif args.has_data_per_rank():  # a tokenizer trained on one rank's text would differ from the others'
+        console.warn("each rank has its own data and there is no --tokenizer_dir, so each byte is a token.")
         tokenizer = train_tokenizer([], SMALLEST_VOCAB_SIZE, cache)
     else:
-        everything = [source for group in sources.values() for source in group]
-        tokenizer = train_tokenizer(everything, vocab_size or DEFAULT_VOCAB_SIZE, cache)
+        all_files = [source for group in train_files.values() for source in group]
+        tokenizer = train_tokenizer(all_files, vocab_size or DEFAULT_VOCAB_SIZE, cache)
 
-    caches = {name: tokenize(group, tokenizer, cache) for name, group in sources.items()}
-    val_caches = {name: tokenize(group, tokenizer, cache) for name, group in val_sources.items()}
-    train: dict[str, np.ndarray] = {}
-    validation: dict[str, np.ndarray] = {name: held.tokens for name, held in val_caches.items()}
-    all_by_documents = True
-    for name, whole in caches.items():
-        bounds, by_documents = split_bounds(whole.document_ends, data.split_weights())
-        train[name], val, test = (whole.tokens[start:stop] for start, stop in itertools.pairwise(bounds))
-        all_by_documents &= by_documents
-        if not val_caches:
-            validation[name if len(caches) > 1 else ""] = test if args.eval.part == "test" else val
+    sources = {name: tokenize(group, tokenizer, cache) for name, group in train_files.items()}
+    val_sources = {name: tokenize(group, tokenizer, cache) for name, group in val_files.items()}
+    return split_corpus(args, tokenizer, sources, val_sources)
+
+
+def split_corpus(
+    args: RunArgs,
+    tokenizer: Tokenizer | None,
+    sources: Mapping[str, TokenSource],
+    val_sources: Mapping[str, TokenSource],
+) -> Corpus:
+    """Without `val_sources`, `data.split` takes the validation tokens from the end of each source."""
+    train: dict[str, TokenRange] = {}
+    validation = {name: TokenRange(source, 0, len(source)) for name, source in val_sources.items()}
+    documents, remark = 0, ""
+    for name, source in sources.items():
+        ends = [len(source)] if source.document_ends is None else source.document_ends
+        bounds, by_documents = split_bounds(ends, (1, 0, 0) if val_sources else args.data.split_weights())
+        train[name], val, test = (TokenRange(source, start, stop) for start, stop in itertools.pairwise(bounds))
+        documents += len(ends)
+        if not by_documents:
+            remark = " (too few documents to split, so split by tokens)"
+        if not val_sources:
+            validation[name if len(sources) > 1 else ""] = test if args.eval.part == "test" else val
     validation = {name: tokens for name, tokens in validation.items() if len(tokens) > 1}
 
-    weights = [weight for _, weight in data.mixture()]
-    shares = [f" ({weight / sum(weights):.0%})" if len(weights) > 1 else "" for weight in weights]
+    weights = [weight for _, weight in args.data.mixture()]
+    names = list(sources)
+    if len(names) > 1:
+        names = [f"{name} ({weight / sum(weights):.0%})" for name, weight in zip(names, weights, strict=True)]
     description = (
-        f"{', '.join(map(str.__add__, names, shares))}: "
-        f"{console.plural(sum(len(whole.document_ends) for whole in caches.values()), 'document')}, "
+        f"{', '.join(names)}: {console.plural(documents, 'document')}, "
         f"{console.count(sum(map(len, train.values())))} tokens to train on and "
-        f"{console.count(sum(map(len, validation.values())))} to validate on"
-        f"{'' if all_by_documents else ' (too few documents to split, so split by tokens)'}"
+        f"{console.count(sum(map(len, validation.values())))} to validate on{remark}"
     )
-    return Corpus(tokenizer, train, weights, validation, [*caches.values(), *val_caches.values()], description)
+    return Corpus(tokenizer, train, weights, validation, [*sources.values(), *val_sources.values()], description)
 
 
-def split_bounds(document_ends: np.ndarray, weights: tuple[float, ...]) -> tuple[list[int], bool]:
+def split_bounds(document_ends: Sequence[int] | np.ndarray, weights: tuple[float, ...]) -> tuple[list[int], bool]:
     """The parts' bounds in tokens, and whether they fall between documents: they do if each part gets one."""
     shares = [total / sum(weights) for total in itertools.accumulate(weights, initial=0.0)]
     documents = [round(share * len(document_ends)) for share in shares]

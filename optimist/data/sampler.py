@@ -1,4 +1,4 @@
-"""Samples, and the shuffled stream of them. A sample is a pure function of the seed, the data and its index."""
+"""The order of the samples. What is at a position depends only on the seed and the data, so the sampler has no state."""
 
 import hashlib
 import itertools
@@ -7,29 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
-from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from optimist.data import goldfish
-
-IGNORE_INDEX = -100
+from optimist.protocols import Batch, Dataset
 
 
-class Batch(NamedTuple):
-    inputs: np.ndarray
-    targets: np.ndarray
-    """The token that follows each input, or `IGNORE_INDEX`."""
-    tokens: int
-    """The inputs that are not padding."""
-    sequences: list[np.ndarray] | None = None
-    """Where samples are packed into one row: the columns that make up each. Sequences may share their start."""
-
-    def target_count(self) -> int:
-        return int((self.targets != IGNORE_INDEX).sum())
-
-
-def joined(batches: Sequence[Batch]) -> Batch:
+def concatenate(batches: Sequence[Batch]) -> Batch:
     inputs, targets, tokens, packs = zip(*batches, strict=True)
     if packs[0] is None:
         return Batch(np.concatenate(inputs), np.concatenate(targets), sum(tokens))
@@ -38,41 +22,9 @@ def joined(batches: Sequence[Batch]) -> Batch:
     return Batch(np.concatenate(inputs, axis=1), np.concatenate(targets, axis=1), sum(tokens), sequences)
 
 
-class Dataset(Protocol):
-    def __len__(self) -> int: ...
-    def batch(self, indices: Sequence[int]) -> Batch: ...
-
-
-class Windows:
-    """Packed documents, cut into windows of `length` targets. With `keep_tail` a short last one is padded."""
-
-    def __init__(self, tokens: np.ndarray, length: int, keep_tail: bool = False, goldfish_k: int | None = None) -> None:
-        self.tokens, self.length, self.goldfish_k = np.asarray(tokens), length, goldfish_k
-        whole, tail = divmod(max(0, len(tokens) - 1), length)
-        self.count = whole + (keep_tail and tail > 0)
-
-    def __len__(self) -> int:
-        return self.count
-
-    def batch(self, indices: Sequence[int]) -> Batch:
-        inputs = np.zeros((len(indices), self.length), np.int64)
-        targets = np.full_like(inputs, IGNORE_INDEX)
-        tokens = 0
-        for row, index in enumerate(indices):
-            start = index * self.length
-            window = self.tokens[start : start + self.length + 1]
-            inputs[row, : len(window) - 1] = window[:-1]
-            targets[row, : len(window) - 1] = window[1:]
-            tokens += len(window) - 1
-            if self.goldfish_k:
-                dropped = goldfish.dropped(self.tokens, start + 1, start + len(window), self.goldfish_k)
-                targets[row, : len(dropped)][dropped] = IGNORE_INDEX
-        return Batch(inputs, targets, tokens)
-
-
 @dataclass(frozen=True)
 class Mixture:
-    """Several sets of samples, taken in turn so that every stretch of the stream has them in their proportions."""
+    """Several data sets, interleaved so that every range of positions has them in proportion to their weights."""
 
     sources: dict[str, Dataset]
     weights: Sequence[float]
@@ -81,8 +33,8 @@ class Mixture:
         return sum(map(len, self.sources.values()))
 
     def locate(self, position: int) -> tuple[str, int]:
-        """The source of a position of the stream, and how many of that source's samples come before it."""
-        for name, share in zip(self.sources, self._shares_of_the_rest, strict=True):
+        """The source of a position, and how many of that source's samples come before it."""
+        for name, share in zip(self.sources, self._shares_of_remainder, strict=True):
             taken = math.floor(position * share + Fraction(1, 2))
             if math.floor((position + 1) * share + Fraction(1, 2)) > taken:
                 return name, taken
@@ -94,14 +46,14 @@ class Mixture:
         return {name: samples * weight / sum(self.weights) / len(source) for (name, source), weight in pairs}
 
     @cached_property
-    def _shares_of_the_rest(self) -> list[Fraction]:
+    def _shares_of_remainder(self) -> list[Fraction]:
         weights = [Fraction(str(weight)) for weight in self.weights]
         return [weight / sum(weights[index:]) for index, weight in enumerate(weights)]
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """Epoch after epoch of `samples`, each in a new order. Streams of different names are independent."""
+    """Epoch after epoch of `samples`, each in a new order. Samplers with different names are independent."""
 
     samples: Dataset | Mixture
     seed: int
@@ -111,12 +63,12 @@ class Sampler:
     def batch(self, positions: Sequence[int]) -> Batch:
         if not isinstance(self.samples, Mixture):
             return self.samples.batch([self.index(position) for position in positions])
-        # A source is shuffled by its place in the list, not by its name, which is a path and may change.
-        streams = {
+        # A source is shuffled by its index in the list, not by its name, which is a path and may change.
+        samplers = {
             name: Sampler(source, self.seed, f"{self.name} {place}", self.shuffled)
             for place, (name, source) in enumerate(self.samples.sources.items())
         }
-        return joined([streams[name].batch([taken]) for name, taken in map(self.samples.locate, positions)])
+        return concatenate([samplers[name].batch([taken]) for name, taken in map(self.samples.locate, positions)])
 
     def index(self, position: int) -> int:
         epoch, offset = divmod(position, len(self.samples))

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -28,9 +29,16 @@ class TokenCache:
         files.refuse_newer(folder, manifest["format_version"], FORMAT_VERSION)
         self.folder = folder
         self.digest: str = manifest["sha256"]
-        self.largest_id: int = manifest["largest_id"]
+        self.max_token_id: int | None = manifest["largest_id"]
         self.tokens = np.memmap(folder / "tokens.bin", manifest["dtype"], "r", shape=manifest["tokens"])
-        self.document_ends = np.memmap(folder / "documents.bin", OFFSET_DTYPE, "r", shape=manifest["documents"])
+        self.document_ends: Any = np.memmap(folder / "documents.bin", OFFSET_DTYPE, "r", shape=manifest["documents"])
+        self.fingerprint = self.digest[:24]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.tokens[start:stop]
 
 
 def tokenize(sources: list[SourceFile], tokenizer: Tokenizer, cache: Path) -> TokenCache:

@@ -13,14 +13,14 @@ from args import RunArgs, UsageError
 from optimist.errors import RunError
 
 
-def patience(args: RunArgs) -> timedelta:
+def collective_timeout(args: RunArgs) -> timedelta:
     """How long a rank waits for the others: never less than torch's half an hour, or than the watchdog does."""
     return timedelta(seconds=min(max(1800, args.train.stall_timeout or math.inf), 1e6))
 
 
 @contextmanager
 def sync_errors(fabric: Fabric, group: Any = None) -> Iterator[None]:
-    """Around work that can fail on one rank alone: waits for all, and raises the first failure on each."""
+    """Wraps work that can fail on a single rank: waits for all ranks, and raises the first error on each."""
     failure: Exception | None = None
     try:
         yield

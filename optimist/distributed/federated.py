@@ -1,4 +1,4 @@
-"""Federated rounds: participants step alone, then average their weights (McMahan et al., 2017).
+"""Federated rounds: participants step on their own data, then average their weights (McMahan et al., 2017).
 
 An outer optimizer takes the averaged change as a negative gradient, as in DiLoCo (Douillard et al., 2023).
 """
@@ -9,94 +9,159 @@ from typing import Any, TypeVar, cast
 
 import torch
 from lightning.fabric import Fabric
-from torch import Tensor
+from torch import Tensor, nn
 
 from args import FederatedArgs, RunArgs, UsageError
-from optimist.data.sources import rank_data
-from optimist.distributed.collectives import all_gather, sum_over_ranks
-from optimist.distributed.strategy import Gradient
-from optimist.distributed.topology import find_topology
-from optimist.engine.resuming import differences
+from optimist import console
+from optimist.causal_lm import CausalLM
+from optimist.distributed.collectives import all_gather, sum_over_ranks, sync_errors
+from optimist.distributed.strategy import Strategy
+from optimist.protocols import GradStats, Metrics
+from optimist.text import differences
 
-Args = TypeVar("Args", bound=RunArgs)
+T = TypeVar("T")
 
 # Participants may differ in these. Anything else would put their collectives or their models out of step.
-_OWN_ARGUMENTS = {"data", "out_dir", "resume", "tokenizer_dir", "checkpoint_dir", "initial_checkpoint_dir", "log"}
-_OWN_ARGUMENTS |= {"logger_name", "accelerator", "devices", "compile"}
-_OWN_TRAIN_ARGUMENTS = ("micro_batch_size", "activation_checkpointing", "max_time", "stall_timeout", "keep_checkpoints")
+_LOCAL_OPTIONS = {"data", "out_dir", "resume", "tokenizer_dir", "checkpoint_dir", "initial_checkpoint_dir", "log"}
+_LOCAL_OPTIONS |= {"logger_name", "accelerator", "devices", "compile"}
+_LOCAL_TRAIN_OPTIONS = ("micro_batch_size", "activation_checkpointing", "max_time", "stall_timeout", "keep_checkpoints")
 
 
-class Rounds:
-    def __init__(self, fabric: Fabric, args: FederatedArgs, steps: int, params: list[torch.nn.Parameter]) -> None:
-        self.fabric, self.args, self.steps, self.params = fabric, args, steps, params
-        self.targets = 0
-        """Those that this participant has trained on in this round."""
-        self.outer = None
-        if args.outer_optimizer:
-            self.shared = self._flat_weights()
-            self.outer = _outer_optimizer(self.shared, args)
+class Federated(Strategy):
+    """Each rank is a participant with its own data, optimizer and checkpoints. They need no storage in common."""
 
-    def check_same_start(self) -> None:
-        weights = self._flat_weights()
-        first, *others = all_gather(self.fabric, weights[:: max(1, len(weights) // 1021)].cpu().clone())
-        for rank, other in enumerate(others, start=1):
-            if not torch.allclose(other, first, atol=1e-5):
-                raise UsageError(f"participant {rank} starts from other weights than participant 0.")
+    process_group_backend = "gloo"  # one participant may have a GPU, and another none
+    state_key = "rounds"
 
-    def pooled(self, own: Gradient) -> Gradient:
-        """The step's figures over all participants. The norm is the root mean square of theirs."""
-        sums = own.loss * own.targets, own.norm**2, own.targets > 0, own.targets, own.tokens
-        loss, squares, active, targets, tokens = sum_over_ranks(self.fabric, *sums)
-        return Gradient(loss / max(1, targets), math.sqrt(squares / max(1, active)), int(targets), int(tokens))
+    def __init__(self, fabric: Fabric, args: RunArgs) -> None:
+        super().__init__(fabric, args)
+        self.data_rank, self.data_ranks = 0, 1
+        self.checkpoint_subdir = f"participant-{fabric.global_rank}" if fabric.global_rank else ""
+        self.sync_interval = args.train.round_steps or 1
+        self.round_targets = 0
+        """The targets that this participant has trained on in this round."""
+        self.outer_optimizer: torch.optim.Optimizer | None = None
+
+    def setup(self, model: CausalLM, initialize: bool) -> dict[str, nn.Parameter]:
+        with sync_errors(self.fabric):
+            self._load_unsharded(model, initialize)
+        # Fabric's setup_module would send rank 0's weights to the others.
+        self.fabric.strategy.precision.convert_module(model).to(self.fabric.device)
+        return dict(model.named_parameters())
+
+    def set_trained_parameters(self, params: list[nn.Parameter]) -> None:
+        super().set_trained_parameters(params)
+        if self.args.federated.outer_optimizer:
+            self.shared_weights = self._flat_weights()
+            self.outer_optimizer = _make_outer_optimizer(self.shared_weights, self.args.federated)
+
+    def finish_gradients(self, sums: Metrics, totals: GradStats, loss_scale: float) -> GradStats:
+        """The figures of all participants together. The norm is the root mean square of theirs."""
+        own = super().finish_gradients(sums, totals, loss_scale)
+        everyone: list[GradStats] = all_gather(self.fabric, own)
+        denominator, active = sum(each.denominator for each in everyone), sum(each.denominator > 0 for each in everyone)
+
+        def mean(values: list[float]) -> float:
+            weighted = (value * each.denominator for value, each in zip(values, everyone, strict=True))
+            return sum(weighted) / max(1, denominator)
+
+        names = dict.fromkeys(name for each in everyone for name in each.metrics)
+        return own._replace(
+            loss=mean([each.loss for each in everyone]),
+            norm=math.sqrt(sum(each.norm**2 for each in everyone) / max(1, active)),
+            denominator=denominator,
+            tokens=sum(each.tokens for each in everyone),
+            flops=sum(each.flops for each in everyone),
+            metrics={name: mean([each.metrics.get(name, 0.0) for each in everyone]) for name in names},
+        )
+
+    def after_step(self, step: int, is_last: bool, applied: GradStats | None) -> None:
+        if applied:
+            self.round_targets += applied.local_denominator
+        if step % self.sync_interval == 0 or is_last:
+            self._average_weights()
 
     @torch.no_grad()
-    def average(self) -> None:
-        weight = self.targets if self.args.weighting == "tokens" else min(1, self.targets)
-        self.targets = 0
+    def _average_weights(self) -> None:
+        weight = self.round_targets if self.args.federated.weighting == "tokens" else min(1, self.round_targets)
+        self.round_targets = 0
         if not (total := sum_over_ranks(self.fabric, weight)[0]):
             return
         mean = cast(Tensor, self.fabric.all_reduce(self._flat_weights().mul_(weight / total), reduce_op="sum"))
-        if self.outer:
-            self.shared.grad = self.shared - mean
-            self.outer.step()
-            mean, self.shared.grad = self.shared, None
-        for param, part in zip(self.params, mean.split([param.numel() for param in self.params]), strict=True):
+        if self.outer_optimizer:
+            self.shared_weights.grad = self.shared_weights - mean
+            self.outer_optimizer.step()
+            mean, self.shared_weights.grad = self.shared_weights, None
+        params = self.trained_parameters
+        for param, part in zip(params, mean.split([param.numel() for param in params]), strict=True):
             param.copy_(part.view_as(param))
 
-    def state_dict(self) -> dict[str, Any]:
-        outer = {"shared": self.shared, "outer": self.outer.state_dict()["state"]} if self.outer else {}
-        return {"targets": self.targets, **outer}
+    def sum(self, *values: float | Tensor) -> list[float]:
+        return list(map(float, values))
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.targets = saved["targets"]
-        if self.outer:
-            self.shared.copy_(saved["shared"])
-            self.outer.load_state_dict(self.outer.state_dict() | {"state": saved["outer"]})
+    def gather_datasets(self, value: T) -> list[T]:
+        return all_gather(self.fabric, value)
+
+    def broadcast(self, value: T) -> T:
+        return value
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "participants": self.fabric.world_size,
+            "global_batch_size": self.args.train.global_batch_size,
+            "outer_optimizer": self.args.federated.outer_optimizer,
+        }
+
+    def check_ranks_agree(self, identity: dict[str, Any]) -> None:
+        shared = {name: value for name, value in dataclasses.asdict(self.args).items() if name not in _LOCAL_OPTIONS}
+        shared["train"] = {name: value for name, value in shared["train"].items() if name not in _LOCAL_TRAIN_OPTIONS}
+        shared |= {name: value for name, value in identity.items() if name != "corpus"}
+        first, *others = all_gather(self.fabric, shared)
+        for rank, other in enumerate(others, start=1):
+            if found := differences(first, other):
+                raise UsageError(f"participant {rank} differs from participant 0: {'; '.join(found)}.")
+
+    def check_start(self, step: int, total_steps: int) -> None:
+        if step == 0:
+            weights = self._flat_weights()
+            first, *others = all_gather(self.fabric, weights[:: max(1, len(weights) // 1021)].cpu().clone())
+            for rank, other in enumerate(others, start=1):
+                if not torch.allclose(other, first, atol=1e-5):
+                    raise UsageError(f"participant {rank} starts from other weights than participant 0.")
+        with sync_errors(self.fabric):
+            if self.args.fresh_optimizer and step % self.sync_interval and step < total_steps:
+                raise UsageError("fresh_optimizer needs a checkpoint from the end of a round.")
+            if self.round_targets and step >= total_steps:
+                raise UsageError("the run would end in the middle of a round, before averaging. Give it one more step.")
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"targets": self.round_targets}
+        if self.outer_optimizer:
+            state |= {"shared": self.shared_weights, "outer": self.outer_optimizer.state_dict()["state"]}
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.round_targets = state["targets"]
+        if self.outer_optimizer:
+            self.shared_weights.copy_(state["shared"])
+            self.outer_optimizer.load_state_dict(self.outer_optimizer.state_dict() | {"state": state["outer"]})
 
     def _flat_weights(self) -> Tensor:
-        return torch.cat([param.detach().flatten() for param in self.params]).float()
+        return torch.cat([param.detach().flatten() for param in self.trained_parameters]).float()
 
 
-def _outer_optimizer(weights: Tensor, args: FederatedArgs) -> torch.optim.Optimizer:
+def describe_rounds(args: RunArgs, participants: int) -> str:
+    weighting = {"tokens": "by tokens", "equal": "equally"}[args.federated.weighting]
+    line = f"federated: {console.plural(participants, 'participant')}, averaged {weighting} after every "
+    line += console.plural(args.train.round_steps or 1, "step")
+    if outer := args.federated.outer_optimizer:
+        line += f", through {outer}"
+    return line
+
+
+def _make_outer_optimizer(weights: Tensor, args: FederatedArgs) -> torch.optim.Optimizer:
     if args.outer_optimizer == "adam":
         return torch.optim.Adam([weights], args.outer_learning_rate, betas=(args.outer_momentum, 0.95))
-    nesterov = args.outer_optimizer == "nesterov"
-    return torch.optim.SGD([weights], args.outer_learning_rate, args.outer_momentum * nesterov, nesterov=nesterov)
-
-
-def with_own_data(args: Args, fabric: Fabric) -> Args:
-    if args.strategy != "federated":
-        return args
-    return dataclasses.replace(
-        args, data=rank_data(args.data, fabric.global_rank, fabric.world_size, find_topology(args).devices)
-    )
-
-
-def check_participants_agree(fabric: Fabric, args: RunArgs, identity: dict[str, Any]) -> None:
-    settings = {name: value for name, value in dataclasses.asdict(args).items() if name not in _OWN_ARGUMENTS}
-    settings["train"] = {name: value for name, value in settings["train"].items() if name not in _OWN_TRAIN_ARGUMENTS}
-    settings |= {name: value for name, value in identity.items() if name != "corpus"}
-    first, *others = all_gather(fabric, settings)
-    for rank, other in enumerate(others, start=1):
-        if found := differences(first, other):
-            raise UsageError(f"participant {rank} differs from participant 0: {'; '.join(found)}.")
+    if args.outer_optimizer == "nesterov":
+        return torch.optim.SGD([weights], args.outer_learning_rate, args.outer_momentum, nesterov=True)
+    return torch.optim.SGD([weights], args.outer_learning_rate)

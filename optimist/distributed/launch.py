@@ -1,116 +1,203 @@
 """Starts a run's processes, and ends them all when one fails."""
 
-import ctypes
 import inspect
-import logging
 import os
-import platform
+import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
-from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment, find_free_network_port
 from lightning.fabric.strategies import DDPStrategy
 
-from args import RunArgs, UsageError
+from args import FinetuneArgs, RunArgs, UsageError
 from optimist import console
-from optimist.distributed.collectives import patience
+from optimist.distributed.collectives import collective_timeout
 from optimist.distributed.topology import Topology, find_topology, launcher_job
-from optimist.engine import out_of_memory
-from optimist.engine.watchdog import abort, die_with_the_launcher
-from optimist.errors import RunError
+from optimist.distributed.watchdog import abort, exit_with_launcher, kill_other_ranks
+from optimist.errors import ALSO_ON_RANK_0, RunError
+from optimist.process import preserve_process_state
+
+_RANK_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE", "OPTIMIST_LAUNCHER_PID")
+
+
+@dataclass
+class _Job:
+    """The processes that all run this script. They outlive a run, so the script's next run must find them again."""
+
+    variables: dict[str, str]
+    store: Any
+    rank: int
+    world_size: int
+    runs: int = 0
+
+
+_job: _Job | None = None
 
 
 @contextmanager
-def launched(args: RunArgs) -> Iterator[Fabric]:
-    """Yields this process's Fabric. A `UsageError` or `RunError` must be raised on all ranks: see `together`."""
-    layout = find_topology(args)
-    if layout.nodes > 1 and not launcher_job() and "MASTER_ADDR" not in os.environ:
+def launch(args: RunArgs, backend: str | None = None) -> Iterator[Fabric]:
+    """Yields this process's Fabric. A `UsageError` or `RunError` must be raised on all ranks: see `sync_errors`."""
+    topology = find_topology(args)
+    if topology.nodes > 1 and not launcher_job() and "MASTER_ADDR" not in os.environ:
         raise UsageError(
-            f"num_nodes is {layout.nodes}, but no launcher started this. Use torchrun or srun, or --num_nodes 1."
+            f"num_nodes is {topology.nodes}, but no launcher started this. Use torchrun or srun, or --num_nodes 1."
         )
-    logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)  # advice for torch's authors
-    if layout.accelerator == "cpu":
-        keep_freed_memory()
-    elif args.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
+    # Fabric starts the other ranks by running the script again, and a notebook has no script.
+    has_launcher = launcher_job() or "LOCAL_RANK" in os.environ
+    forks = topology.ranks > 1 and not has_launcher and not hasattr(sys.modules["__main__"], "__file__")
 
-    fabric = _fabric(args, layout)
-    if layout.ranks > 1:
-        die_with_the_launcher()
+    with preserve_process_state(), _fork_ranks(topology) if forks else nullcontext():
+        if args.deterministic and topology.accelerator == "cuda":
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+        with _connect(args, topology, backend, forks) as fabric, console.muted(not fabric.is_global_zero):
+            try:
+                yield fabric
+            except (UsageError, RunError) as error:
+                if not fabric.is_global_zero:
+                    error.add_note(ALSO_ON_RANK_0)
+                raise
+            except (Exception, KeyboardInterrupt) as error:
+                advice = _memory_advice(args, topology.ranks) if is_out_of_memory(error) else None
+                if topology.ranks > 1 and not (forks and fabric.is_global_zero):
+                    failed = f"rank {fabric.global_rank} failed, or lost another rank. Continue with --resume auto."
+                    abort(advice or f"{failed}\n{traceback.format_exc()}")
+                if forks:
+                    kill_other_ranks()
+                if advice:
+                    raise RunError(advice) from error
+                raise
+
+
+@contextmanager
+def _connect(args: RunArgs, topology: Topology, backend: str | None, is_forked: bool) -> Iterator[Fabric]:
+    """Creates the process group and destroys it again, unless the caller has one."""
+    global _job
+    owns_group = topology.ranks > 1 and not dist.is_initialized()
+    if owns_group and _job:
+        _rejoin(_job, args, topology, backend)
+    fabric = _make_fabric(args, topology, backend, is_forked)
+    if topology.ranks > 1 and not _job:
+        exit_with_launcher()
     fabric.launch()
-    if fabric.world_size != layout.ranks:
-        raise UsageError(f"the job has {fabric.world_size} processes, but devices x num_nodes is {layout.ranks}.")
+    if owns_group and not (_job or is_forked):
+        variables = {name: os.environ[name] for name in _RANK_VARIABLES if name in os.environ}
+        _job = _Job(variables, dist.distributed_c10d._get_default_store(), fabric.global_rank, fabric.world_size)
     try:
-        with console.muted(not fabric.is_global_zero):
-            yield fabric
-    except (UsageError, RunError):
-        if fabric.is_global_zero:
-            raise
-        # Rank 0 reports it. If another rank exits non-zero, Fabric kills rank 0 before it can.
-        raise SystemExit(0) from None
-    except (Exception, KeyboardInterrupt) as error:
-        advice = out_of_memory.advice(args, layout.ranks) if out_of_memory.is_out_of_memory(error) else None
-        if layout.ranks > 1:
-            failed = f"rank {fabric.global_rank} failed, or lost another rank. Go on with --resume auto."
-            abort(advice or f"{failed}\n{traceback.format_exc()}")
-        if advice:
-            raise RunError(advice) from error
+        if fabric.world_size != topology.ranks:
+            raise UsageError(f"the job has {fabric.world_size} processes, but devices x num_nodes is {topology.ranks}.")
+        yield fabric
+    finally:
+        if owns_group and dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def _rejoin(job: _Job, args: RunArgs, topology: Topology, backend: str | None) -> None:
+    if job.world_size != topology.ranks:
+        raise UsageError(f"this script has {job.world_size} processes, but devices x num_nodes is {topology.ranks}.")
+    os.environ.update(job.variables)
+    job.runs += 1
+    store = dist.PrefixStore(f"run-{job.runs}", job.store)  # or ranks would find the last group's addresses
+    backend = backend or ("nccl" if topology.accelerator == "cuda" else "gloo")
+    timeout = collective_timeout(args)
+    dist.init_process_group(backend, store=store, rank=job.rank, world_size=job.world_size, timeout=timeout)
+
+
+@contextmanager
+def _fork_ranks(topology: Topology) -> Iterator[None]:
+    """Copies of this process run the block as the other ranks, and exit at its end."""
+    if not hasattr(os, "fork") or topology.nodes > 1 or torch.cuda.is_initialized():
+        raise UsageError(
+            "a notebook starts its ranks by forking, which needs a single node and a kernel that has not used CUDA. "
+            "Restart the kernel, run this as a script, or set devices to 1."
+        )
+    exit_with_launcher()
+    torch.set_num_threads(1)  # a forked process would hang in the thread pools that it inherits
+    os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", LOCAL_RANK="0")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(find_free_network_port()))
+    sys.stdout.flush()
+    children = []
+    for rank in range(1, topology.ranks):
+        if pid := os.fork():
+            children.append(pid)
+            continue
+        os.environ["LOCAL_RANK"] = str(rank)
+        try:
+            yield
+        finally:
+            os._exit(0)
+    try:
+        yield
+    except BaseException:
+        kill_other_ranks()
         raise
     finally:
-        if layout.ranks > 1 and torch.distributed.is_initialized():
-            torch.distributed.destroy_process_group()
+        for pid in children:
+            os.waitpid(pid, 0)
 
 
-def _fabric(args: RunArgs, layout: Topology) -> Fabric:
-    has_bf16 = layout.accelerator == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+def _make_fabric(args: RunArgs, topology: Topology, backend: str | None, is_forked: bool) -> Fabric:
+    has_bf16 = topology.accelerator == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     precision: Any = args.precision or ("bf16-mixed" if has_bf16 else "32-true")
     plugins: list[Any] = []
     if precision == "16-mixed":
-        # The step keeps the loss scale: torch's has no floor, and cannot span a lookahead's two passes.
-        no_scaler = torch.amp.GradScaler(layout.accelerator, enabled=False)
-        precision, plugins = None, [MixedPrecision("16-mixed", layout.accelerator, no_scaler)]
+        # The trainer keeps the loss scale: torch's has no minimum, and cannot span a lookahead's two passes.
+        no_scaler = torch.amp.GradScaler(topology.accelerator, enabled=False)
+        precision, plugins = None, [MixedPrecision("16-mixed", topology.accelerator, no_scaler)]
     if "SLURM_NTASKS" in os.environ and launcher_job():
-        os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(layout.devices))  # Fabric refuses --ntasks alone
+        os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(topology.devices))  # Fabric refuses --ntasks alone
     elif "SLURM_NTASKS" in os.environ:  # Fabric would expect SLURM to have started every process
         plugins.append(LightningEnvironment())
+    strategy: Any = "auto"
+    if topology.ranks > 1:
+        # No buffer changes in training, and sending them would make every forward pass a collective.
+        known = inspect.signature(torch.nn.parallel.DistributedDataParallel).parameters
+        options: Any = {"forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False}
+        strategy_class = _ForkedDDPStrategy if is_forked else DDPStrategy
+        strategy = strategy_class(timeout=collective_timeout(args), process_group_backend=backend, **options)
     fabric = Fabric(
-        accelerator=layout.accelerator,
-        strategy=_ddp(args) if layout.ranks > 1 else "auto",
-        devices=layout.devices,
-        num_nodes=layout.nodes,
+        accelerator=topology.accelerator,
+        strategy=strategy,
+        devices=topology.devices,
+        num_nodes=topology.nodes,
         precision=precision,
         plugins=plugins,
     )
     try:
         if environment := getattr(fabric.strategy, "cluster_environment", None):
-            environment.validate_settings(layout.devices, layout.nodes)
+            environment.validate_settings(topology.devices, topology.nodes)
     except ValueError as error:
         raise UsageError(f"devices and num_nodes do not match the job: {error}") from error
     return fabric
 
 
-def _ddp(args: RunArgs) -> DDPStrategy:
-    # No buffer changes in training, and sending them would make every forward pass a collective.
-    known = inspect.signature(torch.nn.parallel.DistributedDataParallel).parameters
-    options: dict[str, Any] = {
-        "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
+class _ForkedDDPStrategy(DDPStrategy):
+    def _configure_launcher(self) -> None:
+        """The processes exist already."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    on_cpu = isinstance(error, RuntimeError) and ("DefaultCPUAllocator" in str(error) or "bad_alloc" in str(error))
+    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def _memory_advice(args: RunArgs, ranks: int) -> str:
+    train, finetuning = args.train, args if isinstance(args, FinetuneArgs) else None
+    micro_batch_may_shrink = ranks > 1 if train.micro_batch_size == "auto" else train.micro_batch_size != 1
+    options = {
+        "a smaller --train.micro_batch_size, which does not change the result": micro_batch_may_shrink,
+        "--train.activation_checkpointing true": not train.activation_checkpointing,
+        "--strategy fsdp": ranks > 1 and args.strategy != "fsdp" and args.can_shard(),
+        "--lora.r 8": finetuning and not finetuning.lora.r,
+        "--quantize bnb.nf4": finetuning and finetuning.lora.r and not finetuning.quantize,
+        "a shorter --train.max_seq_length": True,
+        "more devices": args.can_shard(),
     }
-    backend = "gloo" if args.strategy == "federated" else None  # one participant may have a GPU, and another none
-    return DDPStrategy(timeout=patience(args), process_group_backend=backend, **options)
-
-
-def keep_freed_memory() -> None:
-    """glibc returns large blocks to the system when they are freed, and every step then faults them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_max, 0)
+    return f"out of memory. Try {'; or '.join(option for option, helps in options.items() if helps)}."

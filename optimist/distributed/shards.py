@@ -1,4 +1,4 @@
-"""A sharded model's parameters as plain local tensors, which any coordinate-wise optimizer can step."""
+"""A sharded model's parameters as plain local tensors, which any elementwise optimizer can step."""
 
 import itertools
 import math
@@ -29,7 +29,7 @@ class Shards(Unsharded):
             local.data = _local(param)  # FSDP may have moved it, to pad it
             local.grad, param.grad = None if param.grad is None else _local(param.grad), None
 
-    def share(self, param: Tensor) -> float:
+    def weight_in_sums(self, param: Tensor) -> float:
         """One over the number of ranks that hold this same part, so that a sum over all ranks counts it once."""
         sharded = self.sharded[self.names[param]]
         sizes = zip(sharded.device_mesh.shape, sharded.placements, strict=True)
@@ -39,50 +39,50 @@ class Shards(Unsharded):
         if not tensors:
             return 0.0
         norms = torch.stack(tensor_norms(list(tensors.values()))).double()
-        squares = norms.square() @ norms.new_tensor([self.share(param) for param in tensors])
+        squares = norms.square() @ norms.new_tensor([self.weight_in_sums(param) for param in tensors])
         dist.all_reduce(squares)
         return squares.sqrt().item()
 
     def map_whole(
         self, function: Callable[[Tensor, Tensor], Tensor], tensors: dict[Tensor, Tensor]
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """In rounds in which every rank works on one whole tensor, of about the same size."""
+        """In rounds in which every rank works on one full tensor, of about the same size."""
         pending = iter(sorted(tensors, key=lambda param: self.sharded[self.names[param]].numel()))
         while params := list(itertools.islice(pending, dist.get_world_size())):
             own = None
             for owner, param in enumerate(params):
-                whole = self.whole(self.names[param], tensors[param])
-                own = (param, whole) if owner == dist.get_rank() else own
+                full = self.gather(self.names[param], tensors[param])
+                own = (param, full) if owner == dist.get_rank() else own
             result = function(*own).contiguous() if own else None
             for owner, param in enumerate(params):
                 name = self.names[param]
-                whole = tensors[param].new_empty(self.sharded[name].shape)
+                full = tensors[param].new_empty(self.sharded[name].shape)
                 if result is not None and owner == dist.get_rank():
-                    whole = result
-                dist.broadcast(whole, owner)
-                yield param, self.part(name, whole)
+                    full = result
+                dist.broadcast(full, owner)
+                yield param, self.local_part(name, full)
 
-    def whole(self, name: str, local: Tensor) -> Tensor:
-        """Gathers a tensor that is laid out like that parameter, with its rows in their original order."""
-        whole = self._laid_out(name, local).full_tensor()
-        return whole[self.row_orders[name].argsort()] if name in self.row_orders else whole
+    def gather(self, name: str, local: Tensor) -> Tensor:
+        """Gathers a tensor that is sharded like that parameter, with its rows in their original order."""
+        full = self._as_dtensor(name, local).full_tensor()
+        return full[self.row_orders[name].argsort()] if name in self.row_orders else full
 
-    def part(self, name: str, whole: Tensor) -> Tensor:
-        """This rank's part of a whole tensor. It needs no other rank."""
-        return self._cut(name, whole[self.row_orders[name]] if name in self.row_orders else whole)
+    def local_part(self, name: str, full: Tensor) -> Tensor:
+        """This rank's part of a full tensor. It needs no other rank."""
+        return self._shard(name, full[self.row_orders[name]] if name in self.row_orders else full)
 
     def for_saving(self, name: str, local: Tensor) -> DTensor:
-        """The tensor with its rows in their original order, still sharded, so that any layout can load it."""
-        return self._laid_out(name, self._cut(name, self.whole(name, local)) if name in self.row_orders else local)
+        """The tensor with its rows in their original order, still sharded, so that any topology can load it."""
+        return self._as_dtensor(name, self._shard(name, self.gather(name, local)) if name in self.row_orders else local)
 
     def empty_like(self, name: str, dtype: torch.dtype) -> DTensor:
-        return self._laid_out(name, torch.empty_like(self.local[name], dtype=dtype, requires_grad=False))
+        return self._as_dtensor(name, torch.empty_like(self.local[name], dtype=dtype, requires_grad=False))
 
-    def _cut(self, name: str, whole: Tensor) -> Tensor:
+    def _shard(self, name: str, full: Tensor) -> Tensor:
         like = self.sharded[name]
-        return _local(distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)).clone()
+        return _local(distribute_tensor(full, like.device_mesh, like.placements, src_data_rank=None)).clone()
 
-    def _laid_out(self, name: str, local: Tensor) -> DTensor:
+    def _as_dtensor(self, name: str, local: Tensor) -> DTensor:
         like = self.sharded[name]
         return DTensor.from_local(
             local.detach(), like.device_mesh, like.placements, shape=like.shape, stride=like.stride()

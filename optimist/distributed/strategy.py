@@ -1,165 +1,222 @@
-"""Forward and backward passes over a global batch, on any layout."""
+"""How a model is placed on the ranks, and how they compute one gradient from a global batch."""
 
-import gc
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from lightning.fabric import Fabric
+from torch import Tensor, nn
 
-from args import ceil_div, micro_batches
-from optimist.data.sampler import IGNORE_INDEX, Batch, Sampler
-from optimist.distributed.data_parallel import Parallel
-from optimist.engine.out_of_memory import is_out_of_memory
+from args import RunArgs, UsageError, ceil_div, micro_batches
+from optim.shards import Unsharded
+from optimist.causal_lm import CausalLM, to_device
+from optimist.distributed.collectives import all_gather, sum_over_ranks
+from optimist.distributed.shards import Shards
+from optimist.protocols import IGNORE_INDEX, Batch, GradStats, Head, Metrics, Objective
 
-
-class Gradient(NamedTuple):
-    loss: float
-    norm: float
-    """Before clipping."""
-    targets: int
-    tokens: int
-
-    @property
-    def is_finite(self) -> bool:
-        return math.isfinite(self.loss) and math.isfinite(self.norm)
+T = TypeVar("T")
+ReadBatch = Callable[[range], Batch]
+BatchFn = Callable[[Tensor, Head, Batch], Tensor]
 
 
-@dataclass
-class Passes:
-    parallel: Parallel
-    params: list[torch.nn.Parameter]
-    micro_batch_size: int
-    max_norm: float | None
-    scales_the_sum: bool = False
-    """Whether a loss scale multiplies a rank's summed loss, rather than its mean."""
-    may_shrink: bool = False
-    """Whether running out of memory halves the micro-batch. It cannot where other ranks wait in a collective."""
-    count: int = 0
-    """Forward passes so far, as a sign of life."""
-    fetched: tuple[Sampler, range, int, list[Batch]] | None = None
+class Strategy:
+    """A subclass defines `setup`. The defaults suit ranks that share one data set and one gradient.
 
-    def gradient(
-        self, stream: Sampler, positions: range, loss_scale: float = 1.0, upcoming: range | None = None
-    ) -> Gradient:
-        """Leaves in `.grad` the clipped gradient of the mean loss over the targets of all ranks.
+    Attributes:
+        data_rank: This rank's index among those that divide the global batch.
+        data_ranks: Their number.
+        shards: The parameters' shards, if the model is sharded.
+        checkpoint_subdir: Set where each rank writes checkpoints of its own: their folder in the run directory.
+        sync_interval: The steps after which all ranks hold the same weights.
+        needs_warmup_pass: Whether the first backward pass rounds differently from later ones.
+    """
 
-        The `upcoming` samples are read while a GPU is still at work on these.
+    process_group_backend: ClassVar[str | None] = None
+    state_key: ClassVar[str] = "strategy"
+
+    def __init__(self, fabric: Fabric, args: RunArgs) -> None:
+        self.fabric, self.args = fabric, args
+        self.data_rank = fabric.global_rank // args.tensor_parallel
+        self.data_ranks = fabric.world_size // args.tensor_parallel
+        self.shards: Shards | None = None
+        self.checkpoint_subdir: str | None = None
+        self.sync_interval = 1
+        self.needs_warmup_pass = False
+        self.micro_batch_size = 1
+        self.forward_passes = 0
+        self._reduction_gain = 1.0  # what reducing the gradients leaves, relative to the ranks' mean
+        self._last_read: tuple[Any, list[Batch]] = (None, [])
+
+    def setup(self, model: CausalLM, initialize: bool) -> dict[str, nn.Parameter]:
+        """Places the model, sets `self.model`, and returns this rank's parameters, or shards of them, by name.
+
+        A model on the meta device gets its initial weights if `initialize` is set. Otherwise a checkpoint will fill it.
         """
-        while True:
-            try:
-                return self._gradient(stream, positions, loss_scale, upcoming or range(0))
-            except (RuntimeError, MemoryError) as error:
-                largest = min(self.micro_batch_size, len(positions))
-                if not (self.may_shrink and largest > 1 and is_out_of_memory(error)):
-                    raise
-            self.micro_batch_size = largest // 2
-            self.parallel.module.zero_grad()
-            gc.collect()  # the failed pass's tensors
-            torch.cuda.empty_cache()
+        raise NotImplementedError
 
-    def count_only(self, stream: Sampler, positions: range) -> Gradient:
-        """For a step that is passed over."""
-        return Gradient(math.nan, math.nan, *self._counts(self._fetch(stream, positions)))
+    def set_trained_parameters(self, params: list[nn.Parameter]) -> None:
+        """Called once with those that the optimizer steps, in its order."""
+        self.trained_parameters = params
 
-    def _gradient(self, stream: Sampler, positions: range, loss_scale: float, upcoming: range) -> Gradient:
-        parallel = self.parallel
-        batches = self._fetch(stream, positions)
-        targets, tokens = self._counts(batches)
-        if self.scales_the_sum:
-            loss_scale *= max(1, targets) / parallel.data_ranks
-        weight = loss_scale * parallel.data_ranks / max(1, targets)
+    def micro_batches(self, read: ReadBatch, positions: range) -> list[Batch]:
+        """This rank's part of a global batch. The last result is cached, so the next batch can be read ahead."""
+        key = (read, positions, self.micro_batch_size)
+        if self._last_read[0] != key:
+            self._last_read = (key, list(self._read_batches(read, positions, self.micro_batch_size)))
+        return self._last_read[1]
 
-        loss = self._zero()
+    def forward_backward(self, batches: list[Batch], objective: Objective, weight: float) -> Metrics:
+        """Accumulates the gradient of `weight` times the summed loss. Returns this rank's sums, with the loss's."""
+        sums: Metrics = {"loss": self._zero()}
+
+        def compute_loss(hidden: Tensor, head: Head, batch: Batch) -> Tensor:
+            loss, metrics = objective.loss(hidden, head, batch, weight)
+            if loss.ndim:
+                raise UsageError(f"{type(objective).__name__}.loss must return a sum, not a shape {tuple(loss.shape)}.")
+            for name, value in {**metrics, "loss": loss}.items():
+                sums.setdefault(name, self._zero())
+                if batch.tokens:
+                    sums[name] += value.detach() if torch.is_tensor(value) else value
+            return loss
+
         for batch in batches:
-            with parallel.accumulating(more_to_come=batch is not batches[-1]):
-                summed = self._forward(batch, gradient_scale=weight)
-                parallel.fabric.backward(summed * weight)
-            loss += summed.detach()
-        if parallel.shards:
-            parallel.shards.take_gradients()
-        self._fetch(stream, upcoming)
+            with self.accumulating(is_last=batch is batches[-1]):
+                loss = self.forward(batch, compute_loss)
+                self.fabric.backward(loss * (weight if batch.tokens else 0.0))
+        return sums
 
-        norm = self._unscale_and_clip(loss_scale * parallel.reduction_gain)
-        return Gradient(parallel.total(loss)[0] / max(1, targets), norm, targets, tokens)
-
-    def loss(self, stream: Sampler, positions: range) -> tuple[float, float]:
-        """The summed loss and the number of targets, over all ranks, without dropout."""
-        loss, targets = self._zero(), 0
-        with self._evaluating():
-            for batch in self._own_batches(stream, positions):
-                loss += self._forward(batch)
-                targets += batch.target_count()
-        total_loss, total_targets = self.parallel.total(loss, targets)
-        return total_loss, total_targets
-
-    def target_losses(self, stream: Sampler, positions: range) -> list[tuple[range, np.ndarray]]:
-        """Each of this rank's micro-batches of packed samples, and the loss of each of its targets."""
-        parts = micro_batches(positions, self.parallel.data_rank, self.parallel.data_ranks, self.micro_batch_size)
-        with self._evaluating():
-            losses = [self._forward(batch, summed=False) for batch in self._own_batches(stream, positions)]
-        return [(part, each.float().cpu().numpy()) for part, each in zip(parts, losses, strict=False)]
-
-    def accuracy(self, stream: Sampler, positions: range) -> float:
-        """The share of targets that are the model's first choice. It forms the logits of one sample at a time."""
-        hits, targets = self._zero(), 0
-        with self._evaluating():
-            for batch in self._own_batches(stream, positions, size=1):
-                choices = self.parallel(self._on_device(batch.inputs), sequences=batch.sequences).argmax(-1)
-                hits += (choices == self._on_device(batch.targets)).sum()
-                targets += batch.target_count()
-        total_hits, total_targets = self.parallel.total(hits, targets)
-        return total_hits / max(1, total_targets)
-
-    def _fetch(self, stream: Sampler, positions: range) -> list[Batch]:
-        fetched, size = self.fetched, self.micro_batch_size
-        if not (fetched and fetched[0] is stream and fetched[1:3] == (positions, size)):
-            fetched = self.fetched = stream, positions, size, list(self._own_batches(stream, positions))
-        return fetched[3]
-
-    def _own_batches(self, stream: Sampler, positions: range, size: int | None = None) -> Iterator[Batch]:
-        """A rank with too few runs weightless ones, to join the reduction and, under FSDP, every gather."""
-        parallel, size = self.parallel, size or self.micro_batch_size
-        parts = micro_batches(positions, parallel.data_rank, parallel.data_ranks, size)
-        yield from map(stream.batch, parts)
-        passes = ceil_div(ceil_div(len(positions), parallel.data_ranks), size)
-        for _ in range((passes if parallel.shards else min(1, passes)) - len(parts)):
-            batch = stream.batch(positions[:1])
-            yield batch._replace(targets=np.full_like(batch.targets, IGNORE_INDEX), tokens=0)
-
-    def _counts(self, batches: list[Batch]) -> tuple[int, int]:
-        own = sum(batch.target_count() for batch in batches), sum(batch.tokens for batch in batches)
-        targets, tokens = self.parallel.total(*own)
-        return int(targets), int(tokens)
-
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        self.parallel.module.eval()
-        with torch.no_grad():
-            yield
-        self.parallel.module.train()
-
-    def _zero(self) -> Tensor:
-        return torch.zeros((), dtype=torch.float64, device=self.parallel.fabric.device)
-
-    def _forward(self, batch: Batch, **options: Any) -> Tensor:
-        self.count += 1
-        inputs, targets = self._on_device(batch.inputs), self._on_device(batch.targets)
-        return self.parallel(inputs, targets=targets, sequences=batch.sequences, **options)
-
-    def _on_device(self, ids: np.ndarray) -> Tensor:
-        tensor, device = torch.from_numpy(ids), self.parallel.fabric.device
-        # A copy from pageable memory would wait for the GPU.
-        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-
-    def _unscale_and_clip(self, scale: float) -> float:
-        grads: dict[Tensor, Tensor] = {param: param.grad for param in self.params if param.grad is not None}
-        norm = self.parallel.whole_model.norm(grads) / scale
-        clip = min(1.0, self.max_norm / (norm + 1e-6)) if self.max_norm and math.isfinite(norm) else 1.0
+    def finish_gradients(self, sums: Metrics, totals: GradStats, loss_scale: float) -> GradStats:
+        """Unscales and clips the gradients. Returns `totals` with the loss, the norm and the objective's metrics."""
+        if self.shards:
+            self.shards.take_gradients()
+        grads: dict[Tensor, Tensor] = {param: param.grad for param in self.trained_parameters if param.grad is not None}
+        scale, max_norm = loss_scale * self._reduction_gain, self.args.optim.max_norm
+        norm = (self.shards or Unsharded()).norm(grads) / scale
+        clip = min(1.0, max_norm / (norm + 1e-6)) if max_norm and math.isfinite(norm) else 1.0
         if grads and clip != scale:
             torch._foreach_mul_(list(grads.values()), clip / scale)
-        return norm
+        summed = zip(sums, self.sum(*sums.values()), strict=True)
+        means = {name: total / max(1, totals.denominator) for name, total in summed}
+        return totals._replace(loss=means.pop("loss"), norm=norm, metrics=means)
+
+    def after_step(self, step: int, is_last: bool, applied: GradStats | None) -> None:
+        """Called at the end of every step. `applied` is None if it was skipped."""
+
+    def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
+        """Wraps each micro-batch's forward and backward pass."""
+        return nullcontext()
+
+    def forward(self, batch: Batch, batch_fn: BatchFn) -> Tensor:
+        """Runs the model, and returns `batch_fn(hidden, head, batch)`."""
+        self.forward_passes += 1
+        packing = {} if batch.sequences is None else {"sequences": batch.sequences}
+        ids = to_device(batch.inputs, self.fabric.device)
+        return self._call_model(ids, head_fn=lambda hidden, head: batch_fn(hidden, head, batch), **packing)
+
+    def evaluate(
+        self, read: ReadBatch, positions: range, batch_fn: BatchFn, micro_batch_size: int | None = None
+    ) -> list[tuple[Tensor, int]]:
+        """Without dropout or gradients: `batch_fn`'s result and the targets of each of this rank's micro-batches."""
+        batches = self._read_batches(read, positions, micro_batch_size or self.micro_batch_size)
+        was_training = self.model.training
+        self.model.eval()
+        try:
+            with torch.no_grad():
+                return [(self.forward(batch, batch_fn), batch.target_count()) for batch in batches]
+        finally:
+            self.model.train(was_training)
+
+    def evaluate_sum(
+        self, read: ReadBatch, positions: range, batch_fn: BatchFn, micro_batch_size: int | None = None
+    ) -> tuple[float, float]:
+        """The sums over all ranks of `evaluate`'s results and targets."""
+        results = self.evaluate(read, positions, batch_fn, micro_batch_size)
+        total, targets = self.sum(sum((value for value, _ in results), self._zero()), sum(n for _, n in results))
+        return total, targets
+
+    def sum(self, *values: float | Tensor) -> list[float]:
+        """Sums over the ranks that divide the global batch."""
+        # The ranks of a tensor-parallel group hold equal values.
+        return [total / self.args.tensor_parallel for total in sum_over_ranks(self.fabric, *values)]
+
+    def gather_datasets(self, value: T) -> list[T]:
+        """The values of all ranks that have a data set of their own. Where they share one, just this value."""
+        return [value]
+
+    def broadcast(self, value: T) -> T:
+        """The value of the rank that writes this rank's checkpoints."""
+        return self.fabric.broadcast(value)
+
+    def identity(self) -> Any:
+        """What a resumed run must share with its checkpoint. Most strategies can resume each other's runs."""
+        return None
+
+    def check_ranks_agree(self, identity: dict[str, Any]) -> None:
+        """Each node reads its own files, and one path may hold different ones."""
+        first, *others = all_gather(self.fabric, identity)
+        for rank, other in enumerate(others, start=1):
+            if names := [name for name in first if other.get(name) != first[name]]:
+                raise UsageError(f"rank {rank} has another {' and '.join(names)} than rank 0. Give all the same files.")
+
+    def check_start(self, step: int, total_steps: int) -> None:
+        """Called once the weights and the state are in place, before the first step."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What checkpoints should hold."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called on resuming, and in a rollback."""
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """The dtype of matrix products."""
+        dtypes = {"32-true": torch.float32, "16-mixed": torch.float16}
+        return dtypes.get(self.fabric.strategy.precision.precision, torch.bfloat16)
+
+    def _load_unsharded(self, model: CausalLM, initialize: bool) -> None:
+        self.model = model
+        if next(model.parameters()).is_meta:
+            if initialize:
+                model.materialize(self.args.seed, self.fabric.device, self.compute_dtype)
+            else:
+                model.allocate(torch.device("cpu"))
+
+    def _call_model(self, *args: Any, **kwargs: Any) -> Tensor:
+        with self.fabric.autocast():
+            return self.model(*args, **kwargs)
+
+    def _read_batches(self, read: ReadBatch, positions: range, size: int) -> Iterator[Batch]:
+        parts = micro_batches(positions, self.data_rank, self.data_ranks, size)
+        for part in parts:
+            yield self._validate(read(part))
+        # A rank with too few runs fillers of no weight, to join the reduction and, if sharded, every gather.
+        most = ceil_div(ceil_div(len(positions), self.data_ranks), size)
+        for _ in range((most if self.shards else min(1, most)) - len(parts)):
+            batch = self._validate(read(positions[:1]))
+            filler = batch._replace(targets=np.full_like(batch.targets, IGNORE_INDEX), tokens=0)
+            filler.extras.update(batch.extras)
+            yield filler
+
+    def _validate(self, batch: Batch) -> Batch:
+        """A user's batch may be wrong in ways that would end in an assertion on the GPU, or pass in silence."""
+        if batch.tokens < 1:
+            raise UsageError("a Batch's tokens must count its inputs that are not padding, and this one has none.")
+        model, inputs, targets = self.model, np.asarray(batch.inputs), np.asarray(batch.targets)
+        if inputs.ndim != 2 or inputs.shape != targets.shape or not {inputs.dtype.kind, targets.dtype.kind} <= {"i", "u"}:
+            raise UsageError("a Batch's inputs and targets must be integer arrays of one shape, (samples, length).")
+        ids = np.concatenate([inputs.ravel(), targets[targets != IGNORE_INDEX]])
+        if (outside := ids[(ids < 0) | (ids >= model.vocab_size)]).size:
+            raise UsageError(f"the data has token id {outside[0]:,}, and the model's ids end at {model.vocab_size - 1:,}.")
+        if (length := max(map(len, batch.sequences or inputs))) > model.max_seq_length:
+            raise UsageError(f"a sample has {length:,} tokens. Raise train.max_seq_length from {model.max_seq_length:,}.")
+        checked = Batch(inputs.astype(np.int64), targets.astype(np.int64), batch.tokens, batch.sequences)
+        checked = checked if model.supports_packing else checked.padded()
+        checked.extras.update(batch.extras)
+        return checked
+
+    def _zero(self) -> Tensor:
+        return torch.zeros((), dtype=torch.float64, device=self.fabric.device)

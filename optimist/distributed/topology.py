@@ -1,4 +1,4 @@
-"""Which devices a run gets. torch is imported only where the arguments leave that open."""
+"""Which devices a run gets, and the GPUs that one can be planned for. torch is imported only where it is needed."""
 
 import os
 from typing import NamedTuple
@@ -24,7 +24,7 @@ class Topology(NamedTuple):
     def data_ranks(self) -> int:
         return self.ranks // self.tensor_parallel
 
-    def checked(self, args: RunArgs) -> "Topology":
+    def validate(self, args: RunArgs) -> "Topology":
         args.check_ranks(self.ranks)
         return self
 
@@ -35,27 +35,27 @@ def count_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def device_memory(layout: Topology) -> float:
+def device_memory(topology: Topology) -> float:
     """In bytes. CPU processes share their machine's."""
-    if layout.accelerator == "cpu":
-        return psutil.virtual_memory().total / layout.devices
+    if topology.accelerator == "cpu":
+        return psutil.virtual_memory().total / topology.devices
     import torch
 
     return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
 
 
 def launcher_job() -> tuple[str, int, int] | None:
-    """The launcher that started this run's processes, how many it started a node, and how many in all."""
+    """The launcher that started this run's processes, their number per node, and their total."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         return "torchrun", int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["WORLD_SIZE"])
     # A batch script and an interactive shell have the job's variables too, but no step's.
-    is_a_step = int(os.environ.get("SLURM_STEP_ID", FIRST_SPECIAL_SLURM_STEP)) < FIRST_SPECIAL_SLURM_STEP
-    is_a_shell = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
+    is_step = int(os.environ.get("SLURM_STEP_ID", FIRST_SPECIAL_SLURM_STEP)) < FIRST_SPECIAL_SLURM_STEP
+    is_shell = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
     tasks, nodes = int(os.environ.get("SLURM_NTASKS", 1)), int(os.environ.get("SLURM_NNODES", 1))
-    if not is_a_step or is_a_shell or tasks == 1:
+    if not is_step or is_shell or tasks == 1:
         return None
     if tasks % nodes:
-        raise UsageError(f"srun started {tasks} tasks on {nodes} nodes. Give each node as many: --ntasks-per-node.")
+        raise UsageError(f"srun started {tasks} tasks on {nodes} nodes. Give each node the same number: --ntasks-per-node.")
     return "srun", tasks // nodes, tasks
 
 
@@ -68,13 +68,13 @@ def find_topology(args: RunArgs) -> Topology:
         launcher, per_node, ranks = job
         if args.devices not in ("auto", per_node) or nodes not in (1, ranks // per_node):
             raise UsageError(
-                f"{launcher} started {ranks} processes, {per_node} a node. "
+                f"{launcher} started {ranks} processes, {per_node} per node. "
                 f"Say so with --devices {per_node} --num_nodes {ranks // per_node}."
             )
         devices, nodes = per_node, ranks // per_node
     if devices > gpus > 0:
         raise UsageError(f"devices is {devices}, but this machine has {gpus} GPUs.", "devices")
-    return Topology("cuda" if gpus else "cpu", devices, nodes, args.tensor_parallel).checked(args)
+    return Topology("cuda" if gpus else "cpu", devices, nodes, args.tensor_parallel).validate(args)
 
 
 class GPU(NamedTuple):
@@ -87,7 +87,8 @@ class GPU(NamedTuple):
         return 1e12 * (self.fp32_teraflops if precision == "32-true" else self.half_teraflops)
 
 
-# The peaks are those in Lightning's throughput table, but for the H200, which has the H100's.
+# The peaks are dense, without the sparsity that data sheets count double.
+# They are those in Lightning's throughput table, but for the H200, which has the H100's.
 GPUS = {
     "h100": GPU(80, 66.9, 989.4),
     "h200": GPU(140, 66.9, 989.4),

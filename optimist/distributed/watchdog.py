@@ -1,4 +1,4 @@
-"""Ends a process that would otherwise hold its machine for nothing."""
+"""Ends a process that has stalled, failed, or lost its launcher, so that it does not hold its machine."""
 
 import faulthandler
 import math
@@ -17,15 +17,16 @@ _LAUNCHER_VARIABLE = "OPTIMIST_LAUNCHER_PID"
 
 
 @contextmanager
-def watching(seconds: float | None, sign_of_life: Callable[[], object], record: Callable[[], None]) -> Iterator[None]:
-    """Exits with status 1 when `sign_of_life` has not changed for that long."""
+def watch_for_stalls(seconds: float | None, progress: Callable[[], object], record: Callable[[], None]) -> Iterator[None]:
+    """Exits with status 1 when `progress` has not changed for that long."""
     done = threading.Event()
 
     def watch(limit: float) -> None:
-        last, idle = sign_of_life(), 0.0
+        last, idle = progress(), 0.0
         while not done.wait(TICK_SECONDS):
             # Ticks are counted and the clock is not read, so that time asleep or suspended is no stall.
-            last, idle = sign_of_life(), idle + TICK_SECONDS if sign_of_life() == last else 0.0
+            idle = idle + TICK_SECONDS if progress() == last else 0.0
+            last = progress()
             if idle >= limit:
                 # In a thread that is not waited for long, since it may be the disk that hangs.
                 recorder = threading.Thread(target=record, daemon=True)
@@ -34,8 +35,8 @@ def watching(seconds: float | None, sign_of_life: Callable[[], object], record: 
                 with suppress(OSError, ValueError, AttributeError):
                     faulthandler.dump_traceback(sys.stderr)
                 abort(
-                    f"the run has stalled: no pass ended in {limit:g} s (train.stall_timeout). Above is where this "
-                    "process was. Go on from the last checkpoint with --resume auto."
+                    f"the run has stalled: no forward pass ended in {limit:g} s (train.stall_timeout). Above is where this "
+                    "process was. Resume from the last checkpoint with --resume auto."
                 )
 
     thread = threading.Thread(target=watch, args=(seconds or math.inf,), daemon=True)
@@ -51,14 +52,11 @@ def abort(message: str) -> NoReturn:
     """Exits at once. The other ranks may be in a collective, and shutting down in order would wait for them."""
     with suppress(OSError, ValueError):  # the log may be on the disk that filled
         print(f"error: {message}", file=sys.stderr, flush=True)
-    if os.environ.get(_LAUNCHER_VARIABLE) == str(os.getpid()):
-        for rank in psutil.Process().children():
-            with suppress(psutil.Error):
-                rank.kill()
+    kill_other_ranks()
     os._exit(1)
 
 
-def die_with_the_launcher() -> None:
+def exit_with_launcher() -> None:
     """Fabric's first process watches the others that it starts, but they would outlive it."""
     if "LOCAL_RANK" not in os.environ:
         os.environ[_LAUNCHER_VARIABLE] = str(os.getpid())
@@ -70,3 +68,11 @@ def die_with_the_launcher() -> None:
             os._exit(1)
 
         threading.Thread(target=watch, daemon=True).start()
+
+
+def kill_other_ranks() -> None:
+    """Those that this process started."""
+    if os.environ.get(_LAUNCHER_VARIABLE) == str(os.getpid()):
+        for rank in psutil.Process().children():
+            with suppress(psutil.Error):
+                rank.kill()

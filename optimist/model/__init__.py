@@ -1,1 +1,1 @@
-"""litgpt's GPT with our variants, its loss, and loading it."""
+"""Model backends, LoRA and quantization, the fused loss, loading and generation."""

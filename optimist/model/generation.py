@@ -27,11 +27,13 @@ def continue_ids(
             raise FloatingPointError("the model's logits are not finite: its training has diverged.")
         logits[..., vocab_size:] = -torch.inf  # rows of the head that the tokenizer has no text for
 
-    was_training = model.training
+    was_training, gpus = model.training, [weight.device] if weight.is_cuda else []
     model.eval()
-    torch.manual_seed(seed)
     try:
-        with model.register_forward_hook(forbid_padding):
+        with model.register_forward_hook(forbid_padding), torch.random.fork_rng(gpus):
+            torch.default_generator.manual_seed(seed)
+            for gpu in gpus:
+                torch.cuda.default_generators[gpu.index].manual_seed(seed)
             while len(new) < max_new_tokens and eos_id not in new:
                 seen = prompt + new
                 seen = seen if len(seen) < context else seen[-max(1, context // 2) :]

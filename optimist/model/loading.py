@@ -1,24 +1,22 @@
-"""Finds any checkpoint that a user may name, as a folder in litgpt's layout."""
+"""Finds any checkpoint that a user may name, as a folder in litgpt's layout, and opens its weights."""
 
-import hashlib
 import json
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from args import UsageError
+from args import RunArgs, UsageError
+from optimist.causal_lm import WEIGHTS_FILE
 from optimist import console, files, hub
-from optimist.checkpoint.format import MANIFEST_FILE, BrokenCheckpointError, Checkpoint
+from optimist.checkpoint.format import MANIFEST_FILE, DamagedCheckpointError, Checkpoint
 from optimist.checkpoint.sharded import ShardFiles, is_sharded
 from optimist.model import lora, quantization
 from optimist.model.lora import ADAPTER_FILE
-from optimist.model.native import convert as conversion
+from optimist.model.native import convert
 from optimist.model.native.config import MODEL_CONFIG_FILE, make_config, saved_fields, source_config
-from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, WEIGHTS_FILE, load_tensors
+from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, LazyStateDict, load_tensors
 
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "prompt*.yaml", MODEL_CONFIG_FILE)
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", WEIGHTS_FILE)
@@ -29,8 +27,8 @@ def find_checkpoint(name: str, option: str, cache: Path | None = None, model_nam
     folder = hub.locate(name, _SMALL_FILES, option, is_enough=_is_downloaded)
     for candidate in (folder, folder / "final"):
         if any((candidate / file).is_file() for file in (WEIGHTS_FILE, ADAPTER_FILE)) or is_sharded(candidate):
-            _remark_on_later_steps(candidate, folder)
-            return _verified(candidate, option)
+            _warn_of_later_steps(candidate, folder)
+            return _verify_weights(candidate, option)
     if steps := sorted(folder.glob(f"step-*/{MODEL_CONFIG_FILE}")):
         raise UsageError(f"{option}: the run in {name} has not finished. Its newest checkpoint is {steps[-1].parent}.")
     if (folder / "adapter_config.json").exists():
@@ -40,7 +38,7 @@ def find_checkpoint(name: str, option: str, cache: Path | None = None, model_nam
     if not (is_converted or source_config(folder)):
         raise UsageError(f"{option}: {name} holds neither {WEIGHTS_FILE} nor a config.json of transformers.")
     known_as = model_name or Path(name).resolve().name
-    fields = {} if is_converted else conversion.model_fields(source_config(folder), known_as, option)
+    fields = {} if is_converted else convert.model_fields(source_config(folder), known_as, option)
     # Only now, so that a refusal costs no download.
     for pattern in [WEIGHTS_FILE] if is_converted else _WEIGHT_FILES[:2]:
         if not _weight_files(folder):
@@ -50,9 +48,15 @@ def find_checkpoint(name: str, option: str, cache: Path | None = None, model_nam
     if is_converted:
         return folder
     small = sorted(path for pattern in _SMALL_FILES for path in folder.glob(pattern))
-    key = files.fingerprint([conversion.VERSION, fields, [files.stamp(path) for path in (*small, *weights)]])
+    key = files.fingerprint([convert.VERSION, fields, [files.stamp(path) for path in (*small, *weights)]])
     target = (cache or files.cache_root()) / "models" / key
-    return files.cached_folder(target, lambda staging: conversion.convert(fields, small, weights, staging, option))
+    return files.cached_folder(target, lambda staging: convert.convert(fields, small, weights, staging, option))
+
+
+def find_starting_checkpoint(args: RunArgs, option: str = "initial_checkpoint_dir") -> Path | None:
+    """The weights that a new run starts from, if its arguments name any. `option` is the one that does."""
+    name = args.starting_weights()
+    return find_checkpoint(name, option, files.cache_root(args.data.cache_dir), args.model_name) if name else None
 
 
 def _is_downloaded(folder: Path) -> bool:
@@ -60,16 +64,16 @@ def _is_downloaded(folder: Path) -> bool:
     return bool(_weight_files(folder)) and (folder / "tokenizer_config.json").exists()
 
 
-def _remark_on_later_steps(chosen: Path, run: Path) -> None:
+def _warn_of_later_steps(chosen: Path, run: Path) -> None:
     """A finished run that was extended and then stopped still has its old final/."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         step = json.loads((chosen / MANIFEST_FILE).read_text(encoding="utf-8"))["progress"]["step"]
         if (newest := max(run.glob("step-*"))).name > f"step-{step:08d}":
-            console.warn(f"using {chosen}, from step {step:,}. The run went on to {newest}.")
+            console.warn(f"using {chosen}, from step {step:,}. The run continued to {newest}.")
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    """Nothing unless all are there."""
+    """All the weight files, or none if any is missing."""
     for pattern in _WEIGHT_FILES:
         index = folder / f"{pattern.replace('*', '')}.index.json"
         paths = list(folder.glob(pattern.replace("*", "")))
@@ -81,7 +85,7 @@ def _weight_files(folder: Path) -> list[Path]:
     return []
 
 
-def _verified(folder: Path, option: str) -> Path:
+def _verify_weights(folder: Path, option: str) -> Path:
     """Only the weights are checked: a user may amend the other files, or remove the optimizer's state."""
 
     def is_weights(name: str) -> bool:
@@ -90,39 +94,10 @@ def _verified(folder: Path, option: str) -> Path:
 
     try:
         if (folder / MANIFEST_FILE).exists():
-            Checkpoint.verified(folder, is_weights)
-    except BrokenCheckpointError as error:
-        raise UsageError(f"{option}: {folder} is broken: {error}.") from error
+            Checkpoint.open(folder, is_weights)
+    except DamagedCheckpointError as error:
+        raise UsageError(f"{option}: {folder} is damaged: {error}.") from error
     return folder
-
-
-@dataclass(frozen=True)
-class LazyStateDict:
-    folder: Path
-    shapes: dict[str, torch.Size]
-    read: Callable[[str], Tensor]
-    parts: tuple["LazyStateDict", ...] = ()
-    """What it is merged from."""
-
-    def check_fits(self, wanted: dict[str, torch.Size]) -> None:
-        for name in sorted({*self.shapes, *wanted}):
-            found = tuple(self.shapes[name]) if name in self.shapes else "missing"
-            needed = tuple(wanted[name]) if name in wanted else "no such tensor"
-            if found != needed:
-                raise UsageError(
-                    f"the weights in {self.folder} do not fit this model: {name} is {found}, for {needed}."
-                )
-
-    def is_tied(self) -> bool:
-        return self.read("lm_head.weight").equal(self.read("transformer.wte.weight"))
-
-    def fingerprint(self) -> str:
-        """Of a few values of every tensor: enough to tell two models apart, without reading either whole."""
-        digest = hashlib.sha256("".join(part.fingerprint() for part in self.parts).encode())
-        for name in () if self.parts else sorted(self.shapes):  # a merge rounds differently on another machine
-            values = self.read(name).flatten()
-            digest.update(name.encode() + values[:: max(1, len(values) // 61)].float().numpy().tobytes())
-        return digest.hexdigest()[:24]
 
 
 def open_file(folder: Path, name: str) -> LazyStateDict:
@@ -138,8 +113,8 @@ def open_file(folder: Path, name: str) -> LazyStateDict:
 
 
 def open_weights(folder: Path, base: str | None = None) -> LazyStateDict:
-    """The whole model. A 4-bit base is rounded as it was in training, and the adapter is added to that in fp32."""
-    if (adapter := lora.Adapter.saved_in(folder)) is None:
+    """The full model. A 4-bit base is rounded as it was in training, and the adapter is added to that in fp32."""
+    if (adapter := lora.Adapter.from_checkpoint(folder)) is None:
         return open_file(folder, WEIGHTS_FILE)
     frozen, factors = open_base(folder, adapter, base), open_file(folder, ADAPTER_WEIGHTS_FILE)
     config, args = make_config(saved_fields(folder)), adapter.lora

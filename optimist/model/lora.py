@@ -1,6 +1,5 @@
 """Low-rank adapters (Hu et al., 2021): y = W x + (alpha / r) B A x, with litgpt's layers and names."""
 
-import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,17 +10,18 @@ import torch.nn.functional as F
 import yaml
 from torch import Tensor, nn
 
-from args import LoraArgs, UsageError
-from optimist.model.loss import Head
+from args import FinetuneArgs, LoraArgs, UsageError
+from optimist.model.loss import LinearWeights
 from optimist.model.native.config import Config
 from optimist.model.quantization import METHODS
 
 ADAPTER_FILE = "adapter.yaml"
+STORED_LORA_KEYS = ("r", "alpha", "dropout", "query", "key", "value", "projection", "mlp", "head")
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """What it takes to put an adapter's weights to use."""
+    """What it takes to use an adapter's weights: the content of adapter.yaml."""
 
     lora: LoraArgs
     quantize: str | None
@@ -30,24 +30,33 @@ class Adapter:
     base_fingerprint: str
 
     def save(self, folder: Path) -> None:
-        (folder / ADAPTER_FILE).write_text(
-            yaml.safe_dump(dataclasses.asdict(self), allow_unicode=True), encoding="utf-8"
-        )
+        lora = {key: getattr(self.lora, key) for key in STORED_LORA_KEYS}
+        stored = {"lora": lora, "quantize": self.quantize, "base": self.base, "base_fingerprint": self.base_fingerprint}
+        (folder / ADAPTER_FILE).write_text(yaml.safe_dump(stored, allow_unicode=True), encoding="utf-8")
 
     @classmethod
-    def saved_in(cls, folder: Path) -> "Adapter | None":
+    def from_checkpoint(cls, folder: Path) -> "Adapter | None":
         try:
-            fields = yaml.safe_load((folder / ADAPTER_FILE).read_text(encoding="utf-8"))
-            if fields["quantize"] not in (None, *METHODS):
-                raise ValueError(f"there is no quantization {fields['quantize']!r}")
-            return cls(LoraArgs(**fields["lora"]), fields["quantize"], str(fields["base"]), fields["base_fingerprint"])
+            stored = yaml.safe_load((folder / ADAPTER_FILE).read_text(encoding="utf-8"))
+            if stored["quantize"] not in (None, *METHODS):
+                raise ValueError(f"there is no quantization {stored['quantize']!r}")
+            return cls(LoraArgs(**stored["lora"]), stored["quantize"], str(stored["base"]), stored["base_fingerprint"])
         except FileNotFoundError:
             return None
         except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:
             raise UsageError(f"cannot read {folder / ADAPTER_FILE}: {error}") from error
 
 
-class Adapted(litgpt.lora.LoRALinear):
+def method_identity(args: FinetuneArgs, model: nn.Module) -> dict[str, Any]:
+    """What a resumed finetuning run must share with its checkpoint, besides the model and the data."""
+    lora = {key: getattr(args.lora, key) for key in STORED_LORA_KEYS if key != "dropout"}
+    return {
+        "method": {"lora": lora if args.lora.r else None, "quantize": args.quantize},
+        "base model": model.adapter.base_fingerprint if args.lora.r else None,  # type: ignore[union-attr]
+    }
+
+
+class LoRALinear(litgpt.lora.LoRALinear):
     """A linear layer and its adapter. Stacked Q, K and V have a pair of factors each, stacked as litgpt does."""
 
     def __init__(self, linear: nn.Linear, args: LoraArgs, parts: list[tuple[int, bool]]) -> None:
@@ -62,10 +71,10 @@ class Adapted(litgpt.lora.LoRALinear):
         y = self.linear(x)
         return torch.addmm(y.flatten(0, -2), self._down(x).flatten(0, -2), padded(self.lora_B, self.parts).T).view_as(y)
 
-    def as_one_product(self, x: Tensor) -> tuple[Tensor, Head]:
+    def as_one_product(self, x: Tensor) -> tuple[Tensor, LinearWeights]:
         """[W B] and [x, s A x], for the fused loss."""
         weight = torch.cat([self.linear.weight, self.lora_B], dim=1)
-        return torch.cat([x, self._down(x)], dim=-1), Head(weight, self.linear.bias)
+        return torch.cat([x, self._down(x)], dim=-1), LinearWeights(weight, self.linear.bias)
 
     def _down(self, x: Tensor) -> Tensor:
         return F.linear(self.lora_dropout(x), self.lora_A) * self.scaling
@@ -95,7 +104,7 @@ def add_adapters(model: Any, args: LoraArgs) -> None:
         if isinstance(layer, nn.Linear):
             parts = parts_of(name, layer.out_features, model.config, args)
             if any(is_adapted for _, is_adapted in parts):
-                model.set_submodule(name, Adapted(layer, args, parts))
+                model.set_submodule(name, LoRALinear(layer, args, parts))
 
 
 def is_adapter(name: str) -> bool:

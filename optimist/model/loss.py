@@ -14,30 +14,44 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from args import UsageError
+from optimist.protocols import Head
+
 # Logits per chunk, and the fewest and most rows. A GPU wants few, large kernels.
 CHUNK_SIZES = {"cpu": (1 << 25, 128, 1024), "cuda": (1 << 28, 512, 1 << 15)}
 LOGITS_PER_TILE = 1 << 20
 LARGEST_NORMALIZER = 1e30
 
 
-class Head(NamedTuple):
+class LinearWeights(NamedTuple):
     weight: Tensor
     bias: Tensor | None
 
 
-def head_loss(hidden: Tensor, head: nn.Linear | Head, targets: Tensor, **options: Any) -> Tensor:
-    """The cross-entropy of `head(hidden)`, summed over the targets that are not negative. See `_losses`."""
+def cross_entropy(
+    hidden: Tensor, head: Head, targets: Tensor, *, packed: bool, summed: bool = True, gradient_scale: float = 1.0
+) -> Tensor:
+    """Summed over the targets that are not negative, or else each one's loss, which has no gradient."""
+    if packed:  # prompts are long enough to repay a GPU's wait for the count
+        hidden, targets = hidden[targets >= 0], targets[targets >= 0]
+    linear: Any = head.linear
+    if hasattr(linear, "as_one_product"):  # a head with an adapter
+        hidden, linear = linear.as_one_product(hidden)
+    elif type(linear).forward is not nn.Linear.forward:
+        raise UsageError(f"the fused loss needs an nn.Linear as the head, and this is a {type(linear).__name__}.")
+    options = dict(softcap=head.softcap, gradient_scale=gradient_scale, compiled=head.compiled and summed)
+    total, terms = _losses(hidden, linear, targets, **options)  # type: ignore[arg-type]
+    return total if summed else terms
+
+
+def head_loss(hidden: Tensor, head: nn.Linear | LinearWeights, targets: Tensor, **options: Any) -> Tensor:
+    """The cross-entropy of `head(hidden)`, summed over the targets that are not negative. `_losses` has the options."""
     return _losses(hidden, head, targets, **options)[0]
-
-
-def target_losses(hidden: Tensor, head: nn.Linear | Head, targets: Tensor, **options: Any) -> Tensor:
-    """The cross-entropy of each target, none of which may be negative. It has no gradient."""
-    return _losses(hidden, head, targets, **options)[1]
 
 
 def _losses(
     hidden: Tensor,
-    head: nn.Linear | Head,
+    head: nn.Linear | LinearWeights,
     targets: Tensor,
     *,
     softcap: float | None = None,
@@ -45,7 +59,7 @@ def _losses(
     compiled: bool = False,
     chunk_rows: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The sum, and the terms.
+    """The summed loss, and each target's.
 
     Args:
         softcap: Applies softcap · tanh(logits / softcap) first.
@@ -127,7 +141,7 @@ class _HeadLoss(torch.autograd.Function):
             rows = slice(start, start + options.rows)
             chunk = (hidden[rows].to(dtype), targets[rows], head, None if hidden_grad is None else hidden_grad[rows])
             losses = _tiled_chunk(*chunk) if options.tiled else None
-            terms[rows] = _whole_chunk(*chunk, options) if losses is None else losses
+            terms[rows] = _full_chunk(*chunk, options) if losses is None else losses
         if options.group and hidden_grad is not None:
             dist.all_reduce(hidden_grad, group=options.group)
         ctx.scale = options.scale
@@ -142,7 +156,7 @@ class _HeadLoss(torch.autograd.Function):
         return *(None if grad is None else grad * factor for grad in ctx.saved_tensors), None, None
 
 
-def _whole_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tensor | None, options: _Options) -> Tensor:
+def _full_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tensor | None, options: _Options) -> Tensor:
     """Returns each row's loss, writes `inputs_grad`, and adds to the head's gradients."""
     wanted = any(grad is not None for grad in (inputs_grad, head.weight_grad, head.bias_grad))
     scale = torch.full((), options.scale, device=inputs.device) if wanted else None
@@ -198,7 +212,7 @@ def _compiled_softmax() -> Callable[..., tuple[Tensor, Tensor | None]]:
 
 
 def _tiled_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tensor | None) -> Tensor | None:
-    """`_whole_chunk` for a CPU: it works on a tile of the vocabulary while that is in the cache.
+    """`_full_chunk` for a CPU: it works on a tile of the vocabulary while that is in the cache.
 
     Logits are measured from the target's instead of the largest, which is known before the first tile. The loss is
     then the log of the sum of their exponentials. Where that overflows, it adds nothing and returns None.

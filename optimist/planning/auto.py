@@ -1,67 +1,57 @@
-"""What `auto` chooses. A checkpoint keeps the choices, so that a resumed run repeats bit for bit."""
+"""Resolves the settings that are `auto`: the strategy, the micro-batch size, and what to compile."""
 
-import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
 from optim.fusion import missing_compiler
 from optimist import console
-from optimist.planning.memory import Arrangement, MemoryModel
-from optimist.planning.schedule import TrainingSchedule
+from optimist.checkpoint.records import AutoSettings
+from optimist.planning.memory import MemoryModel, Sharding
 
-# The work, per device, from which compiling repays its own time. docs/performance.md has the measurements.
-FUSED_STEP_PAYS_FROM_PARAMETER_UPDATES = 1e9
-COMPILED_BLOCKS_PAY_FROM_FLOPS = {"cpu": float("inf"), "cuda": 1e16}
+# The work, per device, from which compiling repays its own time. docs/benchmarks.md has the measurements.
+MIN_PARAMETER_UPDATES_TO_FUSE = 1e9
+MIN_FLOPS_TO_COMPILE = {"cpu": float("inf"), "cuda": 1e16}
 
 
 @dataclass(frozen=True)
-class AutoSettings:
-    layout: list[Any]
-    strategy: str
-    shard_size: int
-    micro_batch_size: int
-    micro_batch_basis: list[Any]
-    """What the micro-batch was chosen for."""
-    compiles_blocks: bool
-    fuses_optimizer: bool
+class AutoDecision:
+    settings: AutoSettings
+    sharding: Sharding
+    needs_probe: bool
+    """Whether the micro-batch size is an estimate that timing on the GPU should replace."""
 
 
-def choose(
-    memory: MemoryModel, plan: TrainingSchedule, flops: float, before: dict[str, Any] | None
-) -> tuple[AutoSettings, str, bool]:
-    """The choices, the reason for the strategy, and whether the micro-batch is still to be probed.
+def resolve_auto_settings(
+    memory: MemoryModel, *, total_steps: int, total_flops: float, may_shard: bool, saved: AutoSettings | None
+) -> AutoDecision:
+    """`saved` is what the run chose before it was resumed. It holds as long as the topology is the same."""
+    args, topology = memory.args, memory.topology
+    saved = saved if saved and saved.topology == topology else None
+    sharding = memory.select_sharding(may_shard)
+    if saved and may_shard and args.strategy == "auto" and saved.strategy != sharding.strategy:
+        sharding = Sharding(saved.strategy, saved.shard_size, "as before the run was resumed")
 
-    `flops` is the whole run's. `before` is what the run chose when it was last saved.
-    """
-    args, layout = memory.args, memory.layout
-    same_layout = before is not None and before["layout"] == list(layout)
-    arrangement = memory.arrangement()
-    if before and same_layout and args.strategy == "auto" and before["strategy"] != arrangement.strategy:
-        arrangement = Arrangement(before["strategy"], before["shard_size"], "as before the resume")
-    choices = AutoSettings(
-        layout=list(layout),
-        strategy=arrangement.strategy,
-        shard_size=arrangement.shard_size,
-        micro_batch_size=memory.largest_micro_batch(arrangement.shard_size),
-        micro_batch_basis=[
-            *(args.train.micro_batch_size, args.train.activation_checkpointing, memory.precision),
-            *(arrangement.shard_size, memory.device_bytes if layout.accelerator == "cuda" else None),
-        ],
-        compiles_blocks=flops / layout.ranks >= COMPILED_BLOCKS_PAY_FROM_FLOPS[layout.accelerator],
-        fuses_optimizer=memory.model.trainable * plan.total_steps >= FUSED_STEP_PAYS_FROM_PARAMETER_UPDATES,
-    )
-    unchanged = before is not None and same_layout and before["micro_batch_basis"] == choices.micro_batch_basis
-    if before and same_layout:
-        kept = ["compiles_blocks", "fuses_optimizer", *["micro_batch_size"] * unchanged]
-        choices = dataclasses.replace(choices, **{name: before[name] for name in kept})
+    gpu_bytes = memory.device_bytes if topology.accelerator == "cuda" else None
+    stated_size, needs_probe = args.train.micro_batch_size, False
+    basis = [stated_size, args.train.activation_checkpointing, memory.precision, sharding.shard_size, gpu_bytes]
+    if stated_size != "auto":
+        micro_batch_size = stated_size
+    elif saved and saved.micro_batch_basis == basis:
+        micro_batch_size = saved.micro_batch_size
+    else:
+        micro_batch_size, needs_probe = memory.largest_micro_batch(sharding.shard_size), gpu_bytes is not None
 
-    stated: dict[str, Any] = {}
-    if args.train.micro_batch_size != "auto":
-        stated["micro_batch_size"] = args.train.micro_batch_size
-    if args.compile != "auto":
-        stated |= {"compiles_blocks": args.compile, "fuses_optimizer": args.compile}
     if args.compile and (compiler := missing_compiler()):
         console.warn(f"there is no C++ compiler ({compiler}), so nothing is compiled and long runs are slower.")
-        stated |= {"compiles_blocks": False, "fuses_optimizer": False}
-    probes = args.train.micro_batch_size == "auto" and layout.accelerator == "cuda" and not unchanged
-    return dataclasses.replace(choices, **stated), arrangement.reason, probes
+        compile_blocks = fuse_optimizer = False
+    elif args.compile != "auto":
+        compile_blocks = fuse_optimizer = args.compile
+    elif saved:
+        compile_blocks, fuse_optimizer = saved.compile_blocks, saved.fuse_optimizer
+    else:
+        compile_blocks = total_flops / topology.ranks >= MIN_FLOPS_TO_COMPILE[topology.accelerator]
+        fuse_optimizer = memory.model.trainable * total_steps >= MIN_PARAMETER_UPDATES_TO_FUSE
+
+    settings = AutoSettings(
+        topology, sharding.strategy, sharding.shard_size, micro_batch_size, basis, compile_blocks, fuse_optimizer
+    )
+    return AutoDecision(settings, sharding, needs_probe)

@@ -13,11 +13,10 @@ from optimist.data.sources import COMPRESSIONS, training_files
 from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE
 from optimist.distributed.topology import GPUS, Topology, count_gpus
 from optimist.model.native.config import Config, make_config, requested_fields, sequence_length
-from optimist.model.native.gpt import footprint
 from optimist.model.native.tensor_parallel import obstacles
 from optimist.model.weights import empty_model
 from optimist.planning.memory import MemoryModel
-from optimist.planning.report import describe_plan, describe_strategy, plan_warnings
+from optimist.planning.report import describe_schedule, describe_strategy, schedule_warnings
 from optimist.planning.schedule import TrainingSchedule
 
 BYTES_PER_TOKEN = 4
@@ -26,6 +25,8 @@ COMPRESSION_RATIO = 3
 
 @dataclass(frozen=True)
 class Forecast:
+    """What a run would be: its `figures` as `--json` prints them, its summary's `lines`, and its schedule as `plan`."""
+
     plan: TrainingSchedule
     figures: dict[str, Any]
     lines: dict[str, str]
@@ -34,7 +35,7 @@ class Forecast:
 def forecast(args: PretrainArgs, gpu: str, mfu: float, corpus_tokens: int | None, steps: list[int]) -> Forecast:
     on_cpu = args.accelerator == "cpu"
     devices = args.devices if args.devices != "auto" else max(args.tensor_parallel, 0 if on_cpu else count_gpus())
-    layout = Topology("cpu" if on_cpu else "cuda", devices, args.num_nodes, args.tensor_parallel).checked(args)
+    topology = Topology("cpu" if on_cpu else "cuda", devices, args.num_nodes, args.tensor_parallel).validate(args)
     config = _config(args)
     length = sequence_length(config, args.train.max_seq_length)
     model = empty_model(config, length)
@@ -44,62 +45,62 @@ def forecast(args: PretrainArgs, gpu: str, mfu: float, corpus_tokens: int | None
     counts_epochs = args.train.epochs or not (args.train.max_steps or args.train.max_tokens or args.train.max_samples)
     if corpus_tokens is None and counts_epochs:
         raise UsageError("the run's length depends on the data. Give --corpus_tokens, or --train.max_tokens.")
-    plan = TrainingSchedule(args.train, args.optim, length, corpus_tokens and max(1, corpus_tokens // length))
-    if beyond := [step for step in steps if step > plan.total_steps]:
-        raise UsageError(f"--at {beyond[0]} is past the run's last step, {plan.total_steps}.")
+    schedule = TrainingSchedule(args.train, args.optim, length, corpus_tokens and max(1, corpus_tokens // length))
+    if beyond := [step for step in steps if step > schedule.total_steps]:
+        raise UsageError(f"--at {beyond[0]} is past the run's last step, {schedule.total_steps}.")
 
     precision = args.precision or ("32-true" if on_cpu else "bf16-mixed" if GPUS[gpu].has_bf16 else "32-true")
     device_bytes = psutil.virtual_memory().total / devices if on_cpu else GPUS[gpu].gigabytes * 2**30
-    memory = MemoryModel(args, footprint(model, layout.accelerator), layout, precision, length, device_bytes)
-    arrangement, share = memory.arrangement(), args.train.batch_size(layout.data_ranks)
+    memory = MemoryModel(args, model.footprint(topology.accelerator), topology, precision, length, device_bytes)
+    sharding, share = memory.select_sharding(), args.train.batch_size(topology.data_ranks)
     stated = args.train.micro_batch_size
-    micro = memory.largest_micro_batch(arrangement.shard_size) if stated == "auto" else stated
+    micro = memory.largest_micro_batch(sharding.shard_size) if stated == "auto" else stated
     accumulation = ceil_div(share, micro)
-    parts = memory.parts(arrangement.shard_size, ceil_div(share, accumulation))
+    parts = memory.parts(sharding.shard_size, ceil_div(share, accumulation))
 
-    tokens = plan.total_samples * length
+    tokens = schedule.total_samples * length
     flops = model.flops_per_token() * tokens * args.optim.passes_per_step()
-    hours = None if on_cpu else flops / (GPUS[gpu].peak_flops(precision) * layout.ranks * mfu) / 3600
+    hours = None if on_cpu else flops / (GPUS[gpu].peak_flops(precision) * topology.ranks * mfu) / 3600
     mixture = args.data.mixture()
     shares = [weight / sum(weight for _, weight in mixture) for _, weight in mixture]
     epochs = {str(path): tokens * share / size for (path, _), share, size in zip(mixture, shares, sizes, strict=False)}
-    warnings = plan_warnings(plan, args.optim, layout.data_ranks, epochs if len(epochs) > 1 else None)
+    warnings = schedule_warnings(schedule, args.optim, topology.data_ranks, epochs if len(epochs) > 1 else None)
     if args.devices == "auto" and args.num_nodes > 1:
-        warnings.append(f"this counts {plural(devices, 'device')} a node. Give your nodes' number with --devices.")
-    warnings += _layout_warnings(args, config, layout, micro)
-    if not memory.fits(arrangement.shard_size, ceil_div(share, accumulation)):
+        warnings.append(f"this counts {plural(devices, 'device')} per node. Give the real number with --devices.")
+    warnings += _topology_warnings(args, config, topology, micro)
+    if not memory.fits(sharding.shard_size, ceil_div(share, accumulation)):
         warnings.append(
             f"it needs about {sum(parts.values()) / 1e9:,.0f} GB of a device's {device_bytes / 1e9:,.0f}. Try a "
             "smaller micro-batch, train.activation_checkpointing, strategy fsdp or more devices."
         )
     figures: dict[str, Any] = {
         "parameters": memory.model.parameters,
-        "data_parallel_size": layout.data_ranks,
-        "strategy": arrangement.strategy,
+        "data_parallel_size": topology.data_ranks,
+        "strategy": sharding.strategy,
         "global_batch_size": args.train.global_batch_size,
         "tokens_per_step": args.train.global_batch_size * length,
         "samples_per_rank": share,
         "micro_batch_size": micro,
         "gradient_accumulation_iters": accumulation,
-        "total_steps": plan.total_steps,
+        "total_steps": schedule.total_steps,
         "total_tokens": tokens,
-        "warmup_steps": plan.warmup_steps,
-        "decay_steps": plan.decay_steps,
-        "first_full_batch_step": plan.first_full_batch_step,
+        "warmup_steps": schedule.warmup_steps,
+        "decay_steps": schedule.decay_steps,
+        "first_full_batch_step": schedule.first_full_batch_step,
         "memory_gb_per_device": sum(parts.values()) / 1e9,
         "memory_gb_by_part": {name: size / 1e9 for name, size in parts.items()},
         "flops": flops,
         "hours": hours,
-        "at": {str(step): _at(plan, step) for step in steps},
+        "at": {str(step): _at(schedule, step) for step in steps},
         "warnings": warnings,
     }
     lines = {
         "Model": f"{config.name or 'custom'}: {count(memory.model.parameters)} parameters, {precision}",
-        **describe_plan(plan, args.optim, layout, micro),
-        **describe_strategy(args, layout, arrangement.strategy, arrangement.shard_size, arrangement.reason),
-        **_describe_costs(figures, f"{plural(layout.ranks, gpu)} at {mfu:.0%} MFU"),
+        **describe_schedule(schedule, args.optim, topology, micro),
+        **describe_strategy(args, topology, sharding),
+        **_describe_costs(figures, f"{plural(topology.ranks, gpu)} at {mfu:.0%} MFU"),
     }
-    return Forecast(plan, figures, lines)
+    return Forecast(schedule, figures, lines)
 
 
 def _config(args: PretrainArgs) -> Config:
@@ -113,31 +114,31 @@ def _config(args: PretrainArgs) -> Config:
 def _describe_costs(figures: dict[str, Any], hardware: str) -> dict[str, str]:
     by_part = ", ".join(f"{name} {size:,.2f}" for name, size in figures["memory_gb_by_part"].items() if size)
     lines = {
-        "Memory": f"about {figures['memory_gb_per_device']:,.2f} GB a device: {by_part}",
+        "Memory": f"about {figures['memory_gb_per_device']:,.2f} GB per device: {by_part}",
         "Compute": f"{figures['flops']:.3g} FLOPs",
     }
     if figures["hours"] is not None:
         lines["Compute"] += f": {_duration(figures['hours'])} on {hardware}"
     for step, at in figures["at"].items():
-        lines[f"Step {step}"] = f"a rate of {at['lr']:g}, a batch of {at['batch_size']:,}"
+        lines[f"Step {step}"] = f"a learning rate of {at['lr']:g}, a batch of {at['batch_size']:,}"
     return lines
 
 
-def _at(plan: TrainingSchedule, step: int) -> dict[str, float]:
-    samples = plan.samples_after(step)
-    return {"lr": plan.rate(step, samples), "batch_size": samples - plan.samples_after(step - 1)}
+def _at(schedule: TrainingSchedule, step: int) -> dict[str, float]:
+    samples = schedule.samples_after(step)
+    return {"lr": schedule.learning_rate(step, samples), "batch_size": samples - schedule.samples_after(step - 1)}
 
 
-def plot_plan(plan: TrainingSchedule, path: Path) -> None:
+def plot_schedule(schedule: TrainingSchedule, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    corners = {1, plan.warmup_steps, plan.decay_steps, plan.first_full_batch_step, plan.total_steps}
-    spread = range(1, plan.total_steps, max(1, plan.total_steps // 500))
-    steps = sorted(step for step in corners.union(spread) if 1 <= step <= plan.total_steps)
-    points = [_at(plan, step) for step in steps]
-    figure = Figure(figsize=(7, 4.5), dpi=130, layout="constrained")
+    corners = {1, schedule.warmup_steps, schedule.decay_steps, schedule.first_full_batch_step, schedule.total_steps}
+    spread = range(1, schedule.total_steps, max(1, schedule.total_steps // 500))
+    steps = sorted(step for step in corners.union(spread) if 1 <= step <= schedule.total_steps)
+    points = [_at(schedule, step) for step in steps]
+    figure = Figure(figsize=(7, 4.5), dpi=130, topology="constrained")
     for axes, (name, label) in zip(
-        figure.subplots(2, sharex=True), (("lr", "rate"), ("batch_size", "global batch")), strict=True
+        figure.subplots(2, sharex=True), (("lr", "learning rate"), ("batch_size", "global batch")), strict=True
     ):
         axes.plot(steps, [point[name] for point in points])
         axes.set(ylabel=label, ylim=(0, 1.05 * max(point[name] for point in points) or 1))
@@ -166,13 +167,13 @@ def _corpus_sizes(args: PretrainArgs) -> list[int]:
     return [max(1, round(size / BYTES_PER_TOKEN * weights[0] / sum(weights))) for size in sizes]
 
 
-def _layout_warnings(args: PretrainArgs, config: Config, layout: Topology, micro: int) -> list[str]:
-    batch, ranks = args.train.global_batch_size, layout.data_ranks
+def _topology_warnings(args: PretrainArgs, config: Config, topology: Topology, micro: int) -> list[str]:
+    batch, ranks = args.train.global_batch_size, topology.data_ranks
     most, fewest = ceil_div(batch, ranks), batch // ranks
     passes, warnings = ceil_div(most, micro), []
     if args.train.micro_batch_size != "auto" and 1 < passes <= 10 and most - (passes - 1) * micro <= micro / 4:
         warnings.append(
-            f"a micro-batch of {micro} wastes a pass: {most} samples a rank take {passes}, and a micro-batch of "
+            f"a micro-batch of {micro} wastes a pass: {most} samples per rank take {passes}, and a micro-batch of "
             f"{ceil_div(most, passes - 1)} would take {passes - 1}."
         )
     if (idle := 1 - batch / (most * ranks)) > 0.05:
@@ -182,9 +183,9 @@ def _layout_warnings(args: PretrainArgs, config: Config, layout: Topology, micro
         )
     if config.head_size % 64:
         warnings.append(f"the head size is {config.head_size}. GPUs are fastest at a multiple of 64.")
-    problems = obstacles(config, layout.tensor_parallel)
+    problems = obstacles(config, topology.tensor_parallel)
     return warnings + [
-        f"the run would refuse tensor_parallel {layout.tensor_parallel}: {problem}." for problem in problems
+        f"the run would refuse tensor_parallel {topology.tensor_parallel}: {problem}." for problem in problems
     ]
 
 

@@ -2,24 +2,39 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from args import ceil_div
-from optimist.data.sampler import Sampler
-from optimist.distributed.strategy import Passes
+from optimist.distributed.strategy import Strategy
 from optimist.planning.memory import USABLE_SHARE, MemoryModel
 
 Measure = Callable[[int], tuple[float, float]]
 """The seconds and the peak bytes of a pass over a micro-batch of some size, the worst over all ranks."""
 
 
-def probe_micro_batch(passes: Passes, stream: Sampler, memory: MemoryModel, shard_size: int) -> int:
+def probe_micro_batch(strategy: Strategy, memory: MemoryModel, shard_size: int, run_pass: Callable[[range], Any]) -> int:
+    """`run_pass` computes the gradients of the samples at some positions."""
+    fabric = strategy.fabric
+
+    def measure(size: int) -> tuple[float, float]:
+        strategy.micro_batch_size = size
+        torch.cuda.reset_peak_memory_stats(fabric.device)
+        for _ in range(2):  # the first compiles, and leaves gradients as accumulation does
+            started = time.perf_counter()
+            run_pass(range(size * strategy.data_ranks))
+            seconds = time.perf_counter() - started
+        for param in strategy.trained_parameters:
+            param.grad = None
+        worst = torch.tensor([seconds, torch.cuda.max_memory_allocated(fabric.device)], device=fabric.device)
+        seconds, peak = fabric.all_reduce(worst, reduce_op="max").tolist()  # type: ignore[union-attr]
+        return seconds, peak
+
     unallocated = memory.parts(shard_size, 1)["optimizer"]
-    budget = passes.parallel.fabric.broadcast(USABLE_SHARE * memory.device_bytes - unallocated)
-    share = memory.args.train.batch_size(memory.layout.data_ranks)
+    budget = fabric.broadcast(USABLE_SHARE * memory.device_bytes - unallocated)
     per_sample = memory.total(shard_size, 2) - memory.total(shard_size, 1)
-    return fastest_that_fits(share, budget, per_sample, _measure_on_gpu(passes, stream))
+    return fastest_that_fits(memory.args.train.batch_size(strategy.data_ranks), budget, per_sample, measure)
 
 
 def fastest_that_fits(share: int, budget: float, bytes_per_sample: float, measure: Measure) -> int:
@@ -39,23 +54,3 @@ def fastest_that_fits(share: int, budget: float, bytes_per_sample: float, measur
         tried.append((size, *measure(size)))
     fitting = [trial for trial in tried if trial[2] <= budget] or tried[:1]
     return min(fitting, key=lambda trial: ceil_div(share, trial[0]) * trial[1])[0]
-
-
-def _measure_on_gpu(passes: Passes, stream: Sampler) -> Measure:
-    fabric = passes.parallel.fabric
-
-    def measure(size: int) -> tuple[float, float]:
-        passes.micro_batch_size = size
-        torch.cuda.reset_peak_memory_stats(fabric.device)
-        for _ in range(2):  # the first compiles, and leaves gradients as accumulation does
-            started = time.perf_counter()
-            passes.gradient(stream, range(size * passes.parallel.data_ranks))
-            seconds = time.perf_counter() - started
-        passes.parallel.module.zero_grad()
-        for param in passes.params:
-            param.grad = None
-        worst = torch.tensor([seconds, torch.cuda.max_memory_allocated(fabric.device)], device=fabric.device)
-        seconds, peak = fabric.all_reduce(worst, reduce_op="max").tolist()  # type: ignore[union-attr]
-        return seconds, peak
-
-    return measure

@@ -1,66 +1,43 @@
-"""What a run will do at each step: its batch, its rate, and where it ends. Pure arithmetic."""
+"""What a run will do at each step: its batch, its learning rate, and where it ends. Pure arithmetic."""
 
 import bisect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
 
 from args import OptimArgs, TrainArgs, UsageError, ceil_div, split_evenly
 from optim.schedules import Schedule
-from optimist.callbacks.early_stopping import Best
+from optimist.protocols import TrainState
 
 
 @dataclass(frozen=True)
 class Epochs:
+    """Epochs that end with a step, a short one if need be, so that each sample is used once in each."""
+
     sizes: Sequence[int]
-    """Each federated participant's samples. Other runs have one."""
+    """The samples of each data set. There are several where each rank has its own."""
 
-    def positions(self, cursor: int, batch: int) -> list[range]:
-        """What each participant takes from its own stream in the step that follows `cursor` samples over all.
+    def positions(self, consumed: int, batch: int) -> list[range]:
+        """The positions in each data set of the step that follows `consumed` samples over all.
 
-        One that has run out takes nothing until the others have too.
+        One that has run out gives nothing until the others have too.
         """
-        epoch, offset = divmod(cursor, sum(self.sizes))
+        epoch, offset = divmod(consumed, sum(self.sizes))
         if len(self.sizes) == 1:
-            return [range(cursor, cursor + min(batch, self.sizes[0] - offset))]
+            return [range(consumed, consumed + min(batch, self.sizes[0] - offset))]
         pairs = list(zip(map(len, split_evenly(range(batch), len(self.sizes))), self.sizes, strict=True))
         steps = range(max(ceil_div(size, share) for share, size in pairs))
         step = bisect.bisect(steps, offset, key=lambda step: sum(min(step * share, size) for share, size in pairs)) - 1
         return [range(epoch * size, (epoch + 1) * size)[step * share : (step + 1) * share] for share, size in pairs]
 
-    def stretch(self, cursor: int, batch: int) -> tuple[int, int]:
+    def segment(self, consumed: int, batch: int) -> tuple[int, int]:
         """The size of that step, and how many steps from it on have that size for certain."""
-        parts = self.positions(cursor, batch)
+        parts = self.positions(consumed, batch)
         steps = min(
             (size - part.start % size) // len(part) for part, size in zip(parts, self.sizes, strict=True) if part
         )
         return sum(map(len, parts)), steps
-
-
-@dataclass
-class TrainState:
-    """How far a run has come, over all ranks."""
-
-    step: int = 0
-    samples: int = 0
-    """Consumed so far. It drives the schedule and the ramp."""
-    cursor: int = 0
-    """The position of the next sample in the stream."""
-    tokens: int = 0
-    grad_evals: int = 0
-    skipped_in_a_row: int = 0
-    rollbacks: int = 0
-    rate_factor: float = 1.0
-    """What rollbacks have multiplied the schedule by."""
-    best: Best | None = None
-
-    @classmethod
-    def of(cls, saved: dict[str, Any]) -> "TrainState":
-        progress = cls(**saved)
-        progress.best = Best(**saved["best"]) if saved["best"] else None
-        return progress
 
 
 class TrainingSchedule:
@@ -74,16 +51,16 @@ class TrainingSchedule:
         epochs: Epochs | None = None,
         tokens_at: Callable[[int], int] | None = None,
     ) -> None:
-        """`length` is a sample's targets. Where that varies, `tokens_at` has it for each position of the stream.
+        """`length` is a sample's targets. Where that varies, `tokens_at` has it for each position of the sampler.
 
-        `start` matters only where the batch or the stream was another before a resume. Without `epochs` every step is
-        whole.
+        `start` matters only where the batch size or the data changed on resuming. Without `epochs` every step takes a
+        full batch.
         """
         self.train, self.length, self.epoch_samples = train, length, epoch_samples
         self.epochs, self.tokens_at, self._start = epochs, tokens_at, start or TrainState()
         self._origin = (0, 0)
-        # After a reset or a rollback, epochs end where the cursor says.
-        self._shift = self._start.samples - self._start.cursor if epochs else 0
+        # After a reset or a rollback, epochs end by the data position.
+        self._shift = self._start.samples - self._start.data_position if epochs else 0
         if start is not None and (self._shift or self.samples_after(start.step) != start.samples):
             self._origin = (start.step, start.samples)
         self.total_steps = self._first_limit()
@@ -91,7 +68,7 @@ class TrainingSchedule:
 
         self.first_full_batch_step = 1 + next(
             step
-            for step, samples, *_ in self._stretches()
+            for step, samples, *_ in self._segments()
             if train.global_batch_size_after(samples) == train.global_batch_size
         )
 
@@ -111,44 +88,56 @@ class TrainingSchedule:
         if self._counts_samples:
             warmup = train.lr_warmup_samples or self.samples_after(warmup)
             horizon = train.lr_decay_samples or self.samples_after(horizon)
-        peak, floor = optim.rates(train.global_batch_size)
+        peak, min_lr = optim.rates(train.global_batch_size)
         power, fraction = optim.decay_power or Schedule.power, optim.decay_fraction or Schedule.decay_fraction
-        self.schedule = Schedule(peak, floor, warmup, horizon, optim.schedule, power, fraction)
+        self.lr_schedule = Schedule(peak, min_lr, warmup, horizon, optim.schedule, power, fraction)
 
-    def rate(self, step: int, samples: int) -> float:
-        """The rate of a step, after which `samples` have been consumed."""
-        return self.schedule(samples if self._counts_samples else step)
+    def learning_rate(self, step: int, samples: int) -> float:
+        """Of a step after which `samples` have been consumed."""
+        return self.lr_schedule(samples if self._counts_samples else step)
 
-    def batch_after(self, samples: int) -> int:
-        size = self.train.global_batch_size_after(samples)
-        return self.epochs.stretch(samples - self._shift, size)[0] if self.epochs else size
+    def next_batch(self, state: TrainState, dataset_index: int = 0) -> tuple[int, range]:
+        """The next step's size over all ranks, and its positions in the sampler of one data set."""
+        size = self.train.global_batch_size_after(state.samples)
+        if self.epochs is None:
+            return size, range(state.data_position, state.data_position + size)
+        parts = self.epochs.positions(state.data_position, size)
+        return sum(map(len, parts)), parts[dataset_index]
+
+    def advance(self, state: TrainState, dataset_index: int = 0) -> tuple[int, range]:
+        """Returns `next_batch`, and counts it as consumed."""
+        size, positions = self.next_batch(state, dataset_index)
+        state.step += 1
+        state.samples += size
+        state.data_position += size
+        return size, positions
 
     def samples_after(self, step: int) -> int:
         if step < self._origin[0]:
             return self._origin[1] * step // self._origin[0]
-        for first_step, samples, size, steps in self._stretches():
+        for first_step, samples, size, steps in self._segments():
             if step - first_step <= steps:
                 return samples + (step - first_step) * size
-        raise AssertionError("the last stretch has no end")
+        raise AssertionError("the last segment has no end")
 
     def last_step_within(self, limit: int) -> int:
         if limit < self._origin[1]:
             return self._origin[0] * limit // self._origin[1]
-        for first_step, samples, size, steps in self._stretches():
+        for first_step, samples, size, steps in self._segments():
             if (limit - samples) // size < steps:
                 return first_step + (limit - samples) // size
-        raise AssertionError("the last stretch has no end")
+        raise AssertionError("the last segment has no end")
 
     def first_step_reaching(self, samples: int) -> int:
         return self.last_step_within(samples - 1) + 1 if samples else 0
 
-    def _stretches(self) -> Iterator[tuple[int, int, int, float]]:
-        """For each stretch of one batch size: the steps and samples before it, that size, and its steps."""
+    def _segments(self) -> Iterator[tuple[int, int, int, float]]:
+        """For each run of steps with one batch size: the steps and samples before it, that size, and its steps."""
         step, samples = self._origin
         full = self.train.global_batch_size
         while True:
             nominal = self.train.global_batch_size_after(samples)
-            size, steps = self.epochs.stretch(samples - self._shift, nominal) if self.epochs else (nominal, math.inf)
+            size, steps = self.epochs.segment(samples - self._shift, nominal) if self.epochs else (nominal, math.inf)
             if self.train.batch_ramp and nominal < full:
                 start, increment, ramp_samples = self.train.batch_ramp
                 grows_at = ceil_div((nominal + increment - start) * ramp_samples, full - start)
@@ -173,7 +162,7 @@ class TrainingSchedule:
         if not steps and self._origin == (0, 0):
             raise UsageError(
                 f"{option} allows {samples:,} samples of {self.length:,} tokens, and one step takes "
-                f"{self.batch_after(0):,}. Raise it, or lower train.global_batch_size.",
+                f"{self.samples_after(1):,}. Raise it, or lower train.global_batch_size.",
                 option,
             )
         return steps or 0
@@ -183,6 +172,6 @@ class TrainingSchedule:
             return tokens // self.length
         start = self._start
         taken, left = 0, tokens - start.tokens
-        while start.samples + taken < most and (left := left - self.tokens_at(start.cursor + taken)) >= 0:
+        while start.samples + taken < most and (left := left - self.tokens_at(start.data_position + taken)) >= 0:
             taken += 1
         return start.samples + taken

@@ -1,144 +1,242 @@
-"""Puts together the parts of a step."""
+"""Starts a run, and builds the parts of its `Trainer`."""
 
+import dataclasses
+import json
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 import torch
 from lightning.fabric import Fabric
+from torch import nn
 
-from args import RunArgs, UsageError
+from optimist import console
+from optimist.model.native.catalog import DEFAULT_MODEL
+from args import FinetuneArgs, RunArgs, UsageError
 from optim.muon import Orthogonalizing
+from optimist.callbacks.base import Callback, TrainerView
 from optimist.callbacks.diagnostics import Diagnostics
+from optimist.callbacks.early_stopping import EarlyStopping
+from optimist.callbacks.loggers import Loggers
 from optimist.callbacks.spike_guard import SpikeGuard
+from optimist.callbacks.throughput import Throughput
+from optimist.causal_lm import CausalLM, Role
+from optimist.checkpoint.records import AutoSettings, settings_from_dict
+from optimist.checkpoint.resume import STRATEGY_KEY, open_run_directory
 from optimist.checkpoint.run_dir import RunDirectory
-from optimist.checkpoint.sharded import is_sharded
-from optimist.checkpoint.state import read_sharded_buffers, read_trained_weights
+from optimist.checkpoint.state import load_weights
+from optimist.config.validate import validate_args
+from optimist.data.in_memory import UserData, with_rows_as_files
 from optimist.data.sampler import Sampler
-from optimist.distributed.collectives import all_gather, sync_errors
-from optimist.distributed.data_parallel import Parallel, compute_dtype, keep_apart, replicate, shard
-from optimist.distributed.federated import Rounds, check_participants_agree
-from optimist.distributed.strategy import Passes
+from optimist.data.sources import FILE_RULES_VERSION, file_rules, rank_data
+from optimist.data.training_data import TrainingData
+from optimist.distributed.collectives import sync_errors
+from optimist.distributed.data_parallel import DataParallel
+from optimist.distributed.federated import Federated
+from optimist.distributed.fsdp import FSDP
+from optimist.distributed.launch import launch
+from optimist.distributed.strategy import Strategy
 from optimist.distributed.topology import device_memory, find_topology
-from optimist.engine.probing import probe_micro_batch
-from optimist.engine.restoring import resume, starting_progress
-from optimist.engine.step import Stepper
-from optimist.engine.task import Task
-from optimist.planning.auto import AutoSettings, choose
+from optimist.objectives.cross_entropy import CrossEntropy
+from optimist.planning.auto import AutoDecision, resolve_auto_settings
 from optimist.planning.memory import MemoryModel
-from optimist.planning.schedule import Epochs, TrainingSchedule, TrainState
-from optimist.train.optimizer import LossScaler, TrainOptimizer
-from optimist.train.summary import announce
+from optimist.planning.schedule import Epochs, TrainingSchedule
+from optimist.protocols import Batch, Objective, Stateful, TrainState
+from optimist.train.optimizer import TrainOptimizer
 
 
-def assemble(fabric: Fabric, args: RunArgs, folder: RunDirectory, task: Task) -> tuple[Stepper, AutoSettings]:
-    epochs, validated = Epochs([len(task.train)]) if task.is_packed else None, _validation_metrics(task)
-    if args.strategy == "federated":
-        check_participants_agree(fabric, args, task.identity)
-        epochs = Epochs(all_gather(fabric, len(task.train)))
-        validated = set().union(*all_gather(fabric, validated))
-    else:
-        _check_ranks_agree(fabric, task)
-    progress = starting_progress(args, folder, task, validated)
-    stream = Sampler(task.train, args.seed, shuffled=args.data.shuffle)
-    plan = make_plan(args, task, stream, progress, epochs)
-    layout, precision = find_topology(args), fabric.strategy.precision.precision
-    memory = MemoryModel(args, task.footprint, layout, precision, task.length, device_memory(layout))
-    # Packed rows differ in length, which compiled blocks and a probe's few trials do not allow for.
-    flops = 0 if task.is_packed else task.flops_per_token * task.length * plan.total_samples
-    before = folder.checkpoint.manifest["choices"] if folder.checkpoint else None
-    choices, reason, probes = choose(memory, plan, flops, before)
-    if args.strategy != "federated":
-        choices, reason, probes = fabric.broadcast((choices, reason, probes))
+@dataclass(frozen=True)
+class Run:
+    """A run that has its processes and its locked directory, but no model or data yet.
 
-    parallel = _place(fabric, args, folder, task, choices)
-    with sync_errors(fabric):
-        optimizer = _optimizer(args, task, parallel, choices)
-    passes = Passes(parallel, optimizer.params, choices.micro_batch_size, args.optim.max_norm)
-    passes.may_shrink = args.train.micro_batch_size == "auto" and parallel.data_ranks * args.tensor_parallel == 1
-    stepper = Stepper(args, plan, stream, passes, optimizer, progress)
-    _add_optional_parts(stepper)
-    if probes and not task.is_packed and not parallel.is_alone:
-        passes.micro_batch_size = probe_micro_batch(passes, stream, memory, choices.shard_size)
-    if parallel.data_ranks > 2 and not parallel.shards:
-        # DDP regroups its buckets after one pass, which changes how sums of three or more round.
-        # Without this, the first step after a resume would differ from that step in an unbroken run.
-        passes.gradient(stream, range(fabric.world_size))
-        optimizer.inner.zero_grad()
-    with sync_errors(fabric):
-        resume(stepper, folder)
-    if stepper.rounds and not folder.checkpoint:
-        stepper.rounds.check_same_start()
-    announce(stepper, choices, reason, memory, task, bool(validated))
-    return stepper, choices
+    Attributes:
+        args: Its arguments, checked.
+        recipe: "pretrain" or "finetune".
+        strategy: How its ranks work together. The trainer replaces the default one if the model is to be sharded.
+        directory: The run directory, and the checkpoint to resume from.
+        started: When `train.max_time` began to count, by `time.monotonic`.
+    """
 
+    args: RunArgs
+    recipe: str
+    strategy: Strategy
+    directory: RunDirectory
+    started: float
 
-def make_plan(
-    args: RunArgs, task: Task, stream: Sampler, progress: TrainState, epochs: Epochs | None
-) -> TrainingSchedule:
-    tokens_at = (lambda position: stream.batch([position]).tokens) if task.is_packed else None
-    epoch_samples = sum(epochs.sizes) if epochs else len(task.train)
-    return TrainingSchedule(args.train, args.optim, task.length, epoch_samples, progress, epochs, tokens_at)
+    @property
+    def fabric(self) -> Fabric:
+        """This process's Fabric."""
+        return self.strategy.fabric
+
+    @property
+    def checkpoint(self) -> Path | None:
+        """The folder of the checkpoint that it resumes from."""
+        return self.directory.checkpoint.folder if self.directory.checkpoint else None
+
+    @contextmanager
+    def loading(self, dataset: UserData | None = None, val_dataset: UserData | None = None) -> Iterator[Any]:
+        """Wraps the loading of the model and the data: an error on one rank is raised on all.
+
+        It yields the arguments with this rank's data paths, which include any strings or rows given here.
+        """
+        args = self.args
+        with sync_errors(self.fabric), file_rules(file_rules_version(self.directory)):
+            if args.has_data_per_rank() and dataset is None:
+                ranks = self.fabric.global_rank, self.fabric.world_size, find_topology(args).devices
+                args = dataclasses.replace(args, data=rank_data(args.data, *ranks))
+            yield with_rows_as_files(args, dataset, val_dataset)
 
 
-def _check_ranks_agree(fabric: Fabric, task: Task) -> None:
-    """Each node reads its own files, and one path may hold different ones."""
-    first, *others = all_gather(fabric, task.identity)
-    for rank, other in enumerate(others, start=1):
-        if names := [name for name in first if other.get(name) != first[name]]:
-            raise UsageError(f"rank {rank} has another {' and '.join(names)} than rank 0. Give all the same files.")
+@contextmanager
+def start_run(args: RunArgs, recipe: str, strategy: type[Strategy] | None = None) -> Iterator[Run]:
+    """Checks the arguments, starts the other ranks, and locks the run directory. On exit it undoes all that."""
+    started, args = time.monotonic(), validate_args(args, recipe)
+    if strategy and not (isinstance(strategy, type) and issubclass(strategy, Strategy)):
+        raise UsageError(f"strategy must be a subclass of optimist.Strategy, not {strategy!r}.")
+    if strategy and (args.strategy not in ("auto", "ddp") or args.tensor_parallel > 1):
+        raise UsageError(f"the strategy {strategy.__name__} takes the place of the options strategy and tensor_parallel.")
+    strategy_class = strategy or default_strategy(args)
+    with launch(args, strategy_class.process_group_backend) as fabric:
+        instance = strategy_class(fabric, args)
+        with open_run_directory(instance, args, recipe) as directory:
+            yield Run(args, recipe, instance, directory, started)
 
 
-def _validation_metrics(task: Task) -> set[str]:
-    sets = {"val_loss": task.validation, "val_accuracy": task.multiple_choice_sets}
-    return {key for metric, names in sets.items() for name in names for key in (metric, f"{metric}/{name}".rstrip("/"))}
+def default_strategy(args: RunArgs) -> type[Strategy]:
+    return Federated if args.strategy == "federated" else DataParallel
 
 
-def _place(fabric: Fabric, args: RunArgs, folder: RunDirectory, task: Task, choices: AutoSettings) -> Parallel:
-    if choices.compiles_blocks:
-        task.compile_model()
-    if choices.shard_size * args.tensor_parallel == 1:
-        with sync_errors(fabric):
-            task.materialize(fabric.device, compute_dtype(fabric))
-        return (
-            keep_apart(fabric, task)
-            if args.strategy == "federated"
-            else replicate(fabric, task, args.gradient_predivide)
-        )
-
-    parallel = shard(fabric, args, task, choices.shard_size)
-    shards, buffers, checkpoint = parallel.shards, dict(task.model.named_buffers()), folder.checkpoint
-    assert shards is not None
-    with sync_errors(fabric), torch.no_grad():
-        if not folder.path.is_dir():
-            raise UsageError(f"rank {fabric.global_rank} cannot see {folder.path}. Sharded runs need shared storage.")
-        if checkpoint and is_sharded(checkpoint.folder) and all(map(task.saves, shards.local)):
-            read_trained_weights(checkpoint, parallel, task.weights_file)
-            read_sharded_buffers(checkpoint, parallel)
-        else:
-            for name, whole in task.initial_weights():
-                buffers[name].copy_(whole) if name in buffers else shards.local[name].copy_(shards.part(name, whole))
-    return parallel
+def file_rules_version(run_dir: RunDirectory) -> int:
+    """A run keeps the rules by which it first listed its files, or its data might change."""
+    return run_dir.checkpoint.manifest.get("file_rules", 1) if run_dir.checkpoint else FILE_RULES_VERSION
 
 
-def _optimizer(args: RunArgs, task: Task, parallel: Parallel, choices: AutoSettings) -> TrainOptimizer:
-    names = {param: name for name, param in task.model.named_parameters()}
-    params = {name: param for name, param in parallel.named_parameters().items() if param.requires_grad}
-    groups = [group | {"params": [params[names[p]] for p in group["params"]]} for group in task.parameter_groups()]
-    optimizer = TrainOptimizer(args.optim, params, groups, choices.fuses_optimizer)
-    if isinstance(optimizer.inner, Orthogonalizing):
-        optimizer.inner.allows_bf16 = compute_dtype(parallel.fabric) != torch.float32
-    if parallel.shards:
-        layout = f"{parallel.fabric.world_size} ranks, shards of {choices.shard_size} x {args.tensor_parallel}"
-        optimizer.use_shards(parallel.shards, layout)
-    optimizer.may_fail_alone |= parallel.is_alone
+def check_own_model(args: RunArgs, model: CausalLM) -> int:
+    """For a model that the caller built. Returns the length of the samples."""
+    if not isinstance(model, CausalLM):
+        raise UsageError(f"model is a {type(model).__name__}, but must be a subclass of optimist.CausalLM.")
+    if missing := [name for name in ("blocks", "vocab_size", "max_seq_length") if not hasattr(model, name)]:
+        raise UsageError(f"{type(model).__name__} must set {' and '.join(missing)}.")
+    if args.starting_weights() or (isinstance(args, FinetuneArgs) and args.lora.r):
+        raise UsageError("a model of your own brings its weights. Unset the checkpoint to start from, and lora.r.")
+    if args.model_config or args.model_name not in (None, DEFAULT_MODEL) or args.train.tie_embeddings is not None:
+        console.warn("model_name, model_config and train.tie_embeddings have no effect: the run was given a model.")
+    if (length := args.train.max_seq_length or model.max_seq_length) > model.max_seq_length:
+        raise UsageError(f"train.max_seq_length is {length}, beyond the model's context of {model.max_seq_length}.")
+    return length
+
+
+def check_parts(model: CausalLM, data: TrainingData, objective: Objective, callbacks: Sequence[Callback]) -> None:
+    for given, kind in [(objective, Objective), *((callback, Callback) for callback in callbacks)]:
+        if not isinstance(given, kind):
+            raise UsageError(f"{given!r} must be an instance of a subclass of optimist.{kind.__name__}.")
+    if data.tokenizer and data.max_token_id is not None:
+        data.tokenizer.check_fits(data.max_token_id, model.vocab_size)
+
+
+def run_identity(run: Run, model: CausalLM, data: TrainingData, objective: Objective, extra: dict) -> dict[str, Any]:
+    """What a checkpoint must share with a run that resumes it. The keys are stored, and None stands for a missing one."""
+    identity = {"recipe": run.recipe, STRATEGY_KEY: run.strategy.identity(), **extra, "model": model.identity()}
+    identity |= data.identity | {"objective": None if type(objective) is CrossEntropy else objective.identity()}
+    if not run.args.data.shuffle:
+        identity["corpus"] += " unshuffled"
+    try:
+        return json.loads(json.dumps(identity))  # as a checkpoint will give it back
+    except TypeError as error:
+        raise UsageError(f"identity() may return only what JSON can store: {error}.") from error
+
+
+def make_schedule(strategy: Strategy, data: TrainingData, sampler: Sampler, state: TrainState) -> TrainingSchedule:
+    args, sizes = strategy.args, strategy.gather_datasets(len(data.train))
+    epochs = Epochs(sizes) if data.variable_length or args.has_data_per_rank() else None
+    tokens_at = (lambda position: sampler.batch([position]).tokens) if data.variable_length else None
+    return TrainingSchedule(args.train, args.optim, data.max_seq_length, sum(sizes), state, epochs, tokens_at)
+
+
+def make_memory_model(run: Run, model: CausalLM, data: TrainingData) -> MemoryModel:
+    topology, precision = find_topology(run.args), run.fabric.strategy.precision.precision
+    footprint = model.footprint(topology.accelerator)
+    return MemoryModel(run.args, footprint, topology, precision, data.max_seq_length, device_memory(topology))
+
+
+def decide_settings(
+    run: Run, model: CausalLM, memory: MemoryModel, schedule: TrainingSchedule, variable_length: bool
+) -> AutoDecision:
+    ids, checkpoint = np.zeros((1, schedule.length), np.int64), run.directory.checkpoint
+    decision = resolve_auto_settings(
+        memory,
+        total_steps=schedule.total_steps,
+        # Compiled blocks would be compiled again for each length.
+        total_flops=0 if variable_length else model.flops(Batch(ids, ids, ids.size)) * schedule.total_samples,
+        may_shard=type(run.strategy) is DataParallel,
+        saved=settings_from_dict(checkpoint.manifest["choices"]) if checkpoint else None,
+    )
+    # A probe's few trials say little about batches of other lengths, or about other ranks' data.
+    needs_probe = decision.needs_probe and not (variable_length or run.args.has_data_per_rank())
+    return run.strategy.broadcast(dataclasses.replace(decision, needs_probe=needs_probe))
+
+
+def place_model(run: Run, model: CausalLM, settings: AutoSettings) -> tuple[Strategy, dict[str, nn.Parameter]]:
+    """Transforms the model, puts it on the devices, and gives it its initial weights or the checkpoint's."""
+    strategy, checkpoint = run.strategy, run.directory.checkpoint
+    if run.args.train.activation_checkpointing:
+        model.enable_activation_checkpointing()
+    if settings.compile_blocks:
+        model.compile_blocks()
+    if settings.shard_size * run.args.tensor_parallel > 1:
+        strategy = FSDP(run.fabric, run.args, settings.shard_size)
+    strategy.micro_batch_size = settings.micro_batch_size
+
+    checkpoint_has_all = checkpoint is not None and all(model.is_saved(name) for name, _ in model.named_parameters())
+    params = strategy.setup(model.train(), initialize=not checkpoint_has_all)
+    with sync_errors(run.fabric):
+        if strategy.shards and not (path := run.directory.path).is_dir():
+            raise UsageError(f"rank {run.fabric.global_rank} cannot see {path}. Sharded runs need shared storage.")
+        if checkpoint:
+            load_weights(checkpoint, strategy)
+    return strategy, params
+
+
+def make_optimizer(
+    strategy: Strategy, params: dict[str, nn.Parameter], roles: dict[str, Role], settings: AutoSettings
+) -> TrainOptimizer:
+    args = strategy.args
+    with sync_errors(strategy.fabric):
+        optimizer = TrainOptimizer(args.optim, params, roles, settings.fuse_optimizer)
+        if isinstance(optimizer.inner, Orthogonalizing):
+            optimizer.inner.allows_bf16 = strategy.compute_dtype != torch.float32
+        if strategy.shards:
+            topology = f"{strategy.fabric.world_size} ranks, shards of {settings.shard_size} x {args.tensor_parallel}"
+            optimizer.use_shards(strategy.shards, topology)
+    optimizer.may_fail_on_one_rank |= args.has_data_per_rank()
+    strategy.set_trained_parameters(list(optimizer.params.values()))
     return optimizer
 
 
-def _add_optional_parts(stepper: Stepper) -> None:
-    args, passes = stepper.args, stepper.passes
-    if args.precision == "16-mixed":
-        stepper.loss_scale = LossScaler(args.loss_scale, args.loss_scale.initial)
-        passes.scales_the_sum = args.loss_scale.applies_to == "sum"
+def make_callbacks(trainer: TrainerView, given: Sequence[Callback]) -> list[Callback]:
+    """The caller's come after the built-in ones, so they see their metrics."""
+    args, callbacks = trainer.args, list[Callback]()
     if args.log.diagnostics_interval:
-        stepper.diagnostics = Diagnostics(args.log.diagnostics_interval, stepper.optimizer, passes)
+        callbacks.append(Diagnostics(args.log.diagnostics_interval, trainer))
+    callbacks.append(Throughput())
     if args.guard.enabled:
-        stepper.guard = SpikeGuard(args.guard)
-    if args.strategy == "federated":
-        stepper.rounds = Rounds(passes.parallel.fabric, args.federated, args.train.round_steps or 1, passes.params)
+        callbacks.append(SpikeGuard(args.guard))
+    if args.eval.best_metric():
+        callbacks.append(EarlyStopping())
+    callbacks += given
+    if trainer.fabric.is_global_zero:
+        callbacks.append(Loggers(trainer.run_dir.path))
+    return callbacks
+
+
+def by_state_key(callbacks: Sequence[Callback]) -> dict[str, Stateful]:
+    """Callbacks of one class are told apart by their order."""
+    parts: dict[str, Stateful] = {}
+    for index, callback in enumerate(callbacks):
+        earlier = sum(other.state_key == callback.state_key for other in callbacks[:index])
+        parts[f"{callback.state_key} {earlier + 1}" if earlier else callback.state_key] = callback
+    return parts

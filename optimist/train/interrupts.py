@@ -1,26 +1,67 @@
-"""Turns signals and `max_time` into a request to stop after the step."""
+"""Requests to stop, save or roll back, from signals, `max_time` and callbacks. All ranks agree on them."""
 
 import signal
 import time
+from typing import NamedTuple
 
 from lightning.fabric import Fabric
 
-from optimist.distributed.collectives import sum_over_ranks
+from optimist.distributed.collectives import all_gather, sum_over_ranks
 
 
-class StopRequest:
-    def __init__(self, fabric: Fabric, max_time: float | None, started: float | None) -> None:
-        self.fabric = fabric
-        self.deadline = None if max_time is None else (started or time.monotonic()) + max_time
-        self.signalled = False
+class Stop(NamedTuple):
+    reason: str
+    finished: bool = False
 
-    def reason(self) -> str | None:
-        """Why any rank wants to stop. All ranks must ask."""
-        out_of_time = self.deadline is not None and time.monotonic() >= self.deadline
-        signalled, timed_out = sum_over_ranks(self.fabric, self.signalled, out_of_time)
-        return "a signal" if signalled else "train.max_time" if timed_out else None
+
+class Save(NamedTuple):
+    name: str | None
+
+
+class Rollback(NamedTuple):
+    step: int
+    reason: str
+    lr_factor: float
+
+
+class Agreed(NamedTuple):
+    stop: Stop | None = None
+    saves: tuple[str | None, ...] = ()
+    rollback: Rollback | None = None
+
+
+class Requests:
+    def __init__(self, fabric: Fabric, deadline: float | None) -> None:
+        """`deadline` is by `time.monotonic`."""
+        self.fabric, self.deadline = fabric, deadline
+        self.pending: list[Stop | Save | Rollback] = []
+        self.signaled = False
+
+    @property
+    def has_rollback(self) -> bool:
+        return any(isinstance(request, Rollback) for request in self.pending)
 
     def on_signal(self, number: int, frame: object) -> None:
-        if self.signalled and number == signal.SIGINT:
+        if self.signaled and number == signal.SIGINT:
             raise KeyboardInterrupt  # the second Ctrl-C does not wait
-        self.signalled = True
+        self.signaled = True
+
+    def check_interrupts(self) -> None:
+        """Called only after a step, so that every launch makes progress."""
+        if self.signaled:
+            self.pending.append(Stop("a signal"))
+        elif self.deadline is not None and time.monotonic() >= self.deadline:
+            self.pending.append(Stop("train.max_time"))
+
+    def agree(self) -> Agreed:
+        """The requests of all ranks. All ranks must call it."""
+        own, self.pending = self.pending, []
+        if not sum_over_ranks(self.fabric, len(own))[0]:
+            return Agreed()
+        requests = [request for each in all_gather(self.fabric, own) for request in each]
+        stops = [request for request in requests if isinstance(request, Stop)]
+        if rollback := min((request for request in requests if isinstance(request, Rollback)), default=None):
+            self.pending += stops  # until the next step, whose checkpoint will hold the rollback
+            return Agreed(rollback=rollback)
+        saves = dict.fromkeys(request.name for request in requests if isinstance(request, Save))
+        return Agreed(max(stops, key=lambda stop: stop.finished, default=None), tuple(saves))

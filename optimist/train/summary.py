@@ -1,45 +1,118 @@
-"""What a run says before its first step."""
+"""What a run prints at its start, after each step and at its end."""
 
+import math
+import shlex
+
+from args import RunArgs
 from optim import O2NC
-from optim.catalog import OPTIMIZERS
+from optim.catalog import OPTIMIZERS, users_code
 from optimist import console
+from optimist.checkpoint.format import Checkpoint
+from optimist.checkpoint.logs import METRICS_FILE, read_records
+from optimist.checkpoint.run_dir import BEST, FINAL
+from optimist.config.resolve import HARDWARE_OPTIONS
 from optimist.data.sampler import Mixture
-from optimist.engine.step import Stepper
-from optimist.engine.task import Task
-from optimist.planning.auto import AutoSettings
-from optimist.planning.memory import MemoryModel
-from optimist.planning.report import describe_plan, describe_strategy, plan_warnings
+from optimist.data.training_data import TrainingData
+from optimist.distributed.strategy import Strategy
+from optimist.planning.auto import AutoDecision
+from optimist.planning.report import describe_schedule, describe_strategy, schedule_warnings
+from optimist.planning.schedule import TrainingSchedule
+from optimist.protocols import Metrics, Outcome
+from optimist.train.optimizer import TrainOptimizer
+
+MAX_VOCABULARY_PADDING = 512
 
 
-def announce(
-    stepper: Stepper, choices: AutoSettings, reason: str, memory: MemoryModel, task: Task, validates: bool
+def print_start(
+    strategy: Strategy,
+    auto: AutoDecision,
+    schedule: TrainingSchedule,
+    data: TrainingData,
+    optimizer: TrainOptimizer,
+    model_description: str,
 ) -> None:
-    args, plan, layout, precision = stepper.args, stepper.plan, memory.layout, memory.precision
-    compiled = ["blocks"] * choices.compiles_blocks
-    compiled += ["optimizer"] * (isinstance(stepper.optimizer.inner, O2NC) and stepper.optimizer.inner.fused)
+    args, topology, precision = strategy.args, auto.settings.topology, strategy.fabric.strategy.precision.precision
+    ours = optimizer.inner if isinstance(optimizer.inner, O2NC) else None
+    training = [optimizer.label, precision]
+    if auto.settings.compile_blocks:
+        training.append("compiled blocks")
+    if ours and ours.fused:
+        training.append("compiled optimizer")
+    if data.tokenizer and data.tokenizer.vocab_size < 0.9 * strategy.model.vocab_size - MAX_VOCABULARY_PADDING:
+        model_description += f"; the tokenizer has only {data.tokenizer.vocab_size:,} tokens"
     lines = {
-        **describe_plan(plan, args.optim, layout, stepper.passes.micro_batch_size),
-        **describe_strategy(args, layout, choices.strategy, choices.shard_size, reason),
-        **task.description,
-        "Training": f"{stepper.optimizer.label}, {precision}" + "".join(f", compiled {part}" for part in compiled),
+        **describe_schedule(schedule, args.optim, topology, strategy.micro_batch_size),
+        **describe_strategy(args, topology, auto.sharding),
+        "Model": model_description,
+        **data.description,
+        "Training": ", ".join(training),
     }
     for title, line in lines.items():
         console.say(f"{title:<9} {line}")
-    epochs = task.train.epochs(plan.total_samples) if isinstance(task.train, Mixture) else None
-    for warning in plan_warnings(plan, args.optim, layout.data_ranks, epochs):
+
+    epochs = data.train.epochs(schedule.total_samples) if isinstance(data.train, Mixture) else None
+    for warning in schedule_warnings(schedule, args.optim, topology.data_ranks, epochs):
         console.warn(warning)
-    inner = stepper.optimizer.inner
-    is_ours = args.optim.name in OPTIMIZERS
-    if args.optim.beta3 is not None and is_ours and isinstance(inner, O2NC) and "beta3" not in inner.hint.inputs:
-        console.warn(f"optim.beta3 has no effect: hint {inner.hint} does not read it.")
-    kinds = {group["kind"] for group in task.parameter_groups() if group["params"]}
-    if args.optim.embedding_lr_ratio and "embeddings" not in kinds:
+    if args.optim.beta3 is not None and args.optim.name in OPTIMIZERS and ours and "beta3" not in ours.hint.inputs:
+        console.warn(f"optim.beta3 has no effect: hint {ours.hint} does not read it.")
+    if args.optim.embedding_lr_ratio and "embeddings" not in optimizer.roles:
         console.warn("optim.embedding_lr_ratio has no effect: a tied embedding takes optim.head_lr_ratio.")
-    if not validates:
+    if not any(strategy.gather_datasets(bool(data.validation))):
         console.warn("there is no validation data, so no validation loss. See data.split and data.val_path.")
     if precision == "bf16-true":
         console.warn("with bf16-true, an update below about 1/256 of its weight is lost. bf16-mixed keeps it.")
-        if not isinstance(stepper.optimizer.inner, O2NC):
+        if not ours:
             console.warn(f"{args.optim.name} may keep its state in bf16 too.")
-    if precision != "32-true" and layout.accelerator == "cpu":
+    if precision != "32-true" and topology.accelerator == "cpu":
         console.warn(f"{precision} is far slower than 32-true on most CPUs.")
+
+
+def print_resuming(checkpoint: Checkpoint, changes: list[str]) -> None:
+    console.say(f"{'Resuming':<9} from {checkpoint.folder}, after step {checkpoint.step:,}")
+    for change in changes:
+        console.say(f"{'Changed':<9} {change}")
+
+
+def progress_line(metrics: Metrics, validation: dict[str, float]) -> str:
+    parts = [f"skipped ({metrics['skipped']})" if "skipped" in metrics else f"loss {metrics['loss']:.3f}"]
+    if "val_loss" in validation:
+        parts.append(f"validation {validation['val_loss']:.3f}")
+    if "val_accuracy" in validation:
+        parts.append(f"accuracy {validation['val_accuracy']:.1%}")
+    return ", ".join([*parts, f"{metrics['tokens_per_s']:,.0f} tokens/s"])
+
+
+def print_how_to_resume(args: RunArgs, outcome: Outcome, recipe: str, needs_python: bool) -> None:
+    """`needs_python` says that the run has parts that the command line cannot name."""
+    console.say(f"\nStopped by {outcome.stopped_by} after step {outcome.step:,}, and saved. To resume:")
+    if needs_python:
+        return console.say(f"  make the same call with out_dir={str(outcome.out_dir)!r} and resume=True")
+    hardware = {name: getattr(args, name) for name in HARDWARE_OPTIONS if getattr(args, name) != getattr(RunArgs, name)}
+    options = {"out_dir": outcome.out_dir, "resume": "true", **hardware}
+    options |= users_code(args.optim.name, args.optim.hint_method)
+    flags = [f"--{name} {shlex.quote(str(value))}" for name, value in options.items()]
+    console.say(f"  optimist {recipe} {' '.join(flags)}")
+
+
+def print_results(outcome: Outcome) -> None:
+    first = next(read_records(outcome.out_dir / METRICS_FILE), {})
+    initial = first if first.get("step") == 0 else {}
+
+    def from_start(metric: str, form: str) -> str:
+        return "" if initial.get(metric) is None else f", from {initial[metric]:{form}} at the start"
+
+    if (loss := outcome.val_loss) is not None:
+        perplexity = math.exp(min(loss, 700))
+        console.say(f"\nValidation loss {loss:.4f} (perplexity {perplexity:,.4g}){from_start('val_loss', '.4f')}")
+    if (accuracy := outcome.validation.get("val_accuracy")) is not None:
+        console.say(f"Validation accuracy {accuracy:.1%}{from_start('val_accuracy', '.1%')}")
+    if (best := outcome.best) and best.value is not None:
+        console.say(f"The best {best.metric} was {best.value:.4f}, at step {best.step:,} of {outcome.step:,}: see {BEST}/.")
+
+
+def print_files(outcome: Outcome, what: str, commands: list[str]) -> None:
+    """Each command has {} in place of the final checkpoint."""
+    line = f"\nEverything is in {outcome.out_dir}: {FINAL}/ ({what}), loss.png, metrics.jsonl and config.yaml."
+    console.say(f"{line} Try:" if commands else line)
+    for command in commands:
+        console.say(f"  optimist {command.replace('{}', shlex.quote(str(outcome.checkpoint)), 1)}")

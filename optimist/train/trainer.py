@@ -1,229 +1,509 @@
 """The training loop. Its unit is the optimizer step."""
 
+import dataclasses
+import gc
+import hashlib
 import math
-from contextlib import ExitStack, closing
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, nullcontext
+from pathlib import Path
 from typing import Any
 
-from lightning.fabric import Fabric
+import torch
 
-from args import RunArgs
+from args import UsageError
+from optim import HintOverflowError, random_scale
 from optimist import console, files, signals
-from optimist.callbacks.loggers import Logbook, plot_losses
-from optimist.callbacks.throughput import Throughput
-from optimist.checkpoint.logs import with_nulls
-from optimist.checkpoint.manager import Saver
-from optimist.checkpoint.run_dir import BEST, CONFIG_FILE, RunDirectory
+from optimist.callbacks.base import Callback
+from optimist.causal_lm import CausalLM
+from optimist.checkpoint.logs import MetricsFile, to_json_values
+from optimist.checkpoint.manager import CheckpointManager
+from optimist.checkpoint.records import settings_to_dict, state_from_dict, state_to_dict
+from optimist.checkpoint.resume import changed_arguments, check_identity, starting_state
+from optimist.checkpoint.run_dir import CONFIG_FILE, FINAL
+from optimist.checkpoint.state import load_weights
 from optimist.config.sources import dump_config
-from optimist.distributed.collectives import sync_errors
-from optimist.engine.resuming import changed_arguments
-from optimist.engine.rollback import roll_back
-from optimist.engine.step import ABOVE_MAX_NORM, NAMED, NOT_FINITE
-from optimist.engine.task import Outcome, Task
-from optimist.engine.watchdog import watching
+from optimist.data.sampler import Sampler
+from optimist.data.training_data import TrainingData
+from optimist.distributed.collectives import all_gather, sum_over_ranks, sync_errors
+from optimist.distributed.launch import is_out_of_memory
+from optimist.distributed.strategy import BatchFn
+from optimist.distributed.watchdog import watch_for_stalls
 from optimist.errors import DivergedError, RunError
-from optimist.train.build import assemble
-from optimist.train.interrupts import StopRequest
-from optimist.train.validation import validate
+from optimist.objectives.cross_entropy import CrossEntropy, summed_loss
+from optimist.planning.probe import probe_micro_batch
+from optimist.protocols import GradStats, Metrics, Objective, Outcome
+from optimist.train import build, summary
+from optimist.train.interrupts import Requests, Rollback, Save, Stop
+from optimist.train.optimizer import LossScaler
+from optimist.train.validation import select_metric, validate, validation_metrics
 
-Metrics = dict[str, Any]
-SKIPS_AT_THE_END = 3  # a run that ends in this many has diverged, even if there was no time for more
+# Skip reasons. They are stored in metrics.jsonl and events.jsonl.
+NOT_FINITE, ABOVE_MAX_NORM, OVERFLOW = "non-finite gradient", "gradient above max_norm", "overflow"
+LISTED = "train.skip_steps"
+MAX_SKIPS_AT_END = 3  # a run that ends in this many has diverged, even if there was no time for more
 
 
-class Loop:
-    def __init__(self, fabric: Fabric, args: RunArgs, folder: RunDirectory, task: Task) -> None:
-        self.fabric, self.args, self.folder, self.task = fabric, args, folder, task
-        self.stepper, choices = assemble(fabric, args, folder, task)
-        self.saver = Saver(folder, task, self.stepper, choices)
-        self.progress = self.stepper.progress
-        self.speedometer = Throughput(fabric, task.flops_per_token)
-        self.logbook: Logbook | None = None
+class Trainer:
+    """Trains a model on data within a started run. Callbacks know it as a `TrainerView`.
+
+    Args:
+        run: From `start_run`.
+        model: With its weights, or on the meta device.
+        data: The training and validation samples.
+        objective: What to minimize. By default the cross-entropy.
+        callbacks: They run after the built-in ones.
+        identity: Anything else that a resumed run must share with its checkpoint, as plain JSON.
+    """
+
+    def __init__(
+        self,
+        run: build.Run,
+        model: CausalLM,
+        data: TrainingData,
+        objective: Objective | None = None,
+        callbacks: Sequence[Callback] = (),
+        identity: dict[str, Any] | None = None,
+    ) -> None:
+        args = self.args = run.args
+        self.run_dir, self.fabric = run.directory, run.fabric
+        self.model, self.data, self.objective = model, data, objective or CrossEntropy()
+
+        best_metric = select_metric(args.eval.best_metric(), validation_metrics(run.strategy, data))
+        with sync_errors(self.fabric):
+            build.check_parts(model, data, self.objective, callbacks)
+            self.identity = build.run_identity(run, model, data, self.objective, identity or {})
+            self.state = starting_state(self.run_dir, args, self.identity, best_metric)
+        run.strategy.check_ranks_agree(self.identity)
+        self.sampler = Sampler(data.train, args.seed, shuffled=args.data.shuffle)
+        self.schedule = build.make_schedule(run.strategy, data, self.sampler, self.state)
+        self._dataset_index = self.fabric.global_rank if args.has_data_per_rank() else 0
+
+        memory, roles = build.make_memory_model(run, model, data), model.parameter_roles()
+        self.auto = build.decide_settings(run, model, memory, self.schedule, data.variable_length)
+        self._model_description = model.description()  # before sharding or quantizing changes the sizes
+        self.strategy, params = build.place_model(run, model, self.auto.settings)
+        self.train_optimizer = build.make_optimizer(self.strategy, params, roles, self.auto.settings)
+        self.optimizer, self.parameters = self.train_optimizer.inner, self.train_optimizer.params
+        self.loss_scaler = LossScaler(args.loss_scale if args.precision == "16-mixed" else None)
+        self.callbacks = build.make_callbacks(self, callbacks)
+
+        self.requests = Requests(self.fabric, args.train.max_time and run.started + args.train.max_time)
+        self.stop: Stop | None = None
+        self.metrics_file: MetricsFile | None = None
         self.validation: dict[str, float] = {}
+        self.step_flops, self._positions = 0.0, range(0)
 
-    def run(self, started: float | None = None) -> Outcome:
-        """`started` is when `max_time` began to count, by `time.monotonic`."""
-        train, passes = self.args.train, self.stepper.passes
+        if self.auto.needs_probe:
+            size = probe_micro_batch(self.strategy, memory, self.auto.settings.shard_size, self._accumulate_gradients)
+            self.strategy.micro_batch_size = size
+        if self.strategy.needs_warmup_pass:
+            self._accumulate_gradients(range(self.fabric.world_size))
+            self.optimizer.zero_grad()
+
+    # One step
+
+    def train_step(self) -> Metrics:
+        """Trains on the next global batch, advances `state`, and returns the step's metrics."""
+        args, state = self.args, self.state
+        batch_size, self._positions = self.schedule.advance(state, self._dataset_index)
+        learning_rate = self.schedule.learning_rate(state.step, state.samples) * state.lr_factor
+        self.train_optimizer.set_learning_rate(learning_rate)
+        self._seed_step()
+        if args.train.skips(state.step):
+            return self._consume_without_training(batch_size, learning_rate)
+
+        grads = self.compute_gradients(self.sampler, self._positions, batch_size)
+        state.tokens += grads.tokens
+        skip_reason = self._skip_reason(grads)
+        if self.train_optimizer.needs_lookahead and not skip_reason:
+            skip_reason = self._compute_lookahead_gradients(batch_size)
+
+        metrics = self._step_metrics(batch_size, learning_rate, grads, skip_reason)
+        if not skip_reason:
+            for callback in self.callbacks:
+                callback.on_before_optimizer_step(self, metrics)
+            self._optimizer_step(random_scale(args.optim.random_scaling, args.seed, state.step))
+        self.optimizer.zero_grad()
+        self.loss_scaler.update(overflowed=skip_reason in (OVERFLOW, NOT_FINITE))
+        self.strategy.after_step(state.step, state.step >= self.total_steps, applied=None if skip_reason else grads)
+        return metrics
+
+    def compute_gradients(self, sampler: Sampler, positions: range, batch_size: int) -> GradStats:
+        """Leaves in `.grad` the clipped gradient of the mean loss over a global batch, however it is divided."""
+        while True:
+            try:
+                grads = self._accumulate_gradients(positions, sampler)
+                break
+            except (RuntimeError, MemoryError) as error:
+                # No other rank can be told, since it would be waiting in a collective.
+                is_alone = self.strategy.data_ranks * self.args.tensor_parallel == 1
+                largest = min(self.strategy.micro_batch_size, len(positions))
+                may_shrink = self.args.train.micro_batch_size == "auto" and is_alone and largest > 1
+                if not (may_shrink and is_out_of_memory(error)):
+                    raise
+            self.model.zero_grad()
+            gc.collect()  # the failed pass's tensors
+            torch.cuda.empty_cache()
+            size = self.strategy.micro_batch_size = largest // 2
+            self.record_event("out_of_memory", micro_batch_size=size)
+            console.warn(f"out of memory at step {self.state.step}, so the micro-batch size is now {size}.")
+        self.state.grad_evals += batch_size
+        self.step_flops += grads.flops
+        return grads
+
+    def _accumulate_gradients(self, positions: range, sampler: Sampler | None = None) -> GradStats:
+        strategy, objective = self.strategy, self.objective
+        batches = strategy.micro_batches((sampler or self.sampler).batch, positions)
+        with torch.no_grad(), self.fabric.autocast():
+            batches = objective.prepare(self.model, batches, self.state.step)
+
+        # The denominator is counted over all ranks first, so that every micro-batch gets its exact weight.
+        real = [batch for batch in batches if batch.tokens]
+        count, tokens, flops = strategy.sum(
+            sum(map(objective.count, real)), sum(batch.tokens for batch in real), sum(map(self.model.flops, real))
+        )
+        loss_scale = self.loss_scaler.scale_of_mean(max(1, int(count)) / strategy.data_ranks)
+        sums = strategy.forward_backward(batches, objective, weight=loss_scale * strategy.data_ranks / max(1, int(count)))
+
+        strategy.micro_batches(self.sampler.batch, self._next_batch()[1])  # read ahead while a GPU is still working
+        totals = GradStats(math.nan, math.nan, int(count), int(tokens), flops, local_denominator=int(count))
+        return strategy.finish_gradients(sums, totals, loss_scale)
+
+    def _compute_lookahead_gradients(self, batch_size: int) -> str | None:
+        """The cheating hint: a second gradient, at the provisional weights. Its batch is not consumed."""
+        sampler, positions = self.sampler, self._positions
+        if self.args.optim.cheat_batch == "fresh":
+            sampler = dataclasses.replace(sampler, name="hint", shuffled=True)
+        elif self.args.optim.cheat_batch != "same":
+            batch_size, upcoming = self._next_batch()
+            positions = upcoming or positions  # this rank's own data may be about to run out
+        with self.optimizer.lookahead():  # type: ignore[attr-defined]
+            hint = self.compute_gradients(sampler, positions, batch_size)
+        return None if hint.is_finite else self._skip_reason(hint)
+
+    def _skip_reason(self, grads: GradStats) -> str | None:
+        if not grads.is_finite and self.loss_scaler.can_shrink:
+            return OVERFLOW
+        veto = next(filter(None, [callback.should_skip_step(self, grads) for callback in self.callbacks]), None)
+        if sum_over_ranks(self.fabric, veto is not None)[0]:  # ranks that disagreed would drift apart
+            veto = next(filter(None, all_gather(self.fabric, veto)))
+        optim = self.args.optim
+        if not grads.is_finite:
+            return NOT_FINITE
+        if veto:
+            return str(veto)
+        if optim.skip_above_max_norm and optim.max_norm and grads.norm > optim.max_norm:
+            return ABOVE_MAX_NORM
+        return None
+
+    def _optimizer_step(self, scale: float) -> None:
+        with sync_errors(self.fabric) if self.train_optimizer.may_fail_on_one_rank else nullcontext():
+            try:
+                self.train_optimizer.step(scale)
+            except HintOverflowError as error:
+                advice = "Choose a bounded hint, or a lower optim.beta3."
+                raise DivergedError(f"at step {self.state.step}, {error}. {advice}") from error
+
+    def _consume_without_training(self, batch_size: int, learning_rate: float) -> Metrics:
+        batches = self.strategy.micro_batches(self.sampler.batch, self._positions)
+        (tokens,) = self.strategy.sum(sum(batch.tokens for batch in batches))
+        self.state.tokens += int(sum(self.strategy.gather_datasets(tokens)))
+        self.strategy.after_step(self.state.step, self.state.step >= self.total_steps, applied=None)
+        return self._step_metrics(batch_size, learning_rate, GradStats(math.nan, math.nan, 0, 0), LISTED)
+
+    def _step_metrics(self, batch_size: int, learning_rate: float, grads: GradStats, skip_reason: str | None) -> Metrics:
+        state = self.state
+        metrics = {"step": state.step, "samples": state.samples, "tokens": state.tokens, "grad_evals": state.grad_evals}
+        metrics |= {"batch_size": batch_size, "lr": learning_rate, "loss": grads.loss, "grad_norm": grads.norm}
+        if skip_reason:
+            metrics["skipped"] = skip_reason
+        if self.loss_scaler.args and skip_reason != LISTED:
+            metrics["loss_scale"] = self.loss_scaler.scale
+        if taken := metrics.keys() & grads.metrics.keys():
+            raise UsageError(f"the objective's metric {min(taken)!r} has the name of one of the trainer's. Rename it.")
+        return metrics | grads.metrics
+
+    def _next_batch(self) -> tuple[int, range]:
+        return self.schedule.next_batch(self.state, self._dataset_index)
+
+    def _seed_step(self) -> None:
+        """Random draws follow from the seed, the step and the rank, so a checkpoint needs no generator's state."""
+        key = f"dropout {self.args.seed} {self.state.step} {self.fabric.global_rank // self.args.tensor_parallel}"
+        seed = int.from_bytes(hashlib.sha256(key.encode()).digest()[:7], "little")
+        torch.default_generator.manual_seed(seed)
+        if self.fabric.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    # The loop
+
+    def fit(self) -> Outcome:
+        """Trains to the end, or until a signal, `train.max_time` or a callback stops the run."""
         with ExitStack() as stack:
-            stop = StopRequest(self.fabric, train.max_time, started)
-            stack.enter_context(signals.handling(signals.STOP_SIGNALS, stop.on_signal))
-            stack.enter_context(
-                watching(train.stall_timeout, lambda: (self.progress.step, passes.count), lambda: self._record("stall"))
-            )
-            stack.enter_context(closing(self.saver))
-            self._open_folder(stack)
+            self._start(stack)
             try:
                 self._catch_up()
-                stopped_by = self._train(stop)
+                with console.ProgressBar("step", self.total_steps, self.state.step) as bar:
+                    while not (self._is_finished or self.stop):
+                        metrics = self._run_step()
+                        # Saving comes first, so that a failure in validation loses nothing.
+                        if self._serve_requests(metrics, is_validated=False):
+                            self._validate_and_log(metrics)
+                            self.checkpoints.poll()
+                            bar.show(self.state.step, summary.progress_line(metrics, self.validation))
             except RunError:
-                self.saver.wait()
+                self.checkpoints.wait()
                 raise
-            self.saver.wait()
-            if stopped_by:
-                self._record("stop", reason=stopped_by)
-            elif not math.isfinite(self.validation.get("val_loss", 0)):
-                raise DivergedError("the last validation loss is not finite. Try a lower optim.learning_rate.")
-        return Outcome(self.folder.path, self.progress.step, self.validation, self.progress.best, stopped_by)
+            self.checkpoints.wait()
+            return self._end()
 
-    def _train(self, stop: StopRequest) -> str | None:
-        stopped_by, guard = None, self.stepper.guard
-        with console.ProgressBar("step", self.stepper.plan.total_steps, self.progress.step) as bar:
-            while not self._is_finished() and not stopped_by:
-                metrics = self._step()
-                if guard and guard.wants_rollback:
-                    self._roll_back(metrics)
-                    continue
-                stopped_by = None if self._is_finished() else stop.reason()
-                is_due = self._is_due(self.args.train.save_interval)
-                is_due = guard.takes_checkpoint(self.progress.step, is_due) if guard else is_due
-                # Saving comes first, so that a failure in validation loses nothing.
-                if stopped_by or is_due or self._is_finished():
-                    self._save(metrics)
-                self._validate_and_log(metrics)
-                self.saver.poll()
-                bar.show(self.progress.step, self._summary(metrics))
-        return None if self._is_finished() else stopped_by
+    @property
+    def total_steps(self) -> int:
+        return self.schedule.total_steps
 
+    @property
     def _is_finished(self) -> bool:
-        return self.progress.step >= self.stepper.plan.total_steps or self._is_out_of_patience()
-
-    def _is_out_of_patience(self) -> bool:
-        best = self.progress.best
-        return best is not None and best.validations_since >= (self.args.eval.patience or math.inf)
+        return self.state.step >= self.total_steps or (self.stop is not None and self.stop.finished)
 
     def _is_due(self, interval: int | None, within: int = 1) -> bool:
-        return interval is not None and self.progress.step % interval < within
+        return interval is not None and self.state.step % interval < within
 
-    def _step(self) -> Metrics:
-        progress, passes = self.progress, self.stepper.passes
-        tokens, grad_evals, micro_batch_size = progress.tokens, progress.grad_evals, passes.micro_batch_size
-        self.speedometer.start()
-        metrics = self.stepper.step()
-        metrics |= self.speedometer.stop(
-            progress.tokens - tokens, (progress.grad_evals - grad_evals) / metrics["batch_size"]
+    def _start(self, stack: ExitStack) -> None:
+        """Loads the checkpoint's state. Only once that has worked does it change anything in the run directory."""
+        args, run_dir, checkpoint = self.args, self.run_dir, self.run_dir.checkpoint
+        parts = {"optimizer": self.train_optimizer, "loss_scale": self.loss_scaler}
+        parts |= {self.strategy.state_key: self.strategy, **build.by_state_key(self.callbacks)}
+        per_rank = self.train_optimizer.state_is_per_rank
+        self.checkpoints = CheckpointManager(run_dir, self.strategy, parts, per_rank, self._save_files, self._on_saved)
+        stack.enter_context(closing(self.checkpoints))
+        with sync_errors(self.fabric):
+            if checkpoint and not run_dir.is_branch:
+                check_identity(run_dir, {"seed": args.seed})
+            if checkpoint and not args.fresh_optimizer:
+                check_identity(run_dir, {"optimizer": self.train_optimizer.label})
+                self.checkpoints.load_states(checkpoint)
+        self.strategy.check_start(self.state.step, self.total_steps)
+        summary.print_start(
+            self.strategy, self.auto, self.schedule, self.data, self.train_optimizer, self._model_description
         )
-        if passes.micro_batch_size != micro_batch_size:
-            self._record("out_of_memory", micro_batch_size=passes.micro_batch_size)
-            console.warn(f"out of memory at step {progress.step}, so the micro-batch is now {passes.micro_batch_size}.")
-        if reason := metrics.get("skipped"):
-            self._record("skip", reason=reason, **({} if reason == NAMED else _evidence(metrics)))
-            self._check_not_diverged(reason, metrics)
-        return with_nulls(metrics)
 
-    def _check_not_diverged(self, reason: str, metrics: Metrics) -> None:
-        progress, tolerated, guard = self.progress, self.args.train.max_skipped_steps, self.stepper.guard
-        if self._is_finished():
-            tolerated = min(tolerated, progress.step, SKIPS_AT_THE_END if reason == NOT_FINITE else tolerated)
-        if progress.skipped_in_a_row >= tolerated and not (guard and guard.wants_rollback):
-            self._log(metrics)
-            steps = f"{console.plural(progress.skipped_in_a_row, 'step')} in a row, up to step {progress.step}"
-            if reason == ABOVE_MAX_NORM:
-                raise DivergedError(f"the gradient was above optim.max_norm in {steps}. Raise it, or clip instead.")
-            raise DivergedError(f"the loss or its gradient was not finite in {steps}. Try a lower optim.learning_rate.")
-
-    def _roll_back(self, metrics: Metrics) -> None:
-        self._log(metrics)
-        self.saver.wait()
-        checkpoint = roll_back(self.stepper, self.task, self.folder)
-        self.saver.newest, self.saver.saved_step = checkpoint, checkpoint.step
-        with sync_errors(self.fabric):
-            if self.logbook:
-                self.logbook.rewind(checkpoint.step)
-
-    def _validate_and_log(self, metrics: Metrics) -> None:
-        args, stepper = self.args, self.stepper
-        is_due = self._is_due(args.eval.interval, within=args.train.round_steps or 1) and stepper.ends_a_round()
-        if self.progress.step == 0 or is_due or (self._is_finished() and args.eval.final_validation):
-            self.validation = validate(
-                stepper.passes, self.task.validation, self.task.multiple_choice_sets, args.validation_samples()
+        stack.enter_context(signals.handle_signals(signals.STOP_SIGNALS, self.requests.on_signal))
+        stack.enter_context(
+            watch_for_stalls(
+                args.train.stall_timeout,
+                progress=lambda: (self.state.step, self.strategy.forward_passes),
+                record=lambda: self.record_event("stall"),
             )
-            self._log(metrics | self.validation)
-            self._judge(metrics)
-        else:
-            self._log(metrics)
-
-    def _log(self, metrics: Metrics) -> None:
-        notable = self._is_finished() or "val_loss" in metrics or "skipped" in metrics
-        is_due = self._is_due(self.args.train.log_interval) or self._is_due(self.args.log.diagnostics_interval)
+        )
         with sync_errors(self.fabric):
-            if self.logbook and (notable or is_due) and (self.progress.step or self.validation):
-                self.logbook.write(metrics)
-
-    def _judge(self, metrics: Metrics) -> None:
-        """Keeps the best checkpoint, and ends the run when there has been none for long."""
-        best = self.progress.best
-        if best is None or not self.validation:
-            return
-        if best.judge(self.progress.step, self.validation[best.metric]):
-            self._save(metrics, BEST)
-        elif self._is_out_of_patience():
-            self._record("early_stop", best_step=best.step)
-            self._save(metrics)
-
-    def _save(self, metrics: Metrics, name: str | None = None) -> None:
-        with sync_errors(self.fabric):
-            if self.logbook:
-                self.logbook.sync()
-        if name or self.saver.saved_step != self.progress.step:
-            self.saver.save(metrics, name)
-        if not name and self._is_finished():
-            self.saver.finish()
-
-    def _open_folder(self, stack: ExitStack) -> None:
-        folder = self.folder
-        with sync_errors(self.fabric):
-            if not folder.is_mine:
-                return
-            if folder.checkpoint is None:
-                self._record("start")
+            if checkpoint is None:
+                self.record_event("start")
             else:
-                changes = changed_arguments(folder, self.args)
-                self._record(
-                    "branch" if folder.is_branch else "resume", source=str(folder.checkpoint.folder), changes=changes
-                )
-                console.say(f"{'Resuming':<9} from {folder.checkpoint.folder}, after step {self.progress.step:,}")
-                for change in changes:
-                    console.say(f"{'Changed':<9} {change}")
-            folder.clear_the_way()
-            files.write_atomically(folder.path / CONFIG_FILE, dump_config(self.args))
+                changes = changed_arguments(checkpoint, args)
+                event = "branch" if run_dir.is_branch else "resume"
+                self.record_event(event, source=str(checkpoint.folder), changes=changes)
+                summary.print_resuming(checkpoint, changes)
+            if run_dir.is_writer:
+                run_dir.discard_superseded()
+                files.write_atomically(run_dir.path / CONFIG_FILE, dump_config(args))
             if self.fabric.is_global_zero:
-                stack.callback(plot_losses, folder.path)
-                self.logbook = stack.enter_context(closing(Logbook(folder.path, self.args, self.saver.saved_step)))
+                self.metrics_file = stack.enter_context(closing(MetricsFile(run_dir.path, self.checkpoints.saved_step)))
+        with sync_errors(self.fabric):
+            for callback in self.callbacks:
+                stack.callback(callback.close)
+                callback.on_train_start(self)
+            self.checkpoints.collect_states()  # a state that cannot be saved should not wait for the first checkpoint
 
     def _catch_up(self) -> None:
-        """Does what is due before the next step. A killed run may have saved a step and not yet logged or judged it."""
-        if self.folder.checkpoint is None:
+        """Does what is due before the next step. A killed run may have saved a step, and not validated or logged it."""
+        checkpoint = self.run_dir.checkpoint
+        if checkpoint is None:
+            metrics = dict.fromkeys(("step", "samples", "tokens", "grad_evals"), 0)
+            metrics |= dict.fromkeys(("batch_size", "lr", "loss", "grad_norm", "tokens_per_s"))
+            self._serve_requests(metrics, is_validated=False)
             if self.args.eval.initial_validation:
                 console.say("Validating before the first step")
-                counts = dict.fromkeys(("step", "samples", "tokens", "grad_evals"), 0)
-                self._validate_and_log(
-                    counts | dict.fromkeys(("batch_size", "lr", "loss", "grad_norm", "tokens_per_s"))
-                )
+                self._validate_and_log(metrics)
             return
-        metrics = self.folder.checkpoint.manifest["metrics"]
-        last: Any = self.fabric.broadcast(self.logbook.last if self.logbook else None)
-        was_logged = last is not None and last["step"] == self.progress.step
+        metrics, is_validated = checkpoint.manifest["metrics"], checkpoint.manifest.get("validated", False)
+        last: Any = self.fabric.broadcast(self.metrics_file.last if self.metrics_file else None)
+        was_logged = last is not None and last["step"] == self.state.step
         if was_logged:
             self.validation = {k: math.nan if v is None else v for k, v in last.items() if k.startswith("val_")}
-            if self.progress.best and self.progress.best.metric in self.validation and not self._is_out_of_patience():
-                self._judge(metrics)
-        if self._is_finished():
-            console.say(f"The run has no steps left: it is at step {self.progress.step:,}.")
-            self._save(metrics)
-        if not was_logged and (not self.folder.is_branch or self._is_finished()):
+            if self.validation and not is_validated:  # the callbacks' saved state has not seen it
+                for callback in self.callbacks:
+                    callback.on_validation_end(self, metrics | self.validation)
+        self._serve_requests(metrics, is_validated=was_logged)
+        if self._is_finished:
+            console.say(f"The run has no steps left: it is at step {self.state.step:,}.")
+        if not was_logged and (not self.run_dir.is_branch or self._is_finished):
             self._validate_and_log(metrics)
 
-    def _record(self, event: str, **details: Any) -> None:
-        if self.folder.is_mine:
-            self.folder.record_event(event, self.progress.step, **details)
+    def _run_step(self) -> Metrics:
+        self.step_flops = 0.0
+        for callback in self.callbacks:
+            callback.on_step_start(self)
+        metrics = self.train_step()
+        if reason := metrics.get("skipped"):
+            # A rollback drops the step's metrics, so its event keeps these.
+            evidence = {} if reason == LISTED else {name: metrics[name] for name in ("loss", "grad_norm")}
+            self.record_event("skip", reason=reason, **to_json_values(evidence))
+        try:
+            for callback in self.callbacks:
+                callback.on_step_end(self, metrics)
+            self._check_not_diverged(reason)
+        except DivergedError:
+            self._log(metrics)
+            raise
+        if self._is_due(self.args.train.save_interval):
+            self.request_checkpoint()
+        self.requests.check_interrupts()
+        return to_json_values(metrics)
 
-    def _summary(self, metrics: Metrics) -> str:
-        parts = [f"skipped ({metrics['skipped']})" if "skipped" in metrics else f"loss {metrics['loss']:.3f}"]
-        if "val_loss" in self.validation:
-            parts.append(f"validation {self.validation['val_loss']:.3f}")
-        if "val_accuracy" in self.validation:
-            parts.append(f"accuracy {self.validation['val_accuracy']:.1%}")
-        return ", ".join([*parts, f"{metrics['tokens_per_s']:,.0f} tokens/s"])
+    def _check_not_diverged(self, skip_reason: str | None) -> None:
+        state, limit = self.state, self.args.train.max_skipped_steps
+        if skip_reason is None:
+            state.skipped_in_a_row = 0
+            return
+        if skip_reason in (NOT_FINITE, ABOVE_MAX_NORM):
+            state.skipped_in_a_row += 1
+        if self._is_finished:
+            limit = min(limit, state.step, MAX_SKIPS_AT_END if skip_reason == NOT_FINITE else limit)
+        if state.skipped_in_a_row < limit or self.requests.has_rollback:
+            return
+        steps = f"{console.plural(state.skipped_in_a_row, 'step')} in a row, up to step {state.step}"
+        if skip_reason == ABOVE_MAX_NORM:
+            raise DivergedError(f"the gradient was above optim.max_norm in {steps}. Raise it, or clip instead.")
+        raise DivergedError(f"the loss or its gradient was not finite in {steps}. Try a lower optim.learning_rate.")
 
+    def _serve_requests(self, metrics: Metrics, is_validated: bool) -> bool:
+        """Saves or rolls back as the ranks have asked, and at the end of the run. Returns False after a rollback."""
+        agreed = self.requests.agree()
+        if agreed.rollback:
+            if not is_validated:
+                self._log(metrics)  # it stays if the rollback fails
+            self._roll_back(agreed.rollback)
+            return False
+        self.stop = self.stop or agreed.stop
+        saves_step = None in agreed.saves or self.stop or self._is_finished
+        if saves_step and self.checkpoints.saved_step != self.state.step:
+            self._save(metrics, is_validated)
+        for name in filter(None, agreed.saves):
+            self._save(metrics, is_validated, name)
+        if self._is_finished and not self.checkpoints.has_final:
+            self.checkpoints.save_final()
+        return True
 
-def _evidence(metrics: Metrics) -> Metrics:
-    """A rollback drops the step's metrics, so its event keeps these."""
-    return with_nulls({name: metrics[name] for name in ("loss", "grad_norm")})
+    def _validate_and_log(self, metrics: Metrics) -> None:
+        args, step, sync_interval = self.args, self.state.step, self.strategy.sync_interval
+        is_in_sync = step % sync_interval == 0 or step >= self.total_steps  # all ranks hold the same weights
+        is_due = is_in_sync and self._is_due(args.eval.interval, within=sync_interval)
+        if not (step == 0 or is_due or (self._is_finished and args.eval.final_validation)):
+            return self._log(metrics)
+        self.validation = validate(self.strategy, self.data, args.validation_samples())
+        logged = metrics | self.validation
+        for callback in self.callbacks if self.validation else ():
+            callback.on_validation_end(self, logged)
+        self.validation = {name: float(value) for name, value in logged.items() if name.startswith("val_")}
+        self._log(logged)
+        self._serve_requests(metrics, is_validated=True)
+
+    def _log(self, metrics: Metrics) -> None:
+        is_notable = self._is_finished or "val_loss" in metrics or "skipped" in metrics
+        is_due = self._is_due(self.args.train.log_interval) or self._is_due(self.args.log.diagnostics_interval)
+        if (is_notable or is_due) and (self.state.step or self.validation):
+            with sync_errors(self.fabric):
+                line = to_json_values(metrics)
+                for callback in self.callbacks:
+                    callback.on_log(self, line)
+                if self.metrics_file:
+                    self.metrics_file.write(line)
+
+    def _save(self, metrics: Metrics, is_validated: bool, name: str | None = None) -> None:
+        with sync_errors(self.fabric):
+            if self.metrics_file:
+                self.metrics_file.sync()
+        settings = dataclasses.replace(self.auto.settings, micro_batch_size=self.strategy.micro_batch_size)
+        identity = {key: value for key, value in self.identity.items() if key != "objective" or value is not None}
+        manifest = {
+            "progress": state_to_dict(self.state),
+            "identity": identity | {"optimizer": self.train_optimizer.label, "seed": self.args.seed},
+            "choices": settings_to_dict(settings),
+            "metrics": dict(metrics),
+            "validated": is_validated,
+            "file_rules": build.file_rules_version(self.run_dir),
+        }
+        kept_steps = {step for callback in self.callbacks for step in callback.kept_checkpoints()}
+        self.checkpoints.save(manifest, kept_steps, name)
+
+    def _save_files(self, folder: Path) -> None:
+        self.model.save_config(folder)
+        if self.data.tokenizer:
+            self.data.tokenizer.save(folder)
+        if self.data.save_files:
+            self.data.save_files(folder)
+
+    def _on_saved(self, path: Path) -> None:
+        for callback in self.callbacks:
+            callback.on_checkpoint_saved(self, path)
+
+    def _roll_back(self, request: Rollback) -> None:
+        """Nothing is saved for it: a run that is killed now replays the same steps and the same rollback."""
+        earlier, before = self.checkpoints.roll_back(request.step), self.state
+        with sync_errors(self.fabric):
+            if earlier is None or (checkpoint := earlier.checkpoint) is None:
+                raise DivergedError(
+                    f"{request.reason}, and there is no good checkpoint to roll back to. "
+                    "Try a lower optim.learning_rate, or look at the data."
+                )
+            load_weights(checkpoint, self.strategy)
+            self.checkpoints.load_states(checkpoint)
+            state = state_from_dict(checkpoint.manifest["progress"])
+            lr_factor, skipped = before.lr_factor * request.lr_factor, [state.data_position, before.data_position]
+            self.record_event("rollback", to_step=state.step, passed_over=skipped, rate_factor=lr_factor)
+            if self.run_dir.is_writer:
+                earlier.discard_superseded()
+            if self.metrics_file:
+                self.metrics_file.rewind(state.step)
+        self.state = dataclasses.replace(
+            state, data_position=before.data_position, best=before.best, rollbacks=before.rollbacks + 1, lr_factor=lr_factor
+        )
+        self.schedule = build.make_schedule(self.strategy, self.data, self.sampler, self.state)
+        console.warn(f"{request.reason}. Rolled back to step {state.step}, and continuing after those samples.")
+        with sync_errors(self.fabric):
+            for callback in self.callbacks:
+                callback.on_rollback(self)
+
+    def _end(self) -> Outcome:
+        stopped_by = self.stop.reason if self.stop and not self._is_finished else None
+        if stopped_by:
+            self.record_event("stop", reason=stopped_by)
+        elif not math.isfinite(self.validation.get("val_loss", 0)):
+            raise DivergedError("the last validation loss is not finite. Try a lower optim.learning_rate.")
+        checkpoint = self.run_dir.step_folder(self.state.step) if stopped_by else self.run_dir.path / FINAL
+        outcome = Outcome(self.run_dir.path, self.state.step, self.validation, self.state.best, stopped_by, checkpoint)
+        for callback in self.callbacks:
+            callback.on_train_end(self, outcome)
+        return outcome
+
+    # What callbacks may call: see TrainerView
+
+    def request_stop(self, reason: str, finished: bool = False) -> None:
+        self.requests.pending.append(Stop(str(reason) or "a callback", finished))
+
+    def request_checkpoint(self, name: str | None = None) -> None:
+        is_taken = name in (FINAL, "discarded", "tensorboard", "csv", "wandb")
+        if name is not None and (is_taken or not re.fullmatch(r"(?!step-|participant-)\w[\w-]*", name)):
+            raise UsageError(f"a checkpoint cannot be called {name!r}. Choose another name, of letters, digits and -.")
+        self.requests.pending.append(Save(name))
+
+    def request_rollback(self, step: int, reason: str, lr_factor: float = 1.0) -> None:
+        self.requests.pending.append(Rollback(step, reason, lr_factor))
+
+    def record_event(self, event: str, **details: Any) -> None:
+        if self.run_dir.is_writer:
+            self.run_dir.record_event(event, self.state.step, **details)
+
+    def evaluate_batch(self, batch_fn: BatchFn | None = None, micro_batch_size: int | None = None) -> tuple[float, float]:
+        return self.strategy.evaluate_sum(self.sampler.batch, self._positions, batch_fn or summed_loss, micro_batch_size)

@@ -1,4 +1,4 @@
-"""Samples of unequal length. A batch packs them into one row, so that no time goes on padding."""
+"""Samples of unequal length. A batch packs them into one row, so that no time is spent on padding."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from optimist.data import goldfish
-from optimist.data.sampler import IGNORE_INDEX, Batch, joined
+from optimist.data.sampler import concatenate
+from optimist.protocols import IGNORE_INDEX, Batch
 
 
 class Sample(NamedTuple):
@@ -38,9 +39,9 @@ class Examples:
         return len(self.samples)
 
     def batch(self, indices: Sequence[int]) -> Batch:
-        return joined([self._alone(self.samples[index]) for index in indices])
+        return concatenate([self._as_batch(self.samples[index]) for index in indices])
 
-    def _alone(self, sample: Sample) -> Batch:
+    def _as_batch(self, sample: Sample) -> Batch:
         ids, is_target, start, stop = sample
         counted = is_target[start + 1 : stop]
         if self.goldfish_k:
@@ -60,10 +61,10 @@ class MultipleChoiceSet:
         return len(self.questions)
 
     def batch(self, indices: Sequence[int]) -> Batch:
-        return joined([_branching(self.questions[index]) for index in indices])
+        return concatenate([_branching(self.questions[index]) for index in indices])
 
     def confusion(self, indices: Sequence[int], losses: np.ndarray, size: int) -> np.ndarray:
-        """Counts by right answer and by choice: the option with the lowest mean loss over its tokens.
+        """Counts by correct answer and by prediction, which is the option with the lowest mean loss over its tokens.
 
         `losses` has one for each target of `batch(indices)`.
         """
@@ -76,7 +77,7 @@ class MultipleChoiceSet:
             counts[answer, np.argmin(means)] += 1
         return counts
 
-    def most_options(self) -> int:
+    def max_options(self) -> int:
         return max((len(question.options) for question in self.questions), default=0)
 
     def chance(self) -> float:

@@ -1,7 +1,11 @@
-"""litgpt's GPT, with a fused loss, packed samples, and GPT-2's learned positions and dropout."""
+"""litgpt's GPT as a `CausalLM`, with packed samples, and GPT-2's learned positions and dropout."""
 
+import dataclasses
 import functools
-from dataclasses import dataclass
+import hashlib
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import litgpt.model
@@ -13,22 +17,33 @@ from torch.utils.checkpoint import checkpoint
 
 from args import UsageError
 from optimist import console
-from optimist.model.lora import Adapted, is_adapter
-from optimist.model.loss import chunk_rows_for, head_loss, target_losses
+from optimist.causal_lm import ROLES, CausalLM, Footprint, Role
+from optimist.model import lora, quantization
+from optimist.model.lora import is_adapter
+from optimist.model.loss import cross_entropy
 from optimist.model.native.attention import Attention, Packing
 from optimist.model.native.config import Config
+from optimist.model.native.tensor_parallel import check_splits, split_model
+from optimist.model.state_dict import WeightSource
+from optimist.protocols import Batch, Head
 
 
-class GPT(litgpt.model.GPT):
+class GPT(litgpt.model.GPT, CausalLM):
     config: Config
+    supports_packing = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.compiles_loss = self.recomputes_blocks = False
+        self.vocab_size = config.padded_vocab_size
+        self.weight_source = WeightSource()
+        self.source_config: dict[str, Any] = {}
+        """The Hugging Face config.json that the model came from, which exporting may need."""
+        self.adapter: lora.Adapter | None = None
+        self.compiles_loss = self.checkpoints_activations = False
         if config.learned_positions:
             self.transformer["wpe"] = nn.Embedding(config.position_offset + config.block_size, config.n_embd)
-        self.tie()
-        for index, block in enumerate(self.transformer.h):
+        self.tie_weights()
+        for index, block in enumerate(self.blocks):
             if not config.latent_attention:
                 block.attn = Attention(config, index)
             if config.dropout:
@@ -36,13 +51,13 @@ class GPT(litgpt.model.GPT):
                     branch.register_forward_hook(functools.partial(_drop_output, config.dropout))
 
     @property
-    def head(self) -> nn.Linear:
-        """Without its adapter."""
-        return self.lm_head.linear if isinstance(self.lm_head, Adapted) else self.lm_head
+    def blocks(self) -> Any:  # type: ignore[override]
+        return self.transformer.h
 
-    def tie(self) -> None:
+    def tie_weights(self) -> None:
         if self.config.tie_embeddings:
-            self.head.weight = self.transformer.wte.weight
+            head = self.lm_head.linear if isinstance(self.lm_head, lora.LoRALinear) else self.lm_head
+            head.weight = self.transformer.wte.weight
 
     def forward(
         self,
@@ -50,143 +65,177 @@ class GPT(litgpt.model.GPT):
         input_pos: Tensor | None = None,
         input_pos_maxp1: int | None = None,
         *,
-        targets: Tensor | None = None,
+        head_fn: Callable[[Tensor, Head], Tensor] | None = None,
         sequences: list[np.ndarray] | None = None,
-        gradient_scale: float = 1.0,
-        summed: bool = True,
+        targets: Tensor | None = None,
+        **loss_options: Any,
     ) -> Tensor:
-        """The logits or, given `targets`, the loss summed over them (see `head_loss`) or else each one's.
-
-        With `sequences`, `idx` is one row of packed samples, and these are the columns of each.
-        """
-        if targets is None and sequences is None:
-            with self.transformer.wte.register_forward_hook(lambda _, __, x: self._positioned(x, input_pos)):
-                return super().forward(idx, input_pos, input_pos_maxp1)
+        """`head_fn(hidden, head)`. Without one, the summed cross-entropy of `targets`, or else the logits."""
+        if head_fn is None and sequences is None and targets is None:
+            with self.transformer.wte.register_forward_hook(lambda _, __, x: self._add_positions(x, input_pos)):
+                return super().forward(idx, input_pos, input_pos_maxp1)  # litgpt's, which can use the KV cache
         hidden = self.hidden_states(idx, None if sequences is None else Packing.of(sequences, idx.device))
-        softcap = self.config.final_logit_softcapping
-        if targets is None:
-            logits = self.lm_head(hidden)
-            return logits if softcap is None else litgpt.model.do_softcapping(logits, softcap)
-        if sequences is not None:  # prompts are long enough to repay a GPU's wait for the count
-            hidden, targets = hidden[targets >= 0], targets[targets >= 0]
-        hidden, head = self.lm_head.as_one_product(hidden) if isinstance(self.lm_head, Adapted) else (hidden, self.head)
-        if not summed:
-            return target_losses(hidden, head, targets, softcap=softcap)
-        return head_loss(
-            hidden, head, targets, softcap=softcap, gradient_scale=gradient_scale, compiled=self.compiles_loss
-        )
+        head = Head(self.lm_head, self.config.final_logit_softcapping, self.compiles_loss)
+        if targets is not None:
+            return cross_entropy(hidden, head, targets, packed=sequences is not None, **loss_options)
+        return head_fn(hidden, head) if head_fn else head(hidden)
 
     def hidden_states(self, idx: Tensor, packing: Packing | None = None) -> Tensor:
-        """What the head sees. litgpt's `forward` cannot stop there."""
+        """The head's input. litgpt's `forward` cannot stop there."""
         if packing and self.config.latent_attention:
             raise UsageError("a model with latent attention cannot take packed examples, so it cannot be finetuned.")
-        x = self._positioned(self.transformer.wte(idx), packing.positions if packing else None)
+        x = self._add_positions(self.transformer.wte(idx), packing.positions if packing else None)
         if self.config.scale_embeddings:
             x = x * torch.tensor(self.config.n_embd**0.5, dtype=x.dtype)
         rows = packing.positions if packing else slice(idx.size(1))
         rope, bases = (self.cos[rows][None], self.sin[rows][None]), self.config.rope_indices
-        for index, block in enumerate(self.transformer.h):
-            given = x, *(rope if bases is None else [table[..., bases[index]] for table in rope]), packing
-            x = checkpoint(block, *given, use_reentrant=False) if self.recomputes_blocks else block(*given)
+        for index, block in enumerate(self.blocks):
+            cos, sin = rope if bases is None else [table[..., bases[index]] for table in rope]
+            if self.checkpoints_activations:
+                x = checkpoint(block, x, cos, sin, packing, use_reentrant=False)
+            else:
+                x = block(x, cos, sin, packing)
         return self.transformer.ln_f(x)
 
-    def _positioned(self, x: Tensor, positions: Tensor | None) -> Tensor:
+    def _add_positions(self, x: Tensor, positions: Tensor | None) -> Tensor:
         if self.config.learned_positions:
             positions = torch.arange(x.size(1), device=x.device) if positions is None else positions
             x = x + self.transformer.wpe(positions + self.config.position_offset)
         return F.dropout(x, self.config.embedding_dropout, self.training)
 
-    def compile_blocks(self) -> None:
-        """The blocks share one compiled graph, so a deep model compiles as fast as a shallow one."""
-        self.compiles_loss = True
-        for block in self.transformer.h:
-            block.compile()
+    def allocate(self, device: torch.device) -> None:
+        super().allocate(device)
+        self.reset_parameters()  # the rotary tables
+        self.tie_weights()
+
+    def materialize(self, seed: int, device: torch.device, compute_dtype: torch.dtype) -> None:
+        """The blocks' frozen matrices are cast to `compute_dtype`, or quantized, one by one: never are all in fp32."""
+        self.allocate(torch.device("cpu"))
+        tensors = self.state_dict(keep_vars=True)
+        for name, tensor in self.initial_weights(seed):
+            if tensors[name].requires_grad or not quantization.applies_to(name, tensor):
+                tensors[name].data.copy_(tensor)
+            elif method := self.weight_source.quantize:
+                layer = name.removesuffix(".weight")
+                bias = self.get_submodule(layer).bias
+                self.set_submodule(layer, quantization.linear(tensor, bias, method, compute_dtype, device))
+            else:
+                tensors[name].data = tensor.to(compute_dtype, copy=True)
+
+    def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
+        shapes = {name: tensor.shape for name, tensor in self.state_dict().items()}
+        names = [name for name, _ in (*self.named_parameters(), *self.named_buffers()) if name in shapes]
+        base, adapter = self.weight_source.weights, self.weight_source.adapter
+        if base:
+            base.check_shapes({lora.base_name(name): shape for name, shape in shapes.items() if not is_adapter(name)})
+            if self.config.tie_embeddings and not base.is_tied():
+                raise UsageError(f"train.tie_embeddings is set, but the head and the embedding in {base.folder} differ.")
+        if adapter:
+            adapter.check_shapes({name: shape for name, shape in shapes.items() if is_adapter(name)})
+        for name in names:
+            stored = adapter if is_adapter(name) else base
+            yield name, stored.read(lora.base_name(name)) if stored else self._initialize(name, shapes[name], seed)
+
+    def _initialize(self, name: str, shape: torch.Size, seed: int) -> Tensor:
+        """From the seed and the tensor's own name, so that it depends on no other tensor and on no strategy."""
+        config = self.config
+        if len(shape) < 2:
+            owner = self.get_submodule(name.rpartition(".")[0])
+            return torch.full(shape, 0.0 if name.endswith("bias") or getattr(owner, "add_unit_offset", False) else 1.0)
+        if config.init_std is None:  # GPT-NeoX's, with the figures that litgpt uses
+            std, residual_std = math.sqrt(2 / 5 / config.n_embd), 1 / math.sqrt(config.n_embd) / config.n_layer
+        else:  # GPT-2's, which is also Megatron's
+            std, residual_std = config.init_std, config.init_std / math.sqrt(2 * config.n_layer)
+        tensor_seed = int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:7], "little")
+        generator = torch.Generator().manual_seed(tensor_seed)
+        if is_adapter(name):  # as litgpt and PEFT do. B is zero, so training starts from the base
+            bound = shape[1] ** -0.5 if name.endswith("lora_A") else 0.0
+            return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+        std = residual_std if name.endswith(".proj.weight") else std
+        return torch.empty(shape).normal_(std=std, generator=generator)
+
+    def parameter_roles(self) -> dict[str, Role]:
+        return {name: "matrices" if is_adapter(name) else role for name, role in super().parameter_roles().items()}
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """The trainable parameters, by how optimizers treat them."""
-        kinds: dict[str, list[nn.Parameter]] = {kind: [] for kind in ("matrices", "embeddings", "head", "vectors")}
-        for name, param in self.named_parameters():
-            if param.requires_grad:
-                kinds[self._kind_of(name, param)].append(param)
-        return [{"kind": kind, "params": params} for kind, params in kinds.items()]
+        """`parameter_roles` as groups, for an optimizer in a loop of one's own."""
+        roles = self.parameter_roles().items()
+        return [{"kind": kind, "params": [self.get_parameter(n) for n, r in roles if r == kind]} for kind in ROLES]
 
-    def _kind_of(self, name: str, param: Tensor) -> str:
-        if param.ndim < 2:
-            return "vectors"
-        if name.startswith("transformer.h.") or is_adapter(name):
-            return "matrices"
-        return "head" if name.startswith("lm_head.") else "embeddings"  # a tied embedding goes by the head's name
+    def enable_activation_checkpointing(self) -> None:
+        self.checkpoints_activations = True
+
+    def compile_blocks(self) -> None:
+        super().compile_blocks()
+        self.compiles_loss = True
+
+    def apply_tensor_parallel(self, mesh: Any) -> dict[str, Tensor]:
+        check_splits(self.config, mesh.size())
+        return split_model(self, mesh)
+
+    def flops(self, batch: Batch) -> float:
+        """Counted as PaLM's MFU is: 6 for each weight used (4 if it is frozen), and attention without its mask."""
+        config, (blocks, head) = self.config, self._flops_of_blocks_and_head
+        lengths = [len(sequence) for sequence in batch.sequences or batch.inputs]
+        attention = 12 * config.n_layer * config.n_head * config.head_size * sum(length**2 for length in lengths)
+        head_rows = batch.target_count() if batch.sequences else batch.tokens  # packed prompts skip the head
+        return blocks * batch.tokens + attention + head * head_rows
+
+    def flops_per_token(self) -> int:
+        """In samples of `max_seq_length` tokens."""
+        ids = np.zeros((1, self.max_seq_length), np.int64)
+        return round(self.flops(Batch(ids, ids, ids.size)) / ids.size)
+
+    @functools.cached_property
+    def _flops_of_blocks_and_head(self) -> tuple[float, float]:
+        def per_token(name: str, param: Tensor) -> float:
+            shape = getattr(param, "quant_state", param).shape  # a 4-bit matrix is stored flat, two values to a byte
+            share = self.config.n_expert_per_token / self.config.n_expert if ".experts." in name else 1
+            return (6 if param.requires_grad else 4) * math.prod(shape) * share
+
+        blocks, head = (sum(per_token(*each) for each in part.named_parameters()) for part in (self.blocks, self.lm_head))
+        return blocks, head
+
+    def footprint(self, accelerator: str) -> Footprint:
+        config = self.config
+        norms = 2 - config.shared_attention_norm + config.post_attention_norm + config.post_mlp_norm
+        per_norm = 3 if config.norm_class_name == "RMSNorm" else 2  # its input and output, and litgpt's unscaled output
+        replicated = norms * per_norm - config.parallel_residual + (2 if config.dropout else 0)
+        queries, keys = config.n_head * config.head_size, config.n_query_groups * config.head_size
+        attention = 3 * queries + (queries if keys < queries else queries + 2 * keys)
+        per_unit = {"GptNeoxMLP": 2, "ReLUMLP": 1}.get(config.mlp_class_name, 4)
+        units = (config.moe_intermediate_size or config.intermediate_size) * max(1, config.n_expert_per_token)
+        stores_scores = config.attention_logit_softcapping or (config.attention_dropout and accelerator == "cpu")
+        return dataclasses.replace(
+            super().footprint(accelerator),
+            replicated_activations=replicated * config.n_embd,
+            split_activations=attention + per_unit * units,
+            attention_scores=3 * config.n_head * self.max_seq_length if stores_scores else 0,
+        )
+
+    def identity(self) -> dict[str, Any]:
+        return self.config.architecture()
+
+    def is_saved(self, name: str) -> bool:
+        return self.adapter is None or is_adapter(name)
+
+    def save_config(self, directory: Path) -> None:
+        self.config.save(directory, self.source_config)
+        if self.adapter:
+            self.adapter.save(directory)
 
     def description(self) -> str:
         config = self.config
         adapters = sum(param.numel() for name, param in self.named_parameters() if is_adapter(name))
-        return (
-            f"{config.name or 'custom'}: {console.count(sum(param.numel() for param in self.parameters()) - adapters)} "
-            f"parameters, {console.plural(config.n_layer, 'layer')} of width {config.n_embd:,}"
-        ) + f", frozen, with adapters of {console.count(adapters)}" * bool(adapters)
-
-    def flops_per_token(self) -> int:
-        """Of both passes, counted as PaLM's MFU does: 6 per weight used (4 if it is frozen), and full attention."""
-        config, flops = self.config, 0.0
-        for name, param in (*self.lm_head.named_parameters(), *self.transformer.h.named_parameters()):
-            share = config.n_expert_per_token / config.n_expert if ".experts." in name else 1
-            flops += (6 if param.requires_grad else 4) * param.numel() * share
-        return round(flops + 12 * config.n_layer * config.n_head * config.head_size * self.max_seq_length)
+        base = sum(param.numel() for param in self.parameters()) - adapters
+        line = f"{config.name or 'custom'}: {console.count(base)} parameters, {console.plural(config.n_layer, 'layer')}"
+        line += f" of width {config.n_embd:,}, a vocabulary of {config.vocab_size:,}"
+        if adapters:
+            line += f", frozen, with adapters of {console.count(adapters)}"
+        if self.weight_source.quantize:
+            line += f", its blocks in {self.weight_source.quantize}"
+        return line
 
 
-def _drop_output(rate: float, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-    return F.dropout(output, rate, module.training)
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """All in elements. Activations are what one token leaves for the backward pass."""
-
-    parameters: int
-    trainable: int
-    frozen_in_blocks: int
-    block_parameters: int
-    """Of the largest block."""
-    head_parameters: int
-    outer_parameters: int
-    """Of all that is in no block."""
-    blocks: int
-    width: int
-    whole_activations: int
-    """Per block, those that every tensor-parallel rank holds whole."""
-    split_activations: int
-    """Per block, those that tensor parallelism splits."""
-    attention_scores: int
-    """Per block, where attention cannot use a kernel that keeps none."""
-    loss_rows: int
-    vocabulary: int
-
-
-def footprint(model: GPT, device: str) -> Footprint:
-    config = model.config
-    per_block = [sum(param.numel() for param in block.parameters()) for block in model.transformer.h]
-    parameters = sum(param.numel() for param in model.parameters())
-
-    norms = 2 - config.shared_attention_norm + config.post_attention_norm + config.post_mlp_norm
-    per_norm = 3 if config.norm_class_name == "RMSNorm" else 2  # its input and output, and litgpt's unscaled output
-    whole = (norms * per_norm - config.parallel_residual + 2 * bool(config.dropout)) * config.n_embd
-    queries, keys = config.n_head * config.head_size, config.n_query_groups * config.head_size
-    attention = 3 * queries + (queries if keys < queries else queries + 2 * keys)
-    per_unit = {"GptNeoxMLP": 2, "ReLUMLP": 1}.get(config.mlp_class_name, 4)
-    units = (config.moe_intermediate_size or config.intermediate_size) * max(1, config.n_expert_per_token)
-    keeps_scores = config.attention_logit_softcapping or (config.attention_dropout and device == "cpu")
-    return Footprint(
-        parameters=parameters,
-        trainable=sum(param.numel() for param in model.parameters() if param.requires_grad),
-        frozen_in_blocks=sum(param.numel() for param in model.transformer.h.parameters() if not param.requires_grad),
-        block_parameters=max(per_block),
-        head_parameters=model.head.weight.numel(),
-        outer_parameters=parameters - sum(per_block),
-        blocks=config.n_layer,
-        width=config.n_embd,
-        whole_activations=whole,
-        split_activations=attention + per_unit * units,
-        attention_scores=3 * config.n_head * model.max_seq_length if keeps_scores else 0,
-        loss_rows=chunk_rows_for(config.padded_vocab_size, device),
-        vocabulary=config.padded_vocab_size,
-    )
+def _drop_output(probability: float, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    return F.dropout(output, probability, module.training)

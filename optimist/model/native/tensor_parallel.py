@@ -1,6 +1,7 @@
 """Splits attention, the MLP and the vocabulary over the ranks of a tensor-parallel group, as Megatron-LM does."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 
 from args import UsageError
 from optimist.model.native.config import Config
-from optimist.model.native.gpt import GPT
 
 
 def obstacles(config: Config, ranks: int) -> list[str]:
@@ -30,7 +30,7 @@ def check_splits(config: Config, ranks: int) -> None:
         raise UsageError(f"tensor_parallel {ranks} cannot work: {'; '.join(problems)}.", "tensor_parallel")
 
 
-def split_model(model: GPT, mesh: DeviceMesh) -> dict[str, Tensor]:
+def split_model(model: Any, mesh: DeviceMesh) -> dict[str, Tensor]:
     """Returns, for each parameter whose rows are regrouped, which of litgpt's rows each one is."""
     config, ranks = model.config, mesh.size()
     for block in model.transformer.h:
@@ -46,7 +46,7 @@ def split_model(model: GPT, mesh: DeviceMesh) -> dict[str, Tensor]:
         "lm_head": ColwiseParallel(output_layouts=Replicate()),
     }
     parallelize_module(model, mesh, vocabulary)
-    model.tie()
+    model.tie_weights()
 
     # litgpt's rows are [Q | K | V]. Cut into equal runs, they must give each rank its own [Q | K | V].
     sizes = config.qkv_rows()

@@ -1,0 +1,154 @@
+"""What the trainer needs of a model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from args import UsageError
+from optimist import console, files
+from optimist.protocols import Batch
+
+WEIGHTS_FILE = "lit_model.pth"
+Role = Literal["matrices", "embeddings", "head", "vectors"]
+ROLES: tuple[Role, ...] = ("matrices", "embeddings", "head", "vectors")
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The sizes, in elements, that decide how much memory training takes. Activations are per token and block."""
+
+    parameters: int
+    trainable: int
+    frozen_in_blocks: int
+    largest_block: int
+    outside_blocks: int
+    blocks: int
+    width: int
+    vocab_size: int
+    replicated_activations: int
+    """Those that every tensor-parallel rank holds in full."""
+    split_activations: int
+    """Those that tensor parallelism splits."""
+    attention_scores: int = 0
+    """Only where attention cannot use a kernel that stores none."""
+
+
+class CausalLM(nn.Module):
+    """A model that the trainer can train. A subclass sets the first three attributes and defines `forward`.
+
+    `forward(input_ids, head_fn)` computes the last hidden states and returns `head_fn(hidden, Head(output_layer))`.
+
+    A model may come with its weights, of which rank 0's are used. One that is too large for that is built on the meta
+    device, and defines `initial_weights`.
+
+    Attributes:
+        blocks: The repeated layers. They are the unit of sharding, compiling and activation checkpointing.
+        vocab_size: The rows of the embedding.
+        max_seq_length: The longest sequence that it takes.
+        supports_packing: Whether `forward` takes `sequences=`, as `Batch` describes them. Otherwise batches are padded.
+        weights_file: The name of the weights' file in a checkpoint.
+    """
+
+    blocks: Sequence[nn.Module] | nn.ModuleList
+    vocab_size: int
+    max_seq_length: int
+    supports_packing = False
+    weights_file = WEIGHTS_FILE
+
+    def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
+        """For a model on the meta device: each parameter and stored buffer, unsharded, one at a time."""
+        raise UsageError(f"{type(self).__name__} is on the meta device, so it must define initial_weights.")
+
+    def allocate(self, device: torch.device) -> None:
+        """Gives a model on the meta device empty memory. Override it to tie weights or fill unsaved buffers again."""
+        self.to_empty(device=device)
+
+    def materialize(self, seed: int, device: torch.device, compute_dtype: torch.dtype) -> None:
+        """Gives an unsharded model on the meta device its initial weights. The caller then moves it to `device`."""
+        self.allocate(torch.device("cpu"))
+        tensors = self.state_dict()
+        for name, tensor in self.initial_weights(seed):
+            tensors[name].copy_(tensor)
+
+    def parameter_roles(self) -> dict[str, Role]:
+        """Each trainable parameter's group. Vectors get no weight decay, and Muon orthogonalizes only matrices."""
+        in_blocks = {param for block in self.blocks for param in block.parameters()}
+        in_linear_layers = {module.weight for module in self.modules() if isinstance(module, nn.Linear)}
+
+        def role_of(param: Tensor) -> Role:
+            if param.ndim < 2:
+                return "vectors"
+            if param in in_blocks:
+                return "matrices"
+            return "head" if param in in_linear_layers else "embeddings"
+
+        return {name: role_of(param) for name, param in self.named_parameters() if param.requires_grad}
+
+    def enable_activation_checkpointing(self) -> None:
+        """Called for `train.activation_checkpointing`."""
+        for block in self.blocks:  # a wrapper module would change the parameters' names
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+    def compile_blocks(self) -> None:
+        """The blocks share one compiled graph, so a deep model compiles as fast as a shallow one."""
+        for block in self.blocks:
+            block.compile()
+
+    def apply_tensor_parallel(self, mesh: Any) -> dict[str, Tensor]:
+        """Splits the layers over a `DeviceMesh`. Returns the new row order of each parameter that it regrouped."""
+        raise UsageError(f"tensor_parallel cannot apply: {type(self).__name__} does not define apply_tensor_parallel.")
+
+    def flops(self, batch: Batch) -> float:
+        """Of the forward and backward pass, for MFU. By default 6 for each parameter and token."""
+        return 6.0 * batch.tokens * _count(self)
+
+    def footprint(self, accelerator: str) -> Footprint:
+        """For the memory estimate behind `auto` settings. By default it assumes the activations of a usual block."""
+        per_block = [_count(block) for block in self.blocks]
+        embeddings = (module.embedding_dim for module in self.modules() if isinstance(module, nn.Embedding))
+        width = max(embeddings, default=0)
+        return Footprint(
+            parameters=_count(self),
+            trainable=sum(param.numel() for param in self.parameters() if param.requires_grad),
+            frozen_in_blocks=sum(p.numel() for block in self.blocks for p in block.parameters() if not p.requires_grad),
+            largest_block=max(per_block, default=0),
+            outside_blocks=_count(self) - sum(per_block),
+            blocks=len(per_block),
+            width=width,
+            vocab_size=self.vocab_size,
+            replicated_activations=4 * width,
+            split_activations=14 * width,
+        )
+
+    def identity(self) -> dict[str, Any]:
+        """What a resumed run must share with its checkpoint, as plain JSON. By default the class and the shapes."""
+        shapes = {name: [*param.shape, param.requires_grad] for name, param in self.named_parameters()}
+        return {"class": type(self).__name__, "shapes": files.fingerprint(shapes)}
+
+    def is_saved(self, name: str) -> bool:
+        """Whether checkpoints hold the tensor of that name. An adapter's leave out the frozen base."""
+        return True
+
+    def save_config(self, directory: Path) -> None:
+        """Adds to a checkpoint whatever it takes to build the model again."""
+
+    def description(self) -> str:
+        """A line for the run summary."""
+        return f"{type(self).__name__}: {console.count(_count(self))} parameters"
+
+
+def to_device(ids: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(ids)
+    # A copy from pageable memory would wait for the GPU.
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def _count(module: nn.Module) -> int:
+    return sum(param.numel() for param in module.parameters())

@@ -1,0 +1,53 @@
+"""What a recipe gives the trainer as its data."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from args import UsageError
+from optimist.data.examples import MultipleChoiceSet
+from optimist.data.sampler import Mixture
+from optimist.data.tokenizer import Tokenizer
+from optimist.protocols import Dataset
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """A run's data. The recipes build it from the arguments.
+
+    Attributes:
+        train: The training samples.
+        validation: The validation sets, by name. A set without a name has the empty one.
+        max_seq_length: The targets of a sample, or of the longest.
+        identity: What a resumed run must share with its checkpoint. Under "corpus" is the training data's fingerprint.
+        description: Lines for the run summary, by title.
+        tokenizer: It is saved in every checkpoint.
+        max_token_id: The largest id in the data, if it is known.
+        variable_length: Whether samples differ in length. Each epoch of those ends with a step, a short one if need be.
+        multiple_choice: The questions on which to measure accuracy, by name.
+        sample_prompt: The ids that the sample at the end of a run starts from.
+        sample_stop_id: The id that ends that sample, if not the end of text.
+        save_files: Adds any other files to a checkpoint.
+    """
+
+    train: Dataset | Mixture
+    validation: Mapping[str, Dataset]
+    max_seq_length: int
+    identity: dict[str, Any]
+    description: dict[str, str] = field(default_factory=dict)
+    tokenizer: Tokenizer | None = None
+    max_token_id: int | None = None
+    variable_length: bool = False
+    multiple_choice: Mapping[str, MultipleChoiceSet] = field(default_factory=dict)
+    sample_prompt: Sequence[int] = ()
+    sample_stop_id: int | None = None
+    save_files: Callable[[Path], None] | None = None
+
+    def vocab_size(self) -> int:
+        """For a model that states no vocabulary."""
+        if self.tokenizer:
+            return self.tokenizer.vocab_size
+        if self.max_token_id is None:
+            raise UsageError("the vocabulary's size is unknown. Set model_config.vocab_size or tokenizer_dir.")
+        return self.max_token_id + 1

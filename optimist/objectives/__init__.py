@@ -1,0 +1,1 @@
+"""What a run minimizes. Each file has one `Objective`."""

@@ -1,0 +1,78 @@
+"""A recipe as a command, for `optimist pretrain` and `python pretrain.py` alike. It does not import torch."""
+
+import gc
+import os
+import signal
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from optimist import console
+from optimist.config.options import Parser, bounded
+from optimist.config.parse import parse
+from optimist.config.schema import FINETUNE, PRETRAIN
+from optimist.data.sources import check_paths_exist
+from optimist.distributed.topology import find_topology
+from optimist.exit_status import exit_status
+from optimist.process import keep_freed_memory
+from optimist.signals import EXIT_STOPPED, SCHEDULER_SIGNALS, exit_for_requeueing
+
+HELP = {
+    "pretrain": """Trains a model on text. With no arguments, runs a small example that needs no download.
+
+    The defaults below are the options' own. Pretraining overrides some of them, which --print_config shows.
+    """,
+    "finetune": """Finetunes a model on examples: in full, or with LoRA or QLoRA. With no arguments, runs a short example.
+
+    --preview [N] prints the first N samples (3) as the model will see them, and exits.
+
+    The defaults below are the options' own. Finetuning overrides some of them, which --print_config shows.
+    """,
+}
+
+
+@dataclass(frozen=True)
+class TrainCommand:
+    args: Any
+    preview: int | None = None
+
+    @classmethod
+    def from_words(cls, recipe: str, words: list[str]) -> "TrainCommand":
+        preview = None
+        if recipe == "finetune":
+            parser = Parser(recipe, None, add_help=False)
+            parser.add_argument("--preview", type=bounded(int, 1), nargs="?", const=3)
+            options, words = parser.parse_known_args(words)
+            preview = options.preview
+        args = parse(words, recipe, HELP[recipe], FINETUNE if recipe == "finetune" else PRETRAIN)
+        if not args.has_data_per_rank():  # a rank's own files may be on its machine only
+            check_paths_exist(args.data)
+        return cls(args, preview)
+
+    def run(self, train: Callable[[Any], Any], preview: Callable[[Any, int], str] | None = None) -> int:
+        """Returns the exit status."""
+        if preview and self.preview:
+            console.say(preview(self.args, self.preview))
+            return 0
+        if find_topology(self.args).accelerator == "cpu":
+            keep_freed_memory()
+        is_first = os.environ.get("LOCAL_RANK", "0") == "0"  # Fabric kills that process if another exits non-zero
+        return EXIT_STOPPED if train(self.args).stopped_by and is_first else 0
+
+
+def start_script(recipe: str) -> Callable[..., int]:
+    """Reads `sys.argv` before a script imports torch, and exits on bad input. The result runs the command."""
+    for number in SCHEDULER_SIGNALS:
+        signal.signal(number, exit_for_requeueing)
+    commands: list[TrainCommand] = []
+    if status := exit_status(lambda: commands.append(TrainCommand.from_words(recipe, sys.argv[1:]))):
+        raise SystemExit(status)
+    gc.disable()  # see importing_torch
+
+    def run(*functions: Any) -> int:
+        gc.freeze()
+        gc.enable()
+        return exit_status(lambda: commands[0].run(*functions))
+
+    return run
