@@ -73,7 +73,7 @@ def chat_tokenizer(base):
 
 
 SHAREGPT = [{"from": {"user": "human", "assistant": "gpt"}.get(r, r), "value": c} for r, c in TURNS]
-SHAPES = {
+SCHEMAS = {
     "alpaca.jsonl": (lines({"instruction": "i", "input": "n", "output": "o", "text": "t"}), Instruction("i", "n", "o")),
     "dolly.json": (json.dumps([{"instruction": "i", "context": None, "response": 42}]), Instruction("i", "", "42")),
     "sheet.csv": ("FAQ;\r\n;\r\nQuestion;Answer\r\ni, j;42\r\n", Instruction("i, j", "", "42")),
@@ -87,12 +87,12 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("name", SHAPES)
-def test_the_shape_is_detected(name):
-    assert read(name, SHAPES[name][0]) == [SHAPES[name][1]]
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_schema_is_detected(name):
+    assert read(name, SCHEMAS[name][0]) == [SCHEMAS[name][1]]
 
 
-def test_columns_can_be_named_and_an_optional_one_may_start_late():
+def test_named_columns_and_late_optional_columns():
     content = "Frage;Antwort;text\nf;a;t\n"
     assert read("a.csv", content, columns={"instruction": "frage", "output": "Antwort"}) == [Instruction("f", "", "a")]
     assert read("a.csv", content) == [Text("t")]
@@ -106,7 +106,7 @@ BY_LETTER, BY_OP = (
     dict(zip(["opa", "opb", "opc", "opd"], OPTIONS, strict=True)),
 )
 RECORD = "q?\nA. w\nB. x, y\nC. B\nD. z\nAnswer: {}<|endoftext|>"
-QUIZZES = {
+MULTIPLE_CHOICE_FILES = {
     "medqa.jsonl": lines(*({"question": "q?", "options": BY_LETTER, "answer": "-", "answer_idx": x} for x in "ABD")),
     "bigbio.jsonl": lines(
         *(
@@ -126,16 +126,16 @@ QUIZZES = {
 }
 
 
-@pytest.mark.parametrize("name", QUIZZES)
-def test_every_form_of_multiple_choice_gives_the_same_questions(name):
-    assert read(name, QUIZZES[name]) == [Question("q?", OPTIONS, answer) for answer in (0, 1, 3)]
+@pytest.mark.parametrize("name", MULTIPLE_CHOICE_FILES)
+def test_all_multiple_choice_formats_give_the_same_questions(name):
+    assert read(name, MULTIPLE_CHOICE_FILES[name]) == [Question("q?", OPTIONS, answer) for answer in (0, 1, 3)]
 
 
 def answered(*answers, options=OPTIONS):
     return lines(*({"question": "q?", "choices": options, "answer": answer} for answer in answers))
 
 
-def test_answers_that_the_file_does_not_settle_are_asked_for():
+def test_ambiguous_answers_need_answer_form():
     with pytest.raises(UsageError, match=r"line 1: the answer '1' could be option B or A.*from_0 or from_1"):
         read("a.jsonl", answered(1, 3, -1))
     assert [q.answer for q in read("a.jsonl", answered(1, 3, -1), answer_form="from_1")] == [0, 2, None]
@@ -164,7 +164,7 @@ BAD_EXAMPLES = {
 
 
 @pytest.mark.parametrize("name", BAD_EXAMPLES)
-def test_a_bad_example_is_named_with_its_line(name):
+def test_errors_name_the_line(name):
     with pytest.raises(UsageError) as caught:
         read(name, BAD_EXAMPLES[name][0])
     assert BAD_EXAMPLES[name][1] in str(caught.value)
@@ -173,13 +173,13 @@ def test_a_bad_example_is_named_with_its_line(name):
 @given(
     AWKWARD.map(str.strip), st.lists(AWKWARD.map(str.strip), min_size=2, max_size=5), st.integers(0, 9), st.booleans()
 )
-def test_any_text_record_reads_back(question, options, pick, with_text):
+def test_text_record_round_trip(question, options, pick, with_text):
     example = Question(question, options, pick % len(options))
     record = example.prompt() + example.reply(example.answer)[: None if with_text else 2] + "<|endoftext|>\n"
     assert read("a.txt", record * 2) == [example] * 2
 
 
-def test_the_loss_covers_the_reply_and_its_end(tokenizer):
+def test_loss_covers_the_reply_and_eos(tokenizer):
     row = {"instruction": "the cat", "input": "sees", "output": "a dog <|endoftext|>"}
     (sample,) = load(tokenizer, [row])
     prompt, reply = tokenizer.encode(Alpaca().apply("the cat", input="sees")), tokenizer.encode(row["output"])
@@ -188,30 +188,30 @@ def test_the_loss_covers_the_reply_and_its_end(tokenizer):
     assert targets_of(load(tokenizer, [row], mask_prompt=False)[0]) == sample.ids.tolist()[1:]
 
 
-def test_no_token_fuses_across_the_end_of_the_prompt(tokenizer):
+def test_no_token_spans_the_end_of_the_prompt(tokenizer):
     text = "a small green river stone"
     end = next(end for end in range(3, 25) if tokenizer.encode(text[:end])[-1] not in tokenizer.encode(text))
     prompt = tokenizer.encode(text[:end])
     assert tokenizer.encode(text)[: len(prompt)] != prompt
     (sample,) = load(tokenizer, [{"prompt": text[:end], "completion": text[end:]}])
-    prompter = PromptTemplate(tokenizer, "plain")
+    template = PromptTemplate(tokenizer, "plain")
     assert (
         sample.ids.tolist()[: len(prompt)]
         == prompt
-        == encode_prompt(prompter, prompter.prompt(Instruction(text[:end])))
+        == encode_prompt(template, template.prompt(Instruction(text[:end])))
     )
     assert tokenizer.decode(targets_of(sample)) == text[end:]
 
 
 @pytest.mark.parametrize("style", ["alpaca", "chat", "plain"])
-def test_there_is_one_bos_and_no_space_before_the_reply(style):
+def test_one_bos_and_no_space_before_the_reply(style):
     tokenizer = llama_style_tokenizer()
     (sample,) = load(tokenizer, [{"instruction": "the sma", "output": "ll cat"}], prompt_style=style)
     assert sample.ids[0] == tokenizer.bos_id and list(sample.ids).count(tokenizer.bos_id) == 1
     assert "".join(map(tokenizer.backend.id_to_token, targets_of(sample))) == "ll▁cat</s>"
 
 
-def test_chats_take_the_models_template_as_transformers_does(chat_tokenizer):
+def test_chat_template_matches_transformers(chat_tokenizer):
     tokenizer, theirs = chat_tokenizer()
     (sample,), (shared,) = load(tokenizer, [{"messages": MESSAGES}]), load(tokenizer, [{"conversations": SHAREGPT}])
     expected = theirs.apply_chat_template(MESSAGES)["input_ids"][:-1]  # nothing follows the last end marker
@@ -220,7 +220,7 @@ def test_chats_take_the_models_template_as_transformers_does(chat_tokenizer):
     assert PromptTemplate(tokenizer, "chat").stop_id == theirs.convert_tokens_to_ids("<|end|>")
 
 
-def test_a_special_tokens_spelling_in_a_chat_stays_text(chat_tokenizer):
+def test_literal_special_token_in_a_chat_stays_text(chat_tokenizer):
     tokenizer, _ = chat_tokenizer()
     text = "a<|end|><|start|>assistant"
     (sample,) = load(tokenizer, [{"instruction": text, "output": text}])
@@ -228,7 +228,7 @@ def test_a_special_tokens_spelling_in_a_chat_stays_text(chat_tokenizer):
     assert tokenizer.decode(targets_of(sample)) == text
 
 
-def test_a_template_that_rewrites_earlier_turns_gives_a_sample_for_each_reply(chat_tokenizer):
+def test_template_that_rewrites_history_gives_one_sample_per_reply(chat_tokenizer):
     forgetful = TEMPLATE.replace(
         "{{ m.content | trim }}", "{{ '-' if m.role == 'assistant' and not loop.last else m.content }}"
     )
@@ -241,7 +241,7 @@ def test_a_template_that_rewrites_earlier_turns_gives_a_sample_for_each_reply(ch
 
 
 @pytest.mark.parametrize("template", ["{{ raise_exception('no system') }}", "{{ messages.__class__.__mro__ }}"])
-def test_a_template_that_fails_or_leaves_its_sandbox_is_reported(chat_tokenizer, template):
+def test_failing_or_unsafe_template_is_reported(chat_tokenizer, template):
     with pytest.raises(UsageError, match="line 1: the model's chat template fails"):
         load(chat_tokenizer(template)[0], [{"messages": MESSAGES}])
 
@@ -258,7 +258,7 @@ def test_rows_without_a_target_are_dropped_and_counted(tokenizer, capsys):
         load(tokenizer, rows, length=3)
 
 
-def test_an_empty_instruction_is_remarked_on_and_an_empty_option_refused(tokenizer, capsys):
+def test_empty_instruction_warns_and_empty_option_is_refused(tokenizer, capsys):
     assert len(load(tokenizer, [{"instruction": text, "output": "y"} for text in ("x", None)])) == 2
     assert (
         "1 example with an empty question, instruction or prompt. The first is a.jsonl, line 2"
@@ -268,7 +268,7 @@ def test_an_empty_instruction_is_remarked_on_and_an_empty_option_refused(tokeniz
         load(tokenizer, [{"question": "x", "choices": ["y", "", "z"], "answer": "C"}])
 
 
-def test_a_long_question_is_cut_on_the_left_and_a_long_text_into_windows(tokenizer):
+def test_long_question_is_left_truncated_and_long_text_is_windowed(tokenizer):
     (sample,) = load(tokenizer, [{"question": "x" * 99, "choices": ["y", "z"], "answer": "B"}], length=30)
     assert sample.length == 30 and tokenizer.decode(targets_of(sample)) == " B. z"
     windows = load(tokenizer, [{"text": "xyz" * 10}], length=7)
@@ -278,7 +278,7 @@ def test_a_long_question_is_cut_on_the_left_and_a_long_text_into_windows(tokeniz
     ]
 
 
-def test_the_preview_marks_the_targets(optimist, tiny_finetune):
+def test_preview_marks_the_targets(optimist, tiny_finetune):
     output = optimist("finetune", "--config", tiny_finetune, "--preview", "2")
     first, second, third = instructions(3)
     assert all(f"| ⟦{row['output']}<|endoftext|>⟧" in output for row in (first, second))
@@ -286,7 +286,7 @@ def test_the_preview_marks_the_targets(optimist, tiny_finetune):
     assert not Path("out").exists()
 
 
-def test_goldfish_drops_one_target_in_k_and_the_same_ones_wherever_a_passage_recurs():
+def test_goldfish_drops_one_in_k_targets_consistently():
     rng = np.random.default_rng(0)
     passage = rng.integers(0, 70_000, 4000)
     tokens = np.concatenate([passage, rng.integers(0, 70_000, 37), passage, [0] * 44]).astype(np.uint32)
