@@ -125,3 +125,37 @@ def test_oversized_record_is_refused(monkeypatch, name):
     content = "\n" + json.dumps({"text": text}) if name == "a.jsonl" else table([["text"], [text]])
     with pytest.raises(UsageError, match="line 2: a record may have 50,000 characters"):
         documents(written(name, content))
+
+
+@pytest.mark.parametrize("encoding", ["utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"])
+def test_byte_order_mark_overrides_the_encoding_option(encoding):
+    path = written("a.jsonl", ("\ufeff" + JSONL).encode(encoding))
+    assert documents(path) == documents(path, encoding="cp1252") == TEXTS
+
+
+def test_directory_of_mixed_utf8_and_cp1252():
+    texts = ["“naïve” café", "déjà vu", "plain", "long " * 300_000 + "café"]
+    for index, encoding in enumerate(["utf-8", "cp1252", "ascii", "cp1252"]):
+        written(f"mixed/{index}.txt", texts[index].encode(encoding))
+    assert documents("mixed", encoding="cp1252") == texts
+    with pytest.raises(UsageError, match=r"1\.txt, line 1: .*--data\.encoding"):
+        documents("mixed")
+
+
+def test_compression_is_detected_by_content_not_by_name():
+    assert documents(written("a.jsonl", gzip.compress(JSONL.encode()))) == TEXTS
+    assert documents(written("a.jsonl.gz", JSONL)) == TEXTS
+
+
+def test_zstd_with_a_long_window():
+    # Streaming hides the input's size, so the frame declares the full window, as `zstd --long=31` does in a pipe.
+    compressor = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    content = compressor.compress(JSONL.encode()) + compressor.flush()
+    with pytest.raises(zstd.ZstdError):
+        zstd.decompress(content)
+    assert documents(written("a.jsonl.zst", content)) == TEXTS
+
+
+def test_zstd_that_starts_with_a_skippable_frame():
+    skippable = b"\x50\x2a\x4d\x18\x04\x00\x00\x00size"  # as pzstd writes
+    assert documents(written("a.jsonl.zst", skippable + zstd.compress(JSONL.encode()))) == TEXTS
