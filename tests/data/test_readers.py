@@ -5,12 +5,13 @@ import gzip
 import json
 
 import pytest
-from data_helpers import JSONL, TEXTS, documents
+from data_helpers import JSONL, TEXTS, documents, sources
 from helpers import AWKWARD, parquet, table, written
 from hypothesis import given
 from hypothesis import strategies as st
 
 from args import UsageError
+from optimist.data import readers
 from optimist.data.readers import decoding
 from optimist.data.readers.decoding import zstd
 
@@ -159,3 +160,27 @@ def test_zstd_with_a_long_window():
 def test_zstd_that_starts_with_a_skippable_frame():
     skippable = b"\x50\x2a\x4d\x18\x04\x00\x00\x00size"  # as pzstd writes
     assert documents(written("a.jsonl.zst", skippable + zstd.compress(JSONL.encode()))) == TEXTS
+
+
+@pytest.fixture
+def small_csv_limit():
+    previous = csv.field_size_limit(1000)
+    yield 1000
+    csv.field_size_limit(previous)
+
+
+def test_csv_field_size_limit_is_restored(small_csv_limit):
+    text = "word " * 1000
+    path = written("a.csv", table([["id", "text"], [1, text], [2, text]]))
+    assert documents(path) == [text, text]
+    assert csv.field_size_limit() == small_csv_limit
+
+    with pytest.raises(UsageError, match="quotation mark"):
+        documents(written("b.csv", 'id,text\n1,"a\n'))
+    assert csv.field_size_limit() == small_csv_limit
+
+    unfinished = readers.read_documents(sources(path)[0])
+    next(unfinished)
+    assert csv.field_size_limit() == small_csv_limit
+    assert documents(path) == [text, text]
+    assert "".join(next(unfinished)) == text

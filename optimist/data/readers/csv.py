@@ -27,7 +27,6 @@ class Wanted(NamedTuple):
 
 
 def read_table(source: SourceFile, stream: Any, wanted: Wanted) -> Iterator[Record]:
-    csv.field_size_limit(decoding.MAX_RECORD_CHARACTERS)
     lines = decoding.lines(source, stream)
     start = list(itertools.islice(lines, HEADER_WITHIN_LINES))
     separator, header, skipped = _find_header(source, start, wanted)
@@ -86,7 +85,7 @@ def _check_titles(source: SourceFile, lines: list[str], separator: str, header: 
 
 
 def _cells(source: SourceFile, line: str, separator: str) -> list[str]:
-    return next(_reader(source, [line], separator, strict=False), [])
+    return _next_row(_reader(source, [line], separator, strict=False)) or []
 
 
 def _leading_rows(source: SourceFile, lines: list[str], separator: str) -> Iterator[list[str]]:
@@ -100,7 +99,7 @@ def _rows(source: SourceFile, lines: Iterable[str], separator: str, before: int)
     """Each row that is not blank, and the line on which it starts."""
     reader, line = _reader(source, lines, separator, strict=True), before + 1
     try:
-        for cells in reader:
+        while (cells := _next_row(reader)) is not None:
             if any(cell.strip() for cell in cells):
                 yield line, cells
             line = before + reader.line_num + 1
@@ -111,6 +110,15 @@ def _rows(source: SourceFile, lines: Iterable[str], separator: str, before: int)
             f"{source.path}, line {line}: a cell starts with a quotation mark and does not end with one. "
             "If quotation marks are part of this file's text, set --data.quoted false."
         ) from error
+
+
+def _next_row(reader: Any) -> list[str] | None:
+    """The field size limit is global to the process, so it is raised only while one row is parsed."""
+    previous_limit = csv.field_size_limit(decoding.MAX_RECORD_CHARACTERS)
+    try:
+        return next(reader, None)
+    finally:
+        csv.field_size_limit(previous_limit)
 
 
 def _reader(source: SourceFile, lines: Iterable[str], separator: str, strict: bool) -> Any:
