@@ -1,11 +1,14 @@
-"""Which files a path means, and what format each has."""
+"""Resolves data paths, directories and globs to files, and detects each file's format from its name."""
 
 import dataclasses
 import glob
 import hashlib
 import os
+import re
 import sysconfig
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +16,8 @@ from args import DataArgs, UsageError
 from optimist import console
 from optimist.files import stamp
 
+FILE_RULES_VERSION = 2
+RANK_PLACEHOLDER = "{rank}"
 COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd")
 FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
@@ -21,11 +26,19 @@ FORMATS = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
 }
 # Read as plain text, these would train the model on their syntax without anyone noticing.
-_OTHER_TABLES = (".arrow", ".feather", ".xlsx", ".xls", ".ods")
-_NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
+_UNSUPPORTED_TABLES = (".arrow", ".feather", ".xlsx", ".xls", ".ods")
+_STDLIB_EXCLUDED = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
+_DOCUMENTATION_NAMES = ("readme", "license")
+_METADATA_NAME = re.compile(r"((.*[-_.])?(meta(_?data)?|manifest|config)|(dataset_)?infos?|index|stats|schema)[-_\d]*")
+_SPLIT_WORDS = {"train", "training", "test", "val", "valid", "validation", "dev", "eval", "data", "dataset"}
+_MAX_SIDECAR_RATIO = 10  # if a.csv is much larger than a.txt, the text describes the table
+_MAX_METADATA_SHARE = 0.05
+
+_rules_version = ContextVar("file_rules_version", default=FILE_RULES_VERSION)
+Data = TypeVar("Data", bound=DataArgs)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class SourceFile:
     path: Path
     format: str
@@ -34,29 +47,65 @@ class SourceFile:
     quoted: bool = True
 
     def stamp(self) -> list[object]:
-        """Changes whenever the documents might, without reading them."""
+        """A cache key that changes whenever the documents might, computed without reading them."""
         try:
             return [*stamp(self.path), self.format, self.text_column, self.encoding, self.quoted]
         except OSError as error:
             raise UsageError(f"cannot read {self.path}: {error.strerror}.") from error
 
 
+@contextmanager
+def file_rules(version: int) -> Iterator[None]:
+    """Makes `find_files` follow that version's rules, so that a resumed run reads the files that it started on.
+
+    Version 1 reads a file once for each link to it, and always prefers a directory's text files to its tables.
+    """
+    token = _rules_version.set(version)
+    try:
+        yield
+    finally:
+        _rules_version.reset(token)
+
+
 def find_files(location: str | list[str], data: DataArgs, option: str) -> list[SourceFile]:
-    """The files of a path, a folder, a glob or a list of them, in an order that is the same on every machine."""
-    files = []
+    """The files of a path, a directory, a glob or a list of them, in an order that is the same on every machine."""
+    paths: list[Path] = []
+    skipped: set[Path] = set()
+    displaced_tables: set[Path] = set()
     for entry in [location] if isinstance(location, str) else location:
         root = Path(entry).expanduser()
-        matches = [root] if root.exists() else sorted(map(Path, glob.glob(str(root), recursive=True)))
+        matches = [root] if root.exists() else sorted(_glob(root))
         if not matches:
             raise UsageError(f"{option}: there is no file or folder {entry}.", option)
         for match in matches:
-            files += _in_folder(match, data, option) if match.is_dir() else [match]
+            if not match.is_dir():
+                paths.append(match)
+                continue
+            visible = sorted(path for _, files in _walk(match) for path in files)
+            if not (selected := _select_files(visible, data.format)):
+                problem = f"{match} has no {', '.join(FORMATS)} files"
+                raise UsageError(f"{option}: {problem}. For other names, set --data.format.", option)
+            paths += selected
+            skipped.update(visible)
+            if data.format == "auto" and _rules_version.get() > 1:
+                displaced_tables.update(_displaced_tables(visible, selected))
+
+    # A file that one directory skips may be named by another entry or match.
+    if table := min(displaced_tables.difference(paths), default=None):
+        advice = f"Choose with --data.format {_format_by_name(table)} or --data.format text, or give a glob"
+        raise UsageError(f"{option}: {table} is a table in a folder that also has text files. {advice}.", option)
+    if skipped := skipped.difference(paths):
+        examples = ", ".join(map(str, sorted(skipped)[:3]))
+        console.warn(
+            f"{option}: skipped {console.plural(len(skipped), 'file')} by name, such as {examples}. "
+            "To read them, give a glob or --data.format."
+        )
     reading = data.text_column, data.encoding, data.quoted
-    return [SourceFile(path, _format_of(path, data), *reading) for path in dict.fromkeys(files)]
+    return [SourceFile(path, _detect_format(path, data), *reading) for path in _deduplicate(paths, option)]
 
 
 def validation_files(data: DataArgs) -> dict[str, list[SourceFile]]:
-    """The files of each validation set, by name. A set without a name has the empty one."""
+    """The files of each validation set, by name. An unnamed set has the name ""."""
     paths = {"": data.val_path} if isinstance(data.val_path, str) else data.val_path or {}
     return {name: find_files(path, data, "data.val_path") for name, path in paths.items()}
 
@@ -67,17 +116,20 @@ def training_files(data: DataArgs) -> list[list[SourceFile]]:
 
 
 def without_held_out(sources: list[SourceFile], validation: dict[str, list[SourceFile]]) -> list[SourceFile]:
-    held_out = {source.path.resolve() for group in validation.values() for source in group}
-    kept = [source for source in sources if source.path.resolve() not in held_out] if held_out else sources
+    """Removes the validation files from the training files, unless none would be left."""
+    held_out = {os.path.realpath(source.path) for group in validation.values() for source in group}
+    kept = [source for source in sources if os.path.realpath(source.path) not in held_out]
     if kept != sources:
-        console.warn(f"data.val_path's files are in data.path too, {'and are not' if kept else 'so are'} trained on.")
+        outcome = "and are not trained on" if kept else "so they are trained on"
+        console.warn(f"data.val_path's files are also in data.path, {outcome}.")
     return kept or sources
 
 
 def mixture_names(data: DataArgs, unnamed: str) -> list[str]:
-    names = [unnamed if p is None else p if isinstance(p, str) else " + ".join(p) for p, _ in data.mixture()]
+    paths = [unnamed if path is None else path for path, _ in data.mixture()]
+    names = [path if isinstance(path, str) else " + ".join(path) for path in paths]
     if len(set(names)) < len(names):
-        raise UsageError("data.path lists a corpus twice. Add up its weights.", "data.path")
+        raise UsageError("data.path lists a corpus twice. List it once, with the sum of its weights.", "data.path")
     return names
 
 
@@ -86,7 +138,7 @@ def standard_library() -> list[SourceFile]:
     root = Path(sysconfig.get_path("stdlib"))
     files: list[Path] = []
     for folder, subfolders, names in os.walk(root):
-        subfolders[:] = [name for name in subfolders if name not in _NOT_THE_LIBRARY and name.isidentifier()]
+        subfolders[:] = [name for name in subfolders if name not in _STDLIB_EXCLUDED and name.isidentifier()]
         # _sysconfigdata holds the paths of the machine that built this Python.
         files += [Path(folder, name) for name in names if name.endswith(".py") and "sysconfigdata" not in name]
     if not files:
@@ -95,61 +147,9 @@ def standard_library() -> list[SourceFile]:
     return [SourceFile(path, "text") for path in files]
 
 
-def _suffix(path: Path) -> str:
-    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
-
-
-def _format_of(path: Path, data: DataArgs) -> str:
-    if data.format != "auto":
-        return data.format
-    if _suffix(path) in _OTHER_TABLES:
-        raise UsageError(
-            f"{path} is a table in a format that Optimist does not read. Save it as CSV, JSONL or Parquet."
-        )
-    return FORMATS.get(_suffix(path), "text")
-
-
-def _in_folder(folder: Path, data: DataArgs, option: str) -> list[Path]:
-    visible: list[Path] = []
-    for parent, subfolders, names in os.walk(folder, followlinks=True):
-        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        visible += [Path(parent, name) for name in names if not name.startswith(".")]
-    visible.sort()
-
-    def format_by_name(path: Path) -> str | None:
-        return FORMATS.get(_suffix(path))
-
-    if data.format == "auto":
-        # Beside shards of records a README is no part of the corpus, and beside any other data a .json or a table is
-        # more likely to describe it.
-        records = [path for path in visible if format_by_name(path) in ("jsonl", "parquet")]
-        tables = [path for path in visible if format_by_name(path) in ("json", "csv", "tsv")]
-        texts = [path for path in visible if format_by_name(path) == "text"]
-        if records or tables:
-            texts = [path for path in texts if path.stem.lower() not in ("readme", "license")]
-        chosen = sorted(records + texts) or tables
-    else:
-        chosen = [path for path in visible if format_by_name(path) in (None, data.format)]
-    if not chosen:
-        raise UsageError(
-            f"{option}: {folder} holds no {', '.join(FORMATS)} files. For other names, set --data.format.", option
-        )
-    if left_out := sorted(set(visible) - set(chosen)):
-        examples = ", ".join(path.name for path in left_out[:3])
-        console.warn(
-            f"left out {console.plural(len(left_out), 'file')} in {folder} by name, such as {examples}. "
-            "If they are text under another name, give a glob or --data.format."
-        )
-    return chosen
-
-
-Data = TypeVar("Data", bound=DataArgs)
-PLACEHOLDER = "{rank}"
-
-
 def rank_data(data: Data, rank: int, ranks: int, ranks_here: int) -> Data:
-    """The arguments with this rank's paths alone. `ranks_here` are those on its machine."""
-    path, val_path = _filled(data.path, rank), _filled(data.val_path, rank)
+    """The arguments with only this participant's paths. `ranks_here` is the number of ranks on its machine."""
+    path, val_path = _fill_rank(data.path, rank), _fill_rank(data.val_path, rank)
     if path == data.path and ranks > 1:
         if isinstance(path, list) and len(path) == ranks and isinstance(path[0], str):
             path = path[rank]
@@ -158,16 +158,115 @@ def rank_data(data: Data, rank: int, ranks: int, ranks_here: int) -> Data:
             if len(sources) != ranks:
                 raise UsageError(
                     f"each of the {ranks} participants needs its own data. Give data.path a list of {ranks} paths, a "
-                    f"folder or glob of {ranks} files, or a path with {PLACEHOLDER} in it.",
+                    f"folder or glob of {ranks} files, or a path with {RANK_PLACEHOLDER} in it.",
                     "data.path",
                 )
             path = str(sources[rank].path)
     return dataclasses.replace(data, path=path, val_path=val_path)
 
 
-def _filled(paths: Any, rank: int) -> Any:
+def _fill_rank(paths: Any, rank: int) -> Any:
     if isinstance(paths, list):
-        return [_filled(path, rank) for path in paths]
+        return [_fill_rank(path, rank) for path in paths]
     if isinstance(paths, dict):
-        return {key: _filled(path, rank) for key, path in paths.items()}
-    return paths.replace(PLACEHOLDER, str(rank)) if isinstance(paths, str) else paths
+        return {key: _fill_rank(path, rank) for key, path in paths.items()}
+    return paths.replace(RANK_PLACEHOLDER, str(rank)) if isinstance(paths, str) else paths
+
+
+def _without_compression(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
+
+
+def _format_by_name(path: Path) -> str | None:
+    return FORMATS.get(_without_compression(path).suffix.lower())
+
+
+def _detect_format(path: Path, data: DataArgs) -> str:
+    if data.format != "auto":
+        return data.format
+    if _without_compression(path).suffix.lower() in _UNSUPPORTED_TABLES:
+        raise UsageError(f"{path} is a table in an unsupported format. Save it as CSV, JSONL or Parquet.")
+    return _format_by_name(path) or "text"
+
+
+def _walk(root: Path) -> Iterator[tuple[Path, list[Path]]]:
+    """Each visible directory with its visible files. Follows links, but enters no directory twice."""
+    seen = set(root.resolve().parents)  # a link to a parent is a cycle too
+    for parent, subdirectories, names in os.walk(root, followlinks=True):
+        directory = Path(parent)
+        if directory.resolve() in seen and _rules_version.get() > 1:
+            console.warn(f"skipped {directory}: through a symbolic link, it repeats files that are already listed.")
+            subdirectories.clear()
+            continue
+        seen.add(directory.resolve())
+        subdirectories[:] = sorted(name for name in subdirectories if not name.startswith("."))
+        yield directory, [directory / name for name in names if not name.startswith(".")]
+
+
+def _glob(pattern: Path) -> Iterator[Path]:
+    """Expands `**` with `_walk`, because the glob module follows link cycles."""
+    if "**" not in pattern.parts or _rules_version.get() == 1:
+        yield from map(Path, glob.glob(str(pattern), recursive=True))
+        return
+    index = pattern.parts.index("**")
+    rest = pattern.parts[index + 1 :]
+    for root in filter(Path.is_dir, _glob(Path(*pattern.parts[:index]))):
+        for directory, files in _walk(root):
+            yield from _glob(Path(glob.escape(str(directory)), *rest)) if rest else [directory, *files]
+
+
+def _deduplicate(paths: list[Path], option: str) -> list[Path]:
+    """Keeps the first path to each file. Otherwise a copy of the validation split would be trained on."""
+    paths = list(dict.fromkeys(paths))
+    first_paths: dict[str, Path] = {}
+    repeats = [path for path in paths if first_paths.setdefault(os.path.realpath(path), path) != path]
+    if not repeats:
+        return paths
+    problem = f"{option} lists {console.plural(len(repeats), 'file')} again under another path, such as {repeats[0]}"
+    if _rules_version.get() == 1:
+        console.warn(f"{problem}. This run started that way, so it still reads them more than once.")
+        return paths
+    console.warn(f"{problem}. Each file is read once.")
+    return list(first_paths.values())
+
+
+def _select_files(paths: list[Path], data_format: str) -> list[Path]:
+    """Which of a directory's files are data. JSONL, Parquet and text come first, as a table often describes them."""
+    without_docs = [path for path in paths if path.stem.lower() not in _DOCUMENTATION_NAMES]
+    if data_format != "auto":
+        if data_format != "text" and _rules_version.get() > 1:
+            paths = [path for path in paths if path.name.lower() not in _DOCUMENTATION_NAMES]
+        return _with_format(paths, None, data_format)
+    records, tables = _with_format(paths, "jsonl", "parquet"), _with_format(paths, "json", "csv", "tsv")
+    texts = _with_format(without_docs if records or tables else paths, "text")
+    return sorted(records + texts) or tables
+
+
+def _with_format(paths: list[Path], *formats: str | None) -> list[Path]:
+    return [path for path in paths if _format_by_name(path) in formats]
+
+
+def _displaced_tables(visible: list[Path], selected: list[Path]) -> list[Path]:
+    """The tables that lose to a directory's text files although they may be data, not metadata."""
+    tables = _with_format(visible, "json", "csv", "tsv")
+    if not tables or _with_format(selected, "text") != selected:
+        return []
+    text_sizes = {_without_compression(path): _size(path) for path in selected}
+    total_text_size = sum(text_sizes.values())
+    text_sizes |= {path.with_suffix(""): size for path, size in text_sizes.items()}  # a.json or a.txt.json
+    splits, others = [], []
+    for table in tables:
+        stem = _without_compression(table).with_suffix("")
+        if _METADATA_NAME.fullmatch(stem.name.lower()):
+            continue
+        if _SPLIT_WORDS.intersection(re.findall("[a-z]+", stem.name.lower())):
+            splits.append(table)
+        elif _size(table) > _MAX_SIDECAR_RATIO * text_sizes.get(stem, 0):
+            others.append(table)
+    if sum(map(_size, others)) <= _MAX_METADATA_SHARE * total_text_size:
+        return splits
+    return splits + others
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0  # a broken link is reported if it is read
