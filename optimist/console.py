@@ -1,4 +1,4 @@
-"""What a run says to its user. Only one process of a run speaks."""
+"""Console messages and progress bars. All but one process of a run are muted."""
 
 import sys
 import time
@@ -23,7 +23,7 @@ def muted(mute: bool = True) -> Iterator[None]:
 
 
 def stdout_to_stderr(there: bool = True) -> AbstractContextManager[object]:
-    """For a command whose result is its standard output."""
+    """Keeps messages out of stdout, for a command that prints its result there."""
     return redirect_stdout(sys.stderr) if there else nullcontext()
 
 
@@ -39,7 +39,7 @@ def warn(message: str) -> None:
 
 
 def printable(text: str) -> str:
-    """Text from a corpus or a model, without the control characters that a terminal would act on."""
+    """Replaces the control characters that a terminal would act on, in text from a corpus or a model."""
     return "".join(char if char.isprintable() or char in "\n\t" else "\ufffd" for char in text)
 
 
@@ -55,16 +55,17 @@ def count(number: float) -> str:
 
 
 def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
+    suffix = "es" if noun.endswith(("s", "ch")) else "s"
+    return f"{number} {noun}" if number == 1 else f"{number:,} {noun}{suffix}"
 
 
 class ProgressBar:
-    """A bar on a terminal. Elsewhere, a plain line every few seconds."""
+    """Draws a bar on a terminal, and otherwise prints a line every few seconds."""
 
     def __init__(self, title: str, total: int, done: int = 0, as_percentage: bool = False) -> None:
         self.title, self.total, self.as_percentage = title, total, as_percentage
         self.started, self.done_at_start = time.monotonic(), done
-        self.last_line = self.started if as_percentage else -PLAIN_LINE_SECONDS
+        self.last_printed = self.started if as_percentage else -PLAIN_LINE_SECONDS
         amount = "{percentage:3.0f}%" if as_percentage else "{n}/{total}"
         self.bar = tqdm(
             desc=title,
@@ -89,8 +90,8 @@ class ProgressBar:
         if not self.bar.disable:
             self.bar.set_postfix_str(details, refresh=False)
             self.bar.update(done - self.bar.n)
-        elif now - self.last_line >= PLAIN_LINE_SECONDS or (done == self.total and not self.as_percentage):
-            self.last_line = now
+        elif now - self.last_printed >= PLAIN_LINE_SECONDS or (done == self.total and not self.as_percentage):
+            self.last_printed = now
             left = (now - self.started) * (self.total - done) / max(1, done - self.done_at_start)
             amount = f"{done / max(1, self.total):.0%}" if self.as_percentage else f"{done}/{self.total}"
             say(", ".join(filter(None, [f"{self.title} {amount}", details, f"{tqdm.format_interval(left)} left"])))

@@ -1,11 +1,11 @@
-"""Folders that are whole or absent, and the cache that holds some of them."""
+"""Atomic writes of files and folders, fingerprints, and the on-disk cache."""
 
 import hashlib
 import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from args import UsageError
 
 
 def sync(path: Path) -> None:
-    """Waits until a file, or a folder's list of files, is on the disk."""
+    """Flushes a file, or a folder's entries, to disk."""
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -26,7 +26,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def staged_folder(target: Path) -> Iterator[Path]:
-    """Yields a folder beside `target` that takes its place once the block has ended well. Hold a lock around it."""
+    """Yields a staging folder that atomically replaces `target` if the block succeeds. Hold a lock around it."""
     staging, replaced = (target.with_name(f".{target.name}.{suffix}") for suffix in ("partial", "old"))
     for leftover in (staging, replaced):
         shutil.rmtree(leftover, ignore_errors=True)
@@ -61,7 +61,7 @@ def fingerprint(description: Any) -> str:
 
 
 def stamp(path: Path) -> list[Any]:
-    """Changes whenever the file does, without reading it."""
+    """A cache key that changes whenever the file does, computed without reading it."""
     status = path.stat()
     return [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
@@ -71,19 +71,16 @@ def cache_root(chosen: str | None = None) -> Path:
     return Path(chosen or os.environ.get("OPTIMIST_CACHE") or default).expanduser()
 
 
-def cached_folder(folder: Path, build: Callable[[Path], None], is_whole: Callable[[Path], bool] = Path.is_dir) -> Path:
-    """Has `build` fill the folder unless it is there already. Of several processes, one builds and the rest wait."""
-    if not is_whole(folder):
+def cached_folder(folder: Path, build: Callable[[Path], None], is_valid: Callable[[Path], bool] = Path.is_dir) -> Path:
+    """Calls `build` to fill the folder, unless it is already valid. One process builds while the others wait."""
+    if is_valid(folder):
+        return folder
+    with ExitStack() as stack:
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(folder.with_name(f".{folder.name}.lock"))
-            lock.acquire()
+            stack.enter_context(FileLock(folder.with_name(f".{folder.name}.lock")))
         except OSError as error:
             raise UsageError(f"cannot write the cache {folder.parent}: {error}. Set --data.cache_dir.") from error
-        try:
-            if not is_whole(folder):
-                with staged_folder(folder) as staging:
-                    build(staging)
-        finally:
-            lock.release()
+        if not is_valid(folder):
+            build(stack.enter_context(staged_folder(folder)))
     return folder

@@ -1,4 +1,4 @@
-"""Opens users' text files, as any editor may have saved them, and finds what a misspelling meant."""
+"""Decodes users' text files, and suggests corrections for misspelled names."""
 
 import codecs
 import difflib
@@ -6,7 +6,7 @@ import io
 from collections.abc import Iterable
 from typing import Any, TextIO
 
-# UTF-32's marks begin like UTF-16's, so they come first.
+# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -17,9 +17,9 @@ _BYTE_ORDER_MARKS = {
 
 
 def as_text(stream: Any, encoding: str = "utf-8") -> TextIO:
-    """Decodes a buffered stream by its byte-order mark, or else as `encoding`. Every line ends in \\n.
+    """Decodes a buffered stream by its byte-order mark, or else as `encoding`. Newlines become \\n.
 
-    Undecodable bytes become lone surrogates, so that `first_flaw` can say where they are.
+    Undecodable bytes become lone surrogates, so that `first_invalid_character` can locate them.
     """
     start = stream.peek(4)
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), encoding)
@@ -27,8 +27,8 @@ def as_text(stream: Any, encoding: str = "utf-8") -> TextIO:
 
 
 def first_invalid_character(text: str) -> int | None:
-    """The position of the first character that no text has: an undecodable byte, or the NUL of a binary file."""
-    return first_surrogate(text) if "\0" not in text else text.index("\0")
+    """The index of the first NUL, which marks a binary file, or else of the first undecodable byte."""
+    return text.index("\0") if "\0" in text else first_surrogate(text)
 
 
 def first_surrogate(text: str) -> int | None:
@@ -40,5 +40,6 @@ def first_surrogate(text: str) -> int | None:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence with a space before it, or nothing."""
-    return "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(word, list(known), n=1))
+    """A suggestion to append to a message, with a leading space. Empty if no known word is close."""
+    matches = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {matches[0]}?" if matches else ""

@@ -1,4 +1,4 @@
-"""Goldfish loss (Hans et al., 2024): a passage always loses the same targets, so the model cannot recite it."""
+"""Goldfish loss (Hans et al., 2024): always drops the same targets of a passage, to prevent memorization."""
 
 import numpy as np
 
@@ -7,9 +7,9 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def dropped(tokens: np.ndarray, start: int, stop: int, k: int) -> np.ndarray:
-    """For each of tokens[start:stop], whether a hash of the 13 before it is 0 modulo k. The first 13 are kept.
+    """A mask over tokens[start:stop]: true where the hash of the previous 13 tokens is 0 modulo k.
 
-    A resumed run must drop what it dropped before, so the hash is part of the checkpoint format.
+    The first 13 are kept. A resumed run must drop the same targets, so the hash must never change.
     """
     first = min(max(start, CONTEXT), stop)
     hashes = np.zeros(stop - first, np.uint64)

@@ -16,14 +16,19 @@ from optimist.data.sources import SourceFile
 from optimist.data.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
-CHARACTERS_AT_ONCE = 1 << 21
-PIECES_AT_ONCE = 1 << 13
+BATCH_CHARACTERS = 1 << 21
+BATCH_CHUNKS = 1 << 13
 OFFSET_DTYPE = np.dtype("<i8")
+MAX_CHUNK_CHARACTERS = 1 << 18
+CONTEXT_CHARACTERS = 64
+SEARCH_CHARACTERS = 2048
+MAX_SPLIT_ATTEMPTS = 12
+_WORD_END = re.compile(r"(?<=\w)(?=\W)")
 
 
 class TokenCache:
     def __init__(self, folder: Path) -> None:
-        """Raises `OSError`, `ValueError` or `KeyError` where the folder is not whole."""
+        """Raises `OSError`, `ValueError` or `KeyError` if the cache is incomplete."""
         manifest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
         files.refuse_newer(folder, manifest["format_version"], FORMAT_VERSION)
         self.folder = folder
@@ -34,13 +39,13 @@ class TokenCache:
 
 
 def tokenize(sources: list[SourceFile], tokenizer: Tokenizer, cache: Path) -> TokenCache:
-    """The corpus's tokens. They are built once for each state of its files and tokenizer."""
+    """Returns the corpus's token cache, rebuilding it only if a file or the tokenizer has changed."""
     key = files.fingerprint([FORMAT_VERSION, tokenizer.fingerprint, [source.stamp() for source in sources]])
     folder = cache / "tokens" / key
-    return TokenCache(files.cached_folder(folder, lambda staging: _build(staging, sources, tokenizer), _is_whole))
+    return TokenCache(files.cached_folder(folder, lambda staging: _build(staging, sources, tokenizer), _is_valid))
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_valid(folder: Path) -> bool:
     try:
         TokenCache(folder)
     except UsageError:
@@ -56,18 +61,18 @@ def _build(folder: Path, sources: list[SourceFile], tokenizer: Tokenizer) -> Non
     tokens = documents = largest_id = 0
     in_document = False
     with (folder / "tokens.bin").open("wb") as token_file, (folder / "documents.bin").open("wb") as document_file:
-        for batch in _in_batches(_pieces_and_ends(sources, tokenizer)):
-            encoded = tokenizer.encode_all([piece for piece in batch if piece is not None])
+        for batch in _batched(_read_chunks(sources, tokenizer)):
+            encoded = tokenizer.encode_all([chunk for chunk in batch if chunk is not None])
             ids: list[int] = []
             ends = []
-            for piece in batch:
-                if piece is None:
+            for chunk in batch:
+                if chunk is None:
                     ids.append(tokenizer.eos_id)
                     ends.append(tokens + len(ids))
                 else:
                     ids += [] if in_document else tokenizer.prefix
                     ids += next(encoded)
-                in_document = piece is not None
+                in_document = chunk is not None
             array = np.array(ids, dtype)
             token_file.write(array.data)
             digest.update(array.data)
@@ -87,65 +92,57 @@ def _build(folder: Path, sources: list[SourceFile], tokenizer: Tokenizer) -> Non
     (folder / "manifest.json").write_text(json.dumps(manifest, indent=2), encoding="utf-8")
 
 
-def _pieces_and_ends(sources: list[SourceFile], tokenizer: Tokenizer) -> Iterator[str | None]:
-    """Each document's pieces, and then None. Empty documents are passed over."""
+def _read_chunks(sources: list[SourceFile], tokenizer: Tokenizer) -> Iterator[str | None]:
+    """Yields each document's chunks, followed by None. Skips empty documents."""
     sizes = [source.path.stat().st_size for source in sources]
     bytes_before = 0
     with console.ProgressBar("Tokenizing", sum(sizes), as_percentage=True) as bar:
         for source, size in zip(sources, sizes, strict=True):
             for document in read_documents(source, lambda position: bar.show(bytes_before + position)):  # noqa: B023
-                piece = None
-                for piece in pieces(document, tokenizer.encode):
-                    yield piece
-                if piece is not None:
+                chunk = None
+                for chunk in split_into_chunks(document, tokenizer.encode):
+                    yield chunk
+                if chunk is not None:
                     yield None
             bytes_before += size
 
 
-def _in_batches(items: Iterator[str | None]) -> Iterator[list[str | None]]:
+def _batched(items: Iterator[str | None]) -> Iterator[list[str | None]]:
     batch: list[str | None] = []
     characters = 0
     for item in items:
         batch.append(item)
         characters += len(item or "")
-        if characters >= CHARACTERS_AT_ONCE or len(batch) >= PIECES_AT_ONCE:
+        if characters >= BATCH_CHARACTERS or len(batch) >= BATCH_CHUNKS:
             yield batch
             batch, characters = [], 0
     yield batch
 
 
-CONTEXT_CHARACTERS = 64
-SEARCHED_CHARACTERS = 2048
-CUTS_TRIED = 12
-LONGEST_PIECE = 1 << 18
-
-# The ends of words. Tokenizers split there, but for some the next piece must start after the space.
-_WORD_END = re.compile(r"(?<=\w)(?=\W)")
-
-
-def pieces(document: Document, encode: Callable[[str], list[int]]) -> Iterator[str]:
-    """Yields about a block at a time. Only a stretch of `LONGEST_PIECE` with no safe place is cut regardless."""
-    held = ""
+def split_into_chunks(document: Document, encode: Callable[[str], list[int]]) -> Iterator[str]:
+    """Yields chunks that tokenize like the full text, unless `MAX_CHUNK_CHARACTERS` pass with no safe split."""
+    pending = ""
     for block in document:
-        if held and (cut := _safe_cut(held, encode)):
-            yield held[: cut[0]]
-            held = held[cut[1] :]
-        elif len(held) >= LONGEST_PIECE:
-            yield held
-            held = ""
-        held += block
-    if held:
-        yield held
+        if pending and (halves := _split_safely(pending, encode)):
+            chunk, pending = halves
+            yield chunk
+        elif len(pending) >= MAX_CHUNK_CHARACTERS:
+            yield pending
+            pending = ""
+        pending += block
+    if pending:
+        yield pending
 
 
-def _safe_cut(text: str, encode: Callable[[str], list[int]]) -> tuple[int, int] | None:
-    """Where one piece can end and the next begin, as tried out on the text around that place."""
-    first, last = max(CONTEXT_CHARACTERS, len(text) - SEARCHED_CHARACTERS), len(text) - CONTEXT_CHARACTERS
-    for match in itertools.islice(_WORD_END.finditer(text, first, last), CUTS_TRIED):
+def _split_safely(text: str, encode: Callable[[str], list[int]]) -> tuple[str, str] | None:
+    """Splits near the end, at a word boundary where the surrounding text keeps its tokens."""
+    first, last = max(CONTEXT_CHARACTERS, len(text) - SEARCH_CHARACTERS), len(text) - CONTEXT_CHARACTERS
+    for match in itertools.islice(_WORD_END.finditer(text, first, last), MAX_SPLIT_ATTEMPTS):
         end = match.start()
         left, right = text[end - CONTEXT_CHARACTERS : end], text[end : end + CONTEXT_CHARACTERS]
-        whole, left_ids = encode(left + right), encode(left)
-        for dropped in range(1 + (right[0] == " ")):
-            if left_ids + encode(right[dropped:]) == whole:
-                return end, end + dropped
+        full_ids, left_ids = encode(left + right), encode(left)
+        if left_ids + encode(right) == full_ids:
+            return text[:end], text[end:]
+        if right[0] == " " and left_ids + encode(right[1:]) == full_ids:  # the tokenizer prepends its own space
+            return text[:end], text[end + 1 :]
     return None

@@ -17,14 +17,14 @@ from optimist.data.sources import SourceFile
 
 END_OF_TEXT = "<|endoftext|>"
 DEFAULT_VOCAB_SIZE = 2048
-SMALLEST_VOCAB_SIZE = 257  # every byte, and the end of text
+SMALLEST_VOCAB_SIZE = 257  # 256 bytes and the end-of-text token
 TRAINING_VERSION = 1
 
 _SETTINGS_FILES = ("config.json", "generation_config.json", "special_tokens_map.json", "tokenizer_config.json")
 _TEMPLATE_FILE = "chat_template.jinja"
 _BPE_FILES = ("vocab.json", "merges.txt")
 FILES = ("tokenizer.json", _TEMPLATE_FILE, *_BPE_FILES, *_SETTINGS_FILES)
-_USUAL_SPELLINGS = {"eos": (END_OF_TEXT, "</s>", "<eos>", "[EOS]", "[SEP]"), "bos": ()}
+_DEFAULT_SPECIAL_TOKENS = {"eos": (END_OF_TEXT, "</s>", "<eos>", "[EOS]", "[SEP]"), "bos": ()}
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -32,7 +32,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 class Tokenizer:
-    """A Hugging Face tokenizer. Text that spells a special token stays text."""
+    """A Hugging Face tokenizer. A special token's string inside a text is encoded as plain text."""
 
     def __init__(self, folder: Path) -> None:
         if not has_tokenizer(folder):
@@ -55,14 +55,13 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.encode_special_tokens = True
 
-        eos_id = self._special_id("eos")
-        if eos_id is None:
+        if (eos_id := self._special_id("eos")) is None:
             raise UsageError(f"the tokenizer in {folder} has no end-of-text token. Set eos_token in its config.")
         self.eos_id = eos_id
         self.bos_id = self._special_id("bos")
         adds_bos = self.settings.get("add_bos_token", self.backend.encode("a").ids[:1] == [self.bos_id])
         self.prefix = [self.bos_id] if adds_bos and self.bos_id is not None else []
-        """What every document and prompt starts with."""
+        """The ids that start every document and prompt: the BOS token, or none."""
 
     @classmethod
     def named(cls, name: str) -> "Tokenizer":
@@ -79,7 +78,7 @@ class Tokenizer:
     @cached_property
     def special_ids(self) -> dict[str, int]:
         added = self.backend.get_added_tokens_decoder()
-        return {token.content: number for number, token in added.items() if token.special}
+        return {token.content: token_id for token_id, token in added.items() if token.special}
 
     @property
     def chat_template(self) -> str | None:
@@ -96,11 +95,11 @@ class Tokenizer:
             )
 
     def encode(self, text: str) -> list[int]:
-        """The ids of the text alone, without `prefix` or an end."""
+        """The text's ids, without BOS or EOS."""
         return self.backend.encode(text, add_special_tokens=False).ids
 
     def encode_all(self, texts: list[str], with_specials: bool = False) -> Iterator[list[int]]:
-        """`encode` on every core. `with_specials` is for a template's text, in which a spelling is the token."""
+        """Encodes a batch in parallel. `with_specials` parses special tokens, as rendered templates need."""
         self.backend.encode_special_tokens = not with_specials
         try:
             return (encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False))
@@ -118,72 +117,70 @@ class Tokenizer:
             "bos_token": None if self.bos_id is None else self.backend.id_to_token(self.bos_id),
             "add_bos_token": bool(self.prefix),
         }
-        settings |= {
-            name: self.settings[name] for name in ("tokenizer_class", "chat_template") if name in self.settings
-        }
-        settings |= {name: self.spelling(name) for name in ("pad_token", "unk_token") if self.spelling(name)}
-        settings |= {"chat_template": chat_template} if chat_template else {}
+        settings |= {key: self.settings[key] for key in ("tokenizer_class", "chat_template") if key in self.settings}
+        settings |= {name: self.special_token(name) for name in ("pad_token", "unk_token") if self.special_token(name)}
+        if chat_template:
+            settings["chat_template"] = chat_template
         (folder / "tokenizer.json").write_text(self.definition, encoding="utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
-    def spelling(self, setting: str) -> str | None:
+    def special_token(self, setting: str) -> str | None:
         token = self.settings.get(setting)
         return token["content"] if isinstance(token, dict) else token
 
     def _from_bpe_files(self, folder: Path) -> str:
-        """GPT-2's older files, which are all that OPT has."""
-        backend = _byte_level(tokenizers.models.BPE.from_file(*(str(folder / name) for name in _BPE_FILES)))
-        specials = {END_OF_TEXT, *(self.spelling(f"{role}_token") for role in ("bos", "eos", "pad", "unk"))}
+        """Builds tokenizer.json from GPT-2's older vocab.json and merges.txt, which are all that OPT ships."""
+        backend = _byte_level_tokenizer(tokenizers.models.BPE.from_file(*(str(folder / name) for name in _BPE_FILES)))
+        specials = {END_OF_TEXT, *(self.special_token(f"{role}_token") for role in ("bos", "eos", "pad", "unk"))}
         backend.add_special_tokens(sorted(token for token in specials if token and token in backend.get_vocab()))
-        if self.settings.get("add_bos_token") and (bos := self.spelling("bos_token")):
+        if self.settings.get("add_bos_token") and (bos := self.special_token("bos_token")):
             backend.post_processor = tokenizers.processors.TemplateProcessing(
                 single=[bos, "$A"], special_tokens=[(bos, backend.token_to_id(bos))]
             )
         return backend.to_str()
 
     def _special_id(self, role: str) -> int | None:
-        if (token := self.spelling(f"{role}_token")) is not None:
+        if (token := self.special_token(f"{role}_token")) is not None:
             return self.backend.token_to_id(token)
-        number = self.settings.get(f"{role}_token_id")
-        if number is not None:
-            return int(number[0] if isinstance(number, list) else number)
-        usual = (self.backend.token_to_id(spelling) for spelling in _USUAL_SPELLINGS[role])
-        return next((number for number in usual if number is not None), None)
+        if (token_id := self.settings.get(f"{role}_token_id")) is not None:
+            return int(token_id[0] if isinstance(token_id, list) else token_id)
+        defaults = map(self.backend.token_to_id, _DEFAULT_SPECIAL_TOKENS[role])
+        return next((token_id for token_id in defaults if token_id is not None), None)
 
 
 def train_tokenizer(sources: list[SourceFile], vocab_size: int, cache: Path) -> Tokenizer:
-    """A byte-level BPE of at most `vocab_size` tokens, trained on a sample of the corpus, once."""
+    """Trains a byte-level BPE of at most `vocab_size` tokens on a sample of the corpus, and caches it."""
     if vocab_size < SMALLEST_VOCAB_SIZE:
         raise UsageError(
-            f"model_config.vocab_size is {vocab_size}, but a tokenizer trained on the spot has at least "
+            f"model_config.vocab_size is {vocab_size}, but a newly trained tokenizer has at least "
             f"{SMALLEST_VOCAB_SIZE} tokens. Raise it, or give --tokenizer_dir."
         )
 
     def build(folder: Path) -> None:
         console.say(f"Training a BPE tokenizer of up to {vocab_size:,} tokens on the corpus")
-        backend = _byte_level(tokenizers.models.BPE())
+        backend = _byte_level_tokenizer(tokenizers.models.BPE())
         trainer = tokenizers.trainers.BpeTrainer(
             vocab_size=vocab_size,
             special_tokens=[END_OF_TEXT],
             initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
             show_progress=False,
         )
-        backend.train_from_iterator(list(_sample(sources, max(2_000_000, 500 * vocab_size))), trainer)
+        backend.train_from_iterator(list(_sample_text(sources, max(2_000_000, 500 * vocab_size))), trainer)
         backend.save(str(folder / "tokenizer.json"))
 
     key = files.fingerprint([TRAINING_VERSION, vocab_size, [source.stamp() for source in sources]])
     return Tokenizer(files.cached_folder(cache / "tokenizers" / key, build))
 
 
-def _byte_level(model: tokenizers.models.BPE) -> tokenizers.Tokenizer:
+def _byte_level_tokenizer(model: tokenizers.models.BPE) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     return backend
 
 
-def _sample(sources: list[SourceFile], characters: int) -> Iterator[str]:
-    """About that many characters, from the starts of files that are spread over the corpus."""
+def _sample_text(sources: list[SourceFile], characters: int) -> Iterator[str]:
+    """Yields about that many characters, from the starts of files in a fixed shuffled order."""
     per_file = max(characters // max(1, len(sources)), characters // 16)
     for index in sorted(range(len(sources)), key=lambda index: hashlib.sha256(b"%d" % index).digest()):
         taken = 0

@@ -253,7 +253,7 @@ def test_rows_without_a_target_are_dropped_and_counted(tokenizer, capsys):
     assert [len(targets_of(sample)) for sample in load(tokenizer, rows, length=10)] == [6, 3]
     said = capsys.readouterr().err
     assert "dropped 2 examples whose reply starts after 10 tokens. The first is a.jsonl, line 3" in said
-    assert "cut the end off 1 example" in said and "dropped 1 example with no reply" in said
+    assert "truncated the end of 1 example" in said and "dropped 1 example with no reply" in said
     with pytest.raises(UsageError, match=r"The shortest needs a train\.max_seq_length of 4"):
         load(tokenizer, rows, length=3)
 

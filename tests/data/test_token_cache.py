@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from args import UsageError
 from optimist.data import token_cache
 from optimist.data.readers import decoding
-from optimist.data.token_cache import pieces
+from optimist.data.token_cache import split_into_chunks
 from optimist.data.tokenizer import Tokenizer, train_tokenizer
 
 
@@ -35,7 +35,7 @@ def test_documents_end_in_one_eos_and_literal_eos_stays_text(tokenizer):
 @pytest.mark.parametrize("style", ["byte-level", "llama"])
 def test_long_file_tokenizes_like_its_full_text(monkeypatch, tokenizer, style):
     monkeypatch.setattr(decoding, "BLOCK_CHARACTERS", 700)
-    monkeypatch.setattr(token_cache, "CHARACTERS_AT_ONCE", 3000)
+    monkeypatch.setattr(token_cache, "BATCH_CHARACTERS", 3000)
     tokenizer, prefix = (tokenizer, []) if style == "byte-level" else (llama_style_tokenizer(), [1])
     text = "\n\n   ".join(sentences(300, seed=1))
     found = token_cache.tokenize(sources(written("a.txt", text)), tokenizer, Path("cache")).tokens.tolist()
@@ -44,12 +44,12 @@ def test_long_file_tokenizes_like_its_full_text(monkeypatch, tokenizer, style):
 
 @given(st.lists(st.text("cat dog\n.'s é1", min_size=100, max_size=400), max_size=6))
 def test_chunks_tokenize_like_the_full_text(tokenizer, blocks):
-    cut = list(pieces(blocks, tokenizer.encode))
-    assert [number for piece in cut for number in tokenizer.encode(piece)] == tokenizer.encode("".join(blocks))
+    chunks = list(split_into_chunks(blocks, tokenizer.encode))
+    assert [number for chunk in chunks for number in tokenizer.encode(chunk)] == tokenizer.encode("".join(blocks))
 
 
 def test_memory_does_not_grow_with_file_size(monkeypatch, tokenizer):
-    monkeypatch.setattr(token_cache, "CHARACTERS_AT_ONCE", 1 << 16)
+    monkeypatch.setattr(token_cache, "BATCH_CHARACTERS", 1 << 16)
     peaks = []
     for repeats in (4, 32):
         files = sources(written(f"{repeats}.txt", " ".join(sentences(1000)) * repeats))

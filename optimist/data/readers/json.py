@@ -1,6 +1,6 @@
 """Reads records from JSON and JSON-lines files without holding the file in memory.
 
-Files of either kind go by either name, so one reader takes both: a series of objects, or of lists of them.
+The two suffixes are often confused, so one reader accepts both: a sequence of objects, or of lists of objects.
 """
 
 import json
@@ -15,47 +15,47 @@ from optimist.data.readers.record import Record
 from optimist.data.sources import SourceFile
 
 _SPACE = re.compile(r"[\s\ufeff]*")
-_LONGEST_TOKEN = 16  # an error this near the buffer's end may be a literal or an escape that is cut in two
+_LONGEST_TOKEN = 16  # an error this close to the buffer's end may be a truncated literal or escape
 
 
 def read_json(source: SourceFile, stream: Any) -> Iterator[Record]:
-    text = _Text(source, decoding.blocks(source, stream))
-    while first := text.peek():
+    parser = _Parser(source, decoding.read_blocks(source, stream))
+    while first := parser.peek():
         if first != "[":
-            yield text.record()
+            yield parser.read_record()
             continue
-        text.advance()
-        while text.peek() != "]":
-            yield text.record()
-            if text.peek() == ",":
-                text.advance()
-            elif text.peek() != "]":
-                raise text.invalid("the list goes on without a comma" if text.peek() else "the list is never closed")
-        text.advance()
+        parser.advance()
+        while parser.peek() != "]":
+            yield parser.read_record()
+            if parser.peek() == ",":
+                parser.advance()
+            elif parser.peek() != "]":
+                raise parser.error("a comma is missing" if parser.peek() else "the list is never closed")
+        parser.advance()
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         raise KeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
     return fields
 
 
-class _Text:
+class _Parser:
     def __init__(self, source: SourceFile, blocks: Iterator[str]) -> None:
         self.path, self.blocks = source.path, blocks
         self.buffer, self.position, self.line = "", 0, 1
-        self.decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+        self.decoder = json.JSONDecoder(object_pairs_hook=_reject_duplicate_keys)
 
     @property
     def where(self) -> str:
         return f"{self.path}, line {self.line}"
 
-    def invalid(self, problem: str) -> UsageError:
+    def error(self, problem: str) -> UsageError:
         return UsageError(f"{self.where}: not valid JSON ({problem}).")
 
     def peek(self) -> str:
-        """The next character that is no space, or nothing at the end."""
+        """The next non-space character, or an empty string at the end of the file."""
         while True:
             self._move_to(_SPACE.match(self.buffer, self.position).end())  # type: ignore[union-attr]
             if self.position < len(self.buffer) or not self._read_more():
@@ -64,26 +64,26 @@ class _Text:
     def advance(self) -> None:
         self.position += 1
 
-    def record(self) -> Record:
+    def read_record(self) -> Record:
         if (first := self.peek()) != "{":
-            raise self.invalid(f'a record is one object, as in {{"text": "..."}}, and here is {first or "the end"!r}')
+            raise self.error(f'a record is one object, as in {{"text": "..."}}, but found {first or "the end"!r}')
         while True:
             try:
                 fields, end = self.decoder.raw_decode(self.buffer, self.position)
                 break
             except json.JSONDecodeError as error:
-                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self.buffer) - _LONGEST_TOKEN
-                if not (cut_short and self._read_more()):
-                    raise self.invalid(f"{error.msg.removesuffix(' at')}{self._lines_down(error.pos)}") from error
+                is_truncated = error.msg.startswith("Unterminated") or error.pos > len(self.buffer) - _LONGEST_TOKEN
+                if not (is_truncated and self._read_more()):
+                    raise self.error(f"{error.msg.removesuffix(' at')}{self._describe_line(error.pos)}") from error
             except KeyError as error:
                 raise UsageError(f"{self.where}: the key {error} is set twice.") from error
             except (ValueError, RecursionError) as error:
-                raise self.invalid("too deep or too long") from error
+                raise self.error("too deep or too long") from error
         record = Record(self.where, fields)
         self._move_to(end)
         return record
 
-    def _lines_down(self, position: int) -> str:
+    def _describe_line(self, position: int) -> str:
         lines = self.buffer.count("\n", self.position, position)
         return f", found on line {self.line + lines}" if lines else ""
 
@@ -92,10 +92,10 @@ class _Text:
         self.position = position
 
     def _read_more(self) -> bool:
-        """At least doubles what is unread, so that a long record is parsed only a few times."""
+        """At least doubles the unread text, so that a long record is parsed only a few times."""
         unread = len(self.buffer) - self.position
         if unread >= decoding.MAX_RECORD_CHARACTERS:
-            raise decoding.too_large(self.where)
+            raise decoding.record_too_large(self.where)
         new, size = [], 0
         while size <= unread and (block := next(self.blocks, None)):
             new.append(block)
