@@ -11,36 +11,34 @@ METHODS = ("bnb.nf4", "bnb.nf4-dq", "bnb.fp4", "bnb.fp4-dq")
 
 
 def applies_to(name: str, weight: Tensor) -> bool:
-    """To the blocks' matrices, but for a router's. The embedding and the head lose too much."""
+    """True for the blocks' matrices, except MoE routers. The embedding and the head would lose too much accuracy."""
     return name.startswith("transformer.h.") and weight.ndim == 2 and ".gate." not in name
 
 
 def linear(
     weight: Tensor, bias: nn.Parameter | None, method: str, compute_dtype: torch.dtype, device: torch.device | None
 ) -> nn.Module:
-    # Fabric's BitsandbytesPrecision would make these layers, but refuses a CPU.
-    bnb, options = _bitsandbytes(), _options(method)
+    # Fabric's BitsandbytesPrecision would make these layers, but does not support CPUs.
+    bnb, options = _import_bnb(), _options(method)
     layer = bnb.nn.Linear4bit(weight.size(1), weight.size(0), False, compute_dtype, **options, device="meta")
     layer.weight = bnb.nn.Params4bit(weight.float(), **options, module=layer).to(device or "cpu")
     layer.bias = bias
-    layer.support_avx512bf16_for_cpu = False  # or the first validation repacks the weight in a form that cannot train
+    layer.support_avx512bf16_for_cpu = False  # otherwise validation repacks the weight in an untrainable form
     return layer
 
 
 def rounded(weight: Tensor, method: str) -> Tensor:
-    """The matrix that the 4-bit layer multiplies by."""
-    functional = _bitsandbytes().functional
+    """Quantizes and dequantizes: the matrix that the 4-bit layer multiplies by."""
+    functional = _import_bnb().functional
     return functional.dequantize_4bit(*functional.quantize_4bit(weight.float(), blocksize=64, **_options(method)))
 
 
 def _options(method: str) -> dict[str, Any]:
-    return {
-        "quant_type": method.removeprefix("bnb.").removesuffix("-dq"),
-        "compress_statistics": method.endswith("-dq"),
-    }
+    quant_type = method.removeprefix("bnb.").removesuffix("-dq")
+    return {"quant_type": quant_type, "compress_statistics": method.endswith("-dq")}
 
 
-def _bitsandbytes() -> Any:
+def _import_bnb() -> Any:
     try:
         import bitsandbytes
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""litgpt's attention, with dropout, and over packed samples that do not see each other."""
+"""litgpt's attention, extended with dropout and with packed sequences that do not attend to each other."""
 
 import math
 from collections.abc import Iterator
@@ -15,21 +15,20 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Packing:
-    """How one row of tokens unfolds into batches of sequences for attention. Other layers take the row as it is."""
+    """Maps one packed row of tokens to batches of sequences for attention. Other layers use the packed row."""
 
     shapes: list[tuple[int, int]]
-    """The sequences and the length of each batch."""
+    """The (sequences, length) of each batch."""
     columns: Tensor
-    """For each slot of the batches, end to end, the column that fills it."""
+    """For each slot of the flattened batches, its column in the packed row."""
     slots: Tensor
     """For each column, a slot that it fills."""
     positions: Tensor
-    """For each column, its place in its sequence."""
+    """For each column, its position in its sequence."""
 
     @classmethod
     def of(cls, sequences: list[np.ndarray], device: torch.device, as_one_batch: bool | None = None) -> "Packing":
-        """A CPU attends to each sequence apart. A GPU wants one kernel, so there they are padded at the end, where
-        causal attention hides it."""
+        """Makes one batch per sequence on a CPU, and on a GPU a single one, whose right padding is causally masked."""
         as_one_batch = device.type != "cpu" if as_one_batch is None else as_one_batch
         longest = max(map(len, sequences))
         shapes = [(len(sequences), longest)] if as_one_batch else [(1, len(columns)) for columns in sequences]
@@ -43,13 +42,13 @@ class Packing:
         indices = (np.concatenate(padded), slots, positions)
         return cls(shapes, *(torch.from_numpy(array).to(device, non_blocking=True) for array in indices))
 
-    def unfold(self, heads: Tensor) -> list[Tensor]:
+    def unpack(self, heads: Tensor) -> list[Tensor]:
         """From (1, heads, columns, size) to a list of (sequences, heads, length, size)."""
         by_slot = heads.squeeze(0).transpose(0, 1).index_select(0, self.columns)
         parts = by_slot.split([count * length for count, length in self.shapes])
         return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, self.shapes, strict=True)]
 
-    def fold(self, batches: list[Tensor]) -> Tensor:
+    def pack(self, batches: list[Tensor]) -> Tensor:
         """From a list of (sequences, length, heads, size) to (1, columns, heads, size)."""
         return torch.cat([batch.flatten(0, 1) for batch in batches]).index_select(0, self.slots)[None]
 
@@ -58,12 +57,12 @@ class Attention(litgpt.model.CausalSelfAttention):
     apply_sliding_window_attention: bool
     packing: Packing | None = None
     tensor_rank: int | None = None
-    """Tensor-parallel ranks share their random draws, but each must drop in its own heads differently."""
+    """Tensor-parallel ranks share a random state, but each needs a different dropout mask for its heads."""
 
     def __init__(self, config: litgpt.Config, block_idx: int) -> None:
         super().__init__(config, block_idx)
         self.window = config.sliding_window_size if self.apply_sliding_window_attention else None
-        # litgpt builds a window's mask one row at a time, and its cache refuses a prompt that is longer.
+        # litgpt builds a window's mask one row at a time, and its cache refuses prompts longer than the window.
         self.apply_sliding_window_attention = False
 
     def forward(
@@ -75,42 +74,44 @@ class Attention(litgpt.model.CausalSelfAttention):
         input_pos: Tensor | None = None,
         input_pos_maxp1: int | None = None,
     ) -> Tensor:
-        """A block passes on only a mask, so a packing comes in its place."""
+        """litgpt's blocks forward only a mask, so a `Packing` is passed as `mask`."""
         self.packing = mask if isinstance(mask, Packing) else None
-        cached = None if input_pos is None else self._cache_mask(input_pos, cast(Tensor, mask).size(-1), x.dtype)
-        return super().forward(x, cos, sin, cached, input_pos, input_pos_maxp1)
+        cache_mask = None if input_pos is None else self._cache_mask(input_pos, cast(Tensor, mask).size(-1), x.dtype)
+        return super().forward(x, cos, sin, cache_mask, input_pos, input_pos_maxp1)
 
     def scaled_dot_product_attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         if self.packing is None:
             return self._attend(q, k, v, self._window_mask(q) if mask is None else mask)
-        batches = zip(*map(self.packing.unfold, (q, k, v)), strict=True)
-        return self.packing.fold([self._attend(q, k, v, self._window_mask(q)) for q, k, v in batches])
+        batches = zip(*map(self.packing.unpack, (q, k, v)), strict=True)
+        return self.packing.pack([self._attend(q, k, v, self._window_mask(q)) for q, k, v in batches])
 
     def _cache_mask(self, positions: Tensor, length: int, dtype: torch.dtype) -> Tensor:
-        """To be added to the scores, which is what litgpt's soft-capped attention does with any mask."""
+        """An additive mask, because litgpt's soft-capped attention adds any mask to the scores."""
         distances = positions[..., None] - torch.arange(length, device=positions.device)
-        barred = (distances < 0) | (distances >= (self.window or length))
-        return torch.zeros_like(barred, dtype=dtype).masked_fill(barred, -math.inf).unsqueeze(-3)
+        masked = (distances < 0) | (distances >= (self.window or length))
+        return torch.zeros_like(masked, dtype=dtype).masked_fill(masked, -math.inf).unsqueeze(-3)
 
     def _window_mask(self, q: Tensor) -> Tensor | None:
         if self.window is None or q.size(2) <= self.window:
             return None
-        barred = q.new_full((q.size(2), q.size(2)), -math.inf)
-        return (barred.triu(1) + barred.tril(-self.window))[None, None]
+        masked = q.new_full((q.size(2), q.size(2)), -math.inf)
+        return (masked.triu(1) + masked.tril(-self.window))[None, None]
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        if not (dropout := self.config.attention_dropout * self.training):
+        dropout = self.config.attention_dropout
+        if not (self.training and dropout):
             return super().scaled_dot_product_attention(q, k, v, mask)
         scale = self.mscale**2 / math.sqrt(self.config.attention_scores_scalar or self.config.head_size)
-        with nullcontext() if self.tensor_rank is None else _own_draws(q.device, self.tensor_rank):
+        with nullcontext() if self.tensor_rank is None else _fork_rng_for_rank(q.device, self.tensor_rank):
             attended = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, scale=scale)
         return attended.transpose(1, 2)
 
 
 @contextmanager
-def _own_draws(device: torch.device, rank: int) -> Iterator[None]:
+def _fork_rng_for_rank(device: torch.device, rank: int) -> Iterator[None]:
     seed = int(torch.randint(2**62, ())) + rank
     on_gpu = device.type == "cuda"
     with torch.random.fork_rng([device] if on_gpu else []):
-        (torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator).manual_seed(seed)
+        generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+        generator.manual_seed(seed)
         yield

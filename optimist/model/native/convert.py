@@ -1,4 +1,4 @@
-"""Converts a Hugging Face checkpoint to litgpt's layout: by its config.json where we can, and else by litgpt's name."""
+"""Converts a Hugging Face checkpoint to litgpt's format, from its config.json or else by its name in litgpt."""
 
 import contextlib
 import io
@@ -22,23 +22,23 @@ VERSION = 2
 
 
 def model_fields(source: dict[str, Any], name: str, option: str) -> dict[str, Any]:
-    """The model's definition. Only one that goes by litgpt's name has an `hf_config`."""
+    """The model's config fields. They include `hf_config` only if they were looked up by name in litgpt."""
     try:
         return {"name": name, **families.from_transformers(source)}
     except ValueError as error:
-        obstacle = error
-    for known_as in (name, Path(str(source.get("_name_or_path"))).name):
+        reason = error
+    for candidate in (name, Path(str(source.get("_name_or_path"))).name):
         with contextlib.suppress(UsageError):
-            if "hf_config" in (fields := named_fields(known_as)) and not source.get("quantization_config"):
-                return _amended(fields, source)
+            if "hf_config" in (fields := named_fields(candidate)) and not source.get("quantization_config"):
+                return _apply_source_overrides(fields, source)
     raise UsageError(
-        f"{option}: {name} is not supported: {obstacle}, and litgpt has no such model. "
+        f"{option}: {name} is not supported: {reason}, and litgpt has no such model. "
         "If it is a copy or a finetune of one that `litgpt download list` names, give that name as --model_name."
     )
 
 
-def _amended(fields: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]:
-    """A finetune may keep its parent's name and shapes, and change how it attends."""
+def _apply_source_overrides(fields: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]:
+    """A finetuned model may keep its base's name and sizes, but change its attention settings."""
     rope = source.get("rope_parameters") or source.get("rope_scaling") or {}
     if base := rope.get("rope_theta", source.get("rope_theta")):
         fields = fields | {"rope_base": round(base)}
@@ -49,15 +49,16 @@ def _amended(fields: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]:
         "sliding window": window != fields.get("sliding_window_size"),
     }
     for what in filter(differs.get, differs):
-        console.warn(f"litgpt's {fields['name']} has another {what} than config.json, so the logits may differ.")
+        console.warn(f"litgpt's {fields['name']} and config.json differ in {what}, so the logits may too.")
     return fields
 
 
 def convert(fields: dict[str, Any], small: list[Path], weight_files: list[Path], folder: Path, option: str) -> None:
-    for path in (path for path in small if not path.name.endswith(".index.json")):
-        shutil.copyfile(path, folder / path.name)
+    for path in small:
+        if not path.name.endswith(".index.json"):
+            shutil.copyfile(path, folder / path.name)
     source, config = source_config(folder), make_config(fields)
-    console.say(f"Converting {config.name} to litgpt's layout, once")
+    console.say(f"Converting {config.name} to litgpt's format, once")
     try:
         if "hf_config" in fields:
             _convert_by_name(config.name, weight_files, folder)
@@ -79,12 +80,10 @@ def _convert_by_name(name: str, weight_files: list[Path], folder: Path) -> None:
     for path, link in zip(weight_files, inputs, strict=True):
         if path.suffix == ".safetensors":
             link.symlink_to(path.resolve())
-        else:  # litgpt would unpickle it without restraint
-            tensors = {
-                name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in load_tensors(path).items()
-            }
+        else:  # litgpt would unpickle it unsafely
+            tensors = {k: v.clone(memory_format=torch.contiguous_format) for k, v in load_tensors(path).items()}
             safetensors.torch.save_file(tensors, link)
-    with contextlib.redirect_stdout(io.StringIO()):  # its arguments. Its progress goes to stderr
+    with contextlib.redirect_stdout(io.StringIO()):  # hides the arguments that it prints; progress goes to stderr
         convert_hf_checkpoint(folder.resolve(), model_name=name)
     for link in inputs:
         link.unlink()

@@ -21,7 +21,7 @@ from optimist.model.weights import WeightSource, empty_model, load_as_trained, m
 
 @dataclasses.dataclass(frozen=True)
 class Merged:
-    """The whole model, with any adapter added in fp32 and the sum rounded to the export's dtype."""
+    """The full model, with any adapter added in fp32 and the sum rounded to the export's dtype."""
 
     config: Config
     weights: dict[str, Tensor]
@@ -38,7 +38,7 @@ class Merged:
 
     @torch.no_grad()
     def logit_gap(self, folder: Path, base: str | None, ids: list[int]) -> tuple[float, float]:
-        """The largest difference from the logits of the model as it was trained, and their range."""
+        """Returns the largest difference from the trained model's logits, and the range of those logits."""
         inputs = torch.tensor([ids[: self.config.block_size]])
         expected = load_as_trained(folder, inputs.size(1), torch.device("cpu"), base=base)(inputs)
         model, shapes = empty_model(self.config, inputs.size(1)), {k: v.shape for k, v in self.weights.items()}
@@ -54,21 +54,22 @@ class Merged:
         weights = {name: weight for name, weight in self.weights.items() if not (tied and name == "lm_head.weight")}
         dtype = str(self.weights["lm_head.weight"].dtype).removeprefix("torch.")
         write_json(target / "config.json", definition | dict(tie_word_embeddings=tied, torch_dtype=dtype, dtype=dtype))
-        _save(naming.to_transformers(definition["model_type"], self.config, weights), target / "model.safetensors")
+        converted = naming.to_transformers(definition["model_type"], self.config, weights)
+        _save_safetensors(converted, target / "model.safetensors")
 
 
 def transformers_config(folder: Path) -> dict[str, Any]:
     definition = families.to_transformers(make_config(saved_fields(folder))) or source_config(folder)
     if definition.get("model_type") not in naming.EXPORTABLE:
         raise UsageError(
-            f"transformers has no class that is known to compute the model in {folder}. A Llama, GPT-NeoX, GPT-2 or "
+            f"no transformers class is known to match the model in {folder}. A Llama, GPT-NeoX, GPT-2 or "
             "OPT can be exported at any size, and others if they came from Hugging Face. --format litgpt takes any."
         )
     return definition
 
 
 def save_for_peft(folder: Path, target: Path, adapter: lora.Adapter, base_name: str, dtype: torch.dtype) -> None:
-    """Where transformers keeps Q, K and V apart, each gets its own factors. Elsewhere they are one of a higher rank."""
+    """Separate Q, K and V layers each get their own LoRA factors. A fused QKV layer gets one pair of higher rank."""
     config, model_type = make_config(saved_fields(folder)), transformers_config(folder)["model_type"]
     model_type = source_config(folder).get("model_type", model_type)  # the adapter must name the base's own layers
     if model_type not in naming.EXPORTABLE:
@@ -78,7 +79,8 @@ def save_for_peft(folder: Path, target: Path, adapter: lora.Adapter, base_name: 
     for layer in (name.removesuffix(".lora_A") for name in stored.shapes if name.endswith(".lora_A")):
         down, up = stored.read(f"{layer}.lora_A"), stored.read(f"{layer}.lora_B")
         parts = lora.parts_of(layer, len(up), config, args)
-        ups, used = (_converted(model_type, config, layer, lora.padded(b, parts)) for b in (up, torch.ones_like(up)))
+        ups = _convert_lora_b(model_type, config, layer, lora.padded(up, parts))
+        used = _convert_lora_b(model_type, config, layer, lora.padded(torch.ones_like(up), parts))
         for module in (module for module in ups if used[module].any()):
             columns = used[module].any(0).bool()
             tensors[f"base_model.model.{module}.lora_A.weight"] = down[columns].to(dtype)
@@ -99,30 +101,28 @@ def save_for_peft(folder: Path, target: Path, adapter: lora.Adapter, base_name: 
         "inference_mode": True,
     }
     write_json(target / "adapter_config.json", settings)
-    _save(tensors, target / "adapter_model.safetensors")
+    _save_safetensors(tensors, target / "adapter_model.safetensors")
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def _converted(model_type: str, config: Config, layer: str, up: Tensor) -> dict[str, Tensor]:
-    """B has the rows of its layer's weight, so it converts as that does."""
+def _convert_lora_b(model_type: str, config: Config, layer: str, up: Tensor) -> dict[str, Tensor]:
+    """LoRA's B matrix has the same rows as its layer's weight, so it converts the same way."""
     name = f"{layer}.weight"
     try:
         converted = naming.to_transformers(model_type, config, {name: up})
     except KeyError as error:
-        raise UsageError(
-            f"transformers joins {layer} with another layer, so it has no adapter. Export it merged."
-        ) from error
+        raise UsageError(f"transformers fuses {layer} with another layer. Export the adapter merged.") from error
     transposed = naming.is_transposed(model_type, name, up)
     return {key.removesuffix(".weight"): value.T if transposed else value for key, value in converted.items()}
 
 
-def _save(tensors: dict[str, Tensor], path: Path) -> None:
+def _save_safetensors(tensors: dict[str, Tensor], path: Path) -> None:
     # safetensors refuses tensors that share memory, as the parts of a split do.
     for name, tensor in tensors.items():
-        is_whole = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
-        tensors[name] = tensor if is_whole else tensor.clone(memory_format=torch.contiguous_format)
+        owns_storage = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+        tensors[name] = tensor if owns_storage else tensor.clone(memory_format=torch.contiguous_format)
     safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
-    path.chmod(path.parent.stat().st_mode & 0o666)  # it makes the file private
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors creates the file with mode 0600

@@ -1,5 +1,6 @@
-"""The architectures whose definitions translate between transformers' config.json and ours, at any size."""
+"""Translates between transformers' config.json and `Config`, for the architectures that convert at any size."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +20,7 @@ _SIZES = {
     "max_position_embeddings": "block_size",
     "attention_dropout": "attention_dropout",
 }
-_LEARNED = dict(learned_positions=True, rotary_percentage=0.0, parallel_residual=False, tie_embeddings=True)
+_LEARNED_POSITIONS = dict(learned_positions=True, rotary_percentage=0.0, parallel_residual=False, tie_embeddings=True)
 _LLAMA3_ROPE = {name: name for name in ("factor", "low_freq_factor", "high_freq_factor")}
 _LLAMA3_ROPE["original_max_position_embeddings"] = "original_max_seq_len"
 
@@ -28,11 +29,11 @@ _LLAMA3_ROPE["original_max_position_embeddings"] = "original_max_seq_len"
 class Family:
     class_name: str
     names: dict[str, str]
-    """transformers' fields, and ours for them."""
+    """Maps config.json keys to `Config` fields."""
     defaults: dict[str, Any]
-    """Our fields, where config.json does not say otherwise."""
+    """`Config` values that apply unless config.json overrides them."""
     required: dict[str, Any]
-    """transformers' switches of which we have only the default."""
+    """config.json keys of which only this value is supported."""
     activation_key: str
     activations: dict[str, dict[str, Any]] = field(default_factory=lambda: _ACTIVATIONS)
 
@@ -62,14 +63,14 @@ FAMILIES = {
         dict(n_embd="n_embd", n_layer="n_layer", n_head="n_head", n_positions="block_size", n_inner="intermediate_size")
         | dict(layer_norm_epsilon="norm_eps", resid_pdrop="dropout")
         | dict(attn_pdrop="attention_dropout", embd_pdrop="embedding_dropout"),
-        _LEARNED,
+        _LEARNED_POSITIONS,
         dict(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False),
         "activation_function",
     ),
     "opt": Family(
         "OPTForCausalLM",
         _SIZES | dict(ffn_dim="intermediate_size", dropout="dropout"),
-        _LEARNED | dict(position_offset=2),
+        _LEARNED_POSITIONS | dict(position_offset=2),
         dict(do_layer_norm_before=True, enable_bias=True, layer_norm_elementwise_affine=True),
         "activation_function",
     ),
@@ -77,7 +78,7 @@ FAMILIES = {
 
 
 def from_transformers(source: dict[str, Any]) -> dict[str, Any]:
-    """Our fields. Raises `ValueError` with what has no counterpart."""
+    """The `Config` fields for a config.json. Raises a `ValueError` that names any unsupported setting."""
     if (family := FAMILIES.get(str(source.get("model_type")))) is None:
         raise ValueError(f"its model_type is {source.get('model_type')}")
     required = family.required | dict(word_embed_proj_dim=source.get("hidden_size"), quantization_config=None)
@@ -89,7 +90,7 @@ def from_transformers(source: dict[str, Any]) -> dict[str, Any]:
 
     names = family.names | dict(vocab_size="vocab_size", tie_word_embeddings="tie_embeddings")
     fields = family.defaults | family.activations[activation]
-    fields |= {ours: source[theirs] for theirs, ours in names.items() if source.get(theirs) is not None}
+    fields |= {key: source[hf_key] for hf_key, key in names.items() if source.get(hf_key) is not None}
     fields |= _rope_fields(source.get("rope_parameters") or source.get("rope_scaling") or {})
     if "rope_base" in fields:
         fields["rope_base"] = round(fields["rope_base"])
@@ -97,35 +98,33 @@ def from_transformers(source: dict[str, Any]) -> dict[str, Any]:
 
 
 def to_transformers(config: Config) -> dict[str, Any] | None:
-    """The config.json that reads back as this architecture, if there is one."""
+    """The config.json that converts back to this architecture, if there is one."""
     for model_type, family in FAMILIES.items():
         for activation, fields in family.activations.items():
             if any(getattr(config, name) != value for name, value in fields.items()):
                 continue
             source: dict[str, Any] = {"model_type": model_type, "architectures": [family.class_name]}
             source[family.activation_key] = activation
-            source |= {theirs: getattr(config, ours) for theirs, ours in family.names.items()} | family.required
+            source |= {hf_key: getattr(config, key) for hf_key, key in family.names.items()} | family.required
             source |= dict(vocab_size=config.padded_vocab_size, tie_word_embeddings=config.tie_embeddings)
             if set(config.rope_adjustments or ()) == set(_LLAMA3_ROPE.values()):
-                scaling = {theirs: config.rope_adjustments[ours] for theirs, ours in _LLAMA3_ROPE.items()}
+                scaling = {hf_key: config.rope_adjustments[key] for hf_key, key in _LLAMA3_ROPE.items()}
                 source["rope_scaling"] = {"rope_type": "llama3", **scaling}
             elif config.rope_condense_ratio != 1:
                 source["rope_scaling"] = {"rope_type": "linear", "factor": float(config.rope_condense_ratio)}
-            try:
-                if config.computes_as(make_config(from_transformers(source))):
+            with suppress(ValueError):
+                if config.is_equivalent(make_config(from_transformers(source))):
                     return source
-            except ValueError:
-                continue
     return None
 
 
 def _rope_fields(rope: dict[str, Any]) -> dict[str, Any]:
-    """transformers 5 keeps here what earlier versions kept at the top."""
+    """transformers 5 nests the RoPE settings that earlier versions kept at the top level."""
     names = {"rope_theta": "rope_base", "partial_rotary_factor": "rotary_percentage"}
-    fields = {ours: rope[theirs] for theirs, ours in names.items() if theirs in rope}
+    fields = {key: rope[hf_key] for hf_key, key in names.items() if hf_key in rope}
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "llama3":
-        return fields | {"rope_adjustments": {ours: rope.get(theirs) for theirs, ours in _LLAMA3_ROPE.items()}}
+        return fields | {"rope_adjustments": {key: rope.get(hf_key) for hf_key, key in _LLAMA3_ROPE.items()}}
     if kind == "linear" and float(rope.get("factor", 0.5)).is_integer():
         return fields | {"rope_condense_ratio": int(rope["factor"])}
     if kind != "default":

@@ -14,14 +14,13 @@ from optimist.model.native.gpt import GPT
 
 
 def obstacles(config: Config, ranks: int) -> list[str]:
-    """Why the model cannot be split over that many ranks."""
+    """The reasons, if any, why the model cannot be split over that many ranks."""
     if ranks == 1:
         return []
-    sizes = ("n_head", "n_query_groups", "intermediate_size", "padded_vocab_size")
-    found = [
-        f"it does not divide {name} ({getattr(config, name):,})" for name in sizes if getattr(config, name) % ranks
-    ]
-    unsupported = {"n_expert": "experts", "latent_attention": "latent attention", "norm_qk": "normalised queries"}
+    names = ("n_head", "n_query_groups", "intermediate_size", "padded_vocab_size")
+    sizes = {name: getattr(config, name) for name in names}
+    found = [f"it does not divide {name} ({size:,})" for name, size in sizes.items() if size % ranks]
+    unsupported = {"n_expert": "experts", "latent_attention": "latent attention", "norm_qk": "QK normalization"}
     return found + [f"it cannot split {what}" for name, what in unsupported.items() if getattr(config, name)]
 
 
@@ -31,7 +30,7 @@ def check_splits(config: Config, ranks: int) -> None:
 
 
 def split_model(model: GPT, mesh: DeviceMesh) -> dict[str, Tensor]:
-    """Returns, for each parameter whose rows are regrouped, which of litgpt's rows each one is."""
+    """Shards the model in place. Returns the row permutation, from litgpt's order, of each reordered parameter."""
     config, ranks = model.config, mesh.size()
     for block in model.transformer.h:
         plan: dict[str, ParallelStyle] = {"attn.qkv": ColwiseParallel(), "attn.proj": RowwiseParallel()}
@@ -39,8 +38,8 @@ def split_model(model: GPT, mesh: DeviceMesh) -> dict[str, Tensor]:
             plan[f"mlp.{name}"] = RowwiseParallel() if name == "proj" else ColwiseParallel()
         parallelize_module(block, mesh, plan)
         block.attn.tensor_rank = mesh.get_local_rank()
-        own = block.attn.config = copy.copy(config)
-        own.n_head, own.n_query_groups = config.n_head // ranks, config.n_query_groups // ranks
+        local = block.attn.config = copy.copy(config)
+        local.n_head, local.n_query_groups = config.n_head // ranks, config.n_query_groups // ranks
     vocabulary = {
         "transformer.wte": RowwiseParallel(input_layouts=Replicate()),
         "lm_head": ColwiseParallel(output_layouts=Replicate()),
@@ -48,7 +47,7 @@ def split_model(model: GPT, mesh: DeviceMesh) -> dict[str, Tensor]:
     parallelize_module(model, mesh, vocabulary)
     model.tie()
 
-    # litgpt's rows are [Q | K | V]. Cut into equal runs, they must give each rank its own [Q | K | V].
+    # litgpt's rows are [Q | K | V]. Reorder them so that each rank's equal chunk is its own [Q | K | V].
     sizes = config.qkv_rows()
     order = torch.cat([rows.view(ranks, -1) for rows in torch.arange(sum(sizes)).split(sizes)], dim=1).flatten()
     return {name: order for name, _ in model.named_parameters() if ".attn.qkv." in name}
