@@ -58,7 +58,10 @@ def finetune(
             if model is None:
                 trained, data = load_model_and_data(args, run.checkpoint, dataset, val_dataset)
             else:
-                trained, data = model, load_data(args, check_own_model(args, model), run.checkpoint, dataset, val_dataset)
+                trained, data = (
+                    model,
+                    load_data(args, check_own_model(args, model), run.checkpoint, dataset, val_dataset),
+                )
 
         # The trainer loads the weights, quantizing them if asked, and restores the state of a resumed run.
         trainer = Trainer(run, trained, data, objective, callbacks, method_identity(args, trained))

@@ -10,3 +10,7 @@ class RunError(RuntimeError):
 
 class DivergedError(RunError):
     """The loss, the weights or a hint is no longer finite."""
+
+
+class StoppedError(Exception):
+    """A signal stopped a study. What it had done is saved, and the same call resumes it."""

@@ -54,7 +54,10 @@ class Batch(_BatchFields):
         inputs = np.zeros((len(self.sequences), max(map(len, self.sequences))), np.int64)
         targets = np.full_like(inputs, IGNORE_INDEX)
         for row, columns in enumerate(self.sequences):
-            inputs[row, : len(columns)], targets[row, : len(columns)] = self.inputs[0, columns], self.targets[0, columns]
+            inputs[row, : len(columns)], targets[row, : len(columns)] = (
+                self.inputs[0, columns],
+                self.targets[0, columns],
+            )
         return Batch(inputs, targets, self.tokens)
 
 

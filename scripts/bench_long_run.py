@@ -8,12 +8,12 @@ import time
 from pathlib import Path
 
 import psutil
+from optimist.engine.step import Stepper
 
 from optimist import console
 from optimist.checkpoint.logs import METRICS_FILE, read_records
 from optimist.checkpoint.manager import Saver
 from optimist.config.parse import parse
-from optimist.engine.step import Stepper
 from pretrain import pretrain
 
 QUIET = "--eval.final_validation false --eval.max_new_tokens 0 --compile false"

@@ -57,7 +57,9 @@ class TrainerView(Protocol):
     def record_event(self, event: str, **details: Any) -> None:
         """Adds a line to events.jsonl."""
 
-    def evaluate_batch(self, batch_fn: BatchFn | None = None, micro_batch_size: int | None = None) -> tuple[float, float]:
+    def evaluate_batch(
+        self, batch_fn: BatchFn | None = None, micro_batch_size: int | None = None
+    ) -> tuple[float, float]:
         """Runs the model on the latest step's samples, without dropout or gradients. All ranks must call it.
 
         Returns the sum of `batch_fn(hidden, head, batch)`, by default the cross-entropy, and the number of targets.

@@ -95,7 +95,11 @@ class CheckpointManager:
         else:
             tensors[model.weights_file] = weights
         tensors = self._snapshot(tensors) if self.run_dir.is_writer else {}
-        self.pending = self.writer.submit(self._write, target, manifest, tensors, sharded, rank_state), target, kept_steps
+        self.pending = (
+            self.writer.submit(self._write, target, manifest, tensors, sharded, rank_state),
+            target,
+            kept_steps,
+        )
         if not self.args.train.save_in_background:
             self.wait()
 

@@ -138,7 +138,9 @@ def check_identity(run_dir: RunDirectory, identity: dict[str, Any]) -> None:
             raise UsageError(f"cannot resume {folder}: the {name} has changed{detail}. Change it back, or {fix}.")
 
 
-def starting_state(run_dir: RunDirectory, args: RunArgs, identity: dict[str, Any], best_metric: str | None) -> TrainState:
+def starting_state(
+    run_dir: RunDirectory, args: RunArgs, identity: dict[str, Any], best_metric: str | None
+) -> TrainState:
     """A new state, or the checkpoint's if the run is the same one."""
     state = TrainState()
     if checkpoint := run_dir.checkpoint:

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from args import UsageError
 from optimist import console
-from optimist.checkpoint.format import MANIFEST_FILE, DamagedCheckpointError, Checkpoint
+from optimist.checkpoint.format import MANIFEST_FILE, Checkpoint, DamagedCheckpointError
 from optimist.checkpoint.logs import EVENTS_FILE
 
 CONFIG_FILE = "config.yaml"
@@ -137,5 +137,3 @@ def _new_directory(parent: Path) -> Path:
             path.mkdir(parents=True)
             return path
     raise AssertionError
-
-

@@ -1,1 +1,1 @@
-"""The command line: reading arguments, and the small commands."""
+"""The commands, as thin clients of the Python API."""

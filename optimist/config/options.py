@@ -1,10 +1,15 @@
-"""The options of the commands that are no recipe."""
+"""Parses the options of a command that are not a run's arguments."""
 
 import argparse
+import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 from args import UsageError
+
+EXPORT_FORMATS = ("transformers", "peft", "litgpt")
+EXPORT_DTYPES = ("float32", "bfloat16", "float16")
 
 
 class Parser(argparse.ArgumentParser):
@@ -15,10 +20,18 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. See {self.prog} --help.")
 
 
-def bounded(kind: type, low: float, high: float = float("inf")) -> Callable[[str], float]:
+def bounded(kind: type, low: float, high: float = math.inf) -> Callable[[str], float]:
     def number(text: str) -> float:
         if not low <= kind(text) <= high:
-            raise argparse.ArgumentTypeError(f"must be at least {low}" + f" and at most {high}" * (high < float("inf")))
+            raise argparse.ArgumentTypeError(
+                f"must be from {low} to {high}" if high < math.inf else f"must be at least {low}"
+            )
         return kind(text)
 
     return number
+
+
+def check_is_new_folder(path: Path) -> None:
+    target = path.expanduser()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UsageError(f"{path} exists and is not an empty folder. Choose another.")

@@ -1,13 +1,29 @@
-"""From the words of a command line to a run's arguments."""
+"""From a command line, or a Python caller's overrides, to a run's arguments."""
 
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from args import UsageError
-from optimist.config import translate as spellings
+from args import ExampleArgs, UsageError
+from optimist.config import translate
 from optimist.config.resolve import resolve
-from optimist.config.schema import PRETRAIN, Schema
-from optimist.config.sources import Setting, dump_config, read_config, read_flag
+from optimist.config.schema import FINETUNE, PRETRAIN, Schema
+from optimist.config.sources import COMMAND_LINE, Setting, dump_config, read_config, read_flag
+from optimist.config.validate import to_plain
+
+_EVALUATION_OPTIONS = {
+    "path",
+    "split",
+    "format",
+    "encoding",
+    "quoted",
+    "text_column",
+    "shape",
+    "columns",
+    "answer_form",
+}
+_EVALUATION_OPTIONS |= {"prompt_style", "mask_prompt"}
 
 
 @dataclass
@@ -27,12 +43,12 @@ def split_words(words: list[str], schema: Schema = PRETRAIN) -> CommandLine:
         elif word.startswith("--"):
             key, equals, value = word[2:].partition("=")
             if not equals:
-                value = pending.pop() if pending and not pending[-1].startswith("--") else _value_alone(key, schema)
+                value = pending.pop() if pending and not pending[-1].startswith("--") else _implied_value(key, schema)
             if key == "config":
                 line.configs.append(value)
             else:
                 line.flags += read_flag(key, value)
-        elif not word.startswith("-") and (settings := spellings.read_word(word, is_first, schema.recipe)):
+        elif not word.startswith("-") and (settings := translate.read_word(word, is_first, schema.recipe)):
             line.flags += settings
         else:
             raise UsageError(
@@ -58,8 +74,36 @@ def parse(
     return args
 
 
-def _value_alone(key: str, schema: Schema) -> str:
-    if schema.takes_true(spellings.our_name(key)):
+def read_overrides(overrides: Mapping[str, Any]) -> list[Setting]:
+    """Python values by dotted or nested key. They count as flags."""
+    settings = []
+    for key, given in overrides.items():
+        value = to_plain(given, key)
+        if isinstance(value, dict):
+            settings += read_flag(key, json.dumps(value, ensure_ascii=False))
+        else:
+            settings.append(Setting(tuple(key.split(".")), value, COMMAND_LINE, value if type(value) is str else None))
+    return settings
+
+
+def evaluation_data(settings: list[Setting]) -> ExampleArgs:
+    """The `data.*` options of `evaluate`."""
+    values: dict[str, Any] = {}
+    for setting in settings:
+        name = FINETUNE.option_of(setting).removeprefix("data.")
+        if name not in _EVALUATION_OPTIONS:
+            raise UsageError(f"--{setting.key} cannot apply to evaluate.")
+        value = FINETUNE.typed_value(setting)
+        values[name] = values.get(name, {}) | {setting.path[2]: value} if setting.path[2:] else value
+    data = ExampleArgs(**values)
+    if data.path is None or len(data.mixture()) > 1:
+        raise UsageError("evaluate needs --data.path: a file, a folder, a glob or a list of them, without weights.")
+    data.path = data.mixture()[0][0]
+    return data
+
+
+def _implied_value(key: str, schema: Schema) -> str:
+    if schema.takes_true(translate.our_name(key)):
         return "true"
     if key != "config":
         schema.option_of(read_flag(key, "")[0])

@@ -1,13 +1,59 @@
-"""Which options have no effect, given the others."""
+"""Checks that need all of a run's arguments: their types, and which options have no effect given the others."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+import functools
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
 
 from args import FinetuneArgs, RunArgs, UsageError
 from optim import plugins
 from optim.catalog import SETTINGS, find_optimizer
 from optim.hints import find_hint
+from optimist import console
+from optimist.config.schema import FINETUNE, PRETRAIN
+from optimist.config.sources import COMMAND_LINE, Setting
+
+Args = TypeVar("Args", bound=RunArgs)
+
+
+def validate_args(args: Args, recipe: str) -> Args:
+    """A copy of arguments that were built in Python, checked as the command line's are. Unused options are reset."""
+    schema = FINETUNE if recipe == "finetune" else PRETRAIN
+    if not isinstance(args, schema.kind):
+        raise UsageError(f"{recipe} takes a {schema.kind.__name__}, not a {type(args).__name__}. See load_config.")
+    for name, kind in schema.groups.items():
+        if not isinstance(getattr(args, name), kind):
+            raise UsageError(f"{name} must be a {kind.__name__}, not a {type(getattr(args, name)).__name__}.", name)
+    values = {}
+    for option in schema.options:
+        path = tuple(option.split("."))
+        value = to_plain(functools.reduce(getattr, path, args), option)
+        if type(value) is float and value.is_integer() and schema.options[option] in (int, int | None):
+            value = int(value)  # 3e9
+        values[option] = schema.typed_value(Setting(path, value, COMMAND_LINE, value if type(value) is str else None))
+    unused = []
+    for option, reason in unused_options(schema.build(values)):
+        if values.pop(option, default := schema.default_of(option)) != default:
+            unused.append(f"{option} ({reason})")
+    if unused and all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID")):
+        console.warn(f"these settings have no effect: {'; '.join(unused)}.")
+    return schema.build(values)
+
+
+def to_plain(value: Any, option: str) -> Any:
+    """As YAML can store it: paths become strings, tuples lists, and NumPy's numbers Python's."""
+    if isinstance(value, Mapping):
+        return {key: to_plain(item, option) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_plain(item, option) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if getattr(value, "ndim", None) == 0:
+        return value.item()
+    if type(value) not in (str, int, float, bool, type(None)):
+        raise UsageError(f"{option} is {value!r}, which a config cannot store. Name code as file.py:name.", option)
+    return value
 
 
 def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
@@ -54,7 +100,7 @@ def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
         yield "reset_data_position", "nothing is resumed"
     if not args.guard.enabled:
         yield from _all_of(args, "guard", "guard.enabled is not set")
-    yield from _idle_in_or_out_of_a_federation(args)
+    yield from _unused_federated_options(args)
     if isinstance(args, FinetuneArgs):
         if not args.lora.r:
             yield from _all_of(args, "lora", "lora.r is 0")
@@ -64,7 +110,7 @@ def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
             yield "data.answer_form", "data.shape is not choice"
 
 
-def _idle_in_or_out_of_a_federation(args: RunArgs) -> Iterator[tuple[str, str]]:
+def _unused_federated_options(args: RunArgs) -> Iterator[tuple[str, str]]:
     if args.strategy != "federated":
         yield "train.round_steps", "strategy is not federated"
         yield from _all_of(args, "federated", "strategy is not federated")

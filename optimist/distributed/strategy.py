@@ -206,13 +206,21 @@ class Strategy:
         if batch.tokens < 1:
             raise UsageError("a Batch's tokens must count its inputs that are not padding, and this one has none.")
         model, inputs, targets = self.model, np.asarray(batch.inputs), np.asarray(batch.targets)
-        if inputs.ndim != 2 or inputs.shape != targets.shape or not {inputs.dtype.kind, targets.dtype.kind} <= {"i", "u"}:
+        if (
+            inputs.ndim != 2
+            or inputs.shape != targets.shape
+            or not {inputs.dtype.kind, targets.dtype.kind} <= {"i", "u"}
+        ):
             raise UsageError("a Batch's inputs and targets must be integer arrays of one shape, (samples, length).")
         ids = np.concatenate([inputs.ravel(), targets[targets != IGNORE_INDEX]])
         if (outside := ids[(ids < 0) | (ids >= model.vocab_size)]).size:
-            raise UsageError(f"the data has token id {outside[0]:,}, and the model's ids end at {model.vocab_size - 1:,}.")
+            raise UsageError(
+                f"the data has token id {outside[0]:,}, and the model's ids end at {model.vocab_size - 1:,}."
+            )
         if (length := max(map(len, batch.sequences or inputs))) > model.max_seq_length:
-            raise UsageError(f"a sample has {length:,} tokens. Raise train.max_seq_length from {model.max_seq_length:,}.")
+            raise UsageError(
+                f"a sample has {length:,} tokens. Raise train.max_seq_length from {model.max_seq_length:,}."
+            )
         checked = Batch(inputs.astype(np.int64), targets.astype(np.int64), batch.tokens, batch.sequences)
         checked = checked if model.supports_packing else checked.padded()
         checked.extras.update(batch.extras)

@@ -55,7 +55,9 @@ def launcher_job() -> tuple[str, int, int] | None:
     if not is_step or is_shell or tasks == 1:
         return None
     if tasks % nodes:
-        raise UsageError(f"srun started {tasks} tasks on {nodes} nodes. Give each node the same number: --ntasks-per-node.")
+        raise UsageError(
+            f"srun started {tasks} tasks on {nodes} nodes. Give each node the same number: --ntasks-per-node."
+        )
     return "srun", tasks // nodes, tasks
 
 

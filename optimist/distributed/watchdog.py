@@ -17,7 +17,9 @@ _LAUNCHER_VARIABLE = "OPTIMIST_LAUNCHER_PID"
 
 
 @contextmanager
-def watch_for_stalls(seconds: float | None, progress: Callable[[], object], record: Callable[[], None]) -> Iterator[None]:
+def watch_for_stalls(
+    seconds: float | None, progress: Callable[[], object], record: Callable[[], None]
+) -> Iterator[None]:
     """Exits with status 1 when `progress` has not changed for that long."""
     done = threading.Event()
 

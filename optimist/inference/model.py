@@ -1,64 +1,133 @@
-"""A checkpoint with its tokenizer and its prompt style."""
+"""A checkpoint with its tokenizer and its prompt style, ready to use."""
 
-from dataclasses import dataclass
+import math
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from args import ExampleArgs, UsageError
 from optimist.checkpoint.format import MANIFEST_FILE
+from optimist.config.options import EXPORT_DTYPES, EXPORT_FORMATS, check_is_new_folder
+from optimist.config.parse import evaluation_data, read_overrides
+from optimist.data.examples.dataset import ExampleLoader, longest, max_token_id
 from optimist.data.examples.schemas import Instruction
 from optimist.data.examples.templates import PromptTemplate, saved_styles
 from optimist.data.examples.tokenize import encode_prompt
 from optimist.data.tokenizer import Tokenizer
 from optimist.distributed.topology import count_gpus
+from optimist.inference.evaluate import load_samples, measure
+from optimist.inference.export import export_checkpoint
 from optimist.model.generation import continue_ids
 from optimist.model.loading import find_checkpoint
-from optimist.model.native.config import Config, make_config, saved_fields
+from optimist.model.native.config import make_config, saved_fields, sequence_length
 from optimist.model.native.gpt import GPT
-from optimist.model.weights import load_as_trained
+from optimist.model.weights import empty_model, load_as_trained
+from optimist.process import preserve_process_state
 
 FP32_SHARE = 0.6  # of a GPU's memory. A larger model is loaded in bf16
 
 
-@dataclass(frozen=True)
 class TrainedModel:
-    folder: Path
-    config: Config
-    tokenizer: Tokenizer
-    base: str | None = None
-    """Where an adapter's base is, if not where it was."""
+    """What `load` returns. The weights are read on first use, and then kept.
 
-    @classmethod
-    def named(
-        cls, name: str, tokenizer_dir: str | None = None, base: str | None = None, model_name: str | None = None
-    ) -> "TrainedModel":
-        folder = find_checkpoint(name, "checkpoint", model_name=model_name)
-        return cls(folder, make_config(saved_fields(folder)), Tokenizer.named(tokenizer_dir or str(folder)), base)
+    Attributes:
+        folder: The checkpoint, in litgpt's layout.
+        config: The model's definition.
+        tokenizer: It has `encode` and `decode`.
+        prompt_style: The one that it was finetuned with. Else chat for a model that came with a template, or plain.
+    """
 
-    @property
-    def style(self) -> str:
-        """The one it was finetuned with. Else a model with a chat template chats, unless we pretrained it."""
-        chats = self.tokenizer.chat_template and not (self.folder / MANIFEST_FILE).exists()
-        return saved_styles(self.folder).get("style") or ("chat" if chats else "plain")
+    def __init__(self, checkpoint: str, tokenizer_dir: str | None, base: str | None, model_name: str | None) -> None:
+        self.folder, self._base = find_checkpoint(checkpoint, "checkpoint", model_name=model_name), base
+        self.config = make_config(saved_fields(self.folder))
+        self.tokenizer = Tokenizer.named(tokenizer_dir or str(self.folder))
+        is_chat_model = self.tokenizer.chat_template and not (self.folder / MANIFEST_FILE).exists()
+        self.prompt_style = saved_styles(self.folder).get("style") or ("chat" if is_chat_model else "plain")
+        self._module: GPT | None = None
 
-    def load(self, length: int) -> GPT:
-        device, dtype = torch.device("cpu"), torch.float32
-        if count_gpus():
-            with torch.device("meta"):
-                size = 4 * sum(param.numel() for param in GPT(self.config).parameters())
-            device = torch.device("cuda")
-            dtype = torch.bfloat16 if size > FP32_SHARE * torch.cuda.mem_get_info()[0] else dtype
-        return load_as_trained(self.folder, length, device, dtype, self.base)
+    @preserve_process_state()
+    def module(self, max_seq_length: int | None = None) -> GPT:
+        """The `nn.Module`, in evaluation mode and on a GPU if there is one. It maps token ids to logits."""
+        length = sequence_length(self.config, max_seq_length)
+        if self._module is None:
+            device, dtype = torch.device("cpu"), torch.float32
+            if count_gpus():
+                size = 4 * sum(param.numel() for param in empty_model(self.config, 1).parameters())
+                device = torch.device("cuda")
+                dtype = torch.bfloat16 if size > FP32_SHARE * torch.cuda.mem_get_info()[0] else dtype
+            self._module = load_as_trained(self.folder, length, device, dtype, self._base)
+        self._module.max_seq_length = length
+        return self._module
 
-    def generate(self, request: Instruction, style: str | None, max_new_tokens: int, **sampling: Any) -> str:
-        """The reply, or in the plain style the text with its continuation."""
+    def generate(
+        self,
+        prompt: str = "",
+        *,
+        input: str = "",
+        system: str = "",
+        prompt_style: str | None = None,
+        max_new_tokens: int = 200,
+        temperature: float = 0.8,
+        top_k: int = 50,
+        top_p: float = 1.0,
+        seed: int = 42,
+    ) -> str:
+        """The reply to the prompt, or in the plain style the prompt with its continuation."""
+        _check_range(1, math.inf, max_new_tokens=max_new_tokens, top_k=top_k)
+        _check_range(0, math.inf, temperature=temperature, seed=seed)
+        _check_range(0, 1, top_p=top_p)
         tokenizer = self.tokenizer
-        prompter = PromptTemplate(tokenizer, self.style if style in (None, "auto") else str(style))
-        prompt = encode_prompt(prompter, prompter.prompt(request)) or [tokenizer.eos_id]
-        tokenizer.check_fits(max(prompt), self.config.padded_vocab_size)
-        model = self.load(min(self.config.block_size, len(prompt) + max_new_tokens))
+        template = PromptTemplate(tokenizer, self.prompt_style if prompt_style in (None, "auto") else str(prompt_style))
+        ids = encode_prompt(template, template.prompt(Instruction(prompt, input, system=system))) or [tokenizer.eos_id]
+        tokenizer.check_fits(max(ids), self.config.padded_vocab_size)
+        model = self.module(min(self.config.block_size, len(ids) + max_new_tokens))
+        sampling: Any = dict(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
         new = continue_ids(
-            model, prompt, max_new_tokens, eos_id=prompter.stop_id, vocab_size=tokenizer.vocab_size, **sampling
+            model, ids, max_new_tokens, eos_id=template.stop_id, vocab_size=tokenizer.vocab_size, **sampling
         )
-        return tokenizer.decode(prompt + new if prompter.style == "plain" else new)
+        return tokenizer.decode(ids + new if template.style == "plain" else new)
+
+    @preserve_process_state()
+    def evaluate(
+        self,
+        data: str | Path | list[str] | ExampleArgs,
+        *,
+        part: str | None = None,
+        max_samples: int | None = None,
+        max_seq_length: int | None = None,
+        micro_batch_size: int = 4,
+        **data_options: Any,
+    ) -> dict[str, Any]:
+        """The metrics of `optimist evaluate --json` on a file, folder or glob. `split="95,5"` is `--data.split`."""
+        _check_range(
+            1, math.inf, max_samples=max_samples, max_seq_length=max_seq_length, micro_batch_size=micro_batch_size
+        )
+        if not isinstance(data, ExampleArgs):
+            data = evaluation_data(read_overrides({"data": {"path": data, **data_options}}))
+        elif data_options:
+            raise UsageError(f"{min(data_options)} cannot apply: set it in the ExampleArgs.")
+        if part is not None and (part not in ("val", "test") or data.split is None):
+            raise UsageError(f"part is {part!r}. It must be val or test, and needs a split.")
+        length = sequence_length(self.config, max_seq_length)
+        loader = ExampleLoader(data, self.tokenizer, length, saved_styles(self.folder))
+        samples, questions = load_samples(loader, part or "val")
+        self.tokenizer.check_fits(max_token_id(samples), self.config.padded_vocab_size)
+        return measure(self.module(longest(samples, questions)), samples, questions, max_samples, micro_batch_size)
+
+    @preserve_process_state()
+    def export(self, out_dir: str | Path, format: str = "transformers", dtype: str = "float32") -> Path:
+        """Writes a new folder for transformers, peft or litgpt, and returns it. An adapter is merged, except for peft."""
+        if format not in EXPORT_FORMATS or dtype not in EXPORT_DTYPES:
+            raise UsageError(f"format must be {' or '.join(EXPORT_FORMATS)}, and dtype {' or '.join(EXPORT_DTYPES)}.")
+        check_is_new_folder(Path(out_dir))
+        target, template = Path(out_dir).expanduser().resolve(), PromptTemplate(self.tokenizer, self.prompt_style)
+        export_checkpoint(self.folder, template, self._base, target, format, dtype)
+        return target
+
+
+def _check_range(low: float, high: float, **values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and not low <= value <= high:
+            limits = f"from {low} to {high}" if high < math.inf else f"at least {low}"
+            raise UsageError(f"{name} is {value}, but must be {limits}.", name)

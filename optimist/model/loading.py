@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from args import RunArgs, UsageError
-from optimist.causal_lm import WEIGHTS_FILE
 from optimist import console, files, hub
-from optimist.checkpoint.format import MANIFEST_FILE, DamagedCheckpointError, Checkpoint
+from optimist.causal_lm import WEIGHTS_FILE
+from optimist.checkpoint.format import MANIFEST_FILE, Checkpoint, DamagedCheckpointError
 from optimist.checkpoint.sharded import ShardFiles, is_sharded
 from optimist.model import lora, quantization
 from optimist.model.lora import ADAPTER_FILE

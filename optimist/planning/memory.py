@@ -93,7 +93,9 @@ class MemoryModel:
         if ranks == 1 or not (may_shard and args.can_shard()):
             return Sharding("ddp", 1)
 
-        micro = 1 if args.train.micro_batch_size == "auto" else min(args.train.micro_batch_size, self._samples_per_rank())
+        micro = (
+            1 if args.train.micro_batch_size == "auto" else min(args.train.micro_batch_size, self._samples_per_rank())
+        )
         gigabytes = self.total(1, micro) / 1e9
         needs = f"unsharded it needs about {gigabytes:,.2f} GB of a device's {self.device_bytes / 1e9:,.0f}"
         if self.fits(1, micro):

@@ -14,7 +14,9 @@ Measure = Callable[[int], tuple[float, float]]
 """The seconds and the peak bytes of a pass over a micro-batch of some size, the worst over all ranks."""
 
 
-def probe_micro_batch(strategy: Strategy, memory: MemoryModel, shard_size: int, run_pass: Callable[[range], Any]) -> int:
+def probe_micro_batch(
+    strategy: Strategy, memory: MemoryModel, shard_size: int, run_pass: Callable[[range], Any]
+) -> int:
     """`run_pass` computes the gradients of the samples at some positions."""
     fabric = strategy.fabric
 

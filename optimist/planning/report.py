@@ -12,11 +12,15 @@ from optimist.planning.schedule import TrainingSchedule
 MANY_EPOCHS = 4
 
 
-def describe_schedule(schedule: TrainingSchedule, optim: OptimArgs, topology: Topology, micro_batch_size: int) -> dict[str, str]:
+def describe_schedule(
+    schedule: TrainingSchedule, optim: OptimArgs, topology: Topology, micro_batch_size: int
+) -> dict[str, str]:
     batch, lr = schedule.train.global_batch_size, schedule.lr_schedule
     lines = {
         "Batch": f"{plural(batch, 'sample')} of {schedule.length:,} tokens = {batch * schedule.length:,} tokens per step",
-        "Devices": _describe_accumulation(batch, 0 if schedule.tokens_at else schedule.length, topology, micro_batch_size),
+        "Devices": _describe_accumulation(
+            batch, 0 if schedule.tokens_at else schedule.length, topology, micro_batch_size
+        ),
         "Length": f"{plural(schedule.total_steps, 'step')} = {count(schedule.total_samples * schedule.length)} tokens",
         "LR": f"{lr.peak:g} after {plural(schedule.warmup_steps, 'step')} of warmup, then {optim.schedule}",
     }

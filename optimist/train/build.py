@@ -14,10 +14,9 @@ import torch
 from lightning.fabric import Fabric
 from torch import nn
 
-from optimist import console
-from optimist.model.native.catalog import DEFAULT_MODEL
 from args import FinetuneArgs, RunArgs, UsageError
 from optim.muon import Orthogonalizing
+from optimist import console
 from optimist.callbacks.base import Callback, TrainerView
 from optimist.callbacks.diagnostics import Diagnostics
 from optimist.callbacks.early_stopping import EarlyStopping
@@ -41,6 +40,7 @@ from optimist.distributed.fsdp import FSDP
 from optimist.distributed.launch import launch
 from optimist.distributed.strategy import Strategy
 from optimist.distributed.topology import device_memory, find_topology
+from optimist.model.native.catalog import DEFAULT_MODEL
 from optimist.objectives.cross_entropy import CrossEntropy
 from optimist.planning.auto import AutoDecision, resolve_auto_settings
 from optimist.planning.memory import MemoryModel
@@ -98,7 +98,9 @@ def start_run(args: RunArgs, recipe: str, strategy: type[Strategy] | None = None
     if strategy and not (isinstance(strategy, type) and issubclass(strategy, Strategy)):
         raise UsageError(f"strategy must be a subclass of optimist.Strategy, not {strategy!r}.")
     if strategy and (args.strategy not in ("auto", "ddp") or args.tensor_parallel > 1):
-        raise UsageError(f"the strategy {strategy.__name__} takes the place of the options strategy and tensor_parallel.")
+        raise UsageError(
+            f"the strategy {strategy.__name__} takes the place of the options strategy and tensor_parallel."
+        )
     strategy_class = strategy or default_strategy(args)
     with launch(args, strategy_class.process_group_backend) as fabric:
         instance = strategy_class(fabric, args)

@@ -58,6 +58,8 @@ class Loop:
 
     def run(self, started: float | None = None) -> Outcome:
         args, model = self.args, self.task.model
-        recipe, identity = ("finetune", method_identity(args, model)) if isinstance(args, FinetuneArgs) else ("pretrain", {})
+        recipe, identity = (
+            ("finetune", method_identity(args, model)) if isinstance(args, FinetuneArgs) else ("pretrain", {})
+        )
         run = Run(args, recipe, default_strategy(args)(self.fabric, args), self.folder, started or time.monotonic())
         return Trainer(run, model, self.task, identity=identity).fit()

@@ -107,7 +107,9 @@ def print_results(outcome: Outcome) -> None:
     if (accuracy := outcome.validation.get("val_accuracy")) is not None:
         console.say(f"Validation accuracy {accuracy:.1%}{from_start('val_accuracy', '.1%')}")
     if (best := outcome.best) and best.value is not None:
-        console.say(f"The best {best.metric} was {best.value:.4f}, at step {best.step:,} of {outcome.step:,}: see {BEST}/.")
+        console.say(
+            f"The best {best.metric} was {best.value:.4f}, at step {best.step:,} of {outcome.step:,}: see {BEST}/."
+        )
 
 
 def print_files(outcome: Outcome, what: str, commands: list[str]) -> None:

@@ -165,7 +165,9 @@ class Trainer:
             sum(map(objective.count, real)), sum(batch.tokens for batch in real), sum(map(self.model.flops, real))
         )
         loss_scale = self.loss_scaler.scale_of_mean(max(1, int(count)) / strategy.data_ranks)
-        sums = strategy.forward_backward(batches, objective, weight=loss_scale * strategy.data_ranks / max(1, int(count)))
+        sums = strategy.forward_backward(
+            batches, objective, weight=loss_scale * strategy.data_ranks / max(1, int(count))
+        )
 
         strategy.micro_batches(self.sampler.batch, self._next_batch()[1])  # read ahead while a GPU is still working
         totals = GradStats(math.nan, math.nan, int(count), int(tokens), flops, local_denominator=int(count))
@@ -213,7 +215,9 @@ class Trainer:
         self.strategy.after_step(self.state.step, self.state.step >= self.total_steps, applied=None)
         return self._step_metrics(batch_size, learning_rate, GradStats(math.nan, math.nan, 0, 0), LISTED)
 
-    def _step_metrics(self, batch_size: int, learning_rate: float, grads: GradStats, skip_reason: str | None) -> Metrics:
+    def _step_metrics(
+        self, batch_size: int, learning_rate: float, grads: GradStats, skip_reason: str | None
+    ) -> Metrics:
         state = self.state
         metrics = {"step": state.step, "samples": state.samples, "tokens": state.tokens, "grad_evals": state.grad_evals}
         metrics |= {"batch_size": batch_size, "lr": learning_rate, "loss": grads.loss, "grad_norm": grads.norm}
@@ -467,7 +471,11 @@ class Trainer:
             if self.metrics_file:
                 self.metrics_file.rewind(state.step)
         self.state = dataclasses.replace(
-            state, data_position=before.data_position, best=before.best, rollbacks=before.rollbacks + 1, lr_factor=lr_factor
+            state,
+            data_position=before.data_position,
+            best=before.best,
+            rollbacks=before.rollbacks + 1,
+            lr_factor=lr_factor,
         )
         self.schedule = build.make_schedule(self.strategy, self.data, self.sampler, self.state)
         console.warn(f"{request.reason}. Rolled back to step {state.step}, and continuing after those samples.")
@@ -505,5 +513,9 @@ class Trainer:
         if self.run_dir.is_writer:
             self.run_dir.record_event(event, self.state.step, **details)
 
-    def evaluate_batch(self, batch_fn: BatchFn | None = None, micro_batch_size: int | None = None) -> tuple[float, float]:
-        return self.strategy.evaluate_sum(self.sampler.batch, self._positions, batch_fn or summed_loss, micro_batch_size)
+    def evaluate_batch(
+        self, batch_fn: BatchFn | None = None, micro_batch_size: int | None = None
+    ) -> tuple[float, float]:
+        return self.strategy.evaluate_sum(
+            self.sampler.batch, self._positions, batch_fn or summed_loss, micro_batch_size
+        )

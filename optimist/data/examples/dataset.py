@@ -15,10 +15,10 @@ from optimist.data.examples.schemas import read_examples
 from optimist.data.examples.templates import PromptTemplate, style_for
 from optimist.data.examples.tokenize import ExampleTokenizer, TokenizedRecord
 from optimist.data.sampler import Mixture
-from optimist.data.training_data import TrainingData
-from optimist.protocols import Dataset
 from optimist.data.sources import SourceFile, find_files, mixture_names, validation_files, without_held_out
 from optimist.data.tokenizer import Tokenizer
+from optimist.data.training_data import TrainingData
+from optimist.protocols import Dataset
 
 BUILT_IN_EXAMPLES = Path(__file__).with_name("model-written-examples.jsonl")
 PREVIEW_CHARACTERS = 300
@@ -67,7 +67,9 @@ class ExampleData:
     def preview(self, count: int) -> str:
         parts = [f"{self.description}. Targets are between ⟦ and ⟧."]
         for number, sample in enumerate(self.all_samples()[:count], start=1):
-            parts.append(f"Sample {number}, of {sample.length:,} tokens:\n{mark_targets(sample, self.template.tokenizer)}")
+            parts.append(
+                f"Sample {number}, of {sample.length:,} tokens:\n{mark_targets(sample, self.template.tokenizer)}"
+            )
         return "\n\n".join(parts)
 
     def _sample_prompt(self) -> list[int]:

@@ -7,6 +7,8 @@ import litgpt.config
 
 from args import UsageError
 
+DEFAULT_MODEL = "optimist-tiny"
+
 _GPT2: dict[str, Any] = dict(block_size=1024, vocab_size=50257, padding_multiple=64, tie_embeddings=True)
 _GPT2 |= dict(learned_positions=True, rotary_percentage=0.0, parallel_residual=False, gelu_approximate="tanh")
 _GPT2 |= dict(dropout=0.1, attention_dropout=0.1, embedding_dropout=0.1, init_std=0.02)
@@ -24,7 +26,7 @@ EXTRA_MODELS: dict[str, dict[str, Any]] = {
     "opt-6.7b": dict(_OPT, n_layer=32, n_head=32, n_embd=4096),
     "opt-175b": dict(_OPT, n_layer=96, n_head=96, n_embd=12288),
     # It sets no vocab_size, so it takes the tokenizer's.
-    "optimist-tiny": dict(_LLAMA, n_layer=3, n_head=4, n_embd=128, intermediate_size=352, block_size=256),
+    DEFAULT_MODEL: dict(_LLAMA, n_layer=3, n_head=4, n_embd=128, intermediate_size=352, block_size=256),
 }
 
 

@@ -13,7 +13,7 @@ import yaml
 from torch import Tensor
 
 from args import RunArgs, UsageError
-from optimist.model.native.catalog import named_fields
+from optimist.model.native.catalog import DEFAULT_MODEL, named_fields
 from optimist.text import did_you_mean
 
 MODEL_CONFIG_FILE = "model_config.yaml"
@@ -110,12 +110,14 @@ def requested_fields(args: RunArgs, checkpoint: Path | None) -> dict[str, Any]:
             fields |= {name: saved[name] for name in ("padded_vocab_size", "tie_embeddings") if name in saved}
     elif checkpoint is not None and (args.starting_weights() or not overrides):
         fields = saved_fields(checkpoint)
+    elif not overrides:
+        fields = named_fields(DEFAULT_MODEL)
     else:
         fields = {}
         if missing := [name for name in ("n_layer", "n_head", "n_embd") if name not in overrides]:
             raise UsageError(
                 f"model_config alone defines a model, so it needs {', '.join(missing)}. "
-                "To modify a model, name it with --model_name; the default is optimist-tiny.",
+                f"To modify a model, name it with --model_name; the default is {DEFAULT_MODEL}.",
                 "model_config",
             )
     if "vocab_size" in overrides:

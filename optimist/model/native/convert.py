@@ -12,11 +12,12 @@ from litgpt.scripts.convert_hf_checkpoint import convert_hf_checkpoint
 
 from args import UsageError
 from optimist import console
+from optimist.causal_lm import WEIGHTS_FILE
 from optimist.model.native import families, naming
 from optimist.model.native.catalog import named_fields
 from optimist.model.native.config import make_config, source_config
 from optimist.model.native.gpt import GPT
-from optimist.model.state_dict import WEIGHTS_FILE, load_tensors
+from optimist.model.state_dict import load_tensors
 
 VERSION = 2
 

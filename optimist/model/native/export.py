@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from args import UsageError
+from optimist.causal_lm import WEIGHTS_FILE
 from optimist.model import lora
-from optimist.model.loading import LazyStateDict, open_file, open_weights
+from optimist.model.loading import open_file, open_weights
 from optimist.model.native import families, naming
 from optimist.model.native.config import Config, make_config, saved_fields, source_config
-from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, WEIGHTS_FILE
-from optimist.model.weights import WeightSource, empty_model, load_as_trained, materialize
+from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, LazyStateDict, WeightSource
+from optimist.model.weights import CPU, empty_model, load_as_trained
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,9 +41,10 @@ class Merged:
     def logit_gap(self, folder: Path, base: str | None, ids: list[int]) -> tuple[float, float]:
         """Returns the largest difference from the trained model's logits, and the range of those logits."""
         inputs = torch.tensor([ids[: self.config.block_size]])
-        expected = load_as_trained(folder, inputs.size(1), torch.device("cpu"), base=base)(inputs)
-        model, shapes = empty_model(self.config, inputs.size(1)), {k: v.shape for k, v in self.weights.items()}
-        materialize(model, WeightSource(weights=LazyStateDict(folder, shapes, self.weights.__getitem__)))
+        expected = load_as_trained(folder, inputs.size(1), CPU, base=base)(inputs)
+        merged = LazyStateDict(folder, {k: v.shape for k, v in self.weights.items()}, self.weights.__getitem__)
+        model = empty_model(self.config, inputs.size(1), WeightSource(merged))
+        model.materialize(0, CPU, torch.float32)
         return (model.eval()(inputs) - expected).abs().max().item(), (expected.max() - expected.min()).item()
 
     def save_for_litgpt(self, target: Path, source: dict[str, Any]) -> None:

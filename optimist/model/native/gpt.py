@@ -129,7 +129,9 @@ class GPT(litgpt.model.GPT, CausalLM):
         if base:
             base.check_shapes({lora.base_name(name): shape for name, shape in shapes.items() if not is_adapter(name)})
             if self.config.tie_embeddings and not base.is_tied():
-                raise UsageError(f"train.tie_embeddings is set, but the head and the embedding in {base.folder} differ.")
+                raise UsageError(
+                    f"train.tie_embeddings is set, but the head and the embedding in {base.folder} differ."
+                )
         if adapter:
             adapter.check_shapes({name: shape for name, shape in shapes.items() if is_adapter(name)})
         for name in names:
@@ -193,7 +195,9 @@ class GPT(litgpt.model.GPT, CausalLM):
             share = self.config.n_expert_per_token / self.config.n_expert if ".experts." in name else 1
             return (6 if param.requires_grad else 4) * math.prod(shape) * share
 
-        blocks, head = (sum(per_token(*each) for each in part.named_parameters()) for part in (self.blocks, self.lm_head))
+        blocks, head = (
+            sum(per_token(*each) for each in part.named_parameters()) for part in (self.blocks, self.lm_head)
+        )
         return blocks, head
 
     def footprint(self, accelerator: str) -> Footprint:

@@ -1,0 +1,151 @@
+"""The commands as functions. `import optimist` exposes them, with the recipes and the interfaces.
+
+Each imports torch only when it needs it, so that argument errors are instant.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+from args import FinetuneArgs, PretrainArgs, UsageError
+from optimist.config import sources
+from optimist.config.parse import read_overrides
+from optimist.config.resolve import resolve
+from optimist.config.schema import FINETUNE, PRETRAIN
+from optimist.config.validate import validate_args
+from optimist.data.sources import check_paths_exist
+from optimist.distributed.topology import GPUS
+from optimist.process import preserve_process_state
+from optimist.study.spec import read_study
+
+if TYPE_CHECKING:
+    from optimist.data.corpus import Corpus
+    from optimist.inference.model import TrainedModel
+    from optimist.planning.forecast import Forecast
+
+StrPath = str | os.PathLike[str]
+Overrides = Mapping[str, Any] | None
+STUDIES_FOLDER = Path("out/studies")
+
+
+@overload
+def load_config(recipe: Literal["pretrain"], *configs: StrPath, overrides: Overrides = None) -> PretrainArgs: ...
+@overload
+def load_config(recipe: Literal["finetune"], *configs: StrPath, overrides: Overrides = None) -> FinetuneArgs: ...
+def load_config(recipe: str, *configs: StrPath, overrides: Overrides = None) -> Any:
+    """The arguments that the command line would give: the recipe's defaults, then each config, then the overrides.
+
+    Args:
+        recipe: "pretrain" or "finetune".
+        configs: YAML files or names of presets.
+        overrides: Values by option, as in `{"train.max_steps": 100}`. Mappings may be nested. They count as flags.
+    """
+    if recipe not in ("pretrain", "finetune"):
+        raise UsageError(f"the recipe is {recipe!r}, but must be pretrain or finetune. Configs come after it.")
+    if any(isinstance(config, Mapping) for config in configs):
+        raise UsageError("a config is a file or a preset's name. Pass a mapping as overrides=.")
+    settings = [*(sources.read_config(os.fspath(config)) for config in configs), read_overrides(overrides or {})]
+    return resolve(settings, schema=FINETUNE if recipe == "finetune" else PRETRAIN)
+
+
+def load(
+    checkpoint: StrPath | None,
+    *,
+    tokenizer_dir: StrPath | None = None,
+    base: StrPath | None = None,
+    model_name: str | None = None,
+) -> TrainedModel:
+    """Opens a model to generate with, evaluate or export.
+
+    Args:
+        checkpoint: A run or one of its checkpoints, a litgpt or Hugging Face folder, or a Hugging Face name.
+        tokenizer_dir: A folder or Hugging Face name. By default the checkpoint's tokenizer.
+        base: Where an adapter's base model is now, if it has moved.
+        model_name: litgpt's name for a Hugging Face model's architecture, if an error asks for one.
+    """
+    if checkpoint is None:
+        raise UsageError("load needs a checkpoint.")
+    from optimist.inference.model import TrainedModel
+
+    tokenizer, moved_base = (None if path is None else os.fspath(path) for path in (tokenizer_dir, base))
+    with preserve_process_state():
+        return TrainedModel(os.fspath(checkpoint), tokenizer, moved_base, model_name)
+
+
+def plan(
+    args: PretrainArgs,
+    *,
+    gpu: str = "h100",
+    mfu: float = 0.4,
+    corpus_tokens: float | None = None,
+    at: Sequence[int] = (),
+) -> Forecast:
+    """What a pretraining run would be, without data or a GPU. The keywords are the options of `optimist plan`."""
+    if gpu not in GPUS or not 0 < mfu <= 1 or min([1, *at, corpus_tokens or 1]) < 1:
+        raise UsageError(f"gpu must be one of {', '.join(GPUS)}; mfu in (0, 1]; corpus_tokens and at from 1.")
+    args = validate_args(args, "pretrain")
+    from optimist.planning.forecast import forecast
+
+    with preserve_process_state():
+        return forecast(args, gpu, mfu, int(corpus_tokens) if corpus_tokens else None, list(at))
+
+
+def prepare(args: PretrainArgs) -> Corpus:
+    """Tokenizes a corpus ahead of a run, into the cache that the run will use."""
+    args = validate_args(args, "pretrain")
+    check_paths_exist(args.data)
+    from optimist.data.corpus import load_corpus
+
+    if args.tokenizer_dir is not None:
+        return load_corpus(args, None, None)
+    from optimist.model.loading import find_starting_checkpoint
+    from optimist.model.native.config import requested_fields, stated_vocab_size
+
+    with preserve_process_state():  # the model decides the tokenizer
+        checkpoint = find_starting_checkpoint(args)
+        return load_corpus(args, stated_vocab_size(requested_fields(args, checkpoint)), checkpoint)
+
+
+def compare(
+    *configs: StrPath,
+    overrides: Overrides = None,
+    out_dir: StrPath | None = None,
+    runs_dir: StrPath | None = None,
+    workers: int | None = None,
+    estimate: bool = False,
+) -> dict[str, Any] | None:
+    """Runs a study, writes its report, and returns the content of results.json, or None with `estimate`.
+
+    `overrides` sets fields of the study, or options of every run. The other keywords are the options of
+    `optimist compare`. Its workers import the calling script, so call it under `if __name__ == "__main__"`.
+    """
+    if not configs or (workers is not None and workers < 1):
+        raise UsageError("compare needs a study's file or preset, and at least one worker.")
+    folders = (None if folder is None else Path(folder) for folder in (out_dir, runs_dir))
+    names, flags = list(map(os.fspath, configs)), read_overrides(overrides or {})
+    return run_study(names, flags, next(folders), next(folders), workers, estimate)
+
+
+def run_study(
+    configs: list[str],
+    flags: list[sources.Setting],
+    out_dir: Path | None,
+    runs_dir: Path | None,
+    workers: int | None,
+    estimate: bool,
+) -> dict[str, Any] | None:
+    study = read_study(configs, flags)
+    check_paths_exist(study.arms[study.baseline].args.data)
+    from optimist.study.compare import compare as compare_arms
+
+    runs_dir = runs_dir or (out_dir or STUDIES_FOLDER) / "runs"
+    with preserve_process_state():
+        return compare_arms(study, out_dir or STUDIES_FOLDER / Path(configs[-1]).stem, runs_dir, workers, estimate)
+
+
+def presets() -> dict[str, str]:
+    """Each preset's name, and a line about it."""
+    return {name: sources.summary(path) for name, path in sources.presets().items()}
