@@ -1,4 +1,4 @@
-"""Flags, YAML files, presets, and other tools' spellings."""
+"""Flags, YAML files, presets, and aliases for other tools' options."""
 
 import dataclasses
 import subprocess
@@ -23,7 +23,7 @@ def parsed(flags="", *files):
     return parse([*words, *flags.split()])
 
 
-def test_the_dataclasses_defaults():
+def test_dataclass_defaults():
     train, optim = TrainArgs(), OptimArgs()
     assert (train.save_interval, train.log_interval, train.global_batch_size, train.micro_batch_size) == (
         1000,
@@ -52,7 +52,7 @@ def test_help_and_argument_errors_do_not_import_torch(words):
     assert result.stdout.endswith("False\n") and "Traceback" not in result.stderr
 
 
-def test_numbers_are_read_as_people_write_them():
+def test_scientific_underscored_and_zero_padded_numbers():
     from_file = parsed(
         "", "optim: {learning_rate: 1e-4}\ntrain: {max_tokens: 3e9, lr_decay_samples: 126_953_125}\nseed: 010"
     )
@@ -82,12 +82,12 @@ def test_later_sources_win_and_change_only_what_they_name():
     assert args.model_config == {"n_layer": 2, "n_head": 8, "n_embd": 64}
 
 
-def test_of_two_units_the_later_wins():
+def test_later_warmup_unit_replaces_the_earlier_one():
     train = parsed("--train.lr_warmup_samples 640", "train: {lr_warmup_steps: 7}").train
     assert (train.lr_warmup_steps, train.lr_warmup_samples, train.lr_warmup_fraction) == (None, 640, None)
 
 
-def test_the_default_run_lies_beneath_only_runs_that_name_no_model():
+def test_default_preset_applies_only_when_no_model_is_named():
     default = parsed()
     assert (default.model_name, default.optim.name) == ("optimist-tiny", "omuon")
     assert parsed("--optim.name omuon").optim == default.optim and default.optim.embedding_lr_ratio == 4
@@ -151,13 +151,13 @@ def test_the_default_run_lies_beneath_only_runs_that_name_no_model():
     ],
     ids=lambda value: str(value)[:40],
 )
-def test_bad_input_is_refused_with_its_place_and_its_mend(flags, file, message):
+def test_errors_name_the_location_and_the_fix(flags, file, message):
     with pytest.raises(UsageError) as caught:
         parsed(flags, file)
     assert message in str(caught.value)
 
 
-def test_a_files_idle_settings_are_listed_in_one_notice(capsys):
+def test_unused_options_of_a_file_are_listed_in_one_warning(capsys):
     args = parsed("--optim.name adamw", "optim:\n  hint_method: 3\n  eps_root: 1e-8")
     notice = capsys.readouterr().err
     assert args.optim.hint_method is None and notice.count("warning") == 1
@@ -197,7 +197,7 @@ def test_trainits_preset_has_the_originals_values():
     assert (optim.random_scaling, args.precision, args.seed) == ("exponential", "16-mixed", 42)
 
 
-def test_trainits_spellings():
+def test_trainit_aliases():
     args = parsed(
         "--config trainit/gpt2-124m optimizer.lr_config.lr=0.0024 optimizer=oftrl optimizer.beta3=0.5 random_seed=7 "
         "train.use_cheat_hints=True train.accumulate_gradients=True train.accumulation_steps=8 train.use_amp=False "
@@ -225,7 +225,7 @@ optimizer:
 """
 
 
-def test_litgpts_spellings(capsys):
+def test_litgpt_aliases(capsys):
     args = parsed("", LITGPT)
     expected = dict(
         name="adamw", learning_rate=6e-4, min_lr=6e-5, beta1=0.8, beta2=0.9, max_norm=0.5, weight_decay=0.01

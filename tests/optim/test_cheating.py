@@ -1,4 +1,4 @@
-"""The cheating hint: `lookahead()` in anyone's loop."""
+"""The cheating hint: `lookahead()` in a plain training loop."""
 
 import copy
 
@@ -46,7 +46,7 @@ def test_the_hint_is_the_gradient_at_adamws_next_point(weight):
 
 @pytest.mark.parametrize("name", ["OFTRL", "AOFTRL", "OOMD", "AOOMD", "OMuon"])
 @pytest.mark.parametrize("fails", [False, True])
-def test_weights_gradients_and_state_come_back_exactly(weight, name, fails):
+def test_lookahead_restores_weights_gradients_and_state_exactly(weight, name, fails):
     optimizer = getattr(optim, name)([weight], hint_method="cheating", **OPTIONS)
     for last in (False, False, True):
         optimizer.zero_grad()
@@ -68,7 +68,7 @@ def test_weights_gradients_and_state_come_back_exactly(weight, name, fails):
             optimizer.step()
 
 
-def test_misuse_is_refused(weight):
+def test_misuse_of_lookahead_raises(weight):
     loss(weight, 0).backward()
     with pytest.raises(RuntimeError, match="cheating"), optim.OFTRL([weight]).lookahead():
         pass

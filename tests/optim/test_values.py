@@ -1,4 +1,4 @@
-"""Each learner and hint against values worked out apart from the code."""
+"""Each optimizer and hint against independently computed values."""
 
 import math
 
@@ -46,7 +46,7 @@ def updates(optimizer_class, gradients=GRADIENTS, **options):
         ("EG", ROOT, (-0.076159, -0.050244, -0.075053)),
     ],
 )
-def test_right_values(name, options, expected):
+def test_updates_match_reference_values(name, options, expected):
     assert updates(getattr(optim, name), **options) == pytest.approx(expected, abs=6e-7)
 
 
@@ -141,7 +141,7 @@ def test_newton_schulz_acts_on_the_singular_values(shape, size):
     assert not orthogonalize(matrix * 0).any()
 
 
-def test_matrices_of_one_shape_are_orthogonalised_as_if_alone():
+def test_batched_orthogonalization_equals_per_matrix():
     generator = torch.Generator().manual_seed(0)
     gradients = [size * torch.randn(9, 4, generator=generator) for size in (1, 1e-12, 0, 1e6)]
     together, alone = ([torch.nn.Parameter(torch.zeros(9, 4)) for _ in gradients] for _ in range(2))
@@ -152,7 +152,7 @@ def test_matrices_of_one_shape_are_orthogonalised_as_if_alone():
     torch.testing.assert_close(together, alone)
 
 
-def test_omuon_orthogonalises_oftrls_update_and_muon_nesterov_momentum():
+def test_omuon_orthogonalizes_oftrls_update_and_muon_nesterov_momentum():
     torch.manual_seed(0)
 
     def zeros():
@@ -193,12 +193,12 @@ def test_only_the_state_that_a_hint_reads_is_kept(method, extra):
 
 
 @pytest.mark.parametrize("hint", [hint for hint in HINTS if hint.formula], ids=str)
-def test_hints_stay_finite_on_awkward_gradients(hint):
+def test_hints_stay_finite_on_zero_and_extreme_gradients(hint):
     gradients = (0.0, 0.0, -5.0, 5.0, -1.0, 1e-30, 0.0)
     assert all(map(math.isfinite, updates(optim.OFTRL, gradients, hint_method=hint.name, eps=0.0)))
 
 
-def test_a_hint_whose_square_overflows_is_named_before_it_freezes_the_weights():
+def test_hint_overflow_raises_an_error_that_names_the_hint():
     weight = torch.nn.Parameter(torch.ones(3))
     weight.grad = torch.ones(3)
     optimizer = optim.OFTRL([weight], hint_method=11)
@@ -217,7 +217,7 @@ def test_random_scales_have_their_distribution_and_depend_on_seed_and_step_alone
 
 
 @pytest.mark.parametrize("name", ["OFTRL", "OMuon", "OOMD"])
-def test_tensors_step_in_bundles_as_they_do_alone(name):
+def test_bucketed_updates_equal_per_tensor_updates(name):
     shapes = [(5, 7), (7,), (5, 7), (), (300, 70), *[(100, 90)] * 9]
     generator = torch.Generator().manual_seed(0)
     together = [torch.nn.Parameter(torch.randn(shape, generator=generator)) for shape in shapes]

@@ -1,0 +1,88 @@
+"""`optimist compare` from end to end."""
+
+import html
+import json
+import re
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+from conftest import finish, losses, start
+from scipy import stats
+
+HOSTILE = "<script>alert(1)</script> $x^$"
+
+
+def test_study_stops_resumes_and_reports(optimist, tiny):
+    Path("hints.py").write_text("def huge(grad): return grad * 1e30")
+    arms = {
+        "adamw": {"optim.name": "adamw"},
+        "twin": {"optim.name": "adam"},
+        "cheating": {"optim.hint_method": "cheating", "tune": {"optim.beta2": [0.5]}},
+        HOSTILE: {"optim.name": "sgd", "optim.learning_rate": 1e-7},
+        "huge": {"optim.hint_method": "hints.py:huge"},
+    }
+    base = {"train.max_steps": 8, "data.split": "80,10,10", "optim.learning_rate": 0.02}
+    study = dict(title=HOSTILE, config=str(tiny), base=base, arms=arms, seeds=3, match_baseline=True)
+    Path("study.yaml").write_text(
+        yaml.safe_dump(study | {"tune": {"max_trials": 6}, "primary": ["cheating", HOSTILE]}, sort_keys=False)
+    )
+    command = ["compare", "--config", "study.yaml", "--out_dir", "study", "--workers", 2]
+
+    process, deadline = start(*command), time.monotonic() + 200
+    while len(list(Path("study").glob("runs/*/result.json"))) < 12:
+        assert process.poll() is None and time.monotonic() < deadline, finish(process, status=None)
+        time.sleep(0.02)
+    assert "another study is writing" in optimist(*command, status=2)
+    process.send_signal(signal.SIGTERM)
+    assert "Estimate: " in finish(process, status=75)
+    finished = {path: path.stat().st_mtime_ns for path in Path("study").glob("runs/*/result.json")}
+    output = optimist(*command)
+    assert finished == {path: path.stat().st_mtime_ns for path in finished} and "5 reused" in output
+
+    results = json.loads(Path("study/results.json").read_text())
+    steps, cost = (
+        {name: arm[view] for name, arm in results["arms"].items()}
+        for view in ("equal_steps", "equal_gradient_evaluations")
+    )
+    assert {len(arm["trials"]) for arm in (*steps.values(), *cost.values())} == {6}
+    assert {arm["steps"] for arm in steps.values()} == {8} and {arm["grad_evals"] for arm in cost.values()} == {80}
+    assert (steps["cheating"]["grad_evals"], cost["cheating"]["steps"]) == (160, 4)
+    assert any(trial["settings"] == {"optim.beta2": 0.5} for trial in steps["cheating"]["trials"])
+    assert steps[HOSTILE]["best"]["at_an_edge"] and not steps["adamw"]["best"]["at_an_edge"]
+    assert steps["cheating"]["hint_quality"]["hint_cosine"] and not steps["adamw"]["hint_quality"]["hint_cosine"]
+
+    verdicts = {row["arm"]: row for row in results["comparisons"] if row["view"] == "equal_steps"}
+    assert [verdicts[name]["verdict"] for name in ("twin", HOSTILE, "huge")] == [
+        *("no detectable difference", "worse", "diverged in every trial")
+    ]
+    ours, theirs = ([seed["loss"] for seed in steps[name]["seeds"]] for name in ("cheating", "adamw"))
+    interval = stats.ttest_rel(ours, theirs).confidence_interval(1 - 0.05 / 3)  # cheating counts in both views
+    assert (verdicts["cheating"]["low"], verdicts["cheating"]["high"]) == pytest.approx(tuple(interval))
+    assert results["matches"][HOSTILE] is None and results["matches"]["twin"]["tokens"] == 8 * 160
+
+    # Seeds are fresh and paired, and each run is an ordinary one on data that tuning did not see.
+    folders = {
+        name: [Path("study/runs", seed["run"]) for seed in steps[name]["seeds"]] for name in ("adamw", "cheating")
+    }
+    first_losses = [[losses(folder)[0] for folder in runs] for runs in folders.values()]
+    trial = Path("study/runs", steps["adamw"]["best"]["run"])
+    assert (
+        first_losses[0] == pytest.approx(first_losses[1], abs=1e-6) and len({*first_losses[0], losses(trial)[0]}) == 4
+    )
+    for part in ("test", "val"):
+        optimist("pretrain", "--config", folders["adamw"][0] / "config.yaml", "--out_dir", part, "--eval.part", part)
+    assert losses("test", "val_loss")[-1] == pytest.approx(theirs[0], abs=1e-4)
+    assert losses("val", "val_loss")[-1] != pytest.approx(theirs[0], abs=1e-4)
+    assert yaml.safe_load((trial / "config.yaml").read_text())["eval"]["part"] == "val"
+
+    page = Path("study/report.html").read_text()
+    assert "<script" not in page and html.escape(HOSTILE) in page
+    assert [source[:18] for source in re.findall(r'(?:src|href)="([^"]*)', page)] == ["data:image/svg+xml"] * 3
+
+    shutil.rmtree("study/runs/" + steps["twin"]["seeds"][0]["run"])
+    assert "Estimate" in optimist(*command, "--estimate")
+    assert not Path("study/runs", steps["twin"]["seeds"][0]["run"]).exists()

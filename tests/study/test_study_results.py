@@ -1,0 +1,24 @@
+"""The statistics of a study, against scipy and simulation."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from optimist.study.results import paired_difference
+
+
+def test_confidence_interval_matches_scipys_paired_t_test():
+    arm, baseline = [3.1, 3.4, 2.9, 3.3, 3.0], [3.3, 3.5, 3.2, 3.35, 3.25]
+    for family_size, verdict in ((1, "better"), (10, "no detectable difference")):
+        found = paired_difference(arm, baseline, family_size)
+        expected = stats.ttest_rel(arm, baseline).confidence_interval(1 - 0.05 / family_size)
+        assert (found.low, found.high) == pytest.approx(tuple(expected)) and found.verdict == verdict
+    assert paired_difference(baseline, arm).verdict == "worse"
+    assert paired_difference(arm, arm).verdict == "no detectable difference"
+
+
+def test_minimum_detectable_difference_has_80_percent_power():
+    sample = np.array([-1, 1, 0, -1, 1.0])  # its deviation is 1
+    detectable = paired_difference(list(sample), [0.0] * 5, family_size=3).detectable
+    draws = np.random.default_rng(0).normal(detectable, 1, (20_000, 5))
+    assert (stats.ttest_1samp(draws, 0, axis=1).pvalue < 0.05 / 3).mean() == pytest.approx(0.8, abs=0.01)

@@ -1,0 +1,46 @@
+"""The search over learning rates and options, and the search for the steps that match a loss."""
+
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from optimist.study.search import Search, steps_to_reach
+
+
+def run_search(loss, fields=None, at_least=0):
+    search = Search(fields or {})
+    while len(search.results) < max(1, at_least) or not search.is_settled:
+        trial = search.next_trial()
+        assert trial not in [tried for tried, _ in search.results]
+        search.results.append((trial, loss(trial.level, **trial.settings)))
+    return search
+
+
+@given(st.floats(-5, 6), st.floats(1.1, 9))
+def test_grid_extends_until_the_best_trial_is_inside_it(optimum, diverges_from):
+    search = run_search(lambda level: math.inf if level > optimum + diverges_from else (level - optimum) ** 2)
+    levels = [trial.level for trial, _ in search.results]
+    assert min(levels) < search.best.level < max(levels) and abs(search.best.level - optimum) <= 1
+
+
+def test_spare_trials_refine_the_grid():
+    assert run_search(lambda level: abs(level - 0.3), at_least=8).best.level == pytest.approx(0.3, abs=0.13)
+
+
+def test_learning_rate_is_searched_again_after_an_option_improves():
+    search = run_search(lambda level, beta=0: (level - 3 * beta) ** 2 / 100 - beta, {"beta": [-1, 1]})
+    assert (search.best.level, search.best.settings) == (3, {"beta": 1})
+
+
+def test_search_stops_when_every_trial_diverges():
+    search = run_search(lambda level: math.inf)
+    assert search.all_diverged and len(search.results) == 5
+
+
+def test_steps_to_reach_interpolates_the_crossing():
+    match = steps_to_reach(-math.log(300), 1000, lambda steps: -math.log(steps))
+    assert match.too_few < 300 <= match.enough < 1.25 * match.too_few and match.steps == pytest.approx(300)
+    assert steps_to_reach(1.0, 1000, lambda steps: 2.0) is None
+    assert steps_to_reach(1.0, 1000, lambda steps: 0.0).enough == 1

@@ -1,0 +1,86 @@
+"""Reading a study file into the arguments of its arms."""
+
+from pathlib import Path
+
+import pytest
+from study_helpers import TWO_ARMS, study_from
+
+from args import UsageError
+from optimist.config.sources import presets
+from optimist.study.design import rescaled, with_rate
+from optimist.study.spec import read_study
+
+
+def test_flags_and_shared_settings_reach_the_arms_that_have_them(capsys):
+    study = study_from(
+        TWO_ARMS + "base: {optim.beta3: 0.5}\ntune: {fields: {optim.hint_method: [0, 1], optim.beta2: [0.9]}}",
+        "--seeds 7 --train.max_steps 9",
+    )
+    adamw, oftrl = study.arms.values()
+    assert (study.seeds, study.baseline, oftrl.name, oftrl.args.train.max_steps) == (7, "adamw", "lr 0.1", 9)
+    assert (adamw.args.optim.beta3, oftrl.args.optim.beta3) == (None, 0.5) and not capsys.readouterr().err
+    assert list(adamw.tuned_fields) == ["optim.beta2"] and len(oftrl.tuned_fields) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("arms: {one: {}}", "at least two"),
+        (TWO_ARMS + "sedes: 3", "line 4: sedes is not a field of a study. Did you mean seeds?"),
+        (TWO_ARMS + "seeds: 1", "from 2"),
+        (TWO_ARMS + "baseline: adam", "no arm"),
+        (TWO_ARMS + "primary: [adamw]", "two different arms"),
+        (TWO_ARMS + "  longer: {train.max_steps: 5000}", "differ in train.max_steps"),
+        (TWO_ARMS + "  lucky: {seed: 1}", "differ in seed"),
+        (TWO_ARMS + "  typo: {optim.nmae: ftrl}", "line 4: optim.nmae is not an option"),
+        (TWO_ARMS + "  word: ftrl", "must be a mapping"),
+        (TWO_ARMS + "tune: {fields: {optim.beta2: [2]}}", "below 1"),
+        (TWO_ARMS + "tune: {fields: {seed: [1, 2]}}", "cannot be tuned"),
+        (TWO_ARMS + "tune: {fields: {optim.cheat_batch: [same]}}", "no arm has such a setting"),
+        (TWO_ARMS + "base: {out_dir: x}", "a study sets it"),
+        ("extends: study.yaml", "extends itself"),
+    ],
+    ids=lambda value: value[-25:],
+)
+def test_invalid_or_unfair_study_is_rejected(text, message):
+    with pytest.raises(UsageError) as caught:
+        study_from(text)
+    assert message in str(caught.value)
+
+
+def test_flag_is_rejected_if_no_arm_uses_it_and_warns_if_some_do_not(capsys):
+    for flags in ("--optim.name sgd", "--optim.decay_fraction 0.3"):
+        with pytest.raises(UsageError, match="cannot apply"):
+            study_from(TWO_ARMS, flags)
+    study_from(TWO_ARMS, "--optim.beta3 0.3")
+    assert "does not reach adamw" in capsys.readouterr().err
+
+
+def test_a_study_does_not_train_on_its_held_out_files(optimist):
+    Path("corpus").mkdir()
+    for name in ("corpus/a.txt", "val.txt", "corpus/test.txt"):
+        Path(name).write_text("some text")
+    Path("study.yaml").write_text(
+        TWO_ARMS + "base: {data: {path: corpus, val_path: val.txt}}\ntest_path: corpus/test.txt"
+    )
+    assert "test.txt is in two of" in optimist("compare", "--config", "study.yaml", status=2)
+
+
+@pytest.mark.parametrize("name", [name for name in presets() if name.startswith("studies/") and name.endswith("-cpu")])
+def test_each_shipped_study_comes_in_two_sizes(name):
+    small, full = read_study([name], []), read_study([name.removesuffix("-cpu")], [])
+    assert list(small.arms) == list(full.arms) and small.seeds == 5
+    for arm, large in zip(small.arms.values(), full.arms.values(), strict=True):
+        assert arm.args.model_config["vocab_size"] <= 2048 and large.args.train.max_steps == 50_000
+        assert (arm.args.optim.name, arm.args.optim.hint_method) == (
+            large.args.optim.name,
+            large.args.optim.hint_method,
+        )
+
+
+def test_schedule_scales_with_the_steps_and_min_lr_with_the_learning_rate():
+    flags = "--train.max_steps 100 --train.lr_warmup_steps 20 --train.lr_decay_steps 80 --optim.min_lr 3e-4"
+    args = study_from(TWO_ARMS, f"{flags} --optim.learning_rate 3e-3").arms["adamw"].args
+    train = rescaled(args, 25).train
+    assert (train.max_steps, train.lr_warmup_steps, train.lr_decay_steps) == (25, 5, 20)
+    assert with_rate(args, 6e-3).optim.min_lr == pytest.approx(6e-4)
