@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,10 +28,10 @@ RECIPE_DEFAULTS: dict[str, dict[str, Any]] = {
     },
 }
 LORA_LEARNING_RATE = 3e-4  # an adapter starts at zero, and the field's own default is for whole models
-UNTUNED_RATE = 3e-3  # for a preset of omuon's that is run with another optimizer
-_TUNED_WITH_THE_RATE = {
-    f"optim.{name}"
-    for name in ("min_lr", "schedule", "decay_fraction", "beta1", "eps", "embedding_lr_ratio", "head_lr_ratio")
+UNTUNED_LEARNING_RATE = 3e-3  # for a preset that is tuned for omuon and run with another optimizer
+_BETAS_AND_EPS = {"optim.beta1", "optim.beta2", "optim.beta3", "optim.eps", "optim.eps_root"}
+_TUNED_OPTIONS = _BETAS_AND_EPS | {
+    f"optim.{name}" for name in ("min_lr", "schedule", "decay_fraction", "embedding_lr_ratio", "head_lr_ratio")
 }
 
 # Each says one thing in several ways, so setting one clears the others.
@@ -44,6 +45,8 @@ _LIMITS = [f"train.{name}" for name in LENGTH_LIMITS]
 HARDWARE_OPTIONS = ("accelerator", "devices", "num_nodes", "strategy", "shard_size", "tensor_parallel")
 _PER_LAUNCH = {*HARDWARE_OPTIONS, "out_dir", "resume", "fresh_optimizer", "reset_data_position", "train.max_time"}
 _OF_A_FEDERATION = {"strategy", "devices", "num_nodes"}
+
+Source = list[Setting]
 
 
 @dataclass
@@ -86,21 +89,35 @@ class _Merged:
             holder[key] = {} if value == {} else value
 
 
-def resolve(sources: list[list[Setting]], optional_sources: int = 0, schema: Schema = PRETRAIN) -> Any:
-    """The arguments that the user's sources ask for, over the recipe's defaults or the resumed run's arguments.
+def resolve(sources: list[Source], optional_sources: int = 0, schema: Schema = PRETRAIN) -> Any:
+    """Merges the sources over the recipe's defaults, or over the arguments of the run that is resumed.
 
-    A setting that cannot apply is refused if it is a flag and remarked on otherwise, except in the first
-    `optional_sources` sources.
+    An unused option is an error in a flag and a warning in a file. In the first `optional_sources` it is ignored.
     """
+    return _resolve(sources, optional_sources, schema, _without_tuning)
+
+
+def resolve_arm(shared: list[Source], own: list[Source]) -> Any:
+    """Like `resolve`, but the arm keeps a preset's schedule and learning rate, and may leave shared options unused."""
+    return _resolve([*shared, *own], len(shared), PRETRAIN, _without_betas_and_eps)
+
+
+def _resolve(sources: list[Source], optional_sources: int, schema: Schema, adapt: Callable[[Source], Source]) -> Any:
+    """`adapt` is applied to each preset that is tuned for omuon, if the run uses another optimizer."""
     translator = Translator(schema.recipe)
     sources = [translator.translate(_without_version(source)) for source in sources]
     optimizer = _Merged.of(schema, sources).values.get("optim.name")
-    sources = [_for_the_optimizer(source, optimizer) for source in sources]
+
+    def for_optimizer(source: Source) -> Source:
+        is_omuon_preset = any(s.in_a_preset and s.key == "optim.name" and s.value == "omuon" for s in source)
+        return adapt(source) if is_omuon_preset and optimizer not in (None, "omuon") else source
+
+    sources = [for_optimizer(source) for source in sources]
     asked = _Merged.of(schema, sources)
 
     merged = _Merged(schema)
     sets_a_limit = any(asked.values.get(limit) is not None for limit in _LIMITS)
-    for source in _fallbacks(asked):
+    for source in map(for_optimizer, _fallbacks(asked)):
         merged.add([setting for setting in source if not (sets_a_limit and setting.key in _LIMITS)])
     for source in sources:
         merged.add(source)
@@ -159,22 +176,19 @@ def _fallbacks(asked: _Merged) -> list[list[Setting]]:
         return [defaults, inherited]
     if _names_a_model(asked):
         return [defaults]
+    return [defaults, read_config(str(presets()[f"{recipe}/default"]))]
+
+
+def _without_tuning(preset: Source) -> Source:
     return [
-        defaults,
-        _for_the_optimizer(read_config(str(presets()[f"{recipe}/default"])), asked.values.get("optim.name")),
+        dataclasses.replace(setting, value=UNTUNED_LEARNING_RATE) if setting.key == "optim.learning_rate" else setting
+        for setting in preset
+        if setting.key not in _TUNED_OPTIONS
     ]
 
 
-def _for_the_optimizer(source: list[Setting], name: str | None) -> list[Setting]:
-    """A preset's values that were tuned for omuon would wreck another optimizer. A user's own file applies whole."""
-    own = next((setting for setting in source if setting.key == "optim.name"), None)
-    if own is None or own.value != "omuon" or not own.in_a_preset or name in (None, "omuon"):
-        return source
-    return [
-        dataclasses.replace(setting, value=UNTUNED_RATE) if setting.key == "optim.learning_rate" else setting
-        for setting in source
-        if setting.key not in _TUNED_WITH_THE_RATE
-    ]
+def _without_betas_and_eps(preset: Source) -> Source:
+    return [setting for setting in preset if setting.key not in _BETAS_AND_EPS]
 
 
 def _names_a_model(asked: _Merged) -> bool:

@@ -8,9 +8,9 @@ from typing import Any
 
 from args import DECAY_UNITS, WARMUP_UNITS, PretrainArgs, UsageError
 from optimist import console
-from optimist.config.resolve import resolve
+from optimist.config.resolve import resolve_arm
 from optimist.config.schema import PRETRAIN
-from optimist.config.sources import Setting, find_config, from_mapping, read_file
+from optimist.config.sources import Setting, find_config, from_mapping, read_config, read_file
 from optimist.config.translate import Translator
 from optimist.config.validate import unused_options
 from optimist.study.design import Arm, Study, changed, value_of
@@ -88,7 +88,7 @@ def read_study(names: list[str], flags: list[Setting]) -> Study:
                 fields[setting.key.removeprefix("tune.")] = _checked(setting)
                 if setting.key == "config":
                     listed = setting.value if isinstance(setting.value, list) else [setting.value]
-                    configs = [read_file(find_config(name, folder), name) for name in listed]
+                    configs = [read_config(name, folder) for name in listed]
     if len(arms) < 2:
         raise UsageError(f"{names[-1]} is no study: it needs `arms`, with at least two.")
 
@@ -142,8 +142,7 @@ def _checked(setting: Setting) -> Any:
 
 
 def _arm(name: str, shared: list[list[Setting]], own: list[list[Setting]], tuned: dict[str, Setting]) -> Arm:
-    # What the arms share may be meant for some of them only, so there it is neither refused nor remarked on.
-    args = resolve([*shared, *own], optional_sources=len(shared))
+    args = resolve_arm(shared, own)
     for option in _SET_BY_THE_STUDY:
         if value_of(args, option) != PRETRAIN.default_of(option):
             raise UsageError(f"{option} cannot apply: a study sets it for each of its runs.")

@@ -9,6 +9,7 @@ from args import UsageError
 from optimist.config.sources import presets
 from optimist.study.design import rescaled, with_rate
 from optimist.study.spec import read_study
+from pretrain import pretrain
 
 
 def test_flags_and_shared_settings_reach_the_arms_that_have_them(capsys):
@@ -84,3 +85,59 @@ def test_schedule_scales_with_the_steps_and_min_lr_with_the_learning_rate():
     train = rescaled(args, 25).train
     assert (train.max_steps, train.lr_warmup_steps, train.lr_decay_steps) == (25, 5, 20)
     assert with_rate(args, 6e-3).optim.min_lr == pytest.approx(6e-4)
+
+
+ADAMW_AND_OMUON = "arms: {adamw: {optim.name: adamw}, omuon: {optim.name: omuon}}\n"
+
+
+def arm_args(text, flags=""):
+    return [arm.args for arm in study_from(text, flags).arms.values()]
+
+
+@pytest.mark.parametrize("flags", ["", "--train.max_steps 9", "--model_config.n_layer 1"])
+def test_study_without_config_equals_one_with_the_default_preset(flags):
+    expected = arm_args(ADAMW_AND_OMUON + "config: pretrain/default", flags)
+    assert arm_args(ADAMW_AND_OMUON, flags) == expected
+    Path("no_model.yaml").write_text("seed: 42")
+    assert arm_args(ADAMW_AND_OMUON + "config: no_model.yaml", flags) == expected
+
+
+@pytest.mark.parametrize(
+    ("config", "shared", "omuon_only"),
+    [
+        ("", dict(learning_rate=0.012, schedule="linear", min_lr=0, embedding_lr_ratio=4), dict(beta1=0.8)),
+        (
+            "config: pretrain/pythia-14m",
+            dict(learning_rate=0.048, schedule="wsd", decay_fraction=0.5, head_lr_ratio=0.35),
+            dict(beta1=0.7, eps=2e-6),
+        ),
+    ],
+)
+def test_arms_share_a_preset_except_its_betas_and_eps(config, shared, omuon_only):
+    adamw, omuon = arm_args(ADAMW_AND_OMUON + config)
+    assert adamw.train == omuon.train and vars(adamw.optim).items() >= shared.items()
+    assert (adamw.optim.beta1, adamw.optim.eps) == (None, None)
+    assert vars(omuon.optim) == vars(adamw.optim) | omuon_only | {"name": "omuon"}
+
+
+def test_betas_that_the_user_sets_reach_every_arm():
+    Path("mine.yaml").write_text("optim: {name: omuon, beta1: 0.5}")
+    for line in ("config: mine.yaml", "base: {optim.beta1: 0.5}"):
+        assert [args.optim.beta1 for args in arm_args(ADAMW_AND_OMUON + line)] == [0.5, 0.5]
+
+
+def test_optimizer_without_beta1_runs_under_the_default_preset(tiny):
+    text = "config: pretrain/default\narms: {rmsprop: {optim.name: torch.optim.RMSprop}, omuon: {}}"
+    flags = f"--data.path {tiny.with_name('corpus.jsonl')} --train.max_steps 1 --train.max_seq_length 8"
+    args, _ = arm_args(text, f"{flags} --model_config.n_layer 1 --eval.max_new_tokens 0 --logger_name none")
+    assert pretrain(args).step == 1
+
+
+def test_study_that_names_a_model_does_not_get_the_default_preset():
+    for args in arm_args(ADAMW_AND_OMUON + "base: {model_name: pythia-14m}"):
+        assert (args.train.max_steps, args.optim.schedule, args.optim.beta1) == (None, "cosine", None)
+
+
+def test_length_limit_replaces_that_of_the_default_preset():
+    for args in arm_args(ADAMW_AND_OMUON + "base: {train.max_tokens: 1e9}"):
+        assert (args.train.max_steps, args.train.max_tokens) == (None, 10**9)
