@@ -17,7 +17,7 @@ from args import PretrainArgs, UsageError
 from optimist import console
 from optimist.errors import RunError
 from optimist.signals import STOP_SIGNALS, handling
-from optimist.study.runs import Result, StoppedError, execute, run_name, stored_result
+from optimist.study.runs import Result, StoppedError, execute, hash_class_source, run_name, stored_result
 
 _stopping: Any = None  # in a worker, whether the study is ending
 
@@ -29,6 +29,7 @@ def usable_cores() -> int:
 class Pool:
     def __init__(self, folder: Path, inputs: Any, workers: int | None, gpus: int) -> None:
         self.folder, self.inputs = folder, inputs
+        hash_class_source.cache_clear()  # hashed once per study, because each worker imports the class once
         self.workers = workers or gpus or usable_cores()
         self.threads = max(1, min(torch.get_num_threads(), usable_cores() // self.workers))
         context = multiprocessing.get_context("spawn")
@@ -55,7 +56,7 @@ class Pool:
         self, title: str, jobs: list[tuple[str, PretrainArgs]], cost: Callable[[PretrainArgs], float]
     ) -> list[Result]:
         """The result of each labelled job. Finished runs are reused, and the dearest of the others start first."""
-        folders = [self._folder_of(args) for _, args in jobs]
+        folders = [self.run_dir(args) for _, args in jobs]
         missing = {folder: job for folder, job in zip(folders, jobs, strict=True) if stored_result(folder) is None}
         reused = len(set(folders)) - len(missing)
         console.say(f"{title}: {console.plural(len(missing), 'run')}" + f", and {reused} reused" * bool(reused))
@@ -63,7 +64,7 @@ class Pool:
             self._execute(missing, cost)
         return [result for folder in folders if (result := stored_result(folder))]
 
-    def _folder_of(self, args: PretrainArgs) -> Path:
+    def run_dir(self, args: PretrainArgs) -> Path:
         return self.folder / run_name(args, [self.inputs, args.data.val_path])
 
     def _execute(self, jobs: dict[Path, tuple[str, PretrainArgs]], cost: Callable[[PretrainArgs], float]) -> None:

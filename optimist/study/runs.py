@@ -1,4 +1,4 @@
-"""One run of a study: its name on disk, and the result that stays when its checkpoints are gone."""
+"""One run of a study: the name under which it is cached, its training, and its stored result."""
 
 import dataclasses
 import functools
@@ -6,10 +6,12 @@ import hashlib
 import json
 import math
 import shutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
 from filelock import FileLock
 
 from args import PretrainArgs, UsageError
@@ -19,6 +21,7 @@ from optimist import console, files
 from optimist.callbacks.diagnostics import PREFIX
 from optimist.checkpoint.logs import METRICS_FILE, read_records
 from optimist.checkpoint.run_dir import FINAL
+from optimist.config.schema import PRETRAIN
 from optimist.errors import DivergedError
 from optimist.study.design import changed
 from pretrain import pretrain
@@ -27,27 +30,28 @@ FORMAT_VERSION = 1
 RESULT_FILE = "result.json"
 HINT_METRICS = ("hint_cosine", "hint_relative_error")
 
-# Where things are kept or logged does not change a result. The data counts by its content.
-_INCIDENTAL = {"out_dir", "resume", "logger_name", "tokenizer_dir", "log.project", "log.run", "log.group"}
-_INCIDENTAL |= {"data.path", "data.val_path", "data.cache_dir", "train.save_interval", "train.keep_checkpoints"}
+# Any edit of optim/*.py changes its hash, and would rename cached runs. This maps a hash to that of the release which
+# trains identically. Add an entry only when scripts/compare_with_release.py finds all training runs equal bit for bit.
+EQUIVALENT_OPTIM_HASHES = {"000000000000000000000000": "7dd1e0900da65eed66e27186"}
+
+# Where things are stored or logged does not change a result. Data is identified by its content.
+_NOT_IN_NAME = {"out_dir", "resume", "logger_name", "tokenizer_dir", "log.project", "log.run", "log.group"}
+_NOT_IN_NAME |= {"data.path", "data.val_path", "data.cache_dir", "train.save_interval", "train.keep_checkpoints"}
 
 
 class StoppedError(Exception):
-    """A signal stopped the study. What it had done is saved."""
+    """A signal stopped the study. Its progress is saved."""
 
 
 @dataclass(frozen=True)
 class Result:
-    run: str
-    """The name of its folder."""
-    loss: float | None
-    """The final validation loss of a run that finished."""
-    diverged: str | None
+    run: str  # the name of its run directory
+    loss: float | None  # the final validation loss
+    diverged: str | None  # the reason, if it did
     steps: int
     tokens: int
     grad_evals: int
-    seconds: float
-    """In steps: without start-up, validation and saving. The slowest hundredth, where compiling falls, is capped."""
+    seconds: float  # in training steps only
     median_step_seconds: float
     curves: dict[str, list[tuple[int, float]]]
 
@@ -55,82 +59,127 @@ class Result:
     def score(self) -> float:
         return math.inf if self.loss is None else self.loss
 
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "run": self.run,
+            "loss": self.loss,
+            "diverged": self.diverged,
+            "steps": self.steps,
+            "tokens": self.tokens,
+            "grad_evals": self.grad_evals,
+            "seconds": self.seconds,
+            "median_step_seconds": self.median_step_seconds,
+            "curves": self.curves,
+        }
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Result":
+        keys = ("run", "loss", "diverged", "steps", "tokens", "grad_evals", "seconds", "median_step_seconds", "curves")
+        return cls(*(stored[key] for key in keys))
+
 
 def run_name(args: PretrainArgs, inputs: Any) -> str:
-    """Equal for runs that must give the same result. `inputs` describes the content of the data and the weights."""
-    # Only what differs from the defaults counts, so that a later version's new options rename nothing.
-    defaults, options = _flattened(PretrainArgs()), _flattened(args)
-    settings = {key: value for key, value in options.items() if value != defaults[key] and key not in _INCIDENTAL}
-    for key, value in settings.items():
-        if key in ("optim.name", "optim.hint_method") and plugins.names_a_file(str(value)):
-            source, _, name = value.rpartition(":")
-            try:
-                settings[key] = [hashlib.sha256(Path(source).expanduser().read_bytes()).hexdigest(), name]
-            except OSError as error:
-                raise UsageError(f"{key}: cannot read {source}: {error.strerror}.") from error
-    is_ours = not find_optimizer(args.optim.name).class_path.startswith(("torch.", "bitsandbytes."))
-    return files.fingerprint([settings, inputs, is_ours and _learners_source()])[:16]
+    """A hash that is equal for runs that must give the same result. `inputs` identifies the data and the weights."""
+    # Options at their defaults are left out, so that adding an option renames no run.
+    defaults = flatten_options(dataclasses.asdict(PretrainArgs())) | _frozen_defaults()
+    options = flatten_options(dataclasses.asdict(args))
+    settings = {key: value for key, value in options.items() if value != defaults[key] and key not in _NOT_IN_NAME}
+    for key in ("optim.name", "optim.hint_method"):
+        if plugins.names_a_file(str(options[key])):
+            path, _, name = options[key].rpartition(":")
+            settings[key] = [_hash_file(path, key), name]
+    class_path = find_optimizer(args.optim.name).class_path
+    if class_path.startswith(("torch.", "bitsandbytes.")):
+        return files.fingerprint([settings, inputs, False])[:16]
+    optim_hash = EQUIVALENT_OPTIM_HASHES.get(hash_optim_source(), hash_optim_source())
+    class_hashes = [] if plugins.names_a_file(class_path) else hash_class_source(class_path)
+    return files.fingerprint([settings, inputs, optim_hash, *class_hashes])[:16]
 
 
 @functools.cache
-def _learners_source() -> str:
-    return files.fingerprint(
-        [path.read_text(encoding="utf-8") for path in sorted(Path(plugins.__file__).parent.glob("*.py"))]
-    )
+def hash_optim_source() -> str:
+    paths = sorted(Path(plugins.__file__).parent.glob("*.py"))
+    return files.fingerprint([path.read_text(encoding="utf-8") for path in paths])
 
 
-def stored_result(folder: Path) -> Result | None:
+@functools.cache
+def hash_class_source(class_path: str) -> list[tuple[str, str]]:
+    """For an optimizer class and each of its bases, the name and the hash of the module that defines it."""
     try:
-        fields = json.loads((folder / RESULT_FILE).read_text(encoding="utf-8"))
-        files.refuse_newer(folder, fields.pop("format_version"), FORMAT_VERSION)
-        return Result(**fields)
+        optimizer_class = plugins.load(class_path)
+    except ValueError as error:
+        raise UsageError(f"optim.name: {error}.") from error
+    hashes = []
+    for base in getattr(optimizer_class, "__mro__", ()):
+        path = getattr(sys.modules.get(base.__module__), "__file__", None)
+        if path and base.__module__.partition(".")[0] not in ("torch", "bitsandbytes", "optim"):
+            hashes.append((base.__qualname__, _hash_file(path, "optim.name")))
+    return hashes
+
+
+def _hash_file(path: str, option: str) -> str:
+    try:
+        return hashlib.sha256(Path(path).expanduser().read_bytes()).hexdigest()
+    except OSError as error:
+        raise UsageError(f"{option}: cannot read {path}: {error.strerror}.") from error
+
+
+@functools.cache
+def _frozen_defaults() -> dict[str, Any]:
+    return flatten_options(yaml.safe_load(Path(__file__).with_name("frozen_defaults.yaml").read_bytes()))
+
+
+def stored_result(run_dir: Path) -> Result | None:
+    try:
+        stored = json.loads((run_dir / RESULT_FILE).read_text(encoding="utf-8"))
+        files.refuse_newer(run_dir, stored["format_version"], FORMAT_VERSION)
+        return Result.from_dict(stored)
     except FileNotFoundError:
         return None
     except UsageError:
         raise
     except (ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"{folder / RESULT_FILE} is damaged. Remove its folder, and the run is repeated.") from error
+        raise UsageError(f"{run_dir / RESULT_FILE} is damaged. Remove its directory to repeat the run.") from error
 
 
-def execute(args: PretrainArgs, folder: Path) -> None:
-    """Trains, or goes on from where the run was stopped, and leaves its result in the folder."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_name(f".{folder.name}.lock")):  # studies share their runs
-        if stored_result(folder) is None:
-            _train(args, folder)
+def execute(args: PretrainArgs, run_dir: Path) -> None:
+    """Trains or resumes a run, stores its result, and deletes its checkpoints, of which a study would have hundreds."""
+    run_dir.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(run_dir.with_name(f".{run_dir.name}.lock")):  # studies share their runs
+        if stored_result(run_dir) is None:
+            stored = {"format_version": FORMAT_VERSION, **_train(args, run_dir).to_dict()}
+            files.write_atomically(run_dir / RESULT_FILE, json.dumps(stored))
+            for checkpoint in (*run_dir.glob("step-*"), run_dir / FINAL):
+                shutil.rmtree(checkpoint, ignore_errors=True)
 
 
-def _train(args: PretrainArgs, folder: Path) -> None:
+def _train(args: PretrainArgs, run_dir: Path) -> Result:
     loss = diverged = None
     try:
         with console.muted():
-            outcome = pretrain(changed(args, {"out_dir": str(folder), "resume": "auto"}))
+            outcome = pretrain(changed(args, {"out_dir": str(run_dir), "resume": "auto"}))
         if outcome.stopped_by:
             raise StoppedError
         loss = outcome.val_loss
     except DivergedError as error:
         diverged = str(error).partition(". ")[0]
 
-    rows = list(read_records(folder / METRICS_FILE))
+    rows = list(read_records(run_dir / METRICS_FILE))
     times = sorted(row["step_time_s"] for row in rows if "step_time_s" in row) or [0.0]
-    seconds = sum(min(time, times[-1 - len(times) // 100]) for time in times)
+    cap = times[-1 - len(times) // 100]  # the slowest 1% of steps include compilation
+    seconds = sum(min(time, cap) for time in times)
     columns = {"val_loss": "val_loss", **{name: PREFIX + name for name in HINT_METRICS}}
     curves = {
         name: [(row["step"], row[column]) for row in rows if row.get(column) is not None]
         for name, column in columns.items()
     }
-    counts = [rows[-1][name] if rows else 0 for name in ("step", "tokens", "grad_evals")]
-    result = Result(
-        folder.name, loss, diverged, counts[0], counts[1], counts[2], seconds, times[len(times) // 2], curves
-    )
-    files.write_atomically(folder / RESULT_FILE, json.dumps({"format_version": FORMAT_VERSION, **vars(result)}))
-    for checkpoint in (*folder.glob("step-*"), folder / FINAL):  # a study has hundreds
-        shutil.rmtree(checkpoint, ignore_errors=True)
+    steps, tokens, grad_evals = (rows[-1][name] if rows else 0 for name in ("step", "tokens", "grad_evals"))
+    return Result(run_dir.name, loss, diverged, steps, tokens, grad_evals, seconds, times[len(times) // 2], curves)
 
 
-def _flattened(args: PretrainArgs) -> dict[str, Any]:
+def flatten_options(config: dict[str, Any]) -> dict[str, Any]:
+    """From a nested config to the value of each option, named as on the command line."""
     options: dict[str, Any] = {}
-    for name, value in vars(args).items():
-        is_group = dataclasses.is_dataclass(value)
-        options |= {f"{name}.{key}": item for key, item in vars(value).items()} if is_group else {name: value}
+    for name, value in config.items():
+        options |= {f"{name}.{key}": item for key, item in value.items()} if name in PRETRAIN.groups else {name: value}
     return options

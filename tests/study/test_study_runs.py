@@ -1,10 +1,20 @@
 """The names under which a study's runs are cached, and their stored results."""
 
+import dataclasses
+import json
+import runpy
+import sys
 from pathlib import Path
 
+import pytest
+from conftest import ROOT
+from helpers import written
 from study_helpers import TWO_ARMS, study_from
 
-from optimist.study.runs import run_name
+from args import PretrainArgs, UsageError
+from optimist.config.parse import parse
+from optimist.study.pool import Pool
+from optimist.study.runs import hash_optim_source, run_name, stored_result
 
 
 def test_a_run_is_reused_only_for_the_same_settings_data_and_code():
@@ -16,3 +26,73 @@ def test_a_run_is_reused_only_for_the_same_settings_data_and_code():
     assert name("--logger_name none") == first and len({first, name("--seed 1"), name(data="other")}) == 3
     Path("h.py").write_text("def f(grad): return -grad")
     assert name() != first
+
+
+PACKAGE = {
+    "__init__.py": "from my_optimizers.child import Child\n",
+    "child.py": "from my_optimizers.parent import Parent\nclass Child(Parent): pass\n",
+    "parent.py": "from optim import OFTRL\nclass Parent(OFTRL): pass\n",
+    "unrelated.py": "",
+}
+
+
+@pytest.fixture
+def package(monkeypatch):
+    for name, source in PACKAGE.items():
+        written(f"site/my_optimizers/{name}", source)
+    monkeypatch.syspath_prepend(Path("site").resolve())
+    yield Path("site/my_optimizers")
+    for module in [module for module in sys.modules if module.startswith("my_optimizers")]:
+        del sys.modules[module]
+
+
+def new_pool():
+    return Pool(Path("runs"), "data", workers=1, gpus=0)
+
+
+@pytest.mark.parametrize("class_path", ["my_optimizers.Child", "my_optimizers.child.Child"])
+@pytest.mark.parametrize(("edited", "is_reused"), [("child.py", False), ("parent.py", False), ("unrelated.py", True)])
+def test_editing_an_optimizer_class_or_its_base_renames_its_runs(package, class_path, edited, is_reused):
+    args = parse(["--optim.name", class_path])
+    with new_pool() as pool:
+        before = pool.run_dir(args)
+        (package / edited).write_text(PACKAGE[edited] + "EDITED = True\n")
+        assert pool.run_dir(args) == before  # this study's workers have imported the old code
+    with new_pool() as pool:
+        assert (pool.run_dir(args) == before) == is_reused
+
+
+def test_optimizer_class_that_cannot_be_imported_is_a_usage_error(package):
+    with pytest.raises(UsageError, match=r"optim\.name: my_optimizers defines no 'Typo'"):
+        run_name(parse(["--optim.name", "my_optimizers.Typo"]), "data")
+
+
+def test_run_names_equal_those_of_version_1():
+    flags = runpy.run_path(ROOT / "scripts/compare_with_release.py")["STUDY_RUNS"]
+    expected = json.loads((ROOT / "tests/stored/version-1-runs/study-runs.json").read_text())
+    assert [run_name(parse(line.split()), "data") for line in flags] == expected, (
+        f"Cached study runs would be renamed. The source of optim/ now hashes to {hash_optim_source()}. If you edited "
+        "it, run scripts/compare_with_release.py. If every training run is equal bit for bit, map this hash to the "
+        "released one in EQUIVALENT_OPTIM_HASHES (optimist/study/runs.py). Otherwise the new names are right: store "
+        "them for the next version. If you did not edit optim/, check run_name and the presets."
+    )
+
+
+def test_changing_a_default_does_not_reuse_runs_of_the_old_default(monkeypatch):
+    old, new = (run_name(PretrainArgs(seed=seed), "data") for seed in (42, 43))
+    monkeypatch.setattr("optimist.study.runs.PretrainArgs", lambda: PretrainArgs(seed=43))
+    assert [run_name(PretrainArgs(seed=seed), "data") for seed in (42, 43)] == [old, new] and old != new
+
+
+def test_new_option_renames_only_the_runs_that_set_it(monkeypatch):
+    name = run_name(PretrainArgs(), "data")
+    later_args = dataclasses.make_dataclass("LaterArgs", [("new_option", int, 0)], bases=(PretrainArgs,))
+    monkeypatch.setattr("optimist.study.runs.PretrainArgs", later_args)
+    assert run_name(later_args(), "data") == name != run_name(later_args(new_option=1), "data")
+
+
+def test_result_of_version_1_is_written_back_unchanged():
+    run_dir = ROOT / "tests/stored/version-1/study-run"
+    assert (
+        json.dumps({"format_version": 1, **stored_result(run_dir).to_dict()}) == (run_dir / "result.json").read_text()
+    )
