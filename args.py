@@ -1,6 +1,6 @@
-"""Every argument of a run, with its checks and the batch arithmetic.
+"""Every option of a run, with its validation and the batch-size arithmetic.
 
-A field's docstring is its `--help`. This module does not import torch, so help and argument errors are instant.
+A field's docstring is its `--help` text. This module does not import torch, so help and argument errors are instant.
 """
 
 import math
@@ -15,21 +15,12 @@ WARMUP_UNITS = ("lr_warmup_steps", "lr_warmup_samples", "lr_warmup_fraction")
 DECAY_UNITS = ("lr_decay_steps", "lr_decay_samples")
 LENGTH_LIMITS = ("max_steps", "max_tokens", "max_samples", "epochs")
 LORA_TARGETS = ("query", "key", "value", "projection", "mlp", "head")
-COLUMN_ROLES: tuple[str, ...] = (
-    "messages",
-    "question",
-    "options",
-    "answer",
-    "instruction",
-    "input",
-    "output",
-    "system",
-)
-COLUMN_ROLES += ("prompt", "completion", "text")
+COLUMN_ROLES: tuple[str, ...] = ("messages", "question", "options", "answer")
+COLUMN_ROLES += ("instruction", "input", "output", "system", "prompt", "completion", "text")
 
 
 class UsageError(ValueError):
-    """Bad input. The message names the option or the file, and the mend."""
+    """Invalid input. The message names the option or the file, and says how to fix it."""
 
     def __init__(self, message: str, option: str | None = None) -> None:
         super().__init__(message)
@@ -38,59 +29,60 @@ class UsageError(ValueError):
 
 @dataclass
 class TrainArgs:
-    """The batch, the run's length and the schedule's stages. Intervals count optimizer steps."""
+    """Batch size, run length, warmup and checkpointing. A step is one optimizer step."""
 
     save_interval: int | None = 1000
     """Steps between checkpoints. The last step is always saved."""
     log_interval: int = 1
-    """Steps between lines of metrics."""
+    """Steps between logged metrics."""
     global_batch_size: int = 64
-    """Samples per optimizer step, over all devices. It is exact on every layout."""
+    """Samples per optimizer step, summed over all devices. It is exact for any number of devices."""
     micro_batch_size: int | Literal["auto"] = 4
-    """The most samples that one device takes at once. It changes memory and speed, not the result. auto takes
-    the fastest that fits."""
+    """Maximum samples per forward pass on one device; gradient accumulation makes up the global batch. It affects
+    memory and speed, not the result. auto picks the fastest size that fits."""
     lr_warmup_steps: int | None = DEFAULT_WARMUP_STEPS
-    """Steps of linear warm-up."""
+    """Steps of linear learning-rate warmup."""
     epochs: int | None = None
-    """Ends the run after this many passes over the data. With no limit at all, a run makes one pass."""
+    """Ends the run after this many epochs. A run with no length limit trains for one epoch."""
     max_tokens: int | None = None
-    """Ends the run at the last whole step within this many tokens."""
+    """Ends the run at the last step that fits within this many tokens."""
     max_steps: int | None = None
     """Ends the run after this many steps."""
     max_seq_length: int | None = None
-    """Targets per sample, or in finetuning the most. By default the model's context length."""
+    """Sequence length in tokens; in finetuning, the maximum. Defaults to the model's context length."""
     tie_embeddings: bool | None = None
-    """Whether the head shares the embedding's weights. By default as the model or its checkpoint has it."""
+    """Shares the weights of the output head and the token embedding. Defaults to the model's or checkpoint's
+    setting."""
     max_samples: int | None = None
-    """Ends the run at the last whole step within this many samples."""
+    """Ends the run at the last step that fits within this many samples."""
     max_time: float | None = None
-    """Saves and stops, with exit status 75, after this many seconds. It does not shorten the schedule."""
+    """Saves a checkpoint and exits with status 75 after this many seconds. The schedule is not shortened."""
     lr_warmup_fraction: float | None = None
-    """The warm-up as a share of the run's steps."""
+    """Warmup length as a fraction of the run's steps, instead of lr_warmup_steps."""
     lr_warmup_samples: int | None = None
-    """The warm-up in samples."""
+    """Warmup length in samples, instead of lr_warmup_steps."""
     lr_decay_steps: int | None = None
-    """The step at which the rate reaches min_lr. By default the last one."""
+    """The step at which the learning rate reaches optim.min_lr. Defaults to the last step."""
     lr_decay_samples: int | None = None
-    """The same in samples."""
+    """The number of samples at which the learning rate reaches optim.min_lr, instead of lr_decay_steps."""
     batch_ramp: list[int] | None = None
-    """[start, increment, samples]: grows the batch from start to global_batch_size over that many samples."""
+    """[start, increment, samples]: grows the batch size from start to global_batch_size over that many samples."""
     activation_checkpointing: bool = False
-    """Computes each block's activations again in the backward pass, to save memory."""
+    """Recomputes each block's activations in the backward pass, trading speed for memory."""
     goldfish_k: int | None = None
-    """Leaves one target in this many out of the loss, the same ones wherever a passage recurs, against recitation."""
+    """Goldfish loss, against memorization: drops one in k target tokens, the same ones wherever a passage recurs."""
     round_steps: int | None = None
-    """The steps that each participant of a federated run takes alone between averagings."""
+    """Local steps that each participant of a federated run takes before the weights are averaged."""
     keep_checkpoints: int | None = 5
-    """How many of the newest step-* folders to keep. null keeps all."""
+    """Number of most recent step-* checkpoints to keep. null keeps all."""
     save_in_background: bool = True
-    """Trains on while a checkpoint is written, from a copy in the host's memory."""
+    """Writes checkpoints from a copy in CPU memory while training continues."""
     skip_steps: str | int | list | None = None
-    """Steps whose samples are passed over, such as 1200-1250,1400. A range includes both ends."""
+    """Steps whose batches are consumed without training, such as 1200-1250,1400. Ranges include both ends."""
     stall_timeout: float | None = 1800.0
-    """Ends the run, with exit status 1, after this many seconds without a finished pass. null waits for ever."""
+    """Exits with status 1 if no forward-backward pass finishes for this many seconds. null disables the timeout."""
     max_skipped_steps: int = 20
-    """Stops the run when this many steps in a row were skipped for a gradient that is not finite or above max_norm."""
+    """Fails the run after this many consecutive steps skipped for a gradient that is not finite or above max_norm."""
 
     def __post_init__(self) -> None:
         if self.lr_warmup_steps == DEFAULT_WARMUP_STEPS and any(getattr(self, u) is not None for u in WARMUP_UNITS[1:]):
@@ -99,10 +91,10 @@ class TrainArgs:
         check.at_least(1, "save_interval", "log_interval", "global_batch_size", "max_seq_length", *LENGTH_LIMITS)
         check.at_least(1, "keep_checkpoints", "max_skipped_steps", "round_steps", *DECAY_UNITS)
         check.at_least(2, "goldfish_k")
-        check.that("skip_steps", _step_ranges, "steps from 1 or ranges of them, such as 1200-1250,1400")
+        check.that("skip_steps", _parse_steps, "steps from 1 or ranges of them, such as 1200-1250,1400")
         check.at_least(0, *WARMUP_UNITS)
         check.positive("max_time", "stall_timeout")
-        check.that("lr_warmup_fraction", lambda share: share <= 1, "at most 1")
+        check.that("lr_warmup_fraction", lambda fraction: fraction <= 1, "at most 1")
         check.that("micro_batch_size", lambda size: size == "auto" or size >= 1, "at least 1, or auto")
         check.that(
             "batch_ramp",
@@ -113,7 +105,7 @@ class TrainArgs:
         check.at_most_one(*DECAY_UNITS)
 
     def batch_size(self, devices: int, num_nodes: int = 1) -> int:
-        """The most samples that a data-parallel rank takes in one step."""
+        """The maximum number of samples per step on one data-parallel rank."""
         ranks = devices * num_nodes
         if ranks < 1:
             raise UsageError(f"a run needs at least one device, not {ranks}")
@@ -126,16 +118,16 @@ class TrainArgs:
         return ceil_div(self.global_batch_size, ranks)
 
     def gradient_accumulation_iters(self, devices: int, num_nodes: int = 1) -> int:
-        """The most micro-batches that a data-parallel rank takes in one step."""
+        """The maximum number of micro-batches per step on one data-parallel rank."""
         if self.micro_batch_size == "auto":
             raise UsageError("train.micro_batch_size is still 'auto': a run resolves it when it starts")
         return ceil_div(self.batch_size(devices, num_nodes), self.micro_batch_size)
 
     def skips(self, step: int) -> bool:
-        return self.skip_steps is not None and any(step in steps for steps in _step_ranges(self.skip_steps))
+        return self.skip_steps is not None and any(step in steps for steps in _parse_steps(self.skip_steps))
 
     def global_batch_size_after(self, samples: int) -> int:
-        """The size of the step that follows `samples` consumed samples."""
+        """The global batch size of the next step, once `samples` samples have been consumed."""
         if self.batch_ramp is None:
             return self.global_batch_size
         start, increment, ramp_samples = self.batch_ramp
@@ -145,70 +137,68 @@ class TrainArgs:
 
 @dataclass
 class OptimArgs:
-    """The optimizer and its rate."""
+    """The optimizer and the learning-rate schedule."""
 
     name: str = "adamw"
     """oftrl, ftrl, aoftrl, omd, oomd, aoomd, ogd, eg, omuon, muon, adamw (or adam), nadam, sgd, sgdm, adamw8bit, a
-    class path such as torch.optim.RMSprop, or file.py:Class. Pretraining takes omuon, and finetuning adamw."""
+    class path such as torch.optim.RMSprop, or file.py:Class. Defaults to omuon in pretraining, adamw in finetuning."""
     learning_rate: float = 1e-5
-    """The peak rate."""
+    """Peak learning rate, reached at the end of the warmup."""
     min_lr: float | None = None
-    """The rate at the end of the decay. By default a tenth of the peak."""
+    """Minimum learning rate, reached at the end of the decay. Defaults to a tenth of the peak."""
     embedding_lr_ratio: float | None = None
-    """The rate of the embeddings, as a multiple of the others'. By default 1."""
+    """Learning-rate multiplier for the embeddings. Defaults to 1."""
     head_lr_ratio: float | None = None
-    """The same for the head, and for an embedding that is tied to it."""
+    """Learning-rate multiplier for the output head, and for an embedding that is tied to it. Defaults to 1."""
     weight_decay: float = 0.02
-    """Decay of the tensors that have two or more dimensions."""
+    """Decoupled weight decay, applied to parameters with two or more dimensions."""
     beta1: float | None = None
-    """Discount of past gradients. By default 0.9, and 0.99 for ftrl and eg."""
+    """Decay rate of the first moment (momentum). Defaults to 0.9, or 0.99 for ftrl and eg."""
     beta2: float | None = None
-    """Discount of past squared gradients. By default 0.95, and 0.9801 for ftrl and eg."""
+    """Decay rate of the second moment (squared gradients). Defaults to 0.95, or 0.9801 for ftrl and eg."""
     max_norm: float | None = None
-    """Clips the gradient to this l2 norm."""
+    """Clips the gradient to this global L2 norm."""
     skip_above_max_norm: bool = False
-    """Skips a step whose gradient exceeds max_norm, instead of clipping it."""
+    """Skips a step whose gradient norm exceeds max_norm, instead of clipping the gradient."""
     schedule: Literal["cosine", "linear", "polynomial", "wsd", "constant"] = "cosine"
-    """The shape of the decay."""
+    """Shape of the learning-rate decay after the warmup. wsd is warmup-stable-decay."""
     decay_power: float | None = None
-    """The power of the linear and polynomial schedules. By default 1."""
+    """Exponent of the linear and polynomial schedules. Defaults to 1."""
     decay_fraction: float | None = None
-    """The share of the time after warm-up over which wsd decays. By default 0.2."""
+    """Final fraction of the post-warmup schedule over which wsd decays. Defaults to 0.2."""
     beta3: float | None = None
-    """The weight of the past in the hints that blend. By default 0.9."""
+    """Weight of the previous hint or update in hints that blend it with the gradient, such as ema. Defaults to 0.9."""
     eps: float | None = None
-    """Added to the root in a divisor. By default 1e-8."""
+    """Added to the update's denominator, outside the square root. Defaults to 1e-8."""
     eps_root: float | None = None
-    """Added under the root in a divisor. By default 0."""
+    """Added to the update's denominator, inside the square root. Defaults to 0."""
     hint_method: int | str | None = None
-    """The guess at the next gradient: 0 to 20, a name, cheating, or file.py:function. By default the learner's own."""
+    """How an optimistic optimizer predicts the next gradient: a number from 0 to 20, a hint's name, cheating, or
+    file.py:function. The default depends on the optimizer."""
     cheat_batch: Literal["next", "fresh", "same"] | None = None
-    """The cheating hint's second batch. By default next, the one that the next step trains on."""
+    """The batch on which the cheating hint is computed. Defaults to next, the one that the next step trains on."""
     random_scaling: Literal["none", "exponential", "uniform"] | None = None
-    """Scales each update by a draw from Exp(1) or U(0, 2)."""
+    """Multiplies each update by a random draw from Exp(1) (exponential) or U(0, 2) (uniform)."""
     state_bits: Literal[8, 32] | None = None
-    """8 keeps the state of ftrl and oftrl quantized, through bitsandbytes. The others have no 8-bit state."""
+    """8 quantizes the optimizer state with bitsandbytes. Of the named optimizers, ftrl and oftrl support it."""
     lr_scaling: Literal["linear", "sqrt"] | None = None
-    """Scales the peak and min_lr by global_batch_size / reference_batch_size, or by its root."""
+    """Multiplies learning_rate and min_lr by global_batch_size / reference_batch_size, or by its square root."""
     reference_batch_size: int | None = None
-    """The global batch for which learning_rate was tuned."""
+    """The global batch size for which learning_rate was tuned. Required by lr_scaling."""
     init_args: dict | None = None
-    """Further arguments of the optimizer's class, such as c, correlation and mu."""
+    """Extra keyword arguments for the optimizer's constructor, such as c, correlation and mu."""
 
     def __post_init__(self) -> None:
         check = _Checks(self, "optim.")
         check.at_least(0, "learning_rate", "min_lr", "weight_decay", "eps", "eps_root")
         check.at_least(1, "reference_batch_size")
         check.positive("max_norm", "decay_power", "embedding_lr_ratio", "head_lr_ratio")
-        check.that("decay_fraction", lambda share: 0 < share <= 1, "above 0 and at most 1")
+        check.that("decay_fraction", lambda fraction: 0 < fraction <= 1, "above 0 and at most 1")
         check.that("beta3", lambda beta: 0 <= beta <= 1, "from 0 to 1")
         for name in ("beta1", "beta2"):
             check.that(name, lambda beta: 0 <= beta < 1, "at least 0 and below 1")
-        check.that(
-            "min_lr",
-            lambda floor: floor <= self.learning_rate,
-            f"at most optim.learning_rate ({self.learning_rate}), or the decay would raise the rate",
-        )
+        peak = self.learning_rate
+        check.that("min_lr", lambda min_lr: min_lr <= peak, f"at most optim.learning_rate ({peak})")
         if self.lr_scaling and self.reference_batch_size is None:
             raise UsageError("optim.lr_scaling needs optim.reference_batch_size", "optim.lr_scaling")
 
@@ -216,51 +206,47 @@ class OptimArgs:
         return 2 if self.hint_method == "cheating" else 1
 
     def rates(self, global_batch_size: int) -> tuple[float, float]:
-        """The peak and the floor of the schedule."""
+        """The peak and the minimum learning rate, after `lr_scaling`."""
         factor = 1.0
         if self.lr_scaling and self.reference_batch_size:
             factor = (global_batch_size / self.reference_batch_size) ** {"linear": 1, "sqrt": 0.5}[self.lr_scaling]
-        floor = self.learning_rate / 10 if self.min_lr is None else self.min_lr
-        return self.learning_rate * factor, floor * factor
+        min_lr = self.learning_rate / 10 if self.min_lr is None else self.min_lr
+        return self.learning_rate * factor, min_lr * factor
 
 
 @dataclass
 class DataArgs:
-    """The corpus. A text file is one document, and so is a row of any other format."""
+    """The training data. Each text file is one document, as is each row of the other formats."""
 
     default_split: ClassVar[tuple[float, ...]] = (98.0, 2.0, 0.0)
 
     path: str | list | None = None
-    """A file, a folder, a glob or a list of them, plain or compressed with gzip or zstd. A list of {path, weight} is a
-    mixture. By default the source of Python's standard library, or in finetuning a few model-written examples."""
+    """A file, directory, glob or list of them, optionally compressed. A list of {path, weight} is a weighted mixture.
+    Defaults to the source of Python's standard library, or in finetuning to a few model-written examples."""
     val_path: str | dict | None = None
-    """Validation data, or a mapping from names to paths. By default a part of the corpus."""
+    """Validation data: a path, or a mapping from names to paths. Defaults to a split of the training data."""
     split: str | list[float] | None = None
-    """Weights of consecutive ranges of documents for training, validation and test. By default 98,2,0, and in
-    finetuning 95,5,0."""
+    """Relative sizes of the training, validation and test splits, which are consecutive ranges of documents. Defaults
+    to 98,2,0, or 95,5,0 in finetuning."""
     format: Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet"] = "auto"
-    """The files' format. auto goes by their names."""
+    """Format of the data files. auto infers it from the file names."""
     text_column: str = "text"
-    """The column that holds the text."""
+    """The column or JSON key that holds the text."""
     encoding: str = "utf-8"
-    """The encoding of files that are not UTF-8 and have no byte-order mark."""
+    """Text encoding of files that are not UTF-8 and have no byte-order mark."""
     quoted: bool = True
-    """Whether quotation marks enclose cells of CSV and TSV files, as in spreadsheets, or are part of the text."""
+    """Treats quotation marks in CSV and TSV files as enclosing cells. false keeps them as part of the text."""
     shuffle: bool = True
-    """false trains on the samples in the order of the files."""
+    """Shuffles the training samples. false trains on them in file order."""
     cache_dir: str | None = None
-    """Where tokens and converted models are kept. By default $OPTIMIST_CACHE, or else ~/.cache/optimist."""
+    """Directory for tokenized data and converted models. Defaults to $OPTIMIST_CACHE, or else ~/.cache/optimist."""
 
     def __post_init__(self) -> None:
         check = _Checks(self, "data.")
         check.that("path", _is_corpus, "a path, a list of paths, or a list of {path, weight} with weights above 0")
         check.that("encoding", _is_encoding, "the name of a text encoding, such as cp1252")
-        check.that(
-            "val_path",
-            lambda path: bool(path) and all(isinstance(p, str) for p in (path.values() if type(path) is dict else ())),
-            "a path, or a mapping from names to paths",
-        )
-        check.that("split", _weights, "two or three weights such as 950,50,0, none negative and the first positive")
+        check.that("val_path", _is_val_path, "a path, or a mapping from names to paths")
+        check.that("split", _parse_split, "two or three weights such as 950,50,0, none negative and the first positive")
         check.at_most_one("val_path", "split")
 
     def mixture(self) -> list[tuple[str | list[str] | None, float]]:
@@ -270,87 +256,82 @@ class DataArgs:
         return [(self.path, 1.0)]
 
     def split_weights(self) -> tuple[float, ...]:
-        """The weights of the training, validation and test parts."""
-        if self.split is None:
-            return (1.0, 0.0, 0.0) if self.val_path else self.default_split
-        return _weights(self.split)
+        """The relative sizes of the training, validation and test splits."""
+        if self.split is not None:
+            return _parse_split(self.split)
+        return (1.0, 0.0, 0.0) if self.val_path else self.default_split
 
 
 @dataclass
 class ExampleArgs(DataArgs):
-    """The examples: instructions, prompts and completions, chats, multiple choice or plain text."""
+    """The finetuning data: instructions, prompts and completions, chats, multiple choice or plain text."""
 
     default_split = (95.0, 5.0, 0.0)
 
     shape: Literal["auto", "chat", "choice", "instruction", "completion", "text"] = "auto"
-    """What the records are. auto goes by each file's columns."""
+    """Schema of the records. auto infers it from each file's columns."""
     columns: dict | None = None
-    """Your columns' names by role, as in --data.columns.output Reply. The roles are messages; question, options (one
-    column or a list), answer; instruction, input, output; system; prompt, completion; text."""
+    """Maps roles to your column names, as in --data.columns.output Reply. The roles are messages; question, options
+    (one column or a list), answer; instruction, input, output; system; prompt, completion; text."""
     answer_form: Literal["auto", "letter", "text", "from_0", "from_1"] = "auto"
-    """How multiple-choice answers are written. auto takes the one form that fits the whole file, or asks."""
+    """How multiple-choice answers are written. auto infers it from the whole file, and fails if it is ambiguous."""
     prompt_style: str = "auto"
-    """How an instruction becomes a prompt: chat (the model's template), plain, or a style of litgpt's such as alpaca.
-    auto takes the checkpoint's style, or else its template, or else alpaca."""
+    """Prompt template: chat (the model's chat template), plain, or a litgpt style such as alpaca. auto uses the
+    checkpoint's style, or else its chat template, or else alpaca."""
     mask_prompt: bool = True
-    """Whether the loss covers the replies only."""
+    """Computes the loss on the responses only, not on the prompts."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _Checks(self, "data.").that(
-            "columns",
-            lambda named: all(
-                role in COLUMN_ROLES and (isinstance(name, str) or (role == "options" and isinstance(name, list)))
-                for role, name in named.items()
-            ),
-            f"a mapping to column names from some of {', '.join(COLUMN_ROLES)}",
-        )
+        roles = ", ".join(COLUMN_ROLES)
+        _Checks(self, "data.").that("columns", _is_column_map, f"a mapping from roles ({roles}) to column names")
 
 
 @dataclass
 class LoraArgs:
-    """Low-rank adapters. They alone are trained and saved."""
+    """LoRA. The base model is frozen, and only the low-rank adapters are trained and saved."""
 
     r: int = 0
-    """The rank. 0 finetunes the whole model instead."""
+    """Rank of the adapters. 0 disables LoRA and finetunes all weights."""
     alpha: float = 16.0
-    """An adapter's output is multiplied by alpha / r."""
+    """Scales each adapter's output by alpha / r."""
     dropout: float = 0.0
-    """Dropout on an adapter's input."""
+    """Dropout probability on each adapter's input."""
     query: bool = True
-    """Whether to adapt attention's queries."""
+    """Adapts the attention query projection."""
     key: bool = False
-    """Whether to adapt attention's keys."""
+    """Adapts the attention key projection."""
     value: bool = True
-    """Whether to adapt attention's values."""
+    """Adapts the attention value projection."""
     projection: bool = False
-    """Whether to adapt attention's output."""
+    """Adapts the attention output projection."""
     mlp: bool = False
-    """Whether to adapt the MLP's matrices."""
+    """Adapts the linear layers of the MLP."""
     head: bool = False
-    """Whether to adapt the head."""
+    """Adapts the output head."""
 
     def __post_init__(self) -> None:
         check = _Checks(self, "lora.")
         check.at_least(0, "r")
         check.positive("alpha")
-        check.that("dropout", lambda rate: 0 <= rate < 1, "at least 0 and below 1")
+        check.that("dropout", lambda probability: 0 <= probability < 1, "at least 0 and below 1")
         if self.r and not any(getattr(self, target) for target in LORA_TARGETS):
             raise UsageError(f"LoRA has nothing to adapt. Set one of lora.{', lora.'.join(LORA_TARGETS)}.", "lora.r")
 
 
 @dataclass
 class FederatedArgs:
-    """How a federated run ends a round."""
+    """How a federated run combines the participants' weights at the end of each round."""
 
     weighting: Literal["tokens", "equal"] = "tokens"
-    """A participant's weight in the average: the targets that it trained on in the round, or the same for all."""
+    """Weights each participant by the target tokens that it trained on in the round, or all of them equally."""
     outer_optimizer: Literal["sgd", "nesterov", "adam"] | None = None
-    """Takes the averaged change as a negative gradient, as DiLoCo does with nesterov. By default it is just applied."""
+    """Optimizer that treats the averaged weight change as a negative gradient; DiLoCo uses nesterov. By default the
+    change is applied directly."""
     outer_learning_rate: float = 0.7
-    """The outer optimizer's rate."""
+    """Learning rate of the outer optimizer."""
     outer_momentum: float = 0.9
-    """The momentum of nesterov, and adam's beta1."""
+    """Momentum of the nesterov outer optimizer, or beta1 of adam."""
 
     def __post_init__(self) -> None:
         check = _Checks(self, "federated.")
@@ -360,20 +341,20 @@ class FederatedArgs:
 
 @dataclass
 class GuardArgs:
-    """The spike guard. It skips steps that are far out of line, and rolls back when they go on."""
+    """The spike guard. It skips steps whose loss or gradient norm spikes, and rolls back if the spikes persist."""
 
     enabled: bool = False
-    """Whether to guard the run."""
+    """Turns the spike guard on."""
     window: int = 50
-    """How many of the latest good steps make up the usual range."""
+    """Number of recent good steps from which the normal range is estimated."""
     threshold: float = 6.0
-    """How many deviations above their median a loss or a gradient norm must be to be a spike."""
+    """A loss or gradient norm is a spike if it is this many deviations above its recent median."""
     patience: int = 5
-    """Spikes in a row after which the run rolls back to its last good checkpoint."""
+    """Consecutive spikes after which the run rolls back to its last good checkpoint."""
     max_rollbacks: int = 3
-    """The run fails when it needs more."""
+    """Maximum number of rollbacks. The run fails if it needs another."""
     lr_factor: float = 1.0
-    """Each rollback multiplies the rest of the schedule by this."""
+    """Each rollback multiplies the learning rate by this factor for the rest of the run."""
 
     def __post_init__(self) -> None:
         check = _Checks(self, "guard.")
@@ -386,34 +367,33 @@ class GuardArgs:
 
 @dataclass
 class EvalArgs:
-    """Validation."""
+    """Validation, early stopping and the best checkpoint."""
 
     interval: int | None = 1000
     """Steps between validations."""
     max_iters: int = 100
-    """The most global batches that a validation covers. They are the same on every layout and for every seed."""
+    """Maximum global batches per validation. The samples do not depend on the seed or the number of devices."""
     initial_validation: bool = False
-    """Whether to validate before the first step. It is logged as step 0."""
+    """Validates before the first step, and logs the result as step 0."""
     final_validation: bool = True
-    """Whether to validate after the last step."""
+    """Validates after the last step."""
     max_samples: int | None = None
-    """The most samples that a validation covers, in place of max_iters."""
+    """Maximum samples per validation, instead of max_iters."""
     part: Literal["val", "test"] = "val"
-    """The part of data.split to validate on."""
+    """The split of data.split to validate on."""
     max_new_tokens: int = 100
-    """The length of the sample that is generated at the end. 0 generates none."""
+    """Length in tokens of the sample text that is generated after training. 0 disables it."""
     keep_best: str | None = None
-    """Keeps as best/ the checkpoint with the best value of this metric: val_loss, val_accuracy or val_loss/NAME."""
+    """Saves as best/ the checkpoint with the best value of this metric: val_loss, val_accuracy or val_loss/NAME."""
     patience: int | None = None
-    """Ends the run after this many validations without a new best. It keeps best/, by default by val_loss."""
+    """Stops early after this many validations without improvement in keep_best, which then defaults to val_loss."""
 
     def __post_init__(self) -> None:
         check = _Checks(self, "eval.")
         check.at_least(1, "interval", "max_iters", "max_samples", "patience")
         check.at_least(0, "max_new_tokens")
-        check.that(
-            "keep_best", lambda name: name.partition("/")[0] in ("val_loss", "val_accuracy"), "val_loss or val_accuracy"
-        )
+        metrics = ("val_loss", "val_accuracy")
+        check.that("keep_best", lambda name: name.partition("/")[0] in metrics, " or ".join(metrics))
 
     def best_metric(self) -> str | None:
         return self.keep_best or ("val_loss" if self.patience else None)
@@ -421,16 +401,16 @@ class EvalArgs:
 
 @dataclass
 class LogArgs:
-    """What is logged, and under which names."""
+    """Weights & Biases names and optimizer diagnostics."""
 
     project: str | None = None
-    """The Weights & Biases project."""
+    """Name of the Weights & Biases project."""
     run: str | None = None
-    """The Weights & Biases run's name."""
+    """Name of the Weights & Biases run."""
     group: str | None = None
-    """The Weights & Biases group."""
+    """Name of the Weights & Biases group."""
     diagnostics_interval: int | None = None
-    """Steps between optimizer diagnostics: the hint's quality, inner products and norms. By default there are none."""
+    """Steps between optimizer diagnostics: hint quality, inner products and norms. Off by default."""
 
     def __post_init__(self) -> None:
         _Checks(self, "log.").at_least(1, "diagnostics_interval")
@@ -438,16 +418,17 @@ class LogArgs:
 
 @dataclass
 class LossScaleArgs:
-    """The dynamic loss scale of 16-mixed. An overflow halves it and skips the step."""
+    """Dynamic loss scaling for precision 16-mixed. An overflow halves the scale and skips the step."""
 
     initial: float = 65536.0
-    """The first scale."""
+    """The loss scale at the first step."""
     floor: float = 1.0
-    """The lowest scale."""
+    """The minimum loss scale."""
     window: int = 2000
-    """Steps without an overflow after which the scale doubles."""
+    """Consecutive steps without an overflow after which the scale doubles."""
     applies_to: Literal["mean", "sum"] = "mean"
-    """The loss that the scale multiplies: a rank's mean over its tokens, as in torch, or their sum, as in metaseq."""
+    """Whether the scale multiplies each rank's mean loss per token, as in PyTorch, or the summed loss, as in
+    metaseq."""
 
     def __post_init__(self) -> None:
         check = _Checks(self, "loss_scale.")
@@ -457,48 +438,49 @@ class LossScaleArgs:
 
 @dataclass
 class RunArgs:
-    """What pretraining and finetuning share."""
+    """The options that pretraining and finetuning share."""
 
     model_name: str | None = None
-    """A litgpt model, such as pythia-14m, or one of ours: gpt2 (to gpt2-xl), opt-125m (-1.3b, -6.7b, -175b)
-    and optimist-tiny. By default the checkpoint's, or else optimist-tiny."""
+    """A litgpt model such as pythia-14m, or gpt2 (to gpt2-xl), opt-125m (-1.3b, -6.7b, -175b) or optimist-tiny.
+    Defaults to the checkpoint's model, or else optimist-tiny."""
     model_config: dict | None = None
-    """Fields of litgpt's Config, and of ours. Alone it defines a model; beside a name or a checkpoint it amends it."""
+    """Fields of litgpt's Config and Optimist's additions. They define a model, or override a named or loaded one."""
     tokenizer_dir: str | None = None
-    """A tokenizer's folder or Hugging Face name. By default the checkpoint's, or else one trained on the corpus."""
+    """A tokenizer's directory or Hugging Face name. Defaults to the checkpoint's, or else one trained on the data."""
     out_dir: str | None = None
-    """The run's folder. By default a new one under out/."""
+    """The run directory, for checkpoints and logs. Defaults to a new one under out/."""
     resume: bool | Literal["auto"] | str = False
-    """true goes on from out_dir's newest checkpoint, auto does so if it has one, and a path goes on from that one."""
+    """true resumes from the latest checkpoint in out_dir, auto does so if there is one, and a path names a
+    checkpoint."""
     fresh_optimizer: bool = False
-    """When a checkpoint branches into a new out_dir, starts the optimizer afresh. It may then be another one."""
+    """Resets the optimizer state when resuming a checkpoint into a new out_dir, which allows another optimizer."""
     reset_data_position: bool = False
-    """Resumes from the start of the data, which may then be other data. A requeued job does so only once."""
+    """Resumes from the start of the data, which allows other data. A requeued job resets the position only once."""
     precision: Literal["32-true", "bf16-mixed", "bf16-true", "16-mixed"] | None = None
-    """By default bf16-mixed on a GPU that has it, and else 32-true."""
+    """Numerical precision. Defaults to bf16-mixed on a GPU that supports it, and to 32-true otherwise."""
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
-    """auto takes CUDA GPUs if there are any."""
+    """The device type. auto uses CUDA GPUs if there are any."""
     devices: int | Literal["auto"] = "auto"
-    """Processes per node. auto takes every GPU, or one process on a CPU."""
+    """Processes per node. auto uses every GPU, or one process on a CPU."""
     num_nodes: int = 1
-    """The number of machines."""
+    """Number of machines in the run."""
     strategy: Literal["auto", "ddp", "fsdp", "hsdp", "federated"] = "auto"
-    """ddp keeps the whole model on every rank, fsdp shards it over all, and hsdp over each shard_size of them. auto
-    takes the first of ddp, hsdp and fsdp that fits. Under federated each rank trains on its own data, in rounds."""
+    """ddp replicates the model on every rank, fsdp shards it over all ranks, and hsdp over groups of shard_size. auto
+    picks the first of ddp, hsdp and fsdp that fits. With federated, each rank trains on its own data, in rounds."""
     shard_size: int | None = None
-    """The data-parallel ranks over which hsdp shards. By default a node's."""
+    """Number of data-parallel ranks over which hsdp shards the model. Defaults to those of one node."""
     tensor_parallel: int = 1
-    """The devices over which each layer is split. They take the same samples."""
+    """Number of devices over which each layer is split. They process the same samples."""
     gradient_predivide: float | None = None
-    """Divides gradients by this before they are summed over ranks, and by the rest of the ranks' number after."""
+    """Divides gradients by this before summing them over ranks, and by ranks / this afterwards, to avoid overflow."""
     compile: bool | Literal["auto"] = "auto"
-    """Whether to compile the model's blocks and the optimizer's step. auto compiles each where the run repays it."""
+    """Applies torch.compile to the model's blocks and the optimizer step. auto does so if the run is long enough."""
     seed: int = 42
-    """Decides the initial weights, the order of the data, dropout and random scaling."""
+    """Random seed for the initial weights, the data order, dropout and random scaling."""
     deterministic: bool = False
-    """Makes a GPU repeat bit for bit, at some cost in speed. A CPU always does."""
+    """Makes GPU runs reproducible bit for bit, at some cost in speed. CPU runs always are."""
     logger_name: Literal["tensorboard", "wandb", "csv", "none"] = "tensorboard"
-    """Where metrics go besides metrics.jsonl. wandb writes TensorBoard's files too."""
+    """The logger to use in addition to metrics.jsonl. wandb also writes TensorBoard files."""
     train: TrainArgs = field(default_factory=TrainArgs)
     optim: OptimArgs = field(default_factory=OptimArgs)
     data: DataArgs = field(default_factory=DataArgs)
@@ -516,24 +498,20 @@ class RunArgs:
         for name in ("model_name", "tokenizer_dir", "out_dir", "resume"):
             check.that(name, lambda text: text != "", "set or left out")
         if self.resume in (True, "auto") and self.out_dir is None:
-            raise UsageError("resume needs --out_dir, the run's folder, or a checkpoint's path", "resume")
+            raise UsageError("resume needs --out_dir, the run directory, or a checkpoint's path", "resume")
         if self.eval.part == "test" and not self.data.split_weights()[2]:
             raise UsageError("eval.part is test, but data.split has no third weight. Try 90,5,5.", "eval.part")
         if self.strategy == "federated":
             if self.train.round_steps is None:
-                raise UsageError(
-                    "strategy federated needs train.round_steps, the steps between averagings.", "strategy"
-                )
+                raise UsageError("strategy federated needs train.round_steps, the local steps per round.", "strategy")
             check.that("tensor_parallel", lambda ranks: ranks == 1, "1 under strategy federated")
         if self.devices != "auto":
             self.check_ranks(self.devices * self.num_nodes)
 
     def check_ranks(self, ranks: int) -> None:
         if ranks % self.tensor_parallel:
-            raise UsageError(
-                f"tensor_parallel is {self.tensor_parallel}, and must divide devices x num_nodes, which is {ranks}.",
-                "tensor_parallel",
-            )
+            message = f"tensor_parallel is {self.tensor_parallel}, but must divide devices x num_nodes ({ranks})."
+            raise UsageError(message, "tensor_parallel")
         self.train.batch_size(ranks // self.tensor_parallel)
 
     def validation_samples(self) -> int:
@@ -543,7 +521,7 @@ class RunArgs:
         raise NotImplementedError
 
     def has_data_per_rank(self) -> bool:
-        """Whether each rank trains on files of its own, which the others may be unable to see."""
+        """Whether each rank trains on files of its own, which other ranks may not be able to read."""
         return self.strategy == "federated"
 
     def can_shard(self) -> bool:
@@ -552,10 +530,10 @@ class RunArgs:
 
 @dataclass
 class PretrainArgs(RunArgs):
-    """Trains a language model on text. With no arguments it runs a small example that needs no download."""
+    """Pretrains a language model on text. With no arguments, runs a small example that needs no download."""
 
     initial_checkpoint_dir: str | None = None
-    """Weights to start from: a run's checkpoint, a litgpt or Hugging Face folder, or a Hugging Face name."""
+    """Initial weights: a run's checkpoint, a litgpt or Hugging Face directory, or a Hugging Face name."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -567,13 +545,13 @@ class PretrainArgs(RunArgs):
 
 @dataclass
 class FinetuneArgs(RunArgs):
-    """Finetunes a model on examples. With no arguments it runs a short LoRA example."""
+    """Finetunes a model on examples. With no arguments, runs a short LoRA example."""
 
     data: ExampleArgs = field(default_factory=ExampleArgs)
     checkpoint_dir: str | None = None
-    """The model: a Hugging Face name, a Hugging Face or litgpt folder, or a run's checkpoint."""
+    """The model to finetune: a Hugging Face name, a Hugging Face or litgpt directory, or a run's checkpoint."""
     quantize: Literal["bnb.nf4", "bnb.nf4-dq", "bnb.fp4", "bnb.fp4-dq"] | None = None
-    """Holds the blocks' frozen matrices in 4 bits, which makes LoRA QLoRA. dq quantizes their scales too."""
+    """Quantizes the blocks' frozen weights to 4 bits (QLoRA). The -dq variants also quantize the scales."""
     lora: LoraArgs = field(default_factory=LoraArgs)
 
     def __post_init__(self) -> None:
@@ -587,11 +565,8 @@ class FinetuneArgs(RunArgs):
         if self.lora.r:
             check.that("tensor_parallel", lambda ranks: ranks == 1, "1 with LoRA. strategy fsdp shards it")
         if self.strategy == "federated" and self.train.max_tokens:
-            raise UsageError(
-                "train.max_tokens cannot apply: participants do not share their examples' lengths. "
-                "Use train.max_samples.",
-                "train.max_tokens",
-            )
+            message = "train.max_tokens cannot apply: participants do not share example lengths. Use train.max_samples."
+            raise UsageError(message, "train.max_tokens")
 
     def starting_weights(self) -> str | None:
         return self.checkpoint_dir
@@ -605,20 +580,20 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 
 def split_evenly(samples: range, parts: int) -> list[range]:
-    """Consecutive parts whose sizes differ by at most one, the larger first."""
+    """Splits a range into consecutive parts whose sizes differ by at most one. The larger parts come first."""
     size, larger = divmod(len(samples), parts)
     bounds = [part * size + min(part, larger) for part in range(parts + 1)]
     return [samples[bounds[part] : bounds[part + 1]] for part in range(parts)]
 
 
 def micro_batches(samples: range, rank: int, ranks: int, micro_batch_size: int) -> list[range]:
-    """A rank's share of a step's samples, in the fewest, most even micro-batches. An idle rank has none."""
+    """Splits a rank's share of a step evenly into as few micro-batches as possible. An idle rank has none."""
     share = split_evenly(samples, ranks)[rank]
     return split_evenly(share, ceil_div(len(share), micro_batch_size)) if share else []
 
 
-def _weights(split: str | list[float]) -> tuple[float, ...]:
-    """The three weights of a split, or nothing where it is malformed."""
+def _parse_split(split: str | list[float]) -> tuple[float, ...]:
+    """Returns the three weights of a split, or an empty tuple if it is malformed."""
     try:
         weights = [float(weight) for weight in (split.split(",") if isinstance(split, str) else split)]
     except ValueError:
@@ -627,8 +602,8 @@ def _weights(split: str | list[float]) -> tuple[float, ...]:
     return (*weights, 0.0)[:3] if valid else ()
 
 
-def _step_ranges(steps: str | int | list) -> list[range]:
-    """Nothing where they are malformed."""
+def _parse_steps(steps: str | int | list) -> list[range]:
+    """Parses text such as 1200-1250,1400. Returns an empty list if it is malformed."""
     parts = ",".join(map(str, steps if isinstance(steps, list) else [steps])).split(",")
     matches = [re.fullmatch(r" *([1-9]\d{0,17}) *(?:- *(\d{1,18}) *)?", part) for part in parts]
     ranges = [range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0) for match in matches]
@@ -643,6 +618,16 @@ def _is_corpus(path: Any, may_mix: bool = True) -> bool:
     return all(isinstance(entry, str) and entry for entry in entries)
 
 
+def _is_val_path(path: str | dict) -> bool:
+    paths = path.values() if isinstance(path, dict) else ()
+    return bool(path) and all(isinstance(each, str) for each in paths)
+
+
+def _is_column_map(columns: dict) -> bool:
+    types: dict[str, Any] = dict.fromkeys(COLUMN_ROLES, str) | {"options": str | list}
+    return all(role in types and isinstance(name, types[role]) for role, name in columns.items())
+
+
 def _is_encoding(name: str) -> bool:
     try:
         "".encode(name)
@@ -652,7 +637,7 @@ def _is_encoding(name: str) -> bool:
 
 
 class _Checks:
-    """Checks of one group's fields. A field that is None passes them all."""
+    """Validates the fields of one group of options. A field that is None passes every check."""
 
     def __init__(self, group: Any, prefix: str) -> None:
         self.group, self.prefix = group, prefix
@@ -673,4 +658,4 @@ class _Checks:
     def at_most_one(self, *names: str) -> None:
         given = [self.prefix + name for name in names if getattr(self.group, name) is not None]
         if len(given) > 1:
-            raise UsageError(f"{given[0]} and {given[1]} say the same thing in two ways. Keep one.", given[0])
+            raise UsageError(f"{given[0]} and {given[1]} are mutually exclusive. Keep one.", given[0])
