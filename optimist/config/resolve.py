@@ -1,4 +1,4 @@
-"""Merges a run's sources of settings into its arguments. Later sources win, and mappings merge key by key."""
+"""Merges defaults, presets, files and flags into a run's arguments. Later sources win; mappings merge key by key."""
 
 import dataclasses
 import os
@@ -27,14 +27,14 @@ RECIPE_DEFAULTS: dict[str, dict[str, Any]] = {
         "eval.initial_validation": True,
     },
 }
-LORA_LEARNING_RATE = 3e-4  # an adapter starts at zero, and the field's own default is for whole models
+LORA_LEARNING_RATE = 3e-4  # the option's own default suits full finetuning, and is too low for adapters
 UNTUNED_LEARNING_RATE = 3e-3  # for a preset that is tuned for omuon and run with another optimizer
 _BETAS_AND_EPS = {"optim.beta1", "optim.beta2", "optim.beta3", "optim.eps", "optim.eps_root"}
 _TUNED_OPTIONS = _BETAS_AND_EPS | {
     f"optim.{name}" for name in ("min_lr", "schedule", "decay_fraction", "embedding_lr_ratio", "head_lr_ratio")
 }
 
-# Each says one thing in several ways, so setting one clears the others.
+# Groups of mutually exclusive options. Setting one clears the others.
 _ALTERNATIVES = [
     [f"train.{name}" for name in WARMUP_UNITS],
     [f"train.{name}" for name in DECAY_UNITS],
@@ -44,37 +44,36 @@ _LIMITS = [f"train.{name}" for name in LENGTH_LIMITS]
 # These belong to one launch of a run, so resuming does not take them from the saved config.
 HARDWARE_OPTIONS = ("accelerator", "devices", "num_nodes", "strategy", "shard_size", "tensor_parallel")
 _PER_LAUNCH = {*HARDWARE_OPTIONS, "out_dir", "resume", "fresh_optimizer", "reset_data_position", "train.max_time"}
-_OF_A_FEDERATION = {"strategy", "devices", "num_nodes"}
+_KEPT_IF_FEDERATED = {"strategy", "devices", "num_nodes"}
 
 Source = list[Setting]
 
 
 @dataclass
-class _Merged:
+class _MergedSettings:
     schema: Schema
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, Setting] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, schema: Schema, sources: list[list[Setting]]) -> "_Merged":
+    def from_sources(cls, schema: Schema, sources: list[Source]) -> "_MergedSettings":
         merged = cls(schema)
         for source in sources:
             merged.add(source)
         return merged
 
-    def add(self, source: list[Setting]) -> None:
+    def add(self, source: Source) -> None:
         given: dict[str, Setting] = {}
         for setting in source:
             if setting.key in self.schema.groups and setting.value in (None, {}):
                 continue
             option, value = self.schema.option_of(setting), self.schema.typed_value(setting)
             if value is not None:
-                for rival in (
-                    other for group in _ALTERNATIVES if option in group for other in group if other != option
-                ):
-                    if rival in given:
-                        raise setting.error(f"{rival} and {option} say the same thing in two ways. Keep one.")
-                    self.values[rival] = None
+                alternatives = next((group for group in _ALTERNATIVES if option in group), [])
+                for other in (name for name in alternatives if name != option):
+                    if other in given:
+                        raise setting.error(f"{other} and {option} are mutually exclusive. Keep one.")
+                    self.values[other] = None
                 given[option] = setting
             self._assign(option, setting.path[option.count(".") + 1 :], value)
             self.origins[option] = setting
@@ -106,18 +105,19 @@ def _resolve(sources: list[Source], optional_sources: int, schema: Schema, adapt
     """`adapt` is applied to each preset that is tuned for omuon, if the run uses another optimizer."""
     translator = Translator(schema.recipe)
     sources = [translator.translate(_without_version(source)) for source in sources]
-    optimizer = _Merged.of(schema, sources).values.get("optim.name")
+    optimizer = _MergedSettings.from_sources(schema, sources).values.get("optim.name")
 
     def for_optimizer(source: Source) -> Source:
         is_omuon_preset = any(s.in_a_preset and s.key == "optim.name" and s.value == "omuon" for s in source)
         return adapt(source) if is_omuon_preset and optimizer not in (None, "omuon") else source
 
     sources = [for_optimizer(source) for source in sources]
-    asked = _Merged.of(schema, sources)
+    requested = _MergedSettings.from_sources(schema, sources)
 
-    merged = _Merged(schema)
-    sets_a_limit = any(asked.values.get(limit) is not None for limit in _LIMITS)
-    for source in map(for_optimizer, _fallbacks(asked)):
+    merged = _MergedSettings(schema)
+    sets_a_limit = any(requested.values.get(limit) is not None for limit in _LIMITS)
+    # A length limit that the user sets replaces those of the default preset or the resumed run.
+    for source in map(for_optimizer, _fallbacks(requested)):
         merged.add([setting for setting in source if not (sets_a_limit and setting.key in _LIMITS)])
     for source in sources:
         merged.add(source)
@@ -126,28 +126,29 @@ def _resolve(sources: list[Source], optional_sources: int, schema: Schema, adapt
         merged.values.setdefault("optim.learning_rate", LORA_LEARNING_RATE)
     merged.values |= translator.finish(merged.values)
     try:
-        idle = [(setting, "Optimist has no such setting") for setting in translator.without_counterpart]
+        unused = [(setting, "Optimist has no such setting") for setting in translator.unsupported]
         for option, reason in unused_options(schema.build(merged.values)):
             default = schema.default_of(option)
-            if merged.values.pop(option, default) != default and option in asked.origins:
-                idle.append((asked.origins[option], reason))
+            if merged.values.pop(option, default) != default and option in requested.origins:
+                unused.append((requested.origins[option], reason))
         args = schema.build(merged.values)
     except UsageError as error:
         if error.option in merged.origins:
             raise merged.origins[error.option].error(str(error)) from error
         raise
     optional = {id(setting) for source in sources[:optional_sources] for setting in source}
-    idle = [(setting, reason) for setting, reason in idle if id(setting) not in optional]
-    for setting, reason in idle:
+    unused = [(setting, reason) for setting, reason in unused if id(setting) not in optional]
+    for setting, reason in unused:
         if setting.is_flag:
             raise UsageError(f"--{setting.key} cannot apply: {reason}.")
-    if idle and all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID")):
-        listed = "; ".join(f"{setting.key} ({setting.origin}: {reason})" for setting, reason in idle)
+    is_first_rank = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
+    if unused and is_first_rank:
+        listed = "; ".join(f"{setting.key} ({setting.origin}: {reason})" for setting, reason in unused)
         console.warn(f"these settings have no effect: {listed}.")
     return args
 
 
-def _without_version(source: list[Setting]) -> list[Setting]:
+def _without_version(source: Source) -> Source:
     for setting in source:
         if setting.key == "format_version" and setting.value not in range(1, CONFIG_FORMAT_VERSION + 1):
             raise setting.error(
@@ -156,27 +157,32 @@ def _without_version(source: list[Setting]) -> list[Setting]:
     return [setting for setting in source if setting.key != "format_version"]
 
 
-def _fallbacks(asked: _Merged) -> list[list[Setting]]:
-    """What holds where the user says nothing. A limit of the user's replaces the limits here."""
-    recipe = asked.schema.recipe
+def _fallbacks(requested: _MergedSettings) -> list[Source]:
+    """The sources beneath the user's: the recipe's defaults, then the resumed run's config or the default preset."""
+    recipe = requested.schema.recipe
     defaults = from_mapping(RECIPE_DEFAULTS[recipe], "the defaults")
-    if saved := _saved_config(asked.values):
-        settings = _without_version(read_file(saved))
-        values = {setting.key: setting.value for setting in settings}
-        if (saved_recipe := "finetune" if "checkpoint_dir" in values else "pretrain") != recipe:
-            raise UsageError(f"{saved.parent} is a run of `optimist {saved_recipe}`. Resume it with that command.")
-        per_launch = _PER_LAUNCH - _OF_A_FEDERATION if values.get("strategy") == "federated" else _PER_LAUNCH
-        inherited = [setting for setting in settings if setting.key not in per_launch]
-        _refuse_unnamed_code(values, asked)
-        if asked.values.get("fresh_optimizer"):
-            inherited = [setting for setting in inherited if setting.path[:2] != ("optim", "init_args")]
-            changes_optimizer = asked.values.get("optim.name") not in (None, values.get("optim.name"))
-            if changes_optimizer and "optim.learning_rate" not in asked.values:
-                console.warn(f"the new optimizer keeps the rate and the settings of {values.get('optim.name')}.")
-        return [defaults, inherited]
-    if _names_a_model(asked):
+    if saved := _find_saved_config(requested.values):
+        return [defaults, _read_saved_config(saved, requested)]
+    if _names_a_model(requested):
         return [defaults]
     return [defaults, read_config(str(presets()[f"{recipe}/default"]))]
+
+
+def _read_saved_config(path: Path, requested: _MergedSettings) -> Source:
+    settings = _without_version(read_file(path))
+    saved = {setting.key: setting.value for setting in settings}
+    recipe = "finetune" if "checkpoint_dir" in saved else "pretrain"
+    if recipe != requested.schema.recipe:
+        raise UsageError(f"{path.parent} is a run of `optimist {recipe}`. Resume it with that command.")
+    _check_code_is_trusted(saved, requested)
+    per_launch = _PER_LAUNCH - _KEPT_IF_FEDERATED if saved.get("strategy") == "federated" else _PER_LAUNCH
+    inherited = [setting for setting in settings if setting.key not in per_launch]
+    if not requested.values.get("fresh_optimizer"):
+        return inherited
+    changes_optimizer = requested.values.get("optim.name") not in (None, saved.get("optim.name"))
+    if changes_optimizer and "optim.learning_rate" not in requested.values:
+        console.warn(f"the new optimizer keeps the learning rate and the settings of {saved.get('optim.name')}.")
+    return [setting for setting in inherited if setting.path[:2] != ("optim", "init_args")]
 
 
 def _without_tuning(preset: Source) -> Source:
@@ -191,33 +197,33 @@ def _without_betas_and_eps(preset: Source) -> Source:
     return [setting for setting in preset if setting.key not in _BETAS_AND_EPS]
 
 
-def _names_a_model(asked: _Merged) -> bool:
-    """Flags that set only some of a model's sizes amend the default model."""
-    if asked.schema is FINETUNE:
-        return bool(asked.values.get("checkpoint_dir") or asked.values.get("model_name"))
-    fields = asked.values.get("model_config")
-    if fields and (not asked.origins["model_config"].is_flag or {"n_layer", "n_head", "n_embd"} <= set(fields)):
+def _names_a_model(requested: _MergedSettings) -> bool:
+    """Flags that set only some of a model's sizes modify the default model instead of defining one."""
+    if requested.schema is FINETUNE:
+        return bool(requested.values.get("checkpoint_dir") or requested.values.get("model_name"))
+    fields = requested.values.get("model_config")
+    if fields and (not requested.origins["model_config"].is_flag or {"n_layer", "n_head", "n_embd"} <= set(fields)):
         return True
-    return bool(asked.values.get("model_name") or asked.values.get("initial_checkpoint_dir"))
+    return bool(requested.values.get("model_name") or requested.values.get("initial_checkpoint_dir"))
 
 
-def _saved_config(values: dict[str, Any]) -> Path | None:
+def _find_saved_config(values: dict[str, Any]) -> Path | None:
     resume = values.get("resume")
     name = values.get("out_dir") if resume in (True, "auto") else resume
     if not name:
         return None
     root = Path(name).expanduser()
-    for folder in (root, *root.glob("participant-*")):  # on a participant's own machine there is only its own
-        was_saved = any(any(folder.glob(f"{place}checkpoint.json")) for place in ("", "step-*/", "final/"))
-        if was_saved and (folder / "config.yaml").exists():
-            return folder / "config.yaml"
+    for run_dir in (root, *root.glob("participant-*")):  # a participant's machine has only its own directory
+        was_saved = any(any(run_dir.glob(f"{place}checkpoint.json")) for place in ("", "step-*/", "final/"))
+        if was_saved and (run_dir / "config.yaml").exists():
+            return run_dir / "config.yaml"
     return None
 
 
-def _refuse_unnamed_code(saved: dict[str, Any], asked: _Merged) -> None:
+def _check_code_is_trusted(saved: dict[str, Any], requested: _MergedSettings) -> None:
     code = users_code(saved.get("optim.name"), saved.get("optim.hint_method"))
-    if unnamed := {option: value for option, value in code.items() if option not in asked.values}:
+    if unnamed := {option: value for option, value in code.items() if option not in requested.values}:
         raise UsageError(
-            f"this run uses the code {' and '.join(map(repr, unnamed.values()))}, which a checkpoint alone may not "
-            f"import. If you trust it, name it again with --{' and --'.join(unnamed)}."
+            f"this run uses the code {' and '.join(map(repr, unnamed.values()))}, which is never imported just "
+            f"because a checkpoint names it. If you trust it, name it again with --{' and --'.join(unnamed)}."
         )

@@ -1,4 +1,4 @@
-"""The options that the dataclasses of `args` define: their names, their types and their help, through jsonargparse."""
+"""The names, types and help texts of a recipe's options, read from the dataclasses in `args` with jsonargparse."""
 
 import argparse
 import dataclasses
@@ -41,30 +41,30 @@ class Schema:
         return bool in _choices(self.options.get(option))
 
     def option_of(self, setting: Setting) -> str:
-        """The option that a setting belongs to. Its path may go on, into a mapping."""
+        """The option that a setting belongs to. If the option is a mapping, the setting may name one of its keys."""
         option = ".".join(setting.path[: 2 if setting.path[0] in self.groups else 1])
         if option in self.options and (option == setting.key or dict in _choices(self.options[option])):
             return option
         if setting.key in self.groups:
-            raise setting.error(
-                f"{setting.key} is a group. Set its fields, as in --{self._nearest(setting.key + '.')}."
-            )
+            example = self._nearest(setting.key + ".")
+            raise setting.error(f"{setting.key} is a group. Set its fields, as in --{example}.")
         name = f"--{setting.key}" if setting.is_flag else setting.key
         advice = f"Did you mean {near}?" if (near := self._nearest(setting.key)) else "--help lists the options."
         if other := next((schema for schema in (PRETRAIN, FINETUNE) if setting.key in schema.options), None):
             advice = f"It belongs to `optimist {other.recipe}`."
-            advice += f" Here it is {near}." if near and "checkpoint_dir" in setting.key else ""
+            if near and "checkpoint_dir" in setting.key:
+                advice += f" Here it is {near}."
         raise setting.error(f"{name} is not an option. {advice}")
 
     def typed_value(self, setting: Setting) -> Any:
-        """The setting's value in its option's type."""
+        """Converts a setting's value to its option's type, or raises a `UsageError`."""
         option, value = self.option_of(setting), setting.value
         if option != setting.key:
-            names_things = option in ("data.val_path", "data.columns")
-            return setting.text if names_things and value is not None and setting.text is not None else value
+            takes_text = option in ("data.val_path", "data.columns")
+            return setting.text if takes_text and value is not None and setting.text is not None else value
         choices = _choices(self.options[option])
-        kinds = {typing.get_origin(choice) or choice for choice in choices}
-        if str in kinds and setting.text is not None and type(value) not in kinds - {str}:
+        types = {typing.get_origin(choice) or choice for choice in choices}
+        if str in types and setting.text is not None and type(value) not in types - {str}:
             return setting.text
         if setting.text is not None and setting.text in choices:
             return setting.text
@@ -80,7 +80,7 @@ class Schema:
         raise setting.error(f"{option} is {'null' if value is None else repr(value)}, but must be {expected}.")
 
     def build(self, values: dict[str, Any]) -> Any:
-        """The arguments, from the value of each option that is set."""
+        """Builds the recipe's arguments from the options that are set."""
         groups: dict[str, dict[str, Any]] = {group: {} for group in ("", *self.groups)}
         for option, value in values.items():
             group, _, name = option.rpartition(".")
@@ -89,28 +89,25 @@ class Schema:
 
     def _nearest(self, key: str) -> str | None:
         name = key.rpartition(".")[2]
-        begun = [option for option in self.options if option.startswith(key) or option.rpartition(".")[2] == name]
-        return next(iter(begun or difflib.get_close_matches(key, self.options, n=1)), None)
+        matches = [option for option in self.options if option.startswith(key) or option.rpartition(".")[2] == name]
+        return next(iter(matches or difflib.get_close_matches(key, self.options, n=1)), None)
 
 
 @functools.cache
 def _parser(kind: type, with_help: bool) -> jsonargparse.ArgumentParser:
     jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=with_help)
-    result = jsonargparse.ArgumentParser(exit_on_error=False, usage="%(prog)s [--config FILE] [--OPTION VALUE ...]")
+    parser = jsonargparse.ArgumentParser(exit_on_error=False, usage="%(prog)s [--config FILE] [--OPTION VALUE ...]")
     if with_help:
-        result.add_argument(
-            "--config",
-            metavar="FILE",
-            help="A YAML file or a preset's name. It may repeat: later files win, then flags.",
-        )
-        result.add_argument("--print_config", action="store_true", help="Prints the resulting arguments and exits.")
-    result.add_class_arguments(kind)
+        about_config = "A YAML file or a preset's name. Later files override earlier ones, and flags override files."
+        parser.add_argument("--config", metavar="FILE", help=about_config)
+        parser.add_argument("--print_config", action="store_true", help="Prints the resolved config and exits.")
+    parser.add_class_arguments(kind)
     if with_help:
-        inherited = _descriptions(RunArgs) | _descriptions(DataArgs, "data.")  # which jsonargparse does not look for
-        for action in result._actions:
-            is_group = dataclasses.is_dataclass(_fields(kind).get(action.dest))  # it would offer --train FILE
+        inherited = _descriptions(RunArgs) | _descriptions(DataArgs, "data.")  # jsonargparse misses these
+        for action in parser._actions:
+            is_group = dataclasses.is_dataclass(_fields(kind).get(action.dest))  # hides --train FILE
             action.help = argparse.SUPPRESS if is_group else inherited.get(action.dest) or action.help
-    return result
+    return parser
 
 
 def _descriptions(kind: type, prefix: str = "") -> dict[str, str | None]:
@@ -125,7 +122,7 @@ def _fields(kind: Any) -> dict[str, Any]:
 
 
 def _choices(annotation: Any) -> list[Any]:
-    """The types and literal values of which an annotation is the union."""
+    """Flattens a union into its types and literal values."""
     if typing.get_origin(annotation) in (None, list):
         return [annotation]
     return [choice for part in typing.get_args(annotation) for choice in _choices(part)]

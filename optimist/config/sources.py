@@ -1,4 +1,4 @@
-"""Reads YAML files and flags into one form: a list of settings, each of which knows where it came from."""
+"""Reads presets, YAML files and flags into lists of `Setting`s, which record their origin for error messages."""
 
 import dataclasses
 import re
@@ -18,6 +18,7 @@ MAX_FILE_CHARACTERS = 1 << 20
 MAX_VALUES = 50_000
 MAX_DEPTH = 32
 COMMAND_LINE = "the command line"
+_PRESETS_DIR = Path(config_hub.__file__).parent
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Setting:
     value: Any
     origin: str
     text: str | None = None
-    """A scalar as it was typed, for fields that take text: a run may be called `007` or `no`."""
+    """The scalar as it was typed, for options that take text: a run may be named `007` or `no`."""
     in_a_preset: bool = False
 
     @property
@@ -48,13 +49,13 @@ class Setting:
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads numbers as people mean them: 1e-4 is one, 3e9 is a whole one, and 010 is ten."""
+    """Unlike YAML 1.1, reads 1e-4 as a float, 3e9 as an integer, 010 as ten, and dates as text."""
 
     def construct_scientific(self, node: yaml.ScalarNode) -> int | float:
         number = Decimal(node.value.replace("_", ""))
         return int(number) if number.adjusted() < 20 and number == number.to_integral_value() else float(number)
 
-    def construct_whole(self, node: yaml.ScalarNode) -> int | str:
+    def construct_integer(self, node: yaml.ScalarNode) -> int | str:
         return int(node.value.replace("_", "")) if re.fullmatch(r"[-+]?[\d_]{1,100}", node.value) else node.value
 
 
@@ -67,7 +68,7 @@ for _first in "-+.0123456789":
     _Loader.yaml_implicit_resolvers[_first].insert(0, ("!scientific", _SCIENTIFIC))
     _Loader.yaml_implicit_resolvers[_first].append(("tag:yaml.org,2002:int", re.compile(r"[-+]?\d[\d_]*$")))
 _Loader.add_constructor("!scientific", _Loader.construct_scientific)
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
 
 
 def read_file(path: Path, label: str | None = None) -> list[Setting]:
@@ -79,8 +80,8 @@ def read_file(path: Path, label: str | None = None) -> list[Setting]:
         raise UsageError(f"cannot read {label}: {getattr(error, 'strerror', error)}.") from error
     if len(text) > MAX_FILE_CHARACTERS:
         raise UsageError(f"{label} is too large for a config: the limit is {MAX_FILE_CHARACTERS:,} characters.")
-    if (flaw := first_invalid_character(text)) is not None:
-        line = text.count("\n", 0, flaw) + 1
+    if (position := first_invalid_character(text)) is not None:
+        line = text.count("\n", 0, position) + 1
         raise UsageError(f"{label}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
     try:
         settings = _parse(text, (), label)
@@ -98,7 +99,7 @@ def read_flag(key: str, text: str) -> list[Setting]:
     if text.startswith(("{", "[")) or re.fullmatch(r"[\w.+~-]+", text):
         try:
             settings = _parse(text, path, COMMAND_LINE)
-        except yaml.YAMLError:  # a glob, perhaps. If it is not, its field will refuse it
+        except yaml.YAMLError:  # it may be a glob; otherwise the option's type check rejects it
             settings = []
         if settings and (text[0] in "{[" or not isinstance(settings[0].value, str | list)):
             return settings
@@ -106,14 +107,17 @@ def read_flag(key: str, text: str) -> list[Setting]:
 
 
 def from_mapping(mapping: dict[str, Any], origin: str) -> list[Setting]:
-    """Settings from dotted keys and their values."""
+    """Builds settings from dotted keys and their values."""
     return [Setting(tuple(key.split(".")), value, origin) for key, value in mapping.items()]
 
 
 def _parse(text: str, prefix: tuple[str, ...], label: str) -> list[Setting]:
     depth = 0
-    for event in yaml.parse(text, _Loader):  # composing recurses, so the depth is checked before it
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+    for event in yaml.parse(text, _Loader):  # building the nodes recurses, so the depth is checked first
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         if depth > MAX_DEPTH:
             raise UsageError(f"{label} nests more than {MAX_DEPTH} levels deep.")
     loader = _Loader(text)
@@ -121,7 +125,7 @@ def _parse(text: str, prefix: tuple[str, ...], label: str) -> list[Setting]:
     if root is None:
         return []
     _check_expanded_size(root, label)
-    return list(_leaves(loader, root, prefix, label, root.start_mark.line))
+    return list(_flatten(loader, root, prefix, label, root.start_mark.line))
 
 
 def _check_expanded_size(root: yaml.Node, label: str) -> None:
@@ -136,20 +140,21 @@ def _check_expanded_size(root: yaml.Node, label: str) -> None:
         elif isinstance(node, yaml.MappingNode):
             names = set()
             for key, child in node.value:
-                if not isinstance(key, yaml.ScalarNode) or key.value in names:
-                    problem = f"{key.value} is set twice" if isinstance(key, yaml.ScalarNode) else "a key must be text"
-                    raise UsageError(f"{label}, line {key.start_mark.line + 1}: {problem}.")
+                if not isinstance(key, yaml.ScalarNode):
+                    raise UsageError(f"{label}, line {key.start_mark.line + 1}: a key must be text.")
+                if key.value in names:
+                    raise UsageError(f"{label}, line {key.start_mark.line + 1}: {key.value} is set twice.")
                 names.add(key.value)
                 pending.append((child, depth + 1))
 
 
-def _leaves(loader: _Loader, node: yaml.Node, path: tuple[str, ...], label: str, line: int) -> Iterator[Setting]:
+def _flatten(loader: _Loader, node: yaml.Node, path: tuple[str, ...], label: str, line: int) -> Iterator[Setting]:
     if isinstance(node, yaml.MappingNode) and node.value and node.tag == "tag:yaml.org,2002:map":
         loader.flatten_mapping(node)
         for key, child in node.value:
             # Dots separate keys, but not in the names of validation sets or of a study's arms.
             parts = [key.value] if path[-1:] in (("val_path",), ("arms",)) else key.value.split(".")
-            yield from _leaves(loader, child, (*path, *parts), label, key.start_mark.line)
+            yield from _flatten(loader, child, (*path, *parts), label, key.start_mark.line)
         return
     origin = label if label == COMMAND_LINE else f"{label}, line {line + 1}"
     try:
@@ -159,15 +164,13 @@ def _leaves(loader: _Loader, node: yaml.Node, path: tuple[str, ...], label: str,
     yield Setting(path, value, origin, node.value if isinstance(node, yaml.ScalarNode) else None)
 
 
-_ROOT = Path(config_hub.__file__).parent
-
-
 def presets() -> dict[str, Path]:
-    return {path.relative_to(_ROOT).with_suffix("").as_posix(): path for path in sorted(_ROOT.rglob("*.yaml"))}
+    paths = sorted(_PRESETS_DIR.rglob("*.yaml"))
+    return {path.relative_to(_PRESETS_DIR).with_suffix("").as_posix(): path for path in paths}
 
 
 def summary(path: Path) -> str:
-    """A preset's first line says what it is."""
+    """A preset's description, which is the comment on its first line."""
     return path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ")
 
 
@@ -185,7 +188,7 @@ def find_config(name: str, beside: Path = Path()) -> Path:
 
 def read_config(name: str, beside: Path = Path()) -> list[Setting]:
     path = find_config(name, beside)
-    is_preset = path.resolve().is_relative_to(_ROOT.resolve())
+    is_preset = path.resolve().is_relative_to(_PRESETS_DIR.resolve())
     return [dataclasses.replace(setting, in_a_preset=is_preset) for setting in read_file(path, name)]
 
 
