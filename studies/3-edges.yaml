@@ -1,4 +1,4 @@
-# In 1-baselines the lowest beta1 and AdamW's longest warm-up won. This goes on from each winner, past those edges.
+# In 1-baselines the lowest beta1 and AdamW's longest warmup won. This extends each winner's search past those edges.
 title: Past the edges of the first grid
 config: base.yaml
 seeds: 3

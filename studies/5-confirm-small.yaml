@@ -1,5 +1,5 @@
 # The confirmation, on another corpus and five unused seeds. Each arm keeps the settings that it won with in 3-edges.
-# Only its rate is searched again.
+# Only its learning rate is searched again.
 title: Confirmation at 0.42M parameters
 config: base.yaml
 seeds: 5

@@ -1,6 +1,6 @@
 # finetune/gpt2-mcq in federated rounds, with goldfish loss. Give two files: --data.path '[one.jsonl, two.jsonl]'.
 # Source: DISCO's medical finetuning (github.com/epfml/disco, pull request 1111).
-# Departures: as finetune/gpt2-mcq. The batch is the total over the participants, and the round's length is ours.
+# Differences: as finetune/gpt2-mcq. The batch is the total over the participants, and the round's length is ours.
 # Across machines, start one process on each with torchrun, and set --devices 1 --num_nodes N.
 strategy: federated
 devices: 2

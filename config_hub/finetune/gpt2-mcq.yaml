@@ -1,6 +1,6 @@
-# GPT-2, whole, on multiple-choice questions. Give it MedQA, MedMCQA, MMLU or text records with --data.path.
+# GPT-2, fully finetuned on multiple-choice questions. Give it MedQA, MedMCQA, MMLU or text records with --data.path.
 # Source: DISCO's medical finetuning (github.com/epfml/disco, pull request 1111).
-# Departures: the loss covers the answer only, and the rate warms up and decays.
+# Differences: the loss covers the answer only, and the learning rate warms up and decays.
 checkpoint_dir: openai-community/gpt2
 data:
   shape: choice

@@ -1,5 +1,5 @@
-# Qwen2.5-7B, whole, for four 80 GB GPUs. Give it examples with --data.path.
-# Source: the usual rate for whole models. The values are not tuned, and the memory is an estimate.
+# Qwen2.5-7B, fully finetuned, for four 80 GB GPUs. Give it examples with --data.path.
+# Source: the usual learning rate for full finetuning. The values are not tuned, and the memory is an estimate.
 checkpoint_dir: Qwen/Qwen2.5-7B
 train:
   global_batch_size: 16

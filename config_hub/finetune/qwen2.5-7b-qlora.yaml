@@ -1,5 +1,6 @@
 # Qwen2.5-7B, with LoRA on 4-bit weights, for one 16 GB GPU. Give it examples with --data.path.
-# Source: QLoRA's advice to adapt every matrix (Dettmers et al., 2023). The values are not tuned, and the memory is an estimate.
+# Source: QLoRA's advice to adapt every matrix (Dettmers et al., 2023).
+# The values are not tuned, and the memory is an estimate.
 checkpoint_dir: Qwen/Qwen2.5-7B
 quantize: bnb.nf4-dq
 lora:

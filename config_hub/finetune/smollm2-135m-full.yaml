@@ -1,5 +1,5 @@
-# SmolLM2-135M, whole, for a CPU or any GPU. Give it examples with --data.path.
-# Source: the usual rate for whole models. The values are not tuned.
+# SmolLM2-135M, fully finetuned, for a CPU or any GPU. Give it examples with --data.path.
+# Source: the usual learning rate for full finetuning. The values are not tuned.
 checkpoint_dir: HuggingFaceTB/SmolLM2-135M
 train:
   global_batch_size: 8

@@ -1,6 +1,6 @@
 # BigScience's tr10: a GPT-2 of 13B parameters with a batch ramp. Give it --data.path, --tokenizer_dir and devices.
 # Source: pull request 20 of github.com/bigscience-workshop/bigscience, with the reasons from its review.
-# Departures: full sharding stands in for the source's four pipeline stages.
+# Differences: full sharding stands in for the source's four pipeline stages.
 model_name: gpt2
 model_config:
   name: bigscience-tr10

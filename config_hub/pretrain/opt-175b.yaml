@@ -1,6 +1,6 @@
 # OPT-175B's run 12.00 on 1,024 GPUs. Try `optimist plan` on it first, and give it a corpus with --data.path.
 # Source: the reference script that its authors posted in an issue of github.com/facebookresearch/metaseq.
-# Departures: gradients are reduced in fp32, and the global batch stays 1,024 on any number of GPUs, where rounding
+# Differences: gradients are reduced in fp32, and the global batch stays 1,024 on any number of GPUs, where rounding
 # down on the 992 that the run had would make it 992. Name its 15 validation sets in data.val_path.
 model_name: opt-175b
 tokenizer_dir: openai-community/gpt2
@@ -34,6 +34,6 @@ optim:
   eps: 1e-8
   weight_decay: 0.1
   max_norm: 0.3
-  skip_above_max_norm: false  # the script offers it
+  skip_above_max_norm: false  # optional in the reference script
 eval:
   interval: 1000

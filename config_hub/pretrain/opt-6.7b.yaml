@@ -1,5 +1,5 @@
 # OPT-6.7B on 300B tokens. Give it a corpus with --data.path.
-# Source: github.com/facebookresearch/metaseq. Departures: the layout and the precision follow your hardware.
+# Source: github.com/facebookresearch/metaseq. Differences: the strategy and the precision depend on your hardware.
 model_name: opt-6.7b
 tokenizer_dir: openai-community/gpt2
 seed: 1
@@ -11,7 +11,7 @@ train:
   lr_warmup_samples: 183_105  # 375M tokens
 optim:
   name: adamw
-  learning_rate: 1.2e-4  # and a tenth of it at the end
+  learning_rate: 1.2e-4  # decays to a tenth of this
   schedule: linear
   beta1: 0.9
   beta2: 0.95

@@ -1,6 +1,6 @@
 # pythia-14m on 1M tokens: about ten minutes on two cores. Give it a corpus with --data.path.
 # Source: the model and tokenizer are EleutherAI's, as litgpt defines them.
-# Departures: the batch and the length are those of our benchmark, not Pythia's. The optimizer is tuned for 0.5M
+# Differences: the batch and the length are those of our benchmark, not Pythia's. The optimizer is tuned for 0.5M
 # tokens of English, and untested on far longer runs.
 model_name: pythia-14m
 tokenizer_dir: EleutherAI/pythia-14m

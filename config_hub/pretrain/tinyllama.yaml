@@ -1,5 +1,5 @@
 # TinyLlama 1.1B on 3T tokens. Give it a corpus with --data.path.
-# Source: litgpt's recipe. Departures: the micro-batch follows your hardware, and norms do not decay.
+# Source: litgpt's recipe. Differences: the micro-batch size depends on your hardware, and norms get no weight decay.
 model_name: tiny-llama-1.1b
 tokenizer_dir: TinyLlama/TinyLlama-1.1B-intermediate-step-1431k-3T
 train:

@@ -1,5 +1,5 @@
-# Cheating against FTRL at eight times the batch, at a CPU's size.
-# Source: studies/accumulation. Departures: trainit/gpt2-tiny, with rates and batches to suit it.
+# Cheating against FTRL at eight times the batch, scaled down for a CPU.
+# Source: studies/accumulation. Differences: trainit/gpt2-tiny, with learning rates and batch sizes to suit it.
 extends: studies/accumulation
 config: trainit/gpt2-tiny
 base:

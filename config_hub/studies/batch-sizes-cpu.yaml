@@ -1,5 +1,5 @@
-# The cheating hint at 1, 4 and 8 times the batch, at a CPU's size.
-# Source: studies/batch-sizes. Departures: trainit/gpt2-tiny, with rates and batches to suit it.
+# The cheating hint at 1, 4 and 8 times the batch, scaled down for a CPU.
+# Source: studies/batch-sizes. Differences: trainit/gpt2-tiny, with learning rates and batch sizes to suit it.
 extends: studies/batch-sizes
 config: trainit/gpt2-tiny
 base:

@@ -1,6 +1,6 @@
 # The cheating hint at 1, 4 and 8 times the batch, on GPT-2 124M. Give it the Pile with --data.path.
 # Source: trainit's experiment (github.com/Luca-Mezger/trainit).
-# Departures: rates are tuned, from trainit's, and seeds repeated.
+# Differences: learning rates are tuned, starting from trainit's, and runs are repeated over seeds.
 title: Batch sizes under the cheating hint
 config: trainit/gpt2-124m
 base:

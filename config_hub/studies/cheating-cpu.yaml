@@ -1,5 +1,5 @@
-# The cheating hint against AdamW at the same and at twice the batch, at a CPU's size.
-# Source: studies/cheating. Departures: trainit/gpt2-tiny, with rates and batches to suit it.
+# The cheating hint against AdamW at the same and at twice the batch, scaled down for a CPU.
+# Source: studies/cheating. Differences: trainit/gpt2-tiny, with learning rates and batch sizes to suit it.
 extends: studies/cheating
 config: trainit/gpt2-tiny
 arms:

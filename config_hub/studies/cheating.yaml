@@ -1,6 +1,6 @@
 # Is a perfect hint worth a second gradient? On GPT-2 124M. Give it the Pile with --data.path.
 # Source: trainit's experiment (github.com/Luca-Mezger/trainit).
-# Departures: rates are tuned, from trainit's, and seeds repeated.
+# Differences: learning rates are tuned, starting from trainit's, and runs are repeated over seeds.
 # AdamW at twice the batch is added: it spends the second gradient in the ordinary way.
 title: The cheating hint
 config: trainit/gpt2-124m

@@ -1,5 +1,5 @@
-# Adam against discounted FTRL, at a CPU's size.
-# Source: studies/ftrl. Departures: trainit/gpt2-tiny, with rates and batches to suit it.
+# Adam against discounted FTRL, scaled down for a CPU.
+# Source: studies/ftrl. Differences: trainit/gpt2-tiny, with learning rates and batch sizes to suit it.
 extends: studies/ftrl
 config: trainit/gpt2-tiny
 arms:

@@ -1,5 +1,5 @@
-# Every hint against none, at a CPU's size.
-# Source: studies/hints. Departures: trainit/gpt2-tiny, with rates and batches to suit it.
+# Every hint against none, scaled down for a CPU.
+# Source: studies/hints. Differences: trainit/gpt2-tiny, with learning rates and batch sizes to suit it.
 extends: studies/hints
 config: trainit/gpt2-tiny
 base:

@@ -1,6 +1,6 @@
 # Every hint against none, on GPT-2 124M. Give it the Pile with --data.path.
 # Source: trainit's experiment (github.com/Luca-Mezger/trainit).
-# Departures: rates are tuned, from trainit's, and seeds repeated.
+# Differences: learning rates are tuned, starting from trainit's, and runs are repeated over seeds.
 # Hints 2 and 3 are hint 1, and so is hint 4 at a beta3 of 0.5. Hint 17 is hint 16.
 title: Hint methods
 config: trainit/gpt2-124m

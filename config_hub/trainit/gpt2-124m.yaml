@@ -1,6 +1,6 @@
 # trainit's default run: GPT-2 124M with AdamW and exponential random scaling. Give it the Pile with --data.path.
 # Source: github.com/Luca-Mezger/trainit, a fork of ZQZCalin/trainit.
-# Departures: documents are packed, the embedding is padded to 50,304 rows, and the run validates.
+# Differences: documents are packed, the embedding is padded to 50,304 rows, and validation is added.
 model_name: gpt2
 model_config:
   dropout: 0

@@ -1,6 +1,6 @@
 # trainit's default run for a CPU: a GPT-2 of 0.17M parameters on Python's standard library, in seconds.
 # Source: trainit/gpt2-124m.
-# Departures: the sizes, the batch, the length, the initial scale, fp32, and a tokenizer trained on the spot.
+# Differences: the sizes, the batch, the length, init_std, fp32, and a tokenizer trained on the data.
 model_name: gpt2
 model_config:
   n_layer: 2
