@@ -1,4 +1,4 @@
-"""Online learners as ordinary `torch.optim.Optimizer`s. This package imports nothing else of the project."""
+"""Optimizers from online learning, as plain `torch.optim.Optimizer`s. This package does not depend on the trainer."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""Online-to-non-convex conversion (Cutkosky, Mehta and Orabona, 2023): the frame that every learner shares."""
+"""`O2NC`, the base class of every optimizer in this package."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from optim import quantization
 from optim.bundles import bundles, joined, parts, write_back
 from optim.hints import HINTS, NONE, Hint
-from optim.kernel import HINT_SLOTS, Fields, Variant, kernel_for
+from optim.kernel import HINT_SLOTS, Fields, KernelOutput, Variant, kernel_for
 from optim.shards import Unsharded
 
 Group = dict[str, Any]
@@ -27,21 +27,27 @@ def root(x: Tensor, c: Fields) -> Tensor:
 
 
 class O2NC(torch.optim.Optimizer):
-    """An online learner chooses the update Δ, and the weights move by θ ← θ + s (Δ − η λ θ).
+    """Online-to-non-convex conversion: an online learning algorithm chooses the update Δ.
 
-    A learner names its state in `slots` and writes `update`. State is at least fp32, whatever the weights' dtype.
+    θ ← θ + s (Δ − η λ θ),  with learning rate η, weight decay λ, and random scaling s (1 by default)
+
+    A subclass names its state tensors in `slots` and implements `update`. The state is at least fp32. In the
+    subclasses' equations g is the gradient, h the hint, t the step, a prime marks the previous step's value, and
+    root(x) = sqrt(x + eps_root) + eps. Their `**options` are `fused` and `state_bits`.
 
     Args:
-        params: Parameters, or groups of them.
-        defaults: The hyperparameters, with at least `lr` and `weight_decay`.
-        fused: Whether to compile the step into one pass over memory. By default, from 4M parameters.
-        state_bits: 8 keeps the state blockwise quantized, through bitsandbytes.
+        params: Parameters or parameter groups.
+        defaults: The hyperparameters, including `lr` and `weight_decay`.
+        fused: Whether to compile the step into one kernel. By default, true from 4M parameters.
+        state_bits: 8 quantizes the optimizer state blockwise with bitsandbytes.
+
+    Reference: Cutkosky, Mehta and Orabona (2023).
     """
 
     slots: ClassVar[tuple[str, ...]] = ()
-    """Tensors kept per parameter, 0 at first. The frame fills `update`, `hint` and `last_grad` with the last ones."""
+    """The state tensors of each parameter, initially 0. `update`, `hint` and `last_grad` are filled automatically."""
     squared_slots: ClassVar[tuple[str, ...]] = ()
-    """The slots that hold sums of squares. In 8 bits they are stored as roots."""
+    """The state tensors that hold sums of squares. In 8 bits, their square roots are stored."""
 
     def __init__(
         self, params: ParamsT, defaults: dict[str, Any], fused: bool | None = None, state_bits: int = 32
@@ -57,22 +63,21 @@ class O2NC(torch.optim.Optimizer):
 
     @staticmethod
     def update(g: Tensor, h: Tensor | None, s: Fields, c: Fields) -> Tensor:
-        """Returns Δ for the gradient `g` and the hint `h`, coordinate by coordinate.
+        """Returns Δ for the gradient `g` and the hint `h`, elementwise.
 
-        `s` holds the slots: assign new tensors to them, and change none in place. `c` holds the group's
-        hyperparameters and what `constants` adds to them.
+        `s` holds the state: assign new tensors to it, and modify none in place. `c` holds the `constants`.
         """
         raise NotImplementedError
 
     def constants(self, group: Group, step: int) -> dict[str, float]:
-        """The numbers that `update` finds in `c`, worked out in double precision."""
+        """The group's hyperparameters, plus `blendN` = 1 − βN and `debiasN` = 1 / (1 − βN^t), in double precision."""
         numbers = {name: float(value) for name, value in group.items() if _is_number(value)}
         for index, beta in enumerate(group.get("betas", ()), start=1):
             numbers[f"beta{index}"] = beta
             numbers[f"blend{index}"] = 1 - beta
             numbers[f"debias{index}"] = 1 / (1 - beta**step)
         if numbers.get("eps") == 0 and not numbers.get("eps_root"):
-            numbers["eps"] = torch.finfo(torch.float32).tiny  # or a coordinate without gradient is 0 / 0
+            numbers["eps"] = torch.finfo(torch.float32).tiny  # avoids 0 / 0 where the gradient is zero
         return {**numbers, "step": step, "decay": numbers["lr"] * numbers["weight_decay"]}
 
     def slots_of(self, param: Tensor, group: Group) -> tuple[str, ...]:
@@ -83,12 +88,12 @@ class O2NC(torch.optim.Optimizer):
         return False
 
     def reshape(self, update: Tensor, group: Group) -> Tensor:
-        """The part of a step that needs the whole tensor."""
+        """Transforms the full, unsharded update of one parameter. Override it for a step that is not elementwise."""
         return update
 
     def reshape_all(self, updates: dict[Tensor, Tensor], group: Group) -> Iterator[dict[Tensor, Tensor]]:
-        """The reshaped updates, some at a time. Shards are gathered for `reshape`, and cut up again."""
-        reshaped = self.shards.map_whole(lambda _, whole: self.reshape(whole, group), updates)
+        """Yields the reshaped updates in batches. Sharded updates are gathered for `reshape` and sharded again."""
+        reshaped = self.shards.map_whole(lambda _, full: self.reshape(full, group), updates)
         return ({param: update} for param, update in reshaped)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -96,10 +101,10 @@ class O2NC(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def step(self, closure: Callable[[], Any] | None = None, *, scale: float = 1.0) -> Any:
-        """Takes one step. `scale` is s, the random scaling."""
+        """Takes one step. `scale` is the random scaling s."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        self._advance(self.hint, self._take_supplied_hints(), scale, commit=True)
+        self._apply_step(self.hint, self._take_supplied_hints(), scale, commit=True)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -116,7 +121,7 @@ class O2NC(torch.optim.Optimizer):
         return {**public, **super().__getstate__()}
 
     def read_slot(self, param: Tensor, name: str) -> Tensor:
-        """A slot of a parameter's state at full precision; zeros where it has not been written."""
+        """Returns one of a parameter's state tensors at full precision, or zeros if it has not been written yet."""
         state = self.state.get(param, {})
         if name not in state:
             return torch.zeros(param.shape, dtype=_state_dtype(param), device=param.device)
@@ -138,7 +143,7 @@ class O2NC(torch.optim.Optimizer):
     def _hint_slots(self) -> set[str]:
         return set()
 
-    def _whole_model_norms(self, hint: Hint) -> dict[str, float]:
+    def _global_norms(self, hint: Hint) -> dict[str, float]:
         params = [param for group in self.param_groups for param in group["params"] if param in self.state]
         return {
             name: self.shards.norm({param: self.read_slot(param, HINT_SLOTS[name]) for param in params})
@@ -147,32 +152,33 @@ class O2NC(torch.optim.Optimizer):
         }
 
     @torch.no_grad()
-    def _advance(self, hint: Hint, supplied: dict[Tensor, Tensor], scale: float, commit: bool) -> None:
-        shared = {"scale": scale, **self._whole_model_norms(hint)}
+    def _apply_step(self, hint: Hint, supplied: dict[Tensor, Tensor], scale: float, commit: bool) -> None:
+        """Moves the weights by one step. Without `commit`, the optimizer state stays as it is."""
+        shared = {"scale": scale, **self._global_norms(hint)}
         largest_squares = []
         for group in self.param_groups:
-            unshaped: dict[Tensor, Tensor] = {}
-            for params in self._bundles(group, hint, supplied):
+            to_reshape: dict[Tensor, Tensor] = {}
+            for params in self._buckets(group, hint, supplied):
                 update, largest_square = self._run_kernel(params, group, hint, supplied, shared, commit)
                 if update is not None:
-                    unshaped.update(zip(params, parts(update, params), strict=True))
+                    to_reshape.update(zip(params, parts(update, params), strict=True))
                 if largest_square is not None:
                     largest_squares.append(largest_square)
-            for updates in self.reshape_all(unshaped, group):
-                self._move(updates, scale, group["lr"] * group["weight_decay"], commit)
+            for updates in self.reshape_all(to_reshape, group):
+                self._apply_updates(updates, scale, group["lr"] * group["weight_decay"], commit)
         if largest_squares and not torch.stack(largest_squares).isfinite().all():
             raise HintOverflowError(f"hint {hint} overflowed: it or its square is no longer finite")
 
     def _next_step(self, param: Tensor) -> int:
         return self.state.get(param, {}).get("step", 0) + 1
 
-    def _bundles(self, group: Group, hint: Hint, supplied: dict[Tensor, Tensor]) -> Iterator[list[Tensor]]:
-        """A user's formula gets one parameter at a time, since it may take a norm or a sum of it."""
-        is_ours = hint in HINTS and self.update.__module__.startswith(f"{__package__}.")
+    def _buckets(self, group: Group, hint: Hint, supplied: dict[Tensor, Tensor]) -> Iterator[list[Tensor]]:
+        """Groups parameters that can share a kernel. Custom code may not be elementwise, so it gets them one by one."""
+        is_builtin = hint in HINTS and self.update.__module__.startswith(f"{__package__}.")
         return bundles(
             (param for param in group["params"] if param.grad is not None),
             lambda p: (self._next_step(p), self.reshapes(p, group), self.slots_of(p, group), p in supplied),
-            elements=None if is_ours else 0,
+            elements=None if is_builtin else 0,
         )
 
     def _run_kernel(
@@ -183,8 +189,8 @@ class O2NC(torch.optim.Optimizer):
         supplied: dict[Tensor, Tensor],
         shared: dict[str, float],
         commit: bool,
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """Steps a bundle. Returns any update that is still to be reshaped, and an unbounded hint's largest square."""
+    ) -> KernelOutput:
+        """Steps one bucket of parameters."""
         first = params[0]
         step, reshapes = self._next_step(first), self.reshapes(first, group)
         constants = {**self.constants(group, step), **shared}
@@ -205,7 +211,7 @@ class O2NC(torch.optim.Optimizer):
         given = joined([supplied[param] for param in params], flat) if first in supplied else None
         state = {name: joined(tensors, flat) for name, tensors in slots.items()}
         numbers = torch.tensor(list(constants.values()), dtype=_state_dtype(first)).to(first.device, non_blocking=True)
-        results = kernel_for(variant, flat)(weights, grad, given, state, numbers)
+        output = kernel_for(variant, flat)(weights, grad, given, state, numbers)
 
         if weights is not None:
             write_back(weights, params)
@@ -216,9 +222,9 @@ class O2NC(torch.optim.Optimizer):
                 write_back(state[name], tensors)
                 for param, slot in zip(params, tensors, strict=True):
                     self._write_slot(param, name, slot)
-        return results
+        return output
 
-    def _move(self, updates: dict[Tensor, Tensor], scale: float, decay: float, commit: bool) -> None:
+    def _apply_updates(self, updates: dict[Tensor, Tensor], scale: float, decay: float, commit: bool) -> None:
         """θ ← θ + s (Δ − η λ θ), rounded to the weights' dtype once."""
         params = list(updates)
         torch._foreach_add_(params, torch._foreach_add(list(updates.values()), params, alpha=-decay), alpha=scale)

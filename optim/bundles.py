@@ -1,4 +1,4 @@
-"""Lets small tensors share a kernel. A GPU steps millions of elements in the time that Python takes to launch one."""
+"""Groups small tensors into buckets that share one kernel launch, which would otherwise dominate their step."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 import torch
 from torch import Tensor
 
-# A bundle is copied together and apart again. On a CPU that pays only while it stays in the cache.
+# A bucket is copied into one tensor and back. On a CPU that is only worthwhile while it fits in the cache.
 ELEMENTS_IN_A_BUNDLE = {"cpu": 1 << 16, "cuda": 1 << 24}
 FEWEST_IN_A_FULL_BUNDLE = 4
 
@@ -14,31 +14,31 @@ FEWEST_IN_A_FULL_BUNDLE = 4
 def bundles(
     tensors: Iterable[Tensor], key: Callable[[Tensor], Hashable], elements: int | None = None
 ) -> Iterator[list[Tensor]]:
-    """Lists of tensors with one key, dtype and device, and at most `elements` together. A large one goes alone."""
-    alike: dict[Hashable, list[Tensor]] = defaultdict(list)
+    """Yields buckets of tensors with the same key, dtype and device, of up to `elements`. Large tensors go alone."""
+    groups: dict[Hashable, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
-        alike[key(tensor), tensor.dtype, tensor.device].append(tensor)
-    for members in alike.values():
-        most = ELEMENTS_IN_A_BUNDLE.get(members[0].device.type, 0) if elements is None else elements
-        bundle: list[Tensor] = []
+        groups[key(tensor), tensor.dtype, tensor.device].append(tensor)
+    for members in groups.values():
+        capacity = ELEMENTS_IN_A_BUNDLE.get(members[0].device.type, 0) if elements is None else elements
+        bucket: list[Tensor] = []
         size = 0
         for tensor in members:
-            if tensor.numel() * FEWEST_IN_A_FULL_BUNDLE >= most:
+            if tensor.numel() * FEWEST_IN_A_FULL_BUNDLE >= capacity:
                 yield [tensor]
                 continue
-            if size + tensor.numel() > most:
-                yield bundle
-                bundle, size = [], 0
-            bundle.append(tensor)
+            if size + tensor.numel() > capacity:
+                yield bucket
+                bucket, size = [], 0
+            bucket.append(tensor)
             size += tensor.numel()
-        if bundle:
-            yield bundle
+        if bucket:
+            yield bucket
 
 
 def joined(tensors: list[Tensor], flat: bool) -> Tensor:
-    """Several tensors copied end to end, or a view of a single one."""
+    """Concatenates several tensors into a flat copy. A single tensor is returned as a view, flattened if `flat`."""
     whole = torch._utils._flatten_dense_tensors(tensors) if flat or len(tensors) > 1 else tensors[0]
-    return whole.detach()  # or the compiler would specialise on the shape of the view's base
+    return whole.detach()  # otherwise torch.compile specializes on the shape of the view's base
 
 
 def parts(whole: Tensor, like: list[Tensor]) -> list[Tensor]:
@@ -49,6 +49,6 @@ def parts(whole: Tensor, like: list[Tensor]) -> list[Tensor]:
 
 
 def write_back(whole: Tensor, tensors: list[Tensor]) -> None:
-    """Undoes `joined`, after the result has been changed in place."""
+    """Copies the result of `joined` back into its tensors, after it has been modified in place."""
     if len(tensors) > 1:
         torch._foreach_copy_(tensors, parts(whole, tensors))

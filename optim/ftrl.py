@@ -1,4 +1,4 @@
-"""Learners on discounted sums of gradients."""
+"""Optimizers based on discounted sums of gradients."""
 
 from typing import Any
 
@@ -12,9 +12,9 @@ from optim.kernel import Fields
 class FTRL(O2NC):
     """Follow-the-regularized-leader with discounted gradients: Adam without its averaging and bias correction.
 
-    S ← β1 S + g;  Q ← β2 Q + g²;  Δ = −η S / root(Q),  where root(x) = sqrt(x + eps_root) + eps.
+    S ← β1 S + g;  Q ← β2 Q + g²;  Δ = −η S / root(Q)
 
-    `options` are `O2NC`'s `fused` and `state_bits`.
+    Args: as for `O2NC`, with `betas` = (β1, β2).
     """
 
     slots = ("gradient_sum", "square_sum")
@@ -35,18 +35,23 @@ class FTRL(O2NC):
 
     @staticmethod
     def update(g: Tensor, h: Tensor | None, s: Fields, c: Fields) -> Tensor:
-        return -c.lr * _leader(g, s, c)
+        return -c.lr * _normalized_sum(g, s, c)
 
 
 class EG(FTRL):
-    """Exponentiated gradient over the two moves ±η:  Δ = −η tanh(S / root(Q)), with S and Q as in `FTRL`."""
+    """Exponentiated gradient over the two updates ±η.
+
+    Δ = −η tanh(S / root(Q)),  with S and Q as in `FTRL`
+
+    Args: as for `FTRL`.
+    """
 
     @staticmethod
     def update(g: Tensor, h: Tensor | None, s: Fields, c: Fields) -> Tensor:
-        return -c.lr * _leader(g, s, c).tanh()
+        return -c.lr * _normalized_sum(g, s, c).tanh()
 
 
-def _leader(g: Tensor, s: Fields, c: Fields) -> Tensor:
+def _normalized_sum(g: Tensor, s: Fields, c: Fields) -> Tensor:
     s.gradient_sum = c.beta1 * s.gradient_sum + g
     s.square_sum = c.beta2 * s.square_sum + g * g
     return s.gradient_sum / root(s.square_sum, c)

@@ -1,4 +1,4 @@
-"""Turns a function of tensors into one compiled kernel, and runs it uncompiled where that cannot be done."""
+"""Compiles a function of tensors into one kernel, and falls back to eager mode if that fails."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 _INDUCTOR_OPTIONS: dict[str, Any] = {
-    "cpp.dynamic_threads": True,  # or a small first tensor would make the kernel single-threaded for all
+    "cpp.dynamic_threads": True,  # otherwise a small first input makes the kernel single-threaded for good
     "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-adds
 }
 
@@ -23,7 +23,7 @@ def missing_compiler() -> str | None:
 
 
 class Fused:
-    """`function`, compiled at its first call for inputs of any size."""
+    """Wraps `function`, and compiles it with dynamic shapes on the first call."""
 
     def __init__(self, function: Callable[..., Any], description: str) -> None:
         self.plain = function
@@ -39,18 +39,18 @@ class Fused:
         try:
             return self.compiled(*args)
         except torch._dynamo.exc.TorchDynamoException as error:  # raised before any tensor is written
-            self._give_up(str(error).strip().splitlines()[0])
+            self._fall_back(str(error).strip().splitlines()[0])
             return self.plain(*args)
 
     def _compile(self) -> None:
         if compiler := missing_compiler():
-            self._give_up(f"there is no C++ compiler ({compiler})")
+            self._fall_back(f"there is no C++ compiler ({compiler})")
             return
-        # torch allows few variants per code object, and closures of one function share theirs.
+        # torch limits recompilations per code object, which closures share, so each kernel gets its own copy.
         plain = self.plain
-        private = types.FunctionType(plain.__code__.replace(), plain.__globals__, closure=plain.__closure__)
-        self.compiled = torch.compile(private, dynamic=True, fullgraph=True, options=_INDUCTOR_OPTIONS)
+        copy = types.FunctionType(plain.__code__.replace(), plain.__globals__, closure=plain.__closure__)
+        self.compiled = torch.compile(copy, dynamic=True, fullgraph=True, options=_INDUCTOR_OPTIONS)
 
-    def _give_up(self, reason: str) -> None:
+    def _fall_back(self, reason: str) -> None:
         self.failed = True
         warnings.warn(f"{self.description} runs unfused, which is slower: {reason}", stacklevel=2)

@@ -1,7 +1,7 @@
-"""Hints: guesses at the next gradient.
+"""Hints: predictions of the next gradient.
 
-A hint is a coordinate-wise function of some of `INPUTS`, which it asks for by naming its arguments. The optimizer
-keeps only the state that those names need. The numbers are trainit's (github.com/Luca-Mezger/trainit).
+A hint is an elementwise function whose argument names select from `INPUTS`. The optimizer keeps only the state that
+those inputs need. The numbering follows trainit (github.com/Luca-Mezger/trainit).
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ INPUTS = {
     "last_grad": "the previous step's gradient, 0 at first",
     "last_hint": "the previous hint, 0 at first",
     "last_update": "the previous update before random scaling and weight decay, 0 at first",
-    "momentum": "the learner's first moment before this step",
+    "momentum": "the optimizer's first moment before this step",
     "update_norm": "the norm of last_update over the whole model",
     "momentum_norm": "the norm of momentum over the whole model",
     "beta3": "the optimizer's beta3",
@@ -37,9 +37,9 @@ class Hint:
     formula: Callable[..., Tensor] | None
     numbers: tuple[int, ...] = ()
     bounded: bool = False
-    """Whether it stays finite while the gradients do, which spares the overflow check."""
+    """Whether finite gradients keep it finite, so that the overflow check can be skipped."""
     first_step: int = 1
-    """Earlier steps take no hint."""
+    """Earlier steps use no hint."""
 
     @cached_property
     def inputs(self) -> tuple[str, ...]:
@@ -94,27 +94,27 @@ HINTS = (
     Hint("update", lambda last_update: last_update, (20,), first_step=2),
     CHEATING,
 )
-_BY_SPELLING = {str(spelling): hint for hint in HINTS for spelling in (hint.name, *hint.numbers)}
+_BY_ALIAS = {str(alias): hint for hint in HINTS for alias in (hint.name, *hint.numbers)}
 
 
 def find_hint(method: int | str | Callable[..., Tensor]) -> Hint:
-    """The hint for a number, a name, a function or `file.py:function`."""
+    """Returns the hint for a number, a name, a function or `file.py:function`."""
     if callable(method):
-        return _own_hint(getattr(method, "__name__", repr(method)), method)
+        return _make_custom_hint(getattr(method, "__name__", repr(method)), method)
     method = str(method)
     if plugins.names_a_file(method):
-        return _own_hint(method, plugins.load(method))
-    if method not in _BY_SPELLING:
+        return _make_custom_hint(method, plugins.load(method))
+    if method not in _BY_ALIAS:
         names = [hint.name for hint in HINTS]
         nearest = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(method, names, n=1))
         raise ValueError(f"unknown hint {method!r}.{nearest} Use 0 to 20, file.py:function or: {', '.join(names)}")
-    return _BY_SPELLING[method]
+    return _BY_ALIAS[method]
 
 
-def _own_hint(name: str, formula: Callable[..., Tensor]) -> Hint:
+def _make_custom_hint(name: str, formula: Callable[..., Tensor]) -> Hint:
     if not callable(formula):
         raise ValueError(f"the hint {name} is not a function")
     hint = Hint(name, formula)
     if unknown := [argument for argument in hint.inputs if argument not in INPUTS]:
-        raise ValueError(f"the hint {name} asks for {unknown[0]!r}. Name its arguments from: {', '.join(INPUTS)}")
+        raise ValueError(f"the hint {name} has an unknown argument {unknown[0]!r}. Choose from: {', '.join(INPUTS)}")
     return hint

@@ -1,4 +1,4 @@
-"""A step as a function of tensors alone, so that it compiles to a single pass over memory."""
+"""The optimizer step as a function of tensors only, so that it compiles to one fused kernel."""
 
 import functools
 from collections.abc import Callable
@@ -12,14 +12,14 @@ from optim.hints import Hint
 
 
 class Fields:
-    """Values as attributes. `types.SimpleNamespace` would do, but torch cannot compile it."""
+    """A namespace of values. torch cannot compile `types.SimpleNamespace`."""
 
     def __init__(self, values: dict[str, Any]) -> None:
         for name, value in values.items():
             setattr(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"{name!r} is neither in the learner's `slots` nor among its `defaults`")
+        raise AttributeError(f"{name!r} is neither in the optimizer's `slots` nor among its `defaults`")
 
     if TYPE_CHECKING:
 
@@ -27,8 +27,10 @@ class Fields:
 
 
 Rule = Callable[[Tensor, Tensor | None, Fields, Fields], Tensor]
+KernelOutput = tuple[Tensor | None, Tensor | None]
+"""The update, if it has yet to be reshaped and applied, and the largest square of a hint that can overflow."""
 
-# The slot of a parameter's state behind each of a hint's inputs.
+# The state tensor from which each input of a hint is read.
 HINT_SLOTS = {
     "last_grad": "last_grad",
     "last_hint": "hint",
@@ -41,7 +43,7 @@ HINT_SLOTS = {
 
 @dataclass(frozen=True)
 class Variant:
-    """All that shapes a kernel's code. Numbers are passed at each call, so a new rate compiles nothing."""
+    """Everything that determines a kernel's code. Numbers are inputs, so a new learning rate does not recompile."""
 
     rule: Rule
     hint: Hint
@@ -51,21 +53,20 @@ class Variant:
 
 
 @functools.cache
-def kernel_for(variant: Variant, fused: bool) -> Callable[..., tuple[Tensor | None, Tensor | None]]:
+def kernel_for(variant: Variant, fused: bool) -> Callable[..., KernelOutput]:
     rule, formula, inputs, bounded = variant.rule, variant.hint.formula, variant.hint.inputs, variant.hint.bounded
-    names, switches = variant.number_names, dict(variant.switches)
-    writes_state = variant.writes_state
+    names, switches, writes_state = variant.number_names, dict(variant.switches), variant.writes_state
 
     def kernel(
         weights: Tensor | None, grad: Tensor, hint: Tensor | None, slots: dict[str, Tensor], numbers: Tensor
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """Without `weights` to move, it returns the update, for the learner to reshape."""
+    ) -> KernelOutput:
+        """Updates `weights` in place, or returns the update if they are None."""
         values = {name: numbers[index] for index, name in enumerate(names)}
         grad = grad.to(numbers.dtype)
         if formula is not None:
-            offered = {name: slots[slot] for name, slot in HINT_SLOTS.items() if slot in slots}
-            offered = {**offered, **values, "grad": grad}
-            hint = formula(**{name: offered[name] for name in inputs})
+            available = {name: slots[slot] for name, slot in HINT_SLOTS.items() if slot in slots}
+            available = {**available, **values, "grad": grad}
+            hint = formula(**{name: available[name] for name in inputs})
         if hint is not None:
             hint = hint.to(numbers.dtype)
         largest_square = None if bounded or hint is None or not hint.numel() else hint.square().max()
@@ -73,10 +74,10 @@ def kernel_for(variant: Variant, fused: bool) -> Callable[..., tuple[Tensor | No
         state = Fields(slots)
         update = rule(grad, hint, state, Fields({**values, **switches}))
         if weights is not None:
-            wide = weights.to(update.dtype)  # so that they are rounded once
+            wide = weights.to(update.dtype)  # so that the weights are rounded only once
             weights.copy_(wide + values["scale"] * (update - values["decay"] * wide))
         if writes_state:
-            # The hint goes first: it may be another slot's own tensor.
+            # The hint is stored first, because it may alias another state tensor.
             if hint is not None and "hint" in slots:
                 slots["hint"].copy_(hint)
             state.update, state.last_grad = update, grad

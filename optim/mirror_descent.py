@@ -1,4 +1,4 @@
-"""Learners that correct their last update Δ' by a step of online gradient descent."""
+"""Optimizers that correct their previous update Δ' by one step of online gradient descent."""
 
 from typing import Any
 
@@ -12,7 +12,12 @@ from optim.optimistic import HintMethod, Optimistic
 
 
 class OMD(O2NC):
-    """Online mirror descent, which is SGD with momentum:  Δ = β1 (Δ' − η g) / (1 + η μ)."""
+    """Online mirror descent, which is equivalent to SGD with momentum.
+
+    Δ = β1 (Δ' − η g) / (1 + η μ)
+
+    Args: as for `O2NC`, with `mu` = μ, which shrinks the update.
+    """
 
     slots = ("update",)
 
@@ -33,7 +38,12 @@ class OMD(O2NC):
 
 
 class OGD(O2NC):
-    """Online gradient descent with AdaGrad's rate:  Q ← Q + g²;  Δ = β1 (Δ' − η g / root(Q))."""
+    """Online gradient descent with AdaGrad's step size.
+
+    Q ← Q + g²;  Δ = β1 (Δ' − η g / root(Q))
+
+    Args: as for `O2NC`.
+    """
 
     slots = ("update", "square_sum")
     squared_slots = ("square_sum",)
@@ -58,7 +68,12 @@ class OGD(O2NC):
 
 
 class OOMD(Optimistic):
-    """Optimistic mirror descent, which plays the new hint and takes back the last:  Δ = β1 (Δ' − η (g + h − h'))."""
+    """Optimistic mirror descent: adds the new hint and takes back the previous one.
+
+    Δ = β1 (Δ' − η (g + h − h'))
+
+    Args: as for `Optimistic`.
+    """
 
     slots = ("update", "hint")
 
@@ -81,7 +96,12 @@ class OOMD(Optimistic):
 
 
 class AOOMD(OFTRL):
-    """`OOMD` at the rate η / (2 root(v / (1−β2^t))), where v ← β2 v + (1−β2) g². It takes `OFTRL`'s arguments."""
+    """`OOMD` with Adam's adaptive step size.
+
+    v ← β2 v + (1−β2) g²;  Δ = β1 (Δ' − η (g + h − h') / (2 root(v / (1−β2^t))))
+
+    Args: as for `OFTRL`.
+    """
 
     slots = ("update", "hint", "variance")
 
@@ -102,6 +122,6 @@ class AOOMD(OFTRL):
         return _optimistic_descent(g, h, s, c, c.lr / (2 * root(s.variance * c.debias2, c)))
 
 
-def _optimistic_descent(g: Tensor, h: Tensor | None, s: Fields, c: Fields, rate: Tensor) -> Tensor:
-    played = g if h is None else g + h
-    return c.beta1 * (s.update - rate * (played - s.hint))
+def _optimistic_descent(g: Tensor, h: Tensor | None, s: Fields, c: Fields, step_size: Tensor) -> Tensor:
+    with_hint = g if h is None else g + h
+    return c.beta1 * (s.update - step_size * (with_hint - s.hint))

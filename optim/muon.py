@@ -1,4 +1,4 @@
-"""Learners that orthogonalise the update of each matrix, after Keller Jordan's Muon."""
+"""Optimizers that orthogonalize the update of each matrix, following Keller Jordan's Muon."""
 
 import math
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from optim.bundles import bundles
 from optim.kernel import Fields
 from optim.oftrl import OFTRL
 
-# Muon's quintic. It trades convergence for slope at zero, so singular values end near 1, not at it.
+# Muon's quintic iteration. It maximizes the slope at zero, so singular values end up near 1 without converging to it.
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_STEPS = 5
 ADAM_UPDATE_RMS = 0.2
@@ -21,19 +21,15 @@ ELEMENTS_IN_A_STACK = 1 << 26
 
 
 def orthogonalize(matrices: Tensor, allows_bf16: bool = True) -> Tensor:
-    """Keeps the singular vectors of a matrix, or of each in a stack, and moves the singular values towards 1."""
+    """Moves the singular values of a matrix, or of each in a batch, toward 1 by Newton-Schulz iteration."""
     tall = matrices.size(-2) > matrices.size(-1)
     x = matrices.reshape(-1, *matrices.shape[-2:])
     x = x.mT if tall else x
-    for order in (math.inf, 2):  # the largest first, since the squares of a tiny update would underflow
+    for order in (math.inf, 2):  # the max norm first, because the squares of a tiny update would underflow
         x = x / torch.linalg.vector_norm(x, order, (1, 2), keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
-    if (
-        allows_bf16
-        and x.is_cuda
-        and x.dtype == torch.float32
-        and torch.cuda.is_bf16_supported(including_emulation=False)
-    ):
-        x = x.bfloat16()  # most CPUs multiply bf16 far slower than fp32
+    is_fp32_on_gpu = x.is_cuda and x.dtype == torch.float32  # most CPUs are far slower in bf16
+    if allows_bf16 and is_fp32_on_gpu and torch.cuda.is_bf16_supported(including_emulation=False):
+        x = x.bfloat16()
     a, b, c = NEWTON_SCHULZ
     for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
@@ -42,13 +38,13 @@ def orthogonalize(matrices: Tensor, allows_bf16: bool = True) -> Tensor:
 
 
 class Orthogonalizing(O2NC):
-    """Orthogonalises the update of every 2-d parameter and gives it the size of Adam's.
+    """Base class that orthogonalizes the update of every 2-D parameter, and scales it to the RMS of Adam's.
 
-    Put embeddings and the head in a group with `"orthogonalize": False`.
+    Put the embeddings and the output head in a parameter group with `"orthogonalize": False`.
     """
 
     allows_bf16 = True
-    """Whether a GPU orthogonalises in bf16, which is many times faster than fp32."""
+    """Whether to orthogonalize in bf16 on a GPU, which is many times faster than fp32."""
 
     def reshapes(self, param: Tensor, group: Group) -> bool:
         return param.ndim == 2 and group.get("orthogonalize", True)
@@ -58,9 +54,9 @@ class Orthogonalizing(O2NC):
         return orthogonalize(update, self.allows_bf16) * size
 
     def reshape_all(self, updates: dict[Tensor, Tensor], group: Group) -> Iterator[dict[Tensor, Tensor]]:
-        """Matrices of one shape go as a stack, since a GPU would otherwise wait for a launch between small products."""
-        takes_stacks = type(self).reshape is Orthogonalizing.reshape  # a subclass's own expects one matrix
-        if not (takes_stacks and self.shards.are_whole):
+        """Batches matrices of the same shape, because kernel launches would dominate their small matrix products."""
+        can_batch = type(self).reshape is Orthogonalizing.reshape  # an override expects a single matrix
+        if not (can_batch and self.shards.are_whole):
             yield from super().reshape_all(updates, group)
             return
         for params in bundles(updates, Tensor.size, ELEMENTS_IN_A_STACK):
@@ -69,7 +65,12 @@ class Orthogonalizing(O2NC):
 
 
 class OMuon(Orthogonalizing, OFTRL):
-    """`OFTRL`, and for matrices  Δ ← η · 0.2 · sqrt(max(rows, columns)) · orthogonalize(Δ)."""
+    """Optimistic Muon: `OFTRL` whose updates of matrices are orthogonalized.
+
+    Δ = η · 0.2 · sqrt(max(rows, columns)) · orthogonalize(OFTRL's Δ)
+
+    Args: as for `OFTRL`. Matrices are chosen as in `Orthogonalizing`.
+    """
 
     def __init__(
         self, params: ParamsT, lr: float = 3e-4, betas: tuple[float, float] = (0.9, 0.95), *others: Any, **options: Any
@@ -78,7 +79,12 @@ class OMuon(Orthogonalizing, OFTRL):
 
 
 class Muon(Orthogonalizing):
-    """For matrices, Nesterov momentum orthogonalised and scaled as in `OMuon`. AdamW for the rest."""
+    """Orthogonalized Nesterov momentum for matrices, and AdamW for the other parameters.
+
+    m ← β1 m + (1−β1) g;  Δ = −η · 0.2 · sqrt(max(rows, columns)) · orthogonalize(β1 m + (1−β1) g)
+
+    Args: as for `O2NC`, with `betas` = (β1, β2). Matrices are chosen as in `Orthogonalizing`.
+    """
 
     slots = OFTRL.slots
     squared_slots = OFTRL.squared_slots

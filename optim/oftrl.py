@@ -11,13 +11,13 @@ from optim.optimistic import HintMethod, Optimistic
 
 
 class OFTRL(Optimistic):
-    """Adam that has already seen the hint h. Without a hint (`hint_method=18`) it is AdamW.
+    """Optimistic FTRL: Adam with the hint applied as one more gradient. With `hint_method="none"` it is AdamW.
 
     m ← β1 m + (1−β1) g;  v ← β2 v + (1−β2) g²
     m̃ = β1 m + (1−β1) h;  ṽ = β2 v + (1−β2) h²   (not stored)
-    Δ = −η (m̃ / (1−β1^t)) / root(ṽ / (1−β2^t)),  where root(x) = sqrt(x + eps_root) + eps.
+    Δ = −η (m̃ / (1−β1^t)) / root(ṽ / (1−β2^t))
 
-    `options` are `O2NC`'s `fused` and `state_bits`.
+    Args: as for `Optimistic` and `O2NC`, with `betas` = (β1, β2).
     """
 
     slots: ClassVar[tuple[str, ...]] = ("momentum", "variance")
@@ -49,9 +49,11 @@ class OFTRL(Optimistic):
 
 
 class AOFTRL(Optimistic):
-    """`OFTRL` whose step grows where the hints have been good: v averages the last hint's error.
+    """Adaptive `OFTRL`: the second moment averages the hint's error, so steps grow where hints have been accurate.
 
-    v ← β2 v + (1−β2) (g − h')², or with `correlation`, max((g − h')² − h'², c);  ṽ = v.
+    v ← β2 v + (1−β2) (g − h')²;  ṽ = v
+
+    Args: as for `OFTRL`. With `correlation`, v averages max((g − h')² − h'², `c`) instead.
     """
 
     slots = ("momentum", "variance", "hint")

@@ -1,4 +1,4 @@
-"""The frame of learners that take a hint."""
+"""The base class of optimizers that use a hint."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,27 +16,28 @@ HintMethod = int | str | Callable[..., Tensor]
 
 
 class Optimistic(O2NC):
-    """A learner that also gets a hint, and plays as if it had already seen that gradient.
+    """An optimizer that predicts the next gradient, and steps as if it had already seen that prediction, the hint.
 
-    `hint_method` is a number from 0 to 20, a name from `optim.hints`, a function, `file.py:function`, or
-    `"cheating"`, which takes its hint from `lookahead()`.
+    Args:
+        hint_method: A number from 0 to 20, a name from `optim.hints`, a function, `file.py:function`, or `"cheating"`,
+            which takes the hint from `lookahead()`. Hints that blend read `beta3` from `defaults`.
     """
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], hint_method: HintMethod, **options: Any) -> None:
         super().__init__(params, defaults, **options)
         self.hint = find_hint(hint_method)
         self.keeps_hints = False
-        """Set it to store each hint in the slot `hint` even where nothing reads it, for diagnostics."""
+        """Whether to store each hint in the state even if the update does not need it, for diagnostics."""
         self.supplied_hints: dict[Tensor, Tensor] | None = None
         if "momentum" in self._hint_slots() and "momentum" not in self.slots:
-            raise ValueError(f"hint {self.hint} reads the momentum, and {type(self).__name__} keeps none")
+            raise ValueError(f"hint {self.hint} needs momentum, but {type(self).__name__} keeps none")
 
     @contextmanager
     def lookahead(self) -> Iterator[None]:
-        """Moves the weights to the provisional point: the step without a hint or random scaling.
+        """Temporarily takes the step without a hint or random scaling, so that the caller can compute a gradient there.
 
-        Entering sets the gradients aside and clears `.grad`. Leaving takes `.grad` as the next step's hint, and
-        restores gradients and weights from copies. The caller unscales and clips both gradients.
+        On entry, `.grad` is saved and cleared. On exit, the new `.grad` becomes the hint of the next `step`, and the
+        gradients and weights are restored exactly. The caller unscales and clips both gradients.
         """
         if self.hint != CHEATING:
             raise RuntimeError(f'lookahead() needs hint_method="cheating", not hint {self.hint}')
@@ -45,7 +46,7 @@ class Optimistic(O2NC):
         weights = {param: param.detach().clone() for param in params if param.grad is not None}
         self.supplied_hints = None
         try:
-            self._advance(NONE, {}, scale=1.0, commit=False)
+            self._apply_step(NONE, {}, scale=1.0, commit=False)
             for param in params:
                 param.grad = None
             yield
@@ -62,7 +63,7 @@ class Optimistic(O2NC):
                 param.grad = gradient
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self.supplied_hints = None  # a hint belongs to the gradient that it looked ahead from
+        self.supplied_hints = None  # a lookahead hint is only valid for the gradient that it started from
         super().zero_grad(set_to_none)
 
     def _take_supplied_hints(self) -> dict[Tensor, Tensor]:
@@ -72,5 +73,5 @@ class Optimistic(O2NC):
         return supplied or {}
 
     def _hint_slots(self) -> set[str]:
-        read = {HINT_SLOTS[name] for name in self.hint.inputs if name in HINT_SLOTS}
-        return read | {"hint"} if self.keeps_hints and self.hint != NONE else read
+        names = {HINT_SLOTS[name] for name in self.hint.inputs if name in HINT_SLOTS}
+        return names | {"hint"} if self.keeps_hints and self.hint != NONE else names

@@ -14,7 +14,7 @@ def names_a_file(reference: str) -> bool:
 
 
 def load(reference: str) -> Any:
-    """Returns the named object. Raises `ValueError` where it cannot be had."""
+    """Imports and returns the named object. Raises `ValueError` if that fails."""
     source, _, name = reference.rpartition(":" if names_a_file(reference) else ".")
     try:
         if names_a_file(reference):
@@ -31,7 +31,7 @@ def load(reference: str) -> Any:
 
 @functools.cache
 def _run_file(path: Path, source: bytes) -> ModuleType:
-    # `sys.path` stays as it is: the user's folder may hold an `args.py` or an `optim/` of its own.
+    # The file's directory is not added to `sys.path`, where its own `args.py` or `optim/` would shadow ours.
     module = ModuleType(f"optim_plugin_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module

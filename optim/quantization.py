@@ -9,13 +9,13 @@ BLOCK_SIZE = 256
 
 
 def pack(value: Tensor, squared: bool) -> tuple[Tensor, Tensor]:
-    """Returns a byte per element and a scale per block. Squares are stored as roots, which span half the range."""
+    """Returns one byte per element and one scale per block. Squares are stored as roots, to halve the dynamic range."""
     from bitsandbytes.functional import quantize_blockwise
 
     value = value.float().sqrt() if squared else value.float()
     codes, state = quantize_blockwise(value.flatten(), code=_code(squared, value.device), blocksize=BLOCK_SIZE)
     if squared:
-        codes.clamp_(min=1)  # a divisor must not round to zero while its numerator does not
+        codes.clamp_(min=1)  # a denominator must not round to zero
     return codes.view(value.shape), state.absmax
 
 

@@ -9,7 +9,7 @@ from optim.base import O2NC
 
 
 def random_scale(kind: str | None, seed: int, step: int) -> float:
-    """Exp(1) for `exponential`, U(0, 2) for `uniform`, else 1. It depends on the seed and the step alone."""
+    """Draws from Exp(1) (`exponential`) or U(0, 2) (`uniform`), or returns 1. It depends only on the seed and step."""
     if kind in (None, "none"):
         return 1.0
     if kind not in ("exponential", "uniform"):
@@ -19,13 +19,13 @@ def random_scale(kind: str | None, seed: int, step: int) -> float:
 
 
 def scaled_step(optimizer: torch.optim.Optimizer, scale: float) -> None:
-    """Takes the optimizer's step, with the weights moving `scale` times as far. Its state is not affected."""
+    """Takes an optimizer step whose weight change is multiplied by `scale`. The optimizer state is not scaled."""
     if isinstance(optimizer, O2NC):
         optimizer.step(scale=scale)
     elif scale == 1:
         optimizer.step()
     else:
-        # Scaling the rate instead would be wrong for optimizers that fold it into their state.
+        # Scaling the learning rate instead would be wrong for optimizers that fold it into their state.
         params = [param for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
         before = [param.detach().clone() for param in params]
         optimizer.step()

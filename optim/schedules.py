@@ -1,4 +1,4 @@
-"""Learning-rate schedules, as pure functions of how far a run has come."""
+"""Learning-rate schedules, as pure functions of a run's progress."""
 
 import math
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Schedule:
-    """A linear warm-up to `peak`, then a decay that reaches `floor` at `horizon`.
+    """A linear warmup to the learning rate `peak`, then a decay to the minimum learning rate `floor` at `horizon`.
 
-    `warmup`, `horizon` (which includes the warm-up) and the position share one unit: steps or samples.
+    `warmup`, `horizon` (which includes the warmup) and the position share one unit: steps or samples.
     """
 
     peak: float
@@ -20,15 +20,15 @@ class Schedule:
     decay_fraction: float = 0.2
 
     def __call__(self, position: int) -> float:
-        """The rate of the update that brings the run to `position`. The first update is at 1 or beyond."""
+        """The learning rate of the step that ends at `position`, which is at least 1."""
         if position <= self.warmup:
             return self.peak * position / self.warmup
         if position > self.horizon:
             return self.floor
-        height = self._height((position - self.warmup) / (self.horizon - self.warmup))
-        return self.peak * height + self.floor * (1 - height)
+        factor = self._decay_factor((position - self.warmup) / (self.horizon - self.warmup))
+        return self.peak * factor + self.floor * (1 - factor)
 
-    def _height(self, progress: float) -> float:
+    def _decay_factor(self, progress: float) -> float:
         match self.shape:
             case "cosine":
                 return (1 + math.cos(math.pi * progress)) / 2

@@ -1,4 +1,4 @@
-"""The two things that a learner needs of a whole tensor, where its parameters may be shards."""
+"""The two operations for which an optimizer needs full tensors, when its parameters may be shards."""
 
 from collections.abc import Callable, Iterator
 
@@ -7,12 +7,12 @@ from torch import Tensor
 
 
 class Unsharded:
-    """Every parameter is whole. A trainer that shards sets `optimizer.shards` to its own version of this."""
+    """The default, for full parameters. A trainer that shards them sets `optimizer.shards` to a subclass."""
 
     are_whole = True
 
     def norm(self, tensors: dict[Tensor, Tensor]) -> float:
-        """The l2 norm over the whole model of tensors that are laid out like their parameters."""
+        """The global L2 norm of tensors that are sharded like their parameters."""
         if not tensors:
             return 0.0
         return torch.stack(tensor_norms(list(tensors.values()))).norm().item()
@@ -20,7 +20,7 @@ class Unsharded:
     def map_whole(
         self, function: Callable[[Tensor, Tensor], Tensor], tensors: dict[Tensor, Tensor]
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yields each parameter, and its part of `function(parameter, whole tensor)`."""
+        """Yields each parameter, and its shard of `function(parameter, full tensor)`."""
         return ((param, function(param, tensor)) for param, tensor in tensors.items())
 
 

@@ -1,1 +1,1 @@
-"""`optimist compare`: tunes each arm alike, repeats the winners on fresh seeds, and reports."""
+"""`optimist compare`: tunes each arm with the same budget, reruns its best trial on fresh seeds, and reports."""

@@ -1,4 +1,4 @@
-"""Turns a study's arms into what is tuned and run: each arm at equal steps, and at equal gradient evaluations."""
+"""Turns a study's arms into candidates: each arm at the baseline's steps, and at its gradient evaluations."""
 
 import itertools
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from optimist.distributed.topology import find_topology
 from optimist.model.loading import open_weights
 from optimist.model.native.config import make_config, requested_fields, sequence_length, stated_vocab_size
 from optimist.planning.schedule import TrainingSchedule
-from optimist.study.design import Arm, Study, changed, rescaled, value_of, with_rate, with_steps
+from optimist.study.design import Arm, Study, get_option, rescale_schedule, with_learning_rate, with_options, with_steps
 from optimist.study.runs import Result
 from optimist.study.search import Search, Trial
 from pretrain import initial_checkpoint
@@ -24,7 +24,7 @@ DIAGNOSTIC_POINTS = 20
 
 @dataclass
 class Candidate:
-    """An arm at one length, with its own search."""
+    """An arm at one run length, with its own hyperparameter search."""
 
     arm: Arm
     args: PretrainArgs
@@ -33,9 +33,14 @@ class Candidate:
     trials: list[Result] = field(default_factory=list)
     seeds: list[Result] = field(default_factory=list)
 
+    @classmethod
+    def from_arm(cls, arm: Arm, args: PretrainArgs, label: str) -> "Candidate":
+        untried = {key: [v for v in values if v != get_option(args, key)] for key, values in arm.tuned_fields.items()}
+        return cls(arm, args, label, Search(untried))
+
 
 class StudyContext:
-    """The entrants of a study, and what they share: the data, the length and the held-out samples."""
+    """The candidates of a study, and what they share: the data, the sequence length and the held-out samples."""
 
     def __init__(self, study: Study) -> None:
         self.study = study
@@ -54,45 +59,47 @@ class StudyContext:
         ]
         console.say(corpora[0].description)
 
-        self.steps = self.plan(base).total_steps
+        self.steps = self.schedule(base).total_steps
         self.eval_samples = base.validation_samples()
-        self.at_equal_steps = {name: self._entrant(arm, self._common(arm), name) for name, arm in study.arms.items()}
+        self.at_equal_steps = {name: Candidate.from_arm(arm, self._args(arm), name) for name, arm in study.arms.items()}
         self.at_equal_cost = {name: self._at_equal_cost(candidate) for name, candidate in self.at_equal_steps.items()}
 
     @property
     def candidates(self) -> list[Candidate]:
-        return list({id(e): e for e in (*self.at_equal_steps.values(), *self.at_equal_cost.values())}.values())
+        return list({id(c): c for c in (*self.at_equal_steps.values(), *self.at_equal_cost.values())}.values())
 
-    def plan(self, args: PretrainArgs) -> TrainingSchedule:
+    def schedule(self, args: PretrainArgs) -> TrainingSchedule:
         return TrainingSchedule(args.train, args.optim, self.length, self.epoch_samples)
 
     def cost(self, args: PretrainArgs) -> int:
-        """Samples put through a backward pass."""
-        return self.plan(args).total_samples * args.optim.passes_per_step()
+        """A run's gradient evaluations: the number of samples that go through a backward pass."""
+        return self.schedule(args).total_samples * args.optim.passes_per_step()
 
-    def rate(self, candidate: Candidate, trial: Trial) -> float:
+    def learning_rate(self, candidate: Candidate, trial: Trial) -> float:
         return float(f"{candidate.args.optim.learning_rate * self.study.rate_factor**trial.level:.4g}")
 
     def trial_args(self, candidate: Candidate, trial: Trial) -> PretrainArgs:
         args = self._tuned(candidate, trial)
         takes_hints = "hint_method" in (find_optimizer(args.optim.name).settings or ()) or args.optim.hint_method
         if self.study.hint_quality and takes_hints and not args.log.diagnostics_interval:
-            interval = max(1, self.plan(args).total_steps // DIAGNOSTIC_POINTS)
-            args = changed(args, {"log.diagnostics_interval": interval})
-        return changed(args, {"eval.interval": None})
+            interval = max(1, self.schedule(args).total_steps // DIAGNOSTIC_POINTS)
+            args = with_options(args, {"log.diagnostics_interval": interval})
+        return with_options(args, {"eval.interval": None})
 
     def confirmation_args(self, candidate: Candidate) -> list[PretrainArgs]:
-        """The winner on fresh seeds, scored on data that no trial saw. Arms share their seeds, which pairs them."""
+        """The best trial on fresh seeds and held-out data. All arms use the same seeds, so results are paired."""
         args = self.held_out(self._tuned(candidate, candidate.search.best))
-        return [changed(args, {"seed": (args.seed + 1 + index) % 2**32}) for index in range(self.study.seeds)]
+        return [with_options(args, {"seed": (args.seed + 1 + index) % 2**32}) for index in range(self.study.seeds)]
 
     def held_out(self, args: PretrainArgs) -> PretrainArgs:
-        return changed(args, {"data.val_path": self.study.test_path} if self.study.test_path else {"eval.part": "test"})
+        return with_options(
+            args, {"data.val_path": self.study.test_path} if self.study.test_path else {"eval.part": "test"}
+        )
 
     def _tuned(self, candidate: Candidate, trial: Trial) -> PretrainArgs:
-        return with_rate(changed(candidate.args, trial.settings), self.rate(candidate, trial))
+        return with_learning_rate(with_options(candidate.args, trial.settings), self.learning_rate(candidate, trial))
 
-    def _common(self, arm: Arm) -> PretrainArgs:
+    def _args(self, arm: Arm) -> PretrainArgs:
         changes = {
             "devices": 1,
             "train.log_interval": 1,
@@ -103,33 +110,31 @@ class StudyContext:
             "eval.final_validation": True,
             "eval.max_new_tokens": 0,
         }
-        return with_steps(changed(_with_held_out_data(arm.args, self.study), changes), self.steps)
-
-    def _entrant(self, arm: Arm, args: PretrainArgs, label: str) -> Candidate:
-        others = {key: [v for v in values if v != value_of(args, key)] for key, values in arm.tuned_fields.items()}
-        return Candidate(arm, args, label, Search(others))
+        return with_steps(with_options(_with_held_out_data(arm.args, self.study), changes), self.steps)
 
     def _at_equal_cost(self, candidate: Candidate) -> Candidate:
-        """An arm whose steps cost more or less than the baseline's gets a whole schedule of its own, tuned apart."""
+        """Rescales the schedule to the baseline's cost. If that changes its length, it is tuned separately."""
         budget = self.cost(self.at_equal_steps[self.study.baseline].args)
         steps = max(1, self.steps * budget // self.cost(candidate.args))
         if steps == self.steps:
             return candidate
-        return self._entrant(candidate.arm, rescaled(candidate.args, steps), f"{candidate.label} ({steps:,} steps)")
+        return Candidate.from_arm(
+            candidate.arm, rescale_schedule(candidate.args, steps), f"{candidate.label} ({steps:,} steps)"
+        )
 
 
 def _with_held_out_data(args: PretrainArgs, study: Study) -> PretrainArgs:
-    """Where the split has no test part, half of its validation part becomes one."""
+    """Checks that the test data is held out. If there is none, half of the validation split becomes the test split."""
     if bool(args.data.val_path) != bool(study.test_path):
-        raise UsageError("data.val_path and the study's test_path go together: one to tune on, one to score on.")
+        raise UsageError("data.val_path and the study's test_path must both be set: one to tune on, one to test on.")
     if study.test_path:
         tuning = [source for sources in validation_files(args.data).values() for source in sources]
         training = [source for sources in training_files(args.data) for source in sources]
         parts = (training, tuning, find_files(study.test_path, args.data, "test_path"))
         for one, other in itertools.combinations(({source.path.resolve() for source in part} for part in parts), 2):
             if shared := one & other:
-                raise UsageError(f"{min(shared)} is in two of data.path, data.val_path and test_path. Keep them apart.")
+                raise UsageError(f"{min(shared)} is in two of data.path, data.val_path and test_path. Separate them.")
     train, validation, test = args.data.split_weights()
     if args.data.val_path or test:
         return args
-    return changed(args, {"data.split": [train, validation / 2, validation / 2]})
+    return with_options(args, {"data.split": [train, validation / 2, validation / 2]})

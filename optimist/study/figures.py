@@ -1,4 +1,4 @@
-"""The report's figures."""
+"""The figures of a study's report. Each function's docstring is its caption."""
 
 import math
 from typing import Any
@@ -12,9 +12,9 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from optimist.study.results import EQUAL_STEPS
 from optimist.study.tables import Results, candidates
 
-PANELS_ACROSS = 4
+MAX_COLUMNS = 4
 STYLE: Any = {
-    "text.parse_math": False,  # an arm's name is text
+    "text.parse_math": False,  # an arm's name may contain $
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
@@ -36,22 +36,22 @@ def loss_curves(results: Results) -> Figure | None:
     steps = sorted(set.intersection(*(set(curve) for seeds in curves.values() for curve in seeds)))
     losses = {name: np.array([[curve[step] for step in steps] for curve in seeds]) for name, seeds in curves.items()}
     for name, values in losses.items():
-        _band(left, steps, values, _colour(results, name))
+        _plot_band(left, steps, values, _color(results, name))
         if results["baseline"] in losses:
-            _band(right, steps, values - losses[results["baseline"]], _colour(results, name))
+            _plot_band(right, steps, values - losses[results["baseline"]], _color(results, name))
     left.set(xlabel="step", ylabel="held-out loss")
-    right.set(xlabel="step", ylabel=f"minus {results['baseline']}, seed by seed")
+    right.set(xlabel="step", ylabel=f"minus {results['baseline']}, paired by seed")
     left.legend(left.lines, list(losses))
     return figure
 
 
 def rate_sensitivity(results: Results) -> Figure:
-    """A panel an arm, on one scale. A cross at the top is a trial that diverged or lies above the panel."""
+    """Validation loss of each tuning trial, one panel per arm. A cross marks a trial that diverged or is off scale."""
     panels = candidates(results)
-    across = min(PANELS_ACROSS, len(panels))
-    down = math.ceil(len(panels) / across)
-    figure = Figure(figsize=(10, 0.6 + 1.9 * down))
-    grid = figure.subplots(down, across, sharey=True, squeeze=False).flatten()
+    columns = min(MAX_COLUMNS, len(panels))
+    rows = math.ceil(len(panels) / columns)
+    figure = Figure(figsize=(10, 0.6 + 1.9 * rows))
+    grid = figure.subplots(rows, columns, sharey=True, squeeze=False).flatten()
     losses = [trial["loss"] for panel in panels for trial in panel["trials"] if trial["loss"] is not None] or [1.0]
     low = min(losses)
     high = min(max(losses), 1.25 * max((panel["best"]["loss"] for panel in panels if panel["best"]), default=low))
@@ -60,26 +60,26 @@ def rate_sensitivity(results: Results) -> Figure:
         best = panel["best"] or {"settings": {}}
         trials = sorted(panel["trials"], key=lambda trial: trial["rate"])
         shown = [trial for trial in trials if trial["loss"] is not None and trial["loss"] <= high]
-        for alike, style in ((True, ".-"), (False, ".")):
-            points = [(t["rate"], t["loss"]) for t in shown if (t["settings"] == best["settings"]) == alike]
-            axes.plot(*np.reshape(points, (-1, 2)).T, style, color="C0" if alike else "0.6")
-        lost = [trial["rate"] for trial in trials if trial not in shown]
-        axes.plot(lost, [high + margin / 2] * len(lost), "x", color="C3")
+        for like_best, style in ((True, ".-"), (False, ".")):
+            points = [(t["rate"], t["loss"]) for t in shown if (t["settings"] == best["settings"]) == like_best]
+            axes.plot(*np.reshape(points, (-1, 2)).T, style, color="C0" if like_best else "0.6")
+        off_scale = [trial["rate"] for trial in trials if trial not in shown]
+        axes.plot(off_scale, [high + margin / 2] * len(off_scale), "x", color="C3")
         if panel["best"]:
             axes.plot(best["rate"], best["loss"], "o", color="C0", markerfacecolor="white")
         axes.set(xscale="log", ylim=(low - margin, high + margin))
         axes.set_title(panel["label"], fontsize=9)
         axes.set_xticks(np.geomspace(trials[0]["rate"], trials[-1]["rate"], 3))
-        axes.xaxis.set(major_formatter=FuncFormatter(lambda rate, _: f"{rate:.2g}"), minor_formatter=NullFormatter())
+        axes.xaxis.set(major_formatter=FuncFormatter(lambda lr, _: f"{lr:.2g}"), minor_formatter=NullFormatter())
     for axes in grid[len(panels) :]:
         axes.remove()
-    figure.supxlabel("peak rate", fontsize=9)
+    figure.supxlabel("peak learning rate", fontsize=9)
     figure.supylabel("validation loss", fontsize=9)
     return figure
 
 
 def hint_quality(results: Results) -> Figure | None:
-    """How well each hint foretold the next gradient, in its arm's best trial."""
+    """How well each hint predicted the next gradient, in its arm's best trial."""
     arms = {name: arm[EQUAL_STEPS]["hint_quality"] for name, arm in results["arms"].items()}
     arms = {name: curves for name, curves in arms.items() if curves["hint_cosine"]}
     if not arms:
@@ -93,7 +93,7 @@ def hint_quality(results: Results) -> Figure | None:
             axes.plot(values, [row] * len(values), "|", color="C0", alpha=0.4)
             axes.plot(np.median(values), row, "o", color="C0")
     left.set_yticks(range(len(arms)), list(arms))
-    left.set(xlabel="cosine of the hint and the next gradient", ylim=(len(arms) - 0.5, -0.5))
+    left.set(xlabel="cosine similarity of the hint and the next gradient", ylim=(len(arms) - 0.5, -0.5))
     right.set(xlabel="‖gradient − hint‖ / ‖gradient‖ (1 is as good as no hint)", xscale="log")
     right.set_xlim(right=min(right.get_xlim()[1], 100))
     plain = FuncFormatter(lambda value, _: f"{value:g}")
@@ -106,12 +106,12 @@ def styled() -> Any:
     return matplotlib.rc_context(STYLE)
 
 
-def _colour(results: Results, name: str) -> str:
+def _color(results: Results, name: str) -> str:
     confirmed = [other for other, arm in results["arms"].items() if arm[EQUAL_STEPS]["seeds"]]
     return "0.25" if name == results["baseline"] else f"C{confirmed.index(name) % 10}"
 
 
-def _band(axes: Axes, steps: list[int], values: np.ndarray, colour: str) -> None:
+def _plot_band(axes: Axes, steps: list[int], values: np.ndarray, color: str) -> None:
     mean, deviation = values.mean(0), values.std(0, ddof=1)
-    axes.plot(steps, mean, color=colour)
-    axes.fill_between(steps, mean - deviation, mean + deviation, color=colour, alpha=0.15, linewidth=0)
+    axes.plot(steps, mean, color=color)
+    axes.fill_between(steps, mean - deviation, mean + deviation, color=color, alpha=0.15, linewidth=0)

@@ -1,4 +1,4 @@
-"""Spreads runs over worker processes that live as long as the study, one to a core or GPU."""
+"""Runs a study's jobs in long-lived worker processes, one per core or GPU."""
 
 import multiprocessing
 import os
@@ -16,10 +16,13 @@ import torch
 from args import PretrainArgs, UsageError
 from optimist import console
 from optimist.errors import RunError
+from optimist.process import keep_freed_memory
 from optimist.signals import STOP_SIGNALS, handling
 from optimist.study.runs import Result, StoppedError, execute, hash_class_source, run_name, stored_result
 
-_stopping: Any = None  # in a worker, whether the study is ending
+Job = tuple[str, PretrainArgs]  # a label and the run's arguments
+
+_stopping: Any = None  # in a worker, the shared flag that says that the study is stopping
 
 
 def usable_cores() -> int:
@@ -27,8 +30,8 @@ def usable_cores() -> int:
 
 
 class Pool:
-    def __init__(self, folder: Path, inputs: Any, workers: int | None, gpus: int) -> None:
-        self.folder, self.inputs = folder, inputs
+    def __init__(self, runs_dir: Path, inputs: Any, workers: int | None, gpus: int) -> None:
+        self.runs_dir, self.inputs = runs_dir, inputs
         hash_class_source.cache_clear()  # hashed once per study, because each worker imports the class once
         self.workers = workers or gpus or usable_cores()
         self.threads = max(1, min(torch.get_num_threads(), usable_cores() // self.workers))
@@ -37,7 +40,7 @@ class Pool:
         self.stopping = context.RawValue("b", False)
         shared = (started, self.stopping, gpus, self.threads)
         self.executor = ProcessPoolExecutor(self.workers, context, _start_worker, shared)
-        self.others = set(multiprocessing.active_children())
+        self.other_children = set(multiprocessing.active_children())
 
     def __enter__(self) -> "Pool":
         self.handlers = ExitStack()
@@ -48,45 +51,44 @@ class Pool:
         self.handlers.close()
         if failure:
             self.stopping.value = True
-            for worker in set(multiprocessing.active_children()) - self.others:
+            for worker in set(multiprocessing.active_children()) - self.other_children:
                 worker.terminate()  # a worker that is training saves first
         self.executor.shutdown(cancel_futures=True)
 
-    def run(
-        self, title: str, jobs: list[tuple[str, PretrainArgs]], cost: Callable[[PretrainArgs], float]
-    ) -> list[Result]:
-        """The result of each labelled job. Finished runs are reused, and the dearest of the others start first."""
-        folders = [self.run_dir(args) for _, args in jobs]
-        missing = {folder: job for folder, job in zip(folders, jobs, strict=True) if stored_result(folder) is None}
-        reused = len(set(folders)) - len(missing)
-        console.say(f"{title}: {console.plural(len(missing), 'run')}" + f", and {reused} reused" * bool(reused))
+    def run(self, title: str, jobs: list[Job], cost: Callable[[PretrainArgs], float]) -> list[Result]:
+        """Returns each job's result. Finished runs are reused, and the most expensive of the others start first."""
+        run_dirs = [self.run_dir(args) for _, args in jobs]
+        missing = {path: job for path, job in zip(run_dirs, jobs, strict=True) if stored_result(path) is None}
+        message = f"{title}: {console.plural(len(missing), 'run')}"
+        if reused := len(set(run_dirs)) - len(missing):
+            message += f", and {reused} reused"
+        console.say(message)
         if missing:
             self._execute(missing, cost)
-        return [result for folder in folders if (result := stored_result(folder))]
+        return [result for path in run_dirs if (result := stored_result(path))]
 
     def run_dir(self, args: PretrainArgs) -> Path:
-        return self.folder / run_name(args, [self.inputs, args.data.val_path])
+        return self.runs_dir / run_name(args, [self.inputs, args.data.val_path])
 
-    def _execute(self, jobs: dict[Path, tuple[str, PretrainArgs]], cost: Callable[[PretrainArgs], float]) -> None:
-        costs = {folder: max(1, round(cost(args))) for folder, (_, args) in jobs.items()}
-        order = sorted(jobs, key=lambda folder: -costs[folder])
-        futures = {self.executor.submit(_work, jobs[folder][1], folder): folder for folder in order}
+    def _execute(self, jobs: dict[Path, Job], cost: Callable[[PretrainArgs], float]) -> None:
+        costs = {path: max(1, round(cost(args))) for path, (_, args) in jobs.items()}
+        order = sorted(jobs, key=lambda path: -costs[path])
+        futures = {self.executor.submit(_work, jobs[path][1], path): path for path in order}
         done = 0
         with console.ProgressBar("  done", sum(costs.values()), as_percentage=True) as bar:
             for future in as_completed(futures):
-                folder = futures[future]
+                path = futures[future]
+                label, _ = jobs[path]
                 try:
                     future.result()
                 except (UsageError, RunError) as error:
-                    raise type(error)(f"{jobs[folder][0]}: {error}") from error
+                    raise type(error)(f"{label}: {error}") from error
                 except BrokenProcessPool as error:
-                    raise RunError(
-                        "a worker died. If memory ran out, use fewer --workers. The study resumes."
-                    ) from error
-                done += costs[folder]
-                result = stored_result(folder)
+                    raise RunError("a worker died. If memory ran out, resume with fewer --workers.") from error
+                done += costs[path]
+                result = stored_result(path)
                 outcome = "diverged" if result is None or result.loss is None else f"{result.loss:.4f}"
-                bar.show(done, f"{jobs[folder][0]}: {outcome}")
+                bar.show(done, f"{label}: {outcome}")
 
 
 def _raise_stopped(*_: object) -> None:
@@ -101,19 +103,21 @@ def _start_worker(started: Any, stopping: Any, gpus: int, threads: int) -> None:
     if gpus:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
         os.environ["CUDA_VISIBLE_DEVICES"] = visible[index % gpus]
+    else:
+        keep_freed_memory()
     torch.set_num_threads(threads)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # between runs, Ctrl-C is the study's to handle
-    threading.Thread(target=_die_with_the_study, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # between runs, the parent process handles Ctrl-C
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
-def _die_with_the_study() -> None:
-    if study := multiprocessing.parent_process():
-        study.join()
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
         os._exit(1)
 
 
-def _work(args: PretrainArgs, folder: Path) -> None:
+def _work(args: PretrainArgs, run_dir: Path) -> None:
     with suppress(StoppedError):
-        if not _stopping.value:  # a run that was in its last step has taken the signal and finished
-            return execute(args, folder)
-    os._exit(0)  # or this worker would take the next run
+        if not _stopping.value:  # a run in its last step can absorb the signal and finish normally
+            return execute(args, run_dir)
+    os._exit(0)  # otherwise this worker would start the next run

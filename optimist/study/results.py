@@ -1,4 +1,4 @@
-"""A finished study as plain data: results.json. The tables and the report are made from it alone."""
+"""Computes a study's statistics and builds results.json, from which the tables and the report are made."""
 
 import dataclasses
 import math
@@ -11,43 +11,43 @@ from scipy import optimize, stats
 
 from optimist._version import __version__
 from optimist.study.candidates import Candidate, StudyContext
-from optimist.study.design import rescaled
+from optimist.study.design import rescale_schedule
 from optimist.study.runs import HINT_METRICS
 from optimist.study.search import Match
 
 FORMAT_VERSION = 1
 RESULTS_FILE = "results.json"
 EQUAL_STEPS, EQUAL_COST = "equal_steps", "equal_gradient_evaluations"
+ALPHA = 0.05
+POWER = 0.8
+NO_DIFFERENCE = "no detectable difference"
 
 
 def collect_results(
-    field: StudyContext, confirmed: list[str], matches: dict[str, Match | None], workers: int, threads: int, gpus: int
+    context: StudyContext, confirmed: list[str], matches: dict[str, Match | None], workers: int, threads: int, gpus: int
 ) -> dict[str, Any]:
-    study = field.study
-    views = {EQUAL_STEPS: field.at_equal_steps, EQUAL_COST: field.at_equal_cost}
-    base = field.at_equal_steps[study.baseline]
+    study = context.study
+    views = {EQUAL_STEPS: context.at_equal_steps, EQUAL_COST: context.at_equal_cost}
+    base = context.at_equal_steps[study.baseline]
     return {
         "format_version": FORMAT_VERSION,
         "title": study.title,
         "baseline": study.baseline,
         "trials_per_arm": len(base.trials),
         "tuning_seed": base.args.seed,
-        "seeds": [args.seed for args in field.confirmation_args(base)],
+        "seeds": [args.seed for args in context.confirmation_args(base)],
         "software": f"Optimist {__version__}, torch {torch.__version__}",
         "hardware": f"{workers} workers of {threads} threads on " + (torch.cuda.get_device_name() if gpus else "CPU"),
-        "arms": {
-            name: {view: _describe(field, candidates[name]) for view, candidates in views.items()}
-            for name in study.arms
-        },
-        **_comparisons(field, confirmed, views),
-        "matches": {name: _describe_match(field, name, match) for name, match in matches.items()},
+        "arms": {name: {view: _describe(context, views[view][name]) for view in views} for name in study.arms},
+        **_comparisons(context, confirmed, views),
+        "matches": {name: _describe_match(context, name, match) for name, match in matches.items()},
     }
 
 
-def _describe(field: StudyContext, candidate: Candidate) -> dict[str, Any]:
-    search, plan = candidate.search, field.plan(candidate.args)
+def _describe(context: StudyContext, candidate: Candidate) -> dict[str, Any]:
+    search, schedule = candidate.search, context.schedule(candidate.args)
     trials = [
-        {"rate": field.rate(candidate, trial), "settings": trial.settings, "loss": result.loss}
+        {"rate": context.learning_rate(candidate, trial), "settings": trial.settings, "loss": result.loss}
         | {"diverged": result.diverged, "run": result.run}
         for (trial, _), result in zip(search.results, candidate.trials, strict=True)
     ]
@@ -56,9 +56,9 @@ def _describe(field: StudyContext, candidate: Candidate) -> dict[str, Any]:
     complete = bool(losses) and len(losses) == len(candidate.seeds)
     return {
         "label": candidate.label,
-        "steps": plan.total_steps,
-        "tokens": plan.total_samples * plan.length,
-        "grad_evals": field.cost(candidate.args),
+        "steps": schedule.total_steps,
+        "tokens": schedule.total_samples * schedule.length,
+        "grad_evals": context.cost(candidate.args),
         "trials": trials,
         "best": None if search.all_diverged else trials[best] | {"at_an_edge": search.best_is_at_an_edge},
         "untried_values": search.has_untried_values,
@@ -68,19 +68,19 @@ def _describe(field: StudyContext, candidate: Candidate) -> dict[str, Any]:
             | {"curve": result.curves["val_loss"]}
             for result in candidate.seeds
         ],
-        # The mean of the seeds that survived would flatter an arm that sometimes diverges.
+        # A mean over only the seeds that did not diverge would be biased in the arm's favor.
         "mean": statistics.fmean(losses) if complete else None,
         "deviation": statistics.stdev(losses) if complete else None,
         "seconds": statistics.fmean(result.seconds for result in candidate.seeds) if complete else None,
-        "config": dataclasses.asdict(field.confirmation_args(candidate)[0]),
+        "config": dataclasses.asdict(context.confirmation_args(candidate)[0]),
     }
 
 
-def _comparisons(field: StudyContext, confirmed: list[str], views: dict[str, dict[str, Candidate]]) -> dict[str, Any]:
-    study = field.study
+def _comparisons(context: StudyContext, confirmed: list[str], views: dict[str, dict[str, Candidate]]) -> dict[str, Any]:
+    study = context.study
     with_baseline = [(name, study.baseline) for name in confirmed if name != study.baseline]
     primary = with_baseline if study.primary is None else study.primary
-    # Where both arms cost the same, the two views hold one comparison, and it counts once.
+    # If both arms cost the same, the two views are the same comparison, which is counted once.
     family = {(id(candidates[arm]), id(candidates[other])) for candidates in views.values() for arm, other in primary}
     rows = []
     for view, candidates in views.items():
@@ -100,46 +100,48 @@ def _difference(candidate: Candidate, reference: Candidate, family_size: int) ->
             return dict.fromkeys(("mean", "low", "high", "detectable")) | {"verdict": verdict}
     losses, others = ([result.score for result in side.seeds] for side in (candidate, reference))
     difference = paired_difference(losses, others, family_size)
-    return dataclasses.asdict(difference) | {"verdict": difference.verdict}
+    return difference.to_dict() | {"verdict": difference.verdict}
 
 
-def _describe_match(field: StudyContext, name: str, match: Match | None) -> dict[str, Any] | None:
+def _describe_match(context: StudyContext, name: str, match: Match | None) -> dict[str, Any] | None:
     if match is None:
         return None
 
     def tokens(steps: float | None) -> int | None:
-        args = field.at_equal_steps[name].args
-        return field.plan(rescaled(args, round(steps))).total_samples * field.length if steps else None
+        args = context.at_equal_steps[name].args
+        return context.schedule(rescale_schedule(args, round(steps))).total_samples * context.length if steps else None
 
     return {"tokens": tokens(match.steps), "enough": tokens(match.enough), "too_few": tokens(match.too_few)}
 
 
-ALPHA = 0.05
-POWER = 0.8
-NO_DIFFERENCE = "no detectable difference"
-
-
 @dataclass(frozen=True)
 class Difference:
+    """A mean difference in loss and its confidence interval."""
+
     mean: float
     low: float
     high: float
-    detectable: float
-    """The smallest true difference that these seeds would detect four times in five, at the spread that they show."""
+    detectable: float  # the smallest true difference that the test detects with 80% power, at the observed variance
 
     @property
     def verdict(self) -> str:
-        return "better" if self.high < 0 else "worse" if self.low > 0 else NO_DIFFERENCE
+        if self.high < 0:
+            return "better"
+        return "worse" if self.low > 0 else NO_DIFFERENCE
+
+    def to_dict(self) -> dict[str, float]:
+        return {"mean": self.mean, "low": self.low, "high": self.high, "detectable": self.detectable}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Difference":
+        return cls(stored["mean"], stored["low"], stored["high"], stored["detectable"])
 
 
 def paired_difference(losses: list[float], reference: list[float], family_size: int = 1) -> Difference:
-    """Student's interval for the mean of `losses - reference`.
-
-    By Bonferroni's correction, `family_size` such intervals all hold their true values with 95% confidence.
-    """
+    """A paired t-test of `losses - reference`: its 95% interval, Bonferroni-corrected for `family_size` comparisons."""
     differences = [loss - other for loss, other in zip(losses, reference, strict=True)]
-    freedom = len(differences) - 1
+    dof = len(differences) - 1
     mean, error = statistics.fmean(differences), statistics.stdev(differences) / math.sqrt(len(differences))
-    critical = float(stats.t.isf(ALPHA / family_size / 2, freedom))
-    shift = optimize.brentq(lambda shift: stats.nct.sf(critical, freedom, shift) - POWER, 0, 2 * critical + 3)
+    critical = float(stats.t.isf(ALPHA / family_size / 2, dof))
+    shift = optimize.brentq(lambda shift: stats.nct.sf(critical, dof, shift) - POWER, 0, 2 * critical + 3)
     return Difference(mean, mean - critical * error, mean + critical * error, shift * error)

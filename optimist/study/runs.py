@@ -23,7 +23,7 @@ from optimist.checkpoint.logs import METRICS_FILE, read_records
 from optimist.checkpoint.run_dir import FINAL
 from optimist.config.schema import PRETRAIN
 from optimist.errors import DivergedError
-from optimist.study.design import changed
+from optimist.study.design import with_options
 from pretrain import pretrain
 
 FORMAT_VERSION = 1
@@ -32,7 +32,7 @@ HINT_METRICS = ("hint_cosine", "hint_relative_error")
 
 # Any edit of optim/*.py changes its hash, and would rename cached runs. This maps a hash to that of the release which
 # trains identically. Add an entry only when scripts/compare_with_release.py finds all training runs equal bit for bit.
-EQUIVALENT_OPTIM_HASHES = {"000000000000000000000000": "7dd1e0900da65eed66e27186"}
+EQUIVALENT_OPTIM_HASHES = {"10b52828b13a049b296d650e": "7dd1e0900da65eed66e27186"}
 
 # Where things are stored or logged does not change a result. Data is identified by its content.
 _NOT_IN_NAME = {"out_dir", "resume", "logger_name", "tokenizer_dir", "log.project", "log.run", "log.group"}
@@ -157,7 +157,7 @@ def _train(args: PretrainArgs, run_dir: Path) -> Result:
     loss = diverged = None
     try:
         with console.muted():
-            outcome = pretrain(changed(args, {"out_dir": str(run_dir), "resume": "auto"}))
+            outcome = pretrain(with_options(args, {"out_dir": str(run_dir), "resume": "auto"}))
         if outcome.stopped_by:
             raise StoppedError
         loss = outcome.val_loss

@@ -1,4 +1,4 @@
-"""Chooses an arm's next trial from the results so far. It keeps no other state, so a study resumes by replay."""
+"""The searches of a study. They depend only on the results so far, so a study resumes by replaying them."""
 
 import math
 from collections.abc import Callable
@@ -6,23 +6,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 FIRST_GRID = (0.0, -1.0, 1.0)
-# An arm that has diverged in this many trials, at ever lower rates, keeps no other arm searching.
-HOPELESS_AFTER = 5
+MAX_DIVERGED_TRIALS = 5  # an arm whose first trials all diverge no longer prolongs the tuning
+BISECTIONS = 2
 
 
 @dataclass(frozen=True)
 class Trial:
-    level: float
-    """The rate is the arm's starting rate times the grid's factor to this power."""
+    level: float  # the learning rate is the arm's own times rate_factor ** level
     settings: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
 class Search:
-    fields: dict[str, list[Any]]
-    """The options to try besides the rate, without the values that the arm starts from."""
-    results: list[tuple[Trial, float]] = field(default_factory=list)
-    """Each trial and its loss: infinite where it diverged."""
+    """A grid search that extends until the best learning rate is inside it, and tries each listed value once."""
+
+    fields: dict[str, list[Any]]  # other options to try, without the values that the arm starts from
+    results: list[tuple[Trial, float]] = field(default_factory=list)  # the loss is infinite if the trial diverged
 
     @property
     def best(self) -> Trial:
@@ -34,34 +33,35 @@ class Search:
 
     @property
     def best_is_at_an_edge(self) -> bool:
-        return self._past_the_edge() is not None
+        return self._extend_grid() is not None
 
     @property
     def has_untried_values(self) -> bool:
         return self._untried_setting() is not None
 
     @property
-    def is_settled(self) -> bool:
+    def is_finished(self) -> bool:
         if self.all_diverged:
-            return len(self.results) >= HOPELESS_AFTER
-        return self._needed() is None
+            return len(self.results) >= MAX_DIVERGED_TRIALS
+        return self._required_trial() is None
 
     def next_trial(self) -> Trial:
-        """A settled arm spends the trials that the others still need on a finer grid."""
-        return self._needed() or self._finer()
+        """A finished search refines its grid for as long as other arms need trials."""
+        return self._required_trial() or self._refine_grid()
 
-    def _needed(self) -> Trial | None:
+    def _required_trial(self) -> Trial | None:
         if len(self.results) < len(FIRST_GRID):
             return Trial(FIRST_GRID[len(self.results)])
         if self.all_diverged:
             return Trial(self.best.level - 2)
-        return self._past_the_edge() or self._untried_setting()
+        return self._extend_grid() or self._untried_setting()
 
-    def _rates_like_the_best(self) -> dict[float, float]:
+    def _losses_by_level(self) -> dict[float, float]:
+        """The losses of the trials that differ from the best one only in the learning rate."""
         return {trial.level: loss for trial, loss in self.results if trial.settings == self.best.settings}
 
-    def _past_the_edge(self) -> Trial | None:
-        best, levels = self.best, self._rates_like_the_best()
+    def _extend_grid(self) -> Trial | None:
+        best, levels = self.best, self._losses_by_level()
         if best.level == min(levels):
             return Trial(best.level - 1, best.settings)
         if best.level == max(levels):
@@ -76,40 +76,36 @@ class Search:
                     return Trial(self.best.level, self.best.settings | {option: value})
         return None
 
-    def _finer(self) -> Trial:
-        """Halves the wider of the gaps beside the best rate, or of equal ones that with the better end."""
-        best, losses = self.best, self._rates_like_the_best()
+    def _refine_grid(self) -> Trial:
+        """Bisects the wider gap beside the best learning rate. A tie goes to the neighbor with the lower loss."""
+        best, losses = self.best, self._losses_by_level()
         below = max(level for level in losses if level < best.level)
         above = min(level for level in losses if level > best.level)
-        neighbour = max(below, above, key=lambda level: (abs(level - best.level), -losses[level]))
-        return Trial((best.level + neighbour) / 2, best.settings)
-
-
-BISECTIONS = 2
+        neighbor = max(below, above, key=lambda level: (abs(level - best.level), -losses[level]))
+        return Trial((best.level + neighbor) / 2, best.settings)
 
 
 @dataclass(frozen=True)
 class Match:
-    steps: float
-    """Interpolated between the two runs below, linearly in the logarithm of the steps."""
-    enough: int
-    """The shortest schedule that reached the loss."""
-    too_few: int | None
-    """The longest one below that which did not."""
+    steps: float  # interpolated between the two below, linearly in log(steps)
+    enough: int  # the shortest schedule that reached the loss
+    too_few: int | None  # the longest shorter one that did not
 
 
 def steps_to_reach(target: float, full_steps: int, mean_loss: Callable[[int], float]) -> Match | None:
-    """Halves the schedule until it falls short, then bisects. None where the full one falls short already."""
+    """Halves the schedule until it misses the target loss, then bisects. Returns None if the full one misses it."""
     losses = {full_steps: mean_loss(full_steps)}
     if not losses[full_steps] <= target:
         return None
     enough, too_few, bisections = full_steps, 0, 0
     while enough - too_few > 1 and bisections < BISECTIONS:
-        bisections += too_few > 0
-        steps = max(too_few + 1, int(math.sqrt(too_few * enough))) if too_few else enough // 2
+        steps = enough // 2
+        if too_few:
+            steps = max(too_few + 1, int(math.sqrt(too_few * enough)))
+            bisections += 1
         losses[steps] = mean_loss(steps)
         enough, too_few = (steps, too_few) if losses[steps] <= target else (enough, steps)
     if not too_few or math.isinf(losses[too_few]):
         return Match(enough, enough, too_few or None)
-    share = (losses[too_few] - target) / (losses[too_few] - losses[enough])
-    return Match(too_few * (enough / too_few) ** share, enough, too_few)
+    fraction = (losses[too_few] - target) / (losses[too_few] - losses[enough])
+    return Match(too_few * (enough / too_few) ** fraction, enough, too_few)

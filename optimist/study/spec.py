@@ -1,4 +1,4 @@
-"""Reads a study file. docs/compare.md describes it."""
+"""Reads and validates a study file, whose format docs/compare.md describes. This module does not import torch."""
 
 import dataclasses
 import difflib
@@ -13,14 +13,14 @@ from optimist.config.schema import PRETRAIN
 from optimist.config.sources import Setting, find_config, from_mapping, read_config, read_file
 from optimist.config.translate import Translator
 from optimist.config.validate import unused_options
-from optimist.study.design import Arm, Study, changed, value_of
+from optimist.study.design import Arm, Study, get_option, with_options
 from optimist.study.search import FIRST_GRID
 
 FORMAT_VERSION = 1
 MAX_EXTENDS = 16
 
 
-def _whole_from(low: int) -> tuple[Callable[[Any], bool], str]:
+def _integer_from(low: int) -> tuple[Callable[[Any], bool], str]:
     return lambda value: type(value) is int and value >= low, f"a whole number from {low}"
 
 
@@ -29,21 +29,24 @@ def _is_names(value: Any) -> bool:
 
 
 _TEXT = (lambda value: isinstance(value, str), "text")
-_SWITCH = (lambda value: isinstance(value, bool), "true or false")
+_BOOL = (lambda value: isinstance(value, bool), "true or false")
 _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "format_version": (lambda value: value == FORMAT_VERSION, f"{FORMAT_VERSION}: a later one needs a later Optimist"),
+    "format_version": (
+        lambda value: value == FORMAT_VERSION,
+        f"{FORMAT_VERSION}: a later version needs a newer Optimist",
+    ),
     "extends": _TEXT,
     "title": _TEXT,
     "config": (_is_names, "a preset, a file or a list of them"),
     "baseline": _TEXT,
     "primary": (lambda value: isinstance(value, list), "a list of arms, or of [arm, other arm] pairs"),
-    "seeds": _whole_from(2),
-    "confirm_best": _whole_from(1),
+    "seeds": _integer_from(2),
+    "confirm_best": _integer_from(1),
     "match_baseline": (lambda value: isinstance(value, bool) or value == "primary", "true, false or primary"),
-    "hint_quality": _SWITCH,
+    "hint_quality": _BOOL,
     "test_path": _TEXT,
-    "tune.min_trials": _whole_from(len(FIRST_GRID)),
-    "tune.max_trials": _whole_from(len(FIRST_GRID)),
+    "tune.min_trials": _integer_from(len(FIRST_GRID)),
+    "tune.max_trials": _integer_from(len(FIRST_GRID)),
     "tune.rate_factor": (lambda value: type(value) in (int, float) and 1 < value <= 100, "above 1 and at most 100"),
 }
 # Arms that differed in anything else would not be scored on the same tokens after the same steps.
@@ -51,134 +54,127 @@ _MAY_DIFFER: tuple[str, ...] = ("optim.", "guard.", "loss_scale.", "log.", "prec
 _MAY_DIFFER += tuple(f"train.{name}" for name in (*WARMUP_UNITS, *DECAY_UNITS, "batch_ramp", "tie_embeddings"))
 _MAY_DIFFER += ("train.global_batch_size", "train.micro_batch_size", "train.max_skipped_steps")
 _SHARED_MODEL_FIELDS = ("vocab_size", "padded_vocab_size", "block_size")
-_SET_BY_THE_STUDY: tuple[str, ...] = (
-    "out_dir",
-    "resume",
-    "num_nodes",
-    "tensor_parallel",
-    "train.max_time",
-    "eval.part",
-)
-_SET_BY_THE_STUDY += ("strategy", "eval.keep_best", "eval.patience")
+_SET_BY_THE_STUDY: tuple[str, ...] = ("out_dir", "resume", "num_nodes", "tensor_parallel", "train.max_time")
+_SET_BY_THE_STUDY += ("eval.part", "strategy", "eval.keep_best", "eval.patience")
 
 
 def read_study(names: list[str], flags: list[Setting]) -> Study:
-    """Later files win. Flags set the study's own fields, or else options of every arm."""
-    files = [file for name in names for file in _with_extended(name, Path())]
+    """Later files override earlier ones. A flag sets a field of the study, or else an option of every arm."""
+    files = [file for name in names for file in _read_with_parents(name, Path())]
     own_flags = [flag for flag in flags if flag.key in _FIELDS or flag.path[0] in ("tune", "arms")]
     fields: dict[str, Any] = {"title": names[-1]}
     configs: list[list[Setting]] = []
     bases: list[list[Setting]] = []
     arms: dict[str, list[list[Setting]]] = {}
     tuned: dict[str | None, dict[str, Setting]] = {None: {}}
-    for folder, settings in [*files, (Path(), own_flags)]:
-        bases.append([_without(1, setting) for setting in settings if setting.path[0] == "base" and setting.path[1:]])
-        for name in dict.fromkeys(
-            setting.path[1] for setting in settings if setting.path[0] == "arms" and setting.path[1:]
-        ):
-            own = [_without(2, setting) for setting in settings if setting.path[:2] == ("arms", name)]
+    for directory, settings in [*files, (Path(), own_flags)]:
+        bases.append([setting for setting in _under(settings, "base") if setting.path])
+        for name in dict.fromkeys(setting.path[0] for setting in _under(settings, "arms") if setting.path):
+            own = _under(settings, "arms", name)
             if wrong := next((setting for setting in own if not setting.path and setting.value), None):
                 raise wrong.error(f"the arm {name} must be a mapping of options, such as {{optim.name: adamw}}.")
             arms.setdefault(name, []).append([setting for setting in own if setting.path[:1] not in ((), ("tune",))])
-            tuned.setdefault(name, {}).update({s.key[5:]: _without(1, s) for s in own if s.path[:1] == ("tune",)})
+            tuned.setdefault(name, {}).update({setting.key: setting for setting in _under(own, "tune")})
         for setting in settings:
             if setting.path[:2] == ("tune", "fields") and setting.path[2:]:
-                tuned[None][_without(2, setting).key] = _without(2, setting)
+                tuned[None] |= {field.key: field for field in _under([setting], "tune", "fields")}
             elif not (setting.path[0] in ("base", "arms") and (setting.path[1:] or not setting.value)):
-                fields[setting.key.removeprefix("tune.")] = _checked(setting)
+                fields[setting.key.removeprefix("tune.")] = _validate_field(setting)
                 if setting.key == "config":
                     listed = setting.value if isinstance(setting.value, list) else [setting.value]
-                    configs = [read_config(name, folder) for name in listed]
+                    configs = [read_config(name, directory) for name in listed]
     if len(arms) < 2:
-        raise UsageError(f"{names[-1]} is no study: it needs `arms`, with at least two.")
+        raise UsageError(f"{names[-1]} is not a study: it needs at least two `arms`.")
 
     run_flags = [flag for flag in flags if flag not in own_flags]
     shared = [*configs, from_mapping({"devices": 1}, "the study"), *bases, run_flags]
-    built = {name: _arm(name, shared, sources, tuned[None] | tuned[name]) for name, sources in arms.items()}
+    built = {name: _build_arm(name, shared, sources, tuned[None] | tuned[name]) for name, sources in arms.items()}
     for key, setting in tuned[None].items():
         if not any(key in arm.tuned_fields for arm in built.values()):
             raise setting.error(f"{key} is listed for tuning, but no arm has such a setting.")
     _check_flags_apply(run_flags, built)
-    return _study(fields, built)
+    return _build_study(fields, built)
 
 
 def _check_flags_apply(flags: list[Setting], arms: dict[str, Arm]) -> None:
     for flag in {flag.key: flag for flag in Translator().translate(flags)}.values():
-        without = [name for name, arm in arms.items() if value_of(arm.args, flag.key) != PRETRAIN.typed_value(flag)]
+        without = [name for name, arm in arms.items() if get_option(arm.args, flag.key) != PRETRAIN.typed_value(flag)]
         if len(without) == len(arms):
-            raise UsageError(f"--{flag.key} cannot apply: each arm sets its own, or has no such setting.")
+            raise UsageError(f"--{flag.key} cannot apply: every arm overrides it or does not use it.")
         if without:
-            console.warn(
-                f"--{flag.key} does not reach {', '.join(without)}: each sets its own, or has no such setting."
-            )
+            console.warn(f"--{flag.key} does not reach {', '.join(without)}: overridden or unused there.")
 
 
-def _with_extended(name: str, beside: Path, depth: int = 0) -> list[tuple[Path, list[Setting]]]:
+def _read_with_parents(name: str, beside: Path, depth: int = 0) -> list[tuple[Path, list[Setting]]]:
     if depth > MAX_EXTENDS:
         raise UsageError(f"{name} extends itself, or more than {MAX_EXTENDS} other studies.")
     path = find_config(name, beside)
     settings = read_file(path, name)
-    parents = [_checked(setting) for setting in settings if setting.key == "extends"]
-    return [
-        *(file for parent in parents for file in _with_extended(parent, path.parent, depth + 1)),
-        (path.parent, settings),
-    ]
+    parents = [_validate_field(setting) for setting in settings if setting.key == "extends"]
+    inherited = [file for parent in parents for file in _read_with_parents(parent, path.parent, depth + 1)]
+    return [*inherited, (path.parent, settings)]
 
 
-def _without(levels: int, setting: Setting) -> Setting:
-    return dataclasses.replace(setting, path=setting.path[levels:])
+def _under(settings: list[Setting], *prefix: str) -> list[Setting]:
+    """The settings whose path starts with `prefix`, with the prefix removed."""
+    return [dataclasses.replace(s, path=s.path[len(prefix) :]) for s in settings if s.path[: len(prefix)] == prefix]
 
 
-def _checked(setting: Setting) -> Any:
+def _validate_field(setting: Setting) -> Any:
     if setting.key not in _FIELDS:
         near = difflib.get_close_matches(setting.key, [*_FIELDS, "arms", "base", "tune.fields"], n=1)
         advice = f"Did you mean {near[0]}?" if near else "Options of the runs go under `base` or an arm."
         raise setting.error(f"{setting.key} is not a field of a study. {advice}")
-    holds, requirement = _FIELDS[setting.key]
+    is_valid, requirement = _FIELDS[setting.key]
     value = setting.text if _FIELDS[setting.key] is _TEXT and setting.text else setting.value
-    if not holds(value):
+    if not is_valid(value):
         raise setting.error(f"{setting.key} is {value!r}, but must be {requirement}.")
     return value
 
 
-def _arm(name: str, shared: list[list[Setting]], own: list[list[Setting]], tuned: dict[str, Setting]) -> Arm:
+def _build_arm(name: str, shared: list[list[Setting]], own: list[list[Setting]], tuned: dict[str, Setting]) -> Arm:
     args = resolve_arm(shared, own)
     for option in _SET_BY_THE_STUDY:
-        if value_of(args, option) != PRETRAIN.default_of(option):
+        if get_option(args, option) != PRETRAIN.default_of(option):
             raise UsageError(f"{option} cannot apply: a study sets it for each of its runs.")
     if args.devices not in ("auto", 1):
         raise UsageError("devices cannot apply: each run of a study has one device. Set --workers instead.")
     if not args.optim.learning_rate:
-        raise UsageError(f"the arm {name} has a learning rate of 0, from which no grid can start.")
+        raise UsageError(f"the arm {name} needs a learning rate above 0 to start its search from.")
 
-    idle = {option for option, _ in unused_options(args)}
-    fields = {}
-    for key, setting in tuned.items():
-        if not setting.path or not isinstance(setting.value, list) or not setting.value:
-            raise setting.error(f"to tune {key or 'a field'}, list its values, as in optim.beta2: [0.95, 0.999].")
-        option = PRETRAIN.option_of(setting)
-        if option.startswith(("optim.learning_rate", "optim.min_lr", "train.global_batch", "train.batch_ramp")):
-            raise setting.error(f"{key} cannot be listed: the rate has its own grid, and another batch is another arm.")
-        if (
-            not option.startswith(_MAY_DIFFER)
-            or setting.path[-1] in _SHARED_MODEL_FIELDS
-            or "cheating" in setting.value
-        ):
-            raise setting.error(f"{key} cannot be tuned so: its trials would differ in their data or their cost.")
-        if option not in idle:
-            fields[key] = [PRETRAIN.typed_value(dataclasses.replace(setting, value=value)) for value in setting.value]
-            try:
-                for value in fields[key]:
-                    list(unused_options(changed(args, {key: value})))
-            except UsageError as error:
-                raise setting.error(str(error)) from error
+    unused = {option for option, _ in unused_options(args)}
+    fields = {key: _tuned_values(s, args) for key, s in tuned.items() if _tunable_option(s) not in unused}
     return Arm(name, args, fields)
 
 
-def _study(fields: dict[str, Any], arms: dict[str, Arm]) -> Study:
+def _tunable_option(setting: Setting) -> str:
+    key, values = setting.key, setting.value
+    if not key or not isinstance(values, list) or not values:
+        raise setting.error(f"to tune {key or 'a field'}, list its values, as in optim.beta2: [0.95, 0.999].")
+    option = PRETRAIN.option_of(setting)
+    if option.startswith(("optim.learning_rate", "optim.min_lr", "train.global_batch", "train.batch_ramp")):
+        raise setting.error(f"{key} cannot be listed: learning rates are always tuned, and each batch size is an arm.")
+    if not option.startswith(_MAY_DIFFER) or setting.path[-1] in _SHARED_MODEL_FIELDS or "cheating" in values:
+        raise setting.error(f"{key} cannot be tuned over these values: the trials would differ in data or cost.")
+    return option
+
+
+def _tuned_values(setting: Setting, args: PretrainArgs) -> list[Any]:
+    values = [PRETRAIN.typed_value(dataclasses.replace(setting, value=value)) for value in setting.value]
+    try:
+        for value in values:
+            list(unused_options(with_options(args, {setting.key: value})))  # raises if the value is invalid
+    except UsageError as error:
+        raise setting.error(str(error)) from error
+    return values
+
+
+def _build_study(fields: dict[str, Any], arms: dict[str, Arm]) -> Study:
     def arm_named(name: Any, where: str) -> str:
         if str(name) not in arms:
-            raise UsageError(f"{where} names {name!r}, which is no arm. The arms are: {', '.join(arms)}.")
+            raise UsageError(
+                f"{where} names {name!r}, but there is no arm of that name. The arms are: {', '.join(arms)}."
+            )
         return str(name)
 
     fields = {key: value for key, value in fields.items() if key not in ("format_version", "extends", "config")}
@@ -189,7 +185,7 @@ def _study(fields: dict[str, Any], arms: dict[str, Arm]) -> Study:
         if any(len(set(pair)) != 2 or len(pair) != 2 for pair in fields["primary"]):
             raise UsageError("primary lists arms to compare with the baseline, or pairs of two different arms.")
     for arm in arms.values():
-        if option := _unfair_difference(arm.args, arms[baseline].args):
+        if option := _find_unfair_option(arm.args, arms[baseline].args):
             raise UsageError(f"the arms {arm.name} and {baseline} differ in {option}. Set it for all, under `base`.")
     study = Study(arms=arms, **fields)
     if "max_trials" not in fields:
@@ -202,7 +198,7 @@ def _study(fields: dict[str, Any], arms: dict[str, Arm]) -> Study:
     return study
 
 
-def _unfair_difference(args: PretrainArgs, baseline: PretrainArgs) -> str | None:
+def _find_unfair_option(args: PretrainArgs, baseline: PretrainArgs) -> str | None:
     shared = [option for option in PRETRAIN.options if not option.startswith(_MAY_DIFFER)]
     shared += [f"model_config.{name}" for name in _SHARED_MODEL_FIELDS]
-    return next((option for option in shared if value_of(args, option) != value_of(baseline, option)), None)
+    return next((option for option in shared if get_option(args, option) != get_option(baseline, option)), None)

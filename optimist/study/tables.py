@@ -1,10 +1,11 @@
-"""A study's results as tables, for the terminal and the report alike."""
+"""A study's results as tables, for both the terminal and the HTML report."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from optimist import console
 from optimist.study.results import EQUAL_COST, EQUAL_STEPS, NO_DIFFERENCE
+from optimist.study.runs import flatten_options
 
 Results = dict[str, Any]
 
@@ -17,82 +18,93 @@ class Table:
     note: str = ""
 
 
-def tables(results: Results) -> list[Table]:
-    same_cost = all(
-        arm[EQUAL_COST] == arm[EQUAL_STEPS] for arm in results["arms"].values() if arm[EQUAL_STEPS]["seeds"]
-    )
-    found = [_verdicts(results, EQUAL_STEPS, "At equal steps" + " and equal gradient evaluations" * same_cost)]
-    if not same_cost:
-        found.append(_verdicts(results, EQUAL_COST, "At equal gradient evaluations"))
+def build_tables(results: Results) -> list[Table]:
+    confirmed = [arm for arm in results["arms"].values() if arm[EQUAL_STEPS]["seeds"]]
+    titles = {EQUAL_STEPS: "At equal steps", EQUAL_COST: "At equal gradient evaluations"}
+    if all(arm[EQUAL_COST] == arm[EQUAL_STEPS] for arm in confirmed):
+        titles = {EQUAL_STEPS: "At equal steps and equal gradient evaluations"}
+    tables = [_verdict_table(results, view, title) for view, title in titles.items()]
     if results["matches"]:
-        found.append(_matches(results))
-    return [*found, _tuning(results)]
+        tables.append(_match_table(results))
+    return [*tables, _tuning_table(results), _options_table(results)]
 
 
 def candidates(results: Results) -> list[dict[str, Any]]:
-    """Each arm at equal steps, and again where equal gradient evaluations gave it another length."""
+    """Each arm at equal steps, and again where equal gradient evaluations gave it a different run length."""
     arms = results["arms"].values()
     return [arm[EQUAL_STEPS] for arm in arms] + [arm[EQUAL_COST] for arm in arms if arm[EQUAL_COST] != arm[EQUAL_STEPS]]
 
 
-def as_text(results: Results) -> str:
+def format_tables(results: Results) -> str:
     blocks = [results["title"]]
-    for table in tables(results):
+    for table in build_tables(results):
         widths = [max(map(len, column)) for column in zip(table.header, *table.rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (table.header, *table.rows)]
         blocks.append("\n".join(filter(None, [table.title, *(f"  {line}" for line in lines), table.note])))
     return console.printable("\n\n".join(blocks))
 
 
-def _verdicts(results: Results, view: str, title: str) -> Table:
-    def facts(name: str) -> list[str]:
+def _verdict_table(results: Results, view: str, title: str) -> Table:
+    def cells(name: str) -> list[str]:
         arm = results["arms"][name][view]
         loss = "" if arm["mean"] is None else f"{arm['mean']:.4f} ± {arm['deviation']:.4f}"
         seconds = "" if arm["seconds"] is None else f"{arm['seconds']:,.1f}"
         return [name, f"{arm['steps']:,}", f"{arm['grad_evals']:,}", seconds, loss]
 
     baseline = results["baseline"]
-    rows = [[*facts(baseline), "", "", "baseline" if results["arms"][baseline][view]["mean"] else "baseline, diverged"]]
+    rows = [[*cells(baseline), "", "", "baseline" if results["arms"][baseline][view]["mean"] else "baseline, diverged"]]
     for row in (row for row in results["comparisons"] if row["view"] == view):
         verdict = row["verdict"]
         if verdict == NO_DIFFERENCE:
             verdict += f" (could detect {row['detectable']:.4f})"
         difference = "" if row["mean"] is None else f"{row['mean']:+.4f} [{row['low']:+.4f}, {row['high']:+.4f}]"
-        verdict += ", exploratory" * (not row["primary"])
+        if not row["primary"]:
+            verdict += ", exploratory"
         bests = [results["arms"][name][view]["best"] for name in (row["arm"], row["reference"])]
-        verdict += ", but tuning ended at the grid's edge" * any(best and best["at_an_edge"] for best in bests)
-        rows.append([*facts(row["arm"]), row["reference"], difference, verdict])
-    header = ["arm", "steps", "grad evals", "seconds", "loss ± sd", "against", "difference [95%]", "verdict"]
-    note = (
-        f"Final loss on held-out data, over {len(results['seeds'])} fresh seeds, paired. The intervals are corrected "
-        f"for {console.plural(results['primary_comparisons'], 'primary comparison')}"
-        + ("." if all(row["primary"] for row in results["comparisons"]) else "; exploratory ones are not corrected.")
-    )
+        if any(best and best["at_an_edge"] for best in bests):
+            verdict += ", but tuning ended at the grid's edge"
+        rows.append([*cells(row["arm"]), row["reference"], difference, verdict])
+    header = ["arm", "steps", "grad evals", "seconds", "loss ± sd", "reference", "difference [95%]", "verdict"]
+    note = f"Final loss on held-out data, paired over {len(results['seeds'])} fresh seeds. The intervals are corrected "
+    note += f"for {console.plural(results['primary_comparisons'], 'primary comparison')}."
+    if not all(row["primary"] for row in results["comparisons"]):
+        note += " Exploratory ones are not corrected."
     return Table(title, header, rows, note)
 
 
-def _tuning(results: Results) -> Table:
+def _tuning_table(results: Results) -> Table:
     rows = []
     for candidate in candidates(results):
-        best, trials = candidate["best"], candidate["trials"]
-        rates = [trial["rate"] for trial in trials]
-        failures = [trial["diverged"] for trial in trials if trial["diverged"]]
-        remarks = [f"{len(failures)} diverged"] * bool(failures)
-        if best is None:
-            remarks = [f"all diverged: {failures[-1]}"]
-        else:
-            remarks += [f"{key} {value}" for key, value in best["settings"].items()]
-            remarks += ["the best rate is at the grid's edge: raise tune.max_trials"] * best["at_an_edge"]
-            remarks += ["some listed values were not tried: raise tune.max_trials"] * candidate["untried_values"]
-        found = ["", ""] if best is None else [f"{best['rate']:.3g}", f"{best['loss']:.4f}"]
-        rows.append([candidate["label"], f"{min(rates):.3g} to {max(rates):.3g}", *found, "; ".join(remarks)])
-    note = (
-        f"{results['trials_per_arm']} trials an arm, on one seed and the validation data. These losses are no verdict."
-    )
-    return Table("Tuning", ["arm", "rates tried", "best rate", "loss", "remarks"], rows, note)
+        best, lrs = candidate["best"], [trial["rate"] for trial in candidate["trials"]]
+        cells = ["", ""] if best is None else [f"{best['rate']:.3g}", f"{best['loss']:.4f}"]
+        rows.append([candidate["label"], f"{min(lrs):.3g} to {max(lrs):.3g}", *cells, _tuning_notes(candidate)])
+    note = f"{results['trials_per_arm']} trials per arm, on one seed and validation data. Do not rank arms by these."
+    return Table("Tuning", ["arm", "learning rates", "best", "loss", "notes"], rows, note)
 
 
-def _matches(results: Results) -> Table:
+def _tuning_notes(candidate: dict[str, Any]) -> str:
+    failures = [trial["diverged"] for trial in candidate["trials"] if trial["diverged"]]
+    if candidate["best"] is None:
+        return f"all diverged: {failures[-1]}"
+    notes = [f"{len(failures)} diverged"] if failures else []
+    notes += [f"{key} {value}" for key, value in candidate["best"]["settings"].items()]
+    if candidate["best"]["at_an_edge"]:
+        notes.append("the best learning rate is at the grid's edge: raise tune.max_trials")
+    if candidate["untried_values"]:
+        notes.append("some listed values were not tried: raise tune.max_trials")
+    return "; ".join(notes)
+
+
+def _options_table(results: Results) -> Table:
+    arms = {name: flatten_options(arm[EQUAL_STEPS]["config"]) for name, arm in results["arms"].items()}
+    keys = [key for key in arms[results["baseline"]] if key not in ("optim.learning_rate", "optim.min_lr")]
+    keys = [key for key in keys if len({repr(options[key]) for options in arms.values()}) > 1]
+    rows = [[name, ", ".join(f"{k} {arm[k]}" for k in keys if arm[k] is not None)] for name, arm in arms.items()]
+    note = "After tuning, apart from the learning rate. An option that an arm does not list is unset."
+    return Table("Options that differ between arms", ["arm", "options"], rows, note)
+
+
+def _match_table(results: Results) -> Table:
     full = results["arms"][results["baseline"]][EQUAL_STEPS]["tokens"]
     rows = []
     for name, match in results["matches"].items():
@@ -101,7 +113,6 @@ def _matches(results: Results) -> Table:
         else:
             bracket = f"{match['too_few'] or 0:,} to {match['enough']:,}"
             rows.append([name, f"{match['tokens']:,}", f"{match['tokens'] / full:.0%}", bracket])
-    note = "From the mean losses of complete shorter schedules at the tuned settings, interpolated between two of them."
-    return Table(
-        "Tokens to reach the baseline's final loss", ["arm", "tokens", "of the baseline's", "between"], rows, note
-    )
+    note = "Interpolated between the mean losses of two shorter, complete schedules with the tuned options."
+    header = ["arm", "tokens", "of the baseline's", "between"]
+    return Table("Tokens to reach the baseline's final loss", header, rows, note)

@@ -1,10 +1,16 @@
-"""The statistics of a study, against scipy and simulation."""
+"""The statistics of a study, against scipy and simulation, and its stored results."""
+
+import json
 
 import numpy as np
 import pytest
+from conftest import ROOT
 from scipy import stats
 
-from optimist.study.results import paired_difference
+from optimist.study.results import Difference, paired_difference
+from optimist.study.tables import build_tables
+
+STORED_RESULTS = json.loads((ROOT / "studies/results/5-confirm-small.json").read_text())
 
 
 def test_confidence_interval_matches_scipys_paired_t_test():
@@ -22,3 +28,16 @@ def test_minimum_detectable_difference_has_80_percent_power():
     detectable = paired_difference(list(sample), [0.0] * 5, family_size=3).detectable
     draws = np.random.default_rng(0).normal(detectable, 1, (20_000, 5))
     assert (stats.ttest_1samp(draws, 0, axis=1).pvalue < 0.05 / 3).mean() == pytest.approx(0.8, abs=0.01)
+
+
+def test_stored_comparison_is_written_back_unchanged():
+    stored = STORED_RESULTS["comparisons"][0]
+    difference = Difference.from_dict(stored)
+    assert difference.to_dict() == {key: stored[key] for key in ("mean", "low", "high", "detectable")}
+    assert difference.verdict == stored["verdict"]
+
+
+def test_report_lists_the_options_that_differ_between_arms():
+    options = dict(build_tables(STORED_RESULTS)[-1].rows)
+    assert "optim.beta1 0.6" in options["adamw"] and "optim.beta1 0.8" in options["omuon"]
+    assert "embedding_lr_ratio" not in options["adamw"]

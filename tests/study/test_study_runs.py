@@ -2,9 +2,11 @@
 
 import dataclasses
 import json
+import multiprocessing
 import runpy
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from conftest import ROOT
@@ -13,7 +15,7 @@ from study_helpers import TWO_ARMS, study_from
 
 from args import PretrainArgs, UsageError
 from optimist.config.parse import parse
-from optimist.study.pool import Pool
+from optimist.study.pool import Pool, _start_worker
 from optimist.study.runs import hash_optim_source, run_name, stored_result
 
 
@@ -96,3 +98,13 @@ def test_result_of_version_1_is_written_back_unchanged():
     assert (
         json.dumps({"format_version": 1, **stored_result(run_dir).to_dict()}) == (run_dir / "result.json").read_text()
     )
+
+
+@pytest.mark.parametrize(("gpus", "expected"), [(0, 1), (1, 0)])
+def test_workers_keep_freed_memory_on_a_cpu_only(monkeypatch, gpus, expected):
+    keep_freed_memory = Mock()
+    monkeypatch.setattr("optimist.study.pool.keep_freed_memory", keep_freed_memory)
+    monkeypatch.setattr("optimist.study.pool.signal", Mock())  # this process must still handle Ctrl-C
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    _start_worker(multiprocessing.Value("i", 0), None, gpus, threads=1)
+    assert keep_freed_memory.call_count == expected

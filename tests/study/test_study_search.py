@@ -11,7 +11,7 @@ from optimist.study.search import Search, steps_to_reach
 
 def run_search(loss, fields=None, at_least=0):
     search = Search(fields or {})
-    while len(search.results) < max(1, at_least) or not search.is_settled:
+    while len(search.results) < max(1, at_least) or not search.is_finished:
         trial = search.next_trial()
         assert trial not in [tried for tried, _ in search.results]
         search.results.append((trial, loss(trial.level, **trial.settings)))

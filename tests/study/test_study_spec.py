@@ -7,7 +7,7 @@ from study_helpers import TWO_ARMS, study_from
 
 from args import UsageError
 from optimist.config.sources import presets
-from optimist.study.design import rescaled, with_rate
+from optimist.study.design import rescale_schedule, with_learning_rate
 from optimist.study.spec import read_study
 from pretrain import pretrain
 
@@ -82,9 +82,9 @@ def test_each_shipped_study_comes_in_two_sizes(name):
 def test_schedule_scales_with_the_steps_and_min_lr_with_the_learning_rate():
     flags = "--train.max_steps 100 --train.lr_warmup_steps 20 --train.lr_decay_steps 80 --optim.min_lr 3e-4"
     args = study_from(TWO_ARMS, f"{flags} --optim.learning_rate 3e-3").arms["adamw"].args
-    train = rescaled(args, 25).train
+    train = rescale_schedule(args, 25).train
     assert (train.max_steps, train.lr_warmup_steps, train.lr_decay_steps) == (25, 5, 20)
-    assert with_rate(args, 6e-3).optim.min_lr == pytest.approx(6e-4)
+    assert with_learning_rate(args, 6e-3).optim.min_lr == pytest.approx(6e-4)
 
 
 ADAMW_AND_OMUON = "arms: {adamw: {optim.name: adamw}, omuon: {optim.name: omuon}}\n"
