@@ -18,7 +18,7 @@ from optimist.causal_lm import CausalLM
 from optimist.config.validate import validate_args
 from optimist.data.corpus import find_tokenizer
 from optimist.data.examples.dataset import PREVIEW_CHARACTERS, ExampleData, ExampleLoader, load_example_data
-from optimist.data.examples.templates import saved_styles
+from optimist.data.examples.templates import load_styles
 from optimist.data.in_memory import UserData, is_tokenized, tokenized_data
 from optimist.data.sources import rank_data
 from optimist.data.training_data import TrainingData
@@ -27,7 +27,7 @@ from optimist.distributed.topology import find_topology
 from optimist.model.generation import continue_ids
 from optimist.model.loading import find_starting_checkpoint, open_weights
 from optimist.model.lora import Adapter, add_adapters, method_identity
-from optimist.model.native.config import make_config, requested_fields, sequence_length, source_for
+from optimist.model.native.config import inherited_source_config, make_config, requested_fields, sequence_length
 from optimist.model.native.gpt import GPT
 from optimist.model.native.tensor_parallel import check_splits
 from optimist.model.state_dict import WeightSource
@@ -52,24 +52,22 @@ def finetune(
 
     Rows in `dataset` have the columns that a file's would. With `model`, the tokenizer is `tokenizer_dir`.
     """
+    needs_python = any(part is not None for part in (model, dataset, val_dataset, objective, strategy, *callbacks))
+
     # One process per device starts here. From now on, every rank runs every line.
     with start_run(args, "finetune", strategy) as run:
         with run.loading(dataset, val_dataset) as args:
             if model is None:
-                trained, data = load_model_and_data(args, run.checkpoint, dataset, val_dataset)
+                model, data = load_model_and_data(args, run.checkpoint, dataset, val_dataset)
             else:
-                trained, data = (
-                    model,
-                    load_data(args, check_own_model(args, model), run.checkpoint, dataset, val_dataset),
-                )
+                data = load_data(args, check_own_model(args, model), run.checkpoint, dataset, val_dataset)
 
         # The trainer loads the weights, quantizing them if asked, and restores the state of a resumed run.
-        trainer = Trainer(run, trained, data, objective, callbacks, method_identity(args, trained))
+        trainer = Trainer(run, model, data, objective, callbacks, method_identity(args, model))
         outcome = trainer.fit()
 
         if outcome.stopped_by:
-            needs_python = any(part is not None for part in (model, dataset, val_dataset, objective, strategy))
-            summary.print_how_to_resume(args, outcome, "finetune", needs_python or bool(callbacks))
+            summary.print_how_to_resume(args, outcome, "finetune", needs_python)
         elif run.fabric.is_global_zero:
             with run.fabric.autocast():  # frozen matrices may be in 16 bits
                 report(trainer, outcome)
@@ -92,7 +90,7 @@ def load_model_and_data(
     # The model is built on the meta device, for the longest example. The trainer reads its weights one at a time.
     weights = open_weights(base)
     model = empty_model(config, data.max_seq_length, WeightSource(weights, quantize=args.quantize))
-    model.source_config = source_for(config, base)
+    model.source_config = inherited_source_config(config, base)
     if args.lora.r:
         add_adapters(model, args.lora)  # freezes everything else
         base_name = hub.absolute_name(args.checkpoint_dir or "")
@@ -116,7 +114,7 @@ def load_examples(args: FinetuneArgs, length: int, checkpoint: Path | None) -> E
     """Each example is rendered in the model's prompt style and tokenized. By default only its replies are targets."""
     if (tokenizer := find_tokenizer(args, checkpoint)) is None:
         raise UsageError(f"{checkpoint or 'the model'} has no tokenizer.json. Name a tokenizer with --tokenizer_dir.")
-    styles = saved_styles(checkpoint) if checkpoint else {}
+    styles = load_styles(checkpoint) if checkpoint else {}
     return load_example_data(ExampleLoader(args.data, tokenizer, length, styles), args.eval.part)
 
 

@@ -20,7 +20,13 @@ from optimist.data.training_data import TrainingData
 from optimist.distributed.strategy import Strategy
 from optimist.model.generation import continue_ids
 from optimist.model.loading import find_starting_checkpoint, open_weights
-from optimist.model.native.config import make_config, requested_fields, sequence_length, source_for, stated_vocab_size
+from optimist.model.native.config import (
+    inherited_source_config,
+    make_config,
+    requested_fields,
+    sequence_length,
+    stated_vocab_size,
+)
 from optimist.model.native.gpt import GPT
 from optimist.model.native.tensor_parallel import check_splits
 from optimist.model.state_dict import WeightSource
@@ -52,22 +58,23 @@ def pretrain(
         objective: In place of the cross-entropy.
         strategy: A subclass of `Strategy`, in place of the option of that name.
     """
+    needs_python = any(part is not None for part in (model, dataset, val_dataset, objective, strategy, *callbacks))
+
     # One process per device starts here. From now on, every rank runs every line.
     with start_run(args, "pretrain", strategy) as run:
         with run.loading(dataset, val_dataset) as args:
             if model is None:
-                trained, data = load_model_and_data(args, run.checkpoint, dataset, val_dataset)
+                model, data = load_model_and_data(args, run.checkpoint, dataset, val_dataset)
             else:
                 length = check_own_model(args, model)
-                trained, data = model, load_data(args, length, model.vocab_size, run.checkpoint, dataset, val_dataset)
+                data = load_data(args, length, model.vocab_size, run.checkpoint, dataset, val_dataset)
 
         # The trainer shards the model if it must, fills in its weights, and restores the state of a resumed run.
-        trainer = Trainer(run, trained, data, objective, callbacks)
+        trainer = Trainer(run, model, data, objective, callbacks)
         outcome = trainer.fit()
 
         if outcome.stopped_by:
-            needs_python = any(part is not None for part in (model, dataset, val_dataset, objective, strategy))
-            summary.print_how_to_resume(args, outcome, "pretrain", needs_python or bool(callbacks))
+            summary.print_how_to_resume(args, outcome, "pretrain", needs_python)
         elif run.fabric.is_global_zero:
             report(trainer, outcome)
     return outcome
@@ -89,7 +96,7 @@ def load_model_and_data(
 
     # On the meta device the model takes no memory, so one that fits on no single device can be built too.
     model = empty_model(config, length, WeightSource(open_weights(checkpoint)) if checkpoint and not resumed else None)
-    model.source_config = source_for(config, checkpoint)
+    model.source_config = inherited_source_config(config, checkpoint)
     return model, data
 
 

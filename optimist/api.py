@@ -125,7 +125,7 @@ def compare(
     if not configs or (workers is not None and workers < 1):
         raise UsageError("compare needs a study's file or preset, and at least one worker.")
     folders = (None if folder is None else Path(folder) for folder in (out_dir, runs_dir))
-    names, flags = list(map(os.fspath, configs)), read_overrides(overrides or {})
+    names, flags = [os.fspath(config) for config in configs], read_overrides(overrides or {})
     return run_study(names, flags, next(folders), next(folders), workers, estimate)
 
 

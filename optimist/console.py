@@ -22,9 +22,9 @@ def muted(mute: bool = True) -> Iterator[None]:
         _muted = before
 
 
-def stdout_to_stderr(there: bool = True) -> AbstractContextManager[object]:
+def stdout_to_stderr(enabled: bool = True) -> AbstractContextManager[object]:
     """Keeps messages out of stdout, for a command that prints its result there."""
-    return redirect_stdout(sys.stderr) if there else nullcontext()
+    return redirect_stdout(sys.stderr) if enabled else nullcontext()
 
 
 def say(message: str = "") -> None:

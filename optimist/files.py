@@ -51,7 +51,7 @@ def write_atomically(path: Path, text: str) -> None:
     staging.replace(path)
 
 
-def refuse_newer(path: Path, version: int, newest_known: int) -> None:
+def check_format_version(path: Path, version: int, newest_known: int) -> None:
     if version > newest_known:
         raise UsageError(f"{path} has format {version}, and this Optimist reads up to {newest_known}. Upgrade it.")
 

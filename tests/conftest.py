@@ -120,7 +120,7 @@ def quick_starts(tmp_path_factory):
 def no_plot(request, monkeypatch):
     """Drawing loss.png takes longer than a tiny run."""
     if not request.node.get_closest_marker("plots"):
-        monkeypatch.setattr("optimist.train.trainer.plot_losses", lambda folder: None)
+        monkeypatch.setattr("optimist.callbacks.loggers.plot_losses", lambda folder: None)
 
 
 @pytest.fixture(autouse=True)

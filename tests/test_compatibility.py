@@ -18,7 +18,7 @@ from optimist.data.sources import find_files
 from optimist.data.token_cache import TokenCache, tokenize
 from optimist.data.tokenizer import Tokenizer
 from optimist.study.report import write_report
-from optimist.study.runs import stored_result
+from optimist.study.runs import load_result
 
 STORED = Path(__file__).with_name("stored")
 
@@ -54,7 +54,7 @@ def test_a_token_cache_of_version_1_holds_the_same_tokens(version_1):
 
 
 def test_a_study_result_of_version_1_opens(version_1):
-    assert stored_result(Path("study-run")).loss == json.loads(Path("study-run/result.json").read_text())["loss"]
+    assert load_result(Path("study-run")).loss == json.loads(Path("study-run/result.json").read_text())["loss"]
 
 
 def test_a_studys_results_of_version_1_make_a_report():
@@ -79,7 +79,7 @@ def test_newer_versions_are_refused(optimist, version_1):
     for path in map(Path, ("tokens/manifest.json", "study-run/result.json")):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
     claim_version("whole", 2)
-    for read, folder in ((TokenCache, "tokens"), (stored_result, "study-run")):
+    for read, folder in ((TokenCache, "tokens"), (load_result, "study-run")):
         with pytest.raises(UsageError, match="has format 2, and this Optimist reads up to 1"):
             read(Path(folder))
     Path("new.yaml").write_text("format_version: 2")

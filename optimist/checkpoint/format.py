@@ -37,7 +37,7 @@ class Checkpoint:
             manifest = json.loads((folder / MANIFEST_FILE).read_text(encoding="utf-8"))
             if manifest.pop("checksum", None) != files.fingerprint(manifest):
                 raise DamagedCheckpointError(f"{MANIFEST_FILE} is damaged")
-            files.refuse_newer(folder, manifest["format_version"], FORMAT_VERSION)
+            files.check_format_version(folder, manifest["format_version"], FORMAT_VERSION)
             names = list(filter(is_checked, manifest["files"]))
             for name, actual in checksums_of([folder / name for name in names]).items():
                 if actual != manifest["files"][name]:

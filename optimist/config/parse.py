@@ -48,7 +48,7 @@ def split_words(words: list[str], schema: Schema = PRETRAIN) -> CommandLine:
                 line.configs.append(value)
             else:
                 line.flags += read_flag(key, value)
-        elif not word.startswith("-") and (settings := translate.read_word(word, is_first, schema.recipe)):
+        elif not word.startswith("-") and (settings := translate.read_positional(word, is_first, schema.recipe)):
             line.flags += settings
         else:
             raise UsageError(
@@ -90,10 +90,10 @@ def evaluation_data(settings: list[Setting]) -> ExampleArgs:
     """The `data.*` options of `evaluate`."""
     values: dict[str, Any] = {}
     for setting in settings:
-        name = FINETUNE.option_of(setting).removeprefix("data.")
+        name = FINETUNE.find_option(setting).removeprefix("data.")
         if name not in _EVALUATION_OPTIONS:
             raise UsageError(f"--{setting.key} cannot apply to evaluate.")
-        value = FINETUNE.typed_value(setting)
+        value = FINETUNE.convert(setting)
         values[name] = values.get(name, {}) | {setting.path[2]: value} if setting.path[2:] else value
     data = ExampleArgs(**values)
     if data.path is None or len(data.mixture()) > 1:
@@ -103,8 +103,8 @@ def evaluation_data(settings: list[Setting]) -> ExampleArgs:
 
 
 def _implied_value(key: str, schema: Schema) -> str:
-    if schema.takes_true(translate.our_name(key)):
+    if schema.accepts_bool(translate.resolve_alias(key)):
         return "true"
     if key != "config":
-        schema.option_of(read_flag(key, "")[0])
+        schema.find_option(read_flag(key, "")[0])
     raise UsageError(f"--{key} needs a value.")

@@ -1,7 +1,6 @@
 """Merges defaults, presets, files and flags into a run's arguments. Later sources win; mappings merge key by key."""
 
 import dataclasses
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +12,7 @@ from optimist import console
 from optimist.config.schema import FINETUNE, PRETRAIN, Schema
 from optimist.config.sources import Setting, from_mapping, presets, read_config, read_file
 from optimist.config.translate import Translator
-from optimist.config.validate import unused_options
+from optimist.config.validate import unused_options, warn_unused
 
 RECIPE_DEFAULTS: dict[str, dict[str, Any]] = {
     "pretrain": {"optim.name": "omuon", "optim.learning_rate": 6e-4, "optim.weight_decay": 0.1, "optim.max_norm": 1.0},
@@ -67,7 +66,7 @@ class _MergedSettings:
         for setting in source:
             if setting.key in self.schema.groups and setting.value in (None, {}):
                 continue
-            option, value = self.schema.option_of(setting), self.schema.typed_value(setting)
+            option, value = self.schema.find_option(setting), self.schema.convert(setting)
             if value is not None:
                 alternatives = next((group for group in _ALTERNATIVES if option in group), [])
                 for other in (name for name in alternatives if name != option):
@@ -88,12 +87,12 @@ class _MergedSettings:
             holder[key] = {} if value == {} else value
 
 
-def resolve(sources: list[Source], optional_sources: int = 0, schema: Schema = PRETRAIN) -> Any:
+def resolve(sources: list[Source], schema: Schema = PRETRAIN) -> Any:
     """Merges the sources over the recipe's defaults, or over the arguments of the run that is resumed.
 
-    An unused option is an error in a flag and a warning in a file. In the first `optional_sources` it is ignored.
+    An unused option is an error in a flag and a warning in a file.
     """
-    return _resolve(sources, optional_sources, schema, _without_tuning)
+    return _resolve(sources, 0, schema, _without_tuning)
 
 
 def resolve_arm(shared: list[Source], own: list[Source]) -> Any:
@@ -102,13 +101,16 @@ def resolve_arm(shared: list[Source], own: list[Source]) -> Any:
 
 
 def _resolve(sources: list[Source], optional_sources: int, schema: Schema, adapt: Callable[[Source], Source]) -> Any:
-    """`adapt` is applied to each preset that is tuned for omuon, if the run uses another optimizer."""
+    """`adapt` is applied to each preset that is tuned for omuon, if the run uses another optimizer.
+
+    Unused options in the first `optional_sources` sources are ignored.
+    """
     translator = Translator(schema.recipe)
     sources = [translator.translate(_without_version(source)) for source in sources]
     optimizer = _MergedSettings.from_sources(schema, sources).values.get("optim.name")
 
     def for_optimizer(source: Source) -> Source:
-        is_omuon_preset = any(s.in_a_preset and s.key == "optim.name" and s.value == "omuon" for s in source)
+        is_omuon_preset = any(s.from_preset and s.key == "optim.name" and s.value == "omuon" for s in source)
         return adapt(source) if is_omuon_preset and optimizer not in (None, "omuon") else source
 
     sources = [for_optimizer(source) for source in sources]
@@ -128,7 +130,7 @@ def _resolve(sources: list[Source], optional_sources: int, schema: Schema, adapt
     try:
         unused = [(setting, "Optimist has no such setting") for setting in translator.unsupported]
         for option, reason in unused_options(schema.build(merged.values)):
-            default = schema.default_of(option)
+            default = schema.default(option)
             if merged.values.pop(option, default) != default and option in requested.origins:
                 unused.append((requested.origins[option], reason))
         args = schema.build(merged.values)
@@ -141,10 +143,7 @@ def _resolve(sources: list[Source], optional_sources: int, schema: Schema, adapt
     for setting, reason in unused:
         if setting.is_flag:
             raise UsageError(f"--{setting.key} cannot apply: {reason}.")
-    is_first_rank = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
-    if unused and is_first_rank:
-        listed = "; ".join(f"{setting.key} ({setting.origin}: {reason})" for setting, reason in unused)
-        console.warn(f"these settings have no effect: {listed}.")
+    warn_unused([f"{setting.key} ({setting.origin}: {reason})" for setting, reason in unused])
     return args
 
 

@@ -34,13 +34,13 @@ class Schema:
     def parser(self, with_help: bool = False) -> jsonargparse.ArgumentParser:
         return _parser(self.kind, with_help)
 
-    def default_of(self, option: str) -> Any:
+    def default(self, option: str) -> Any:
         return functools.reduce(getattr, option.split("."), self.kind())
 
-    def takes_true(self, option: str) -> bool:
+    def accepts_bool(self, option: str) -> bool:
         return bool in _choices(self.options.get(option))
 
-    def option_of(self, setting: Setting) -> str:
+    def find_option(self, setting: Setting) -> str:
         """The option that a setting belongs to. If the option is a mapping, the setting may name one of its keys."""
         option = ".".join(setting.path[: 2 if setting.path[0] in self.groups else 1])
         if option in self.options and (option == setting.key or dict in _choices(self.options[option])):
@@ -56,9 +56,9 @@ class Schema:
                 advice += f" Here it is {near}."
         raise setting.error(f"{name} is not an option. {advice}")
 
-    def typed_value(self, setting: Setting) -> Any:
+    def convert(self, setting: Setting) -> Any:
         """Converts a setting's value to its option's type, or raises a `UsageError`."""
-        option, value = self.option_of(setting), setting.value
+        option, value = self.find_option(setting), setting.value
         if option != setting.key:
             takes_text = option in ("data.val_path", "data.columns")
             return setting.text if takes_text and value is not None and setting.text is not None else value

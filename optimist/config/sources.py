@@ -28,7 +28,7 @@ class Setting:
     origin: str
     text: str | None = None
     """The scalar as it was typed, for options that take text: a run may be named `007` or `no`."""
-    in_a_preset: bool = False
+    from_preset: bool = False
 
     @property
     def key(self) -> str:
@@ -189,7 +189,7 @@ def find_config(name: str, beside: Path = Path()) -> Path:
 def read_config(name: str, beside: Path = Path()) -> list[Setting]:
     path = find_config(name, beside)
     is_preset = path.resolve().is_relative_to(_PRESETS_DIR.resolve())
-    return [dataclasses.replace(setting, in_a_preset=is_preset) for setting in read_file(path, name)]
+    return [dataclasses.replace(setting, from_preset=is_preset) for setting in read_file(path, name)]
 
 
 def dump_config(args: RunArgs) -> str:

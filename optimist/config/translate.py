@@ -59,11 +59,11 @@ _LITGPT_ADAMW = {"name": "adamw", "learning_rate": 1e-3, **_ADAM_BETAS, "weight_
 _CHEATING_KEYS = ("train.use_cheat_hints", "train.use_cheat_hint", "optimizer.cheating")
 
 
-def our_name(key: str) -> str:
+def resolve_alias(key: str) -> str:
     return _ALIASES.get(key, key)
 
 
-def read_word(word: str, is_first: bool, recipe: str) -> list[Setting] | None:
+def read_positional(word: str, is_first: bool, recipe: str) -> list[Setting] | None:
     """Reads a positional argument: trainit's `key=value`, or litgpt's leading model name."""
     key, equals, value = word.partition("=")
     if equals:

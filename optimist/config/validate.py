@@ -31,14 +31,19 @@ def validate_args(args: Args, recipe: str) -> Args:
         value = to_plain(functools.reduce(getattr, path, args), option)
         if type(value) is float and value.is_integer() and schema.options[option] in (int, int | None):
             value = int(value)  # 3e9
-        values[option] = schema.typed_value(Setting(path, value, COMMAND_LINE, value if type(value) is str else None))
+        values[option] = schema.convert(Setting(path, value, COMMAND_LINE, value if type(value) is str else None))
     unused = []
     for option, reason in unused_options(schema.build(values)):
-        if values.pop(option, default := schema.default_of(option)) != default:
+        if values.pop(option, default := schema.default(option)) != default:
             unused.append(f"{option} ({reason})")
-    if unused and all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID")):
-        console.warn(f"these settings have no effect: {'; '.join(unused)}.")
+    warn_unused(unused)
     return schema.build(values)
+
+
+def warn_unused(options: list[str]) -> None:
+    is_rank_0 = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
+    if options and is_rank_0:
+        console.warn(f"these settings have no effect: {'; '.join(options)}.")
 
 
 def to_plain(value: Any, option: str) -> Any:

@@ -11,8 +11,8 @@ from args import RunArgs, UsageError
 from optimist import console, files
 from optimist.data import goldfish
 from optimist.data.sampler import Mixture
-from optimist.data.sources import mixture_names, training_files, validation_files, without_held_out
-from optimist.data.token_cache import tokenize
+from optimist.data.sources import exclude_validation_files, mixture_names, training_files, validation_files
+from optimist.data.token_cache import TokenCache, tokenize
 from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE, SMALLEST_VOCAB_SIZE, Tokenizer, has_tokenizer, train_tokenizer
 from optimist.data.training_data import TrainingData
 from optimist.protocols import IGNORE_INDEX, Batch, Dataset, TokenSource
@@ -62,21 +62,26 @@ class Windows:
             inputs[row, :length], targets[row, :length] = ids[context:-1], ids[context + 1 :]
             tokens += length
             if self.goldfish_k:
-                targets[row, :length][goldfish.dropped(ids, context + 1, len(ids), self.goldfish_k)] = IGNORE_INDEX
+                targets[row, :length][goldfish.drop_mask(ids, context + 1, len(ids), self.goldfish_k)] = IGNORE_INDEX
         return Batch(inputs, targets, tokens)
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """Tokenized text. `description` says how much, and each of `caches` has the `folder` that it is in."""
+
     tokenizer: Tokenizer | None
     train: dict[str, TokenRange]
     """Each corpus of the mixture, by its path."""
     weights: list[float]
     validation: dict[str, TokenRange]
     """By name. A set without a name has the empty one."""
-    caches: list[TokenSource]
-    """The sources of both."""
+    sources: list[TokenSource]
     description: str
+
+    @property
+    def caches(self) -> list[TokenCache]:
+        return [source for source in self.sources if isinstance(source, TokenCache)]
 
     def identity(self) -> dict[str, str | None]:
         """What must stay the same for a run to resume. Moving or touching the files does not change it."""
@@ -99,7 +104,7 @@ class Corpus:
         return {name: Windows(tokens, length, keep_tail=True) for name, tokens in self.validation.items()}
 
     def training_data(self, length: int, goldfish_k: int | None) -> TrainingData:
-        max_ids = [source.max_token_id for source in self.caches if source.max_token_id is not None]
+        max_ids = [source.max_token_id for source in self.sources if source.max_token_id is not None]
         return TrainingData(
             train=self.training_samples(length, goldfish_k),
             validation=self.validation_samples(length),
@@ -107,7 +112,7 @@ class Corpus:
             identity={**self.identity(), "train.max_seq_length": length},
             description={"Data": self.description},
             tokenizer=self.tokenizer,
-            max_token_id=max(max_ids) if len(max_ids) == len(self.caches) else None,
+            max_token_id=max(max_ids) if len(max_ids) == len(self.sources) else None,
             sample_prompt=[*self.validation.values(), *self.train.values()][0][:PROMPT_TOKENS].tolist(),
         )
 
@@ -115,7 +120,7 @@ class Corpus:
 def find_tokenizer(args: RunArgs, checkpoint: Path | None) -> Tokenizer | None:
     """The one that `tokenizer_dir` names, or else the checkpoint's if it has one."""
     if args.tokenizer_dir is not None:
-        return Tokenizer.named(args.tokenizer_dir)
+        return Tokenizer.from_name(args.tokenizer_dir)
     return Tokenizer(checkpoint) if checkpoint and has_tokenizer(checkpoint) else None
 
 
@@ -124,10 +129,10 @@ def load_corpus(args: RunArgs, vocab_size: int | None, checkpoint: Path | None) 
     data, cache = args.data, files.cache_root(args.data.cache_dir)
     val_files = validation_files(data)
     groups = zip(mixture_names(data, "Python's standard library"), training_files(data), strict=True)
-    train_files = {name: without_held_out(group, val_files) for name, group in groups}
+    train_files = {name: exclude_validation_files(group, val_files) for name, group in groups}
 
     if args.tokenizer_dir is not None:
-        tokenizer = Tokenizer.named(args.tokenizer_dir)
+        tokenizer = Tokenizer.from_name(args.tokenizer_dir)
     elif checkpoint is not None:
         tokenizer = Tokenizer(checkpoint)
     elif args.has_data_per_rank():  # a tokenizer trained on one rank's text would differ from the others'

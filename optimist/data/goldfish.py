@@ -6,7 +6,7 @@ CONTEXT = 13
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def dropped(tokens: np.ndarray, start: int, stop: int, k: int) -> np.ndarray:
+def drop_mask(tokens: np.ndarray, start: int, stop: int, k: int) -> np.ndarray:
     """A mask over tokens[start:stop]: true where the hash of the previous 13 tokens is 0 modulo k.
 
     The first 13 are kept. A resumed run must drop the same targets, so the hash must never change.

@@ -1,4 +1,4 @@
-"""The order of the samples. What is at a position depends only on the seed and the data, so the sampler has no state."""
+"""The order of the samples. It depends only on the seed and the data, so the sampler has no state."""
 
 import hashlib
 import itertools

@@ -116,13 +116,13 @@ def training_files(data: DataArgs) -> list[list[SourceFile]]:
 
 
 def check_paths_exist(data: DataArgs) -> None:
-    """A quick check before a run starts. It may turn out to resume, so the oldest rules apply: they refuse the least."""
+    """A quick check before a run starts. It may be resuming, so the oldest rules apply: they refuse the least."""
     with console.muted(), file_rules(1):
         training_files(data)
         validation_files(data)
 
 
-def without_held_out(sources: list[SourceFile], validation: dict[str, list[SourceFile]]) -> list[SourceFile]:
+def exclude_validation_files(sources: list[SourceFile], validation: dict[str, list[SourceFile]]) -> list[SourceFile]:
     """Removes the validation files from the training files, unless none would be left."""
     held_out = {os.path.realpath(source.path) for group in validation.values() for source in group}
     kept = [source for source in sources if os.path.realpath(source.path) not in held_out]

@@ -31,7 +31,7 @@ class TokenCache:
     def __init__(self, folder: Path) -> None:
         """Raises `OSError`, `ValueError` or `KeyError` if the cache is incomplete."""
         manifest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
-        files.refuse_newer(folder, manifest["format_version"], FORMAT_VERSION)
+        files.check_format_version(folder, manifest["format_version"], FORMAT_VERSION)
         self.folder = folder
         self.digest: str = manifest["sha256"]
         self.max_token_id: int | None = manifest["largest_id"]

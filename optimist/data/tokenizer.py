@@ -64,7 +64,7 @@ class Tokenizer:
         """The ids that start every document and prompt: the BOS token, or none."""
 
     @classmethod
-    def named(cls, name: str) -> "Tokenizer":
+    def from_name(cls, name: str) -> "Tokenizer":
         return cls(hub.locate(name, FILES, "tokenizer_dir", is_enough=has_tokenizer))
 
     @cached_property
@@ -87,7 +87,7 @@ class Tokenizer:
             return next((each["template"] for each in template if each["name"] == "default"), None)
         return template
 
-    def check_fits(self, largest_id: int, embedding_rows: int) -> None:
+    def check_token_id(self, largest_id: int, embedding_rows: int) -> None:
         if largest_id >= embedding_rows:
             raise UsageError(
                 f"the text has token id {largest_id:,}, but the model's embedding has {embedding_rows:,} rows. Use the "

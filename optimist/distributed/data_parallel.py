@@ -23,17 +23,18 @@ class DataParallel(Strategy):
         with sync_errors(self.fabric):
             self._load_unsharded(model, initialize)
         self._wrapped: Any = self.fabric.setup_module(model)
-        self.ddp = self._wrapped._forward_module if self.fabric.world_size > 1 else None
+        ddp: Any = self._wrapped._forward_module if self.fabric.world_size > 1 else None
+        self.ddp = ddp
         # DDP regroups its buckets after one backward pass, which changes how sums of three or more round.
         # Without a warmup pass, the first step after resuming would differ from that step in an uninterrupted run.
         self.needs_warmup_pass = self.data_ranks > 2
-        if self.ddp and (divisor := self.args.gradient_predivide):
+        if ddp is not None and (divisor := self.args.gradient_predivide):
 
             def divide_and_sum(_: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
                 work = dist.all_reduce(bucket.buffer().div_(divisor), async_op=True)
                 return work.get_future().then(lambda done: done.value()[0])
 
-            self.ddp.register_comm_hook(None, divide_and_sum)
+            ddp.register_comm_hook(None, divide_and_sum)
             self._reduction_gain = self.data_ranks / divisor
         return dict(model.named_parameters())
 

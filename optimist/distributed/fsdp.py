@@ -65,7 +65,7 @@ class FSDP(Strategy):
         half = self.compute_dtype if precision.endswith("mixed") else None
         policy = MixedPrecisionPolicy(param_dtype=half, reduce_dtype=half and torch.float32, cast_forward_inputs=False)
         divisor = args.gradient_predivide if self.shard_size > 1 else None  # with nothing to scatter, FSDP averages
-        # The root, which keeps a tied embedding and head together, reshards too: validation has no backward pass for it.
+        # The root, which keeps a tied embedding and head together, reshards too: validation has no backward pass.
         for module in (*model.blocks, model):
             unit: Any = fully_shard(module, mesh=mesh[data_dimensions], reshard_after_forward=True, mp_policy=policy)
             if divisor:

@@ -37,8 +37,8 @@ def watch_for_stalls(
                 with suppress(OSError, ValueError, AttributeError):
                     faulthandler.dump_traceback(sys.stderr)
                 abort(
-                    f"the run has stalled: no forward pass ended in {limit:g} s (train.stall_timeout). Above is where this "
-                    "process was. Resume from the last checkpoint with --resume auto."
+                    f"the run has stalled: no forward pass ended in {limit:g} s (train.stall_timeout). Above is "
+                    "where this process was. Resume from the last checkpoint with --resume auto."
                 )
 
     thread = threading.Thread(target=watch, args=(seconds or math.inf,), daemon=True)

@@ -6,10 +6,10 @@ import torch
 
 from args import UsageError
 from optimist import console, files
-from optimist.data.examples.templates import PromptTemplate, saved_styles
+from optimist.data.examples.templates import PromptTemplate, load_styles
 from optimist.model.lora import Adapter
 from optimist.model.native.config import source_config
-from optimist.model.native.export import Merged, save_for_peft, transformers_config, write_json
+from optimist.model.native.export import MergedModel, save_for_peft, transformers_config, write_json
 
 PROBE = "A merged model should compute what the model and its adapter did, to within rounding: 1, 2, 3."
 
@@ -25,7 +25,7 @@ def export_checkpoint(
     definition = {} if form == "litgpt" else transformers_config(folder) | special_ids
 
     with files.staged_folder(target) as staging:
-        template.save(staging, saved_styles(folder))
+        template.save(staging, load_styles(folder))
         tokenizer.save(staging, template.template if template.style == "chat" else None)
         if adapter and form == "peft":
             base = base or adapter.base
@@ -35,7 +35,7 @@ def export_checkpoint(
             if adapter.quantize:
                 console.warn(f"the adapter was trained on {adapter.quantize} weights, and fits those best.")
         else:
-            merged = Merged.of(folder, dtype, base)
+            merged = MergedModel.from_checkpoint(folder, dtype, base)
             if form == "litgpt":
                 merged.save_for_litgpt(staging, source_config(folder))
             else:
@@ -43,7 +43,7 @@ def export_checkpoint(
                 stop_ids = sorted({tokenizer.eos_id, template.stop_id})
                 write_json(staging / "generation_config.json", special_ids | {"eos_token_id": stop_ids})
             if adapter:
-                gap, spread = merged.logit_gap(folder, base, tokenizer.prefix + tokenizer.encode(PROBE))
+                gap, spread = merged.max_logit_difference(folder, base, tokenizer.prefix + tokenizer.encode(PROBE))
                 console.say(
                     f"Merged in {dtype_name}. On one sentence the logit gap is {gap:.2g}, in a range of {spread:.3g}."
                 )

@@ -12,7 +12,7 @@ from optimist.config.options import EXPORT_DTYPES, EXPORT_FORMATS, check_is_new_
 from optimist.config.parse import evaluation_data, read_overrides
 from optimist.data.examples.dataset import ExampleLoader, longest, max_token_id
 from optimist.data.examples.schemas import Instruction
-from optimist.data.examples.templates import PromptTemplate, saved_styles
+from optimist.data.examples.templates import PromptTemplate, load_styles
 from optimist.data.examples.tokenize import encode_prompt
 from optimist.data.tokenizer import Tokenizer
 from optimist.distributed.topology import count_gpus
@@ -41,9 +41,9 @@ class TrainedModel:
     def __init__(self, checkpoint: str, tokenizer_dir: str | None, base: str | None, model_name: str | None) -> None:
         self.folder, self._base = find_checkpoint(checkpoint, "checkpoint", model_name=model_name), base
         self.config = make_config(saved_fields(self.folder))
-        self.tokenizer = Tokenizer.named(tokenizer_dir or str(self.folder))
+        self.tokenizer = Tokenizer.from_name(tokenizer_dir or str(self.folder))
         is_chat_model = self.tokenizer.chat_template and not (self.folder / MANIFEST_FILE).exists()
-        self.prompt_style = saved_styles(self.folder).get("style") or ("chat" if is_chat_model else "plain")
+        self.prompt_style = load_styles(self.folder).get("style") or ("chat" if is_chat_model else "plain")
         self._module: GPT | None = None
 
     @preserve_process_state()
@@ -80,7 +80,7 @@ class TrainedModel:
         tokenizer = self.tokenizer
         template = PromptTemplate(tokenizer, self.prompt_style if prompt_style in (None, "auto") else str(prompt_style))
         ids = encode_prompt(template, template.prompt(Instruction(prompt, input, system=system))) or [tokenizer.eos_id]
-        tokenizer.check_fits(max(ids), self.config.padded_vocab_size)
+        tokenizer.check_token_id(max(ids), self.config.padded_vocab_size)
         model = self.module(min(self.config.block_size, len(ids) + max_new_tokens))
         sampling: Any = dict(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
         new = continue_ids(
@@ -110,14 +110,14 @@ class TrainedModel:
         if part is not None and (part not in ("val", "test") or data.split is None):
             raise UsageError(f"part is {part!r}. It must be val or test, and needs a split.")
         length = sequence_length(self.config, max_seq_length)
-        loader = ExampleLoader(data, self.tokenizer, length, saved_styles(self.folder))
+        loader = ExampleLoader(data, self.tokenizer, length, load_styles(self.folder))
         samples, questions = load_samples(loader, part or "val")
-        self.tokenizer.check_fits(max_token_id(samples), self.config.padded_vocab_size)
+        self.tokenizer.check_token_id(max_token_id(samples), self.config.padded_vocab_size)
         return measure(self.module(longest(samples, questions)), samples, questions, max_samples, micro_batch_size)
 
     @preserve_process_state()
     def export(self, out_dir: str | Path, format: str = "transformers", dtype: str = "float32") -> Path:
-        """Writes a new folder for transformers, peft or litgpt, and returns it. An adapter is merged, except for peft."""
+        """Writes a new folder for transformers, peft or litgpt, and returns it. All but peft merge an adapter."""
         if format not in EXPORT_FORMATS or dtype not in EXPORT_DTYPES:
             raise UsageError(f"format must be {' or '.join(EXPORT_FORMATS)}, and dtype {' or '.join(EXPORT_DTYPES)}.")
         check_is_new_folder(Path(out_dir))

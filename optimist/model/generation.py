@@ -1,13 +1,13 @@
 """Continues a prompt."""
 
+from typing import Any
+
 import torch
 from litgpt.generate.base import generate
 
-from optimist.model.native.gpt import GPT
-
 
 def continue_ids(
-    model: GPT,
+    model: Any,
     prompt: list[int],
     max_new_tokens: int,
     *,
@@ -18,7 +18,7 @@ def continue_ids(
     top_p: float = 1.0,
     seed: int = 42,
 ) -> list[int]:
-    """The ids that follow the prompt, up to the end of text. Past the model's context, it sees the latest ones."""
+    """The ids that follow the prompt, up to the end of text. Past the model's context, a `GPT` sees the latest ones."""
     weight = model.transformer.wte.weight
     context, new = model.max_seq_length, list[int]()
 

@@ -122,7 +122,7 @@ def open_weights(folder: Path, base: str | None = None) -> LazyStateDict:
     def merged(name: str) -> Tensor:
         weight, layer = frozen.read(name), name.removesuffix(".weight")
         if adapter.quantize and quantization.applies_to(name, weight):
-            weight = quantization.rounded(weight, adapter.quantize)
+            weight = quantization.fake_quantize(weight, adapter.quantize)
         if f"{layer}.lora_A" not in factors.shapes:
             return weight
         up = lora.padded(factors.read(f"{layer}.lora_B"), lora.parts_of(layer, len(weight), config, args))

@@ -15,7 +15,7 @@ def applies_to(name: str, weight: Tensor) -> bool:
     return name.startswith("transformer.h.") and weight.ndim == 2 and ".gate." not in name
 
 
-def linear(
+def make_linear(
     weight: Tensor, bias: nn.Parameter | None, method: str, compute_dtype: torch.dtype, device: torch.device | None
 ) -> nn.Module:
     # Fabric's BitsandbytesPrecision would make these layers, but does not support CPUs.
@@ -27,7 +27,7 @@ def linear(
     return layer
 
 
-def rounded(weight: Tensor, method: str) -> Tensor:
+def fake_quantize(weight: Tensor, method: str) -> Tensor:
     """Quantizes and dequantizes: the matrix that the 4-bit layer multiplies by."""
     functional = _import_bnb().functional
     return functional.dequantize_4bit(*functional.quantize_4bit(weight.float(), blocksize=64, **_options(method)))

@@ -13,7 +13,7 @@ from optimist.data.sources import COMPRESSIONS, training_files
 from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE
 from optimist.distributed.topology import GPUS, Topology, count_gpus
 from optimist.model.native.config import Config, make_config, requested_fields, sequence_length
-from optimist.model.native.tensor_parallel import obstacles
+from optimist.model.native.tensor_parallel import split_problems
 from optimist.model.weights import empty_model
 from optimist.planning.memory import MemoryModel
 from optimist.planning.report import describe_schedule, describe_strategy, schedule_warnings
@@ -183,7 +183,7 @@ def _topology_warnings(args: PretrainArgs, config: Config, topology: Topology, m
         )
     if config.head_size % 64:
         warnings.append(f"the head size is {config.head_size}. GPUs are fastest at a multiple of 64.")
-    problems = obstacles(config, topology.tensor_parallel)
+    problems = split_problems(config, topology.tensor_parallel)
     return warnings + [
         f"the run would refuse tensor_parallel {topology.tensor_parallel}: {problem}." for problem in problems
     ]

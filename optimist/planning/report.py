@@ -15,17 +15,15 @@ MANY_EPOCHS = 4
 def describe_schedule(
     schedule: TrainingSchedule, optim: OptimArgs, topology: Topology, micro_batch_size: int
 ) -> dict[str, str]:
-    batch, lr = schedule.train.global_batch_size, schedule.lr_schedule
+    batch, length, lr = schedule.train.global_batch_size, schedule.length, schedule.lr_schedule
     lines = {
-        "Batch": f"{plural(batch, 'sample')} of {schedule.length:,} tokens = {batch * schedule.length:,} tokens per step",
-        "Devices": _describe_accumulation(
-            batch, 0 if schedule.tokens_at else schedule.length, topology, micro_batch_size
-        ),
-        "Length": f"{plural(schedule.total_steps, 'step')} = {count(schedule.total_samples * schedule.length)} tokens",
+        "Batch": f"{plural(batch, 'sample')} of {length:,} tokens = {batch * length:,} tokens per step",
+        "Devices": _describe_accumulation(batch, 0 if schedule.tokens_at else length, topology, micro_batch_size),
+        "Length": f"{plural(schedule.total_steps, 'step')} = {count(schedule.total_samples * length)} tokens",
         "LR": f"{lr.peak:g} after {plural(schedule.warmup_steps, 'step')} of warmup, then {optim.schedule}",
     }
     if schedule.tokens_at:
-        lines["Batch"] = f"{plural(batch, 'sample')} of up to {schedule.length:,} tokens per step"
+        lines["Batch"] = f"{plural(batch, 'sample')} of up to {length:,} tokens per step"
         lines["Length"] = f"{plural(schedule.total_steps, 'step')} = {plural(schedule.total_samples, 'sample')}"
     if schedule.epoch_samples:
         lines["Length"] += f" = {schedule.total_samples / schedule.epoch_samples:.2f} epochs"

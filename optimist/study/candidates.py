@@ -10,13 +10,12 @@ from optimist import console
 from optimist.data.corpus import load_corpus
 from optimist.data.sources import find_files, training_files, validation_files
 from optimist.distributed.topology import find_topology
-from optimist.model.loading import open_weights
+from optimist.model.loading import find_starting_checkpoint, open_weights
 from optimist.model.native.config import make_config, requested_fields, sequence_length, stated_vocab_size
 from optimist.planning.schedule import TrainingSchedule
 from optimist.study.design import Arm, Study, get_option, rescale_schedule, with_learning_rate, with_options, with_steps
 from optimist.study.runs import Result
 from optimist.study.search import Search, Trial
-from pretrain import initial_checkpoint
 
 CURVE_POINTS = 10
 DIAGNOSTIC_POINTS = 20
@@ -45,7 +44,7 @@ class StudyContext:
     def __init__(self, study: Study) -> None:
         self.study = study
         base = _with_held_out_data(study.arms[study.baseline].args, study)
-        checkpoint = initial_checkpoint(base)
+        checkpoint = find_starting_checkpoint(base)
         fields = requested_fields(base, checkpoint)
         self.length = sequence_length(make_config(fields), base.train.max_seq_length)
         corpora = [load_corpus(args, stated_vocab_size(fields), checkpoint) for args in (base, self.held_out(base))]

@@ -15,10 +15,10 @@ import torch
 
 from args import PretrainArgs, UsageError
 from optimist import console
-from optimist.errors import RunError
+from optimist.errors import RunError, StoppedError
 from optimist.process import keep_freed_memory
-from optimist.signals import STOP_SIGNALS, handling
-from optimist.study.runs import Result, StoppedError, execute, hash_class_source, run_name, stored_result
+from optimist.signals import STOP_SIGNALS, handle_signals
+from optimist.study.runs import Result, execute, hash_class_source, load_result, run_name
 
 Job = tuple[str, PretrainArgs]  # a label and the run's arguments
 
@@ -44,7 +44,7 @@ class Pool:
 
     def __enter__(self) -> "Pool":
         self.handlers = ExitStack()
-        self.handlers.enter_context(handling(STOP_SIGNALS, _raise_stopped))
+        self.handlers.enter_context(handle_signals(STOP_SIGNALS, _raise_stopped))
         return self
 
     def __exit__(self, failure: type | None, *_: object) -> None:
@@ -58,14 +58,14 @@ class Pool:
     def run(self, title: str, jobs: list[Job], cost: Callable[[PretrainArgs], float]) -> list[Result]:
         """Returns each job's result. Finished runs are reused, and the most expensive of the others start first."""
         run_dirs = [self.run_dir(args) for _, args in jobs]
-        missing = {path: job for path, job in zip(run_dirs, jobs, strict=True) if stored_result(path) is None}
+        missing = {path: job for path, job in zip(run_dirs, jobs, strict=True) if load_result(path) is None}
         message = f"{title}: {console.plural(len(missing), 'run')}"
         if reused := len(set(run_dirs)) - len(missing):
             message += f", and {reused} reused"
         console.say(message)
         if missing:
             self._execute(missing, cost)
-        return [result for path in run_dirs if (result := stored_result(path))]
+        return [result for path in run_dirs if (result := load_result(path))]
 
     def run_dir(self, args: PretrainArgs) -> Path:
         return self.runs_dir / run_name(args, [self.inputs, args.data.val_path])
@@ -86,7 +86,7 @@ class Pool:
                 except BrokenProcessPool as error:
                     raise RunError("a worker died. If memory ran out, resume with fewer --workers.") from error
                 done += costs[path]
-                result = stored_result(path)
+                result = load_result(path)
                 outcome = "diverged" if result is None or result.loss is None else f"{result.loss:.4f}"
                 bar.show(done, f"{label}: {outcome}")
 

@@ -22,7 +22,7 @@ from optimist.callbacks.diagnostics import PREFIX
 from optimist.checkpoint.logs import METRICS_FILE, read_records
 from optimist.checkpoint.run_dir import FINAL
 from optimist.config.schema import PRETRAIN
-from optimist.errors import DivergedError
+from optimist.errors import DivergedError, StoppedError
 from optimist.study.design import with_options
 from pretrain import pretrain
 
@@ -37,10 +37,6 @@ EQUIVALENT_OPTIM_HASHES = {"10b52828b13a049b296d650e": "7dd1e0900da65eed66e27186
 # Where things are stored or logged does not change a result. Data is identified by its content.
 _NOT_IN_NAME = {"out_dir", "resume", "logger_name", "tokenizer_dir", "log.project", "log.run", "log.group"}
 _NOT_IN_NAME |= {"data.path", "data.val_path", "data.cache_dir", "train.save_interval", "train.keep_checkpoints"}
-
-
-class StoppedError(Exception):
-    """A signal stopped the study. Its progress is saved."""
 
 
 @dataclass(frozen=True)
@@ -129,10 +125,10 @@ def _frozen_defaults() -> dict[str, Any]:
     return flatten_options(yaml.safe_load(Path(__file__).with_name("frozen_defaults.yaml").read_bytes()))
 
 
-def stored_result(run_dir: Path) -> Result | None:
+def load_result(run_dir: Path) -> Result | None:
     try:
         stored = json.loads((run_dir / RESULT_FILE).read_text(encoding="utf-8"))
-        files.refuse_newer(run_dir, stored["format_version"], FORMAT_VERSION)
+        files.check_format_version(run_dir, stored["format_version"], FORMAT_VERSION)
         return Result.from_dict(stored)
     except FileNotFoundError:
         return None
@@ -146,7 +142,7 @@ def execute(args: PretrainArgs, run_dir: Path) -> None:
     """Trains or resumes a run, stores its result, and deletes its checkpoints, of which a study would have hundreds."""
     run_dir.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(run_dir.with_name(f".{run_dir.name}.lock")):  # studies share their runs
-        if stored_result(run_dir) is None:
+        if load_result(run_dir) is None:
             stored = {"format_version": FORMAT_VERSION, **_train(args, run_dir).to_dict()}
             files.write_atomically(run_dir / RESULT_FILE, json.dumps(stored))
             for checkpoint in (*run_dir.glob("step-*"), run_dir / FINAL):

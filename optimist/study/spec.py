@@ -98,7 +98,7 @@ def read_study(names: list[str], flags: list[Setting]) -> Study:
 
 def _check_flags_apply(flags: list[Setting], arms: dict[str, Arm]) -> None:
     for flag in {flag.key: flag for flag in Translator().translate(flags)}.values():
-        without = [name for name, arm in arms.items() if get_option(arm.args, flag.key) != PRETRAIN.typed_value(flag)]
+        without = [name for name, arm in arms.items() if get_option(arm.args, flag.key) != PRETRAIN.convert(flag)]
         if len(without) == len(arms):
             raise UsageError(f"--{flag.key} cannot apply: every arm overrides it or does not use it.")
         if without:
@@ -135,7 +135,7 @@ def _validate_field(setting: Setting) -> Any:
 def _build_arm(name: str, shared: list[list[Setting]], own: list[list[Setting]], tuned: dict[str, Setting]) -> Arm:
     args = resolve_arm(shared, own)
     for option in _SET_BY_THE_STUDY:
-        if get_option(args, option) != PRETRAIN.default_of(option):
+        if get_option(args, option) != PRETRAIN.default(option):
             raise UsageError(f"{option} cannot apply: a study sets it for each of its runs.")
     if args.devices not in ("auto", 1):
         raise UsageError("devices cannot apply: each run of a study has one device. Set --workers instead.")
@@ -151,7 +151,7 @@ def _tunable_option(setting: Setting) -> str:
     key, values = setting.key, setting.value
     if not key or not isinstance(values, list) or not values:
         raise setting.error(f"to tune {key or 'a field'}, list its values, as in optim.beta2: [0.95, 0.999].")
-    option = PRETRAIN.option_of(setting)
+    option = PRETRAIN.find_option(setting)
     if option.startswith(("optim.learning_rate", "optim.min_lr", "train.global_batch", "train.batch_ramp")):
         raise setting.error(f"{key} cannot be listed: learning rates are always tuned, and each batch size is an arm.")
     if not option.startswith(_MAY_DIFFER) or setting.path[-1] in _SHARED_MODEL_FIELDS or "cheating" in values:
@@ -160,7 +160,7 @@ def _tunable_option(setting: Setting) -> str:
 
 
 def _tuned_values(setting: Setting, args: PretrainArgs) -> list[Any]:
-    values = [PRETRAIN.typed_value(dataclasses.replace(setting, value=value)) for value in setting.value]
+    values = [PRETRAIN.convert(dataclasses.replace(setting, value=value)) for value in setting.value]
     try:
         for value in values:
             list(unused_options(with_options(args, {setting.key: value})))  # raises if the value is invalid

@@ -137,11 +137,11 @@ def check_parts(model: CausalLM, data: TrainingData, objective: Objective, callb
         if not isinstance(given, kind):
             raise UsageError(f"{given!r} must be an instance of a subclass of optimist.{kind.__name__}.")
     if data.tokenizer and data.max_token_id is not None:
-        data.tokenizer.check_fits(data.max_token_id, model.vocab_size)
+        data.tokenizer.check_token_id(data.max_token_id, model.vocab_size)
 
 
 def run_identity(run: Run, model: CausalLM, data: TrainingData, objective: Objective, extra: dict) -> dict[str, Any]:
-    """What a checkpoint must share with a run that resumes it. The keys are stored, and None stands for a missing one."""
+    """What a checkpoint must share with a run that resumes it. A key that it lacks counts as None."""
     identity = {"recipe": run.recipe, STRATEGY_KEY: run.strategy.identity(), **extra, "model": model.identity()}
     identity |= data.identity | {"objective": None if type(objective) is CrossEntropy else objective.identity()}
     if not run.args.data.shuffle:

@@ -23,7 +23,7 @@ HELP = {
 
     The defaults below are the options' own. Pretraining overrides some of them, which --print_config shows.
     """,
-    "finetune": """Finetunes a model on examples: in full, or with LoRA or QLoRA. With no arguments, runs a short example.
+    "finetune": """Finetunes a model on examples: in full, or with LoRA or QLoRA. By default, runs a short example.
 
     --preview [N] prints the first N samples (3) as the model will see them, and exits.
 

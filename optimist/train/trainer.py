@@ -33,7 +33,7 @@ from optimist.distributed.watchdog import watch_for_stalls
 from optimist.errors import DivergedError, RunError
 from optimist.objectives.cross_entropy import CrossEntropy, summed_loss
 from optimist.planning.probe import probe_micro_batch
-from optimist.protocols import GradStats, Metrics, Objective, Outcome
+from optimist.protocols import GradStats, Metrics, Objective, Outcome, Stateful
 from optimist.train import build, summary
 from optimist.train.interrupts import Requests, Rollback, Save, Stop
 from optimist.train.optimizer import LossScaler
@@ -42,6 +42,7 @@ from optimist.train.validation import select_metric, validate, validation_metric
 # Skip reasons. They are stored in metrics.jsonl and events.jsonl.
 NOT_FINITE, ABOVE_MAX_NORM, OVERFLOW = "non-finite gradient", "gradient above max_norm", "overflow"
 LISTED = "train.skip_steps"
+COUNTS = ("step", "samples", "tokens", "grad_evals")
 MAX_SKIPS_AT_END = 3  # a run that ends in this many has diverged, even if there was no time for more
 
 
@@ -218,8 +219,7 @@ class Trainer:
     def _step_metrics(
         self, batch_size: int, learning_rate: float, grads: GradStats, skip_reason: str | None
     ) -> Metrics:
-        state = self.state
-        metrics = {"step": state.step, "samples": state.samples, "tokens": state.tokens, "grad_evals": state.grad_evals}
+        metrics: Metrics = {name: getattr(self.state, name) for name in COUNTS}
         metrics |= {"batch_size": batch_size, "lr": learning_rate, "loss": grads.loss, "grad_norm": grads.norm}
         if skip_reason:
             metrics["skipped"] = skip_reason
@@ -276,7 +276,7 @@ class Trainer:
     def _start(self, stack: ExitStack) -> None:
         """Loads the checkpoint's state. Only once that has worked does it change anything in the run directory."""
         args, run_dir, checkpoint = self.args, self.run_dir, self.run_dir.checkpoint
-        parts = {"optimizer": self.train_optimizer, "loss_scale": self.loss_scaler}
+        parts: dict[str, Stateful] = {"optimizer": self.train_optimizer, "loss_scale": self.loss_scaler}
         parts |= {self.strategy.state_key: self.strategy, **build.by_state_key(self.callbacks)}
         per_rank = self.train_optimizer.state_is_per_rank
         self.checkpoints = CheckpointManager(run_dir, self.strategy, parts, per_rank, self._save_files, self._on_saved)
@@ -323,7 +323,7 @@ class Trainer:
         """Does what is due before the next step. A killed run may have saved a step, and not validated or logged it."""
         checkpoint = self.run_dir.checkpoint
         if checkpoint is None:
-            metrics = dict.fromkeys(("step", "samples", "tokens", "grad_evals"), 0)
+            metrics: Metrics = dict.fromkeys(COUNTS, 0)
             metrics |= dict.fromkeys(("batch_size", "lr", "loss", "grad_norm", "tokens_per_s"))
             self._serve_requests(metrics, is_validated=False)
             if self.args.eval.initial_validation:

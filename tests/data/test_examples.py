@@ -296,5 +296,5 @@ def test_goldfish_drops_one_in_k_targets_consistently():
     assert is_dropped[13:4000].mean() == pytest.approx(1 / 4, abs=0.02)
     changed = passage.copy()
     changed[::14] += 1  # so that only each 14th target has its 13 before it as they were
-    agrees = goldfish.dropped(changed, 0, 4000, 4) == is_dropped[:4000]
+    agrees = goldfish.drop_mask(changed, 0, 4000, 4) == is_dropped[:4000]
     assert agrees[14::14].all() and agrees[15::14].mean() < 0.8 and agrees[13::14].mean() < 0.8

@@ -16,7 +16,7 @@ from study_helpers import TWO_ARMS, study_from
 from args import PretrainArgs, UsageError
 from optimist.config.parse import parse
 from optimist.study.pool import Pool, _start_worker
-from optimist.study.runs import hash_optim_source, run_name, stored_result
+from optimist.study.runs import hash_optim_source, load_result, run_name
 
 
 def test_a_run_is_reused_only_for_the_same_settings_data_and_code():
@@ -95,9 +95,7 @@ def test_new_option_renames_only_the_runs_that_set_it(monkeypatch):
 
 def test_result_of_version_1_is_written_back_unchanged():
     run_dir = ROOT / "tests/stored/version-1/study-run"
-    assert (
-        json.dumps({"format_version": 1, **stored_result(run_dir).to_dict()}) == (run_dir / "result.json").read_text()
-    )
+    assert json.dumps({"format_version": 1, **load_result(run_dir).to_dict()}) == (run_dir / "result.json").read_text()
 
 
 @pytest.mark.parametrize(("gpus", "expected"), [(0, 1), (1, 0)])

@@ -97,7 +97,7 @@ def test_packing_changes_no_gradient(name, as_one_batch):
     model = build_model(make_config(named_fields(name) | SMALL | ARCHITECTURES[name]), 24, seed=0).eval()
     ids = torch.randint(96, (1, 40), generator=torch.Generator().manual_seed(0))
     sequences = [np.arange(3), np.arange(3, 24), np.r_[3:10, 24:33], np.arange(33, 40)]  # the third shares a start
-    packed = model.hidden_states(ids, Packing.of(sequences, ids.device, as_one_batch))
+    packed = model.hidden_states(ids, Packing.from_sequences(sequences, ids.device, as_one_batch))
     apart = [model.hidden_states(ids[:, columns]) for columns in sequences]
     apart = torch.cat([apart[0], apart[1], apart[2][:, 7:], apart[3]], dim=1)
     torch.testing.assert_close(packed, apart, atol=1e-5, rtol=1e-5)

@@ -45,7 +45,7 @@ class Examples:
         ids, is_target, start, stop = sample
         counted = is_target[start + 1 : stop]
         if self.goldfish_k:
-            counted = counted & ~goldfish.dropped(ids, start + 1, stop, self.goldfish_k)
+            counted = counted & ~goldfish.drop_mask(ids, start + 1, stop, self.goldfish_k)
         span = ids[start:stop].astype(np.int64)
         targets = np.where(counted, span[1:], IGNORE_INDEX)
         return Batch(span[None, :-1], targets[None], sample.length, [np.arange(sample.length)])

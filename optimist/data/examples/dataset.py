@@ -12,10 +12,10 @@ from args import ExampleArgs, UsageError
 from optimist import console
 from optimist.data.examples import Examples, MultipleChoiceSet, Sample
 from optimist.data.examples.schemas import read_examples
-from optimist.data.examples.templates import PromptTemplate, style_for
+from optimist.data.examples.templates import PromptTemplate, select_style
 from optimist.data.examples.tokenize import ExampleTokenizer, TokenizedRecord
 from optimist.data.sampler import Mixture
-from optimist.data.sources import SourceFile, find_files, mixture_names, validation_files, without_held_out
+from optimist.data.sources import SourceFile, exclude_validation_files, find_files, mixture_names, validation_files
 from optimist.data.tokenizer import Tokenizer
 from optimist.data.training_data import TrainingData
 from optimist.protocols import Dataset
@@ -101,12 +101,12 @@ class ExampleLoader:
         records = []
         for source in sources:
             file = read_examples(source, self.data)
-            style = style_for(file.shape, self.data.prompt_style, self.saved_styles, self.tokenizer)
+            style = select_style(file.schema, self.data.prompt_style, self.saved_styles, self.tokenizer)
             if self.data.prompt_style not in ("auto", style):
                 raise UsageError(f"data.prompt_style cannot apply: {source.path} holds {file.description()}.")
-            records += self.encoder.fit(file, PromptTemplate(self.tokenizer, style))
+            records += self.encoder.tokenize(file, PromptTemplate(self.tokenizer, style))
             self.styles[style] += len(file.examples)
-            self.style_by_schema[file.shape] = style
+            self.style_by_schema[file.schema] = style
             self.descriptions[file.description() + ("" if style == "plain" else f", in the style {style}")] = None
         self.check_has_samples(records, str(sources[0].path))
         return records
@@ -143,7 +143,7 @@ def load_example_data(loader: ExampleLoader, part: str = "val") -> ExampleData:
     names, train, validation = mixture_names(data, "the built-in examples, which a language model wrote"), {}, {}
     for name, (path, _) in zip(names, data.mixture(), strict=True):
         records = loader.load(
-            without_held_out(find_files(path or str(BUILT_IN_EXAMPLES), data, "data.path"), val_sources)
+            exclude_validation_files(find_files(path or str(BUILT_IN_EXAMPLES), data, "data.path"), val_sources)
         )
         training, val, test = loader.split(records)
         loader.check_has_samples(training, name)
@@ -158,7 +158,8 @@ def load_example_data(loader: ExampleLoader, part: str = "val") -> ExampleData:
     samples = [sample for part in train.values() for sample in part]
     targets = sum(int(is_target[start + 1 : stop].sum()) for _, is_target, start, stop in samples)
     description = (
-        f"{', '.join(names)}: {'; '.join(loader.descriptions)}. {console.plural(len(samples), 'sample')} to train on, with "
+        f"{', '.join(names)}: {'; '.join(loader.descriptions)}. "
+        f"{console.plural(len(samples), 'sample')} to train on, with "
         f"{console.count(sum(sample.length for sample in samples))} tokens and {console.count(targets)} targets, and "
         f"{sum(len(samples_of(records)) for records in validation.values()):,} to validate on"
     )

@@ -82,14 +82,14 @@ _ROLES |= {role: role for role in ("system", "user", "assistant", "tool")}
 
 @dataclass(frozen=True)
 class ExampleFile:
-    shape: str
+    schema: str
     columns: Columns
     examples: list[tuple[str, Example]]
     """Each with its file and line."""
 
     def description(self) -> str:
         names = [name for found in self.columns.values() for name in (found if isinstance(found, list) else [found])]
-        return SCHEMAS[self.shape].description + (f" in {', '.join(names)}" if names else "")
+        return SCHEMAS[self.schema].description + (f" in {', '.join(names)}" if names else "")
 
 
 def read_examples(source: SourceFile, data: ExampleArgs) -> ExampleFile:

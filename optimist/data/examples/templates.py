@@ -102,8 +102,8 @@ class PromptTemplate:
     def stop_id(self) -> int:
         return self.tokenizer.backend.token_to_id(self.end_of_reply)
 
-    def save(self, folder: Path, by_shape: dict[str, str]) -> None:
-        (folder / STYLE_FILE).write_text(yaml.safe_dump(by_shape | {"style": self.style}), encoding="utf-8")
+    def save(self, folder: Path, by_schema: dict[str, str]) -> None:
+        (folder / STYLE_FILE).write_text(yaml.safe_dump(by_schema | {"style": self.style}), encoding="utf-8")
         if self.style in prompt_styles:
             save_prompt_style(self.style, folder)
 
@@ -136,7 +136,7 @@ class PromptTemplate:
             raise UsageError(f"the model's chat template fails on this chat: {error}") from error
 
 
-def saved_styles(folder: Path) -> dict[str, str]:
+def load_styles(folder: Path) -> dict[str, str]:
     """The prompt styles that Optimist or litgpt finetuned a checkpoint with: the main `style`, and one per schema."""
     for name in (STYLE_FILE, "prompt_style.yaml"):
         try:
@@ -152,7 +152,7 @@ def saved_styles(folder: Path) -> dict[str, str]:
     return {}
 
 
-def style_for(shape: str, asked: str, saved: dict[str, str], tokenizer: Tokenizer) -> str:
+def select_style(shape: str, asked: str, saved: dict[str, str], tokenizer: Tokenizer) -> str:
     if shape in ("choice", "text"):
         return "plain"
     if shape == "chat":

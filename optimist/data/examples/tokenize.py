@@ -21,8 +21,8 @@ _ANCHOR = "\n"
 Encoded = tuple[np.ndarray, np.ndarray]  # a sequence's ids, and whether each belongs to a reply
 
 
-def encode_prompt(prompter: PromptTemplate, text: str) -> list[int]:
-    return next(_encode_all(prompter, [text]))
+def encode_prompt(template: PromptTemplate, text: str) -> list[int]:
+    return next(_encode_all(template, [text]))
 
 
 def encode_sequences(template: PromptTemplate, sequences: Iterable[list[Segment]]) -> Iterator[Encoded]:
@@ -76,15 +76,15 @@ class ExampleTokenizer:
     length_needed: int | None = None
     """The smallest length at which a dropped record would have had a target."""
 
-    def fit(self, file: ExampleFile, prompter: PromptTemplate) -> list[TokenizedRecord]:
+    def tokenize(self, file: ExampleFile, template: PromptTemplate) -> list[TokenizedRecord]:
         """Renders, tokenizes and truncates the file's examples."""
         rendered = []
         for where, example in file.examples:
             try:
-                rendered.append(_render(example, prompter))
+                rendered.append(_render(example, template))
             except UsageError as error:
                 raise UsageError(f"{where}: {error}") from error
-        encoded = encode_sequences(prompter, itertools.chain.from_iterable(rendered))
+        encoded = encode_sequences(template, itertools.chain.from_iterable(rendered))
         return [
             self._truncate(where, example, [next(encoded) for _ in sequences])
             for (where, example), sequences in zip(file.examples, rendered, strict=True)

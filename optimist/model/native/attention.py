@@ -27,7 +27,9 @@ class Packing:
     """For each column, its position in its sequence."""
 
     @classmethod
-    def of(cls, sequences: list[np.ndarray], device: torch.device, as_one_batch: bool | None = None) -> "Packing":
+    def from_sequences(
+        cls, sequences: list[np.ndarray], device: torch.device, as_one_batch: bool | None = None
+    ) -> "Packing":
         """Makes one batch per sequence on a CPU, and on a GPU a single one, whose right padding is causally masked."""
         as_one_batch = device.type != "cpu" if as_one_batch is None else as_one_batch
         longest = max(map(len, sequences))

@@ -60,7 +60,7 @@ class Config(litgpt.config.Config):
         return all(value == getattr(other, name) for name, value in self.architecture().items() if name not in ignored)
 
     def save(self, folder: Path, source: dict[str, Any] | None = None) -> None:
-        """litgpt refuses unknown fields, so the extra ones go in a second file. See `source_for`."""
+        """litgpt refuses unknown fields, so the extra ones go in a second file. See `inherited_source_config`."""
         if source:
             (folder / SOURCE_CONFIG_FILE).write_text(json.dumps(source, indent=2), encoding="utf-8")
         fields = dataclasses.asdict(self)
@@ -93,7 +93,7 @@ def source_config(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def source_for(config: Config, checkpoint: Path | None) -> dict[str, Any]:
+def inherited_source_config(config: Config, checkpoint: Path | None) -> dict[str, Any]:
     """The checkpoint's `source_config`, which export may need. Empty if the architecture has changed since."""
     if checkpoint and config.is_equivalent(make_config(saved_fields(checkpoint))):
         return source_config(checkpoint)

@@ -21,14 +21,14 @@ from optimist.model.weights import CPU, empty_model, load_as_trained
 
 
 @dataclasses.dataclass(frozen=True)
-class Merged:
+class MergedModel:
     """The full model, with any adapter added in fp32 and the sum rounded to the export's dtype."""
 
     config: Config
     weights: dict[str, Tensor]
 
     @classmethod
-    def of(cls, folder: Path, dtype: torch.dtype, base: str | None) -> "Merged":
+    def from_checkpoint(cls, folder: Path, dtype: torch.dtype, base: str | None) -> "MergedModel":
         stored, config = open_weights(folder, base), make_config(saved_fields(folder))
         weights = {name: stored.read(name).to(dtype) for name in stored.shapes}
         if not all(weight.isfinite().all() for weight in weights.values()):
@@ -38,7 +38,7 @@ class Merged:
         return cls(config, weights)
 
     @torch.no_grad()
-    def logit_gap(self, folder: Path, base: str | None, ids: list[int]) -> tuple[float, float]:
+    def max_logit_difference(self, folder: Path, base: str | None, ids: list[int]) -> tuple[float, float]:
         """Returns the largest difference from the trained model's logits, and the range of those logits."""
         inputs = torch.tensor([ids[: self.config.block_size]])
         expected = load_as_trained(folder, inputs.size(1), CPU, base=base)(inputs)

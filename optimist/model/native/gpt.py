@@ -17,19 +17,23 @@ from torch.utils.checkpoint import checkpoint
 
 from args import UsageError
 from optimist import console
-from optimist.causal_lm import ROLES, CausalLM, Footprint, Role
+from optimist.causal_lm import ROLES, WEIGHTS_FILE, CausalLM, Footprint, Role
 from optimist.model import lora, quantization
 from optimist.model.lora import is_adapter
 from optimist.model.loss import cross_entropy
 from optimist.model.native.attention import Attention, Packing
 from optimist.model.native.config import Config
 from optimist.model.native.tensor_parallel import check_splits, split_model
-from optimist.model.state_dict import WeightSource
+from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
 from optimist.protocols import Batch, Head
 
 
 class GPT(litgpt.model.GPT, CausalLM):
     config: Config
+    transformer: Any
+    lm_head: Any
+    cos: Tensor
+    sin: Tensor
     supports_packing = True
 
     def __init__(self, config: Config) -> None:
@@ -54,6 +58,10 @@ class GPT(litgpt.model.GPT, CausalLM):
     def blocks(self) -> Any:  # type: ignore[override]
         return self.transformer.h
 
+    @property
+    def weights_file(self) -> str:  # type: ignore[override]
+        return ADAPTER_WEIGHTS_FILE if self.adapter else WEIGHTS_FILE
+
     def tie_weights(self) -> None:
         if self.config.tie_embeddings:
             head = self.lm_head.linear if isinstance(self.lm_head, lora.LoRALinear) else self.lm_head
@@ -74,7 +82,7 @@ class GPT(litgpt.model.GPT, CausalLM):
         if head_fn is None and sequences is None and targets is None:
             with self.transformer.wte.register_forward_hook(lambda _, __, x: self._add_positions(x, input_pos)):
                 return super().forward(idx, input_pos, input_pos_maxp1)  # litgpt's, which can use the KV cache
-        hidden = self.hidden_states(idx, None if sequences is None else Packing.of(sequences, idx.device))
+        hidden = self.hidden_states(idx, None if sequences is None else Packing.from_sequences(sequences, idx.device))
         head = Head(self.lm_head, self.config.final_logit_softcapping, self.compiles_loss)
         if targets is not None:
             return cross_entropy(hidden, head, targets, packed=sequences is not None, **loss_options)
@@ -105,7 +113,7 @@ class GPT(litgpt.model.GPT, CausalLM):
 
     def allocate(self, device: torch.device) -> None:
         super().allocate(device)
-        self.reset_parameters()  # the rotary tables
+        litgpt.model.GPT.reset_parameters(self)  # the rotary tables
         self.tie_weights()
 
     def materialize(self, seed: int, device: torch.device, compute_dtype: torch.dtype) -> None:
@@ -117,8 +125,8 @@ class GPT(litgpt.model.GPT, CausalLM):
                 tensors[name].data.copy_(tensor)
             elif method := self.weight_source.quantize:
                 layer = name.removesuffix(".weight")
-                bias = self.get_submodule(layer).bias
-                self.set_submodule(layer, quantization.linear(tensor, bias, method, compute_dtype, device))
+                bias: Any = self.get_submodule(layer).bias
+                self.set_submodule(layer, quantization.make_linear(tensor, bias, method, compute_dtype, device))
             else:
                 tensors[name].data = tensor.to(compute_dtype, copy=True)
 

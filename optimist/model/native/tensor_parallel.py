@@ -13,7 +13,7 @@ from args import UsageError
 from optimist.model.native.config import Config
 
 
-def obstacles(config: Config, ranks: int) -> list[str]:
+def split_problems(config: Config, ranks: int) -> list[str]:
     """The reasons, if any, why the model cannot be split over that many ranks."""
     if ranks == 1:
         return []
@@ -25,7 +25,7 @@ def obstacles(config: Config, ranks: int) -> list[str]:
 
 
 def check_splits(config: Config, ranks: int) -> None:
-    if problems := obstacles(config, ranks):
+    if problems := split_problems(config, ranks):
         raise UsageError(f"tensor_parallel {ranks} cannot work: {'; '.join(problems)}.", "tensor_parallel")
 
 
