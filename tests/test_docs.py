@@ -1,0 +1,264 @@
+"""The docs: their examples run, what they name exists, and their references cover the code."""
+
+import ast
+import re
+import runpy
+import shlex
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from conftest import ROOT, instructions, losses, questions, records, sentences, write_jsonl, write_rows
+from helpers import table, written
+
+from optim import plugins
+from optimist import api
+from optimist.config import schema
+from optimist.config.parse import parse
+from optimist.data.sources import SourceFile
+
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", ROOT / "studies/README.md", *sorted(DOCS.glob("*.md"))]
+SOURCES = [*ROOT.glob("*.py"), *ROOT.glob("optim/*.py"), *ROOT.glob("optimist/**/*.py")]
+FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def blocks(page, language):
+    return [body for found, body in FENCE.findall(read(page)) if found == language]
+
+
+def command_lines(block):
+    lines = (shlex.split(line, comments=True) for line in block.replace("\\\n", " ").splitlines())
+    return [words for words in lines if words]
+
+
+# The README, the quickstart and the Python guide: every block runs
+
+
+@pytest.fixture
+def follow(optimist, base, monkeypatch):
+    """Follows a page from top to bottom as a reader would, with short runs and a tiny model in place of a download."""
+    for index in range(20):
+        written(f"books/{index}.txt", " ".join(sentences(20, index)))
+    written("examples.csv", table([("instruction", "output"), *(row.values() for row in instructions(30))]))
+    library = [SourceFile(path.resolve(), "text") for path in sorted(Path("books").iterdir())]
+    monkeypatch.setattr("optimist.data.sources.standard_library", lambda: library)
+
+    def shortened(recipe, resumes):
+        options = {"train.max_steps": 4 if resumes else 2, "train.global_batch_size": 2, "eval.max_iters": 1}
+        options |= {"eval.max_new_tokens": 2, "train.max_seq_length": 256 if recipe == "finetune" else 16}
+        return options | ({"checkpoint_dir": str(base)} if recipe == "finetune" else {})
+
+    def load_config(recipe, *configs, overrides=None, real=api.load_config):
+        real(recipe, *configs, overrides=overrides)  # the page's own values must be valid too
+        given = overrides or {}
+        return real(recipe, *configs, overrides=given | shortened(recipe, given.get("resume") is True))
+
+    monkeypatch.setattr(api, "load_config", load_config)
+
+    def run_command(words):
+        match words:
+            case ["optimist", "pretrain" | "finetune" as recipe, *rest]:
+                options = shortened(recipe, "--resume" in rest)
+                optimist(recipe, *rest, *(f"--{name}={value}" for name, value in options.items()))
+            case ["optimist", "compare", *rest]:
+                flags = "--train.max_steps 2 --eval.max_iters 1 --seeds 2 --tune.max_trials 3 --workers 1"
+                assert "verdict" in optimist("compare", *rest, *flags.split())
+            case ["optimist", "generate", *rest]:
+                optimist("generate", *rest, "--max_new_tokens", 2)
+            case ["optimist", *rest]:
+                optimist(*rest)
+            case ["make", target]:
+                assert re.search(f"^{target}:", read(ROOT / "Makefile"), re.MULTILINE), target
+            case ["source", script]:
+                assert f"VENV ?= {script.removesuffix('/bin/activate')}\n" in read(ROOT / "Makefile")
+            case ["pip", "install", requirement]:
+                extras = tomllib.loads(read(ROOT / "pyproject.toml"))["project"]["optional-dependencies"]
+                assert requirement.partition("[")[0] == "." and set(re.findall(r"\w+", requirement)) <= set(extras)
+            case _:
+                pytest.fail(f"this test cannot run {shlex.join(words)}")
+
+    def call(page):
+        text, scope = read(page), {"__name__": "__main__"}
+        found = list(FENCE.finditer(text))
+        assert found and 2 * len(found) == text.count("```") and "~~~" not in text, "a block would be missed"
+        for block in found:
+            language, body = block.groups()
+            file_name = re.search(rf"`([\w-]+\.{language})`:\n\n\Z", text[: block.start()])
+            if language == "sh":
+                for words in command_lines(body):
+                    run_command(words)
+            elif language == "python":
+                exec(compile(body, page.name, "exec"), scope)
+            elif file_name and file_name[1] in text[block.end() :]:  # a file that a later command reads
+                written(file_name[1], body)
+            else:
+                pytest.fail(f"this test cannot run the block {body!r}")
+        return scope
+
+    return call
+
+
+@pytest.mark.slow
+def test_the_readme_runs(follow):
+    assert follow(ROOT / "README.md")["outcome"].val_loss > 0
+    assert Path("exported/model.safetensors").exists() and Path("out/studies/ftrl-cpu/report.html").exists()
+
+
+def test_the_quickstart_runs(follow):
+    follow(DOCS / "quickstart.md")
+    assert [row["step"] for row in records("out/first/metrics.jsonl")] == [1, 2, 3, 4]
+    assert yaml.safe_load(Path("out/books/config.yaml").read_text())["optim"]["name"] == "adamw"
+    assert Path("exported/model.safetensors").exists()
+
+
+def test_the_python_guide_runs(follow):
+    follow(DOCS / "python.md")
+    assert [row["step"] for row in records("out/api/metrics.jsonl")] == [1, 2, 3, 4]
+    assert len(losses("out/callback", "perplexity")) == 2 and Path("exported/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("block", ["```sh\nls\n```", "```toml\na = 1\n```", "```\noptimist presets\n```"])
+def test_a_block_that_is_not_run_fails(follow, block):
+    with pytest.raises(pytest.fail.Exception, match="cannot run"):
+        follow(Path(written("page.md", f"# Page\n\n{block}\n")))
+
+
+# The other pages' examples
+
+
+def test_the_docs_own_hint_and_optimizer_train(run):
+    hint, optimizer = blocks(DOCS / "extending.md", "python")
+    Path("my_hint.py").write_text(hint)
+    Path("my_optimizer.py").write_text(optimizer)
+    Path("args.py").write_text("raise SystemExit('the folder was put on the path')")
+    path_before = list(sys.path)
+    run("plain")
+    run("hint", "--optim.hint_method my_hint.py:agreeing")
+    run("optimizer", "--optim.name my_optimizer.py:OptimisticSign --optim.hint_method 1")
+    assert losses("hint") != losses("plain") and sys.path == path_before
+    assert all(losses(name)[-1] < losses(name)[0] - 0.5 for name in ("hint", "optimizer"))
+
+    agreeing = plugins.load("my_hint.py:agreeing")
+    assert agreeing(grad=torch.tensor([2.0, -3.0]), momentum=torch.tensor([1.0, 1.0])).tolist() == [2, 0]
+    weight = torch.nn.Parameter(torch.zeros(2))
+    weight.grad = torch.tensor([2.0, -3.0])
+    plugins.load("my_optimizer.py:OptimisticSign")([weight], lr=0.5).step()
+    assert weight.tolist() == [-0.5, 0.5]
+
+
+def test_the_docs_loop_runs():
+    scope = {}
+    for block in blocks(DOCS / "optimizers.md", "python"):
+        exec(block, scope)
+    assert scope["loss"]().item() < 0.01
+
+
+# What the pages name exists
+
+
+def page_id(page):
+    return str(page.relative_to(ROOT))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
+def test_the_docs_commands_and_options_exist(page):
+    for block in blocks(page, "sh"):
+        for program, command, *words in (line for line in command_lines(block) if len(line) > 1):
+            line = " ".join(words)
+            is_training = program == "optimist" and command in ("pretrain", "prepare", "finetune")
+            if is_training and "--print_config" not in line and ".yaml" not in line:
+                recipe = schema.FINETUNE if command == "finetune" else schema.PRETRAIN
+                parse([word for word in words if word != "--preview"], schema=recipe)
+    groups = "|".join(schema.FINETUNE.groups)
+    named = set(re.findall(rf"(?:`|--)((?:{groups})\.[a-z_0-9]+)[` ]", read(page)))
+    is_foreign = page.name == "migrating.md"
+    assert is_foreign or named <= {*schema.PRETRAIN.options, *schema.FINETUNE.options}
+    for path in re.findall(r"\b(?:scripts|examples|tests|optimist|optim)/[\w/]+\.(?:py|yaml|sbatch)\b", read(page)):
+        assert (ROOT / path).exists(), path
+
+
+def anchors(page):
+    """As GitHub derives them from the headings."""
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", read(page)), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
+def test_the_docs_links_and_anchors_exist(page):
+    for link in re.findall(r"\]\((?!http)([^)]+)\)", FENCE.sub("", read(page))):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[[^]]+\]\(docs/([\w-]+\.md)\) \|", read(ROOT / "README.md"), re.MULTILINE)
+    assert sorted(listed) == sorted(page.name for page in DOCS.glob("*.md"))
+
+
+# The references cover the code
+
+
+@pytest.mark.parametrize("name", ["options.md", "commands.md", "api.md", "models.md"])
+def test_the_generated_pages_are_current(name, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "37")
+    make_page = runpy.run_path(str(ROOT / "scripts/make_reference.py"))["PAGES"][name]
+    assert read(DOCS / name) == make_page(), "run python scripts/make_reference.py"
+
+
+def test_every_option_is_documented():
+    assert documented("options.md") == {*schema.PRETRAIN.options, *schema.FINETUNE.options}
+
+
+def documented(page, heading=None):
+    """The names in the first column of a page's tables, or of those in one section."""
+    text = read(DOCS / page)
+    if heading:
+        text = text.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return {name for cell in re.findall(r"^\|([^|]*)", text, re.MULTILINE) for name in re.findall("`(.+?)`", cell)}
+
+
+def strings(node):
+    return {each.value for each in ast.walk(node) if isinstance(each, ast.Constant) and isinstance(each.value, str)}
+
+
+def calls(tree, suffix):
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(suffix)]
+
+
+def test_every_event_is_documented():
+    events = set()
+    for tree in (ast.parse(text) for text in map(read, SOURCES) if "record_event" in text):
+        assignments = [node for node in ast.walk(tree) if isinstance(node, ast.Assign)]
+        for name in (call.args[0] for call in calls(tree, "record_event")):
+            values = [node.value for node in assignments if ast.unparse(node.targets[0]) == ast.unparse(name)]
+            events.update(*map(strings, [name, *values]))
+    assert events == documented("metrics.md", "Events")
+
+
+def test_every_environment_variable_is_documented():
+    """In a module that uses the environment, any string in capitals counts as a variable's name."""
+    variables = set()
+    for tree in (ast.parse(text) for text in map(read, SOURCES) if re.search(r"\b(environ|getenv)\b", text)):
+        variables |= {text for text in strings(tree) if re.fullmatch(r"[A-Z]{3,}[A-Z0-9_]*|[A-Z]+_[A-Z0-9_]+", text)}
+        variables |= {keyword.arg for call in calls(tree, "environ.update") for keyword in call.keywords}
+    assert {"OPTIMIST_CACHE", "OPTIMIST_LAUNCHER_PID", "OMP_NUM_THREADS"} <= variables
+    assert variables <= documented("metrics.md", "Environment variables")
+
+
+def test_every_metric_is_documented(run, tune):
+    write_jsonl("web.jsonl", sentences(10, 1))
+    write_rows("quiz.jsonl", questions(4))
+    run("text", "--precision 16-mixed --log.diagnostics_interval 1 --train.skip_steps 2 --data.val_path.NAME web.jsonl")
+    tune("quiz", "--train.max_steps 1 --data.val_path.NAME quiz.jsonl")
+    logged = {name for folder in ("text", "quiz") for row in records(f"{folder}/metrics.jsonl") for name in row}
+    assert documented("metrics.md", "Metrics") == logged | {"mfu"}  # that one needs a GPU
