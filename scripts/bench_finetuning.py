@@ -5,7 +5,6 @@ on queries and values, dropout 0.05) and AdamW. They take turns, a step at a tim
 """
 
 import argparse
-import dataclasses
 import json
 from pathlib import Path
 
@@ -60,27 +59,15 @@ def run_litgpt(turns: Turns, options: argparse.Namespace, folder: Path) -> None:
 
 
 def run_optimist(turns: Turns, options: argparse.Namespace, folder: Path) -> None:
-    from finetune import build_task
-    from optimist.checkpoint.resume import claimed_folder
-    from optimist.config import parse as arguments
-    from optimist.config import schema
-    from optimist.data.examples import Examples
-    from optimist.data.sampler import Batch
-    from optimist.distributed.launch import launched
-    from optimist.train.trainer import Loop
+    import optimist
 
-    class TakingTurns(Examples):
-        def batch(self, indices: range) -> Batch:
-            turns()
-            return super().batch(indices)
-
-    (folder / "examples.json").write_text(json.dumps(examples(options)))
-    flags = {
+    optimist.keep_freed_memory()  # as the command does
+    overrides = {
         "checkpoint_dir": options.converted,
         "devices": 1,
         "precision": options.precision,
         "out_dir": folder / "run",
-        "data.path": folder / "examples.json",
+        "data.cache_dir": folder,
         "data.split": "1,0",
         "data.shuffle": False,
         "data.prompt_style": "alpaca",
@@ -89,10 +76,8 @@ def run_optimist(turns: Turns, options: argparse.Namespace, folder: Path) -> Non
         "train.max_seq_length": options.length,
         **{f"lora.{name}": value for name, value in ADAPTER.items()},
     }
-    args = arguments.parse([f"--{key}={value}" for key, value in flags.items()], schema=schema.FINETUNE)
-    with launched(args) as fabric, claimed_folder(fabric, args, "finetune") as run_folder:
-        _, _, task = build_task(args, run_folder)
-        Loop(fabric, args, run_folder, dataclasses.replace(task, train=TakingTurns(task.train.samples))).run()
+    args = optimist.load_config("finetune", overrides=overrides)
+    optimist.finetune(args, dataset=examples(options), callbacks=[turns.as_callback()])
 
 
 def main() -> None:

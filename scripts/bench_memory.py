@@ -10,20 +10,17 @@ from collections.abc import Iterator
 
 import torch
 
+import optimist
 from optimist import console
-from optimist.checkpoint.resume import claimed_folder
 from optimist.config.parse import parse
-from optimist.distributed.launch import launched
-from optimist.planning.forecast import forecast
-from optimist.train.trainer import Loop
-from pretrain import build_task
+from pretrain import load_model_and_data
 
 MODELS = {
     "optimist-tiny, oftrl": "--optim.name oftrl --model_config.n_layer 6 --train.max_seq_length 256 "
     "--train.micro_batch_size 8",
     "pythia-70m, omuon": "--model_name pythia-70m --train.max_seq_length 128 --train.global_batch_size 4",
     "pythia-14m, adamw": "--model_name pythia-14m --optim.name adamw --train.max_seq_length 256",
-    "opt-125m cut to 4 layers, recomputed": "--model_name opt-125m --model_config.n_layer 4 --optim.name adamw "
+    "opt-125m cut to 4 layers, activation checkpointing": "--model_name opt-125m --model_config.n_layer 4 --optim.name adamw "
     "--train.max_seq_length 128 --train.micro_batch_size 2 --train.global_batch_size 4 "
     "--train.activation_checkpointing",
 }
@@ -32,11 +29,12 @@ SHARDED = "--model_name pythia-14m --train.max_seq_length 32 --devices 2 --accel
 
 
 @contextlib.contextmanager
-def assembled(flags: str) -> Iterator[Loop]:
+def built_trainer(flags: str) -> Iterator[optimist.Trainer]:
+    """For calling `train_step` without the loop around it."""
     with tempfile.TemporaryDirectory() as folder, console.muted():
         args = parse([*f"{COMMON} {flags}".split(), "--out_dir", folder])
-        with launched(args) as fabric, claimed_folder(fabric, args, "pretrain") as run_folder:
-            yield Loop(fabric, args, run_folder, build_task(args, run_folder)[2])
+        with optimist.start_run(args, "pretrain") as run:
+            yield optimist.Trainer(run, *load_model_and_data(args, None))
 
 
 def measured_peak(flags: str) -> int:
@@ -45,9 +43,9 @@ def measured_peak(flags: str) -> int:
     on_gpu = torch.cuda.is_available()
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    with contextlib.nullcontext() if on_gpu else profiler, assembled(flags) as loop:
+    with contextlib.nullcontext() if on_gpu else profiler, built_trainer(flags) as trainer:
         for _ in range(2):  # the second has the optimizer's state
-            loop.stepper.step()
+            trainer.train_step()
     if on_gpu:
         return torch.cuda.max_memory_allocated()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
@@ -55,14 +53,13 @@ def measured_peak(flags: str) -> int:
 
 
 def print_held_state(strategy: str) -> None:
-    with assembled(f"{SHARDED} {strategy}") as loop:
-        stepper = loop.stepper
-        stepper.step()
-        stepper.passes.gradient(stepper.stream, range(2))
-        params, states = stepper.optimizer.params, stepper.optimizer.inner.state.values()
+    with built_trainer(f"{SHARDED} {strategy}") as trainer:
+        trainer.train_step()
+        trainer.compute_gradients(trainer.sampler, range(2), batch_size=2)
+        params, states = trainer.parameters.values(), trainer.optimizer.state.values()
         tensors = [*params, *(param.grad for param in params), *(value for state in states for value in state.values())]
         storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors if torch.is_tensor(t)}
-        if loop.fabric.is_global_zero:
+        if trainer.fabric.is_global_zero:
             print(
                 f"{strategy} on 2 ranks: {sum(storages.values()) / 1e6:.1f} MB of weights, gradients and state a rank"
             )
@@ -76,9 +73,9 @@ def main() -> None:
     accelerator = "cuda" if torch.cuda.is_available() else "cpu"
     for name, flags in MODELS.items():
         args = parse(f"{COMMON} {flags} --accelerator {accelerator}".split())
-        estimate = forecast(args, "h100", 0.4, None, []).figures["memory_gb_per_device"] * 1e3
+        estimate = optimist.plan(args).figures["memory_gb_per_device"] * 1e3
         peak = measured_peak(flags) / 1e6
-        print(f"{name:<40}estimate {estimate:7.0f} MB, measured {peak:7.0f} MB, {estimate / peak - 1:+.0%}", flush=True)
+        print(f"{name:<52}estimate {estimate:7.0f} MB, measured {peak:7.0f} MB, {estimate / peak - 1:+.0%}", flush=True)
     for strategy in ("ddp", "fsdp"):
         subprocess.run([sys.executable, __file__, "--held-state", strategy], check=True)
 

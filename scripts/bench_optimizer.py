@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable
 
 import torch
-from bench_memory import assembled
+from bench_memory import built_trainer
 
 from optim import FTRL, OFTRL, OMuon
-from optimist.distributed.launch import keep_freed_memory
+from optimist import keep_freed_memory
 from optimist.model.native.catalog import named_fields
 from optimist.model.native.config import make_config
 from optimist.model.weights import build_model
@@ -57,13 +57,13 @@ def print_steps(turns: int) -> None:
 
 def print_share_of_a_training_step() -> None:
     flags = "--model_name pythia-14m --train.max_seq_length 256 --train.global_batch_size 64 --train.max_steps 100"
-    with assembled(f"{flags} --train.micro_batch_size auto --compile auto") as loop:
-        stepper, rounds = loop.stepper, []
+    with built_trainer(f"{flags} --train.micro_batch_size auto --compile auto") as trainer:
+        rounds = []
         for _ in range(4):
-            whole = timed(stepper.step)
-            for param in stepper.optimizer.params:
+            whole = timed(trainer.train_step)
+            for param in trainer.parameters.values():
                 param.grad = torch.randn_like(param)
-            rounds.append((timed(stepper.optimizer.inner.step), whole))
+            rounds.append((timed(trainer.optimizer.step), whole))
     own, whole = map(statistics.median, zip(*rounds[1:], strict=True))
     print(f"omuon takes {own * 1e3:.0f} of the {whole * 1e3:.0f} ms of a step of 16,384 tokens: {own / whole:.1%}")
 

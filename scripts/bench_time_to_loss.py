@@ -39,8 +39,8 @@ def train_litgpt(options: argparse.Namespace, folder: Path) -> None:
     args, config = parse(shared_flags(options.corpus)), Config.from_name("pythia-14m")
     corpus = load_corpus(args, config.vocab_size, None)
 
-    def loader(stream: Sampler, count: int) -> DataLoader:
-        batch = stream.batch(range(count))
+    def loader(sampler: Sampler, count: int) -> DataLoader:
+        batch = sampler.batch(range(count))
         inputs, targets = torch.from_numpy(batch.inputs), torch.from_numpy(batch.targets)
         if (targets < 0).any():
             raise SystemExit("A sample is cut short, and litgpt cannot take it. Use a larger corpus.")

@@ -6,17 +6,21 @@ so that both meet the same machine. The first turn is not counted: it holds litg
 
 import argparse
 import dataclasses
+import sys
 import time
 from pathlib import Path
 
 import numpy as np
+import yaml
+from compare_with_release import extract_release
 from turns import Turns, compare, parse
 
 SAMPLES = 4096
 
 
-def random_tokens(length: int) -> np.ndarray:
-    return np.random.default_rng(0).integers(0, 32000, SAMPLES * length + 1, dtype=np.uint16)
+def random_tokens(options: argparse.Namespace) -> np.ndarray:
+    size = SAMPLES * options.length + 1
+    return np.random.default_rng(0).integers(0, options.vocab_size or 32000, size, dtype=np.uint16)
 
 
 def run_litgpt(turns: Turns, options: argparse.Namespace, folder: Path) -> None:
@@ -28,7 +32,7 @@ def run_litgpt(turns: Turns, options: argparse.Namespace, folder: Path) -> None:
     from torch.utils.data import DataLoader
 
     length = options.length
-    samples = torch.from_numpy(random_tokens(length).astype(np.int32)).unfold(0, length + 1, length)
+    samples = torch.from_numpy(random_tokens(options).astype(np.int32)).unfold(0, length + 1, length)
 
     def collate(rows: list[torch.Tensor]) -> torch.Tensor:
         turns()
@@ -62,39 +66,54 @@ def run_litgpt(turns: Turns, options: argparse.Namespace, folder: Path) -> None:
     )  # fmt: skip
 
 
-def run_optimist(turns: Turns, options: argparse.Namespace, folder: Path) -> None:
-    from optimist.checkpoint.resume import claimed_folder
-    from optimist.config import parse as arguments
-    from optimist.data.sampler import Batch, Windows
-    from optimist.distributed.launch import launched
-    from optimist.train.trainer import Loop
-    from pretrain import build_task
-
-    class RandomTokens(Windows):
-        def batch(self, indices: range) -> Batch:
-            turns()
-            return super().batch(indices)
-
-    (folder / "text.txt").write_text("A stand-in corpus, which random tokens replace. " * options.length)
-    flags = {
+def overrides(options: argparse.Namespace, folder: Path) -> dict:
+    return {
         "model_name": options.model,
         "devices": 1,
         "precision": options.precision,
         "compile": options.compile,
         "out_dir": folder / "run",
-        "data.path": folder / "text.txt",
-        "data.cache_dir": folder,
         "optim.name": options.optimizer,
         "train.global_batch_size": options.global_batch,
         "train.micro_batch_size": options.micro_batch,
         "train.max_seq_length": options.length,
         "train.max_steps": options.steps * (options.turns + 2),
         "train.lr_warmup_steps": 0,
-    }
+    } | ({"model_config.vocab_size": options.vocab_size} if options.vocab_size else {})
+
+
+def run_optimist(turns: Turns, options: argparse.Namespace, folder: Path) -> None:
+    import optimist
+    from optimist.data.corpus import Windows
+
+    optimist.keep_freed_memory()  # as the command does
+    args = optimist.load_config("pretrain", overrides=overrides(options, folder))
+    optimist.pretrain(args, dataset=Windows(random_tokens(options), options.length), callbacks=[turns.as_callback()])
+
+
+def run_release(turns: Turns, options: argparse.Namespace, folder: Path) -> None:
+    """With the calls that the first release offered for this."""
+    extract_release(options.release, folder / "code")
+    sys.path.insert(0, str(folder / "code"))
+    from optimist.data.stream import Batch, Windows
+    from optimist.engine.claiming import claimed_folder
+    from optimist.engine.launch import launched
+    from optimist.engine.loop import Loop
+
+    from optimist.cli import arguments
+    from pretrain import build_task
+
+    class TakingTurns(Windows):
+        def batch(self, indices: range) -> Batch:
+            turns()
+            return super().batch(indices)
+
+    (folder / "text.txt").write_text("A stand-in corpus, which random tokens replace. " * options.length)
+    flags = overrides(options, folder) | {"data.path": folder / "text.txt", "data.cache_dir": folder}
     args = arguments.parse([f"--{key}={value}" for key, value in flags.items()])
     with launched(args) as fabric, claimed_folder(fabric, args, "pretrain") as run_folder:
         _, _, task = build_task(args, run_folder)
-        task = dataclasses.replace(task, train=RandomTokens(random_tokens(options.length), options.length))
+        task = dataclasses.replace(task, train=TakingTurns(random_tokens(options), options.length))
         Loop(fabric, args, run_folder, task).run()
 
 
@@ -128,10 +147,17 @@ def print_utilization(options: argparse.Namespace, tokens_per_s: float, products
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--model", default="pythia-14m", help="a litgpt model")
-    parser.add_argument("--compile", default="auto", help="Optimist's; litgpt always compiles")
+    parser.add_argument("--compile", default="auto", type=yaml.safe_load, help="Optimist's; litgpt always compiles")
     parser.add_argument("--optimizer", default="adamw", help="Optimist's; litgpt always takes AdamW")
     parser.add_argument("--length", type=int, default=256, help="tokens a sample")
+    parser.add_argument("--release", metavar="COMMIT", help="takes that version of Optimist as the peer, not litgpt")
+    parser.add_argument("--vocab-size", type=int, help="with --release, for a model that states none")
     options = parse(parser)
+    if options.vocab_size and not options.release:
+        parser.error("--vocab-size needs --release")
+    if options.release:
+        compare(run_release, run_optimist, options, "tokens_per_s", options.length, peer_name="release")
+        return
     products: list[float] = []
 
     def time_a_product() -> None:

@@ -54,7 +54,6 @@ class Checks:
     def train(self, name: str, flags: str) -> list[dict]:
         with console.muted():
             pretrain(parse([*f"{self.base} {flags}".split(), "--out_dir", str(self.folder / name)]))
-        torch.use_deterministic_algorithms(False)
         return list(read_records(self.folder / name / "metrics.jsonl"))
 
     def gap_to_the_cpu(self, rows: list[dict], tolerance: float, flags: str = "") -> str:

@@ -119,12 +119,16 @@ def launch(code: Path, folder: Path, lines: list[tuple[int, str]]) -> None:
             raise SystemExit(result.stdout[-2000:] + result.stderr[-6000:])
 
 
+def extract_release(revision: str, folder: Path) -> None:
+    folder.mkdir(parents=True)
+    archive = subprocess.run(["git", "archive", revision], cwd=ROOT, check=True, capture_output=True)
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+
+
 def record_release(revision: str, folder: Path) -> None:
     """Trains each run to its end in finished/, and again part of the way in unfinished/."""
     code = folder / "code"
-    code.mkdir(parents=True)
-    archive = subprocess.run(["git", "archive", revision], cwd=ROOT, check=True, capture_output=True)
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=code, check=True)
+    extract_release(revision, code)
     write_data(folder)
     lines = [(1, f"{PRETRAIN} --out_dir base --model_config.n_embd 8 --train.tie_embeddings")]
     for name, (processes, steps, line) in RUNS.items():

@@ -15,7 +15,7 @@
 # Leave time for one step and one save.
 #SBATCH --signal=USR1@600
 
-# A job may start from a checkpoint that you name. Once requeued, it goes on from its own.
+# A job may start from a checkpoint that you name. Once requeued, it resumes from its own.
 requeued=()
 if [ "${SLURM_RESTART_COUNT:-0}" -gt 0 ] || [[ " $* " != *" --resume"[\ =]* ]]; then
     requeued=(--resume auto --fresh_optimizer false)

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 
 class Turns:
@@ -22,8 +23,7 @@ class Turns:
 
     def __call__(self) -> None:
         import torch
-
-        from optimist.callbacks.throughput import peak_memory
+        from optimist.engine.speed import peak_memory  # the name that a release has too
 
         if self.fetched % self.per_turn == 0:
             device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -38,6 +38,18 @@ class Turns:
                 raise SystemExit(0) from None
             self.started = time.perf_counter()
         self.fetched += 1
+
+    def as_callback(self) -> Any:
+        import optimist
+
+        turns = self
+
+        class TakeTurns(optimist.Callback):
+            def on_step_start(self, trainer: optimist.TrainerView) -> None:
+                for _ in range(trainer.args.train.gradient_accumulation_iters(devices=1)):
+                    turns()
+
+        return TakeTurns()
 
 
 Trainer = Callable[[Turns, argparse.Namespace, Path], None]
@@ -56,27 +68,28 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
 
 
 def compare(
-    litgpt: Trainer,
+    peer: Trainer,
     optimist: Trainer,
     options: argparse.Namespace,
     unit: str,
     per_sample: int = 1,
     after_a_round: Callable[[], object] = lambda: None,
+    peer_name: str = "litgpt",
 ) -> float:
     """Prints each trainer's median speed and peak memory, and the ratios. Returns Optimist's speed."""
-    turns = _take_turns({"litgpt": litgpt, "optimist": optimist}, options, after_a_round)
+    turns = _take_turns({peer_name: peer, "optimist": optimist}, options, after_a_round)
     work = options.steps * options.global_batch * per_sample
     speeds = {name: [work / seconds for seconds, _ in results[1:]] for name, results in turns.items()}
-    ratios = [ours / theirs for ours, theirs in zip(speeds["optimist"], speeds["litgpt"], strict=True)]
+    ratios = [ours / theirs for ours, theirs in zip(speeds["optimist"], speeds[peer_name], strict=True)]
     report = {
         name: {unit: float(f"{statistics.median(speeds[name]):.4g}"), "peak_mb": round(results[-1][1] / 1e6)}
         for name, results in turns.items()
     }
     report["ratio"] = {
-        unit: round(statistics.median(ratios), 2),
+        unit: round(statistics.median(ratios), 3),
         "slowest_turn": round(min(ratios), 2),
         "fastest_turn": round(max(ratios), 2),
-        "peak_mb": round(report["optimist"]["peak_mb"] / report["litgpt"]["peak_mb"], 2),
+        "peak_mb": round(report["optimist"]["peak_mb"] / report[peer_name]["peak_mb"], 2),
     }
     for name, figures in report.items():
         print(f"{name:<9}{json.dumps(figures)}")

@@ -71,7 +71,7 @@ class Trap:
         return Path("ran").touch, ()
 
 
-def under_torchrun(processes, tiny, runs, errors=0):
+def under_torchrun(processes, tiny, runs, errors=0, then=()):
     lines = [
         [*(["--config", str(tiny)] if "--config" not in flags else []), "--out_dir", folder, *flags.split()]
         for folder, flags in runs
@@ -82,6 +82,7 @@ def under_torchrun(processes, tiny, runs, errors=0):
         f"--nproc-per-node={processes}",
         Path(__file__).with_name("several_runs.py"),
         json.dumps(lines),
+        *then,
     ]
     output = finish(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
     assert len(found := re.findall("^error: .*", output, re.MULTILINE)) == errors, found

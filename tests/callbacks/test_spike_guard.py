@@ -11,10 +11,10 @@ import torch
 from conftest import assert_same_run, finish, losses, metrics, records, sentences, start, weights, write_jsonl
 from helpers import NOISY, ONE_STEP, assert_agree, assert_same_curve, under_torchrun
 
-import optimist.checkpoint
+import optimist.checkpoint.format
 from args import GuardArgs
 from optimist.callbacks.spike_guard import SpikeGuard
-from optimist.distributed.strategy import Gradient
+from optimist.protocols import GradStats
 
 POISONED = (
     "--data.path poisoned.jsonl --data.val_path clean.jsonl --data.shuffle false --model_config.vocab_size 257 "
@@ -36,14 +36,16 @@ def events(folder, name):
 
 
 def test_a_spike_is_measured_against_the_recent_median_and_deviation():
-    def objection(loss, norm):
+    def skip_reason(loss, norm):
         guard = SpikeGuard(GuardArgs())
-        assert not any(guard.objection(Gradient(2 * 1.1 ** (step % 3 - 1), 1, 1, 1)) for step in range(30))
-        return guard.objection(Gradient(loss, norm, 1, 1))
+        assert not any(
+            guard.should_skip_step(None, GradStats(2 * 1.1 ** (step % 3 - 1), 1, 1, 1)) for step in range(30)
+        )
+        return guard.should_skip_step(None, GradStats(loss, norm, 1, 1))
 
     # 2 x 1.1^(6 x 1.4826) is 4.669, and e^(6 x 0.2) is 3.320.
-    assert [objection(4.66, 3.31), objection(1e-3, 1e-3)] == [None, None]
-    assert [objection(4.68, 1), objection(2, 3.33)] == ["spike in the loss", "spike in the gradient norm"]
+    assert [skip_reason(4.66, 3.31), skip_reason(1e-3, 1e-3)] == [None, None]
+    assert [skip_reason(4.68, 1), skip_reason(2, 3.33)] == ["spike in the loss", "spike in the gradient norm"]
 
 
 def test_a_healthy_run_is_left_alone(run, tune):
@@ -64,7 +66,7 @@ def test_a_poisoned_stretch_is_rolled_back_from_and_passed_over_on_any_layout(ru
     poison(8)
     flags = f"{GUARDED} --guard.lr_factor 0.5 --train.max_steps 64 --logger_name tensorboard"
     run("unguarded", f"{POISONED} --train.max_steps 64")
-    assert "Back at step 50" in run("guarded", flags)
+    assert "Rolled back to step 50" in run("guarded", flags)
     first, *_, last = events("guarded", "rollback")
     assert (first["step"], first["to_step"], first["passed_over"]) == (58, 50, [500, 580])
     assert losses("guarded", "step") == list(range(1, 65)) and metrics("guarded")[:50] == metrics("unguarded")[:50]
@@ -112,7 +114,7 @@ def test_the_data_position_is_reset_once_and_the_data_may_change(run):
 
 def test_training_goes_on_during_a_save_and_does_not_reach_it(run, monkeypatch):
     run("blocking", "--train.save_interval 3 --train.save_in_background false")
-    save, logged = optimist.checkpoint.save_tensors, []
+    save, logged = optimist.checkpoint.format.save_tensors, []
 
     def save_after_two_more_steps(content, path):
         for _ in range(1000):
@@ -121,7 +123,7 @@ def test_training_goes_on_during_a_save_and_does_not_reach_it(run, monkeypatch):
         logged.append(len(metrics("background")))
         save(content, path)
 
-    monkeypatch.setattr(optimist.checkpoint, "save_tensors", save_after_two_more_steps)
+    monkeypatch.setattr(optimist.checkpoint.format, "save_tensors", save_after_two_more_steps)
     run("background", "--train.save_interval 3")
     assert logged[0] == 5
     for name in ("lit_model.pth", "training_state.pt"):
@@ -148,8 +150,8 @@ def test_a_stalled_run_ends_and_can_be_resumed(run, tiny):
 WITH_LITTLE_MEMORY = """
 import resource, sys, psutil, pretrain
 from optimist.cli.main import main
-from optimist.distributed import launch
-launch.keep_freed_memory = bool  # or the failed pass's heap would leave no addresses for a thread's stack
+from optimist.train import command
+command.keep_freed_memory = bool  # or the failed pass's heap would leave no addresses for a thread's stack
 assert main([*sys.argv[1:], "--out_dir", "small", "--train.micro_batch_size", "8"]) == 0
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 300 * 2**20, -1))
 assert main([*sys.argv[1:], "--out_dir", "auto", "--train.micro_batch_size", "auto"]) == 0

@@ -50,7 +50,7 @@ def test_stopping_after_every_step_changes_nothing(run, optimist, flags):
 def test_resuming_around_an_epochs_edge(run, tiny, step):
     Path("a.txt").write_text("x" * (30 * 16))  # with its EOS, 30 samples
     flags = f"{NOISY} --data.path a.txt --data.split 1,0 --model_config.vocab_size 257 --train.save_interval 1"
-    assert "2.00 passes" in run("whole", flags)
+    assert "2.00 epochs" in run("whole", flags)
     shutil.copytree("whole", "parts")
     as_if_killed_after("parts", step)
     run("parts", f"{flags} --resume true")
@@ -134,10 +134,10 @@ def test_a_broken_checkpoint_is_passed_over_and_all_broken_is_an_error(run, dama
     damage(Path("parts/step-00000004", name))
     shutil.copytree("parts", "hopeless")
     output = run("parts", "--resume auto")
-    assert "broken checkpoint parts/step-00000004" in output and "after step 2" in output
+    assert "damaged checkpoint parts/step-00000004" in output and "after step 2" in output
     assert_same_run("whole", "parts")
     damage(Path("hopeless/step-00000002", name))
-    assert "no whole checkpoint" in run("hopeless", "--resume auto", status=2)
+    assert "no valid checkpoint" in run("hopeless", "--resume auto", status=2)
 
 
 def test_auto_starts_afresh_only_if_nothing_was_ever_saved(run):
@@ -234,7 +234,7 @@ def test_the_final_weights_are_saved_before_the_last_validation(run, monkeypatch
 
 def test_an_optimizers_state_that_would_run_code_is_refused(run):
     run("run")
-    saved = Checkpoint.verified(Path("run/final"))
+    saved = Checkpoint.open(Path("run/final"))
     state = {"training_state.pt": Trap(), "lit_model.pth": weights("run")}
     write_checkpoint(
         Path("trap"),

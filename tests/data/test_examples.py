@@ -15,15 +15,16 @@ from litgpt.prompts import Alpaca
 
 from args import ExampleArgs, UsageError
 from optimist.data import goldfish
+from optimist.data.corpus import Windows
 from optimist.data.examples import Examples
 from optimist.data.examples.dataset import ExampleLoader, samples_of
 from optimist.data.examples.multiple_choice import Question
 from optimist.data.examples.schemas import Chat, Completion, Instruction, Text, Turn, read_examples
 from optimist.data.examples.templates import PromptTemplate
 from optimist.data.examples.tokenize import encode_prompt
-from optimist.data.sampler import IGNORE_INDEX, Windows
 from optimist.data.sources import find_files
 from optimist.data.tokenizer import Tokenizer
+from optimist.protocols import IGNORE_INDEX
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content | trim }}<|end|>\n{% endfor %}"

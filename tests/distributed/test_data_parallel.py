@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from conftest import assert_same_run, finish, metrics, records, start, weights
 from helpers import NOISY, ONE_STEP, assert_same_curve, under_torchrun, wait_for_steps
-from lightning.fabric import Fabric
 from several_runs import Uneven, uneven_gradient, uneven_model
 
 
@@ -21,7 +20,7 @@ def token_weighted_gradient(samples):
 
 @pytest.mark.parametrize("micro_batch_size", [1, 2])
 def test_samples_count_by_their_targets(micro_batch_size):
-    found, _ = uneven_gradient(Fabric(accelerator="cpu"), 2, micro_batch_size)
+    found, _ = uneven_gradient(2, micro_batch_size)
     torch.testing.assert_close(found, token_weighted_gradient(2), atol=1e-6, rtol=1e-5)
 
 
@@ -37,7 +36,7 @@ def test_one_loss_curve_on_every_layout(run, tiny):
         run(f"1-{name}", flags)
     run("moved", f"--eval.interval 2 {ONE_STEP}", status=75)
     runs = [(f"2-{name}", f"--train.micro_batch_size 2 {flags}") for name, flags in (sizes | others).items()]
-    output = under_torchrun(2, tiny, [*runs, ("moved", f"--resume true {ONE_STEP}")])
+    output = under_torchrun(2, tiny, [*runs, ("moved", f"--resume true {ONE_STEP}")], then=["uneven"])
     run("moved", "--resume true")
 
     for folder in [*(f"{processes}-{name}" for processes in (1, 2) for name in sizes), "moved"]:

@@ -123,7 +123,7 @@ def test_federated_runs_resume_exactly_and_adapters_agree_on_every_layout(tiny, 
         tune(f"one-{name}", flags)
         assert_same_curve(name, f"one-{name}")
     optimist("export", "fsdp", "exported", "--format", "peft")
-    assert "2 federated participants, and this run 1 federated" in tune("lora", f"{LORA} --resume true", status=2)
+    assert "participants from 2 to 1" in tune("lora", f"{LORA} --resume true", status=2)
 
     shutil.copytree("lora", "uneven")  # a kill between the participants' saves
     as_if_killed_after("uneven", 6)

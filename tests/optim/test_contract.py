@@ -33,11 +33,9 @@ class Problem:
         self.model = nn.Sequential(nn.Linear(64, 72), nn.Tanh(), nn.Linear(72, 3)).to(dtype)
         self.inputs = torch.randn(32, 64).to(dtype)
         self.targets = self.inputs[:, :3].tanh()
-        first, last = self.model[0], self.model[2]
-        groups = {"matrices": [first.weight], "embeddings": [last.weight], "vectors": [first.bias, last.bias]}
-        groups = [{"kind": kind, "params": params} for kind, params in groups.items()]
+        roles = {"0.weight": "matrices", "2.weight": "embeddings", "0.bias": "vectors", "2.bias": "vectors"}
         args = OptimArgs(**{"learning_rate": 0.01, **CASES.get(case, {"name": case}), **settings})
-        self.optimizer = TrainOptimizer(args, dict(self.model.named_parameters()), groups, fused)
+        self.optimizer = TrainOptimizer(args, dict(self.model.named_parameters()), roles, fused)
 
     def loss(self):
         return (self.model(self.inputs) - self.targets).square().mean()
@@ -47,7 +45,7 @@ class Problem:
             self.loss().backward()
             if without is not None:
                 without.grad = None
-            if self.optimizer.cheats:
+            if self.optimizer.needs_lookahead:
                 with self.optimizer.inner.lookahead():
                     self.loss().backward()
             self.optimizer.step(scale)

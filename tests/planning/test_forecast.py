@@ -12,13 +12,14 @@ from conftest import losses, metrics, sentences, write_jsonl
 from helpers import SPLIT_PRESETS, shrunk
 from hypothesis import given
 from hypothesis import strategies as st
-from optimist.engine.probing import fastest_that_fits
 
 from optimist.config.sources import presets
-from optimist.data.sampler import Mixture, Sampler, Windows
+from optimist.data.corpus import Windows
+from optimist.data.sampler import Mixture, Sampler
 from optimist.model.native.catalog import named_fields
 from optimist.model.native.config import make_config
 from optimist.model.weights import build_model
+from optimist.planning.probe import fastest_that_fits
 
 
 @pytest.fixture

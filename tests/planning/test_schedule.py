@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from args import OptimArgs, TrainArgs, UsageError, micro_batches
-from optimist.planning.schedule import TrainingSchedule, TrainState
+from optimist.planning.schedule import TrainingSchedule
+from optimist.protocols import TrainState
 
 
 @given(batch=st.integers(1, 3000), ranks=st.integers(1, 130), micro=st.integers(1, 40), first=st.integers(0, 10**9))
@@ -50,7 +51,7 @@ def test_an_unresolved_micro_batch_has_no_accumulation():
 
 def rates(optim=None, **train):
     plan = TrainingSchedule(TrainArgs(**train), OptimArgs(**{"learning_rate": 1.0} | (optim or {})), 8, 10**6)
-    return [plan.rate(step, plan.samples_after(step)) for step in range(1, plan.total_steps + 1)]
+    return [plan.learning_rate(step, plan.samples_after(step)) for step in range(1, plan.total_steps + 1)]
 
 
 @pytest.mark.parametrize(

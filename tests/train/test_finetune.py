@@ -224,7 +224,7 @@ def test_the_best_checkpoint_is_kept_and_the_run_stops_early(tune, optimist):
         Path("whole/discarded/best-1").exists()
         and json.loads(Path("whole/best/checkpoint.json").read_text())["progress"]["step"] == 2
     )
-    assert "validates only val_loss" in tune("other", "--eval.keep_best val_accuracy", status=2)
+    assert "computes only val_loss" in tune("other", "--eval.keep_best val_accuracy", status=2)
 
 
 def test_accuracy_is_logged_and_evaluate_agrees_with_scoring_each_option_alone(tune, optimist):

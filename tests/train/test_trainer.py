@@ -11,24 +11,23 @@ from conftest import assert_same_run, losses, metrics, records, sentences, weigh
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import optim
-from optimist.checkpoint.run_dir import RunDirectory
 from optimist.config.parse import parse
 from optimist.data.sampler import Sampler
-from pretrain import build_task
+from pretrain import load_model_and_data
 
 
 class ByHand:
     """A run's model and data, with full logits and torch's own loss and clipping."""
 
     def __init__(self, tiny, flags=""):
-        self.model, _, self.task = build_task(parse(["--config", str(tiny), *flags.split()]), RunDirectory(Path()))
-        self.task.materialize(torch.device("cpu"), torch.float32)
+        self.model, self.data = load_model_and_data(parse(["--config", str(tiny), *flags.split()]), None)
+        self.model.materialize(42, torch.device("cpu"), torch.float32)
         self.params = list(self.model.parameters())
         decayed, others = ([p for p in self.params if (p.ndim > 1) == wanted] for wanted in (True, False))
         self.groups = [{"params": decayed, "weight_decay": 0.1}, {"params": others, "weight_decay": 0.0}]
 
     def batch(self, step, name="train"):
-        return Sampler(self.task.train, 42, name).batch(range(10 * step - 10, 10 * step))
+        return Sampler(self.data.train, 42, name).batch(range(10 * step - 10, 10 * step))
 
     def loss(self, batch):
         return F.cross_entropy(self.model(torch.from_numpy(batch.inputs)).mT, torch.from_numpy(batch.targets))
@@ -55,7 +54,7 @@ def test_a_run_is_the_textbook_loop(run, tiny):
         assert counts == [step, 10 * step, 160 * step, 10 * step, 10]
         optimizer.step()
         optimizer.zero_grad()
-    validation = hand.task.validation[""]
+    validation = hand.data.validation[""]
     assert (step, row["val_loss"]) == (
         6,
         pytest.approx(hand.loss(validation.batch(range(len(validation)))).item(), rel=1e-5),
@@ -141,7 +140,7 @@ def test_what_a_run_prints_and_writes(optimist, tiny):
     output = optimist("pretrain", "--config", tiny, *flags.split(), "--train.log_interval=4")
     (folder,) = Path("out").glob("*/*")
     for expected in (
-        "10 samples of 16 tokens = 160 tokens a step",
+        "10 samples of 16 tokens = 160 tokens per step",
         "3 micro-batches of 4 or 3",
         "step 6/6, loss",
         "A sample",
@@ -193,7 +192,7 @@ def test_named_validation_sets_are_reported_apart_and_weighted_by_tokens(run):
 def test_what_is_odd_is_said(run, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     output = run("run", "--data.split 1,0 --train.lr_warmup_steps 100 --compile true")
-    for warning in ("no validation data", "warm-up of 100 steps is longer", "no C++ compiler", "slower"):
+    for warning in ("no validation data", "warmup of 100 steps is longer", "no C++ compiler", "slower"):
         assert warning in output
     assert not losses("run", "val_loss")
 
@@ -238,7 +237,7 @@ def test_an_overflowing_hint_ends_the_run_by_name(run):
         ("--optim.name torch.optim.Nothing", "defines no 'Nothing'"),
         ("--optim.name torch.optim.LBFGS", "cannot step"),
         ("--optim.name torch.optim.Adagrad --optim.beta1 0.5", "takes no optim.beta1"),
-        ("--optim.init_args.hint_method cheating", "has a field of its own"),
+        ("--optim.init_args.hint_method cheating", "has an option of its own"),
         ("--optim.init_args.nu 1", "'nu'"),
         ("--optim.name oomd --optim.hint_method 19", "keeps none"),
         ("--optim.hint_method missing.py:f", "cannot import missing.py"),
@@ -290,6 +289,6 @@ def test_the_printed_command_resumes_a_run_with_a_users_hint(run, optimist):
 
 def test_a_final_that_the_run_has_gone_past_is_remarked_on(run, optimist):
     run("run")
-    assert "went on" not in optimist("generate", "run", "--max_new_tokens", 1)
+    assert "continued" not in optimist("generate", "run", "--max_new_tokens", 1)
     run("run", "--resume true --train.max_steps 9 --train.max_time 1e-9", status=75)
-    assert "from step 6. The run went on to run/step-00000007" in optimist("generate", "run", "--max_new_tokens", 1)
+    assert "from step 6. The run continued to run/step-00000007" in optimist("generate", "run", "--max_new_tokens", 1)
