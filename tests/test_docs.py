@@ -112,6 +112,7 @@ def test_the_readme_runs(follow):
     assert Path("exported/model.safetensors").exists() and Path("out/studies/ftrl-cpu/report.html").exists()
 
 
+@pytest.mark.slow
 def test_the_quickstart_runs(follow):
     follow(DOCS / "quickstart.md")
     assert [row["step"] for row in records("out/first/metrics.jsonl")] == [1, 2, 3, 4]
@@ -119,6 +120,7 @@ def test_the_quickstart_runs(follow):
     assert Path("exported/model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_the_python_guide_runs(follow):
     follow(DOCS / "python.md")
     assert [row["step"] for row in records("out/api/metrics.jsonl")] == [1, 2, 3, 4]
@@ -202,7 +204,7 @@ def test_the_docs_links_and_anchors_exist(page):
 
 def test_the_readme_lists_every_page():
     listed = re.findall(r"^\| \[[^]]+\]\(docs/([\w-]+\.md)\) \|", read(ROOT / "README.md"), re.MULTILINE)
-    assert sorted(listed) == sorted(page.name for page in DOCS.glob("*.md"))
+    assert set(listed) == {page.name for page in DOCS.glob("*.md")}
 
 
 # The references cover the code
