@@ -70,7 +70,7 @@ def follow(optimist, base, monkeypatch):
                 optimist(recipe, *rest, *(f"--{name}={value}" for name, value in options.items()))
             case ["optimist", "compare", *rest]:
                 flags = "--train.max_steps 2 --eval.max_iters 1 --seeds 2 --tune.max_trials 3 --workers 1"
-                assert "verdict" in optimist("compare", *rest, *flags.split())
+                assert "verdict" in optimist("compare", *rest, *flags.split(), "--data.path", "books/")
             case ["optimist", "generate", *rest]:
                 optimist("generate", *rest, "--max_new_tokens", 2)
             case ["optimist", *rest]:
