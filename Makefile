@@ -4,13 +4,17 @@ PYTHON ?= python3
 VENV ?= .venv
 INSTALL = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: pretrain test lint setup
+.PHONY: pretrain test test-quick lint setup
 
 pretrain: setup
 	$(VENV)/bin/optimist pretrain $(ARGS)
 
 test: lint
 	$(VENV)/bin/pytest -n 2 --dist worksteal $(ARGS)
+
+# Without the tests that start several processes, compile or download.
+test-quick: lint
+	$(VENV)/bin/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(VENV)/bin/ruff check .

@@ -4,6 +4,7 @@ A field's docstring is its `--help` text. This module does not import torch, so 
 """
 
 import math
+import os
 import re
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
@@ -615,12 +616,12 @@ def _is_corpus(path: Any, may_mix: bool = True) -> bool:
     if may_mix and all(isinstance(entry, dict) and set(entry) == {"path", "weight"} for entry in entries):
         weights_are_numbers = all(type(entry["weight"]) in (int, float) for entry in entries)
         return weights_are_numbers and all(0 < e["weight"] < math.inf and _is_corpus(e["path"], False) for e in entries)
-    return all(isinstance(entry, str) and entry for entry in entries)
+    return all(isinstance(entry, str | os.PathLike) and entry for entry in entries)
 
 
 def _is_val_path(path: str | dict) -> bool:
     paths = path.values() if isinstance(path, dict) else ()
-    return bool(path) and all(isinstance(each, str) for each in paths)
+    return bool(path) and all(isinstance(each, str | os.PathLike) for each in paths)
 
 
 def _is_column_map(columns: dict) -> bool:

@@ -20,8 +20,8 @@ MODELS = {
     "--train.micro_batch_size 8",
     "pythia-70m, omuon": "--model_name pythia-70m --train.max_seq_length 128 --train.global_batch_size 4",
     "pythia-14m, adamw": "--model_name pythia-14m --optim.name adamw --train.max_seq_length 256",
-    "opt-125m cut to 4 layers, activation checkpointing": "--model_name opt-125m --model_config.n_layer 4 --optim.name adamw "
-    "--train.max_seq_length 128 --train.micro_batch_size 2 --train.global_batch_size 4 "
+    "opt-125m cut to 4 layers, activation checkpointing": "--model_name opt-125m --model_config.n_layer 4 "
+    "--optim.name adamw --train.max_seq_length 128 --train.micro_batch_size 2 --train.global_batch_size 4 "
     "--train.activation_checkpointing",
 }
 COMMON = "--devices 1 --train.global_batch_size 16 --train.max_steps 2 --compile false --logger_name none"

@@ -105,14 +105,14 @@ def assert_agree(one, other):
 
 
 def shrunk(name, tiny):
-    """A preset with only its sizes changed."""
+    """A preset with only its sizes and its warmup changed."""
     preset = parse(["--config", name])
     flags = f"--config {name} --data.path {tiny.with_name('corpus.jsonl')} --tokenizer_dir null --eval.max_iters 1"
     flags += (
         " --model_config.n_layer 2 --model_config.n_embd 32 --model_config.n_head 4 --model_config.n_query_groups 2"
     )
     flags += " --model_config.intermediate_size 48 --model_config.vocab_size 300 --train.max_seq_length 16"
-    flags += " --train.global_batch_size 6 --train.max_steps 4"
+    flags += " --train.global_batch_size 6 --train.max_steps 4 --train.lr_warmup_steps 1 --eval.initial_validation"
     if preset.train.batch_ramp:
         flags += " --train.batch_ramp [2,2,6]"
     if preset.tensor_parallel > 1:

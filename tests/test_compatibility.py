@@ -1,5 +1,9 @@
-"""What a release stored or offered must go on working. Nothing in stored/ is ever rewritten; new versions add to it."""
+"""What a release stored or offered must keep working. Nothing in stored/ is ever rewritten; new versions add to it."""
 
+import dataclasses
+import functools
+import importlib
+import inspect
 import json
 import re
 import shutil
@@ -8,10 +12,12 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from conftest import ROOT, claim_version, losses, weights
+from conftest import ROOT, assert_same_run, claim_version, losses, metrics, records, sentences, weights, write_jsonl
+from helpers import ONE_STEP, under_torchrun
 
 import optim
 from args import DataArgs, UsageError
+from optimist.checkpoint import manager
 from optimist.cli.main import COMMANDS
 from optimist.config.sources import presets
 from optimist.data.sources import find_files
@@ -21,6 +27,7 @@ from optimist.study.report import write_report
 from optimist.study.runs import load_result
 
 STORED = Path(__file__).with_name("stored")
+INTERFACE = yaml.safe_load((STORED / "interface.yaml").read_text())
 
 
 @pytest.fixture
@@ -33,10 +40,73 @@ def version_1():
     ("recipe", "name", "flags"),
     [("pretrain", "whole", []), ("pretrain", "sharded", []), ("finetune", "adapter", ["--checkpoint_dir", "whole"])],
 )
-def test_a_checkpoint_of_version_1_goes_on_as_it_did(optimist, version_1, recipe, name, flags):
+def test_a_checkpoint_of_version_1_resumes_as_it_would_have(optimist, version_1, recipe, name, flags):
     optimist(recipe, "--resume", name, "--out_dir", "run", *flags)
     assert losses("run", "step") == [3, 4, 5]
     assert losses("run") == pytest.approx(version_1[name][2:], abs=1e-4)
+
+
+def assert_ends_as_it_would_have(name, tolerance):
+    """The stored runs are those of scripts/compare_with_release.py, which demands equal bits on one machine."""
+    found, expected = metrics(f"unfinished/{name}"), records(f"expected/{name}.jsonl")
+    assert len(found) == len(expected)
+    for row, other in zip(found, expected, strict=True):
+        for key, value in row.items():
+            is_number = isinstance(other.get(key), float)
+            assert value == (pytest.approx(other[key], tolerance, tolerance) if is_number else other.get(key)), name
+
+
+@pytest.mark.parametrize(
+    ("name", "state", "tolerance"),
+    [
+        ("fp16", "loss_scale", 2e-2),
+        ("cheating", "diagnostics", 1e-4),
+        ("rollback", "guard", 2e-3),
+        ("mixture", "", 1e-4),
+    ],
+)
+def test_an_unfinished_run_of_version_1_ends_as_it_would_have_and_needs_its_state(
+    optimist, monkeypatch, name, state, tolerance
+):
+    shutil.copytree(STORED / "version-1-runs", ".", dirs_exist_ok=True)
+    optimist("pretrain", "--resume", f"unfinished/{name}")
+    assert_ends_as_it_would_have(name, tolerance)
+    if state:
+        shutil.rmtree("unfinished")
+        shutil.copytree(STORED / "version-1-runs/unfinished", "unfinished")
+        load = manager.load_states
+        monkeypatch.setattr(manager, "load_states", lambda *a: {k: v for k, v in load(*a).items() if k != state})
+        with pytest.raises(AssertionError):
+            optimist("pretrain", "--resume", f"unfinished/{name}")
+            assert_ends_as_it_would_have(name, tolerance)
+
+
+@pytest.mark.slow
+def test_unfinished_runs_of_version_1_on_two_ranks_end_as_they_would_have():
+    shutil.copytree(STORED / "version-1-runs", ".", dirs_exist_ok=True)
+    Path("pretrain.yaml").write_text("resume: true")
+    Path("finetune.yaml").write_text("resume: true")
+    runs = {"ddp": "pretrain.yaml", "fsdp-lora": "finetune.yaml --strategy fsdp", "federated": "finetune.yaml"}
+    under_torchrun(2, None, [(f"unfinished/{name}", f"--config {flags}") for name, flags in runs.items()])
+    for name in runs:
+        assert_ends_as_it_would_have(name, 1e-4)
+
+
+def test_a_run_that_version_1_started_on_a_linked_folder_resumes_on_the_same_files(run, monkeypatch):
+    Path("data/v1").mkdir(parents=True)
+    write_jsonl("data/v1/a.jsonl", sentences(100))
+    Path("data/latest").symlink_to("v1")
+    assert "100 documents" in run("new", "--data.path data")
+    with monkeypatch.context() as patch:
+        patch.setattr("optimist.train.build.FILE_RULES_VERSION", 1)
+        assert "200 documents" in run("whole", "--data.path data")
+        run("parts", f"--data.path data {ONE_STEP}", status=75)
+    path = Path("parts/step-00000001/checkpoint.json")
+    path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "file_rules"}))
+    claim_version(path.parent, 1)
+    run("parts", f"--data.path data --resume true {ONE_STEP}", status=75)
+    assert "still reads them more than once" in run("parts", "--data.path data --resume true")
+    assert_same_run("whole", "parts")
 
 
 def test_a_config_of_version_1_is_the_same_run(optimist, version_1):
@@ -93,7 +163,49 @@ def test_no_option_preset_or_optimizer_goes_and_none_comes_unlisted(optimist):
         for command in COMMANDS
     }
     offered |= {"preset names": list(presets()), "optim": list(optim.__all__)}
-    listed = yaml.safe_load((STORED / "interface.yaml").read_text())
+    listed = {name: names for name, names in INTERFACE.items() if name != "python"}
     assert {name: sorted(names) for name, names in offered.items()} == {
         name: sorted(names) for name, names in listed.items()
     }
+
+
+@pytest.mark.parametrize("module", INTERFACE["python"])
+def test_each_released_python_name_imports_and_keeps_its_parameters(module):
+    for entry in INTERFACE["python"][module]:
+        name, _, parameters = entry.removesuffix(")").partition("(")
+        found = functools.reduce(getattr, name.split("."), importlib.import_module(module))
+        if "(" in entry:
+            now = [p for p in inspect.signature(found).parameters.values() if not str(p).startswith("*")]
+            released, added = now[: len(parameters.split())], now[len(parameters.split()) :]
+            assert [parameter.name for parameter in released] == parameters.split(), entry
+            assert all(parameter.default is not parameter.empty for parameter in added), entry
+
+
+@pytest.mark.parametrize("recipe", ["pretrain", "finetune"])
+def test_the_first_releases_loop_still_trains_on_data_of_ones_own(run, tune, tiny, tiny_finetune, recipe):
+    from optimist.engine.claiming import claimed_folder
+    from optimist.engine.launch import launched
+    from optimist.engine.loop import Loop
+
+    from optimist.cli import arguments, schema
+
+    class Counting:
+        def __init__(self, samples):
+            self.samples, self.seen = samples, set()
+
+        def __len__(self):
+            return len(self.samples)
+
+        def batch(self, indices):
+            self.seen.update(indices)
+            return self.samples.batch(indices)
+
+    command, config = (run, tiny) if recipe == "pretrain" else (tune, tiny_finetune)
+    command("command")
+    args = arguments.parse(["--config", str(config), "--out_dir", "loop"], schema=getattr(schema, recipe.upper()))
+    with launched(args) as fabric, claimed_folder(fabric, args, recipe) as folder, pytest.deprecated_call():
+        _, _, task = importlib.import_module(recipe).build_task(args, folder)
+        samples = Counting(task.train)
+        outcome = Loop(fabric, args, folder, dataclasses.replace(task, train=samples)).run()
+    assert_same_run("command", "loop")
+    assert len(samples.seen) >= 23 and outcome.val_loss == losses("command", "val_loss")[-1]

@@ -70,6 +70,8 @@ class Schema:
             return setting.text
         if type(value) in choices:
             return value
+        if type(value) is float and value.is_integer() and int in choices:
+            return int(value)  # 3e9
         if not isinstance(value, bool | None):
             try:
                 return self.parser().parse_object({option: value}, defaults=False)[option]

@@ -29,8 +29,6 @@ def validate_args(args: Args, recipe: str) -> Args:
     for option in schema.options:
         path = tuple(option.split("."))
         value = to_plain(functools.reduce(getattr, path, args), option)
-        if type(value) is float and value.is_integer() and schema.options[option] in (int, int | None):
-            value = int(value)  # 3e9
         values[option] = schema.convert(Setting(path, value, COMMAND_LINE, value if type(value) is str else None))
     unused = []
     for option, reason in unused_options(schema.build(values)):

@@ -128,6 +128,9 @@ class Tokenizer:
         token = self.settings.get(setting)
         return token["content"] if isinstance(token, dict) else token
 
+    # The names that earlier releases used.
+    named, check_fits, spelling = from_name, check_token_id, special_token
+
     def _from_bpe_files(self, folder: Path) -> str:
         """Builds tokenizer.json from GPT-2's older vocab.json and merges.txt, which are all that OPT ships."""
         backend = _byte_level_tokenizer(tokenizers.models.BPE.from_file(*(str(folder / name) for name in _BPE_FILES)))

@@ -1,5 +1,6 @@
 """Sharded training: FSDP, HSDP and tensor parallelism, in any combination."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,8 @@ from optimist.causal_lm import CausalLM
 from optimist.distributed.collectives import collective_timeout, sync_errors
 from optimist.distributed.shards import Shards
 from optimist.distributed.strategy import Strategy
+
+_mesh_numbers = itertools.count()
 
 
 class FSDP(Strategy):
@@ -54,14 +57,17 @@ class FSDP(Strategy):
         args, precision = self.args, self.fabric.strategy.precision.precision
         sizes = {"replicate": self.data_ranks // self.shard_size, "shard": self.shard_size}
         sizes = {name: size for name, size in sizes.items() if size > 1 or name == "shard"}
-        data_dimensions = tuple(sizes)
         if args.tensor_parallel > 1:
             sizes["tensor"] = args.tensor_parallel
-        mesh = init_device_mesh(self.fabric.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        # DTensor's caches would take an equal mesh for an earlier run's, whose process groups are gone.
+        number = next(_mesh_numbers)
+        names = tuple(f"{name}-{number}" for name in sizes)
+        data_dimensions = names[:-1] if args.tensor_parallel > 1 else names
+        mesh = init_device_mesh(self.fabric.device.type, tuple(sizes.values()), mesh_dim_names=names)
         for group in mesh.get_all_groups():  # they do not inherit the job's timeout
             dist.distributed_c10d._set_pg_timeout(collective_timeout(args), group)
 
-        row_orders = model.apply_tensor_parallel(mesh["tensor"]) if args.tensor_parallel > 1 else {}
+        row_orders = model.apply_tensor_parallel(mesh[names[-1]]) if args.tensor_parallel > 1 else {}
         half = self.compute_dtype if precision.endswith("mixed") else None
         policy = MixedPrecisionPolicy(param_dtype=half, reduce_dtype=half and torch.float32, cast_forward_inputs=False)
         divisor = args.gradient_predivide if self.shard_size > 1 else None  # with nothing to scatter, FSDP averages

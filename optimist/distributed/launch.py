@@ -1,5 +1,6 @@
 """Starts a run's processes, and ends them all when one fails."""
 
+import gc
 import inspect
 import os
 import sys
@@ -36,6 +37,7 @@ class _Job:
     rank: int
     world_size: int
     runs: int = 0
+    last_group: Any = None
 
 
 _job: _Job | None = None
@@ -96,6 +98,9 @@ def _connect(args: RunArgs, topology: Topology, backend: str | None, is_forked: 
         yield fabric
     finally:
         if owns_group and dist.is_initialized():
+            if _job:
+                # Otherwise DDP frees the group while it holds the GIL, which a gloo thread may still be waiting for.
+                _job.last_group = dist.group.WORLD
             dist.destroy_process_group()
 
 
@@ -123,6 +128,7 @@ def _fork_ranks(topology: Topology) -> Iterator[None]:
     os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", LOCAL_RANK="0")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(find_free_network_port()))
     sys.stdout.flush()
+    gc.collect()  # a copy could not free an earlier run's process group, whose threads it does not have
     children = []
     for rank in range(1, topology.ranks):
         if pid := os.fork():

@@ -136,7 +136,7 @@ def plot_schedule(schedule: TrainingSchedule, path: Path) -> None:
     spread = range(1, schedule.total_steps, max(1, schedule.total_steps // 500))
     steps = sorted(step for step in corners.union(spread) if 1 <= step <= schedule.total_steps)
     points = [_at(schedule, step) for step in steps]
-    figure = Figure(figsize=(7, 4.5), dpi=130, topology="constrained")
+    figure = Figure(figsize=(7, 4.5), dpi=130, layout="constrained")
     for axes, (name, label) in zip(
         figure.subplots(2, sharex=True), (("lr", "learning rate"), ("batch_size", "global batch")), strict=True
     ):

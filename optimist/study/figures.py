@@ -12,7 +12,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from optimist.study.results import EQUAL_STEPS
 from optimist.study.tables import Results, candidates
 
-MAX_COLUMNS = 4
+PANELS_ACROSS = 4
 STYLE: Any = {
     "text.parse_math": False,  # an arm's name may contain $
     "axes.spines.top": False,
@@ -48,7 +48,7 @@ def loss_curves(results: Results) -> Figure | None:
 def rate_sensitivity(results: Results) -> Figure:
     """Validation loss of each tuning trial, one panel per arm. A cross marks a trial that diverged or is off scale."""
     panels = candidates(results)
-    columns = min(MAX_COLUMNS, len(panels))
+    columns = min(PANELS_ACROSS, len(panels))
     rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(10, 0.6 + 1.9 * rows))
     grid = figure.subplots(rows, columns, sharey=True, squeeze=False).flatten()

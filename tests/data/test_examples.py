@@ -48,7 +48,7 @@ def load(tokenizer, rows, length=500, **data):
     data = ExampleArgs(**data)
     loader = ExampleLoader(data, tokenizer, length, {})
     samples = samples_of(loader.load(find_files(write_rows("a.jsonl", rows), data, "data.path")))
-    loader.fitter.report()
+    loader.encoder.report()
     return samples
 
 

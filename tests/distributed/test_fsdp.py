@@ -89,7 +89,7 @@ def test_two_ranks(run, tiny, optimist, references):
     assert "lit_model.pth is damaged" in optimist("generate", "fsdp-adamw", status=2)
 
 
-def test_four_ranks(run, tiny, references):
+def test_four_ranks(run, optimist, tiny, references):
     layouts = {"hsdp": "--strategy hsdp --shard_size 2", "both": "--strategy fsdp --tensor_parallel 2"}
     moving = f"{BASE} {CASES['omuon']} --resume auto"
     others = ["--strategy ddp --tensor_parallel 2", "--strategy fsdp"]
@@ -100,7 +100,8 @@ def test_four_ranks(run, tiny, references):
     empty = f"{CASES['cheating']} --model_config.block_size 3 --train.max_seq_length 3 --optim.hint_method 14"
     run("empty", empty)
     hops += [("fsdp-empty", f"{empty} --strategy fsdp --resume auto {flags}") for flags in (ONE_STEP, "")]
-    presets = [(name, shrunk(name, tiny)) for name in SPLIT_PRESETS]
+    no_dropout = "--model_config.dropout 0 --model_config.attention_dropout 0"  # it differs between topologies
+    presets = [(name, f"{shrunk(name, tiny)} {no_dropout}") for name in SPLIT_PRESETS]
     output = under_torchrun(4, tiny, [*on_layouts(layouts), *hops, ("both-odd", f"{odd} {layouts['both']}"), *presets])
     run("moved", moving)
     assert "hsdp: 2 replicas in 2 shards" in output
@@ -110,9 +111,13 @@ def test_four_ranks(run, tiny, references):
     assert_agree("moved", "omuon")
     assert_agree("both-odd", "odd")
     assert_agree("fsdp-empty", "empty")
-    assert all(len(losses(name)) == 4 and 5 < losses(name, "val_loss")[-1] < 6.5 for name in SPLIT_PRESETS)
+    for name, flags in presets:
+        optimist("pretrain", *flags.split(), "--devices=1", "--tensor_parallel=1", f"--out_dir=one/{name}")
+        split, one = (losses(folder, "val_loss") for folder in (name, f"one/{name}"))
+        assert split[1] < split[0] - 1e-3 and split[0] - split[1] == pytest.approx(one[0] - one[1], rel=0.03)
+        assert losses(name)[1:] == pytest.approx(losses(f"one/{name}")[1:], abs=2e-4)
     assert (
-        losses("pretrain/opt-175b", "loss_scale")[0] == 4 and losses("pretrain/bigscience-tr10", "batch_size")[0] == 2
+        losses("pretrain/opt-175b", "loss_scale")[0] == 4 and losses("pretrain/bigscience-tr10", "batch_size")[1] == 2
     )
 
 

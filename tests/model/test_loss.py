@@ -40,7 +40,7 @@ def test_value_and_gradients_equal_the_plain_ones(monkeypatch, dtype, tolerance,
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_under_autocast_a_scaled_gradient_does_not_underflow(dtype):
+def test_under_autocast_the_loss_and_its_gradients_follow_fp32(dtype):
     head, hidden, targets = make_case(torch.float32, bias=True, vocabulary=4000)
     with torch.autocast("cpu", dtype):
         loss = fused.head_loss(hidden, head, targets, gradient_scale=1024.0, chunk_rows=8)
@@ -49,6 +49,20 @@ def test_under_autocast_a_scaled_gradient_does_not_underflow(dtype):
     torch.testing.assert_close(ours[0], plain[0], rtol=2e-3, atol=0)
     for found, expected in zip(ours[1], plain[1], strict=True):
         assert (found - expected).norm() < 0.02 * expected.norm()
+
+
+def test_the_gradient_scale_saves_fp16_gradients_that_would_underflow():
+    """Every target is token 0, whose bias leaves each other token a probability near 1e-8. fp16 ends at 6e-8."""
+    head, hidden, targets = make_case(torch.float32, bias=True, spread=0.3)
+    head.bias.data[0], targets = 18.5, targets.clamp(max=0)
+    expected = torch.autograd.grad(plain_loss(hidden, head, targets) * 32768, head.weight)[0][1:]
+
+    def error(gradient_scale):
+        with torch.autocast("cpu", torch.float16):
+            loss = fused.head_loss(hidden, head, targets, gradient_scale=gradient_scale)
+        return (torch.autograd.grad(loss * 32768, head.weight)[0][1:] - expected).norm() / expected.norm()
+
+    assert error(32768.0) < 0.02 and error(1.0) > 0.9
 
 
 def test_the_gpus_form_masks_rows_in_place():

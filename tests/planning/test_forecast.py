@@ -154,8 +154,9 @@ def test_opt_has_megatrons_initial_scales():
 )
 def test_each_preset_trains(optimist, tiny, name):
     optimist("pretrain", *shrunk(name, tiny).split(), "--out_dir", "run")
-    low, high = (3.5, 4.5) if name == "pretrain/pythia-14m" else (5, 6.5)  # its rate is far above the others'
-    assert len(losses("run")) == 4 and low < losses("run", "val_loss")[-1] < high
+    initial, final = losses("run", "val_loss")
+    assert losses("run", "step") == [0, 1, 2, 3, 4] and final < initial - 1e-3
+    assert name != "pretrain/pythia-14m" or 3.5 < final < 4.5  # its learning rate is far above the others'
 
 
 @given(st.lists(st.sampled_from([0.05, 0.3, 1, 2, 7]), min_size=2, max_size=5), st.integers(1, 400))

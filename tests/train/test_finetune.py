@@ -320,7 +320,7 @@ def test_each_preset_trains(optimist, base, name):
         ("--lora.r 2 --lora.query false --lora.value false", "nothing to adapt"),
         ("--initial_checkpoint_dir x", "It belongs to `optimist pretrain`. Here it is checkpoint_dir"),
         ("--data.prompt_style alpacca", "Did you mean alpaca?"),
-        ("--data.columns.reply x", "must be a mapping to column names from some of"),
+        ("--data.columns.reply x", "must be a mapping from roles"),
         ("--train.round_steps 2", "strategy is not federated"),
     ],
 )

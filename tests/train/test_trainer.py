@@ -292,3 +292,35 @@ def test_a_final_that_the_run_has_gone_past_is_remarked_on(run, optimist):
     assert "continued" not in optimist("generate", "run", "--max_new_tokens", 1)
     run("run", "--resume true --train.max_steps 9 --train.max_time 1e-9", status=75)
     assert "from step 6. The run continued to run/step-00000007" in optimist("generate", "run", "--max_new_tokens", 1)
+
+
+def test_the_printed_command_keeps_the_hardware_options_that_were_set(run):
+    command = run("run", "--accelerator cpu --devices 1 --strategy ddp --train.max_time 1e-9", status=75)
+    assert command.splitlines()[-1].endswith("--resume true --accelerator cpu --devices 1 --strategy ddp")
+
+
+THREE_BETAS = """
+import pathlib, torch
+
+class Three(torch.optim.SGD):
+    def __init__(self, params, lr, betas=(0.8, 0.99, 0.999)):
+        first, second, third = betas
+        pathlib.Path("betas.txt").write_text(repr(betas))
+        super().__init__(params, lr)
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "betas"),
+    [
+        ("", (0.9, 0.95, 0.999)),
+        ("--optim.beta2 0.7 --optim.beta3 0.5", (0.9, 0.7, 0.5)),
+        ("--optim.init_args.betas [0.1,0.2,0.3]", (0.1, 0.2, 0.3)),
+    ],
+)
+def test_an_optimizer_with_three_betas_gets_three(run, flags, betas):
+    Path("three.py").write_text(THREE_BETAS)
+    run("run", f"--optim.name three.py:Three {flags}")
+    assert Path("betas.txt").read_text() == repr(betas)
+    both = "--optim.name three.py:Three --optim.init_args.betas [0.1,0.2,0.3] --optim.beta3 0.5"
+    assert "both set the betas" in run("both", both, status=2)

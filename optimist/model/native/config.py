@@ -13,6 +13,8 @@ import yaml
 from torch import Tensor
 
 from args import RunArgs, UsageError
+from optimist.causal_lm import WEIGHTS_FILE
+from optimist.checkpoint.format import MANIFEST_FILE
 from optimist.model.native.catalog import DEFAULT_MODEL, named_fields
 from optimist.text import did_you_mean
 
@@ -70,6 +72,11 @@ class Config(litgpt.config.Config):
 
 
 def saved_fields(folder: Path) -> dict[str, Any]:
+    if (folder / MANIFEST_FILE).exists() and not (folder / MODEL_CONFIG_FILE).exists():
+        raise UsageError(
+            f"{folder} has no {MODEL_CONFIG_FILE}. If it was trained with a model of your own, resume it by passing "
+            f"that as model=, or read its {WEIGHTS_FILE} with torch.load."
+        )
     fields: dict[str, Any] = {}
     for path in (folder / MODEL_CONFIG_FILE, folder / EXTRAS_FILE):
         try:

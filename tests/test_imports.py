@@ -1,0 +1,82 @@
+"""Imports go in one direction between packages, and never in a circle. docs/architecture.md has the table."""
+
+import ast
+import graphlib
+
+from conftest import ROOT
+
+BASE = {"args", "base"}
+BELOW_TRAIN = BASE | {"optim", "distributed", "config", "checkpoint", "data", "model", "objectives", "planning"}
+BELOW_RECIPES = BELOW_TRAIN | {"callbacks", "train"}
+TOP = BELOW_RECIPES | {"recipes", "inference", "study", "api"}
+
+# Each part, and the parts or single modules that it may import.
+ALLOWED = {
+    "args": set(),
+    "optim": set(),
+    "base": {"args"},
+    "distributed": BASE | {"optim.shards"},
+    "config": BASE | {"optim.catalog", "optim.hints", "optim.plugins", "optimist.distributed.topology"},
+    "checkpoint": BASE | {"distributed", "config"},
+    "data": BASE,
+    "model": BASE | {"optimist.checkpoint.format", "optimist.checkpoint.sharded"},
+    "objectives": BASE | {"model"},
+    "planning": BELOW_TRAIN - {"objectives"},
+    "callbacks": BASE | {"optim", "distributed", "checkpoint"},
+    "train": BELOW_TRAIN | {"callbacks"},
+    "recipes": BELOW_RECIPES,
+    "inference": BELOW_RECIPES,
+    "study": BELOW_RECIPES | {"pretrain"},
+    "api": TOP,
+    "cli": TOP,
+}
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for pattern in ("*.py", "optim/*.py", "optimist/**/*.py")
+    for path in ROOT.glob(pattern)
+}
+
+
+def part_of(module):
+    first, _, rest = module.partition(".")
+    if first != "optimist":
+        return "recipes" if first in ("pretrain", "finetune") else first
+    if rest in ("", "api", "_aliases", "__main__"):
+        return "cli" if rest == "__main__" else "api"
+    return rest.partition(".")[0] if (ROOT / "optimist" / rest.partition(".")[0]).is_dir() else "base"
+
+
+def imports(module):
+    """All of them: also those inside functions, `__main__` blocks and `if TYPE_CHECKING`."""
+    found = set()
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
+            found |= {name if (name := f"{node.module}.{a.name}") in MODULES else node.module for a in node.names}
+    assert all(name in MODULES for name in found if name.startswith("optimist")), f"{module} imports an old name"
+    return found & MODULES.keys()
+
+
+GRAPH = {module: imports(module) for module in MODULES}
+
+
+def test_each_part_imports_only_what_it_may():
+    assert set(map(part_of, MODULES)) == set(ALLOWED)
+    wrong = [
+        f"{module} imports {other}"
+        for module, others in GRAPH.items()
+        for other in others
+        if not {other, part_of(other)} & {part_of(module), *ALLOWED[part_of(module)]}
+    ]
+    assert not wrong
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    assert len(list(graphlib.TopologicalSorter(GRAPH).static_order())) == len(MODULES) > 100
+
+
+def test_only_a_studys_runs_import_a_recipe():
+    importers = [module for module, others in GRAPH.items() if part_of(module) == "study" and "pretrain" in others]
+    assert importers == ["optimist.study.runs"]
