@@ -294,7 +294,7 @@ def kept_names():
 def api_page():
     intro = f"""This page is the list of what is public, together with the modules `args`
     ([the options](options.md)) and `optim` ([the optimizers](optimizers.md#in-your-own-training-loop):
-    {code(*optim.__all__)}). Anything else may change.
+    {code(*optim.__all__)}) and its submodules. Anything else may change.
     [The Python guide](python.md) shows how to use these names. Import them from `optimist`."""
     sections, section = defaultdict(list), None
     for name in optimist.__all__:
