@@ -16,7 +16,7 @@ from torch import nn
 
 from args import FinetuneArgs, RunArgs, UsageError
 from optim.muon import Orthogonalizing
-from optimist import console
+from optimist import console, files
 from optimist.callbacks.base import Callback, TrainerView
 from optimist.callbacks.diagnostics import Diagnostics
 from optimist.callbacks.early_stopping import EarlyStopping
@@ -25,9 +25,10 @@ from optimist.callbacks.spike_guard import SpikeGuard
 from optimist.callbacks.throughput import Throughput
 from optimist.causal_lm import CausalLM, Role
 from optimist.checkpoint.records import AutoSettings, settings_from_dict
-from optimist.checkpoint.resume import STRATEGY_KEY, open_run_directory
-from optimist.checkpoint.run_dir import RunDirectory
+from optimist.checkpoint.resume import STRATEGY_KEY, changed_arguments, open_run_directory
+from optimist.checkpoint.run_dir import CONFIG_FILE, RunDirectory
 from optimist.checkpoint.state import load_weights
+from optimist.config.sources import dump_config
 from optimist.config.validate import validate_args
 from optimist.data.in_memory import UserData, with_rows_as_files
 from optimist.data.sampler import Sampler
@@ -46,6 +47,7 @@ from optimist.planning.auto import AutoDecision, resolve_auto_settings
 from optimist.planning.memory import MemoryModel
 from optimist.planning.schedule import Epochs, TrainingSchedule
 from optimist.protocols import Batch, Objective, Stateful, TrainState
+from optimist.train import summary
 from optimist.train.optimizer import TrainOptimizer
 
 
@@ -233,6 +235,19 @@ def make_callbacks(trainer: TrainerView, given: Sequence[Callback]) -> list[Call
     if trainer.fabric.is_global_zero:
         callbacks.append(Loggers(trainer.run_dir.path))
     return callbacks
+
+
+def record_start(run_dir: RunDirectory, args: RunArgs, step: int) -> None:
+    """Writes the run's first event and its config, and sets aside what a resumed run is about to replace."""
+    event, details = "start", dict[str, Any]()
+    if checkpoint := run_dir.checkpoint:
+        event = "branch" if run_dir.is_branch else "resume"
+        details = {"source": str(checkpoint.folder), "changes": changed_arguments(checkpoint, args)}
+        summary.print_resuming(checkpoint, details["changes"])
+    if run_dir.is_writer:
+        run_dir.record_event(event, step, **details)
+        run_dir.discard_superseded()
+        files.write_atomically(run_dir.path / CONFIG_FILE, dump_config(args))
 
 
 def by_state_key(callbacks: Sequence[Callback]) -> dict[str, Stateful]:

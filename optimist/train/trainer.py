@@ -14,19 +14,17 @@ import torch
 
 from args import UsageError
 from optim import HintOverflowError, random_scale
-from optimist import console, files, signals
+from optimist import console, signals
 from optimist.callbacks.base import Callback
 from optimist.causal_lm import CausalLM
 from optimist.checkpoint.logs import MetricsFile, to_json_values
 from optimist.checkpoint.manager import CheckpointManager
-from optimist.checkpoint.records import settings_to_dict, state_from_dict, state_to_dict
-from optimist.checkpoint.resume import changed_arguments, check_identity, starting_state
-from optimist.checkpoint.run_dir import CONFIG_FILE, FINAL
-from optimist.checkpoint.state import load_weights
-from optimist.config.sources import dump_config
+from optimist.checkpoint.records import settings_to_dict, state_to_dict
+from optimist.checkpoint.resume import check_identity, starting_state
+from optimist.checkpoint.run_dir import FINAL
 from optimist.data.sampler import Sampler
 from optimist.data.training_data import TrainingData
-from optimist.distributed.collectives import all_gather, sum_over_ranks, sync_errors
+from optimist.distributed.collectives import sync_errors
 from optimist.distributed.launch import is_out_of_memory
 from optimist.distributed.strategy import BatchFn
 from optimist.distributed.watchdog import watch_for_stalls
@@ -37,13 +35,11 @@ from optimist.protocols import GradStats, Metrics, Objective, Outcome, Stateful
 from optimist.train import build, summary
 from optimist.train.interrupts import Requests, Rollback, Save, Stop
 from optimist.train.optimizer import LossScaler
+from optimist.train.rollback import roll_back
+from optimist.train.skipping import LISTED, NOT_FINITE, OVERFLOW, check_not_diverged, count_skip, select_skip_reason
 from optimist.train.validation import select_metric, validate, validation_metrics
 
-# Skip reasons. They are stored in metrics.jsonl and events.jsonl.
-NOT_FINITE, ABOVE_MAX_NORM, OVERFLOW = "non-finite gradient", "gradient above max_norm", "overflow"
-LISTED = "train.skip_steps"
 COUNTS = ("step", "samples", "tokens", "grad_evals")
-MAX_SKIPS_AT_END = 3  # a run that ends in this many has diverged, even if there was no time for more
 
 
 class Trainer:
@@ -111,7 +107,7 @@ class Trainer:
         batch_size, self._positions = self.schedule.advance(state, self._dataset_index)
         learning_rate = self.schedule.learning_rate(state.step, state.samples) * state.lr_factor
         self.train_optimizer.set_learning_rate(learning_rate)
-        self._seed_step()
+        seed_step(args.seed, state.step, self.fabric.global_rank // args.tensor_parallel, self.fabric.device)
         if args.train.skips(state.step):
             return self._consume_without_training(batch_size, learning_rate)
 
@@ -189,17 +185,8 @@ class Trainer:
     def _skip_reason(self, grads: GradStats) -> str | None:
         if not grads.is_finite and self.loss_scaler.can_shrink:
             return OVERFLOW
-        veto = next(filter(None, [callback.should_skip_step(self, grads) for callback in self.callbacks]), None)
-        if sum_over_ranks(self.fabric, veto is not None)[0]:  # ranks that disagreed would drift apart
-            veto = next(filter(None, all_gather(self.fabric, veto)))
-        optim = self.args.optim
-        if not grads.is_finite:
-            return NOT_FINITE
-        if veto:
-            return str(veto)
-        if optim.skip_above_max_norm and optim.max_norm and grads.norm > optim.max_norm:
-            return ABOVE_MAX_NORM
-        return None
+        vetoes = [callback.should_skip_step(self, grads) for callback in self.callbacks]
+        return select_skip_reason(self.fabric, self.args.optim, grads, vetoes)
 
     def _optimizer_step(self, scale: float) -> None:
         with sync_errors(self.fabric) if self.train_optimizer.may_fail_on_one_rank else nullcontext():
@@ -231,14 +218,6 @@ class Trainer:
 
     def _next_batch(self) -> tuple[int, range]:
         return self.schedule.next_batch(self.state, self._dataset_index)
-
-    def _seed_step(self) -> None:
-        """Random draws follow from the seed, the step and the rank, so a checkpoint needs no generator's state."""
-        key = f"dropout {self.args.seed} {self.state.step} {self.fabric.global_rank // self.args.tensor_parallel}"
-        seed = int.from_bytes(hashlib.sha256(key.encode()).digest()[:7], "little")
-        torch.default_generator.manual_seed(seed)
-        if self.fabric.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
 
     # The loop
 
@@ -301,16 +280,7 @@ class Trainer:
             )
         )
         with sync_errors(self.fabric):
-            if checkpoint is None:
-                self.record_event("start")
-            else:
-                changes = changed_arguments(checkpoint, args)
-                event = "branch" if run_dir.is_branch else "resume"
-                self.record_event(event, source=str(checkpoint.folder), changes=changes)
-                summary.print_resuming(checkpoint, changes)
-            if run_dir.is_writer:
-                run_dir.discard_superseded()
-                files.write_atomically(run_dir.path / CONFIG_FILE, dump_config(args))
+            build.record_start(run_dir, args, self.state.step)
             if self.fabric.is_global_zero:
                 self.metrics_file = stack.enter_context(closing(MetricsFile(run_dir.path, self.checkpoints.saved_step)))
         with sync_errors(self.fabric):
@@ -356,7 +326,9 @@ class Trainer:
         try:
             for callback in self.callbacks:
                 callback.on_step_end(self, metrics)
-            self._check_not_diverged(reason)
+            count_skip(self.state, reason)
+            if reason and not self.requests.has_rollback:
+                check_not_diverged(self.state, reason, self.args.train.max_skipped_steps, self._is_finished)
         except DivergedError:
             self._log(metrics)
             raise
@@ -364,22 +336,6 @@ class Trainer:
             self.request_checkpoint()
         self.requests.check_interrupts()
         return to_json_values(metrics)
-
-    def _check_not_diverged(self, skip_reason: str | None) -> None:
-        state, limit = self.state, self.args.train.max_skipped_steps
-        if skip_reason is None:
-            state.skipped_in_a_row = 0
-            return
-        if skip_reason in (NOT_FINITE, ABOVE_MAX_NORM):
-            state.skipped_in_a_row += 1
-        if self._is_finished:
-            limit = min(limit, state.step, MAX_SKIPS_AT_END if skip_reason == NOT_FINITE else limit)
-        if state.skipped_in_a_row < limit or self.requests.has_rollback:
-            return
-        steps = f"{console.plural(state.skipped_in_a_row, 'step')} in a row, up to step {state.step}"
-        if skip_reason == ABOVE_MAX_NORM:
-            raise DivergedError(f"the gradient was above optim.max_norm in {steps}. Raise it, or clip instead.")
-        raise DivergedError(f"the loss or its gradient was not finite in {steps}. Try a lower optim.learning_rate.")
 
     def _serve_requests(self, metrics: Metrics, is_validated: bool) -> bool:
         """Saves or rolls back as the ranks have asked, and at the end of the run. Returns False after a rollback."""
@@ -453,32 +409,8 @@ class Trainer:
             callback.on_checkpoint_saved(self, path)
 
     def _roll_back(self, request: Rollback) -> None:
-        """Nothing is saved for it: a run that is killed now replays the same steps and the same rollback."""
-        earlier, before = self.checkpoints.roll_back(request.step), self.state
-        with sync_errors(self.fabric):
-            if earlier is None or (checkpoint := earlier.checkpoint) is None:
-                raise DivergedError(
-                    f"{request.reason}, and there is no good checkpoint to roll back to. "
-                    "Try a lower optim.learning_rate, or look at the data."
-                )
-            load_weights(checkpoint, self.strategy)
-            self.checkpoints.load_states(checkpoint)
-            state = state_from_dict(checkpoint.manifest["progress"])
-            lr_factor, skipped = before.lr_factor * request.lr_factor, [state.data_position, before.data_position]
-            self.record_event("rollback", to_step=state.step, passed_over=skipped, rate_factor=lr_factor)
-            if self.run_dir.is_writer:
-                earlier.discard_superseded()
-            if self.metrics_file:
-                self.metrics_file.rewind(state.step)
-        self.state = dataclasses.replace(
-            state,
-            data_position=before.data_position,
-            best=before.best,
-            rollbacks=before.rollbacks + 1,
-            lr_factor=lr_factor,
-        )
+        self.state = roll_back(request, self.state, self.checkpoints, self.metrics_file)
         self.schedule = build.make_schedule(self.strategy, self.data, self.sampler, self.state)
-        console.warn(f"{request.reason}. Rolled back to step {state.step}, and continuing after those samples.")
         with sync_errors(self.fabric):
             for callback in self.callbacks:
                 callback.on_rollback(self)
@@ -519,3 +451,11 @@ class Trainer:
         return self.strategy.evaluate_sum(
             self.sampler.batch, self._positions, batch_fn or summed_loss, micro_batch_size
         )
+
+
+def seed_step(seed: int, step: int, rank: int, device: torch.device) -> None:
+    """Random draws follow from the seed, the step and the rank, so a checkpoint needs no generator's state."""
+    derived = int.from_bytes(hashlib.sha256(f"dropout {seed} {step} {rank}".encode()).digest()[:7], "little")
+    torch.default_generator.manual_seed(derived)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(derived)

@@ -62,6 +62,7 @@ def test_a_short_spike_is_skipped_and_changes_no_weight(run):
     torch.testing.assert_close(weights("run", "step-00000055"), weights("run", "step-00000057"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_poisoned_stretch_is_rolled_back_from_and_passed_over_on_any_layout(run, tiny):
     poison(8)
     flags = f"{GUARDED} --guard.lr_factor 0.5 --train.max_steps 64 --logger_name tensorboard"
@@ -131,6 +132,7 @@ def test_training_goes_on_during_a_save_and_does_not_reach_it(run, monkeypatch):
         torch.testing.assert_close(one, other, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_stalled_run_ends_and_can_be_resumed(run, tiny):
     Path("hint.py").write_text(
         "import os, time\n"
@@ -159,6 +161,7 @@ assert main([*sys.argv[1:], "--out_dir", "stated", "--train.micro_batch_size", "
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it limits the address space")
 def test_out_of_memory_shrinks_an_automatic_micro_batch_and_otherwise_advises(tiny):
     flags = "--train.global_batch_size 128 --train.max_steps 2 --model_config.intermediate_size 12000"

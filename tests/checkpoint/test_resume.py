@@ -256,6 +256,7 @@ def test_a_signal_during_start_up_asks_for_a_requeue(tiny):
         assert "nothing to save" in finish(process, status=75)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_a_second_job_is_refused_and_the_lock_dies_with_the_first(run, tiny, number):
     flags = f"{NOISY} --train.max_steps 1e6 --train.lr_decay_steps 50 --train.save_interval 3 --resume auto"

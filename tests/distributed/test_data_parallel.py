@@ -24,6 +24,7 @@ def test_samples_count_by_their_targets(micro_batch_size):
     torch.testing.assert_close(found, token_weighted_gradient(2), atol=1e-6, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_one_loss_curve_on_every_layout(run, tiny):
     Path("one.txt").write_text("the cat")
     others = {
@@ -51,6 +52,7 @@ def test_one_loss_curve_on_every_layout(run, tiny):
     assert torch.load("finite.pt") == [False, False]
 
 
+@pytest.mark.slow
 def test_three_ranks_agree_with_one_and_resume_bit_for_bit(run, tiny):
     run("one")
     stops = [("parts", f"{NOISY} --resume auto {ONE_STEP}")] * 2
@@ -60,6 +62,7 @@ def test_three_ranks_agree_with_one_and_resume_bit_for_bit(run, tiny):
     assert_same_run("whole", "parts")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGUSR1, 75), (signal.SIGKILL, None)])
 def test_a_signal_to_one_rank_ends_all(tiny, number, status):
     process = start(
@@ -88,6 +91,7 @@ def test_a_signal_to_one_rank_ends_all(tiny, number, status):
         assert Path(f"run/step-{len(metrics('run')):08d}").is_dir()
 
 
+@pytest.mark.slow
 def test_bad_input_on_several_ranks_is_one_message(tiny):
     Path("bad.jsonl").write_text("{")
     output = finish(start("pretrain", "--config", tiny, "--devices", 2, "--data.path", "bad.jsonl"), status=2)

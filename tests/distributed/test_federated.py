@@ -55,6 +55,7 @@ def by_hand(base, parts, round_steps, by_tokens, outer=None):
     return shared.state_dict()
 
 
+@pytest.mark.slow
 def test_rounds_are_local_sgd_and_one_step_a_round_is_ddp(tiny_finetune, base):
     rows = instructions(13)
     parts = [rows[:3], rows[3:]]
@@ -88,6 +89,7 @@ def test_rounds_are_local_sgd_and_one_step_a_round_is_ddp(tiny_finetune, base):
         torch.testing.assert_close(weights(name), weights(f"{name}/participant-1"), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_federated_runs_resume_exactly_and_adapters_agree_on_every_layout(tiny, tiny_finetune, base, tune, optimist):
     for rank, count in enumerate((7, 20)):
         write_rows(f"own-{rank}.jsonl", instructions(count, seed=rank))

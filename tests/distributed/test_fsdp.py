@@ -38,6 +38,7 @@ def references(run):
         run(case, f"{BASE} {flags}")
 
 
+@pytest.mark.slow
 def test_two_ranks(run, tiny, optimist, references):
     layouts = {"ddp": "--strategy ddp", "fsdp": "--strategy fsdp", "tensor": "--tensor_parallel 2"}
     moving = f"{BASE} {CASES['oftrl']} --resume auto"
@@ -89,6 +90,7 @@ def test_two_ranks(run, tiny, optimist, references):
     assert "lit_model.pth is damaged" in optimist("generate", "fsdp-adamw", status=2)
 
 
+@pytest.mark.slow
 def test_four_ranks(run, optimist, tiny, references):
     layouts = {"hsdp": "--strategy hsdp --shard_size 2", "both": "--strategy fsdp --tensor_parallel 2"}
     moving = f"{BASE} {CASES['omuon']} --resume auto"
@@ -127,6 +129,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes(run, tiny):
     flags = f"{BASE} {CASES['cheating']}"
     run("one", flags)
@@ -150,6 +153,7 @@ def srun(*commands):
     return [start(*command, env=job | {"SLURM_PROCID": n, "SLURM_NODEID": n}) for n, command in ranks]
 
 
+@pytest.mark.slow
 def test_slurm_starts_the_ranks(run, tiny):
     run("one", BASE)
     tasks = srun(*[["pretrain", "--config", tiny, "--out_dir=two", *BASE.split()]] * 2)
@@ -160,6 +164,7 @@ def test_slurm_starts_the_ranks(run, tiny):
     assert_agree("two", "one")
 
 
+@pytest.mark.slow
 def test_nodes_with_different_files_are_refused(tiny):
     command = ["pretrain", "--config", tiny, "--out_dir=two"]
     tasks = srun(command, [*command, "--data.path", write_jsonl("other.jsonl", sentences(200, seed=1))])

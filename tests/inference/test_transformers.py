@@ -65,6 +65,7 @@ def loaded(folder):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "EleutherAI/pythia-14m", "HuggingFaceTB/SmolLM2-135M"])
 def test_the_hubs_models_have_transformers_logits_and_ids(name):
     folder, text = from_the_hub(name), "It is a truth universally acknowledged, that a single man"

@@ -137,6 +137,7 @@ def test_random_scaling_scales_the_move_and_not_the_state(case):
     assert_equal(scaled.optimizer.state_dict()["state"], plain.optimizer.state_dict()["state"])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*unfused")
 @pytest.mark.parametrize("case", [*OURS, *(case for case in CASES if "-" in case and "8bit" not in case), "oftrl-8bit"])
 def test_fused_and_plain_forms_agree(case):

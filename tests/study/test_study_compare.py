@@ -16,6 +16,7 @@ from scipy import stats
 HOSTILE = "<script>alert(1)</script> $x^$"
 
 
+@pytest.mark.slow
 def test_study_stops_resumes_and_reports(optimist, tiny):
     Path("hints.py").write_text("def huge(grad): return grad * 1e30")
     arms = {

@@ -197,6 +197,7 @@ def test_what_is_odd_is_said(run, monkeypatch):
     assert not losses("run", "val_loss")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*unfused")
 def test_the_compiled_run_is_the_plain_one(run):
     flags = "--model_config.final_logit_softcapping 5.0"  # which takes the loss that a GPU compiles

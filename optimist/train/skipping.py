@@ -1,0 +1,48 @@
+"""When a step is skipped, and when so many have been that the run has diverged."""
+
+from lightning.fabric import Fabric
+
+from args import OptimArgs
+from optimist import console
+from optimist.distributed.collectives import all_gather, sum_over_ranks
+from optimist.errors import DivergedError
+from optimist.protocols import GradStats, TrainState
+
+# Skip reasons. They are stored in metrics.jsonl and events.jsonl.
+NOT_FINITE, ABOVE_MAX_NORM, OVERFLOW = "non-finite gradient", "gradient above max_norm", "overflow"
+LISTED = "train.skip_steps"
+
+MAX_SKIPS_AT_END = 3  # a run that ends in this many has diverged, even if there was no time for more
+
+
+def select_skip_reason(fabric: Fabric, optim: OptimArgs, grads: GradStats, vetoes: list[str | None]) -> str | None:
+    """The same on all ranks, which must all call it. `vetoes` are the answers of this rank's callbacks."""
+    veto = next(filter(None, vetoes), None)
+    if sum_over_ranks(fabric, veto is not None)[0]:  # ranks that disagreed would drift apart
+        veto = next(filter(None, all_gather(fabric, veto)))
+    if not grads.is_finite:
+        return NOT_FINITE
+    if veto:
+        return str(veto)
+    if optim.skip_above_max_norm and optim.max_norm and grads.norm > optim.max_norm:
+        return ABOVE_MAX_NORM
+    return None
+
+
+def count_skip(state: TrainState, reason: str | None) -> None:
+    if reason is None:
+        state.skipped_in_a_row = 0
+    elif reason in (NOT_FINITE, ABOVE_MAX_NORM):
+        state.skipped_in_a_row += 1
+
+
+def check_not_diverged(state: TrainState, reason: str, limit: int, is_last_step: bool) -> None:
+    """Called after a skipped step."""
+    if is_last_step:
+        limit = min(limit, state.step, MAX_SKIPS_AT_END if reason == NOT_FINITE else limit)
+    if state.skipped_in_a_row < limit:
+        return
+    steps = f"{console.plural(state.skipped_in_a_row, 'step')} in a row, up to step {state.step}"
+    if reason == ABOVE_MAX_NORM:
+        raise DivergedError(f"the gradient was above optim.max_norm in {steps}. Raise it, or clip instead.")
+    raise DivergedError(f"the loss or its gradient was not finite in {steps}. Try a lower optim.learning_rate.")
