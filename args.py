@@ -168,7 +168,8 @@ class OptimArgs:
     decay_fraction: float | None = None
     """Final fraction of the post-warmup schedule over which wsd decays. Defaults to 0.2."""
     beta3: float | None = None
-    """Weight of the previous hint or update in hints that blend it with the gradient, such as ema. Defaults to 0.9."""
+    """Weight of the previous hint or update in hints that blend it with the gradient, such as ema. Defaults to 0.9.
+    For an optimizer class with three betas, it is the third."""
     eps: float | None = None
     """Added to the update's denominator, outside the square root. Defaults to 1e-8."""
     eps_root: float | None = None
@@ -240,7 +241,8 @@ class DataArgs:
     shuffle: bool = True
     """Shuffles the training samples. false trains on them in file order."""
     cache_dir: str | None = None
-    """Directory for tokenized data and converted models. Defaults to $OPTIMIST_CACHE, or else ~/.cache/optimist."""
+    """Directory for tokenized data and converted models. Defaults to $OPTIMIST_CACHE, or else optimist/ in
+    $XDG_CACHE_HOME or ~/.cache."""
 
     def __post_init__(self) -> None:
         check = _Checks(self, "data.")

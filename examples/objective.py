@@ -10,6 +10,9 @@ class ZLoss(optimist.Objective):
     def __init__(self, weight):
         self.weight = weight
 
+    def identity(self):
+        return {"z_loss": self.weight}  # a run then refuses to resume with another weight
+
     def loss(self, hidden, head, batch, grad_scale):
         targets = torch.as_tensor(batch.targets, device=hidden.device)
         is_target = targets != optimist.IGNORE_INDEX

@@ -52,7 +52,7 @@ def load_config(recipe: str, *configs: StrPath, overrides: Overrides = None) -> 
 
 
 def load(
-    checkpoint: StrPath | None,
+    checkpoint: StrPath,
     *,
     tokenizer_dir: StrPath | None = None,
     base: StrPath | None = None,
@@ -66,8 +66,6 @@ def load(
         base: Where an adapter's base model is now, if it has moved.
         model_name: litgpt's name for a Hugging Face model's architecture, if an error asks for one.
     """
-    if checkpoint is None:
-        raise UsageError("load needs a checkpoint.")
     from optimist.inference.model import TrainedModel
 
     tokenizer, moved_base = (None if path is None else os.fspath(path) for path in (tokenizer_dir, base))

@@ -48,7 +48,7 @@ def preserve_process_state() -> Iterator[None]:
 def keep_freed_memory() -> None:
     """Stops glibc from returning large blocks to the system, which every step would then have to fault in again.
 
-    It cannot be undone, so only the commands and a study's workers call it.
+    It cannot be undone, so the commands call it and the Python functions do not.
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4

@@ -60,12 +60,12 @@ def print_share_of_a_training_step() -> None:
     with built_trainer(f"{flags} --train.micro_batch_size auto --compile auto") as trainer:
         rounds = []
         for _ in range(4):
-            whole = timed(trainer.train_step)
+            step = timed(trainer.train_step)
             for param in trainer.parameters.values():
                 param.grad = torch.randn_like(param)
-            rounds.append((timed(trainer.optimizer.step), whole))
-    own, whole = map(statistics.median, zip(*rounds[1:], strict=True))
-    print(f"omuon takes {own * 1e3:.0f} of the {whole * 1e3:.0f} ms of a step of 16,384 tokens: {own / whole:.1%}")
+            rounds.append((timed(trainer.optimizer.step), step))
+    own, step = map(statistics.median, zip(*rounds[1:], strict=True))
+    print(f"omuon takes {own * 1e3:.0f} of the {step * 1e3:.0f} ms of a step of 16,384 tokens: {own / step:.1%}")
 
 
 def main() -> None:

@@ -103,6 +103,8 @@ def run_release(turns: Turns, options: argparse.Namespace, folder: Path) -> None
     from optimist.cli import arguments
     from pretrain import build_task
 
+    assert Path(arguments.__file__).is_relative_to(folder), "this checkout was imported, not the release"
+
     class TakingTurns(Windows):
         def batch(self, indices: range) -> Batch:
             turns()

@@ -91,7 +91,10 @@ class Callback:
         """After each step, before saving and validating. It may add to `metrics`. A skipped step has `skipped`."""
 
     def on_validation_end(self, trainer: TrainerView, metrics: Metrics) -> None:
-        """`metrics` has the step's and the validation's. It may add to them."""
+        """`metrics` has the step's and the validation's. It may add to them.
+
+        A resumed run calls it again with the last validation, if its checkpoint was saved before that.
+        """
 
     def on_log(self, trainer: TrainerView, metrics: Metrics) -> None:
         """With each line of metrics.jsonl."""

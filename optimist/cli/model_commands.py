@@ -90,7 +90,8 @@ def _parser(command: str, description: str | None) -> Parser:
     parser = Parser(command, description)
     option = parser.add_argument
     option(
-        "checkpoint", help="A run's final/, best/ or step-*/, a litgpt or Hugging Face folder, or a Hugging Face name."
+        "checkpoint",
+        help="A run or its final/, best/ or step-*/, a litgpt or Hugging Face folder, or a Hugging Face name.",
     )
     option("--tokenizer_dir", help="A folder or Hugging Face name. By default the checkpoint's tokenizer.")
     option("--base", help="Where an adapter's base model is now, if it has moved.")

@@ -63,7 +63,7 @@ def test_a_short_spike_is_skipped_and_changes_no_weight(run):
 
 
 @pytest.mark.slow
-def test_a_poisoned_stretch_is_rolled_back_from_and_passed_over_on_any_layout(run, tiny):
+def test_poisoned_data_causes_a_rollback_and_is_skipped_under_any_strategy(run, tiny):
     poison(8)
     flags = f"{GUARDED} --guard.lr_factor 0.5 --train.max_steps 64 --logger_name tensorboard"
     run("unguarded", f"{POISONED} --train.max_steps 64")
@@ -92,7 +92,7 @@ def test_rollbacks_are_bounded(run):
     assert len(events("run", "rollback")) == 2 and not Path("run/final").exists()
 
 
-def test_named_steps_are_passed_over(run):
+def test_listed_steps_are_skipped(run):
     flags = "--train.save_interval 1 --train.keep_checkpoints null --optim.learning_rate 0"
     run("all", flags)
     run("some", f"{flags} --train.skip_steps 2-3,5")
@@ -113,7 +113,7 @@ def test_the_data_position_is_reset_once_and_the_data_may_change(run):
     assert len(metrics("run")) == 7
 
 
-def test_training_goes_on_during_a_save_and_does_not_reach_it(run, monkeypatch):
+def test_training_continues_during_a_save_and_does_not_change_it(run, monkeypatch):
     run("blocking", "--train.save_interval 3 --train.save_in_background false")
     save, logged = optimist.checkpoint.format.save_tensors, []
 

@@ -127,7 +127,7 @@ def test_a_moved_corpus_is_the_same_corpus(run):
 
 @pytest.mark.parametrize("damage", [lambda path: os.truncate(path, 100), flip_a_bit, Path.unlink])
 @pytest.mark.parametrize("name", ["lit_model.pth", "checkpoint.json"])
-def test_a_broken_checkpoint_is_passed_over_and_all_broken_is_an_error(run, damage, name):
+def test_a_broken_checkpoint_is_skipped_and_all_broken_is_an_error(run, damage, name):
     run("whole", "--train.save_interval 2")
     shutil.copytree("whole", "parts")
     as_if_killed_after("parts", 4)

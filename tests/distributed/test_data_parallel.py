@@ -25,7 +25,7 @@ def test_samples_count_by_their_targets(micro_batch_size):
 
 
 @pytest.mark.slow
-def test_one_loss_curve_on_every_layout(run, tiny):
+def test_one_loss_curve_on_every_topology(run, tiny):
     Path("one.txt").write_text("the cat")
     others = {
         "cheating": "--optim.hint_method cheating --optim.random_scaling exponential --log.diagnostics_interval 2",

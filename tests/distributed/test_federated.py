@@ -90,7 +90,7 @@ def test_rounds_are_local_sgd_and_one_step_a_round_is_ddp(tiny_finetune, base):
 
 
 @pytest.mark.slow
-def test_federated_runs_resume_exactly_and_adapters_agree_on_every_layout(tiny, tiny_finetune, base, tune, optimist):
+def test_federated_runs_resume_exactly_and_adapters_agree_on_every_topology(tiny, tiny_finetune, base, tune, optimist):
     for rank, count in enumerate((7, 20)):
         write_rows(f"own-{rank}.jsonl", instructions(count, seed=rank))
         write_rows(f"quiz-{rank}.jsonl", questions(count, seed=rank))

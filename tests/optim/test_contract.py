@@ -96,7 +96,7 @@ def test_state_is_at_least_fp32(name, dtype, state_dtype):
 
 
 @every_optimizer
-def test_it_honours_each_groups_rate(case):
+def test_it_honors_each_groups_learning_rate(case):
     full, mixed = Problem(case), Problem(case)
     start = mixed.weights()
     mixed.optimizer.inner.param_groups[1]["lr"] = 0.0

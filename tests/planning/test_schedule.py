@@ -36,7 +36,7 @@ def test_every_sample_is_taken_once_in_the_fewest_most_even_micro_batches(batch,
     ("batch", "devices", "nodes", "micro", "per_rank", "accumulation"),
     [(64, 8, 1, 4, 8, 2), (10, 4, 1, 2, 3, 2), (1024, 124, 1, 8, 9, 2), (64, 4, 2, 2, 8, 4)],
 )
-def test_worked_layouts(batch, devices, nodes, micro, per_rank, accumulation):
+def test_worked_topologies(batch, devices, nodes, micro, per_rank, accumulation):
     train = TrainArgs(global_batch_size=batch, micro_batch_size=micro)
     assert (train.batch_size(devices, nodes), train.gradient_accumulation_iters(devices, nodes)) == (
         per_rank,

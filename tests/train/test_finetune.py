@@ -260,7 +260,7 @@ def test_generate_uses_the_style_that_the_run_trained_with(tune, optimist):
         assert optimist("generate", style, "--prompt", "the cat", "--temperature", 0) == "sees a dog\n"
 
 
-def test_each_shape_keeps_its_style_on_resuming_evaluating_and_exporting(tune, optimist):
+def test_each_schema_keeps_its_style_on_resuming_evaluating_and_exporting(tune, optimist):
     Path("mixed").mkdir()
     turns = [{"role": "user", "content": "the cat"}, {"role": "assistant", "content": "a dog"}]
     write_rows("mixed/chats.jsonl", [{"messages": turns}] * 9)
@@ -274,7 +274,7 @@ def test_each_shape_keeps_its_style_on_resuming_evaluating_and_exporting(tune, o
         assert f"{losses('run', 'val_loss')[-1]:.4f}" in output
 
 
-def test_new_data_gets_whole_epochs_after_a_reset(tune):
+def test_new_data_gets_full_epochs_after_a_reset(tune):
     flags = "--train.max_steps null --train.epochs 1 --resume auto"
     tune("run", f"{flags} {ONE_STEP}", status=75)
     flags += f" --reset_data_position --data.split 1,0 --data.path {write_rows('new.jsonl', instructions(12, seed=1))}"
@@ -289,7 +289,7 @@ def test_an_adapter_trains_and_replies_under_mixed_precision(tune):
     assert losses("run", "val_loss") == pytest.approx(losses("plain", "val_loss"), abs=0.05)
 
 
-def test_a_mixture_of_shapes_trains_with_the_cheating_hint_and_diagnostics(tune, tiny_finetune):
+def test_a_mixture_of_schemas_trains_with_the_cheating_hint_and_diagnostics(tune, tiny_finetune):
     mixture = [{"path": write_rows("quiz.jsonl", questions(20)), "weight": 1}]
     mixture.append({"path": str(tiny_finetune.with_name("instructions.jsonl")), "weight": 2})
     flags = f"{LORA} --optim.name omuon --optim.hint_method cheating --log.diagnostics_interval 7"

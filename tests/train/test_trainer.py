@@ -63,7 +63,7 @@ def test_a_run_is_the_textbook_loop(run, tiny):
 
 
 @pytest.mark.parametrize("second", ["next", "fresh", "same"])
-def test_cheating_takes_its_second_batch_and_does_not_shift_the_stream(run, tiny, second):
+def test_cheating_takes_its_second_batch_and_does_not_shift_the_data(run, tiny, second):
     flags = "--optim.hint_method cheating --train.micro_batch_size 3 --optim.random_scaling exponential"
     run("run", f"{flags} --optim.cheat_batch {second}")
     hand = ByHand(tiny)
