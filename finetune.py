@@ -34,7 +34,8 @@ from optimist.model.state_dict import WeightSource
 from optimist.model.weights import empty_model
 from optimist.protocols import Objective, Outcome
 from optimist.train import deprecated, summary
-from optimist.train.build import check_own_model, start_run
+from optimist.train.build import start_run
+from optimist.train.checks import check_own_model
 from optimist.train.trainer import Trainer
 
 
@@ -52,7 +53,7 @@ def finetune(
 
     Rows in `dataset` have the columns that a file's would. With `model`, the tokenizer is `tokenizer_dir`.
     """
-    needs_python = any(part is not None for part in (model, dataset, val_dataset, objective, strategy, *callbacks))
+    needs_python = any([model, objective, strategy, callbacks, dataset is not None, val_dataset is not None])
 
     # One process per device starts here. From now on, every rank runs every line.
     with start_run(args, "finetune", strategy) as run:

@@ -33,7 +33,8 @@ from optimist.model.state_dict import WeightSource
 from optimist.model.weights import empty_model
 from optimist.protocols import Objective, Outcome
 from optimist.train import deprecated, summary
-from optimist.train.build import check_own_model, start_run
+from optimist.train.build import start_run
+from optimist.train.checks import check_own_model
 from optimist.train.trainer import Trainer
 
 
@@ -58,7 +59,7 @@ def pretrain(
         objective: In place of the cross-entropy.
         strategy: A subclass of `Strategy`, in place of the option of that name.
     """
-    needs_python = any(part is not None for part in (model, dataset, val_dataset, objective, strategy, *callbacks))
+    needs_python = any([model, objective, strategy, callbacks, dataset is not None, val_dataset is not None])
 
     # One process per device starts here. From now on, every rank runs every line.
     with start_run(args, "pretrain", strategy) as run:

@@ -7,7 +7,7 @@ import numpy as np
 import optimist
 
 
-class ArraySource:
+class ArraySource(optimist.TokenSource):
     document_ends = None  # so data.split divides it by tokens
 
     def __init__(self, ids):

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from optimist.protocols import Dataset as Dataset
     from optimist.protocols import GradStats as GradStats
     from optimist.protocols import Head as Head
+    from optimist.protocols import Metrics as Metrics
     from optimist.protocols import Objective as Objective
     from optimist.protocols import Outcome as Outcome
     from optimist.protocols import TokenSource as TokenSource
@@ -51,7 +52,7 @@ _NAMES_BY_MODULE = {
     "finetune": "finetune preview",
     "optimist.inference.model": "TrainedModel",
     "optimist.callbacks.base": "Callback TrainerView",
-    "optimist.protocols": "Outcome TrainState GradStats Objective Head TokenSource Dataset Batch IGNORE_INDEX",
+    "optimist.protocols": "Outcome TrainState GradStats Metrics Objective Head TokenSource Dataset Batch IGNORE_INDEX",
     "optimist.objectives.cross_entropy": "CrossEntropy",
     "optimist.causal_lm": "CausalLM",
     "optimist.distributed.strategy": "Strategy",

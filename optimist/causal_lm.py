@@ -53,6 +53,7 @@ class CausalLM(nn.Module):
         vocab_size: The rows of the embedding.
         max_seq_length: The longest sequence that it takes.
         supports_packing: Whether `forward` takes `sequences=`, as `Batch` describes them. Otherwise batches are padded.
+        find_unused_parameters: Set it if a batch may leave some parameters without a gradient. It is passed to DDP.
         weights_file: The name of the weights' file in a checkpoint.
     """
 
@@ -60,6 +61,7 @@ class CausalLM(nn.Module):
     vocab_size: int
     max_seq_length: int
     supports_packing = False
+    find_unused_parameters = False
     weights_file = WEIGHTS_FILE
 
     def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:

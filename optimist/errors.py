@@ -1,7 +1,13 @@
 """The errors of a run. Bad input raises `args.UsageError`."""
 
+from args import UsageError
+
 ALSO_ON_RANK_0 = "Rank 0 raises this error too."
 """A note on the other ranks' copies of an error, so that a command reports it once."""
+
+
+class RankError(UsageError):
+    """Bad input that one rank may find alone, in the middle of a step. The others cannot be told, so it ends them."""
 
 
 class RunError(RuntimeError):

@@ -47,6 +47,12 @@ class Batch(_BatchFields):
         """The number of targets that are not ignored."""
         return int((self.targets != IGNORE_INDEX).sum())
 
+    def as_filler(self) -> Batch:
+        """A copy without tokens or targets. A rank that is short of samples runs it, to join the collectives."""
+        filler = self._replace(targets=np.full_like(self.targets, IGNORE_INDEX), tokens=0)
+        filler.extras.update(self.extras)
+        return filler
+
     def padded(self) -> Batch:
         """The same samples, one in each row and padded at the end."""
         if self.sequences is None:
@@ -121,10 +127,13 @@ class Objective:
     """
 
     def prepare(self, model: nn.Module, batches: list[Batch], step: int) -> list[Batch]:
-        """Runs without gradients before a step, on this rank's micro-batches. It may fill each one's `extras`."""
+        """Runs without gradients before a step, on this rank's micro-batches. It may fill each one's `extras`.
+
+        It returns one batch for each that it gets. One whose `tokens` is 0 is a filler, which gets no weight.
+        """
         return batches
 
-    def count(self, batch: Batch) -> int:
+    def count(self, batch: Batch) -> float:
         """The batch's share of the denominator. By default its target tokens."""
         return batch.target_count()
 
@@ -139,6 +148,13 @@ class Objective:
     def identity(self) -> Any:
         """What a resumed run must share with its checkpoint, as plain JSON. By default the class's name."""
         return type(self).__name__
+
+    def state_dict(self) -> dict[str, Any]:
+        """What checkpoints should hold, as for a `Callback`."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> Any:
+        """Called on resuming, and in a rollback."""
 
 
 class Stateful(Protocol):
@@ -164,11 +180,11 @@ class GradStats(NamedTuple):
 
     loss: float
     norm: float
-    denominator: int
+    denominator: float
     tokens: int
     flops: float = 0.0
     metrics: Metrics = {}  # noqa: RUF012
-    local_denominator: int = 0
+    local_denominator: float = 0
 
     @property
     def is_finite(self) -> bool:

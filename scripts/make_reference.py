@@ -260,7 +260,7 @@ def code_block(text):
 
 
 def api_entry(name, thing):
-    if not callable(thing):
+    if not callable(thing) or typing.get_origin(thing):  # a constant or a type alias
         return [f"### {name}", code_block(f"{name} = {thing!r}")]
     node = definition(thing)
     docstring = render_docstring(ast.get_docstring(node) or "")

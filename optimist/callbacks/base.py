@@ -52,7 +52,10 @@ class TrainerView(Protocol):
         """Saves step-N/, or else a folder of that name, which replaces the last of its name and is never removed."""
 
     def request_rollback(self, step: int, reason: str, lr_factor: float = 1.0) -> None:
-        """Returns to the newest checkpoint up to that step, and continues with the data that follows this step's."""
+        """Returns to the newest checkpoint up to that step, and continues with the data that follows this step's.
+
+        Callbacks' saved state returns too, so limit your rollbacks by `state.rollbacks`, which does not.
+        """
 
     def record_event(self, event: str, **details: Any) -> None:
         """Adds a line to events.jsonl."""
@@ -78,7 +81,7 @@ class Callback:
         """Before the first step, also of a resumed run, whose state has been loaded by then."""
 
     def on_step_start(self, trainer: TrainerView) -> None:
-        """Before each step."""
+        """Before each step, which then sets the learning rate. To change that, use `on_before_optimizer_step`."""
 
     def should_skip_step(self, trainer: TrainerView, grads: GradStats) -> str | None:
         """After the backward pass. A reason, on any rank, skips the optimizer step on all."""
@@ -116,7 +119,11 @@ class Callback:
         return set()
 
     def state_dict(self) -> dict[str, Any]:
-        """What checkpoints should hold: tensors, numbers, strings, and lists and dicts of them. Rank 0's is saved."""
+        """What checkpoints should hold: tensors, numbers, strings, and lists and dicts of them. Rank 0's is saved.
+
+        Tensors shaped like `trainer.parameters` go in `{"state": {parameter_name: {key: tensor}}}`, as an optimizer's
+        do. Those are saved from all ranks if the model is sharded, and can be resumed with any sharding.
+        """
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -92,6 +92,7 @@ class CheckpointManager:
         if shards := self.strategy.shards:
             rank_state = self._snapshot(states.pop("optimizer")) if self.optimizer_per_rank else None
             sharded = self._snapshot(take_sharded(shards, weights, states))
+            self._warn_of_unsaved_shards(states)
         else:
             tensors[model.weights_file] = weights
         tensors = self._snapshot(tensors) if self.run_dir.is_writer else {}
@@ -152,6 +153,20 @@ class CheckpointManager:
         if self.group is not None:
             dist.destroy_process_group(self.group)
             self.group = None
+
+    def _warn_of_unsaved_shards(self, states: dict[str, Any]) -> None:
+        """What is left in `states` is saved from rank 0 alone."""
+        sums = {
+            key: repr(apply_to_collection(state, Tensor, lambda tensor: tensor.float().sum().item()))
+            for key, state in states.items()
+            if key != "optimizer"
+        }
+        first, *others = all_gather(self.fabric, sums)
+        for key in sorted({key for other in others for key in first | other if first.get(key) != other.get(key)}):
+            console.warn(
+                f"the state of {key} differs between ranks, and all would resume with rank 0's. "
+                "Keep shards of parameters as {'state': {parameter_name: {key: tensor}}}."
+            )
 
     def _snapshot(self, content: Any) -> Any:
         """A copy on the CPU that the next steps cannot change. A tied weight is copied once."""

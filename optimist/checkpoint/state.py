@@ -1,6 +1,6 @@
 """Moves weights and training state between a run and its checkpoints, however either is sharded.
 
-The training state is a dict for each stateful part. The parts in `PER_PARAMETER` keep under "state", by parameter
+The training state is a dict for each stateful part. A part may keep under "state", by parameter
 name, dicts of tensors with that parameter's shape. A sharded run writes those and the weights in shards.
 """
 
@@ -16,7 +16,6 @@ from optimist.distributed.shards import Shards
 from optimist.distributed.strategy import Strategy
 
 STATE_FILE = "training_state.pt"
-PER_PARAMETER = ("optimizer", "diagnostics")
 
 
 def rank_state_file(rank: int) -> str:
@@ -31,10 +30,11 @@ def take_sharded(shards: Shards, weights: dict[str, Any], states: dict[str, Any]
     for key, tensor in weights.items():
         name = names.get(id(tensor))
         sharded[WEIGHTS_PREFIX + key] = shards.for_saving(name, tensor.detach().to_local()) if name else tensor
-    for part, name, entries in list(_per_parameter(states)):
+    for part, name, entries in list(_per_parameter(states, shards)):
         keys = [key for key, value in entries.items() if _has_shape(value, shards.local[name])]
         sharded |= {f"{part}/{name}/{key}": shards.for_saving(name, entries[key]) for key in keys}
-        states[part]["state"][name] = {key: value for key, value in entries.items() if key not in keys}
+        rest = {key: value for key, value in entries.items() if key not in keys}
+        states[part] = states[part] | {"state": states[part]["state"] | {name: rest}}  # a copy: it may be in use
     return sharded
 
 
@@ -44,10 +44,10 @@ def load_states(checkpoint: Checkpoint, shards: Shards | None) -> dict[str, Any]
     if is_sharded(checkpoint.folder):
         stored = ShardFiles(checkpoint.folder)
         for key in (key for key in stored.entries if not key.startswith(WEIGHTS_PREFIX)):
-            part, name, entry = key.split("/")
+            part, name, entry = key.split("/", 2)
             states[part]["state"][name][entry] = _read_local(stored, key, name, shards)
     elif shards:
-        for _, name, entries in _per_parameter(states):
+        for _, name, entries in _per_parameter(states, shards):
             for key, value in entries.items():
                 if _has_shape(value, shards.sharded[name]):
                     entries[key] = shards.local_part(name, value)
@@ -73,10 +73,12 @@ def load_weights(checkpoint: Checkpoint, strategy: Strategy) -> None:
             buffer.copy_(full[name])
 
 
-def _per_parameter(states: dict[str, Any]) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    for part in filter(states.__contains__, PER_PARAMETER):
-        for name, entries in states[part]["state"].items():
-            yield part, name, entries
+def _per_parameter(states: dict[str, Any], shards: Shards) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    for part, state in states.items():
+        if isinstance(state.get("state"), dict):
+            for name, entries in state["state"].items():
+                if name in shards.local and isinstance(entries, dict):
+                    yield part, name, entries
 
 
 def _has_shape(value: Any, like: Tensor) -> bool:

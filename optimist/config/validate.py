@@ -25,6 +25,9 @@ def validate_args(args: Args, recipe: str) -> Args:
     for name, kind in schema.groups.items():
         if not isinstance(getattr(args, name), kind):
             raise UsageError(f"{name} must be a {kind.__name__}, not a {type(getattr(args, name)).__name__}.", name)
+    for prefix, group in {"": args, **{f"{name}.": getattr(args, name) for name in schema.groups}}.items():
+        for name in vars(group).keys() - {field.name for field in dataclasses.fields(group)}:
+            schema.find_option(Setting(tuple(f"{prefix}{name}".split(".")), None, COMMAND_LINE, None))  # a misspelling
     values = {}
     for option in schema.options:
         path = tuple(option.split("."))

@@ -15,6 +15,7 @@ from optimist.data.sources import exclude_validation_files, mixture_names, train
 from optimist.data.token_cache import TokenCache, tokenize
 from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE, SMALLEST_VOCAB_SIZE, Tokenizer, has_tokenizer, train_tokenizer
 from optimist.data.training_data import TrainingData
+from optimist.errors import RankError
 from optimist.protocols import IGNORE_INDEX, Batch, Dataset, TokenSource
 
 PROMPT_TOKENS = 16
@@ -33,7 +34,11 @@ class TokenRange:
 
     def __getitem__(self, part: slice) -> np.ndarray:
         start, stop, _ = part.indices(len(self))
-        return np.asarray(self.source.read(self.start + start, self.start + stop))
+        ids = np.asarray(self.source.read(self.start + start, self.start + stop))
+        if ids.shape != (stop - start,) or ids.dtype.kind not in "iu":
+            name = type(self.source).__name__
+            raise RankError(f"{name}.read must return {stop - start} integers, not {ids.dtype} of shape {ids.shape}.")
+        return ids
 
 
 class Windows:

@@ -15,7 +15,7 @@ from optimist import console, files
 from optimist.data.corpus import split_corpus
 from optimist.data.tokenizer import Tokenizer
 from optimist.data.training_data import TrainingData
-from optimist.protocols import Batch, Dataset, TokenSource
+from optimist.protocols import IGNORE_INDEX, Batch, Dataset, TokenSource
 
 UserData = Dataset | TokenSource | Iterable[str] | Iterable[Mapping[str, Any]]
 Args = TypeVar("Args", bound=RunArgs)
@@ -62,6 +62,8 @@ def tokenized_data(
     probe = dataset.batch(sorted({index * (len(dataset) - 1) // 7 for index in range(8)}))
     if not isinstance(probe, Batch):
         raise UsageError(f"{name}.batch must return an optimist.Batch, not a {type(probe).__name__}.")
+    if not np.any(np.asarray(probe.targets) != IGNORE_INDEX):
+        console.warn(f"the samples that were checked in {name} have no targets: all are IGNORE_INDEX.")
     content = getattr(dataset, "fingerprint", None) or _digest(np.asarray([probe.inputs, probe.targets]).tobytes())
     return TrainingData(
         train=dataset,

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.fabric.strategies import DDPStrategy
 from torch import Tensor, nn
 
 from optimist.causal_lm import CausalLM
@@ -22,6 +23,8 @@ class DataParallel(Strategy):
     def setup(self, model: CausalLM, initialize: bool) -> dict[str, nn.Parameter]:
         with sync_errors(self.fabric):
             self._load_unsharded(model, initialize)
+        if model.find_unused_parameters and isinstance(self.fabric.strategy, DDPStrategy):
+            self.fabric.strategy._ddp_kwargs["find_unused_parameters"] = True
         self._wrapped: Any = self.fabric.setup_module(model)
         ddp: Any = self._wrapped._forward_module if self.fabric.world_size > 1 else None
         self.ddp = ddp

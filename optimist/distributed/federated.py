@@ -38,7 +38,7 @@ class Federated(Strategy):
         self.data_rank, self.data_ranks = 0, 1
         self.checkpoint_subdir = f"participant-{fabric.global_rank}" if fabric.global_rank else ""
         self.sync_interval = args.train.round_steps or 1
-        self.round_targets = 0
+        self.round_targets: float = 0
         """The targets that this participant has trained on in this round."""
         self.outer_optimizer: torch.optim.Optimizer | None = None
 
@@ -63,7 +63,7 @@ class Federated(Strategy):
 
         def mean(values: list[float]) -> float:
             weighted = (value * each.denominator for value, each in zip(values, everyone, strict=True))
-            return sum(weighted) / max(1, denominator)
+            return sum(weighted) / (denominator or 1)
 
         names = dict.fromkeys(name for each in everyone for name in each.metrics)
         return own._replace(
@@ -83,7 +83,7 @@ class Federated(Strategy):
 
     @torch.no_grad()
     def _average_weights(self) -> None:
-        weight = self.round_targets if self.args.federated.weighting == "tokens" else min(1, self.round_targets)
+        weight = self.round_targets if self.args.federated.weighting == "tokens" else float(self.round_targets > 0)
         self.round_targets = 0
         if not (total := sum_over_ranks(self.fabric, weight)[0]):
             return

@@ -22,7 +22,7 @@ from optimist import console
 from optimist.distributed.collectives import collective_timeout
 from optimist.distributed.topology import Topology, find_topology, launcher_job
 from optimist.distributed.watchdog import abort, exit_with_launcher, kill_other_ranks
-from optimist.errors import ALSO_ON_RANK_0, RunError
+from optimist.errors import ALSO_ON_RANK_0, RankError, RunError
 from optimist.process import preserve_process_state
 
 _RANK_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE", "OPTIMIST_LAUNCHER_PID")
@@ -53,7 +53,8 @@ def launch(args: RunArgs, backend: str | None = None) -> Iterator[Fabric]:
         )
     # Fabric starts the other ranks by running the script again, and a notebook has no script.
     has_launcher = launcher_job() or "LOCAL_RANK" in os.environ
-    forks = topology.ranks > 1 and not has_launcher and not hasattr(sys.modules["__main__"], "__file__")
+    has_script = os.path.isfile(getattr(sys.modules["__main__"], "__file__", ""))
+    forks = topology.ranks > 1 and not has_launcher and not has_script
 
     with preserve_process_state(), _fork_ranks(topology) if forks else nullcontext():
         if args.deterministic and topology.accelerator == "cuda":
@@ -62,13 +63,15 @@ def launch(args: RunArgs, backend: str | None = None) -> Iterator[Fabric]:
         with _connect(args, topology, backend, forks) as fabric, console.muted(not fabric.is_global_zero):
             try:
                 yield fabric
-            except (UsageError, RunError) as error:
-                if not fabric.is_global_zero:
-                    error.add_note(ALSO_ON_RANK_0)
-                raise
             except (Exception, KeyboardInterrupt) as error:
+                if isinstance(error, UsageError | RunError) and not isinstance(error, RankError):
+                    if not fabric.is_global_zero:
+                        error.add_note(ALSO_ON_RANK_0)
+                    raise
                 advice = _memory_advice(args, topology.ranks) if is_out_of_memory(error) else None
                 if topology.ranks > 1 and not (forks and fabric.is_global_zero):
+                    if isinstance(error, RankError):
+                        abort(f"on rank {fabric.global_rank}, {error}")
                     failed = f"rank {fabric.global_rank} failed, or lost another rank. Continue with --resume auto."
                     abort(advice or f"{failed}\n{traceback.format_exc()}")
                 if forks:

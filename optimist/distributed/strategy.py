@@ -15,6 +15,7 @@ from optim.shards import Unsharded
 from optimist.causal_lm import CausalLM, to_device
 from optimist.distributed.collectives import all_gather, sum_over_ranks
 from optimist.distributed.shards import Shards
+from optimist.errors import RankError
 from optimist.protocols import IGNORE_INDEX, Batch, GradStats, Head, Metrics, Objective
 
 T = TypeVar("T")
@@ -73,13 +74,15 @@ class Strategy:
         sums: Metrics = {"loss": self._zero()}
 
         def compute_loss(hidden: Tensor, head: Head, batch: Batch) -> Tensor:
-            loss, metrics = objective.loss(hidden, head, batch, weight)
+            result = objective.loss(hidden, head, batch, weight)
+            if not (isinstance(result, tuple) and len(result) == 2):
+                raise RankError(f"{type(objective).__name__}.loss must return a pair: the loss, and a dict of metrics.")
+            loss, metrics = result
             if loss.ndim:
-                raise UsageError(f"{type(objective).__name__}.loss must return a sum, not a shape {tuple(loss.shape)}.")
-            for name, value in {**metrics, "loss": loss}.items():
-                sums.setdefault(name, self._zero())
-                if batch.tokens:
-                    sums[name] += value.detach() if torch.is_tensor(value) else value
+                raise RankError(f"{type(objective).__name__}.loss must return a sum, not a shape {tuple(loss.shape)}.")
+            if batch.tokens:
+                for name, value in {**metrics, "loss": loss}.items():
+                    sums[name] = sums.get(name, self._zero()) + (value.detach() if torch.is_tensor(value) else value)
             return loss
 
         for batch in batches:
@@ -98,8 +101,7 @@ class Strategy:
         clip = min(1.0, max_norm / (norm + 1e-6)) if max_norm and math.isfinite(norm) else 1.0
         if grads and clip != scale:
             torch._foreach_mul_(list(grads.values()), clip / scale)
-        summed = zip(sums, self.sum(*sums.values()), strict=True)
-        means = {name: total / max(1, totals.denominator) for name, total in summed}
+        means = {name: total / (totals.denominator or 1) for name, total in self._sum_by_name(sums).items()}
         return totals._replace(loss=means.pop("loss"), norm=norm, metrics=means)
 
     def after_step(self, step: int, is_last: bool, applied: GradStats | None) -> None:
@@ -114,7 +116,20 @@ class Strategy:
         self.forward_passes += 1
         packing = {} if batch.sequences is None else {"sequences": batch.sequences}
         ids = to_device(batch.inputs, self.fabric.device)
-        return self._call_model(ids, head_fn=lambda hidden, head: batch_fn(hidden, head, batch), **packing)
+        name, results = type(self.model).__name__, list[Tensor]()
+
+        def head_fn(hidden: Tensor, head: Head) -> Tensor:
+            if not isinstance(head, Head):
+                raise RankError(f"{name}.forward must wrap its output layer: head_fn(hidden, optimist.Head(layer)).")
+            results.append(batch_fn(hidden, head, batch))
+            return results[-1]
+
+        def check_output(module: nn.Module, inputs: Any, output: Any) -> None:
+            if len(results) != 1 or output is not results.pop():
+                raise RankError(f"{name}.forward must return head_fn's result as it is. Add terms in an Objective.")
+
+        with self.model.register_forward_hook(check_output, prepend=True):
+            return self._call_model(ids, head_fn=head_fn, **packing)
 
     def evaluate(
         self, read: ReadBatch, positions: range, batch_fn: BatchFn, micro_batch_size: int | None = None
@@ -177,6 +192,15 @@ class Strategy:
         dtypes = {"32-true": torch.float32, "16-mixed": torch.float16}
         return dtypes.get(self.fabric.strategy.precision.precision, torch.bfloat16)
 
+    def _sum_by_name(self, sums: Metrics) -> dict[str, float]:
+        """An objective may return other metrics for other batches, so the ranks' names may differ."""
+        loss, metric_count = self.sum(sums["loss"], len(sums) - 1)
+        if not metric_count:
+            return {"loss": loss}
+        everyones = all_gather(self.fabric, list(sums)) if self.data_ranks > 1 else [list(sums)]
+        names = sorted(set().union(*everyones))
+        return dict(zip(names, self.sum(*(sums.get(name, 0.0) for name in names)), strict=True))
+
     def _load_unsharded(self, model: CausalLM, initialize: bool) -> None:
         self.model = model
         if next(model.parameters()).is_meta:
@@ -196,29 +220,26 @@ class Strategy:
         # A rank with too few runs fillers of no weight, to join the reduction and, if sharded, every gather.
         most = ceil_div(ceil_div(len(positions), self.data_ranks), size)
         for _ in range((most if self.shards else min(1, most)) - len(parts)):
-            batch = self._validate(read(positions[:1]))
-            filler = batch._replace(targets=np.full_like(batch.targets, IGNORE_INDEX), tokens=0)
-            filler.extras.update(batch.extras)
-            yield filler
+            yield self._validate(read(positions[:1])).as_filler()
 
     def _validate(self, batch: Batch) -> Batch:
         """A user's batch may be wrong in ways that would end in an assertion on the GPU, or pass in silence."""
         if batch.tokens < 1:
-            raise UsageError("a Batch's tokens must count its inputs that are not padding, and this one has none.")
+            raise RankError("a Batch's tokens must count its inputs that are not padding, and this one has none.")
         model, inputs, targets = self.model, np.asarray(batch.inputs), np.asarray(batch.targets)
         if (
             inputs.ndim != 2
             or inputs.shape != targets.shape
             or not {inputs.dtype.kind, targets.dtype.kind} <= {"i", "u"}
         ):
-            raise UsageError("a Batch's inputs and targets must be integer arrays of one shape, (samples, length).")
+            raise RankError("a Batch's inputs and targets must be integer arrays of one shape, (samples, length).")
         ids = np.concatenate([inputs.ravel(), targets[targets != IGNORE_INDEX]])
         if (outside := ids[(ids < 0) | (ids >= model.vocab_size)]).size:
-            raise UsageError(
+            raise RankError(
                 f"the data has token id {outside[0]:,}, and the model's ids end at {model.vocab_size - 1:,}."
             )
         if (length := max(map(len, batch.sequences or inputs))) > model.max_seq_length:
-            raise UsageError(
+            raise RankError(
                 f"a sample has {length:,} tokens. Raise train.max_seq_length from {model.max_seq_length:,}."
             )
         checked = Batch(inputs.astype(np.int64), targets.astype(np.int64), batch.tokens, batch.sequences)

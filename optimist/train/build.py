@@ -14,9 +14,9 @@ import torch
 from lightning.fabric import Fabric
 from torch import nn
 
-from args import FinetuneArgs, RunArgs, UsageError
+from args import RunArgs, UsageError
 from optim.muon import Orthogonalizing
-from optimist import console, files
+from optimist import files
 from optimist.callbacks.base import Callback, TrainerView
 from optimist.callbacks.diagnostics import Diagnostics
 from optimist.callbacks.early_stopping import EarlyStopping
@@ -41,7 +41,6 @@ from optimist.distributed.fsdp import FSDP
 from optimist.distributed.launch import launch
 from optimist.distributed.strategy import Strategy
 from optimist.distributed.topology import device_memory, find_topology
-from optimist.model.native.catalog import DEFAULT_MODEL
 from optimist.objectives.cross_entropy import CrossEntropy
 from optimist.planning.auto import AutoDecision, resolve_auto_settings
 from optimist.planning.memory import MemoryModel
@@ -117,29 +116,6 @@ def default_strategy(args: RunArgs) -> type[Strategy]:
 def file_rules_version(run_dir: RunDirectory) -> int:
     """A run keeps the rules by which it first listed its files, or its data might change."""
     return run_dir.checkpoint.manifest.get("file_rules", 1) if run_dir.checkpoint else FILE_RULES_VERSION
-
-
-def check_own_model(args: RunArgs, model: CausalLM) -> int:
-    """For a model that the caller built. Returns the length of the samples."""
-    if not isinstance(model, CausalLM):
-        raise UsageError(f"model is a {type(model).__name__}, but must be a subclass of optimist.CausalLM.")
-    if missing := [name for name in ("blocks", "vocab_size", "max_seq_length") if not hasattr(model, name)]:
-        raise UsageError(f"{type(model).__name__} must set {' and '.join(missing)}.")
-    if args.starting_weights() or (isinstance(args, FinetuneArgs) and args.lora.r):
-        raise UsageError("a model of your own brings its weights. Unset the checkpoint to start from, and lora.r.")
-    if args.model_config or args.model_name not in (None, DEFAULT_MODEL) or args.train.tie_embeddings is not None:
-        console.warn("model_name, model_config and train.tie_embeddings have no effect: the run was given a model.")
-    if (length := args.train.max_seq_length or model.max_seq_length) > model.max_seq_length:
-        raise UsageError(f"train.max_seq_length is {length}, beyond the model's context of {model.max_seq_length}.")
-    return length
-
-
-def check_parts(model: CausalLM, data: TrainingData, objective: Objective, callbacks: Sequence[Callback]) -> None:
-    for given, kind in [(objective, Objective), *((callback, Callback) for callback in callbacks)]:
-        if not isinstance(given, kind):
-            raise UsageError(f"{given!r} must be an instance of a subclass of optimist.{kind.__name__}.")
-    if data.tokenizer and data.max_token_id is not None:
-        data.tokenizer.check_token_id(data.max_token_id, model.vocab_size)
 
 
 def run_identity(run: Run, model: CausalLM, data: TrainingData, objective: Objective, extra: dict) -> dict[str, Any]:

@@ -32,7 +32,7 @@ from optimist.errors import DivergedError, RunError
 from optimist.objectives.cross_entropy import CrossEntropy, summed_loss
 from optimist.planning.probe import probe_micro_batch
 from optimist.protocols import GradStats, Metrics, Objective, Outcome, Stateful
-from optimist.train import build, summary
+from optimist.train import build, checks, summary
 from optimist.train.interrupts import Requests, Rollback, Save, Stop
 from optimist.train.optimizer import LossScaler
 from optimist.train.rollback import roll_back
@@ -69,7 +69,10 @@ class Trainer:
 
         best_metric = select_metric(args.eval.best_metric(), validation_metrics(run.strategy, data))
         with sync_errors(self.fabric):
-            build.check_parts(model, data, self.objective, callbacks)
+            callbacks = checks.validate_callbacks(callbacks)
+            checks.check_objective(self.objective, model)
+            if data.tokenizer and data.max_token_id is not None:
+                data.tokenizer.check_token_id(data.max_token_id, model.vocab_size)
             self.identity = build.run_identity(run, model, data, self.objective, identity or {})
             self.state = starting_state(self.run_dir, args, self.identity, best_metric)
         run.strategy.check_ranks_agree(self.identity)
@@ -154,20 +157,18 @@ class Trainer:
         strategy, objective = self.strategy, self.objective
         batches = strategy.micro_batches((sampler or self.sampler).batch, positions)
         with torch.no_grad(), self.fabric.autocast():
-            batches = objective.prepare(self.model, batches, self.state.step)
+            batches = checks.prepare_batches(objective, self.model, batches, self.state.step)
 
         # The denominator is counted over all ranks first, so that every micro-batch gets its exact weight.
         real = [batch for batch in batches if batch.tokens]
         count, tokens, flops = strategy.sum(
             sum(map(objective.count, real)), sum(batch.tokens for batch in real), sum(map(self.model.flops, real))
         )
-        loss_scale = self.loss_scaler.scale_of_mean(max(1, int(count)) / strategy.data_ranks)
-        sums = strategy.forward_backward(
-            batches, objective, weight=loss_scale * strategy.data_ranks / max(1, int(count))
-        )
+        loss_scale = self.loss_scaler.scale_of_mean((count or 1) / strategy.data_ranks)
+        sums = strategy.forward_backward(batches, objective, weight=loss_scale * strategy.data_ranks / (count or 1))
 
         strategy.micro_batches(self.sampler.batch, self._next_batch()[1])  # read ahead while a GPU is still working
-        totals = GradStats(math.nan, math.nan, int(count), int(tokens), flops, local_denominator=int(count))
+        totals = GradStats(math.nan, math.nan, count, int(tokens), flops, local_denominator=count)
         return strategy.finish_gradients(sums, totals, loss_scale)
 
     def _compute_lookahead_gradients(self, batch_size: int) -> str | None:
@@ -256,7 +257,8 @@ class Trainer:
         """Loads the checkpoint's state. Only once that has worked does it change anything in the run directory."""
         args, run_dir, checkpoint = self.args, self.run_dir, self.run_dir.checkpoint
         parts: dict[str, Stateful] = {"optimizer": self.train_optimizer, "loss_scale": self.loss_scaler}
-        parts |= {self.strategy.state_key: self.strategy, **build.by_state_key(self.callbacks)}
+        parts |= {"objective": self.objective, self.strategy.state_key: self.strategy}
+        parts |= build.by_state_key(self.callbacks)
         per_rank = self.train_optimizer.state_is_per_rank
         self.checkpoints = CheckpointManager(run_dir, self.strategy, parts, per_rank, self._save_files, self._on_saved)
         stack.enter_context(closing(self.checkpoints))
@@ -425,6 +427,8 @@ class Trainer:
         outcome = Outcome(self.run_dir.path, self.state.step, self.validation, self.state.best, stopped_by, checkpoint)
         for callback in self.callbacks:
             callback.on_train_end(self, outcome)
+        if self.requests.pending:
+            console.warn("a callback's request came after the run's last checkpoint, and has no effect.")
         return outcome
 
     # What callbacks may call: see TrainerView

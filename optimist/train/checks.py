@@ -1,0 +1,70 @@
+"""Checks of the model, objective and callbacks that a user passes in, for mistakes that would otherwise go unseen."""
+
+from collections.abc import Iterable
+
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+from args import FinetuneArgs, RunArgs, UsageError
+from optimist import console
+from optimist.callbacks.base import Callback
+from optimist.causal_lm import CausalLM
+from optimist.errors import RankError
+from optimist.model.native.catalog import DEFAULT_MODEL
+from optimist.protocols import Batch, Objective
+from optimist.text import did_you_mean
+
+_TRAINERS_STATE_KEYS = ("optimizer", "loss_scale", "objective", "strategy", "rounds")
+
+
+def check_own_model(args: RunArgs, model: CausalLM) -> int:
+    """For a model that the caller built. Returns the length of the samples."""
+    name = type(model).__name__
+    if not isinstance(model, CausalLM):
+        raise UsageError(f"model is a {name}, but must be a subclass of optimist.CausalLM.")
+    if isinstance(model, FSDPModule):
+        raise UsageError("an earlier run has sharded this model. Build it again.")
+    if missing := [key for key in ("blocks", "vocab_size", "max_seq_length") if not hasattr(model, key)]:
+        raise UsageError(f"{name} must set {' and '.join(missing)}.")
+    if not set(model.blocks) <= set(model.modules()):
+        raise UsageError(f"{name}'s blocks are not its submodules, so they would not be trained. Use nn.ModuleList.")
+    if any(key.endswith("_extra_state") for key in model.state_dict()):
+        raise UsageError(f"a resumed run would not restore {name}'s extra state. Keep that in a buffer.")
+    if args.starting_weights() or (isinstance(args, FinetuneArgs) and args.lora.r):
+        raise UsageError("a model of your own brings its weights. Unset the checkpoint to start from, and lora.r.")
+    if args.model_config or args.model_name not in (None, DEFAULT_MODEL) or args.train.tie_embeddings is not None:
+        console.warn("model_name, model_config and train.tie_embeddings have no effect: the run was given a model.")
+    if (length := args.train.max_seq_length or model.max_seq_length) > model.max_seq_length:
+        raise UsageError(f"train.max_seq_length is {length}, beyond the model's context of {model.max_seq_length}.")
+    return length
+
+
+def check_objective(objective: Objective, model: CausalLM) -> None:
+    if not isinstance(objective, Objective):
+        raise UsageError(f"{objective!r} must be an instance of a subclass of optimist.Objective.")
+    own = objective.parameters() if isinstance(objective, nn.Module) else vars(objective).values()
+    if {value for value in own if isinstance(value, nn.Parameter) and value.requires_grad} - set(model.parameters()):
+        console.warn(f"{type(objective).__name__}'s own parameters are not trained. Only the model's are.")
+
+
+def validate_callbacks(given: Iterable[Callback]) -> list[Callback]:
+    if not isinstance(given, Iterable):
+        raise UsageError(f"callbacks must be a list, not a {type(given).__name__}.")
+    callbacks, hooks = list(given), dir(Callback)
+    for callback in callbacks:
+        if not isinstance(callback, Callback):
+            raise UsageError(f"{callback!r} must be an instance of a subclass of optimist.Callback.")
+        if callback.state_key in _TRAINERS_STATE_KEYS or "/" in callback.state_key:
+            raise UsageError(f"a callback's state_key cannot be {callback.state_key!r}. Choose another, without a /.")
+        for name in dir(type(callback)):
+            if name.startswith("on_") and name not in hooks:
+                console.warn(f"{type(callback).__name__}.{name} is not a hook.{did_you_mean(name, hooks)}")
+    return callbacks
+
+
+def prepare_batches(objective: Objective, model: CausalLM, batches: list[Batch], step: int) -> list[Batch]:
+    """Calls `objective.prepare`. A filler batch stays one, whatever is returned in its place."""
+    prepared = objective.prepare(model, list(batches), step)
+    if not isinstance(prepared, list) or [type(batch) for batch in prepared] != [Batch] * len(batches):
+        raise RankError(f"{type(objective).__name__}.prepare must return a list with one Batch for each that it got.")
+    return [after if before.tokens else after.as_filler() for before, after in zip(batches, prepared, strict=True)]
