@@ -215,7 +215,8 @@ def make_callbacks(trainer: TrainerView, given: Sequence[Callback]) -> list[Call
 
 def record_start(run_dir: RunDirectory, args: RunArgs, step: int) -> None:
     """Writes the run's first event and its config, and sets aside what a resumed run is about to replace."""
-    event, details = "start", dict[str, Any]()
+    event = "start"
+    details: dict[str, Any] = {}
     if checkpoint := run_dir.checkpoint:
         event = "branch" if run_dir.is_branch else "resume"
         details = {"source": str(checkpoint.folder), "changes": changed_arguments(checkpoint, args)}
