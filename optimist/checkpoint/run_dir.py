@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ CONFIG_FILE = "config.yaml"
 LOCK_FILE = ".lock"
 FINAL = "final"
 BEST = "best"
+DISCARDED = "discarded"
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class RunDirectory:
     def discard_superseded(self) -> None:
         """Moves superseded checkpoints to discarded/, and removes what a killed save left."""
         for folder in self.superseded:
-            targets = (self.path / "discarded" / f"{folder.name}-{number}" for number in itertools.count(1))
+            targets = (self.path / DISCARDED / f"{folder.name}-{number}" for number in itertools.count(1))
             target = next(target for target in targets if not target.exists())
             target.parent.mkdir(exist_ok=True)
             folder.rename(target)
@@ -137,3 +139,10 @@ def _new_directory(parent: Path) -> Path:
             path.mkdir(parents=True)
             return path
     raise AssertionError
+
+
+def check_checkpoint_name(name: str) -> None:
+    """A named checkpoint must not replace anything else in the run directory."""
+    is_taken = name in (FINAL, DISCARDED, "tensorboard", "csv", "wandb")
+    if is_taken or not re.fullmatch(r"(?!step-|participant-)\w[\w-]*", name):
+        raise UsageError(f"a checkpoint cannot be called {name!r}. Choose another name, of letters, digits and -.")

@@ -2,9 +2,7 @@
 
 import dataclasses
 import gc
-import hashlib
 import math
-import re
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
@@ -21,7 +19,7 @@ from optimist.checkpoint.logs import MetricsFile, to_json_values
 from optimist.checkpoint.manager import CheckpointManager
 from optimist.checkpoint.records import settings_to_dict, state_to_dict
 from optimist.checkpoint.resume import check_identity, starting_state
-from optimist.checkpoint.run_dir import FINAL
+from optimist.checkpoint.run_dir import FINAL, check_checkpoint_name
 from optimist.data.sampler import Sampler
 from optimist.data.training_data import TrainingData
 from optimist.distributed.collectives import sync_errors
@@ -32,6 +30,7 @@ from optimist.errors import DivergedError, RunError
 from optimist.objectives.cross_entropy import CrossEntropy, summed_loss
 from optimist.planning.probe import probe_micro_batch
 from optimist.protocols import GradStats, Metrics, Objective, Outcome, Stateful
+from optimist.seeds import derive_seed
 from optimist.train import build, checks, summary
 from optimist.train.interrupts import Requests, Rollback, Save, Stop
 from optimist.train.optimizer import LossScaler
@@ -437,9 +436,8 @@ class Trainer:
         self.requests.pending.append(Stop(str(reason) or "a callback", finished))
 
     def request_checkpoint(self, name: str | None = None) -> None:
-        is_taken = name in (FINAL, "discarded", "tensorboard", "csv", "wandb")
-        if name is not None and (is_taken or not re.fullmatch(r"(?!step-|participant-)\w[\w-]*", name)):
-            raise UsageError(f"a checkpoint cannot be called {name!r}. Choose another name, of letters, digits and -.")
+        if name is not None:
+            check_checkpoint_name(name)
         self.requests.pending.append(Save(name))
 
     def request_rollback(self, step: int, reason: str, lr_factor: float = 1.0) -> None:
@@ -459,7 +457,7 @@ class Trainer:
 
 def seed_step(seed: int, step: int, rank: int, device: torch.device) -> None:
     """Random draws follow from the seed, the step and the rank, so a checkpoint needs no generator's state."""
-    derived = int.from_bytes(hashlib.sha256(f"dropout {seed} {step} {rank}".encode()).digest()[:7], "little")
+    derived = derive_seed(f"dropout {seed} {step} {rank}")
     torch.default_generator.manual_seed(derived)
     if device.type == "cuda":
         torch.cuda.manual_seed(derived)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -26,6 +25,7 @@ from optimist.model.native.config import Config
 from optimist.model.native.tensor_parallel import check_splits, split_model
 from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
 from optimist.protocols import Batch, Head
+from optimist.seeds import derive_seed
 
 
 class GPT(litgpt.model.GPT, CausalLM):
@@ -156,7 +156,7 @@ class GPT(litgpt.model.GPT, CausalLM):
             std, residual_std = math.sqrt(2 / 5 / config.n_embd), 1 / math.sqrt(config.n_embd) / config.n_layer
         else:  # GPT-2's, which is also Megatron's
             std, residual_std = config.init_std, config.init_std / math.sqrt(2 * config.n_layer)
-        tensor_seed = int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:7], "little")
+        tensor_seed = derive_seed(f"{seed} {name}")
         generator = torch.Generator().manual_seed(tensor_seed)
         if is_adapter(name):  # as litgpt and PEFT do. B is zero, so training starts from the base
             bound = shape[1] ** -0.5 if name.endswith("lora_A") else 0.0
