@@ -1,0 +1,240 @@
+"""Completes a snapshot in huggingface_hub's cache, and explains why when it cannot.
+
+`snapshot_download` is not used: when the Hub refuses, it returns whatever the cache holds, however little. Here the
+list of a commit's files is stored beside its snapshot, so that a whole snapshot is recognized without the network.
+"""
+
+import errno
+import json
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import httpx
+from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_download
+
+from args import UsageError
+from optimist import console
+from optimist.errors import RunError
+from optimist.files import write_atomically
+
+MAX_WAIT_SECONDS = 330  # in all. The Hub counts requests in windows of five minutes.
+MAX_RETRIES = 5
+MAX_RECONNECTS = 2
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_DROPPED = (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError)
+# The last is a page in place of the API's answer, as from a network's login portal.
+_UNREACHABLE = (httpx.TransportError, errors.OfflineModeIsEnabled, json.JSONDecodeError)
+
+_warned_of: set[Path] = set()
+
+
+class _BusyError(Exception):
+    """The Hub answered 429 or 5xx."""
+
+    def __init__(self, response: httpx.Response) -> None:
+        state = "is limiting requests" if response.status_code == 429 else "is down"
+        super().__init__(f"Hugging Face {state} ({response.status_code})")
+        self.is_limit = response.status_code == 429
+        self.seconds = _requested_wait(response.headers)
+
+
+class Download:
+    """The files of one revision that match `patterns`. `name` and `option` are the user's words, for messages."""
+
+    def __init__(self, name: str, repository: str, revision: str, patterns: Sequence[str], option: str) -> None:
+        self.name, self.repository, self.revision = name, repository, revision
+        self.patterns, self.option = patterns, option
+        self.cache = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repository.replace('/', '--')}"
+        self.ref = self.cache / "refs" / revision
+
+    def run(self, is_enough: Callable[[Path], bool] | None) -> Path:
+        """A branch stays at the commit that the cache has for it, so that a model's files are all of one commit."""
+        commit = self._cached_commit()
+        if commit and self._missing(commit) == []:
+            return self._snapshot(commit)
+        try:
+            return self._fetch_with_retries(commit)
+        # hf_xet, which transfers large files, raises RuntimeError.
+        except (_BusyError, OSError, httpx.HTTPError, ValueError, RuntimeError) as error:
+            cause = _root_cause(error)
+            if commit and self._may_use_as_it_is(commit, cause, is_enough):
+                self._warn_of_partial(commit, cause)
+                return self._snapshot(commit)
+            raise self._explain(cause, commit) from error
+
+    def _snapshot(self, commit: str) -> Path:
+        return self.cache / "snapshots" / commit
+
+    def _listing(self, commit: str) -> Path:
+        return self.cache / ".optimist" / f"{commit}.json"
+
+    def _cached_commit(self) -> str | None:
+        with suppress(OSError, ValueError):
+            commit = self.revision if _COMMIT.fullmatch(self.revision) else self.ref.read_text("ascii").strip()
+            if _COMMIT.fullmatch(commit) and self._snapshot(commit).is_dir():
+                return commit
+        return None
+
+    def _missing(self, commit: str) -> list[str] | None:
+        """The wanted files that the snapshot lacks, or None if the commit's files were never listed."""
+        try:
+            return self._absent(commit, json.loads(self._listing(commit).read_text("utf-8")))
+        except (OSError, ValueError):
+            return None
+
+    def _absent(self, commit: str, names: list[str]) -> list[str]:
+        wanted = [name for name in names if any(fnmatchcase(name, pattern) for pattern in self.patterns)]
+        return [name for name in wanted if not (self._snapshot(commit) / name).is_file()]
+
+    def _fetch_with_retries(self, commit: str | None) -> Path:
+        waited, retries, reconnects = 0.0, 0, 0
+        while True:
+            try:
+                with _raising_when_busy():
+                    return self._fetch(commit)
+            except _DROPPED:
+                if reconnects == MAX_RECONNECTS:
+                    raise
+                reconnects += 1
+            except _BusyError as busy:
+                seconds = 2.0**retries if busy.seconds is None else busy.seconds
+                if retries == MAX_RETRIES or waited + seconds > MAX_WAIT_SECONDS:
+                    raise
+                console.warn(f"{busy}. Trying {self.repository} again in {seconds:.0f} s.")
+                time.sleep(seconds)
+                waited, retries = waited + seconds, retries + 1
+
+    def _fetch(self, cached_commit: str | None) -> Path:
+        if cached_commit and cached_commit != self.revision:
+            with suppress(errors.RevisionNotFoundError):  # the branch's history was rewritten
+                return self._fetch_revision(cached_commit)
+        snapshot = self._fetch_revision(self.revision)
+        if snapshot.name != self.revision:
+            _remember(self.ref, snapshot.name)
+        return snapshot
+
+    def _fetch_revision(self, revision: str) -> Path:
+        if constants.HF_HUB_OFFLINE:
+            raise errors.OfflineModeIsEnabled("HF_HUB_OFFLINE is set")
+        api = HfApi()
+        info = api.model_info(self.repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        commit = str(info.sha)
+        paths = [file.rfilename for file in info.siblings or []]
+        paths = paths or api.list_repo_files(self.repository, revision=commit)  # some mirrors leave them out
+        names = sorted(path for path in paths if "/" not in path)
+        _remember(self._listing(commit), json.dumps(names))
+        for name in self._absent(commit, names):
+            hf_hub_download(self.repository, name, revision=commit)
+        self._snapshot(commit).mkdir(parents=True, exist_ok=True)  # no file may have matched
+        return self._snapshot(commit)
+
+    def _may_use_as_it_is(self, commit: str, cause: BaseException, is_enough: Callable[[Path], bool] | None) -> bool:
+        may_be_whole = self._missing(commit) is None
+        looks_enough = is_enough is not None and is_enough(self._snapshot(commit))
+        if isinstance(cause, _UNREACHABLE):
+            return may_be_whole or looks_enough
+        # A private or deleted repository, which another program downloaded while it could.
+        return _status(cause) in (401, 403, 404) and may_be_whole and looks_enough
+
+    def _warn_of_partial(self, commit: str, cause: BaseException) -> None:
+        if self._snapshot(commit) in _warned_of:
+            return
+        _warned_of.add(self._snapshot(commit))
+        missing = self._missing(commit)
+        state = f"lacks {_some(missing)}" if missing else "may lack files"
+        reason = f"refused it ({_status(cause)})" if _status(cause) else f"is unreachable ({_first_line(cause)})"
+        console.warn(f"using the cached copy of {self.name}, which {state}: Hugging Face {reason}.")
+
+    def _explain(self, cause: BaseException, commit: str | None) -> UsageError | RunError:
+        """A `RunError` where the same command may work later, and a `UsageError` where the user must act."""
+        name, repository, status = self.name, self.repository, _status(cause)
+        missing = self._missing(commit) if commit else None
+        if isinstance(cause, _BusyError):
+            problem = f"cannot download {name}: {cause}. Try again "
+            problem += f"in {cause.seconds:,.0f} s." if cause.seconds else "later."
+            if cause.is_limit:
+                problem += " The limit is higher with an HF_TOKEN."
+            if commit and missing is None:
+                problem += " HF_HUB_OFFLINE=1 uses the cached copy, which may lack files."
+            return RunError(f"{self.option}: {problem}")
+        if isinstance(cause, _DROPPED):
+            return RunError(f"{self.option}: the connection to Hugging Face dropped while fetching {name}. Try again.")
+
+        if isinstance(cause, errors.GatedRepoError):
+            problem = f"{repository} is gated. Accept its terms on huggingface.co and set HF_TOKEN."
+        elif isinstance(cause, errors.RevisionNotFoundError):
+            problem = f"{repository} has no branch, tag or commit {self.revision}. Its page on Hugging Face lists them."
+        elif isinstance(cause, errors.RemoteEntryNotFoundError):
+            problem = f"Hugging Face lists {cause.response.url}, but does not supply it. Check HF_ENDPOINT."
+        elif isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError) or status == 404:
+            problem = f"{name} is neither a folder nor a model on Hugging Face. A private one needs HF_TOKEN."
+        elif status in (401, 403):
+            problem = f"{name} is not a folder, and Hugging Face refused it ({status}). Check HF_TOKEN and any proxy."
+        elif isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+            problem = f"cannot store {repository}: {cause}. Set HF_HOME to download elsewhere."
+        elif isinstance(cause, _UNREACHABLE):
+            state = f"the cached copy of {name} lacks {_some(missing)}" if missing else f"{name} is not a folder"
+            problem = f"{state}, and Hugging Face is unreachable: {_first_line(cause)}"
+        else:
+            return RunError(f"{self.option}: the download of {name} failed: {_first_line(cause)}")
+        return UsageError(f"{self.option}: {problem}")
+
+
+@contextmanager
+def _raising_when_busy() -> Iterator[None]:
+    """Takes 429 and 5xx away from huggingface_hub, for this thread's requests.
+
+    It never retries a listing. For a file, it ignores Retry-After or obeys it without bound, depending on its version.
+    """
+    thread, hooks = threading.get_ident(), get_session().event_hooks["response"]
+
+    def check(response: httpx.Response) -> None:
+        if threading.get_ident() == thread and (response.status_code == 429 or response.is_server_error):
+            raise _BusyError(response)
+
+    hooks.append(check)
+    try:
+        yield
+    finally:
+        hooks.remove(check)
+
+
+def _requested_wait(headers: httpx.Headers) -> float | None:
+    """In seconds. Retry-After is a count or a date, and the Hub's own RateLimit says when a used-up quota resets."""
+    retry_after = headers.get("Retry-After", "").strip()
+    if retry_after.isdecimal():
+        return float(retry_after)
+    with suppress(ValueError):
+        return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
+    reset = re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))
+    return float(reset[1]) + 1 if reset else None  # it is rounded down
+
+
+def _remember(path: Path, text: str) -> None:
+    with suppress(OSError):  # the cache may be read-only, or another rank may be writing the same text
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, text)
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """huggingface_hub reports most failures to get a file as that file's absence from the cache."""
+    return error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
