@@ -107,12 +107,7 @@ def own_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def quick_starts(tmp_path_factory):
-    """Lightning imports torchmetrics, which imports any recent transformers. To child processes it looks old."""
-    folder = tmp_path_factory.mktemp("site")
-    (folder / "transformers-0.dist-info").mkdir()
-    (folder / "transformers-0.dist-info/METADATA").write_text("Name: transformers\nVersion: 0\n")
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+def quick_collections():
     gc.freeze()  # or every full collection would walk all that the tests imported
 
 
@@ -213,11 +208,12 @@ def tune(optimist, tiny_finetune):
 def from_the_hub(name):
     """Skips the test on a machine that cannot reach Hugging Face."""
     from args import UsageError
+    from optimist.errors import RunError
     from optimist.model.loading import find_checkpoint
 
     try:
         return find_checkpoint(name, "checkpoint")
-    except UsageError as error:
-        if "unreachable" in str(error) or "refused it" in str(error):
+    except (UsageError, RunError) as error:
+        if any(words in str(error) for words in ("unreachable", "refused it", "is down", "is limiting", "dropped")):
             pytest.skip(str(error))
         raise
