@@ -243,6 +243,9 @@ class DataArgs:
     cache_dir: str | None = None
     """Directory for tokenized data and converted models. Defaults to $OPTIMIST_CACHE, or else optimist/ in
     $XDG_CACHE_HOME or ~/.cache."""
+    special_tokens: str | list[str] | None = field(default=None, kw_only=True)
+    """Tokens to add to the tokenizer and the model. Each is one token wherever it occurs in the data. LoRA also trains
+    their rows of the embedding and the head, including those of a token that already exists."""
 
     def __post_init__(self) -> None:
         check = _Checks(self, "data.")
@@ -251,6 +254,12 @@ class DataArgs:
         check.that("val_path", _is_val_path, "a path, or a mapping from names to paths")
         check.that("split", _parse_split, "two or three weights such as 950,50,0, none negative and the first positive")
         check.at_most_one("val_path", "split")
+        check.that("special_tokens", lambda _: all(map(str.strip, self.added_tokens())), "tokens that are not blank")
+
+    def added_tokens(self) -> list[str]:
+        """`special_tokens` as a list without repeats."""
+        tokens = [self.special_tokens] if isinstance(self.special_tokens, str) else self.special_tokens
+        return list(dict.fromkeys(tokens or ()))
 
     def mixture(self) -> list[tuple[str | list[str] | None, float]]:
         """Each corpus and its weight. Most runs have one."""
@@ -444,10 +453,21 @@ class RunArgs:
     """The options that pretraining and finetuning share."""
 
     model_name: str | None = None
-    """A litgpt model such as pythia-14m, or gpt2 (to gpt2-xl), opt-125m (-1.3b, -6.7b, -175b) or optimist-tiny.
-    Defaults to the checkpoint's model, or else optimist-tiny."""
+    """An architecture to initialize: a litgpt model such as pythia-14m, gpt2 (to gpt2-xl), opt-125m (-1.3b, -6.7b,
+    -175b) or optimist-tiny; else a directory with a config.json; else a Hugging Face name. Defaults to the
+    checkpoint's model, or else optimist-tiny."""
     model_config: dict | None = None
-    """Fields of litgpt's Config and Optimist's additions. They define a model, or override a named or loaded one."""
+    """Fields of litgpt's Config and Optimist's additions. They define a model, or override a named or loaded one. On
+    the transformers backend they are keys of config.json, and with model_factory its keyword arguments."""
+    model_backend: Literal["auto", "native", "transformers"] = field(default="auto", kw_only=True)
+    """The implementation of the model. auto uses the faster native one if it computes exactly what config.json
+    describes, and otherwise transformers. A run's checkpoint keeps its backend."""
+    model_factory: str | None = field(default=None, kw_only=True)
+    """A function that returns a model of your own, as file.py:name. It must be given again to load the checkpoints."""
+    revision: str | None = field(default=None, kw_only=True)
+    """A branch, tag or commit of the model on Hugging Face. NAME@REVISION means the same."""
+    trust_remote_code: bool = field(default=False, kw_only=True)
+    """Runs the Python code that comes with a model. It is never saved with a run, so give it each time."""
     tokenizer_dir: str | None = None
     """A tokenizer's directory or Hugging Face name. Defaults to the checkpoint's, or else one trained on the data."""
     out_dir: str | None = None
@@ -498,8 +518,9 @@ class RunArgs:
         check.at_least(1, "num_nodes", "shard_size", "tensor_parallel", "gradient_predivide")
         check.that("seed", lambda seed: 0 <= seed < 2**32, "from 0 to 4294967295")
         check.that("devices", lambda count: count == "auto" or count >= 1, "at least 1, or auto")
-        for name in ("model_name", "tokenizer_dir", "out_dir", "resume"):
+        for name in ("model_name", "tokenizer_dir", "out_dir", "resume", "revision"):
             check.that(name, lambda text: text != "", "set or left out")
+        check.that("model_factory", lambda name: re.fullmatch(r".+\.py:\w+|\w+(\.\w+)+", name), "file.py:name")
         if self.resume in (True, "auto") and self.out_dir is None:
             raise UsageError("resume needs --out_dir, the run directory, or a checkpoint's path", "resume")
         if self.eval.part == "test" and not self.data.split_weights()[2]:
@@ -552,7 +573,8 @@ class FinetuneArgs(RunArgs):
 
     data: ExampleArgs = field(default_factory=ExampleArgs)
     checkpoint_dir: str | None = None
-    """The model to finetune: a Hugging Face name, a Hugging Face or litgpt directory, or a run's checkpoint."""
+    """The model to finetune: a Hugging Face name, a Hugging Face or litgpt directory, or a run's checkpoint. A PEFT
+    adapter is trained further."""
     quantize: Literal["bnb.nf4", "bnb.nf4-dq", "bnb.fp4", "bnb.fp4-dq"] | None = None
     """Quantizes the blocks' frozen weights to 4 bits (QLoRA). The -dq variants also quantize the scales."""
     lora: LoraArgs = field(default_factory=LoraArgs)
@@ -566,6 +588,7 @@ class FinetuneArgs(RunArgs):
         if self.quantize:
             check.that("strategy", lambda name: name not in ("fsdp", "hsdp"), "ddp or federated for 4-bit weights")
         if self.lora.r:
+            check.that("model_factory", lambda _: False, "left out with LoRA, which cannot adapt a model of your own")
             check.that("tensor_parallel", lambda ranks: ranks == 1, "1 with LoRA. strategy fsdp shards it")
         if self.strategy == "federated" and self.train.max_tokens:
             message = "train.max_tokens cannot apply: participants do not share example lengths. Use train.max_samples."

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from args import FinetuneArgs, UsageError
-from optimist import console, hub
+from optimist import console
 from optimist.callbacks.base import Callback
 from optimist.causal_lm import CausalLM
 from optimist.config.validate import validate_args
@@ -25,13 +25,9 @@ from optimist.data.training_data import TrainingData
 from optimist.distributed.strategy import Strategy
 from optimist.distributed.topology import find_topology
 from optimist.model.generation import continue_ids
-from optimist.model.loading import find_starting_checkpoint, open_weights
-from optimist.model.lora import Adapter, add_adapters, method_identity
-from optimist.model.native.config import inherited_source_config, make_config, requested_fields, sequence_length
-from optimist.model.native.gpt import GPT
-from optimist.model.native.tensor_parallel import check_splits
-from optimist.model.state_dict import WeightSource
-from optimist.model.weights import empty_model
+from optimist.model.lora import method_identity
+from optimist.model.requested import RequestedModel, request_model
+from optimist.model.vocabulary import warn_of_untrained_token
 from optimist.protocols import Objective, Outcome
 from optimist.train import deprecated, summary
 from optimist.train.build import start_run
@@ -54,6 +50,7 @@ def finetune(
     Rows in `dataset` have the columns that a file's would. With `model`, the tokenizer is `tokenizer_dir`.
     """
     needs_python = any([model, objective, strategy, callbacks, dataset is not None, val_dataset is not None])
+    is_built_here = model is None
 
     # One process per device starts here. From now on, every rank runs every line.
     with start_run(args, "finetune", strategy) as run:
@@ -71,38 +68,28 @@ def finetune(
             summary.print_how_to_resume(args, outcome, "finetune", needs_python)
         elif run.fabric.is_global_zero:
             with run.fabric.autocast():  # frozen matrices may be in 16 bits
-                report(trainer, outcome)
+                report(trainer, outcome, is_built_here)
     return outcome
 
 
 def load_model_and_data(
     args: FinetuneArgs, resumed: Path | None, dataset: UserData | None = None, val_dataset: UserData | None = None
-) -> tuple[GPT, TrainingData]:
-    # An adapter's checkpoints do not hold the frozen weights, so a resumed LoRA run reads its base again.
-    base = resumed if resumed and not args.lora.r else find_base(args)
-    config = make_config(requested_fields(args, resumed or base))
-    if args.lora.r and args.lora.head:
-        config.tie_embeddings = False  # once the adapter is merged, the head differs from the embedding
-    check_splits(config, args.tensor_parallel)
+) -> tuple[CausalLM, TrainingData]:
+    request = find_model(args, resumed)
+    request.definition.check_run(args.tensor_parallel, find_topology(args).ranks)
+    data = load_data(args, request.length, request.tokenizer_folder, dataset, val_dataset)
 
-    length = sequence_length(config, args.train.max_seq_length)
-    data = load_data(args, length, resumed or base, dataset, val_dataset)
-
-    # The model is built on the meta device, for the longest example. The trainer reads its weights one at a time.
-    weights = open_weights(base)
-    model = empty_model(config, data.max_seq_length, WeightSource(weights, quantize=args.quantize))
-    model.source_config = inherited_source_config(config, base)
-    if args.lora.r:
-        add_adapters(model, args.lora)  # freezes everything else
-        base_name = hub.absolute_name(args.checkpoint_dir or "")
-        model.adapter = Adapter(args.lora, args.quantize, base_name, weights.fingerprint())
+    # The model is built on the meta device, for the longest example, with any adapter and any new tokens.
+    model = request.build(data.max_seq_length, data.needed_vocabulary(request.definition.vocab_size), data.new_tokens())
+    if args.lora.r and data.tokenizer and (stop_id := data.sample_stop_id) is not None:
+        warn_of_untrained_token(model, stop_id, data.tokenizer.backend.id_to_token(stop_id))
     return model, data
 
 
-def find_base(args: FinetuneArgs) -> Path:
-    if (base := find_starting_checkpoint(args, "checkpoint_dir")) is None:
+def find_model(args: FinetuneArgs, resumed: Path | None = None, with_weights: bool = True) -> RequestedModel:
+    if not (args.checkpoint_dir or (resumed and not args.lora.r)):
         raise UsageError("finetune needs a model: give --checkpoint_dir.", "checkpoint_dir")
-    return base
+    return request_model(args, resumed, with_weights)
 
 
 def load_data(args: FinetuneArgs, length: int, checkpoint: Path | None, dataset: Any, val_dataset: Any) -> TrainingData:
@@ -125,15 +112,14 @@ def preview(args: FinetuneArgs, count: int = 3) -> str:
     if args.has_data_per_rank():  # rank 0's
         topology = find_topology(args)
         args = dataclasses.replace(args, data=rank_data(args.data, 0, topology.ranks, topology.devices))
-    base = find_base(args)
-    length = sequence_length(make_config(requested_fields(args, base)), args.train.max_seq_length)
-    return load_examples(args, length, base).preview(count)
+    request = find_model(args, with_weights=False)
+    return load_examples(args, request.length, request.tokenizer_folder).preview(count)
 
 
-def report(trainer: Trainer, outcome: Outcome) -> None:
+def report(trainer: Trainer, outcome: Outcome, can_be_loaded: bool) -> None:
     args, model, data = trainer.args, trainer.model, trainer.data
     summary.print_results(outcome)
-    if not (isinstance(model, GPT) and (tokenizer := data.tokenizer)):
+    if not ((tokenizer := data.tokenizer) and can_be_loaded):
         return summary.print_files(outcome, "the model", [])
     prompt = list(data.sample_prompt)
     if args.eval.max_new_tokens and prompt and not trainer.strategy.shards:  # a sharded model needs all its ranks
@@ -142,8 +128,8 @@ def report(trainer: Trainer, outcome: Outcome) -> None:
         reply = continue_ids(model, prompt, args.eval.max_new_tokens, **options)
         sample = f"…{tokenizer.decode(prompt)[-PREVIEW_CHARACTERS:]}⟦{tokenizer.decode(reply)}⟧"
         console.say(f"\nA sample, with the model's reply between ⟦ and ⟧:\n{console.quoted(sample)}")
-    commands = ["generate {} --prompt 'A question'", "export {} exported/"]
-    summary.print_files(outcome, "the adapter" if model.adapter else "the model", commands)
+    commands = ["generate {} --prompt 'A question'", *([] if args.model_factory else ["export {} exported/"])]
+    summary.print_files(outcome, "the adapter" if getattr(model, "adapter", None) else "the model", commands, args)
 
 
 build_task = deprecated.task_builder(load_model_and_data)

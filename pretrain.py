@@ -18,19 +18,9 @@ from optimist.data.corpus import find_tokenizer, load_corpus
 from optimist.data.in_memory import UserData, is_tokenized, tokenized_data
 from optimist.data.training_data import TrainingData
 from optimist.distributed.strategy import Strategy
+from optimist.distributed.topology import find_topology
 from optimist.model.generation import continue_ids
-from optimist.model.loading import find_starting_checkpoint, open_weights
-from optimist.model.native.config import (
-    inherited_source_config,
-    make_config,
-    requested_fields,
-    sequence_length,
-    stated_vocab_size,
-)
-from optimist.model.native.gpt import GPT
-from optimist.model.native.tensor_parallel import check_splits
-from optimist.model.state_dict import WeightSource
-from optimist.model.weights import empty_model
+from optimist.model.requested import request_model
 from optimist.protocols import Objective, Outcome
 from optimist.train import deprecated, summary
 from optimist.train.build import start_run
@@ -60,6 +50,7 @@ def pretrain(
         strategy: A subclass of `Strategy`, in place of the option of that name.
     """
     needs_python = any([model, objective, strategy, callbacks, dataset is not None, val_dataset is not None])
+    is_built_here = model is None
 
     # One process per device starts here. From now on, every rank runs every line.
     with start_run(args, "pretrain", strategy) as run:
@@ -77,28 +68,23 @@ def pretrain(
         if outcome.stopped_by:
             summary.print_how_to_resume(args, outcome, "pretrain", needs_python)
         elif run.fabric.is_global_zero:
-            report(trainer, outcome)
+            report(trainer, outcome, is_built_here)
     return outcome
 
 
 def load_model_and_data(
     args: PretrainArgs, resumed: Path | None, dataset: UserData | None = None, val_dataset: UserData | None = None
-) -> tuple[GPT, TrainingData]:
+) -> tuple[CausalLM, TrainingData]:
     # A checkpoint supplies the architecture and the tokenizer where the arguments do not.
-    checkpoint = resumed or find_starting_checkpoint(args)
-    fields = requested_fields(args, checkpoint)
-    length = sequence_length(make_config(fields), args.train.max_seq_length)
-    check_splits(make_config(fields), args.tensor_parallel)  # now, since tokenizing may take hours
+    request = request_model(args, resumed)
+    request.definition.check_run(args.tensor_parallel, find_topology(args).ranks)  # now: tokenizing may take hours
 
     # The data comes before the model: a model that states no vocabulary takes the size of the data's.
-    vocab_size = stated_vocab_size(fields)
-    data = load_data(args, length, vocab_size, checkpoint, dataset, val_dataset)
-    config = make_config(fields, vocab_size or data.vocab_size())
+    vocab_size = request.definition.vocab_size
+    data = load_data(args, request.length, vocab_size, request.tokenizer_folder, dataset, val_dataset)
 
     # On the meta device the model takes no memory, so one that fits on no single device can be built too.
-    model = empty_model(config, length, WeightSource(open_weights(checkpoint)) if checkpoint and not resumed else None)
-    model.source_config = inherited_source_config(config, checkpoint)
-    return model, data
+    return request.build(request.length, data.needed_vocabulary(vocab_size), data.new_tokens()), data
 
 
 def load_data(
@@ -110,16 +96,16 @@ def load_data(
     return load_corpus(args, vocab_size, checkpoint).training_data(length, args.train.goldfish_k)
 
 
-def report(trainer: Trainer, outcome: Outcome) -> None:
+def report(trainer: Trainer, outcome: Outcome, can_be_loaded: bool) -> None:
     args, model, tokenizer, prompt = trainer.args, trainer.model, trainer.data.tokenizer, [*trainer.data.sample_prompt]
     summary.print_results(outcome)
-    if not (isinstance(model, GPT) and tokenizer):
+    if not (tokenizer and can_be_loaded):
         return summary.print_files(outcome, "the model", [])
     if args.eval.max_new_tokens and prompt and not trainer.strategy.shards:  # a sharded model needs all its ranks
         options = dict(eos_id=tokenizer.eos_id, vocab_size=tokenizer.vocab_size, seed=args.seed)
         sample = tokenizer.decode(prompt + continue_ids(model, prompt, args.eval.max_new_tokens, **options))
         console.say(f"\nA sample, continuing the first {len(prompt)} tokens of the text:\n{console.quoted(sample)}")
-    summary.print_files(outcome, "the model", ["generate {} --prompt 'Some text'"])
+    summary.print_files(outcome, "the model", ["generate {} --prompt 'Some text'"], args)
 
 
 build_task = deprecated.task_builder(load_model_and_data)

@@ -40,14 +40,16 @@ def orthogonalize(matrices: Tensor, allows_bf16: bool = True) -> Tensor:
 class Orthogonalizing(O2NC):
     """Base class that orthogonalizes the update of every 2-D parameter, and scales it to the RMS of Adam's.
 
-    Put the embeddings and the output head in a parameter group with `"orthogonalize": False`.
+    Put the embeddings and the output head in a parameter group with `"orthogonalize": False`. In a group with
+    `"stacked": True`, a 3-D parameter is a stack of matrices, such as fused experts, and each is orthogonalized.
     """
 
     allows_bf16 = True
     """Whether to orthogonalize in bf16 on a GPU, which is many times faster than fp32."""
 
     def reshapes(self, param: Tensor, group: Group) -> bool:
-        return param.ndim == 2 and group.get("orthogonalize", True)
+        is_matrix = param.ndim == 2 or (param.ndim == 3 and group.get("stacked", False))
+        return is_matrix and group.get("orthogonalize", True)
 
     def reshape(self, update: Tensor, group: Group) -> Tensor:
         size = group["lr"] * ADAM_UPDATE_RMS * math.sqrt(max(update.shape[-2:]))

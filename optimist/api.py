@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from args import FinetuneArgs, PretrainArgs, UsageError
+from optimist import hub
 from optimist.config import sources
+from optimist.config.options import BACKENDS
 from optimist.config.parse import read_overrides
 from optimist.config.resolve import resolve
 from optimist.config.schema import FINETUNE, PRETRAIN
@@ -57,34 +59,47 @@ def load(
     tokenizer_dir: StrPath | None = None,
     base: StrPath | None = None,
     model_name: str | None = None,
+    model_backend: Literal["auto", "native", "transformers"] = "auto",
+    model_factory: str | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
 ) -> TrainedModel:
     """Opens a model to generate with, evaluate or export.
 
     Args:
-        checkpoint: A run or one of its checkpoints, a litgpt or Hugging Face folder, or a Hugging Face name.
+        checkpoint: A run or one of its checkpoints, a litgpt, Hugging Face or PEFT folder, or a Hugging Face name.
         tokenizer_dir: A folder or Hugging Face name. By default the checkpoint's tokenizer.
         base: Where an adapter's base model is now, if it has moved.
-        model_name: litgpt's name for a Hugging Face model's architecture, if an error asks for one.
+        model_name: litgpt's name for a Hugging Face model's architecture, if transformers does not know it.
+        model_backend: By default a checkpoint's own, and for a Hugging Face model as in a run.
+        model_factory: The function that the checkpoint's run was given, as file.py:name.
+        revision: A branch, tag or commit on Hugging Face.
+        trust_remote_code: Runs the Python code that comes with the model.
     """
+    if model_backend not in BACKENDS:
+        raise UsageError(f"model_backend is {model_backend!r}, but must be {' or '.join(BACKENDS)}.", "model_backend")
+    name = hub.with_revision(os.fspath(checkpoint), revision)
     from optimist.inference.model import TrainedModel
+    from optimist.model.backends import LoadOptions
 
     tokenizer, moved_base = (None if path is None else os.fspath(path) for path in (tokenizer_dir, base))
     with preserve_process_state():
-        return TrainedModel(os.fspath(checkpoint), tokenizer, moved_base, model_name)
+        options = LoadOptions(model_backend, None, trust_remote_code, model_factory)
+        return TrainedModel(name, tokenizer, moved_base, model_name, options)
 
 
 def plan(
-    args: PretrainArgs,
+    args: PretrainArgs | FinetuneArgs,
     *,
     gpu: str = "h100",
     mfu: float = 0.4,
     corpus_tokens: float | None = None,
     at: Sequence[int] = (),
 ) -> Forecast:
-    """What a pretraining run would be, without data or a GPU. The keywords are the options of `optimist plan`."""
+    """What a run would be, without data or a GPU. The keywords are the options of `optimist plan`."""
     if gpu not in GPUS or not 0 < mfu <= 1 or min([1, *at, corpus_tokens or 1]) < 1:
         raise UsageError(f"gpu must be one of {', '.join(GPUS)}; mfu in (0, 1]; corpus_tokens and at from 1.")
-    args = validate_args(args, "pretrain")
+    args = validate_args(args, "finetune" if isinstance(args, FinetuneArgs) else "pretrain")
     from optimist.planning.forecast import forecast
 
     with preserve_process_state():
@@ -99,12 +114,11 @@ def prepare(args: PretrainArgs) -> Corpus:
 
     if args.tokenizer_dir is not None:
         return load_corpus(args, None, None)
-    from optimist.model.loading import find_starting_checkpoint
-    from optimist.model.native.config import requested_fields, stated_vocab_size
+    from optimist.model.requested import request_model
 
     with preserve_process_state():  # the model decides the tokenizer
-        checkpoint = find_starting_checkpoint(args)
-        return load_corpus(args, stated_vocab_size(requested_fields(args, checkpoint)), checkpoint)
+        request = request_model(args, with_weights=False)
+        return load_corpus(args, request.definition.vocab_size, request.tokenizer_folder)
 
 
 def compare(

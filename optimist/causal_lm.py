@@ -1,6 +1,6 @@
 """What the trainer needs of a model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,8 @@ from optimist.protocols import Batch
 WEIGHTS_FILE = "lit_model.pth"
 Role = Literal["matrices", "embeddings", "head", "vectors"]
 ROLES: tuple[Role, ...] = ("matrices", "embeddings", "head", "vectors")
+PickToken = Callable[[Tensor], Tensor]
+"""From the logits of one position to the next token's id, as a tensor of one element."""
 
 
 @dataclass(frozen=True)
@@ -83,15 +85,17 @@ class CausalLM(nn.Module):
         """Each trainable parameter's group. Vectors get no weight decay, and Muon orthogonalizes only matrices."""
         in_blocks = {param for block in self.blocks for param in block.parameters()}
         in_linear_layers = {module.weight for module in self.modules() if isinstance(module, nn.Linear)}
+        params = ((name, param) for name, param in self.named_parameters() if param.requires_grad)
 
-        def role_of(param: Tensor) -> Role:
-            if param.ndim < 2:
+        def role_of(name: str, param: Tensor) -> Role:
+            owner = self.get_submodule(name.rpartition(".")[0])
+            if not is_matrix(owner, name, param):
                 return "vectors"
-            if param in in_blocks:
+            if param in in_blocks and not isinstance(owner, nn.Embedding):
                 return "matrices"
             return "head" if param in in_linear_layers else "embeddings"
 
-        return {name: role_of(param) for name, param in self.named_parameters() if param.requires_grad}
+        return {name: role_of(name, param) for name, param in params}
 
     def enable_activation_checkpointing(self) -> None:
         """Called for `train.activation_checkpointing`."""
@@ -106,6 +110,16 @@ class CausalLM(nn.Module):
     def apply_tensor_parallel(self, mesh: Any) -> dict[str, Tensor]:
         """Splits the layers over a `DeviceMesh`. Returns the new row order of each parameter that it regrouped."""
         raise UsageError(f"tensor_parallel cannot apply: {type(self).__name__} does not define apply_tensor_parallel.")
+
+    def generate_ids(self, prompt: Tensor, count: int, pick: PickToken, eos_id: int) -> list[int]:
+        """Up to `count` more ids, ending with any `eos_id`. By default each step runs the whole sequence again."""
+        ids = prompt
+        for _ in range(count):
+            token = pick(self(ids[None], head_fn=lambda hidden, head: head(hidden[0, -1])))
+            ids = torch.cat([ids, token])
+            if token.item() == eos_id:
+                break
+        return ids[len(prompt) :].tolist()
 
     def flops(self, batch: Batch) -> float:
         """Of the forward and backward pass, for MFU. By default 6 for each parameter and token."""
@@ -144,6 +158,22 @@ class CausalLM(nn.Module):
     def description(self) -> str:
         """A line for the run summary."""
         return f"{type(self).__name__}: {console.count(_count(self))} parameters"
+
+    def backend_description(self) -> str | None:
+        """Another one, for a model that has several implementations."""
+        return None
+
+
+def find_blocks(model: nn.Module) -> Any:
+    """The `ModuleList` or `Sequential` that has the most parameters, or an empty one."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList | nn.Sequential)]
+    return max((module for module in lists if module is not model), key=_count, default=nn.ModuleList())
+
+
+def is_matrix(owner: nn.Module, name: str, param: Tensor) -> bool:
+    """Or a stack of matrices. Biases, gains, decay rates and convolution kernels are not, whatever their shape."""
+    is_elementwise = name.endswith(("bias", "A_log")) or "Norm" in type(owner).__name__
+    return param.ndim in (2, 3) and min(param.shape[-2:]) > 1 and not (is_elementwise or isinstance(owner, nn.Conv1d))
 
 
 def to_device(ids: np.ndarray, device: torch.device) -> Tensor:

@@ -51,6 +51,20 @@ def write_atomically(path: Path, text: str) -> None:
     staging.replace(path)
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise UsageError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
+    return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
 def check_format_version(path: Path, version: int, newest_known: int) -> None:
     if version > newest_known:
         raise UsageError(f"{path} has format {version}, and this Optimist reads up to {newest_known}. Upgrade it.")

@@ -47,6 +47,11 @@ class Batch(_BatchFields):
         """The number of targets that are not ignored."""
         return int((self.targets != IGNORE_INDEX).sum())
 
+    def targets_per_sample(self) -> np.ndarray:
+        """`target_count` for each sample."""
+        counted = self.targets != IGNORE_INDEX
+        return counted.sum(1) if self.sequences is None else np.array([counted[0, at].sum() for at in self.sequences])
+
     def as_filler(self) -> Batch:
         """A copy without tokens or targets. A rank that is short of samples runs it, to join the collectives."""
         filler = self._replace(targets=np.full_like(self.targets, IGNORE_INDEX), tokens=0)
@@ -108,15 +113,20 @@ class Head:
         linear: The layer from hidden states to logits.
         softcap: If set, the logits become softcap · tanh(logits / softcap).
         compiled: Whether the loss should be compiled.
+        scale: A factor on the logits, before the soft cap.
+        aux_loss: A term that the model adds to any objective, such as its routers' load-balancing loss. It has a value
+            for each sample, which is weighted by that sample's targets.
     """
 
     linear: nn.Module
     softcap: float | None = None
     compiled: bool = False
+    scale: float = 1.0
+    aux_loss: Tensor | None = None
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """The logits."""
-        logits = self.linear(hidden)
+        logits = self.linear(hidden) if self.scale == 1 else self.linear(hidden) * self.scale
         return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
 
 

@@ -1,12 +1,13 @@
 """The commands that take a trained model. Each one's docstring is its help."""
 
+import inspect
 import json
 from pathlib import Path
 from typing import Any
 
 from args import UsageError
 from optimist import api, console
-from optimist.config.options import EXPORT_DTYPES, EXPORT_FORMATS, Parser, bounded, check_is_new_folder
+from optimist.config.options import BACKENDS, EXPORT_DTYPES, EXPORT_FORMATS, Parser, boolean, bounded, check_is_new_folder
 from optimist.config.parse import evaluation_data, split_words
 from optimist.config.schema import FINETUNE
 from optimist.data.sources import find_files
@@ -83,7 +84,7 @@ def export(words: list[str]) -> int:
 
 def _load(options: dict[str, Any]) -> Any:
     """Takes the options that it uses out of `options`."""
-    return api.load(**{name: options.pop(name) for name in ("checkpoint", "tokenizer_dir", "base", "model_name")})
+    return api.load(**{name: options.pop(name) for name in inspect.signature(api.load).parameters})
 
 
 def _parser(command: str, description: str | None) -> Parser:
@@ -91,11 +92,16 @@ def _parser(command: str, description: str | None) -> Parser:
     option = parser.add_argument
     option(
         "checkpoint",
-        help="A run or its final/, best/ or step-*/, a litgpt or Hugging Face folder, or a Hugging Face name.",
+        help="A run or its final/, best/ or step-*/, a litgpt, Hugging Face or PEFT folder, or a Hub name.",
     )
     option("--tokenizer_dir", help="A folder or Hugging Face name. By default the checkpoint's tokenizer.")
     option("--base", help="Where an adapter's base model is now, if it has moved.")
-    option("--model_name", help="litgpt's name for a Hugging Face model's architecture, if it asks for one.")
+    option("--model_name", help="litgpt's name for a model's architecture, if transformers does not know it.")
+    option("--model_backend", choices=BACKENDS, default="auto", help="By default a checkpoint's own, or as in a run.")
+    option("--model_factory", metavar="FILE.py:NAME", help="The function that the checkpoint's run was given.")
+    option("--revision", help="A branch, tag or commit on Hugging Face.")
+    trust: Any = dict(nargs="?", const=True, default=False, type=boolean, metavar="true")
+    option("--trust_remote_code", **trust, help="Runs the Python code that comes with the model.")
     return parser
 
 

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from args import UsageError
 
+BACKENDS = ("auto", "native", "transformers")
 EXPORT_FORMATS = ("transformers", "peft", "litgpt")
 EXPORT_DTYPES = ("float32", "bfloat16", "float16")
 
@@ -29,6 +30,12 @@ def bounded(kind: type, low: float, high: float = math.inf) -> Callable[[str], f
         return kind(text)
 
     return number
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError("must be true or false. Put the checkpoint before it")
+    return text.lower() == "true"
 
 
 def check_is_new_folder(path: Path) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from args import CONFIG_FORMAT_VERSION, DECAY_UNITS, LENGTH_LIMITS, WARMUP_UNITS, UsageError
 from optim.catalog import users_code
-from optimist import console
+from optimist import console, files
 from optimist.config.schema import FINETUNE, PRETRAIN, Schema
 from optimist.config.sources import Setting, from_mapping, presets, read_config, read_file
 from optimist.config.translate import Translator
@@ -43,6 +43,7 @@ _LIMITS = [f"train.{name}" for name in LENGTH_LIMITS]
 # These belong to one launch of a run, so resuming does not take them from the saved config.
 HARDWARE_OPTIONS = ("accelerator", "devices", "num_nodes", "strategy", "shard_size", "tensor_parallel")
 _PER_LAUNCH = {*HARDWARE_OPTIONS, "out_dir", "resume", "fresh_optimizer", "reset_data_position", "train.max_time"}
+_PER_LAUNCH.add("trust_remote_code")
 _KEPT_IF_FEDERATED = {"strategy", "devices", "num_nodes"}
 
 Source = list[Setting]
@@ -163,8 +164,17 @@ def _fallbacks(requested: _MergedSettings) -> list[Source]:
     if saved := _find_saved_config(requested.values):
         return [defaults, _read_saved_config(saved, requested)]
     if _names_a_model(requested):
-        return [defaults]
+        return [defaults, _peft_adapters_settings(requested.values.get("checkpoint_dir"))]
     return [defaults, read_config(str(presets()[f"{recipe}/default"]))]
+
+
+def _peft_adapters_settings(checkpoint_dir: str | None) -> Source:
+    """A run that starts from a PEFT adapter's folder trains that adapter further, unless it sets lora.r to 0."""
+    path = Path(checkpoint_dir or "").expanduser() / "adapter_config.json"
+    if not (checkpoint_dir and path.is_file()):
+        return []
+    stored, names = files.read_json(path), {"r": "lora.r", "lora_alpha": "lora.alpha", "lora_dropout": "lora.dropout"}
+    return from_mapping({option: stored[key] for key, option in names.items() if key in stored}, str(path))
 
 
 def _read_saved_config(path: Path, requested: _MergedSettings) -> Source:
@@ -198,6 +208,8 @@ def _without_betas_and_eps(preset: Source) -> Source:
 
 def _names_a_model(requested: _MergedSettings) -> bool:
     """Flags that set only some of a model's sizes modify the default model instead of defining one."""
+    if requested.values.get("model_factory"):
+        return True
     if requested.schema is FINETUNE:
         return bool(requested.values.get("checkpoint_dir") or requested.values.get("model_name"))
     fields = requested.values.get("model_config")
@@ -221,6 +233,8 @@ def _find_saved_config(values: dict[str, Any]) -> Path | None:
 
 def _check_code_is_trusted(saved: dict[str, Any], requested: _MergedSettings) -> None:
     code = users_code(saved.get("optim.name"), saved.get("optim.hint_method"))
+    if saved.get("model_factory"):
+        code["model_factory"] = saved["model_factory"]
     if unnamed := {option: value for option, value in code.items() if option not in requested.values}:
         raise UsageError(
             f"this run uses the code {' and '.join(map(repr, unnamed.values()))}, which is never imported just "

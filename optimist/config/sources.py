@@ -194,4 +194,5 @@ def read_config(name: str, beside: Path = Path()) -> list[Setting]:
 
 def dump_config(args: RunArgs) -> str:
     fields = {"format_version": CONFIG_FORMAT_VERSION, **dataclasses.asdict(args)}
+    del fields["trust_remote_code"]  # only the user may say so, never a run's files
     return yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)

@@ -88,6 +88,11 @@ def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
         yield "optim.reference_batch_size", "optim.lr_scaling is not set"
     if optim.max_norm is None:
         yield "optim.skip_above_max_norm", "optim.max_norm is not set"
+    if args.model_factory:
+        for name in ("model_name", "model_backend", "revision", "trust_remote_code", "train.tie_embeddings"):
+            yield name, "model_factory defines the model"
+    elif not (args.starting_weights() or args.model_name):
+        yield "revision", "no model is named"
     if args.strategy != "hsdp":
         yield "shard_size", "strategy is not hsdp"
     if args.precision != "16-mixed":
@@ -110,7 +115,7 @@ def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
     if isinstance(args, FinetuneArgs):
         if not args.lora.r:
             yield from _all_of(args, "lora", "lora.r is 0")
-        for name in ("embedding_lr_ratio", "head_lr_ratio") if args.lora.r else ():
+        for name in ("embedding_lr_ratio", "head_lr_ratio") if args.lora.r and not args.data.special_tokens else ():
             yield f"optim.{name}", "only adapters are trained"
         if args.data.shape not in ("auto", "choice"):
             yield "data.answer_form", "data.shape is not choice"

@@ -125,8 +125,12 @@ class Corpus:
 def find_tokenizer(args: RunArgs, checkpoint: Path | None) -> Tokenizer | None:
     """The one that `tokenizer_dir` names, or else the checkpoint's if it has one."""
     if args.tokenizer_dir is not None:
-        return Tokenizer.from_name(args.tokenizer_dir)
-    return Tokenizer(checkpoint) if checkpoint and has_tokenizer(checkpoint) else None
+        tokenizer = Tokenizer.from_name(args.tokenizer_dir)
+    elif checkpoint and has_tokenizer(checkpoint):
+        tokenizer = Tokenizer(checkpoint)
+    else:
+        return None
+    return tokenizer.with_special_tokens(args.data.added_tokens())
 
 
 def load_corpus(args: RunArgs, vocab_size: int | None, checkpoint: Path | None) -> Corpus:
@@ -146,6 +150,7 @@ def load_corpus(args: RunArgs, vocab_size: int | None, checkpoint: Path | None) 
     else:
         all_files = [source for group in train_files.values() for source in group]
         tokenizer = train_tokenizer(all_files, vocab_size or DEFAULT_VOCAB_SIZE, cache)
+    tokenizer = tokenizer.with_special_tokens(data.added_tokens())
 
     sources = {name: tokenize(group, tokenizer, cache) for name, group in train_files.items()}
     val_sources = {name: tokenize(group, tokenizer, cache) for name, group in val_files.items()}

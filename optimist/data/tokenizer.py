@@ -1,5 +1,6 @@
 """Loads, trains and saves tokenizers, without importing torch."""
 
+import copy
 import hashlib
 import itertools
 import json
@@ -22,6 +23,7 @@ TRAINING_VERSION = 1
 
 _SETTINGS_FILES = ("config.json", "generation_config.json", "special_tokens_map.json", "tokenizer_config.json")
 _TEMPLATE_FILE = "chat_template.jinja"
+_NAMED_TOKENS_KEY = "special_tokens_in_text"
 _BPE_FILES = ("vocab.json", "merges.txt")
 FILES = ("tokenizer.json", _TEMPLATE_FILE, *_BPE_FILES, *_SETTINGS_FILES)
 _DEFAULT_SPECIAL_TOKENS = {"eos": (END_OF_TEXT, "</s>", "<eos>", "[EOS]", "[SEP]"), "bos": ()}
@@ -32,7 +34,12 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 class Tokenizer:
-    """A Hugging Face tokenizer. A special token's string inside a text is encoded as plain text."""
+    """A Hugging Face tokenizer. A special token's string inside a text is encoded as plain text.
+
+    Attributes:
+        named_tokens: The exceptions: those of `data.special_tokens`, in this run or an earlier one.
+        new_tokens: The id of each token that `with_special_tokens` named, and the ids that spelled it if it is new.
+    """
 
     def __init__(self, folder: Path) -> None:
         if not has_tokenizer(folder):
@@ -48,12 +55,11 @@ class Tokenizer:
                 self.settings["chat_template"] = path.read_text(encoding="utf-8-sig")
             path = folder / "tokenizer.json"
             self.definition = path.read_text(encoding="utf-8-sig") if path.is_file() else self._from_bpe_files(folder)
-            self.backend = tokenizers.Tokenizer.from_str(self.definition)
+            self.named_tokens: list[str] = self.settings.get(_NAMED_TOKENS_KEY, [])
+            self.backend = _make_backend(self.definition, self.named_tokens)
         except Exception as error:  # tokenizers raises nothing narrower
             raise UsageError(f"cannot read {path}: {error}") from error
-        self.backend.no_padding()
-        self.backend.no_truncation()
-        self.backend.encode_special_tokens = True
+        self.new_tokens: dict[int, list[int]] = {}
 
         if (eos_id := self._special_id("eos")) is None:
             raise UsageError(f"the tokenizer in {folder} has no end-of-text token. Set eos_token in its config.")
@@ -67,13 +73,36 @@ class Tokenizer:
     def from_name(cls, name: str) -> "Tokenizer":
         return cls(hub.locate(name, FILES, "tokenizer_dir", is_enough=has_tokenizer))
 
+    def with_special_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
+        """A copy in which each of them is one token, wherever it occurs."""
+        if not tokens:
+            return self
+        for token in tokens:  # YAML reads [END] as a list of the word END
+            if f"[{token}]" in self.special_ids and token not in self.special_ids:
+                raise UsageError(f"""data.special_tokens has {token}. For the token [{token}], give '["[{token}]"]'.""")
+        whole = tokenizers.Tokenizer.from_str(self.definition)
+        added = {token.content for token in whole.get_added_tokens_decoder().values()}
+        new = [tokenizers.AddedToken(token, normalized=False, special=True) for token in tokens if token not in added]
+        whole.add_special_tokens(new)
+        result = copy.copy(self)
+        for name in ("vocab_size", "fingerprint", "special_ids"):
+            vars(result).pop(name, None)
+        result.definition = whole.to_str() if new else self.definition
+        result.named_tokens = list(dict.fromkeys([*self.named_tokens, *tokens]))
+        result.backend = _make_backend(result.definition, result.named_tokens)
+        result.new_tokens = {
+            whole.token_to_id(token): self.encode(token) if self.backend.token_to_id(token) is None else []
+            for token in tokens
+        }
+        return result
+
     @cached_property
     def vocab_size(self) -> int:
         return max(self.backend.get_vocab(with_added_tokens=True).values()) + 1
 
     @cached_property
     def fingerprint(self) -> str:
-        return files.fingerprint([json.loads(self.definition), self.eos_id, self.prefix])
+        return files.fingerprint([json.loads(self.definition), self.eos_id, self.prefix, *self.named_tokens])
 
     @cached_property
     def special_ids(self) -> dict[str, int]:
@@ -109,15 +138,21 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], with_specials: bool = False) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=not with_specials)
 
-    def save(self, folder: Path, chat_template: str | None = None) -> None:
-        """Writes files that this class, litgpt and transformers all load."""
-        settings = {
+    def save(self, folder: Path, chat_template: str | None = None, keeps_class: bool = True) -> None:
+        """Writes files that this class, litgpt and transformers all load.
+
+        litgpt decodes by the original class's name. Given that name, transformers may not run tokenizer.json as it is.
+        """
+        settings: dict[str, Any] = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "eos_token": self.backend.id_to_token(self.eos_id),
             "bos_token": None if self.bos_id is None else self.backend.id_to_token(self.bos_id),
             "add_bos_token": bool(self.prefix),
         }
-        settings |= {key: self.settings[key] for key in ("tokenizer_class", "chat_template") if key in self.settings}
+        kept = ("tokenizer_class", "chat_template") if keeps_class else ("chat_template",)
+        settings |= {key: self.settings[key] for key in kept if key in self.settings}
+        if self.named_tokens:
+            settings |= {_NAMED_TOKENS_KEY: self.named_tokens, "additional_special_tokens": self.named_tokens}
         settings |= {name: self.special_token(name) for name in ("pad_token", "unk_token") if self.special_token(name)}
         if chat_template:
             settings["chat_template"] = chat_template
@@ -149,6 +184,19 @@ class Tokenizer:
             return int(token_id[0] if isinstance(token_id, list) else token_id)
         defaults = map(self.backend.token_to_id, _DEFAULT_SPECIAL_TOKENS[role])
         return next((token_id for token_id in defaults if token_id is not None), None)
+
+
+def _make_backend(definition: str, named_tokens: list[str]) -> tokenizers.Tokenizer:
+    if named_tokens:  # an added token that is not special is always matched
+        parts = json.loads(definition)
+        for token in parts["added_tokens"]:
+            token["special"] &= token["content"] not in named_tokens
+        definition = json.dumps(parts)
+    backend = tokenizers.Tokenizer.from_str(definition)
+    backend.no_padding()
+    backend.no_truncation()
+    backend.encode_special_tokens = True
+    return backend
 
 
 def train_tokenizer(sources: list[SourceFile], vocab_size: int, cache: Path) -> Tokenizer:

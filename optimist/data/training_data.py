@@ -44,6 +44,14 @@ class TrainingData:
     sample_stop_id: int | None = None
     save_files: Callable[[Path], None] | None = None
 
+    def new_tokens(self) -> dict[int, list[int]]:
+        """The ids of `data.special_tokens`, each with the ids that spelled it before if it is new."""
+        return self.tokenizer.new_tokens if self.tokenizer else {}
+
+    def needed_vocabulary(self, stated: int | None) -> int | None:
+        """The size that a model with the `stated` vocabulary must take or grow to, if any."""
+        return self.vocab_size() if stated is None else max((token + 1 for token in self.new_tokens()), default=None)
+
     def vocab_size(self) -> int:
         """For a model that states no vocabulary."""
         if self.tokenizer:

@@ -38,9 +38,8 @@ class FSDP(Strategy):
         row_orders = self._shard(self.fabric.strategy.precision.convert_module(model))
         if is_meta:
             model.allocate(self.fabric.device)
+        model.to(next(model.parameters()).dtype)  # allocating may have made buffers again, in fp32
         buffers = dict(model.named_buffers())
-        for buffer in buffers.values():  # allocating made the rotary tables again, in fp32
-            buffer.data = buffer.to(next(model.parameters()).dtype) if buffer.is_floating_point() else buffer
         shards = self.shards = Shards(model, row_orders)
 
         with sync_errors(self.fabric), torch.no_grad():

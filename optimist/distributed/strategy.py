@@ -80,8 +80,13 @@ class Strategy:
             loss, metrics = result
             if loss.ndim:
                 raise RankError(f"{type(objective).__name__}.loss must return a sum, not a shape {tuple(loss.shape)}.")
+            metrics = {**metrics, "loss": loss}
+            if head.aux_loss is not None:  # logged apart, so that the loss stays comparable between models
+                shares = batch.targets_per_sample() * objective.count(batch) / max(1, batch.target_count())
+                metrics["aux_loss"] = (head.aux_loss * head.aux_loss.new_tensor(shares)).sum()
+                loss = loss + metrics["aux_loss"]
             if batch.tokens:
-                for name, value in {**metrics, "loss": loss}.items():
+                for name, value in metrics.items():
                     sums[name] = sums.get(name, self._zero()) + (value.detach() if torch.is_tensor(value) else value)
             return loss
 
@@ -126,7 +131,7 @@ class Strategy:
 
         def check_output(module: nn.Module, inputs: Any, output: Any) -> None:
             if len(results) != 1 or output is not results.pop():
-                raise RankError(f"{name}.forward must return head_fn's result as it is. Add terms in an Objective.")
+                raise RankError(f"{name}.forward must return head_fn's result as it is. Add terms as Head.aux_loss.")
 
         with self.model.register_forward_hook(check_output, prepend=True):
             return self._call_model(ids, head_fn=head_fn, **packing)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from args import ExampleArgs, UsageError
+from optimist.causal_lm import CausalLM
 from optimist.checkpoint.format import MANIFEST_FILE
 from optimist.config.options import EXPORT_DTYPES, EXPORT_FORMATS, check_is_new_folder
 from optimist.config.parse import evaluation_data, read_overrides
@@ -18,11 +19,11 @@ from optimist.data.tokenizer import Tokenizer
 from optimist.distributed.topology import count_gpus
 from optimist.inference.evaluate import load_samples, measure
 from optimist.inference.export import export_checkpoint
+from optimist.model.backends import LoadOptions
+from optimist.model.definition import sample_length
 from optimist.model.generation import continue_ids
-from optimist.model.loading import find_checkpoint
-from optimist.model.native.config import make_config, saved_fields, sequence_length
-from optimist.model.native.gpt import GPT
-from optimist.model.weights import empty_model, load_as_trained
+from optimist.model.loading import find_model
+from optimist.model.weights import SavedModel
 from optimist.process import preserve_process_state
 
 FP32_SHARE = 0.6  # of a GPU's memory. A larger model is loaded in bf16
@@ -32,31 +33,33 @@ class TrainedModel:
     """What `load` returns. The weights are read on first use, and then kept.
 
     Attributes:
-        folder: The checkpoint, in litgpt's layout.
-        config: The model's definition.
+        folder: The checkpoint. A Hugging Face model's is its converted copy in the cache.
+        backend: "native", "transformers" or "factory".
         tokenizer: It has `encode` and `decode`.
         prompt_style: The one that it was finetuned with. Else chat for a model that came with a template, or plain.
     """
 
-    def __init__(self, checkpoint: str, tokenizer_dir: str | None, base: str | None, model_name: str | None) -> None:
-        self.folder, self._base = find_checkpoint(checkpoint, "checkpoint", model_name=model_name), base
-        self.config = make_config(saved_fields(self.folder))
+    def __init__(
+        self, checkpoint: str, tokenizer_dir: str | None, base: str | None, model_name: str | None, options: LoadOptions
+    ) -> None:
+        self.folder = find_model(checkpoint, "checkpoint", options, model_name)
+        self._saved = SavedModel(self.folder, base, options)
+        self.backend = self._saved.definition.backend
         self.tokenizer = Tokenizer.from_name(tokenizer_dir or str(self.folder))
         is_chat_model = self.tokenizer.chat_template and not (self.folder / MANIFEST_FILE).exists()
         self.prompt_style = load_styles(self.folder).get("style") or ("chat" if is_chat_model else "plain")
-        self._module: GPT | None = None
+        self._module: CausalLM | None = None
 
     @preserve_process_state()
-    def module(self, max_seq_length: int | None = None) -> GPT:
+    def module(self, max_seq_length: int | None = None) -> CausalLM:
         """The `nn.Module`, in evaluation mode and on a GPU if there is one. It maps token ids to logits."""
-        length = sequence_length(self.config, max_seq_length)
+        length = sample_length(self._saved.definition, max_seq_length)
         if self._module is None:
             device, dtype = torch.device("cpu"), torch.float32
             if count_gpus():
-                size = 4 * sum(param.numel() for param in empty_model(self.config, 1).parameters())
-                device = torch.device("cuda")
+                device, size = torch.device("cuda"), 4 * self._saved.parameter_count()
                 dtype = torch.bfloat16 if size > FP32_SHARE * torch.cuda.mem_get_info()[0] else dtype
-            self._module = load_as_trained(self.folder, length, device, dtype, self._base)
+            self._module = self._saved.load(length, device, dtype)
         self._module.max_seq_length = length
         return self._module
 
@@ -80,8 +83,9 @@ class TrainedModel:
         tokenizer = self.tokenizer
         template = PromptTemplate(tokenizer, self.prompt_style if prompt_style in (None, "auto") else str(prompt_style))
         ids = encode_prompt(template, template.prompt(Instruction(prompt, input, system=system))) or [tokenizer.eos_id]
-        tokenizer.check_token_id(max(ids), self.config.padded_vocab_size)
-        model = self.module(min(self.config.block_size, len(ids) + max_new_tokens))
+        length = len(ids) + max_new_tokens
+        model = self.module(min(self._saved.definition.context_length or length, length))
+        tokenizer.check_token_id(max(ids), model.vocab_size)
         sampling: Any = dict(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
         new = continue_ids(
             model, ids, max_new_tokens, eos_id=template.stop_id, vocab_size=tokenizer.vocab_size, **sampling
@@ -109,11 +113,12 @@ class TrainedModel:
             raise UsageError(f"{min(data_options)} cannot apply: set it in the ExampleArgs.")
         if part is not None and (part not in ("val", "test") or data.split is None):
             raise UsageError(f"part is {part!r}. It must be val or test, and needs a split.")
-        length = sequence_length(self.config, max_seq_length)
+        length = sample_length(self._saved.definition, max_seq_length)
         loader = ExampleLoader(data, self.tokenizer, length, load_styles(self.folder))
         samples, questions = load_samples(loader, part or "val")
-        self.tokenizer.check_token_id(max_token_id(samples), self.config.padded_vocab_size)
-        return measure(self.module(longest(samples, questions)), samples, questions, max_samples, micro_batch_size)
+        model = self.module(longest(samples, questions))
+        self.tokenizer.check_token_id(max_token_id(samples), model.vocab_size)
+        return measure(model, samples, questions, max_samples, micro_batch_size)
 
     @preserve_process_state()
     def export(self, out_dir: str | Path, format: str = "transformers", dtype: str = "float32") -> Path:
@@ -122,7 +127,7 @@ class TrainedModel:
             raise UsageError(f"format must be {' or '.join(EXPORT_FORMATS)}, and dtype {' or '.join(EXPORT_DTYPES)}.")
         check_is_new_folder(Path(out_dir))
         target, template = Path(out_dir).expanduser().resolve(), PromptTemplate(self.tokenizer, self.prompt_style)
-        export_checkpoint(self.folder, template, self._base, target, format, dtype)
+        export_checkpoint(self._saved, template, target, format, dtype)
         return target
 
 

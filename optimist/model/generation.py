@@ -1,13 +1,14 @@
 """Continues a prompt."""
 
-from typing import Any
-
 import torch
-from litgpt.generate.base import generate
+from litgpt.generate.base import sample
+from torch import Tensor
+
+from optimist.causal_lm import CausalLM
 
 
 def continue_ids(
-    model: Any,
+    model: CausalLM,
     prompt: list[int],
     max_new_tokens: int,
     *,
@@ -18,19 +19,20 @@ def continue_ids(
     top_p: float = 1.0,
     seed: int = 42,
 ) -> list[int]:
-    """The ids that follow the prompt, up to the end of text. Past the model's context, a `GPT` sees the latest ones."""
-    weight = model.transformer.wte.weight
-    context, new = model.max_seq_length, list[int]()
+    """The ids that follow the prompt, up to the end of text. Past its context, the model sees the latest ones."""
+    device, context, new = next(model.parameters()).device, model.max_seq_length, list[int]()
 
-    def forbid_padding(_: object, __: object, logits: torch.Tensor) -> None:
+    def pick(logits: Tensor) -> Tensor:
         if not logits.isfinite().all():
             raise FloatingPointError("the model's logits are not finite: its training has diverged.")
-        logits[..., vocab_size:] = -torch.inf  # rows of the head that the tokenizer has no text for
+        logits = logits.clone()
+        logits[vocab_size:] = -torch.inf  # rows of the head that the tokenizer has no text for
+        return sample(logits[None, None], temperature, top_k, top_p)
 
-    was_training, gpus = model.training, [weight.device] if weight.is_cuda else []
+    was_training, gpus = model.training, [device] if device.type == "cuda" else []
     model.eval()
     try:
-        with model.register_forward_hook(forbid_padding), torch.random.fork_rng(gpus):
+        with torch.no_grad(), torch.random.fork_rng(gpus):
             torch.default_generator.manual_seed(seed)
             for gpu in gpus:
                 torch.cuda.default_generators[gpu.index].manual_seed(seed)
@@ -38,11 +40,7 @@ def continue_ids(
                 seen = prompt + new
                 seen = seen if len(seen) < context else seen[-max(1, context // 2) :]
                 room = min(max_new_tokens - len(new), context + 1 - len(seen))
-                model.set_kv_cache(batch_size=1, device=weight.device, dtype=weight.dtype)
-                ids = torch.tensor(seen, device=weight.device)
-                options = dict(temperature=temperature, top_k=top_k, top_p=top_p, eos_id=eos_id, include_prompt=False)
-                new += generate(model, ids, len(seen) + room, **options).tolist()
+                new += model.generate_ids(torch.tensor(seen, device=device), room, pick, eos_id)
     finally:
-        model.clear_kv_cache()
         model.train(was_training)
     return new[: new.index(eos_id)] if eos_id in new else new

@@ -1,6 +1,8 @@
 """Low-rank adapters (Hu et al., 2021): y = W x + (alpha / r) B A x, with litgpt's layers and names."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,10 @@ from args import FinetuneArgs, LoraArgs, UsageError
 from optimist.model.loss import LinearWeights
 from optimist.model.native.config import Config
 from optimist.model.quantization import METHODS
+from optimist.seeds import derive_seed
 
 ADAPTER_FILE = "adapter.yaml"
+PEFT_CONFIG_FILE = "adapter_config.json"
 STORED_LORA_KEYS = ("r", "alpha", "dropout", "query", "key", "value", "projection", "mlp", "head")
 
 
@@ -26,12 +30,17 @@ class Adapter:
     lora: LoraArgs
     quantize: str | None
     base: str
-    """A folder's absolute path, or a Hugging Face name."""
+    """A folder's absolute path, or a Hugging Face name with its commit."""
     base_fingerprint: str
+    tokens: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    """The ids whose rows it trains, each with the ids that spelled it before if it is new."""
+    peft: Mapping[str, Any] | None = None
+    """On the transformers backend, the fields of peft's `LoraConfig`."""
 
     def save(self, folder: Path) -> None:
         lora = {key: getattr(self.lora, key) for key in STORED_LORA_KEYS}
         stored = {"lora": lora, "quantize": self.quantize, "base": self.base, "base_fingerprint": self.base_fingerprint}
+        stored |= {key: dict(value) for key, value in (("tokens", self.tokens), ("peft", self.peft)) if value}
         (folder / ADAPTER_FILE).write_text(yaml.safe_dump(stored, allow_unicode=True), encoding="utf-8")
 
     @classmethod
@@ -40,7 +49,8 @@ class Adapter:
             stored = yaml.safe_load((folder / ADAPTER_FILE).read_text(encoding="utf-8"))
             if stored["quantize"] not in (None, *METHODS):
                 raise ValueError(f"there is no quantization {stored['quantize']!r}")
-            return cls(LoraArgs(**stored["lora"]), stored["quantize"], str(stored["base"]), stored["base_fingerprint"])
+            base = str(stored["base"]), stored["base_fingerprint"]
+            return cls(LoraArgs(**stored["lora"]), stored["quantize"], *base, stored.get("tokens", {}), stored.get("peft"))
         except FileNotFoundError:
             return None
         except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:
@@ -80,6 +90,43 @@ class LoRALinear(litgpt.lora.LoRALinear):
         return F.linear(self.lora_dropout(x), self.lora_A) * self.scaling
 
 
+class HeadWithRows(nn.Module):
+    """A frozen head, of which a few rows are replaced by trained ones: its own, or those of a tied embedding."""
+
+    def __init__(self, linear: nn.Linear, ids: list[int], tied_to: nn.Module | None) -> None:
+        super().__init__()
+        self.linear, self.ids = linear, ids
+        if tied_to is None:
+            self.lora_rows = nn.Parameter(linear.weight.new_empty(len(ids), linear.in_features))
+        self._owner = [tied_to or self]  # in a list, so that it is no submodule
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits = self.linear(x)
+        return logits.index_add(-1, torch.tensor(self.ids, device=x.device), self._change(x).to(logits.dtype))
+
+    def as_one_product(self, x: Tensor) -> tuple[Tensor, LinearWeights]:
+        """[W E] and [x, change], where E has a one in each row to change. So the loss forms no gradient for W."""
+        selector = self.linear.weight.new_zeros(self.linear.out_features, len(self.ids))
+        selector[self.ids, range(len(self.ids))] = 1
+        weight = torch.cat([self.linear.weight, selector], dim=1)
+        return torch.cat([x, self._change(x)], dim=-1), LinearWeights(weight, self.linear.bias)
+
+    def _change(self, x: Tensor) -> Tensor:
+        return F.linear(x, self._owner[0].lora_rows - self.linear.weight[self.ids])  # type: ignore[operator]
+
+
+def _replace_rows(ids: list[int], embedding: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    is_replaced, row = (inputs[0][..., None] == inputs[0].new_tensor(ids)).max(-1)
+    return torch.where(is_replaced[..., None], F.embedding(row, embedding.lora_rows), output)
+
+
+def initial_factor(name: str, shape: torch.Size, seed: int) -> Tensor:
+    """As litgpt and PEFT do. B is zero, so training starts from the base."""
+    bound = shape[1] ** -0.5 if "lora_A" in name else 0.0
+    generator = torch.Generator().manual_seed(derive_seed(f"{seed} {name}"))
+    return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+
+
 def parts_of(layer: str, rows: int, config: Config, args: LoraArgs) -> list[tuple[int, bool]]:
     """The heights of the matrices that a layer stacks, and whether each is adapted."""
     if layer.endswith(".attn.qkv"):
@@ -97,14 +144,20 @@ def padded(up: Tensor, parts: list[tuple[int, bool]]) -> Tensor:
     return torch.block_diag(*(next(blocks) if is_adapted else up.new_zeros(rows, 0) for rows, is_adapted in parts))
 
 
-def add_adapters(model: Any, args: LoraArgs) -> None:
-    """Freezes the model, and wraps the layers that `args` names."""
+def add_adapters(model: Any, args: LoraArgs, token_ids: Sequence[int] = ()) -> None:
+    """Freezes the model, wraps the layers that `args` names, and gives those tokens trainable rows."""
     model.requires_grad_(False)
     for name, layer in list(model.named_modules()):
         if isinstance(layer, nn.Linear):
             parts = parts_of(name, layer.out_features, model.config, args)
             if any(is_adapted for _, is_adapted in parts):
                 model.set_submodule(name, LoRALinear(layer, args, parts))
+    if ids := list(token_ids):
+        embedding = model.transformer.wte
+        embedding.lora_rows = nn.Parameter(embedding.weight.new_empty(len(ids), embedding.embedding_dim))
+        embedding.register_forward_hook(partial(_replace_rows, ids))
+        if not args.head:  # an adapter on the head already changes its rows
+            model.lm_head = HeadWithRows(model.lm_head, ids, embedding if model.config.tie_embeddings else None)
 
 
 def is_adapter(name: str) -> bool:

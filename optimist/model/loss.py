@@ -13,14 +13,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
 
-from args import UsageError
 from optimist.protocols import Head
 
 # Logits per chunk, and the fewest and most rows. A GPU wants few, large kernels.
 CHUNK_SIZES = {"cpu": (1 << 25, 128, 1024), "cuda": (1 << 28, 512, 1 << 15)}
 LOGITS_PER_TILE = 1 << 20
 LARGEST_NORMALIZER = 1e30
+UNFUSED_ROWS = 512
 
 
 class LinearWeights(NamedTuple):
@@ -38,10 +39,24 @@ def cross_entropy(
     if hasattr(linear, "as_one_product"):  # a head with an adapter
         hidden, linear = linear.as_one_product(hidden)
     elif type(linear).forward is not nn.Linear.forward:
-        raise UsageError(f"the fused loss needs an nn.Linear as the head, and this is a {type(linear).__name__}.")
+        terms = _unfused_losses(hidden, head, targets)
+        return terms.sum() if summed else terms.detach()
+    if head.scale != 1:
+        bias = None if linear.bias is None else linear.bias * head.scale
+        hidden, linear = hidden * head.scale, LinearWeights(linear.weight, bias)
     options = dict(softcap=head.softcap, gradient_scale=gradient_scale, compiled=head.compiled and summed)
     total, terms = _losses(hidden, linear, targets, **options)  # type: ignore[arg-type]
     return total if summed else terms
+
+
+def _unfused_losses(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
+    """For a head that is not a plain linear layer. Each chunk's logits are computed again in the backward pass."""
+
+    def chunk_losses(rows: Tensor, row_targets: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(head(rows).float(), row_targets, reduction="none")
+
+    chunks = zip(hidden.flatten(0, -2).split(UNFUSED_ROWS), targets.flatten().split(UNFUSED_ROWS), strict=True)
+    return torch.cat([checkpoint(chunk_losses, *chunk, use_reentrant=False) for chunk in chunks])
 
 
 def head_loss(hidden: Tensor, head: nn.Linear | LinearWeights, targets: Tensor, **options: Any) -> Tensor:

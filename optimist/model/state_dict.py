@@ -2,9 +2,10 @@
 
 import hashlib
 import pickle
+import tempfile
 import zipfile
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import safetensors.torch
@@ -15,6 +16,7 @@ from args import UsageError
 from optimist.causal_lm import WEIGHTS_FILE
 
 ADAPTER_WEIGHTS_FILE = f"{WEIGHTS_FILE}.lora"
+SMALLEST_TENSOR_ON_DISK = 1 << 23  # bytes
 
 
 @dataclass(frozen=True)
@@ -48,11 +50,31 @@ class LazyStateDict:
 
 @dataclass(frozen=True)
 class WeightSource:
-    """Where a model's weights come from. Those that are not stored are initialized from the seed."""
+    """Where a model's weights come from. Those that are not stored are initialized from the seed.
+
+    `tokens` has the id of each token that the run adds, and the ids that spelled it before.
+    """
 
     weights: LazyStateDict | None = None
     adapter: LazyStateDict | None = None
     quantize: str | None = None
+    tokens: Mapping[int, Sequence[int]] = field(default_factory=dict)
+
+
+def as_lazy(folder: Path, tensors: Mapping[str, Tensor], merged_from: tuple[LazyStateDict, ...] = ()) -> LazyStateDict:
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    return LazyStateDict(folder, shapes, tensors.__getitem__, merged_from)
+
+
+def on_disk(tensor: Tensor, scratch: Path) -> Tensor:
+    """A large tensor's copy in a temporary memory-mapped file, so that a model need not fit in memory."""
+    if tensor.nbytes < SMALLEST_TENSOR_ON_DISK:
+        return tensor
+    scratch.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=scratch) as file:  # the mapping outlives the name
+        file.write(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+        file.flush()
+        return torch.from_file(file.name, shared=True, size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
 
 
 def load_tensors(path: Path) -> dict[str, Tensor]:
@@ -69,3 +91,12 @@ def load_tensors(path: Path) -> dict[str, Tensor]:
         ) from error
     except (OSError, RuntimeError, EOFError, ValueError, AttributeError, safetensors.SafetensorError) as error:
         raise UsageError(f"cannot read the weights in {path}: {error}") from error
+
+
+def save_safetensors(tensors: dict[str, Tensor], path: Path) -> None:
+    # safetensors refuses tensors that share memory, as the parts of a split do.
+    for name, tensor in tensors.items():
+        owns_storage = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+        tensors[name] = tensor if owns_storage else tensor.clone(memory_format=torch.contiguous_format)
+    safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors creates the file with mode 0600

@@ -1,30 +1,26 @@
-"""Builds the native model: on the meta device for training, or with its weights for use."""
+"""Builds a model with its weights, for use outside a run."""
 
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import torch
 
-from args import UsageError
-from optimist.model import lora
-from optimist.model.loading import open_base, open_file, open_weights
-from optimist.model.native.config import Config, make_config, saved_fields
+from optimist.causal_lm import CausalLM
+from optimist.model.backends import LoadOptions, saved_definition
+from optimist.model.definition import ModelDefinition
+from optimist.model.loading import open_source, open_weights
+from optimist.model.lora import Adapter
+from optimist.model.native.config import Config
+from optimist.model.native.definition import empty_model
 from optimist.model.native.gpt import GPT
-from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
+from optimist.model.state_dict import WeightSource
 
 CPU = torch.device("cpu")
 
 
-def empty_model(config: Config, length: int, weights: WeightSource | None = None) -> GPT:
-    """On the meta device, where it takes no memory, for sequences of up to `length` tokens."""
-    with torch.device("meta"):
-        model = GPT(config)
-        model.max_seq_length = length
-    model.weight_source = weights or WeightSource()
-    return model
-
-
 def build_model(config: Config, length: int, seed: int, checkpoint: Path | None = None) -> GPT:
-    """In fp32 on the CPU, initialized from the seed or loaded from a checkpoint. An adapter is merged into it."""
+    """The native model in fp32 on the CPU, initialized from the seed or from a checkpoint. An adapter is merged."""
     model = empty_model(config, length, WeightSource(open_weights(checkpoint) if checkpoint else None))
     model.materialize(seed, CPU, torch.float32)
     model.weight_source = WeightSource()  # releases the files
@@ -33,17 +29,49 @@ def build_model(config: Config, length: int, seed: int, checkpoint: Path | None 
 
 def load_as_trained(
     folder: Path, length: int, device: torch.device, dtype: torch.dtype = torch.float32, base: str | None = None
-) -> GPT:
+) -> CausalLM:
     """In evaluation mode, with an adapter unmerged and its base quantized as in training. `base` is where that is."""
-    model, adapter = empty_model(make_config(saved_fields(folder)), length), lora.Adapter.from_checkpoint(folder)
-    if adapter:
-        lora.add_adapters(model, adapter.lora)
-        factors = open_file(folder, ADAPTER_WEIGHTS_FILE)
-        model.weight_source = WeightSource(open_base(folder, adapter, base), factors, adapter.quantize)
-    elif base:
-        raise UsageError(f"--base cannot apply: {folder} is a full model, not an adapter.")
-    else:
-        model.weight_source = WeightSource(open_weights(folder))
-    model.materialize(0, device, dtype)
-    model.weight_source = WeightSource()  # releases the files
+    return SavedModel(folder, base).load(length, device, dtype)
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """A checkpoint of any backend. `base` is where an adapter's base model is, if it has moved."""
+
+    folder: Path
+    base: str | None = None
+    options: LoadOptions = field(default_factory=LoadOptions)
+
+    @cached_property
+    def definition(self) -> ModelDefinition:
+        return saved_definition(self.folder, self.options)
+
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        return Adapter.from_checkpoint(self.folder)
+
+    @cached_property
+    def source(self) -> WeightSource:
+        return open_source(self.folder, self.base, self.options)
+
+    def parameter_count(self) -> int:
+        return sum(shape.numel() for shape in self.source.weights.shapes.values()) if self.source.weights else 0
+
+    def load(self, length: int, device: torch.device = CPU, dtype: torch.dtype = torch.float32) -> CausalLM:
+        """As it was trained."""
+        return load_model(self.definition, self.source, self.adapter, length, device, dtype)
+
+
+def load_model(
+    definition: ModelDefinition,
+    source: WeightSource,
+    adapter: Adapter | None,
+    length: int,
+    device: torch.device = CPU,
+    dtype: torch.dtype = torch.float32,
+) -> CausalLM:
+    """In evaluation mode."""
+    model = definition.build(length, source, adapter)
+    if next(model.parameters()).is_meta:
+        model.materialize(0, device, dtype)
     return model.to(device, dtype).eval()

@@ -10,8 +10,7 @@ from optimist import console
 from optimist.data.corpus import load_corpus
 from optimist.data.sources import find_files, training_files, validation_files
 from optimist.distributed.topology import find_topology
-from optimist.model.loading import find_starting_checkpoint, open_weights
-from optimist.model.native.config import make_config, requested_fields, sequence_length, stated_vocab_size
+from optimist.model.requested import request_model
 from optimist.planning.schedule import TrainingSchedule
 from optimist.study.design import Arm, Study, get_option, rescale_schedule, with_learning_rate, with_options, with_steps
 from optimist.study.runs import Result
@@ -44,16 +43,15 @@ class StudyContext:
     def __init__(self, study: Study) -> None:
         self.study = study
         base = _with_held_out_data(study.arms[study.baseline].args, study)
-        checkpoint = find_starting_checkpoint(base)
-        fields = requested_fields(base, checkpoint)
-        self.length = sequence_length(make_config(fields), base.train.max_seq_length)
-        corpora = [load_corpus(args, stated_vocab_size(fields), checkpoint) for args in (base, self.held_out(base))]
+        request = request_model(base)
+        self.length, vocab_size = request.length, request.definition.vocab_size
+        corpora = [load_corpus(args, vocab_size, request.tokenizer_folder) for args in (base, self.held_out(base))]
         if not all(corpus.validation for corpus in corpora):
             raise UsageError("a study needs validation and test data. Give data.split three weights, such as 90,5,5.")
         self.epoch_samples = len(corpora[0].training_samples(self.length))
         self.inputs: Any = [
             [[corpus.identity(), [cache.digest for cache in corpus.caches]] for corpus in corpora],
-            checkpoint and open_weights(checkpoint).fingerprint(),
+            request.fingerprint(),
             find_topology(base).accelerator,
         ]
         console.say(corpora[0].description)

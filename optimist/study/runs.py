@@ -80,7 +80,7 @@ def run_name(args: PretrainArgs, inputs: Any) -> str:
     defaults = flatten_options(dataclasses.asdict(PretrainArgs())) | _frozen_defaults()
     options = flatten_options(dataclasses.asdict(args))
     settings = {key: value for key, value in options.items() if value != defaults[key] and key not in _NOT_IN_NAME}
-    for key in ("optim.name", "optim.hint_method"):
+    for key in ("optim.name", "optim.hint_method", "model_factory"):
         if plugins.names_a_file(str(options[key])):
             path, _, name = options[key].rpartition(":")
             settings[key] = [_hash_file(path, key), name]

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 
 from args import FinetuneArgs, RunArgs, UsageError
 from optimist import console
 from optimist.callbacks.base import Callback
 from optimist.causal_lm import CausalLM
 from optimist.errors import RankError
+from optimist.model.custom import check_model
 from optimist.model.native.catalog import DEFAULT_MODEL
 from optimist.protocols import Batch, Objective
 from optimist.text import did_you_mean
@@ -19,17 +19,9 @@ _TRAINERS_STATE_KEYS = ("optimizer", "loss_scale", "objective", "strategy", "rou
 
 def check_own_model(args: RunArgs, model: CausalLM) -> int:
     """For a model that the caller built. Returns the length of the samples."""
-    name = type(model).__name__
-    if not isinstance(model, CausalLM):
-        raise UsageError(f"model is a {name}, but must be a subclass of optimist.CausalLM.")
-    if isinstance(model, FSDPModule):
-        raise UsageError("an earlier run has sharded this model. Build it again.")
-    if missing := [key for key in ("blocks", "vocab_size", "max_seq_length") if not hasattr(model, key)]:
-        raise UsageError(f"{name} must set {' and '.join(missing)}.")
-    if not set(model.blocks) <= set(model.modules()):
-        raise UsageError(f"{name}'s blocks are not its submodules, so they would not be trained. Use nn.ModuleList.")
-    if any(key.endswith("_extra_state") for key in model.state_dict()):
-        raise UsageError(f"a resumed run would not restore {name}'s extra state. Keep that in a buffer.")
+    check_model(model)
+    if args.model_factory:
+        raise UsageError("the run was given both a model and model_factory. Keep one.")
     if args.starting_weights() or (isinstance(args, FinetuneArgs) and args.lora.r):
         raise UsageError("a model of your own brings its weights. Unset the checkpoint to start from, and lora.r.")
     if args.model_config or args.model_name not in (None, DEFAULT_MODEL) or args.train.tie_embeddings is not None:

@@ -124,7 +124,7 @@ def _construct(args: OptimArgs, groups: dict[Role, list[nn.Parameter]], fused: b
         if not decays_itself:
             group[DECOUPLED_DECAY_KEY] = decay
         if issubclass(optimizer_class, Orthogonalizing):
-            group["orthogonalize"] = role == "matrices"
+            group["orthogonalize"] = group["stacked"] = role == "matrices"
         param_groups.append(group)
     return optimizer_class(param_groups, **options)
 

@@ -44,6 +44,7 @@ def print_start(
         **describe_schedule(schedule, args.optim, topology, strategy.micro_batch_size),
         **describe_strategy(args, topology, auto.sharding),
         "Model": model_description,
+        **({"Backend": backend} if (backend := strategy.model.backend_description()) else {}),
         **data.description,
         "Training": ", ".join(training),
     }
@@ -91,7 +92,14 @@ def print_how_to_resume(args: RunArgs, outcome: Outcome, recipe: str, needs_pyth
     options = {"out_dir": outcome.out_dir, "resume": "true", **hardware}
     options |= users_code(args.optim.name, args.optim.hint_method)
     flags = [f"--{name} {shlex.quote(str(value))}" for name, value in options.items()]
-    console.say(f"  optimist {recipe} {' '.join(flags)}")
+    console.say(f"  optimist {recipe} {' '.join(flags)}{_model_code_flags(args)}")
+
+
+def _model_code_flags(args: RunArgs) -> str:
+    """What a later command must be told again, since a checkpoint cannot make it run code."""
+    if args.model_factory:
+        return f" --model_factory {shlex.quote(args.model_factory)}"
+    return " --trust_remote_code" if args.trust_remote_code else ""
 
 
 def print_results(outcome: Outcome) -> None:
@@ -112,9 +120,10 @@ def print_results(outcome: Outcome) -> None:
         )
 
 
-def print_files(outcome: Outcome, what: str, commands: list[str]) -> None:
+def print_files(outcome: Outcome, what: str, commands: list[str], args: RunArgs | None = None) -> None:
     """Each command has {} in place of the final checkpoint."""
     line = f"\nEverything is in {outcome.out_dir}: {FINAL}/ ({what}), loss.png, metrics.jsonl and config.yaml."
     console.say(f"{line} Try:" if commands else line)
     for command in commands:
-        console.say(f"  optimist {command.replace('{}', shlex.quote(str(outcome.checkpoint)), 1)}")
+        command = command.replace("{}", shlex.quote(str(outcome.checkpoint)), 1)
+        console.say(f"  optimist {command}{_model_code_flags(args) if args else ''}")

@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,8 +43,7 @@ class PromptTemplate:
             suggestion = did_you_mean(style, known)
             raise UsageError(f"there is no prompt style {style!r}.{suggestion} Use: {', '.join(known)}.")
         self.tokenizer, self.style = tokenizer, style
-        tokens = sorted((token for token in tokenizer.special_ids if len(token) > 1), key=len, reverse=True)
-        self.special_pattern = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+        self.special_pattern = _any_of(tokenizer.special_ids)
         self.eos = tokenizer.backend.id_to_token(tokenizer.eos_id)
         self.bos = "".join(map(tokenizer.backend.id_to_token, tokenizer.prefix))
         prefix = "{{ bos_token }}" if self.bos else ""
@@ -95,7 +94,8 @@ class PromptTemplate:
     @functools.cached_property
     def end_of_reply(self) -> str:
         """The special token that ends a reply, and stops generation."""
-        marker = self.special_pattern.search(self._reply_suffix) if self.style == "chat" else None
+        markers = _any_of([*self.tokenizer.special_ids, *self.tokenizer.named_tokens])
+        marker = markers.search(self._reply_suffix) if self.style == "chat" else None
         return marker[0] if marker else self.eos
 
     @property
@@ -166,6 +166,11 @@ def select_style(shape: str, asked: str, saved: dict[str, str], tokenizer: Token
     if saved.get("style", "plain") != "plain":
         return saved["style"]
     return "chat" if tokenizer.chat_template else "alpaca"
+
+
+def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted((token for token in tokens if len(token) > 1), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
 def _join(*paragraphs: str) -> str:

@@ -30,6 +30,14 @@ EXTRA_MODELS: dict[str, dict[str, Any]] = {
 }
 
 
+def is_known(name: str) -> bool:
+    try:
+        named_fields(name)
+    except UsageError:
+        return False
+    return True
+
+
 def named_fields(name: str) -> dict[str, Any]:
     if (short_name := name.removeprefix("openai-community/").removeprefix("facebook/")) in EXTRA_MODELS:
         return {"name": short_name, **EXTRA_MODELS[short_name]}

@@ -1,7 +1,6 @@
 """The model config: litgpt's `Config`, with the fields that GPT-2 and tied embeddings need."""
 
 import dataclasses
-import json
 import typing
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,15 +11,16 @@ import litgpt.model
 import yaml
 from torch import Tensor
 
-from args import RunArgs, UsageError
+from args import UsageError
+from optimist import files
 from optimist.causal_lm import WEIGHTS_FILE
 from optimist.checkpoint.format import MANIFEST_FILE
-from optimist.model.native.catalog import DEFAULT_MODEL, named_fields
 from optimist.text import did_you_mean
 
 MODEL_CONFIG_FILE = "model_config.yaml"
 EXTRAS_FILE = "model_extras.yaml"
 SOURCE_CONFIG_FILE = "source_config.json"
+_OPTIONAL_FIELDS = ("router_aux_loss_coef", "label")
 
 
 class ReLUMLP(litgpt.model.GptNeoxMLP):
@@ -41,6 +41,14 @@ class Config(litgpt.config.Config):
     tie_embeddings: bool = False
     init_std: float | None = None
     """If set, initializes from N(0, init_std) as GPT-2 does. Otherwise initializes as GPT-NeoX and litgpt do."""
+    router_aux_loss_coef: float = 0.0
+    """The weight of the experts' load-balancing loss."""
+    label: str | None = None
+    """What messages call the model. Unlike `name`, from which litgpt picks the norm, it decides nothing."""
+
+    @property
+    def display_name(self) -> str:
+        return self.label or self.name or "custom"
 
     @property
     def mlp_class(self) -> type:
@@ -52,7 +60,8 @@ class Config(litgpt.config.Config):
 
     def architecture(self) -> dict[str, Any]:
         """The fields that decide what the weights mean."""
-        ignored = ("name", "hf_config", "dropout", "attention_dropout", "embedding_dropout", "init_std")
+        ignored: tuple[str, ...] = ("name", "hf_config", "dropout", "attention_dropout", "embedding_dropout", "init_std")
+        ignored += _OPTIONAL_FIELDS
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in ignored}
 
     def is_equivalent(self, other: "Config") -> bool:
@@ -61,11 +70,9 @@ class Config(litgpt.config.Config):
             ignored.add("gelu_approximate")
         return all(value == getattr(other, name) for name, value in self.architecture().items() if name not in ignored)
 
-    def save(self, folder: Path, source: dict[str, Any] | None = None) -> None:
-        """litgpt refuses unknown fields, so the extra ones go in a second file. See `inherited_source_config`."""
-        if source:
-            (folder / SOURCE_CONFIG_FILE).write_text(json.dumps(source, indent=2), encoding="utf-8")
-        fields = dataclasses.asdict(self)
+    def save(self, folder: Path) -> None:
+        """litgpt refuses unknown fields, so the extra ones go in a second file."""
+        fields = {name: value for name, value in dataclasses.asdict(self).items() if value or name not in _OPTIONAL_FIELDS}
         known = {field.name: fields.pop(field.name) for field in dataclasses.fields(litgpt.config.Config)}
         (folder / MODEL_CONFIG_FILE).write_text(yaml.safe_dump(known), encoding="utf-8")
         (folder / EXTRAS_FILE).write_text(yaml.safe_dump(fields), encoding="utf-8")
@@ -74,8 +81,8 @@ class Config(litgpt.config.Config):
 def saved_fields(folder: Path) -> dict[str, Any]:
     if (folder / MANIFEST_FILE).exists() and not (folder / MODEL_CONFIG_FILE).exists():
         raise UsageError(
-            f"{folder} has no {MODEL_CONFIG_FILE}. If it was trained with a model of your own, resume it by passing "
-            f"that as model=, or read its {WEIGHTS_FILE} with torch.load."
+            f"{folder} has no {MODEL_CONFIG_FILE}. If it was trained with a model of your own, pass that as model= to "
+            f"resume it, name it with --model_factory to load it, or read its {WEIGHTS_FILE} with torch.load."
         )
     fields: dict[str, Any] = {}
     for path in (folder / MODEL_CONFIG_FILE, folder / EXTRAS_FILE):
@@ -93,45 +100,8 @@ def saved_fields(folder: Path) -> dict[str, Any]:
 def source_config(folder: Path) -> dict[str, Any]:
     """The transformers config.json of the model that a checkpoint came from. Empty if there is none."""
     for path in filter(Path.exists, (folder / SOURCE_CONFIG_FILE, folder / "config.json")):
-        try:
-            return dict(json.loads(path.read_text(encoding="utf-8-sig")))
-        except (OSError, ValueError, TypeError) as error:
-            raise UsageError(f"cannot read {path}: {error}") from error
+        return files.read_json(path)
     return {}
-
-
-def inherited_source_config(config: Config, checkpoint: Path | None) -> dict[str, Any]:
-    """The checkpoint's `source_config`, which export may need. Empty if the architecture has changed since."""
-    if checkpoint and config.is_equivalent(make_config(saved_fields(checkpoint))):
-        return source_config(checkpoint)
-    return {}
-
-
-def requested_fields(args: RunArgs, checkpoint: Path | None) -> dict[str, Any]:
-    """The config fields that the arguments ask for: `model_config` overrides the named model or the checkpoint's."""
-    overrides = dict(args.model_config or {})
-    if args.model_name is not None:
-        fields = named_fields(args.model_name)
-        if checkpoint is not None and args.starting_weights():  # the name does not determine these
-            saved = saved_fields(checkpoint)
-            fields |= {name: saved[name] for name in ("padded_vocab_size", "tie_embeddings") if name in saved}
-    elif checkpoint is not None and (args.starting_weights() or not overrides):
-        fields = saved_fields(checkpoint)
-    elif not overrides:
-        fields = named_fields(DEFAULT_MODEL)
-    else:
-        fields = {}
-        if missing := [name for name in ("n_layer", "n_head", "n_embd") if name not in overrides]:
-            raise UsageError(
-                f"model_config alone defines a model, so it needs {', '.join(missing)}. "
-                f"To modify a model, name it with --model_name; the default is {DEFAULT_MODEL}.",
-                "model_config",
-            )
-    if "vocab_size" in overrides:
-        fields.pop("padded_vocab_size", None)
-    if args.train.tie_embeddings is not None:
-        overrides["tie_embeddings"] = args.train.tie_embeddings
-    return validate_fields(fields | overrides)
 
 
 def stated_vocab_size(fields: dict[str, Any]) -> int | None:
@@ -157,17 +127,9 @@ def make_config(fields: dict[str, Any], tokenizer_size: int | None = None) -> Co
         raise UsageError("model_config: shared_attention_norm needs parallel_residual.")
     if config.attention_dropout and (config.latent_attention or config.attention_logit_softcapping):
         raise UsageError("model_config.attention_dropout does not work with latent or soft-capped attention.")
+    if config.router_aux_loss_coef and (not config.n_expert or config.n_expert_groups or config.first_k_dense_replace):
+        raise UsageError("model_config.router_aux_loss_coef needs experts in every layer, without expert groups.")
     return config
-
-
-def sequence_length(config: Config, max_seq_length: int | None) -> int:
-    if max_seq_length is not None and max_seq_length > config.block_size:
-        raise UsageError(
-            f"train.max_seq_length is {max_seq_length}, beyond the model's context of {config.block_size}. "
-            "Lower it, or raise --model_config.block_size.",
-            "train.max_seq_length",
-        )
-    return max_seq_length or config.block_size
 
 
 _SIZES = {"block_size", "n_layer", "n_embd", "n_head", "n_query_groups", "head_size", "intermediate_size"}
@@ -191,7 +153,7 @@ def validate_fields(fields: dict[str, Any]) -> dict[str, Any]:
             expected = "at least 0 and below 1"
         elif name in ("init_std", "norm_eps", "rope_base", "final_logit_softcapping") and value <= 0:
             expected = "above 0"
-        elif name == "position_offset" and value < 0:
+        elif name in ("position_offset", "router_aux_loss_coef") and value < 0:
             expected = "at least 0"
         elif name == "rotary_percentage" and not 0 <= value <= 1:
             expected = "from 0 to 1"

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,10 @@ from torch.utils.checkpoint import checkpoint
 
 from args import UsageError
 from optimist import console
-from optimist.causal_lm import ROLES, WEIGHTS_FILE, CausalLM, Footprint, Role
+from optimist.causal_lm import ROLES, WEIGHTS_FILE, CausalLM, Footprint, PickToken, Role
 from optimist.model import lora, quantization
+from optimist.model.definition import Origin
+from optimist.model.experts import load_balancing_loss, loss_per_sample
 from optimist.model.lora import is_adapter
 from optimist.model.loss import cross_entropy
 from optimist.model.native.attention import Attention, Packing
@@ -26,6 +29,8 @@ from optimist.model.native.tensor_parallel import check_splits, split_model
 from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
 from optimist.protocols import Batch, Head
 from optimist.seeds import derive_seed
+
+VOCABULARY_TENSORS = ("transformer.wte.weight", "lm_head.weight", "lm_head.bias")
 
 
 class GPT(litgpt.model.GPT, CausalLM):
@@ -40,8 +45,7 @@ class GPT(litgpt.model.GPT, CausalLM):
         super().__init__(config)
         self.vocab_size = config.padded_vocab_size
         self.weight_source = WeightSource()
-        self.source_config: dict[str, Any] = {}
-        """The Hugging Face config.json that the model came from, which exporting may need."""
+        self.origin = Origin()
         self.adapter: lora.Adapter | None = None
         self.compiles_loss = self.checkpoints_activations = False
         if config.learned_positions:
@@ -64,7 +68,7 @@ class GPT(litgpt.model.GPT, CausalLM):
 
     def tie_weights(self) -> None:
         if self.config.tie_embeddings:
-            head = self.lm_head.linear if isinstance(self.lm_head, lora.LoRALinear) else self.lm_head
+            head = getattr(self.lm_head, "linear", self.lm_head)
             head.weight = self.transformer.wte.weight
 
     def forward(
@@ -82,8 +86,14 @@ class GPT(litgpt.model.GPT, CausalLM):
         if head_fn is None and sequences is None and targets is None:
             with self.transformer.wte.register_forward_hook(lambda _, __, x: self._add_positions(x, input_pos)):
                 return super().forward(idx, input_pos, input_pos_maxp1)  # litgpt's, which can use the KV cache
-        hidden = self.hidden_states(idx, None if sequences is None else Packing.from_sequences(sequences, idx.device))
-        head = Head(self.lm_head, self.config.final_logit_softcapping, self.compiles_loss)
+        router_logits: list[Tensor] = []
+        with ExitStack() as stack:
+            for block in self.blocks if self.training and self.config.router_aux_loss_coef else ():
+                stack.enter_context(block.mlp.gate.register_forward_hook(lambda *call: router_logits.append(call[-1])))
+            packing = None if sequences is None else Packing.from_sequences(sequences, idx.device)
+            hidden = self.hidden_states(idx, packing)
+        aux_loss = self._aux_loss(router_logits, idx, sequences) if router_logits else None
+        head = Head(self.lm_head, self.config.final_logit_softcapping, self.compiles_loss, aux_loss=aux_loss)
         if targets is not None:
             return cross_entropy(hidden, head, targets, packed=sequences is not None, **loss_options)
         return head_fn(hidden, head) if head_fn else head(hidden)
@@ -104,6 +114,24 @@ class GPT(litgpt.model.GPT, CausalLM):
             else:
                 x = block(x, cos, sin, packing)
         return self.transformer.ln_f(x)
+
+    def _aux_loss(self, router_logits: list[Tensor], idx: Tensor, sequences: list[np.ndarray] | None) -> Tensor:
+        loss = functools.partial(load_balancing_loss, top_k=self.config.n_expert_per_token)
+        samples = sequences or np.arange(idx.numel()).reshape(idx.shape)
+        return self.config.router_aux_loss_coef * loss_per_sample(loss, router_logits, samples)
+
+    def generate_ids(self, prompt: Tensor, count: int, pick: PickToken, eos_id: int) -> list[int]:
+        self.set_kv_cache(batch_size=1, device=prompt.device, dtype=self.transformer.wte.weight.dtype)
+        inputs, new = prompt, list[int]()
+        try:
+            while len(new) < count and eos_id not in new:
+                seen = len(prompt) + len(new)
+                positions = torch.arange(seen - len(inputs), seen, device=prompt.device)
+                inputs = pick(self(inputs[None], positions, seen)[0, -1])
+                new.append(int(inputs))
+        finally:
+            self.clear_kv_cache()
+        return new
 
     def _add_positions(self, x: Tensor, positions: Tensor | None) -> Tensor:
         if self.config.learned_positions:
@@ -143,12 +171,18 @@ class GPT(litgpt.model.GPT, CausalLM):
         if adapter:
             adapter.check_shapes({name: shape for name, shape in shapes.items() if is_adapter(name)})
         for name in names:
-            stored = adapter if is_adapter(name) else base
-            yield name, stored.read(lora.base_name(name)) if stored else self._initialize(name, shapes[name], seed)
+            if stored := adapter if is_adapter(name) else base:
+                yield name, stored.read(lora.base_name(name))
+            elif base and self.adapter and name.endswith(".lora_rows"):
+                yield name, base.read(name.replace(".lora_rows", ".weight"))[sorted(self.adapter.tokens)]
+            else:
+                yield name, self._initialize(name, shapes[name], seed)
 
     def _initialize(self, name: str, shape: torch.Size, seed: int) -> Tensor:
         """From the seed and the tensor's own name, so that it depends on no other tensor and on no strategy."""
         config = self.config
+        if is_adapter(name):
+            return lora.initial_factor(name, shape, seed)
         if len(shape) < 2:
             owner = self.get_submodule(name.rpartition(".")[0])
             return torch.full(shape, 0.0 if name.endswith("bias") or getattr(owner, "add_unit_offset", False) else 1.0)
@@ -156,16 +190,20 @@ class GPT(litgpt.model.GPT, CausalLM):
             std, residual_std = math.sqrt(2 / 5 / config.n_embd), 1 / math.sqrt(config.n_embd) / config.n_layer
         else:  # GPT-2's, which is also Megatron's
             std, residual_std = config.init_std, config.init_std / math.sqrt(2 * config.n_layer)
-        tensor_seed = derive_seed(f"{seed} {name}")
-        generator = torch.Generator().manual_seed(tensor_seed)
-        if is_adapter(name):  # as litgpt and PEFT do. B is zero, so training starts from the base
-            bound = shape[1] ** -0.5 if name.endswith("lora_A") else 0.0
-            return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+        generator = torch.Generator().manual_seed(derive_seed(f"{seed} {name}"))
         std = residual_std if name.endswith(".proj.weight") else std
         return torch.empty(shape).normal_(std=std, generator=generator)
 
+    def frozen_head(self) -> Tensor | None:
+        """The head's stored weight, unless training can change all its rows."""
+        base = self.weight_source.weights
+        return base.read("lm_head.weight") if base and self.adapter and not self.adapter.lora.head else None
+
     def parameter_roles(self) -> dict[str, Role]:
-        return {name: "matrices" if is_adapter(name) else role for name, role in super().parameter_roles().items()}
+        rows: dict[str, Role] = {"lm_head.lora_rows": "head"}
+        rows["transformer.wte.lora_rows"] = "head" if self.config.tie_embeddings else "embeddings"
+        roles = super().parameter_roles().items()
+        return {name: rows.get(name, "matrices") if is_adapter(name) else role for name, role in roles}
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """`parameter_roles` as groups, for an optimizer in a loop of one's own."""
@@ -232,7 +270,8 @@ class GPT(litgpt.model.GPT, CausalLM):
         return self.adapter is None or is_adapter(name)
 
     def save_config(self, directory: Path) -> None:
-        self.config.save(directory, self.source_config)
+        self.config.save(directory)
+        self.origin.save(directory)
         if self.adapter:
             self.adapter.save(directory)
 
@@ -240,13 +279,16 @@ class GPT(litgpt.model.GPT, CausalLM):
         config = self.config
         adapters = sum(param.numel() for name, param in self.named_parameters() if is_adapter(name))
         base = sum(param.numel() for param in self.parameters()) - adapters
-        line = f"{config.name or 'custom'}: {console.count(base)} parameters, {console.plural(config.n_layer, 'layer')}"
+        line = f"{config.display_name}: {console.count(base)} parameters, {console.plural(config.n_layer, 'layer')}"
         line += f" of width {config.n_embd:,}, a vocabulary of {config.vocab_size:,}"
         if adapters:
             line += f", frozen, with adapters of {console.count(adapters)}"
         if self.weight_source.quantize:
             line += f", its blocks in {self.weight_source.quantize}"
         return line
+
+    def backend_description(self) -> str:
+        return "native"
 
 
 def _drop_output(probability: float, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:

@@ -1,0 +1,149 @@
+"""Selects the backend for a Hugging Face config.json, and reads the definition that a checkpoint stores."""
+
+import dataclasses
+import importlib.metadata
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from args import RunArgs, UsageError
+from optimist import files
+from optimist._version import __version__
+from optimist.model.custom import FactoryDefinition
+from optimist.model.definition import BACKEND_FILE, ModelDefinition, Origin, stored_backend
+from optimist.model.native import families
+from optimist.model.native.config import MODEL_CONFIG_FILE, Config
+from optimist.model.native.definition import NativeDefinition
+
+if TYPE_CHECKING:
+    from optimist.model.hf.definition import TransformersDefinition
+
+CONVERSION_VERSION = 3
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """How to read a model.
+
+    Attributes:
+        backend: auto, native or transformers.
+        preferred: With auto, the backend that the run's other options call for.
+        factory: The user's `model_factory`.
+        cache: Where converted models are kept, if not in the default cache.
+    """
+
+    backend: str = "auto"
+    preferred: str | None = None
+    trust_remote_code: bool = False
+    factory: str | None = None
+    cache: Path | None = None
+
+    @classmethod
+    def from_args(cls, args: RunArgs) -> "LoadOptions":
+        keys, native_keys = set(args.model_config or ()), {field.name for field in dataclasses.fields(Config)}
+        preferred = "native" if keys or getattr(args, "quantize", None) else None
+        preferred = "transformers" if keys - native_keys else preferred
+        cache = files.cache_root(args.data.cache_dir)
+        return cls(args.model_backend, preferred, args.trust_remote_code, args.model_factory, cache)
+
+    @property
+    def models_cache(self) -> Path:
+        return (self.cache or files.cache_root()) / "models"
+
+
+@dataclass(frozen=True)
+class Selection:
+    """`fields` are the native model's, or None for transformers. Then `reason` may say why."""
+
+    fields: dict[str, Any] | None
+    reason: str | None = None
+
+
+def select_backend(source: dict[str, Any], label: str, options: LoadOptions) -> Selection:
+    """The native model, if it computes exactly what `source` describes. Names of folders decide nothing."""
+    if options.backend == "transformers":
+        return Selection(None)
+    if options.trust_remote_code and "AutoModelForCausalLM" in (source.get("auto_map") or {}):
+        found = Selection(None, "it comes with its own code")
+    else:
+        found = _native_fields(source, options)
+    if options.backend == "native":
+        if found.fields is None:
+            raise UsageError(
+                f"the native backend cannot run {label}: {found.reason}. Use --model_backend transformers.",
+                "model_backend",
+            )
+        return found
+    if found.fields and options.preferred == "transformers":
+        return Selection(None, "model_config has keys that are not the native model's")
+    if found.fields and found.fields.get("n_expert") and options.preferred != "native":
+        return Selection(None, "it has experts, which transformers fuses")
+    return found
+
+
+def _native_fields(source: dict[str, Any], options: LoadOptions) -> Selection:
+    """It is cached, so that later runs of a native model need not import transformers."""
+
+    def decide(folder: Path) -> None:
+        try:
+            found = Selection(families.from_transformers(text_model(source)))
+        except ValueError as error:
+            found = Selection(None, str(error).removesuffix("."))
+        files.write_json(folder / "selection.json", dataclasses.asdict(found))
+
+    key = files.fingerprint([CONVERSION_VERSION, __version__, importlib.metadata.version("transformers"), source])
+    return Selection(**files.read_json(files.cached_folder(options.models_cache / key, decide) / "selection.json"))
+
+
+def text_model(source: dict[str, Any]) -> dict[str, Any]:
+    """Of a multimodal model, only the decoder is trained."""
+    if "vision_config" not in source and "text_config" not in source:
+        return source
+    from optimist.model.hf import config
+
+    if source.get("quantization_config") or not config.is_built_in(source):
+        return source
+    return config.text_model(source)
+
+
+def transformers_definition(
+    source: dict[str, Any], label: str, folder: Path, options: LoadOptions
+) -> "TransformersDefinition":
+    from optimist.model.hf.definition import TransformersDefinition
+
+    uses_own_code = options.trust_remote_code and "auto_map" in source
+    source = source if uses_own_code else text_model(source)
+    return TransformersDefinition.from_source(source, label, folder, options.trust_remote_code)
+
+
+def define_from_config(folder: Path, label: str, options: LoadOptions) -> tuple[ModelDefinition, Selection]:
+    """The model that a Hugging Face folder's config.json describes."""
+    origin = Origin.from_checkpoint(folder)
+    selection = select_backend(origin.config, label, options)
+    if selection.fields:
+        return NativeDefinition(selection.fields | {"label": label}, origin), selection
+    definition = transformers_definition(origin.config, label, folder, options)
+    return dataclasses.replace(definition, origin=origin), selection
+
+
+def has_definition(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (MODEL_CONFIG_FILE, BACKEND_FILE))
+
+
+def saved_definition(folder: Path, options: LoadOptions) -> ModelDefinition:
+    """Of a run's checkpoint, a litgpt folder, or a converted model."""
+    backend = stored_backend(folder)
+    if options.factory and (backend == "factory" or not has_definition(folder)):
+        return FactoryDefinition.from_checkpoint(folder, options.factory)
+    if options.factory:
+        raise UsageError(f"model_factory cannot apply: {folder} is a model of the {backend} backend.", "model_factory")
+    if backend == "factory":
+        raise UsageError(
+            f"{folder} was trained with {files.read_json(folder / BACKEND_FILE).get('factory')!r}, which is never "
+            "imported just because a checkpoint names it. If you trust it, name it again with --model_factory."
+        )
+    if backend == "native":
+        return NativeDefinition.from_checkpoint(folder)
+    from optimist.model.hf.definition import TransformersDefinition
+
+    return TransformersDefinition.from_checkpoint(folder, options.trust_remote_code)

@@ -1,0 +1,123 @@
+"""Converts a model into the cache, once, as a checkpoint of the backend that will run it."""
+
+import dataclasses
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from args import UsageError
+from optimist import console, files
+from optimist.causal_lm import WEIGHTS_FILE
+from optimist.checkpoint.format import save_tensors
+from optimist.model.backends import CONVERSION_VERSION, LoadOptions, select_backend, transformers_definition
+from optimist.model.definition import ModelDefinition, Origin
+from optimist.model.native import families, naming
+from optimist.model.native.config import make_config
+from optimist.model.native.definition import NativeDefinition
+from optimist.model.state_dict import LazyStateDict, on_disk
+
+TOKENIZER_FILES = ("tokenizer*.json", "special_tokens_map.json", "vocab.json", "merges.txt", "*.jinja", "prompt*.yaml")
+_COPIED = (*TOKENIZER_FILES, "config.json", "generation_config.json")
+_WARNINGS_FILE = "warnings.json"
+
+
+def cached_conversion(
+    source: Path, label: str, key: list[Any], options: LoadOptions, convert: Callable[[Path], list[str] | None]
+) -> Path:
+    """The cached folder, with the tokenizer's files from `source`. `convert` adds the rest, and returns any warnings."""
+
+    def build(staging: Path) -> None:
+        copy_small_files(source, staging)
+        try:
+            files.write_json(staging / _WARNINGS_FILE, {"warnings": convert(staging) or []})
+        except OSError as error:
+            raise UsageError(f"cannot write the cache {staging.parent}: {error}. Set --data.cache_dir.") from error
+
+    stamps = [files.stamp(path) for path in sorted(source.iterdir()) if path.is_file() and _is_read(path)]
+    name = files.fingerprint([CONVERSION_VERSION, label, key, stamps])
+    folder = files.cached_folder(options.models_cache / name, build)
+    for warning in files.read_json(folder / _WARNINGS_FILE)["warnings"]:
+        console.warn(f"{label}: {warning}")
+    return folder
+
+
+def copy_small_files(source: Path, target: Path) -> None:
+    for path in (path for pattern in _COPIED for path in source.glob(pattern)):
+        shutil.copyfile(path, target / path.name)
+
+
+def _is_read(path: Path) -> bool:
+    return path.suffix in (".json", ".jinja", ".yaml", ".py", ".safetensors", ".bin", ".pth", ".lora", ".txt")
+
+
+def convert_tensors(
+    source: dict[str, Any],
+    tensors: dict[str, Tensor],
+    fields: dict[str, Any] | None,
+    label: str,
+    origin: Origin,
+    code_folder: Path,
+    target: Path,
+    options: LoadOptions,
+) -> list[str]:
+    """From a config.json and the tensors of its files to the native backend with `fields`, or else to transformers."""
+    from optimist.model.hf.weights import read_weights
+
+    console.say(f"Converting {label} for the {'native' if fields else 'transformers'} backend, once")
+    theirs = transformers_definition(source, label, code_folder, options)
+    is_text_tower = theirs.source["model_type"] != source["model_type"]
+    try:
+        loaded = read_weights(theirs.model_class, theirs.config, tensors, target, is_text_tower)
+    except UsageError as error:
+        raise UsageError(f"{label}: {error}") from error
+    weights: Iterable[tuple[str, Tensor]] = loaded.state.items()
+    if fields:
+        ours = NativeDefinition(fields | {"label": label, "tie_embeddings": loaded.is_tied}, origin)
+        weights = naming.from_transformers(theirs.source["model_type"], ours.config, loaded.state)
+        ours.save(target)
+    else:
+        was_untied = getattr(theirs.config, "tie_word_embeddings", False) and not loaded.is_tied
+        dataclasses.replace(theirs.amended({}, False if was_untied else None), origin=origin).save(target)
+    mapped = {tensor.untyped_storage().data_ptr() for tensor in loaded.state.values()}
+    state = {
+        name: tensor if tensor.untyped_storage().data_ptr() in mapped else on_disk(tensor, target)
+        for name, tensor in weights
+    }
+    save_tensors(state, target / WEIGHTS_FILE)
+    return loaded.warnings
+
+
+def switch_backend(
+    definition: ModelDefinition, weights: Callable[[], LazyStateDict], folder: Path, options: LoadOptions
+) -> Path:
+    """A checkpoint of one built-in backend as one of the other. An adapter is merged."""
+
+    def convert(target: Path) -> list[str]:
+        stored = weights()
+        tensors = {name: on_disk(stored.read(name), target) for name in stored.shapes}
+        if not isinstance(definition, NativeDefinition):
+            source = dict(definition.source)  # type: ignore[attr-defined]
+            fields = select_backend(source, str(folder), options).fields
+            return convert_tensors(source, tensors, fields, definition.label, definition.origin, folder, target, options)
+        source, config = as_transformers(definition), definition.config
+        if config.tie_embeddings:
+            del tensors["lm_head.weight"]
+        tensors = naming.to_transformers(source["model_type"], config, tensors)
+        return convert_tensors(source, tensors, None, definition.label, definition.origin, folder, target, options)
+
+    return cached_conversion(folder, definition.label, [options.backend], options, convert)
+
+
+def as_transformers(definition: NativeDefinition) -> dict[str, Any]:
+    """The config.json with which transformers computes the same model."""
+    base = definition.origin.config
+    base_type = (base.get("text_config") or {}).get("model_type") or base.get("model_type")
+    if source := families.to_transformers(make_config(definition.fields), base_type):
+        return source
+    raise UsageError(
+        f"no transformers class is known to compute {definition.label} as it is configured. It needs the native "
+        "backend, and can be exported with --format litgpt."
+    )

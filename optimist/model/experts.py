@@ -1,0 +1,25 @@
+"""The auxiliary loss that balances the load on a mixture's experts."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def loss_per_sample(
+    loss: Callable[[tuple[Tensor, ...]], Tensor], router_logits: Sequence[Tensor], samples: Iterable[np.ndarray]
+) -> Tensor:
+    """`loss` of each sample's rows in every layer's logits.
+
+    It is not a sum over tokens. Computed over a micro-batch, it would make the gradient depend on the batch's division.
+    """
+    stacked = torch.stack([logits.flatten(0, -2) for logits in router_logits])
+    return torch.stack([loss(stacked[:, torch.from_numpy(rows)].unbind()) for rows in samples]).float()
+
+
+def load_balancing_loss(router_logits: Sequence[Tensor], top_k: int) -> Tensor:
+    """The Switch Transformer's (Fedus et al., 2021), pooled over the layers. It is `top_k` for an even load."""
+    probabilities = torch.cat(list(router_logits)).float().softmax(-1)
+    is_chosen = torch.zeros_like(probabilities).scatter(1, probabilities.topk(top_k).indices, 1.0)
+    return probabilities.size(1) * (is_chosen.mean(0) * probabilities.mean(0)).sum()

@@ -1,0 +1,155 @@
+"""Reads and writes PEFT's adapter files, and merges an adapter into its base, on the transformers backend."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from args import LoraArgs, UsageError
+from optimist import files, hub
+from optimist.model import quantization
+from optimist.model.hf.adapters import import_peft
+from optimist.model.hf.config import load_config, refusing
+from optimist.model.hf.definition import TransformersDefinition
+from optimist.model.hf.model import TransformersLM
+from optimist.model.hf.network import replace_parameters
+from optimist.model.lora import PEFT_CONFIG_FILE, Adapter
+from optimist.model.state_dict import LazyStateDict, WeightSource, on_disk, save_safetensors
+
+PREFIX = "base_model.model."
+_DECODER = re.compile(r"(model\.language_model|language_model\.model)\.")
+_OTHER_TOWERS = re.compile("vision|visual|audio|projector")
+_DESCRIPTIVE_KEYS = ("base_model_name_or_path", "revision", "auto_mapping", "peft_version", "inference_mode")
+
+
+class ReadAdapter(NamedTuple):
+    definition: TransformersDefinition
+    lora: LoraArgs
+    settings: dict[str, Any]
+    tensors: dict[str, Tensor]
+    """By parameter name."""
+    warnings: list[str]
+
+
+def check_settings(settings: dict[str, Any], name: str) -> None:
+    fix = "Merge it into its base with peft, and name the result."
+    if settings.get("peft_type") != "LORA":
+        raise UsageError(f"{name} is a PEFT adapter of type {settings.get('peft_type')}, not LoRA. {fix}")
+    if settings.get("task_type") not in (None, "CAUSAL_LM"):
+        raise UsageError(f"{name} is an adapter for {settings['task_type']}, not for a causal language model.")
+    if settings.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal"):
+        raise UsageError(f"{name} was initialized with {settings['init_lora_weights']}, which changes the base. {fix}")
+    for key in ("layer_replication", "alora_invocation_tokens", "megatron_config", "arrow_config"):
+        if settings.get(key):
+            raise UsageError(f"{name} sets {key}, which is not supported. {fix}")
+
+
+def read_adapter(
+    settings: dict[str, Any], tensors: dict[str, Tensor], definition: TransformersDefinition, base: LazyStateDict
+) -> ReadAdapter:
+    """`settings` and `tensors` are the content of its two files."""
+    peft, warnings = import_peft(), []
+    settings = {key: value for key, value in settings.items() if key not in _DESCRIPTIVE_KEYS}
+    if _is_text_tower(definition):
+        settings, tensors, warnings = _for_the_decoder(settings, tensors)
+    network = definition.empty_network()
+    paths = {module: path for path, module in network.named_modules()}
+    embedding, head = paths[network.get_input_embeddings()], paths[network.get_output_embeddings()]
+    tables = [name for name in tensors if re.fullmatch(rf"{PREFIX}({embedding}|{head})\.(base_layer\.)?weight", name)]
+    definition = definition.with_vocabulary(max((len(tensors[name]) for name in tables), default=0))
+    # peft lets an adapter or a copy change one of two tied layers alone. A merged model must then be untied.
+    changed = (f"{PREFIX}{path}.lora_" for path in (embedding, head))
+    copies_a_table = any(path.endswith(tuple(settings.get("modules_to_save") or ())) for path in (embedding, head))
+    if (copies_a_table or any(map("\n".join(tensors).count, changed))) and not settings.get("ensure_weight_tying"):
+        definition = definition.amended({}, tie_embeddings=False)
+
+    lora = LoraArgs(settings.get("r", 8), settings.get("lora_alpha", 8), settings.get("lora_dropout", 0.0))
+    model = definition.build(1, WeightSource(), Adapter(lora, None, "", "", peft=settings))
+    params = dict(model.named_parameters())
+    wanted = [name for name, param in params.items() if param.requires_grad]
+    extras = [name for name in params if name in model.base_names and PREFIX + name in tensors and name not in wanted]
+    empty = {params[name]: torch.full(params[name].shape, torch.nan) for name in wanted + extras}
+    replace_parameters(model, empty)
+    with refusing("peft cannot load the adapter"):
+        report = peft.set_peft_model_state_dict(model.peft_model, tensors)
+    loaded = {name: model.get_parameter(name).detach() for name in wanted + extras}
+    if unexpected := [name for name in report.unexpected_keys if PREFIX + name not in tables and name not in tables]:
+        raise UsageError(f"the adapter has {unexpected[0]}, for which its base has no layer.")
+    if missing := [name for name, tensor in loaded.items() if tensor.isnan().any()]:
+        raise UsageError(f"the adapter lacks {missing[0]}, which its adapter_config.json calls for.")
+    for name in extras:  # peft may have saved a frozen table that never changed
+        if loaded[name].equal(base.read(model.base_names[name]).float()):
+            del loaded[name]
+    return ReadAdapter(definition, lora, settings, loaded, warnings)
+
+
+def write_adapter(model: TransformersLM, stored: LazyStateDict, base_name: str, dtype: torch.dtype, target: Path) -> None:
+    """`model` may be on the meta device: the tensors are those of `stored`."""
+    peft, (repository, revision) = import_peft(), hub.split_revision(base_name)
+    state = {PREFIX + name: tensor for name, tensor in model.state_dict().items()}
+    state |= {PREFIX + name: stored.read(name).to(dtype) for name in stored.shapes}
+    with refusing("peft cannot save the adapter"):
+        tensors = peft.get_peft_model_state_dict(model.peft_model, state, save_embedding_layers=False)
+        model.peft_model.peft_config["default"].save_pretrained(target)
+    tensors = {name: tensor for name, tensor in tensors.items() if not tensor.is_meta}
+    tensors |= {PREFIX + name: state[PREFIX + name] for name in stored.shapes if name in model.base_names}
+    settings = files.read_json(target / PEFT_CONFIG_FILE)
+    settings |= {"base_model_name_or_path": repository, "revision": revision, "inference_mode": True}
+    if _needs_decoder_prefix(model.definition):
+        layers = [name.partition(".lora_A")[0].removeprefix(PREFIX) for name in tensors if ".lora_A" in name]
+        settings["target_modules"] = [path for path in layers if not path.endswith(("experts", "base_layer"))]
+        settings = json.loads(json.dumps(settings).replace('"model.', '"model.language_model.'))
+        tensors = {name.replace(f"{PREFIX}model.", f"{PREFIX}model.language_model.", 1): tensors[name] for name in tensors}
+    files.write_json(target / PEFT_CONFIG_FILE, settings)
+    save_safetensors(tensors, target / "adapter_model.safetensors")
+
+
+@torch.no_grad()
+def merged_network(model: TransformersLM, dtype: torch.dtype, scratch: Path) -> Any:
+    """Uses up a model on the meta device. An adapter is added in fp32, to a 4-bit base as training rounded it."""
+    tensors = model.state_dict(keep_vars=True)
+    replacements = {}
+    for name, tensor in model.initial_weights(0):
+        if not isinstance(tensors[name], torch.nn.Parameter):
+            tensors[name].copy_(tensor)
+            continue
+        if (method := model.weight_source.quantize) and model.is_frozen_matrix(name):
+            is_transposed = isinstance(model.get_submodule(name.removesuffix(".weight")), Conv1D)
+            rounded = quantization.fake_quantize(tensor.T.contiguous() if is_transposed else tensor, method)
+            tensor = rounded.T.contiguous() if is_transposed else rounded
+        is_adapted = model.base_names.get(name) != name
+        replacements[tensors[name]] = on_disk(tensor.to(torch.float32 if is_adapted else dtype, copy=True), scratch)
+    replace_parameters(model, replacements)
+    network = model.network
+    if model.adapter:
+        with refusing("peft cannot merge the adapter"):
+            network = model.peft_model.merge_and_unload()
+    wider = [param for param in network.parameters() if param.dtype != dtype]
+    replace_parameters(network, {param: on_disk(param.to(dtype), scratch) for param in wider})
+    return network
+
+
+def _is_text_tower(definition: Any) -> bool:
+    return definition.origin.config.get("model_type") not in (None, definition.source["model_type"])
+
+
+def _needs_decoder_prefix(definition: Any) -> bool:
+    """Whether transformers loads the base as a whole multimodal model, with the decoder inside."""
+    if not _is_text_tower(definition) or not {"text_config", "vision_config"} & set(definition.origin.config):
+        return False
+    return load_config(definition.origin.config)[1] is not definition.model_class
+
+
+def _for_the_decoder(
+    settings: dict[str, Any], tensors: dict[str, Tensor]
+) -> tuple[dict[str, Any], dict[str, Tensor], list[str]]:
+    kept = {_DECODER.sub("model.", name, 1): tensors[name] for name in tensors if not _OTHER_TOWERS.search(name)}
+    settings = json.loads(_DECODER.sub("model.", json.dumps(settings)))
+    if isinstance(settings.get("target_modules"), str):  # a pattern for the whole model's names
+        settings["target_modules"] = [name.partition(".lora_A")[0][len(PREFIX) :] for name in kept if ".lora_A" in name]
+    warnings = ["only the text model is loaded, so the adapter's other layers are left out."]
+    return settings, kept, warnings if len(kept) < len(tensors) else []

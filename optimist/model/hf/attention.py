@@ -1,0 +1,73 @@
+"""An attention implementation for transformers that keeps packed samples apart, at the cost of each sample alone.
+
+transformers' own way is one dense mask over the packed row, whose cost grows with the square of that row's length.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from optimist.model.native.attention import Packing
+
+PACKED = "optimist_packed"
+
+_current: ContextVar[tuple[Packing, str]] = ContextVar("packing")
+
+
+@dataclass
+class _PackedMask:
+    """Stands in for the mask, so it also reaches a block that activation checkpointing runs again."""
+
+    packing: Packing
+    kernel: str
+    allows: Callable[..., Tensor]
+    """The layer's pattern, such as a sliding window, as a function of batch, head, query and key indices."""
+    _by_length: dict[int, Tensor | None] = field(default_factory=dict)
+
+    def for_sample(self, query: Tensor) -> Tensor | None:
+        if (length := query.size(2)) not in self._by_length:
+            positions, zero = torch.arange(length, device=query.device), query.new_zeros((), dtype=torch.long)
+            allowed = self.allows(zero, zero, positions[:, None], positions).expand(1, 1, length, length)
+            if self.kernel == "eager":
+                mask = torch.zeros_like(allowed, dtype=query.dtype).masked_fill(~allowed, torch.finfo(query.dtype).min)
+            else:  # the fastest kernels take no mask
+                mask = None if allowed[0, 0].equal(positions[:, None] >= positions) else allowed
+            self._by_length[length] = mask
+        return self._by_length[length]
+
+
+@contextmanager
+def packed(packing: Packing, kernel: str) -> Iterator[None]:
+    """Wraps a forward pass of a model whose attention implementation is `PACKED`. `kernel` is sdpa or eager."""
+    token = _current.set((packing, kernel))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def _make_mask(mask_function: Callable[..., Tensor], **_: Any) -> _PackedMask:
+    return _PackedMask(*_current.get(), mask_function)
+
+
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: _PackedMask, **options: Any
+) -> tuple[Tensor, None]:
+    kernel, packing = sdpa_attention_forward, attention_mask.packing
+    if attention_mask.kernel == "eager":
+        kernel = sys.modules[type(module).__module__].eager_attention_forward
+    batches = zip(*map(packing.unpack, (query, key, value)), strict=True)
+    outputs = [kernel(module, q, k, v, attention_mask.for_sample(q), **options)[0] for q, k, v in batches]
+    return packing.pack(outputs), None
+
+
+AttentionInterface.register(PACKED, _attend)
+AttentionMaskInterface.register(PACKED, _make_mask)

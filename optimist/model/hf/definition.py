@@ -1,0 +1,177 @@
+"""A model that transformers implements, as its config.json describes it."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from args import LoraArgs, UsageError
+from optimist import console, files
+from optimist.model import vocabulary
+from optimist.model.definition import BACKEND_FILE, DEFAULT_LENGTH, Origin
+from optimist.model.hf import adapters
+from optimist.model.hf.config import context_length, is_built_in, load_config, refusing
+from optimist.model.hf.forward import aux_loss_coefficient
+from optimist.model.hf.model import TransformersLM
+from optimist.model.hf.network import empty_network
+from optimist.model.hf.probe import Traits, has_experts, probe
+from optimist.model.lora import Adapter
+from optimist.model.state_dict import WeightSource
+from optimist.text import did_you_mean
+
+
+@dataclass(frozen=True)
+class TransformersDefinition:
+    """A `ModelDefinition`.
+
+    Attributes:
+        source: The content of config.json.
+        code: The model's own Python files by name, which the user has trusted. None if transformers has the model.
+        states_vocabulary: False while the size in `source` only stands in for the tokenizer's.
+    """
+
+    source: Mapping[str, Any]
+    label: str
+    code: Mapping[str, str] | None = None
+    origin: Origin = field(default_factory=Origin)
+    states_vocabulary: bool = True
+    backend = "transformers"
+    default_length = DEFAULT_LENGTH
+
+    @classmethod
+    def from_source(
+        cls, source: Mapping[str, Any], label: str, folder: Path, trust_remote_code: bool
+    ) -> "TransformersDefinition":
+        """`folder` has the Python files, if the model comes with any."""
+        model_type, has_code = source.get("model_type"), "AutoModelForCausalLM" in (source.get("auto_map") or {})
+        if source.get("quantization_config"):
+            raise UsageError(f"{label} is stored quantized. Name the unquantized model, and see --quantize.")
+        if has_code and trust_remote_code:
+            return cls(source, label, {path.name: path.read_text(encoding="utf-8") for path in folder.glob("*.py")})
+        if is_built_in(source):
+            return cls({key: value for key, value in source.items() if key != "auto_map"}, label)
+        if has_code:
+            raise UsageError(
+                f"{label} needs its own Python code, which is never run unasked. If you trust it, give "
+                "--trust_remote_code.",
+                "trust_remote_code",
+            )
+        raise UsageError(f"the installed transformers does not know the model_type {model_type!r} of {label}.")
+
+    @classmethod
+    def from_checkpoint(cls, folder: Path, trust_remote_code: bool) -> "TransformersDefinition":
+        stored = files.read_json(folder / BACKEND_FILE)
+        if not (isinstance(source := stored.get("config"), dict) and "label" in stored):
+            raise UsageError(f"{folder / BACKEND_FILE} is damaged: it needs the keys config and label.")
+        if "auto_map" in source and not trust_remote_code:  # it is kept only if the run used that code
+            source = source | {"model_type": None}
+        definition = cls.from_source(source, stored["label"], folder, trust_remote_code)
+        return dataclasses.replace(definition, origin=Origin.from_checkpoint(folder))
+
+    @functools.cached_property
+    def _classes(self) -> tuple[Any, Any]:
+        config, model_class = load_config(self.source, self.code)
+        if model_class is None or getattr(config, "is_encoder_decoder", False):
+            raise UsageError(f"{self.label} is a {config.model_type}, which is not a decoder-only language model.")
+        return config, model_class
+
+    @property
+    def config(self) -> Any:
+        return self._classes[0]
+
+    @property
+    def model_class(self) -> Any:
+        return self._classes[1]
+
+    @functools.cached_property
+    def traits(self) -> Traits:
+        return probe(self.model_class, self.config)
+
+    @property
+    def context_length(self) -> int | None:
+        return context_length(self.config)
+
+    @property
+    def vocab_size(self) -> int | None:
+        return self.config.get_text_config(decoder=True).vocab_size if self.states_vocabulary else None
+
+    def empty_network(self) -> Any:
+        with refusing(f"transformers cannot build {self.label}"):
+            return empty_network(self.model_class, self.config, self.traits.runner.attention)
+
+    def amended(self, overrides: Mapping[str, Any], tie_embeddings: bool | None = None) -> "TransformersDefinition":
+        """With the keys of `model_config`, and `train.tie_embeddings`."""
+        text = self.config.get_text_config(decoder=True)
+        known = {*text.to_dict(), *self.source}
+        overrides = {text.attribute_map.get(key, key): value for key, value in overrides.items()}
+        if unknown := sorted(map(str, overrides.keys() - known)):
+            raise UsageError(
+                f"model_config.{unknown[0]} is not a key of config.json for a {text.model_type}."
+                f"{did_you_mean(unknown[0], known)}",
+                "model_config",
+            )
+        if tie_embeddings is not None:
+            if tie_embeddings and not self.model_class._tied_weights_keys:
+                raise UsageError(f"{self.model_class.__name__} cannot tie its embeddings.", "train.tie_embeddings")
+            overrides["tie_word_embeddings"] = tie_embeddings
+        if not overrides:
+            return self
+        source = dict(self.source)
+        if "num_hidden_layers" in overrides and "layer_types" not in overrides and source.get("layer_types"):
+            source["layer_types"] = source["layer_types"][: overrides["num_hidden_layers"]]
+        if text is not self.config or isinstance(source.get("text_config"), dict):
+            overrides["text_config"] = {**source.get("text_config", {}), **overrides}
+        is_stated = self.states_vocabulary or "vocab_size" in overrides
+        return dataclasses.replace(self, source=source | overrides, states_vocabulary=is_stated)
+
+    def with_vocabulary(self, tokens: int, multiple_of: int = 1) -> "TransformersDefinition":
+        return self if tokens <= (self.vocab_size or 0) else self.amended({"vocab_size": tokens})
+
+    def check_run(self, tensor_parallel: int, ranks: int) -> None:
+        name, network = self.model_class.__name__, self.empty_network()
+        if tensor_parallel > 1:
+            raise UsageError(
+                f"tensor_parallel needs the native backend, and {self.label} runs on transformers. Use strategy fsdp.",
+                "tensor_parallel",
+            )
+        if ranks > 1 and getattr(self.config, "layerdrop", 0):
+            raise UsageError("with layerdrop, ranks would run different layers. Set --model_config.layerdrop 0.")
+        if has_experts(network) and not aux_loss_coefficient(network):
+            console.warn(f"{name} has no auxiliary loss in transformers, or its coefficient is 0: nothing balances it.")
+
+    def new_adapter(self, adapter: Adapter) -> tuple["TransformersDefinition", Adapter]:
+        args: LoraArgs = adapter.lora
+        definition = self.amended({}, tie_embeddings=False) if args.head else self
+        network, bypassed = definition.empty_network(), definition.traits.bypassed_layers
+        settings = adapters.lora_settings(network, bypassed, args, sorted(adapter.tokens))
+        return definition, dataclasses.replace(adapter, peft=settings)
+
+    def build(self, length: int, weights: WeightSource, adapter: Adapter | None = None) -> TransformersLM:
+        network = self.empty_network()
+        if weights.quantize and adapters.fused_experts(network):
+            raise UsageError(
+                f"quantize cannot apply: {type(network).__name__} fuses its experts, and 4-bit layers hold one "
+                "matrix each. Use LoRA with --strategy fsdp.",
+                "quantize",
+            )
+        tables = {network.get_input_embeddings().weight, *network.get_output_embeddings().parameters()}
+        names = [name for name, param in network.named_parameters(remove_duplicate=False) if param in tables]
+        rows = network.get_output_embeddings().out_features
+        return TransformersLM(self, length, vocabulary.extended(weights, names, rows), adapter)
+
+    def architecture(self) -> dict[str, Any]:
+        """The keys that decide what the weights mean."""
+        ignored = ("drop", "aux_loss", "transformers_version")
+        kept = {key: value for key, value in self.source.items() if not any(word in key for word in ignored)}
+        return {"backend": self.backend, **kept} | ({"code": files.fingerprint(self.code)} if self.code else {})
+
+    def save(self, folder: Path) -> None:
+        files.write_json(folder / BACKEND_FILE, {"backend": self.backend, "label": self.label, "config": self.source})
+        self.save_code(folder)
+        self.origin.save(folder)
+
+    def save_code(self, folder: Path) -> None:
+        for name, text in (self.code or {}).items():
+            (folder / name).write_text(text, encoding="utf-8")

@@ -1,0 +1,218 @@
+"""Finds out how an architecture behaves, by running a stand-in for it on a few tokens.
+
+The stand-in has the model's real widths, one block of each kind, and random weights that share one small buffer. So a
+model of any size is probed in moments, in fp32, before its weights are downloaded.
+"""
+
+import dataclasses
+import inspect
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from args import UsageError
+from optimist.causal_lm import is_matrix
+from optimist.model.hf.config import refusing
+from optimist.model.hf.forward import Runner, aux_loss_coefficient
+from optimist.model.hf.network import LINEAR_LAYERS, decoder_blocks, empty_network, replace_parameters
+
+SHORT, LONG = 7, 12
+TOLERANCE = 1e-3
+BUFFER_SIZE = 1 << 22
+_LOGIT_CAP_KEYS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the probe found.
+
+    Attributes:
+        logit_scale: The factor on the output layer's result.
+        logit_cap: The soft cap that follows it.
+        has_aux_loss: Whether the routers have an auxiliary loss, and its coefficient is above 0.
+        bypassed_layers: Linear layers that are never called. The model may read their weights directly.
+        unused_parameters: Those that text does not reach.
+        activations: The elements per token that a block keeps for the backward pass.
+    """
+
+    runner: Runner
+    logit_scale: float
+    logit_cap: float | None
+    has_aux_loss: bool
+    bypassed_layers: frozenset[str]
+    unused_parameters: frozenset[str]
+    activations: int
+
+
+def probe(model_class: Any, config: Any) -> Traits:
+    """Raises a `UsageError` for an architecture that cannot be trained as a causal language model."""
+    text = config.get_text_config(decoder=True)
+    # transformers' sdpa ignores a soft cap on the attention scores.
+    has_sdpa = model_class._supports_sdpa and not getattr(text, "attn_logit_softcapping", None)
+    attempts = [(kernel, shortens) for kernel in ("sdpa", "eager")[0 if has_sdpa else 1 :] for shortens in (True, False)]
+    for attempt in attempts[:-1]:
+        with suppress(UsageError):
+            return _probe(model_class, config, *attempt)
+    return _probe(model_class, config, *attempts[-1])
+
+
+@torch.inference_mode(False)
+def _probe(model_class: Any, config: Any, attention: str, shortens: bool) -> Traits:
+    name = model_class.__name__
+    with refusing(f"transformers cannot run {name} on text"), torch.random.fork_rng([]), torch.enable_grad():
+        torch.default_generator.manual_seed(0)
+        network, runner = empty_network(model_class, config, attention).eval(), Runner(attention)
+        if not isinstance(network.get_output_embeddings(), nn.Linear):
+            raise UsageError(f"{name} does not end in one linear layer from hidden states to a vocabulary.")
+        paths = {module: path for path, module in network.named_modules()}
+        parameter_names = {path: owner for path, owner in _parameter_owners(network)}
+        stand_ins = _shorten(network) if shortens else {}
+        _fill(network)
+
+        ids = torch.randint(min(5, vocabulary(network) - 1), min(200, vocabulary(network)), (1, LONG))
+        (short, few, _), (long, many, called) = (_traced(runner, network, ids[:, :n]) for n in (SHORT, LONG))
+        if not long.isfinite().all() or long.shape[:2] != ids.shape:
+            raise UsageError(f"{name} does not give finite hidden states, one for each token.")
+        if not _agree(long[:, :SHORT], short):
+            raise UsageError(f"{name} is not a causal model with this config.json: its outputs depend on later tokens.")
+
+        head, reached = network.get_output_embeddings(), _leaves(long)
+        reached |= {*head.parameters()}
+        layers = [module for module in paths if isinstance(module, LINEAR_LAYERS) and module is not head]
+        unused = {
+            path
+            for path, (owner, key) in parameter_names.items()
+            if (param := getattr(stand_ins.get(owner, owner), key)).requires_grad and param not in reached
+        }
+        scale, cap = _logit_transform(network, ids)
+        return Traits(
+            runner=dataclasses.replace(runner, packs=_can_pack(runner, network, ids, short, long)),
+            logit_scale=scale,
+            logit_cap=cap,
+            has_aux_loss=_has_aux_loss(runner, network, ids),
+            bypassed_layers=frozenset(paths[layer] for layer in layers if stand_ins.get(layer, layer) not in called),
+            unused_parameters=frozenset(unused),
+            activations=(many - few) // (LONG - SHORT) // max(1, len(list(decoder_blocks(network).children()))),
+        )
+
+
+def vocabulary(network: Any) -> int:
+    return network.get_output_embeddings().out_features
+
+
+def _parameter_owners(network: nn.Module) -> list[tuple[str, tuple[nn.Module, str]]]:
+    parts = ((name, *name.rpartition(".")[::2]) for name, _ in network.named_parameters())
+    return [(name, (network.get_submodule(path), key)) for name, path, key in parts]
+
+
+def _shorten(network: Any) -> dict[nn.Module, nn.Module]:
+    """Keeps the first block of each kind. Returns, for each module that it removed, the one that stands for it."""
+    blocks: Any = decoder_blocks(network)
+    layer_types = getattr(network.config.get_text_config(decoder=True), "layer_types", None) or ()
+    kept: dict[tuple[str, Any], nn.Module] = {}
+    stand_ins = {}
+    for index, block in enumerate(blocks):
+        kind = (repr(block), layer_types[index] if index < len(layer_types) else None)
+        stand_ins |= dict(zip(block.modules(), kept.setdefault(kind, block).modules(), strict=True))
+    del blocks[:]
+    blocks.extend(kept.values())
+    return stand_ins
+
+
+def _fill(network: Any) -> None:
+    noise = torch.randn(2 * BUFFER_SIZE) * network.get_output_embeddings().in_features ** -0.5
+    tensors = {}
+    for name, (owner, key) in _parameter_owners(network):
+        param, start = getattr(owner, key), int(torch.randint(BUFFER_SIZE // 2, ()))
+        if not is_matrix(owner, name, param) and param.numel() <= BUFFER_SIZE:
+            tensors[param] = 0.1 * torch.randn(param.shape) + (0.0 if name.endswith("bias") else 1.0)
+        elif param.numel() <= BUFFER_SIZE:
+            tensors[param] = noise[start : start + param.numel()].view(param.shape)
+        else:  # its rows overlap
+            tensors[param] = noise.as_strided(param.shape, [1] * param.ndim, start)
+    replace_parameters(network, tensors)
+
+
+def _traced(runner: Runner, network: Any, ids: Tensor) -> tuple[Tensor, int, set[nn.Module]]:
+    """The hidden states, the number of elements kept for the backward pass, and the linear layers that were called."""
+    saved: dict[int, Tensor] = {}
+    called: set[nn.Module] = set()
+    with ExitStack() as stack:
+        for layer in (module for module in network.modules() if isinstance(module, LINEAR_LAYERS)):
+            stack.enter_context(layer.register_forward_pre_hook(lambda module, _: called.add(module)))
+
+        def keep(tensor: Tensor) -> None:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
+
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(keep, lambda packed: packed))
+        hidden, _ = runner.hidden_states(network, ids)
+    return hidden, sum(tensor.untyped_storage().nbytes() for tensor in saved.values()) // 4, called
+
+
+def _leaves(output: Tensor) -> set[Tensor]:
+    seen: set[Any] = set()
+    pending = [output.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return {node.variable for node in seen if hasattr(node, "variable")}
+
+
+def _agree(one: Tensor, other: Tensor) -> bool:
+    return bool((one - other).abs().max() <= TOLERANCE * other.abs().max())
+
+
+@torch.no_grad()
+def _logit_transform(network: Any, ids: Tensor) -> tuple[float, float | None]:
+    """Hands the model known values as its output layer's result, and reads what it makes of them."""
+    head, text = network.get_output_embeddings(), network.config.get_text_config(decoder=True)
+    known = torch.linspace(-60, 60, head.out_features, dtype=torch.float64)
+    known[0] = 2**-20  # too small for a cap to bend
+    head.forward = lambda hidden: known.expand(*hidden.shape[:-1], -1).clone()
+    logits = network(input_ids=ids, use_cache=False).logits[0, -1].double()
+    del head.forward
+    scale = float(f"{logits[0] / known[0]:.7g}")
+    for cap in (None, *(getattr(text, key, None) for key in _LOGIT_CAP_KEYS)):
+        expected = cap * (scale * known / cap).tanh() if cap else scale * known
+        if logits.shape == known.shape and torch.allclose(logits, expected, rtol=1e-5, atol=1e-6):
+            return scale, cap
+    raise UsageError(f"{type(network).__name__} changes its logits by more than a scale and a soft cap.")
+
+
+@torch.no_grad()
+def _can_pack(runner: Runner, network: Any, ids: Tensor, short: Tensor, long: Tensor) -> bool:
+    """Attention must be all that mixes tokens, and `position_ids` all that tells positions."""
+    text = network.config.get_text_config(decoder=True)
+    # These scale queries by their column, which only a row of thousands of tokens would show.
+    reads_columns = getattr(text, "attn_temperature_tuning", False) or "llama_4_scaling_beta" in str(text)
+    has_other_layers = set(getattr(text, "layer_types", None) or ()) - _ATTENTION_LAYERS
+    is_recurrent = network._is_stateful or any(isinstance(module, nn.Conv1d) for module in network.modules())
+    takes_positions = "position_ids" in inspect.signature(network.forward).parameters
+    if reads_columns or has_other_layers or is_recurrent or not takes_positions:
+        return False
+    row, sequences = torch.cat([ids, ids[:, :SHORT]], dim=1), [np.arange(LONG), LONG + np.arange(SHORT)]
+    with suppress(Exception):  # a model that reads its mask itself fails on the packed one
+        hidden, _ = Runner(runner.attention, packs=True).hidden_states(network, row, sequences)
+        return _agree(hidden, torch.cat([long, short], dim=1))
+    return False
+
+
+@torch.no_grad()
+def _has_aux_loss(runner: Runner, network: Any, ids: Tensor) -> bool:
+    if not (aux_loss_coefficient(network) and has_experts(network)):
+        return False
+    _, ours = runner.hidden_states(network, ids, with_aux_loss=True)
+    theirs = network(input_ids=ids, use_cache=False, output_router_logits=True, logits_to_keep=1).aux_loss
+    if ours is None or not _agree(ours, aux_loss_coefficient(network) * theirs):
+        raise UsageError(f"the auxiliary loss of {type(network).__name__} cannot be computed for each sample.")
+    return True
+
+
+def has_experts(network: nn.Module) -> bool:
+    return any("expert" in name or "router" in name for name, _ in network.named_parameters())
