@@ -210,7 +210,8 @@ class O2NC(torch.optim.Optimizer):
         grad = joined([param.grad.to_dense() for param in params if param.grad is not None], flat)
         given = joined([supplied[param] for param in params], flat) if first in supplied else None
         state = {name: joined(tensors, flat) for name, tensors in slots.items()}
-        numbers = torch.tensor(list(constants.values()), dtype=_state_dtype(first)).to(first.device, non_blocking=True)
+        numbers = torch.tensor(list(constants.values()), dtype=_state_dtype(first))
+        numbers = numbers.to(first.device, non_blocking=not first.is_mps)  # MPS might read it after it is freed
         output = kernel_for(variant, flat)(weights, grad, given, state, numbers)
 
         if weights is not None:

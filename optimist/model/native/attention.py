@@ -42,7 +42,8 @@ class Packing:
             slots[columns] = start + positions[columns]
             start += len(row)
         indices = (np.concatenate(padded), slots, positions)
-        return cls(shapes, *(torch.from_numpy(array).to(device, non_blocking=True) for array in indices))
+        non_blocking = device.type == "cuda"  # MPS might read an array after it is freed
+        return cls(shapes, *(torch.from_numpy(array).to(device, non_blocking=non_blocking) for array in indices))
 
     def unpack(self, heads: Tensor) -> list[Tensor]:
         """From (1, heads, columns, size) to a list of (sequences, heads, length, size)."""
