@@ -461,8 +461,8 @@ class RunArgs:
     """Resumes from the start of the data, which allows other data. A requeued job resets the position only once."""
     precision: Literal["32-true", "bf16-mixed", "bf16-true", "16-mixed"] | None = None
     """Numerical precision. Defaults to bf16-mixed on a GPU that supports it, and to 32-true otherwise."""
-    accelerator: Literal["auto", "cpu", "cuda"] = "auto"
-    """The device type. auto uses CUDA GPUs if there are any."""
+    accelerator: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """The device type. auto uses CUDA GPUs if there are any. mps, a Mac's GPU, is opt-in and has never been run."""
     devices: int | Literal["auto"] = "auto"
     """Processes per node. auto uses every GPU, or one process on a CPU."""
     num_nodes: int = 1

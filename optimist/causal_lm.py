@@ -149,7 +149,7 @@ class CausalLM(nn.Module):
 def to_device(ids: np.ndarray, device: torch.device) -> Tensor:
     tensor = torch.from_numpy(ids)
     # A copy from pageable memory would wait for the GPU.
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def _count(module: nn.Module) -> int:

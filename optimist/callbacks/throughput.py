@@ -34,6 +34,8 @@ class Throughput(Callback):
         device = trainer.fabric.device
         if device.type == "cuda":
             torch.cuda.synchronize(device)
+        elif device.type == "mps":
+            torch.mps.synchronize()
         seconds = time.perf_counter() - self.started
         metrics["tokens_per_s"] = (trainer.state.tokens - self.tokens_before) / seconds
         metrics["step_time_s"] = seconds
@@ -46,6 +48,8 @@ def peak_memory(device: torch.device) -> int:
     """Bytes: of tensors on a GPU, and of the whole process on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    if device.type == "mps":  # it records no peak, but its allocator keeps what it has taken
+        return torch.mps.driver_allocated_memory()
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     import resource

@@ -193,20 +193,23 @@ class _ForkedDDPStrategy(DDPStrategy):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    on_cpu = isinstance(error, RuntimeError) and ("DefaultCPUAllocator" in str(error) or "bad_alloc" in str(error))
-    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    # Only CUDA's allocator raises an error of its own type.
+    signs = ("DefaultCPUAllocator", "bad_alloc", "MPS backend out of memory")
+    says_so = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def _memory_advice(args: RunArgs, ranks: int) -> str:
     train, finetuning = args.train, args if isinstance(args, FinetuneArgs) else None
     micro_batch_may_shrink = ranks > 1 if train.micro_batch_size == "auto" else train.micro_batch_size != 1
+    on_mps = args.accelerator == "mps"
     options = {
         "a smaller --train.micro_batch_size, which does not change the result": micro_batch_may_shrink,
         "--train.activation_checkpointing true": not train.activation_checkpointing,
         "--strategy fsdp": ranks > 1 and args.strategy != "fsdp" and args.can_shard(),
         "--lora.r 8": finetuning and not finetuning.lora.r,
-        "--quantize bnb.nf4": finetuning and finetuning.lora.r and not finetuning.quantize,
+        "--quantize bnb.nf4": finetuning and finetuning.lora.r and not finetuning.quantize and not on_mps,
         "a shorter --train.max_seq_length": True,
-        "more devices": args.can_shard(),
+        "more devices": args.can_shard() and not on_mps,
     }
     return f"out of memory. Try {'; or '.join(option for option, helps in options.items() if helps)}."

@@ -248,4 +248,5 @@ class Strategy:
         return checked
 
     def _zero(self) -> Tensor:
-        return torch.zeros((), dtype=torch.float64, device=self.fabric.device)
+        dtype = torch.float32 if self.fabric.device.type == "mps" else torch.float64  # MPS has no float64
+        return torch.zeros((), dtype=dtype, device=self.fabric.device)

@@ -25,8 +25,40 @@ class Topology(NamedTuple):
         return self.ranks // self.tensor_parallel
 
     def validate(self, args: RunArgs) -> "Topology":
+        if args.accelerator == "mps":
+            _check_mps_options(args, self.ranks)
         args.check_ranks(self.ranks)
         return self
+
+
+def _check_mps_options(args: RunArgs, ranks: int) -> None:
+    optim, quantize = args.optim, getattr(args, "quantize", None)
+    if ranks > 1:
+        raise UsageError(f"accelerator mps runs on one device, but devices x num_nodes is {ranks}.", "devices")
+    one_device, no_bitsandbytes = "it runs on one device", "Optimist uses bitsandbytes only on CUDA and CPUs"
+    is_8bit_optimizer = optim.name == "adamw8bit" or str(optim.name).startswith("bitsandbytes.")
+    for option, value, is_refused, reason in (
+        ("strategy", args.strategy, args.strategy not in ("auto", "ddp"), one_device),
+        ("tensor_parallel", args.tensor_parallel, args.tensor_parallel > 1, one_device),
+        ("quantize", quantize, quantize is not None, no_bitsandbytes),
+        ("optim.state_bits", optim.state_bits, optim.state_bits == 8, no_bitsandbytes),
+        ("optim.name", optim.name, is_8bit_optimizer, no_bitsandbytes),
+        ("compile", "true", args.compile is True, "torch.compile is experimental there"),
+        ("deterministic", "true", args.deterministic, "torch lacks deterministic kernels for it"),
+    ):
+        if is_refused:
+            raise UsageError(f"accelerator mps cannot take {option} {value}: {reason}. Leave one out.", option)
+
+
+def _check_mps_is_available() -> None:
+    from lightning.fabric.accelerators import MPSAccelerator
+
+    if not MPSAccelerator.is_available():
+        raise UsageError(
+            "accelerator is mps, but this machine has no MPS device. It takes a Mac with Apple silicon, and an arm64 "
+            "Python. Use --accelerator auto.",
+            "accelerator",
+        )
 
 
 def count_gpus() -> int:
@@ -41,6 +73,8 @@ def device_memory(topology: Topology) -> float:
         return psutil.virtual_memory().total / topology.devices
     import torch
 
+    if topology.accelerator == "mps":
+        return torch.mps.recommended_max_memory()
     return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
 
 
@@ -62,7 +96,7 @@ def launcher_job() -> tuple[str, int, int] | None:
 
 
 def find_topology(args: RunArgs) -> Topology:
-    gpus = 0 if args.accelerator == "cpu" else count_gpus()
+    gpus = 0 if args.accelerator in ("cpu", "mps") else count_gpus()
     if args.accelerator == "cuda" and not gpus:
         raise UsageError("accelerator is cuda, but torch finds no GPU. Use --accelerator cpu.", "accelerator")
     devices, nodes = max(1, gpus) if args.devices == "auto" else args.devices, args.num_nodes
@@ -76,6 +110,10 @@ def find_topology(args: RunArgs) -> Topology:
         devices, nodes = per_node, ranks // per_node
     if devices > gpus > 0:
         raise UsageError(f"devices is {devices}, but this machine has {gpus} GPUs.", "devices")
+    if args.accelerator == "mps":
+        topology = Topology("mps", devices, nodes).validate(args)
+        _check_mps_is_available()
+        return topology
     return Topology("cuda" if gpus else "cpu", devices, nodes, args.tensor_parallel).validate(args)
 
 

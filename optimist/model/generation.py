@@ -32,6 +32,8 @@ def continue_ids(
     try:
         with model.register_forward_hook(forbid_padding), torch.random.fork_rng(gpus):
             torch.default_generator.manual_seed(seed)
+            if weight.is_mps:
+                torch.mps.manual_seed(seed)
             for gpu in gpus:
                 torch.cuda.default_generators[gpu.index].manual_seed(seed)
             while len(new) < max_new_tokens and eos_id not in new:

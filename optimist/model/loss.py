@@ -18,7 +18,7 @@ from args import UsageError
 from optimist.protocols import Head
 
 # Logits per chunk, and the fewest and most rows. A GPU wants few, large kernels.
-CHUNK_SIZES = {"cpu": (1 << 25, 128, 1024), "cuda": (1 << 28, 512, 1 << 15)}
+CHUNK_SIZES = {"cpu": (1 << 25, 128, 1024), "cuda": (1 << 28, 512, 1 << 15), "mps": (1 << 26, 512, 1 << 15)}
 LOGITS_PER_TILE = 1 << 20
 LARGEST_NORMALIZER = 1e30
 

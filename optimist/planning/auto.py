@@ -40,11 +40,13 @@ def resolve_auto_settings(
     else:
         micro_batch_size, needs_probe = memory.largest_micro_batch(sharding.shard_size), gpu_bytes is not None
 
-    if args.compile and (compiler := missing_compiler()):
+    if args.compile and topology.accelerator != "mps" and (compiler := missing_compiler()):
         console.warn(f"there is no C++ compiler ({compiler}), so nothing is compiled and long runs are slower.")
         compile_blocks = fuse_optimizer = False
     elif args.compile != "auto":
         compile_blocks = fuse_optimizer = args.compile
+    elif topology.accelerator == "mps":  # torch.compile is experimental there
+        compile_blocks = fuse_optimizer = False
     elif saved:
         compile_blocks, fuse_optimizer = saved.compile_blocks, saved.fuse_optimizer
     else:

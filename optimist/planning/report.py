@@ -74,7 +74,7 @@ def schedule_warnings(
 
 
 def _describe_accumulation(batch: int, length: int, topology: Topology, micro_batch_size: int) -> str:
-    ranks, worker = topology.data_ranks, "GPU" if topology.accelerator == "cuda" else "CPU process"
+    ranks, worker = topology.data_ranks, "CPU process" if topology.accelerator == "cpu" else "GPU"
     worker = worker if topology.tensor_parallel == 1 else "tensor-parallel group"
     shares = [
         [len(part) for part in micro_batches(range(batch), rank, ranks, micro_batch_size)] for rank in range(ranks)

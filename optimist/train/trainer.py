@@ -461,3 +461,5 @@ def seed_step(seed: int, step: int, rank: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(derived)
     if device.type == "cuda":
         torch.cuda.manual_seed(derived)
+    elif device.type == "mps":
+        torch.mps.manual_seed(derived)
