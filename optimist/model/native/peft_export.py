@@ -1,0 +1,144 @@
+"""Writes a native LoRA adapter in PEFT's format, under the names that the base has in transformers."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from args import LoraArgs, UsageError
+from optimist.model import lora
+from optimist.model.loading import open_file
+from optimist.model.native import families, naming
+from optimist.model.native.config import SOURCE_CONFIG_FILE, Config, make_config, saved_fields, source_config
+from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, LazyStateDict
+
+
+@dataclass(frozen=True)
+class _Factors:
+    """LoRA's A and B for one module, named as in the base's published checkpoint."""
+
+    module: str
+    down: Tensor
+    up: Tensor
+
+
+def save_for_peft(folder: Path, target: Path, adapter: lora.Adapter, base_name: str, dtype: torch.dtype) -> None:
+    """Layers that transformers keeps apart each get their own factors. Those it fuses get one pair of higher rank."""
+    config, stored, args = make_config(saved_fields(folder)), open_file(folder, ADAPTER_WEIGHTS_FILE), adapter.lora
+    definition = _base_definition(folder, Path(base_name), config)
+    if (model_type := _text_model_type(definition)) not in naming.EXPORTABLE:
+        raise UsageError(f"no transformers class is known to match the model in {folder}. Use --format litgpt.")
+    if config.n_expert and args.mlp:
+        raise UsageError(
+            "transformers fuses a layer's experts, so peft cannot load the adapters that lora.mlp gave them and their "
+            "router. Export the adapter merged, without --format peft."
+        )
+    base = _empty_base(definition)
+    modules = _module_names(base, model_type, config)
+    tensors, ranks = {}, {}
+    for factors in _convert(model_type, config, args, stored):
+        module, up = factors.module, factors.up
+        module = next(
+            (new + module.removeprefix(old) for old, new in modules.items() if module.startswith(old)), module
+        )
+        if base.get_submodule(module) is base.get_output_embeddings():  # it may have rows that litgpt's config omits
+            up = F.pad(up, (0, 0, 0, max(0, base.get_output_embeddings().out_features - len(up))))
+        tensors[f"base_model.model.{module}.lora_A.weight"] = factors.down.to(dtype).contiguous()
+        tensors[f"base_model.model.{module}.lora_B.weight"] = up.to(dtype).contiguous()
+        ranks[module] = len(factors.down)
+
+    is_folder = Path(base_name).is_absolute() or Path(base_name).exists()
+    repository, _, revision = (base_name, "", "") if is_folder else base_name.partition("@")
+    other_ranks = {re.escape(module): rank for module, rank in ranks.items() if rank != args.r}
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": repository,
+        "revision": revision or None,
+        "target_modules": list(ranks),
+        "r": args.r,
+        "lora_alpha": args.alpha,
+        "lora_dropout": args.dropout,
+        "rank_pattern": other_ranks,
+        "alpha_pattern": {module: args.alpha * rank / args.r for module, rank in other_ranks.items()},
+        "fan_in_fan_out": model_type == "gpt2",
+        "inference_mode": True,
+    }
+    (target / "adapter_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+    # `save_file` would create the file with mode 0600.
+    (target / "adapter_model.safetensors").write_bytes(safetensors.torch.save(tensors, metadata={"format": "pt"}))
+
+
+def _base_definition(folder: Path, base: Path, config: Config) -> dict[str, Any]:
+    """The config.json of the model that peft will be given. For a checkpoint, that is its export. Empty if unknown."""
+    source = source_config(base) or source_config(folder)
+    if source and not (base / SOURCE_CONFIG_FILE).exists():
+        return source
+    return families.to_transformers(config, _text_model_type(source)) or {}
+
+
+def _text_model_type(definition: dict[str, Any]) -> str:
+    if definition.get("model_type") == "gemma3":  # its text_config need not state a type
+        return "gemma3_text"
+    return str((definition.get("text_config") or definition).get("model_type"))
+
+
+def _empty_base(definition: dict[str, Any]) -> Any:
+    """The base on the meta device, as `AutoModelForCausalLM` builds it."""
+    import transformers
+
+    try:
+        settings = transformers.AutoConfig.for_model(**definition)
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(
+                settings, attn_implementation="eager", trust_remote_code=False
+            )
+    except ValueError as error:
+        raise UsageError(
+            f"transformers cannot load a {definition['model_type']} as a causal language model, so peft cannot either. "
+            "Export the adapter merged, without --format peft."
+        ) from error
+
+
+def _module_names(base: Any, model_type: str, config: Config) -> dict[str, str]:
+    """Maps the starts of published names to the loaded model's: a text tower is nested, and a head may be renamed."""
+    names = {module: name for name, module in base.named_modules()}
+    (embedding,), (head,) = (
+        naming.transformers_names(model_type, config, f"{layer}.weight") for layer in ("transformer.wte", "lm_head")
+    )
+    return {
+        head.removesuffix(".weight"): names[base.get_output_embeddings()],
+        embedding.rsplit(".", 2)[0]: names[base.get_input_embeddings()].rpartition(".")[0],
+    }
+
+
+def _convert(model_type: str, config: Config, args: LoraArgs, stored: LazyStateDict) -> Iterator[_Factors]:
+    """B has the same rows as its layer's weight, so it converts the same way. A keeps the rows that B then uses."""
+    groups = defaultdict(list)
+    for layer in (name.removesuffix(".lora_A") for name in stored.shapes if name.endswith(".lora_A")):
+        groups[naming.transformers_names(model_type, config, f"{layer}.weight")].append(layer)
+    for layers in groups.values():
+        down = torch.cat([stored.read(f"{layer}.lora_A") for layer in layers])
+        ups = {layer: stored.read(f"{layer}.lora_B") for layer in layers}
+        masks = _convert_ups(model_type, config, args, {layer: torch.ones_like(up) for layer, up in ups.items()})
+        for module, up in _convert_ups(model_type, config, args, ups).items():
+            if (columns := masks[module].bool().any(0)).any():
+                yield _Factors(module, down[columns], up[:, columns])
+
+
+def _convert_ups(model_type: str, config: Config, args: LoraArgs, ups: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Converts the B matrices of layers that transformers fuses, each with a column for every row of their A's."""
+    padded = [lora.padded(up, lora.parts_of(layer, len(up), config, args)) for layer, up in ups.items()]
+    widened = torch.block_diag(*padded).split([len(up) for up in padded])
+    weights = {f"{layer}.weight": up for layer, up in zip(ups, widened, strict=True)}
+    transposed = any(naming.is_transposed(model_type, name, up) for name, up in weights.items())
+    converted = naming.to_transformers(model_type, config, weights)
+    return {name.removesuffix(".weight"): up.T if transposed else up for name, up in converted.items()}
