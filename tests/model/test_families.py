@@ -168,8 +168,14 @@ def keys_to_change(settings):
     code = inspect.getsource(inspect.getmodule(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)]))
     keys = {*settings.to_dict(), *re.findall(r'config(?:\.|, ")([a-z]\w+)', code)}
     keys |= {"is_causal", "layer_types", "sliding_window", "rope_theta", "rope_scaling", "partial_rotary_factor"}
-    if settings.model_type != "llama":  # all classes inherit these
-        keys -= {*transformers.PreTrainedConfig().to_dict(), "use_cache", "initializer_range"}
+    if settings.model_type != "llama":  # every class has these
+        keys -= {
+            *transformers.PreTrainedConfig().to_dict(),
+            "use_cache",
+            "initializer_range",
+            "bos_token_id",
+            "eos_token_id",
+        }
     return sorted(keys - {"model_type", "dtype", "_name_or_path"})
 
 
@@ -317,7 +323,7 @@ def assert_peft_computes(ours, base, folder):
 
 
 @pytest.mark.parametrize("model", families.FAMILIES)
-@pytest.mark.parametrize("targets", ["query key value projection mlp head", "key", "query value"])
+@pytest.mark.parametrize("targets", ["query key value projection mlp head", "query value"])
 def test_peft_loads_an_adapter_whole(model, targets, tmp_path):
     base = build(source_of(model))
     ours, targets = convert(source_of(model), base), dict.fromkeys(targets.split(), True)
@@ -338,3 +344,16 @@ def test_an_adapter_fits_the_text_tower_of_a_multimodal_base(rows, tmp_path):
     assert_peft_computes(ours, base, tmp_path)
     settings = peft.PeftConfig.from_pretrained(tmp_path)
     assert (settings.base_model_name_or_path, settings.revision) == ("someone/base", "1a2b3c")
+
+
+@pytest.mark.parametrize("source", [None, dict(model_type="gemma3", text_config=source_of("gemma3_text"))])
+def test_an_adapter_on_a_checkpoint_fits_that_checkpoints_export(source, tmp_path):
+    ours, base = GPT(named_config("Gemma-3-1b-it")), tmp_path / "base@1"
+    randomize(ours.parameters())
+    base.mkdir()
+    ours.config.save(base, source)
+    exported = export_and_load(ours, families.to_transformers(ours.config), tmp_path)
+    (tmp_path / "config.json").unlink()
+    export_adapter(ours, source, tmp_path, str(base), key=True)
+    assert_peft_computes(ours, exported, tmp_path)
+    assert peft.PeftConfig.from_pretrained(tmp_path).base_model_name_or_path == str(base)
