@@ -95,15 +95,18 @@ def plan(
     mfu: float = 0.4,
     corpus_tokens: float | None = None,
     at: Sequence[int] = (),
+    gpu_memory: float | None = None,
 ) -> Forecast:
     """What a run would be, without data or a GPU. The keywords are the options of `optimist plan`."""
-    if gpu not in GPUS or not 0 < mfu <= 1 or min([1, *at, corpus_tokens or 1]) < 1:
-        raise UsageError(f"gpu must be one of {', '.join(GPUS)}; mfu in (0, 1]; corpus_tokens and at from 1.")
+    if gpu not in GPUS or not 0 < mfu <= 1 or min([1, *at, corpus_tokens or 1, gpu_memory or 1]) < 1:
+        raise UsageError(
+            f"gpu must be one of {', '.join(GPUS)}; mfu in (0, 1]; corpus_tokens, at and gpu_memory from 1."
+        )
     args = validate_args(args, "finetune" if isinstance(args, FinetuneArgs) else "pretrain")
     from optimist.planning.forecast import forecast
 
     with preserve_process_state():
-        return forecast(args, gpu, mfu, int(corpus_tokens) if corpus_tokens else None, list(at))
+        return forecast(args, gpu, mfu, int(corpus_tokens) if corpus_tokens else None, list(at), gpu_memory)
 
 
 def prepare(args: PretrainArgs) -> Corpus:

@@ -7,7 +7,15 @@ from typing import Any
 
 from args import UsageError
 from optimist import api, console
-from optimist.config.options import BACKENDS, EXPORT_DTYPES, EXPORT_FORMATS, Parser, boolean, bounded, check_is_new_folder
+from optimist.config.options import (
+    BACKENDS,
+    EXPORT_DTYPES,
+    EXPORT_FORMATS,
+    Parser,
+    boolean,
+    bounded,
+    check_is_new_folder,
+)
 from optimist.config.parse import evaluation_data, split_words
 from optimist.config.schema import FINETUNE
 from optimist.data.sources import find_files

@@ -7,7 +7,7 @@ from pathlib import Path
 from args import UsageError
 from optimist import api, console
 from optimist.config.options import Parser, bounded
-from optimist.config.parse import parse, split_words
+from optimist.config.parse import parse, parse_either, split_words
 from optimist.distributed.topology import GPUS
 from optimist.errors import StoppedError
 from optimist.process import importing_torch
@@ -37,7 +37,11 @@ pretrain.__doc__, finetune.__doc__ = HELP["pretrain"], HELP["finetune"]
 
 
 def plan(words: list[str]) -> int:
-    """Says what a run would be, without data or a GPU. It takes pretrain's arguments, and these."""
+    """Says what a run would be, without data or a GPU.
+
+    It takes the options below, and pretrain's or finetune's arguments. They count as finetune's if one of them belongs
+    to finetune alone, such as --checkpoint_dir or --lora.r, or if the first word is finetune.
+    """
     parser = Parser("plan", plan.__doc__)
     option = parser.add_argument
     option("--json", action="store_true", help="Prints the figures as JSON.")
@@ -49,6 +53,7 @@ def plan(words: list[str]) -> int:
         help="Gives the learning rate and batch at steps such as 1,2000.",
     )
     option("--gpu", type=str.lower, choices=GPUS, default="h100", help="The GPU to plan for. By default h100.")
+    option("--gpu_memory", type=bounded(float, 1), metavar="GB", help="Its memory, for a card that is not listed.")
     option("--mfu", type=bounded(float, 0.001, 1), default=0.4, help="Its model FLOP utilization. By default 0.4.")
     option(
         "--corpus_tokens",
@@ -57,12 +62,19 @@ def plan(words: list[str]) -> int:
     )
     option("--plot", type=Path, metavar="PNG", help="Draws the learning rate and the batch against steps.")
     options, others = parser.parse_known_args(words)
-    args = parse(others)
+    args = parse_either(others)
 
     with importing_torch():
         from optimist.planning.forecast import plot_schedule
 
-    result = api.plan(args, gpu=options.gpu, mfu=options.mfu, corpus_tokens=options.corpus_tokens, at=options.at)
+    result = api.plan(
+        args,
+        gpu=options.gpu,
+        mfu=options.mfu,
+        corpus_tokens=options.corpus_tokens,
+        at=options.at,
+        gpu_memory=options.gpu_memory,
+    )
     if options.json:
         print(json.dumps(result.figures, indent=2))
     else:

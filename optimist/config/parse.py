@@ -74,6 +74,19 @@ def parse(
     return args
 
 
+def parse_either(words: list[str]) -> Any:
+    """The arguments of the recipe that the first word names, or else of the one that has all the options."""
+    if words[:1] in (["pretrain"], ["finetune"]):
+        return parse(words[1:], "plan", schema=FINETUNE if words[0] == "finetune" else PRETRAIN)
+    line = split_words(words, FINETUNE)
+    settings = [*(setting for config in line.configs for setting in read_config(config)), *line.flags]
+    if words and "=" not in words[0] and not words[0].startswith("-"):  # a leading model name suits both
+        settings = [setting for setting in settings if setting.value != words[0]]
+    own = FINETUNE.options.keys() - PRETRAIN.options.keys()
+    is_finetuning = any(setting.key.startswith(("lora", *own)) for setting in settings)
+    return parse(words, "plan", schema=FINETUNE if is_finetuning else PRETRAIN)
+
+
 def read_overrides(overrides: Mapping[str, Any]) -> list[Setting]:
     """Python values by dotted or nested key. They count as flags."""
     settings = []

@@ -1,51 +1,150 @@
-"""`optimist export`: a folder for another tool, written atomically."""
+"""`optimist export`: a folder for another tool. It appears only once that tool has read it back correctly."""
 
+import dataclasses
+import tempfile
 from pathlib import Path
+from typing import Any
 
+import safetensors
 import torch
+from torch import Tensor
 
 from args import UsageError
 from optimist import console, files
 from optimist.data.examples.templates import PromptTemplate, load_styles
-from optimist.model.lora import Adapter
-from optimist.model.native.config import source_config
-from optimist.model.native.export import MergedModel, save_for_peft, transformers_config, write_json
+from optimist.errors import RunError
+from optimist.inference import readback
+from optimist.inference.verification import ExportCheck, ExportMismatchError, check_tokenizer
+from optimist.model import loading, locating
+from optimist.model.backends import has_definition
+from optimist.model.definition import GENERATION_FILE, Origin
+from optimist.model.hf import adapter_files
+from optimist.model.hf.config import quiet
+from optimist.model.native import export as native
+from optimist.model.native.definition import NativeDefinition
+from optimist.model.native.peft_export import save_for_peft
+from optimist.model.state_dict import WeightSource, as_lazy
+from optimist.model.weights import SavedModel, load_model
 
-PROBE = "A merged model should compute what the model and its adapter did, to within rounding: 1, 2, 3."
+SHARD_SIZE = "5GB"  # safetensors copies a whole file's tensors as it writes them
 
 
-def export_checkpoint(
-    folder: Path, template: PromptTemplate, base: str | None, target: Path, form: str, dtype_name: str
-) -> None:
-    """`base` is where an adapter's base model is, if it has moved."""
-    tokenizer, dtype, adapter = template.tokenizer, getattr(torch, dtype_name), Adapter.from_checkpoint(folder)
-    if adapter is None and (form == "peft" or base):
-        raise UsageError(f"{'--base' if base else '--format peft'} needs an adapter, and {folder} is a full model.")
-    special_ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
-    definition = {} if form == "litgpt" else transformers_config(folder) | special_ids
-
-    with files.staged_folder(target) as staging:
-        template.save(staging, load_styles(folder))
-        tokenizer.save(staging, template.template if template.style == "chat" else None)
-        if adapter and form == "peft":
-            base = base or adapter.base
-            save_for_peft(folder, staging, adapter, base, dtype)
-            if Path(base).is_dir() and not any(Path(base).glob("*.safetensors")):
-                console.warn(f"peft cannot load the base {base} as it is. Export that too.")
-            if adapter.quantize:
-                console.warn(f"the adapter was trained on {adapter.quantize} weights, and fits those best.")
-        else:
-            merged = MergedModel.from_checkpoint(folder, dtype, base)
-            if form == "litgpt":
-                merged.save_for_litgpt(staging, source_config(folder))
+def export_checkpoint(saved: SavedModel, template: PromptTemplate, target: Path, form: str, dtype_name: str) -> None:
+    if saved.definition.backend == "factory":
+        raise UsageError(f"no other tool has the class of a model of your own. Its state dict is in {saved.folder}.")
+    if saved.adapter is None and (form == "peft" or saved.base):
+        what = "--base" if saved.base else "--format peft"
+        raise UsageError(f"{what} needs an adapter, and {saved.folder} is a full model.")
+    tokenizer, dtype, check = template.tokenizer, getattr(torch, dtype_name), ExportCheck(saved, template.tokenizer)
+    try:
+        with files.staged_folder(target) as staging:
+            template.save(staging, load_styles(saved.folder))
+            tokenizer.save(staging, template.template if template.style == "chat" else None, form == "litgpt")
+            files.write_json(staging / GENERATION_FILE, _generation_settings(saved, template))
+            if form == "peft":
+                result = _export_adapter(saved, check, staging, dtype)
             else:
-                merged.save_for_transformers(staging, definition)
-                stop_ids = sorted({tokenizer.eos_id, template.stop_id})
-                write_json(staging / "generation_config.json", special_ids | {"eos_token_id": stop_ids})
-            if adapter:
-                gap, spread = merged.max_logit_difference(folder, base, tokenizer.prefix + tokenizer.encode(PROBE))
-                console.say(
-                    f"Merged in {dtype_name}. On one sentence the logit gap is {gap:.2g}, in a range of {spread:.3g}."
-                )
+                result = _export_model(saved, check, staging, form, dtype, template)
+            check_tokenizer(staging, template, form)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise RunError(f"cannot write {target}: {error}. Nothing was left there.") from error
+    except ExportMismatchError as error:
+        advice = " Export it merged, without --format peft." if form == "peft" else ""
+        raise RunError(f"the export failed its check, so nothing was written: {error}{advice}") from error
+    console.say(result)
     style = "" if template.style == "plain" else f" Its prompts take the style {template.style}."
     console.say(f"Wrote {target} for {form}.{style}")
+
+
+def _export_model(
+    saved: SavedModel, check: ExportCheck, staging: Path, form: str, dtype: torch.dtype, template: PromptTemplate
+) -> str:
+    """An adapter is merged."""
+    definition, weights = _write_model(saved, staging, form, dtype)
+    if not all(weight.isfinite().all() for weight in weights.values()):
+        raise UsageError(f"some weights are not finite as {dtype}. Try --dtype bfloat16 or float32.")
+    if form == "transformers":
+        ids = {"bos_token_id": template.tokenizer.bos_id, "eos_token_id": template.tokenizer.eos_id}
+        files.write_json(staging / "config.json", files.read_json(staging / "config.json") | ids)
+    if not check.fits_in_memory:
+        return check.skipped()
+    trained = expected = check.logits(saved.load(check.length))
+    if dtype != torch.float32:  # rounding may change the logits by more than a mistake does
+        expected = check.logits(load_model(definition, WeightSource(as_lazy(staging, weights)), None, check.length))
+    del weights
+    if form == "litgpt":
+        reader, found = readback.litgpt_logits(staging, definition.config, check.ids)
+    else:
+        reader, found = "transformers", readback.transformers_logits(staging, check.ids, saved.options)
+    check.compare(found, expected, reader)
+    return check.report(found, trained, reader)
+
+
+def _write_model(saved: SavedModel, staging: Path, form: str, dtype: torch.dtype) -> tuple[Any, dict[str, Tensor]]:
+    """Returns the definition and the weights that the files should hold."""
+    definition: Any = saved.definition
+    if form == "litgpt" and definition.backend != "native":
+        options = dataclasses.replace(saved.options, backend="native")
+        try:
+            folder = loading.switch_backend(saved.folder, saved.base, options)
+        except UsageError as error:
+            raise UsageError(f"--format litgpt cannot apply: {str(error).partition(' Use --')[0]}") from error
+        return _write_model(SavedModel(folder), staging, form, dtype)
+    if isinstance(definition, NativeDefinition):
+        weights = native.rounded_weights(
+            definition, loading.open_weights(saved.folder, saved.base, saved.options), dtype
+        )
+        (native.save_for_litgpt if form == "litgpt" else native.save_for_transformers)(definition, weights, staging)
+        return definition, weights
+
+    network = adapter_files.merged_network(definition.build(1, saved.source, saved.adapter), dtype, staging)
+    generation = (staging / GENERATION_FILE).read_bytes() if (staging / GENERATION_FILE).exists() else b"{}"
+    with quiet():
+        network.save_pretrained(staging, max_shard_size=SHARD_SIZE)
+    (staging / GENERATION_FILE).write_bytes(generation)
+    definition.save_code(staging)
+    for path in staging.glob("*.safetensors"):  # safetensors creates them with mode 0600
+        path.chmod(staging.stat().st_mode & 0o666)
+    return definition, network.state_dict()
+
+
+def _export_adapter(saved: SavedModel, check: ExportCheck, staging: Path, dtype: torch.dtype) -> str:
+    adapter, source, definition = saved.adapter, saved.source, saved.definition
+    assert adapter and source.adapter
+    base_name = locating.pinned(saved.base, saved.options) if saved.base else adapter.base
+    base = locating.locate_files(base_name, "its base", saved.options)
+    is_checkpoint = has_definition(base)
+    if isinstance(definition, NativeDefinition):
+        save_for_peft(saved.folder, staging, adapter, base_name, dtype)
+    else:
+        model: Any = definition.build(1, source, adapter)
+        base_config = {} if is_checkpoint else Origin.from_checkpoint(base).config
+        adapter_files.write_adapter(model, source.adapter, base_name, base_config, dtype, staging)
+    if is_checkpoint:
+        console.warn(f"peft cannot load the base {base_name} as it is. Export that too.")
+    if adapter.quantize:
+        console.warn(f"the adapter was trained on {adapter.quantize} weights, and fits those best.")
+    if not check.fits_in_memory:
+        return check.skipped()
+
+    # peft will put it on the unquantized base.
+    factors = as_lazy(staging, {name: source.adapter.read(name).to(dtype) for name in source.adapter.shapes})
+    as_exported = dataclasses.replace(source, adapter=factors, quantize=None)
+    expected = check.logits(load_model(definition, as_exported, adapter, check.length))
+    with tempfile.TemporaryDirectory(dir=staging) as scratch:
+        if is_checkpoint:
+            _write_model(SavedModel(base, None, saved.options), base := Path(scratch), "transformers", torch.float32)
+        found = readback.transformers_logits(base, check.ids, saved.options, staging, expected.size(-1))
+    check.compare(found, expected, "peft")
+    return check.report(found, expected, "peft")
+
+
+def _generation_settings(saved: SavedModel, template: PromptTemplate) -> dict[str, Any]:
+    """The base's, with the tokens that end a reply added to those that stop generation."""
+    tokenizer, settings = template.tokenizer, saved.definition.origin.generation
+    if not settings and saved.adapter and saved.source.weights:  # the first release's checkpoints did not keep them
+        settings = Origin.from_checkpoint(saved.source.weights.folder).generation
+    stated = settings.get("eos_token_id")
+    stop_ids = [*(stated if isinstance(stated, list) else [stated]), *sorted({tokenizer.eos_id, template.stop_id})]
+    stop_ids = [token for token in dict.fromkeys(stop_ids) if token is not None]
+    return {"bos_token_id": tokenizer.bos_id, **settings, "eos_token_id": stop_ids}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from args import RunArgs, UsageError
-from optimist import files
+from optimist import console, files
 from optimist._version import __version__
 from optimist.model.custom import FactoryDefinition
 from optimist.model.definition import BACKEND_FILE, ModelDefinition, Origin, stored_backend
@@ -58,6 +58,10 @@ class Selection:
     fields: dict[str, Any] | None
     reason: str | None = None
 
+    def report(self, label: str) -> None:
+        if self.reason:
+            console.say(f"{label} runs on the transformers backend, and not on the native one: {self.reason}.")
+
 
 def select_backend(source: dict[str, Any], label: str, options: LoadOptions) -> Selection:
     """The native model, if it computes exactly what `source` describes. Names of folders decide nothing."""
@@ -96,7 +100,9 @@ def _native_fields(source: dict[str, Any], options: LoadOptions) -> Selection:
 
 
 def text_model(source: dict[str, Any]) -> dict[str, Any]:
-    """Of a multimodal model, only the decoder is trained."""
+    """The config.json of what is trained. Of a multimodal model, that is the decoder alone."""
+    if source.get("model_type") == "gpt_neox" and (share := _stored_rotary_share(source)):
+        return {"rotary_pct": share, **source}  # transformers 5.3 writes the first spelling, and reads only this one
     if "vision_config" not in source and "text_config" not in source:
         return source
     from optimist.model.hf import config
@@ -104,6 +110,11 @@ def text_model(source: dict[str, Any]) -> dict[str, Any]:
     if source.get("quantization_config") or not config.is_built_in(source):
         return source
     return config.text_model(source)
+
+
+def _stored_rotary_share(source: dict[str, Any]) -> float | None:
+    rope = source.get("rope_parameters")
+    return rope.get("partial_rotary_factor") if isinstance(rope, dict) else None
 
 
 def transformers_definition(
@@ -116,14 +127,15 @@ def transformers_definition(
     return TransformersDefinition.from_source(source, label, folder, options.trust_remote_code)
 
 
-def define_from_config(folder: Path, label: str, options: LoadOptions) -> tuple[ModelDefinition, Selection]:
+def define_from_config(folder: Path, label: str, options: LoadOptions) -> ModelDefinition:
     """The model that a Hugging Face folder's config.json describes."""
     origin = Origin.from_checkpoint(folder)
     selection = select_backend(origin.config, label, options)
     if selection.fields:
-        return NativeDefinition(selection.fields | {"label": label}, origin), selection
+        return NativeDefinition(selection.fields | {"label": label}, origin)
     definition = transformers_definition(origin.config, label, folder, options)
-    return dataclasses.replace(definition, origin=origin), selection
+    selection.report(label)
+    return dataclasses.replace(definition, origin=origin)
 
 
 def has_definition(folder: Path) -> bool:

@@ -25,14 +25,14 @@ _WARNINGS_FILE = "warnings.json"
 
 
 def cached_conversion(
-    source: Path, label: str, key: list[Any], options: LoadOptions, convert: Callable[[Path], list[str] | None]
+    source: Path, label: str, key: list[Any], options: LoadOptions, convert: Callable[[Path], list[str]]
 ) -> Path:
-    """The cached folder, with the tokenizer's files from `source`. `convert` adds the rest, and returns any warnings."""
+    """The cached folder, with the tokenizer's files from `source`. `convert` adds the rest, and returns warnings."""
 
     def build(staging: Path) -> None:
         copy_small_files(source, staging)
         try:
-            files.write_json(staging / _WARNINGS_FILE, {"warnings": convert(staging) or []})
+            files.write_json(staging / _WARNINGS_FILE, {"warnings": convert(staging)})
         except OSError as error:
             raise UsageError(f"cannot write the cache {staging.parent}: {error}. Set --data.cache_dir.") from error
 
@@ -101,7 +101,9 @@ def switch_backend(
         if not isinstance(definition, NativeDefinition):
             source = dict(definition.source)  # type: ignore[attr-defined]
             fields = select_backend(source, str(folder), options).fields
-            return convert_tensors(source, tensors, fields, definition.label, definition.origin, folder, target, options)
+            return convert_tensors(
+                source, tensors, fields, definition.label, definition.origin, folder, target, options
+            )
         source, config = as_transformers(definition), definition.config
         if config.tie_embeddings:
             del tensors["lm_head.weight"]

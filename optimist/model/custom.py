@@ -29,7 +29,7 @@ STAND_IN_VOCABULARY = 512
 
 
 class ModuleLM(WrappedLM):
-    """A module whose `forward` takes (batch, length) ids, and returns logits: alone, first in a tuple or as `logits`."""
+    """A module that takes (batch, length) ids, and returns logits: alone, first in a tuple, or as `logits`."""
 
     def __init__(self, network: nn.Module, length: int) -> None:
         super().__init__()
@@ -74,7 +74,9 @@ class ModuleLM(WrappedLM):
             raise UsageError(f"{name} must return logits of shape (batch, length, vocabulary), not {[*logits.shape]}.")
         earlier = logits.detach()[:, :-1]
         if length > 1 and (earlier[0] - earlier[1]).abs().max() > 1e-4 * earlier.abs().max():
-            raise UsageError(f"{name} is not causal: its logits depend on later tokens. Does its attention lack a mask?")
+            raise UsageError(
+                f"{name} is not causal: its logits depend on later tokens. Does its attention lack a mask?"
+            )
         self.vocab_size = logits.size(-1)
         self._head = [layer for layer, output in calls if output.shape == logits.shape][-1:] or [nn.Identity()]
         outputs = [output for layer, output in calls if layer is self._head[0]]

@@ -34,7 +34,7 @@ def continue_ids(
     try:
         with torch.no_grad(), torch.random.fork_rng(gpus):
             torch.default_generator.manual_seed(seed)
-            if weight.is_mps:
+            if device.type == "mps":
                 torch.mps.manual_seed(seed)
             for gpu in gpus:
                 torch.cuda.default_generators[gpu.index].manual_seed(seed)

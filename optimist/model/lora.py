@@ -39,8 +39,8 @@ class Adapter:
 
     def save(self, folder: Path) -> None:
         lora = {key: getattr(self.lora, key) for key in STORED_LORA_KEYS}
-        stored = {"lora": lora, "quantize": self.quantize, "base": self.base, "base_fingerprint": self.base_fingerprint}
-        stored |= {key: dict(value) for key, value in (("tokens", self.tokens), ("peft", self.peft)) if value}
+        stored: dict[str, Any] = {"lora": lora, "quantize": self.quantize, "base": self.base, "base_fingerprint": self.base_fingerprint}
+        stored |= {key: value for key, value in (("tokens", self.tokens), ("peft", self.peft)) if value}
         (folder / ADAPTER_FILE).write_text(yaml.safe_dump(stored, allow_unicode=True), encoding="utf-8")
 
     @classmethod
@@ -50,7 +50,9 @@ class Adapter:
             if stored["quantize"] not in (None, *METHODS):
                 raise ValueError(f"there is no quantization {stored['quantize']!r}")
             base = str(stored["base"]), stored["base_fingerprint"]
-            return cls(LoraArgs(**stored["lora"]), stored["quantize"], *base, stored.get("tokens", {}), stored.get("peft"))
+            return cls(
+                LoraArgs(**stored["lora"]), stored["quantize"], *base, stored.get("tokens", {}), stored.get("peft")
+            )
         except FileNotFoundError:
             return None
         except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:

@@ -9,7 +9,7 @@ from typing import Any
 from args import FinetuneArgs, LoraArgs, RunArgs, UsageError
 from optimist import console, files, hub
 from optimist.causal_lm import CausalLM
-from optimist.model import loading
+from optimist.model import loading, locating
 from optimist.model.backends import (
     LoadOptions,
     define_from_config,
@@ -57,15 +57,21 @@ class RequestedModel:
     def build(self, length: int, vocab_size: int | None, tokens: Mapping[int, Sequence[int]]) -> CausalLM:
         """With at least `vocab_size` rows, and new ones for `tokens`. The trainer reads the weights one at a time."""
         args, options = self.args, LoadOptions.from_args(self.args)
-        definition = self.definition.with_vocabulary(vocab_size, args.tensor_parallel) if vocab_size else self.definition
+        definition = (
+            self.definition.with_vocabulary(vocab_size, args.tensor_parallel) if vocab_size else self.definition
+        )
         if isinstance(args, FinetuneArgs) and args.lora.r and self.checkpoint:
             return _build_with_adapter(self, args, definition, self.checkpoint, length, tokens)
         if self.is_resumed or not self.checkpoint:
             return definition.build(length, WeightSource())
-        if loading.is_peft_adapter(self.checkpoint):
+        if locating.is_peft_adapter(self.checkpoint):
             rank = _stored_adapter(self.checkpoint).lora.r
-            console.warn(f"the adapter is merged, and all weights are trained. `finetune --lora.r {rank}` trains it alone.")
-        return definition.build(length, WeightSource(loading.open_weights(self.checkpoint, None, options), tokens=tokens))
+            console.warn(
+                f"the adapter is merged, and all weights are trained. `finetune --lora.r {rank}` trains it alone."
+            )
+        return definition.build(
+            length, WeightSource(loading.open_weights(self.checkpoint, None, options), tokens=tokens)
+        )
 
 
 def request_model(args: RunArgs, resumed: Path | None = None, with_weights: bool = True) -> RequestedModel:
@@ -78,7 +84,7 @@ def request_model(args: RunArgs, resumed: Path | None = None, with_weights: bool
     elif args.starting_weights() and with_weights:
         checkpoint = loading.find_model(*_start(args), options, args.model_name)
     elif args.starting_weights():
-        checkpoint = loading.locate_files(*_start(args), options)
+        checkpoint = locating.locate_files(*_start(args), options)
 
     folder, name = checkpoint, args.model_name
     names_a_config = bool(name) and not args.starting_weights() and _names_a_config(args)
@@ -86,7 +92,7 @@ def request_model(args: RunArgs, resumed: Path | None = None, with_weights: bool
         definition = _from_factory(args, checkpoint, options)
     elif names_a_config and not (resumed and not Path(name or "").expanduser().is_dir()):
         name = hub.with_revision(name or "", args.revision)
-        config_folder = loading.locate_files(name, "model_name", options)
+        config_folder = locating.locate_files(name, "model_name", options)
         definition = _amended(args, _read_definition(name, config_folder, options))
         folder = resumed or config_folder
     elif checkpoint and (args.starting_weights() or names_a_config or not (name or args.model_config)):
@@ -94,7 +100,9 @@ def request_model(args: RunArgs, resumed: Path | None = None, with_weights: bool
         definition = _amended(args, _with_name(name, definition) if name and not names_a_config else definition)
     else:
         definition = _from_fields(args, options)
-    has_tokenizer = checkpoint or (folder and any((folder / file).exists() for file in ("tokenizer.json", "vocab.json")))
+    has_tokenizer = checkpoint or (
+        folder and any((folder / file).exists() for file in ("tokenizer.json", "vocab.json"))
+    )
     return RequestedModel(args, definition, checkpoint, bool(resumed), folder if has_tokenizer else None)
 
 
@@ -122,14 +130,12 @@ def _names_a_config(args: RunArgs) -> bool:
 
 
 def _read_definition(name: str, folder: Path, options: LoadOptions) -> ModelDefinition:
-    if has_definition(folder) or not ((folder / "config.json").exists() or loading.is_peft_adapter(folder)):
+    if has_definition(folder) or not ((folder / "config.json").exists() or locating.is_peft_adapter(folder)):
         return saved_definition(folder, options)
-    if loading.is_peft_adapter(folder):
-        name, options = loading.peft_base(folder), dataclasses.replace(options, backend="transformers")
-        return _read_definition(name, loading.locate_files(name, "its base", options), options)
-    definition, selection = define_from_config(folder, loading.label_of(name), options)
-    if selection.reason:
-        console.say(f"Using transformers for {definition.label}, and not the native model: {selection.reason}")
+    if locating.is_peft_adapter(folder):
+        name, options = locating.peft_base(folder), dataclasses.replace(options, backend="transformers")
+        return _read_definition(name, locating.locate_files(name, "its base", options), options)
+    definition = define_from_config(folder, locating.label_of(name), options)
     origin = dataclasses.replace(definition.origin, name=hub.pinned_name(name, folder))
     return dataclasses.replace(definition, origin=origin)  # type: ignore[type-var]
 
@@ -217,8 +223,8 @@ def _build_with_adapter(
     resumed = _stored_adapter(checkpoint) if request.is_resumed else None
     if resumed and hub.split_revision(resumed.base)[0] == hub.absolute_name(name):
         name = resumed.base  # the same commit, wherever the branch is now
-    start = loading.locate_files(name, option, options) if resumed else checkpoint
-    if loading.is_peft_adapter(start):
+    start = locating.locate_files(name, option, options) if resumed else checkpoint
+    if locating.is_peft_adapter(start):
         return _continue_adapter(args, definition, checkpoint, name, length, tokens)
 
     if resumed:
@@ -228,7 +234,7 @@ def _build_with_adapter(
     if base is None:
         raise UsageError(f"{option} must name the adapter's base model, not the adapter itself.", option)
     tokens = {token: list(pieces) for token, pieces in tokens.items()}
-    adapter = Adapter(args.lora, args.quantize, loading.pinned(name, options), base.fingerprint(), tokens)
+    adapter = Adapter(args.lora, args.quantize, locating.pinned(name, options), base.fingerprint(), tokens)
     definition, adapter = definition.new_adapter(adapter)
     return definition.build(length, WeightSource(base, None, args.quantize, tokens), adapter)
 
@@ -243,7 +249,9 @@ def _continue_adapter(
         raise UsageError(f"lora.r is {args.lora.r}, but {name} has rank {stored.lora.r}. {merge_first}", "lora.r")
     if tokens:
         raise UsageError(f"data.special_tokens cannot apply to the existing adapter {name}. {merge_first}")
-    fixed = [key for key, value in vars(args.lora).items() if value not in (getattr(LoraArgs, key), vars(stored.lora)[key])]
+    fixed = [
+        key for key, value in vars(args.lora).items() if value not in (getattr(LoraArgs, key), vars(stored.lora)[key])
+    ]
     if fixed := [key for key in fixed if key != "dropout"]:
         console.warn(f"lora.{' and lora.'.join(fixed)} cannot change an existing adapter. Its own settings hold.")
     settings = {**(stored.peft or {}), "lora_dropout": args.lora.dropout}

@@ -1,26 +1,37 @@
 """`optimist plan`: what a run would be, from its arguments alone."""
 
+import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 
-from args import PretrainArgs, UsageError, ceil_div
-from optimist import console
-from optimist.console import count, plural
-from optimist.data.sources import COMPRESSIONS, training_files
+from args import FinetuneArgs, RunArgs, UsageError, ceil_div
+from optimist import console, hub
+from optimist.causal_lm import CausalLM
+from optimist.console import plural
+from optimist.data.examples.schemas import read_examples
+from optimist.data.sources import COMPRESSIONS, find_files, training_files
 from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE
 from optimist.distributed.topology import GPUS, Topology, count_gpus
-from optimist.model.native.config import Config, make_config, requested_fields, sequence_length
+from optimist.errors import RunError
+from optimist.model.definition import ModelDefinition, sample_length
+from optimist.model.lora import Adapter
+from optimist.model.native.catalog import is_known
+from optimist.model.native.definition import NativeDefinition
 from optimist.model.native.tensor_parallel import split_problems
-from optimist.model.weights import empty_model
+from optimist.model.requested import request_model
+from optimist.model.state_dict import WeightSource
 from optimist.planning.memory import MemoryModel
 from optimist.planning.report import describe_schedule, describe_strategy, schedule_warnings
-from optimist.planning.schedule import TrainingSchedule
+from optimist.planning.schedule import Epochs, TrainingSchedule
+from optimist.protocols import Batch
 
 BYTES_PER_TOKEN = 4
 COMPRESSION_RATIO = 3
+ASSUMED_EXAMPLES = 10_000
 
 
 @dataclass(frozen=True)
@@ -32,25 +43,23 @@ class Forecast:
     lines: dict[str, str]
 
 
-def forecast(args: PretrainArgs, gpu: str, mfu: float, corpus_tokens: int | None, steps: list[int]) -> Forecast:
-    on_cpu = args.accelerator == "cpu"
+def forecast(
+    args: RunArgs, gpu: str, mfu: float, corpus_tokens: int | None, steps: list[int], gpu_gigabytes: float | None = None
+) -> Forecast:
+    on_cpu = args.accelerator in ("cpu", "mps")  # a Mac's GPU shares the machine's memory
     devices = args.devices if args.devices != "auto" else max(args.tensor_parallel, 0 if on_cpu else count_gpus())
     topology = Topology("cpu" if on_cpu else "cuda", devices, args.num_nodes, args.tensor_parallel).validate(args)
-    config = _config(args)
-    length = sequence_length(config, args.train.max_seq_length)
-    model = empty_model(config, length)
+    definition = _define_model(args)
+    length = sample_length(definition, args.train.max_seq_length)
+    model = _build_empty(args, definition, length)
 
-    sizes = [] if corpus_tokens else _corpus_sizes(args)
-    corpus_tokens = corpus_tokens or sum(sizes) or None
-    counts_epochs = args.train.epochs or not (args.train.max_steps or args.train.max_tokens or args.train.max_samples)
-    if corpus_tokens is None and counts_epochs:
-        raise UsageError("the run's length depends on the data. Give --corpus_tokens, or --train.max_tokens.")
-    schedule = TrainingSchedule(args.train, args.optim, length, corpus_tokens and max(1, corpus_tokens // length))
+    sizes = [] if corpus_tokens or isinstance(args, FinetuneArgs) else _corpus_sizes(args)
+    schedule, notes = _make_schedule(args, length, corpus_tokens or sum(sizes) or None)
     if beyond := [step for step in steps if step > schedule.total_steps]:
         raise UsageError(f"--at {beyond[0]} is past the run's last step, {schedule.total_steps}.")
 
     precision = args.precision or ("32-true" if on_cpu else "bf16-mixed" if GPUS[gpu].has_bf16 else "32-true")
-    device_bytes = psutil.virtual_memory().total / devices if on_cpu else GPUS[gpu].gigabytes * 2**30
+    device_bytes = psutil.virtual_memory().total / devices if on_cpu else (gpu_gigabytes or GPUS[gpu].gigabytes) * 2**30
     memory = MemoryModel(args, model.footprint(topology.accelerator), topology, precision, length, device_bytes)
     sharding, share = memory.select_sharding(), args.train.batch_size(topology.data_ranks)
     stated = args.train.micro_batch_size
@@ -59,22 +68,32 @@ def forecast(args: PretrainArgs, gpu: str, mfu: float, corpus_tokens: int | None
     parts = memory.parts(sharding.shard_size, ceil_div(share, accumulation))
 
     tokens = schedule.total_samples * length
-    flops = model.flops_per_token() * tokens * args.optim.passes_per_step()
+    ids = np.zeros((1, length), np.int64)
+    flops = round(model.flops(Batch(ids, ids, length))) * schedule.total_samples * args.optim.passes_per_step()
     hours = None if on_cpu else flops / (GPUS[gpu].peak_flops(precision) * topology.ranks * mfu) / 3600
     mixture = args.data.mixture()
     shares = [weight / sum(weight for _, weight in mixture) for _, weight in mixture]
     epochs = {str(path): tokens * share / size for (path, _), share, size in zip(mixture, shares, sizes, strict=False)}
-    warnings = schedule_warnings(schedule, args.optim, topology.data_ranks, epochs if len(epochs) > 1 else None)
+    warnings = notes or schedule_warnings(
+        schedule, args.optim, topology.data_ranks, epochs if len(epochs) > 1 else None
+    )
     if args.devices == "auto" and args.num_nodes > 1:
         warnings.append(f"this counts {plural(devices, 'device')} per node. Give the real number with --devices.")
-    warnings += _topology_warnings(args, config, topology, micro)
-    if not memory.fits(sharding.shard_size, ceil_div(share, accumulation)):
+    warnings += _topology_warnings(args, definition, topology, micro)
+    if not (fits := memory.fits(sharding.shard_size, ceil_div(share, accumulation))):
+        others = (
+            "a shorter train.max_seq_length, LoRA or quantize" if isinstance(args, FinetuneArgs) else "strategy fsdp"
+        )
         warnings.append(
             f"it needs about {sum(parts.values()) / 1e9:,.0f} GB of a device's {device_bytes / 1e9:,.0f}. Try a "
-            "smaller micro-batch, train.activation_checkpointing, strategy fsdp or more devices."
+            f"smaller micro-batch, train.activation_checkpointing, more devices, or {others}."
         )
+    has_adapter = isinstance(args, FinetuneArgs) and args.lora.r
+    parameters = memory.model.parameters - (memory.model.trainable if has_adapter else 0)
     figures: dict[str, Any] = {
-        "parameters": memory.model.parameters,
+        "parameters": parameters,
+        "trainable_parameters": memory.model.trainable,
+        "backend": definition.backend,
         "data_parallel_size": topology.data_ranks,
         "strategy": sharding.strategy,
         "global_batch_size": args.train.global_batch_size,
@@ -89,26 +108,75 @@ def forecast(args: PretrainArgs, gpu: str, mfu: float, corpus_tokens: int | None
         "first_full_batch_step": schedule.first_full_batch_step,
         "memory_gb_per_device": sum(parts.values()) / 1e9,
         "memory_gb_by_part": {name: size / 1e9 for name, size in parts.items()},
+        "fits": fits,
         "flops": flops,
         "hours": hours,
         "at": {str(step): _at(schedule, step) for step in steps},
         "warnings": warnings,
     }
     lines = {
-        "Model": f"{config.name or 'custom'}: {count(memory.model.parameters)} parameters, {precision}",
+        "Model": f"{model.description()}, {precision}",
+        **({"Backend": backend} if (backend := model.backend_description()) else {}),
         **describe_schedule(schedule, args.optim, topology, micro),
         **describe_strategy(args, topology, sharding),
         **_describe_costs(figures, f"{plural(topology.ranks, gpu)} at {mfu:.0%} MFU"),
     }
+    device = "this machine" if on_cpu else "the GPU" if gpu_gigabytes else gpu
+    lines["Memory"] += f". It {'fits' if fits else 'does not fit'} in the {device_bytes / 1e9:,.0f} GB of {device}"
     return Forecast(schedule, figures, lines)
 
 
-def _config(args: PretrainArgs) -> Config:
-    folder = Path(args.initial_checkpoint_dir).expanduser() if args.initial_checkpoint_dir else None
-    if folder and not folder.is_dir() and args.model_name is None:
-        raise UsageError("plan downloads nothing, so name the checkpoint's model with --model_name.")
-    fields = requested_fields(args, folder and (folder / "final" if (folder / "final").is_dir() else folder))
-    return make_config(fields, DEFAULT_VOCAB_SIZE)
+def _define_model(args: RunArgs) -> ModelDefinition:
+    """It downloads no weights. Without the Hub, a name that litgpt knows takes litgpt's definition."""
+    try:
+        definition = request_model(args, with_weights=False).definition
+    except (UsageError, RunError) as error:
+        start = args.starting_weights()
+        name = args.model_name or hub.absolute_name(start or "")
+        if not start or Path(start).expanduser().exists() or not is_known(name):
+            raise
+        console.warn(f"{error} So this is the plan for the built-in definition of {name}.")
+        weights = "checkpoint_dir" if isinstance(args, FinetuneArgs) else "initial_checkpoint_dir"
+        unloaded: Any = {weights: None, "model_name": name, "revision": None}
+        definition = request_model(dataclasses.replace(args, **unloaded)).definition
+    if not isinstance(definition, NativeDefinition):  # for the native model these are warnings
+        definition.check_run(args.tensor_parallel, 1)
+    return definition if definition.vocab_size else definition.with_vocabulary(DEFAULT_VOCAB_SIZE)
+
+
+def _build_empty(args: RunArgs, definition: ModelDefinition, length: int) -> CausalLM:
+    if not (isinstance(args, FinetuneArgs) and args.lora.r):
+        return definition.build(length, WeightSource())
+    definition, adapter = definition.new_adapter(Adapter(args.lora, args.quantize, "", ""))
+    return definition.build(length, WeightSource(quantize=args.quantize), adapter)
+
+
+def _make_schedule(args: RunArgs, length: int, corpus_tokens: int | None) -> tuple[TrainingSchedule, list[str]]:
+    """With a warning if it had to assume the data's size. Finetuning examples count as being of the maximum length."""
+    train, samples, notes = args.train, corpus_tokens and max(1, corpus_tokens // length), list[str]()
+    counts_epochs = train.epochs or not (train.max_steps or train.max_tokens or train.max_samples)
+    if not isinstance(args, FinetuneArgs):
+        if samples is None and counts_epochs:
+            raise UsageError("the run's length depends on the data. Give --corpus_tokens, or --train.max_tokens.")
+        return TrainingSchedule(train, args.optim, length, samples), notes
+    if not (samples := samples or _count_examples(args)) and counts_epochs:
+        samples = ASSUMED_EXAMPLES
+        notes.append(f"the run's length depends on the data. Without data.path, this counts {samples:,} examples.")
+    epochs = Epochs([samples]) if samples else None
+    return TrainingSchedule(
+        train, args.optim, length, samples or None, epochs=epochs, tokens_at=lambda _: length
+    ), notes
+
+
+def _count_examples(args: FinetuneArgs) -> int:
+    """Those to train on. None are tokenized, so those that a run would drop or cut up count once."""
+    if args.data.path is None or args.has_data_per_rank():
+        return 0
+    weights, sizes = args.data.split_weights(), []
+    for path, _ in args.data.mixture():
+        sources = find_files(path or "", args.data, "data.path")
+        sizes.append(sum(len(read_examples(source, args.data).examples) for source in sources))
+    return sum(max(1, round(size * weights[0] / sum(weights))) for size in sizes)
 
 
 def _describe_costs(figures: dict[str, Any], hardware: str) -> dict[str, str]:
@@ -150,7 +218,7 @@ def plot_schedule(schedule: TrainingSchedule, path: Path) -> None:
         raise UsageError(f"--plot: cannot write {path}: {error}") from error
 
 
-def _corpus_sizes(args: PretrainArgs) -> list[int]:
+def _corpus_sizes(args: RunArgs) -> list[int]:
     """A guess at the training tokens of each corpus in the mixture, from its files' sizes, where they are at hand."""
     if args.data.path is None and args.model_name != "optimist-tiny":
         return []  # a preset whose corpus is yet to be named
@@ -167,7 +235,7 @@ def _corpus_sizes(args: PretrainArgs) -> list[int]:
     return [max(1, round(size / BYTES_PER_TOKEN * weights[0] / sum(weights))) for size in sizes]
 
 
-def _topology_warnings(args: PretrainArgs, config: Config, topology: Topology, micro: int) -> list[str]:
+def _topology_warnings(args: RunArgs, definition: ModelDefinition, topology: Topology, micro: int) -> list[str]:
     batch, ranks = args.train.global_batch_size, topology.data_ranks
     most, fewest = ceil_div(batch, ranks), batch // ranks
     passes, warnings = ceil_div(most, micro), []
@@ -181,7 +249,9 @@ def _topology_warnings(args: PretrainArgs, config: Config, topology: Topology, m
         warnings.append(
             f"ranks idle for {idle:.0%} of each step, as {ranks} does not divide the batch. {nearest} would."
         )
-    if config.head_size % 64:
+    if not isinstance(definition, NativeDefinition):
+        return warnings
+    if (config := definition.config).head_size % 64:
         warnings.append(f"the head size is {config.head_size}. GPUs are fastest at a multiple of 64.")
     problems = split_problems(config, topology.tensor_parallel)
     return warnings + [

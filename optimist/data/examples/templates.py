@@ -168,6 +168,11 @@ def select_style(shape: str, asked: str, saved: dict[str, str], tokenizer: Token
     return "chat" if tokenizer.chat_template else "alpaca"
 
 
+def format_fixed_date(form: str) -> str:
+    """Today's date would change the examples at midnight, and a run could not resume."""
+    return time.strftime(form, (2025, 1, 1, 0, 0, 0, 2, 1, 0))
+
+
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     longest_first = sorted((token for token in tokens if len(token) > 1), key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
@@ -203,7 +208,6 @@ def _compile_template(template: str) -> jinja2.Template:
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    # A fixed date, or the examples would change at midnight and a run could not resume.
-    environment.globals["strftime_now"] = lambda form: time.strftime(form, (2025, 1, 1, 0, 0, 0, 2, 1, 0))
+    environment.globals["strftime_now"] = format_fixed_date
     environment.globals["raise_exception"] = raise_exception
     return environment.from_string(template)

@@ -52,9 +52,9 @@ def read_adapter(
     settings: dict[str, Any], tensors: dict[str, Tensor], definition: TransformersDefinition, base: LazyStateDict
 ) -> ReadAdapter:
     """`settings` and `tensors` are the content of its two files."""
-    peft, warnings = import_peft(), []
+    peft, warnings = import_peft(), list[str]()
     settings = {key: value for key, value in settings.items() if key not in _DESCRIPTIVE_KEYS}
-    if _is_text_tower(definition):
+    if _is_text_tower(definition.origin.config, definition):
         settings, tensors, warnings = _for_the_decoder(settings, tensors)
     network = definition.empty_network()
     paths = {module: path for path, module in network.named_modules()}
@@ -87,8 +87,10 @@ def read_adapter(
     return ReadAdapter(definition, lora, settings, loaded, warnings)
 
 
-def write_adapter(model: TransformersLM, stored: LazyStateDict, base_name: str, dtype: torch.dtype, target: Path) -> None:
-    """`model` may be on the meta device: the tensors are those of `stored`."""
+def write_adapter(
+    model: TransformersLM, stored: LazyStateDict, base_name: str, base_config: dict, dtype: torch.dtype, target: Path
+) -> None:
+    """`model` may be on the meta device: the tensors are those of `stored`. `base_config` is the base's config.json."""
     peft, (repository, revision) = import_peft(), hub.split_revision(base_name)
     state = {PREFIX + name: tensor for name, tensor in model.state_dict().items()}
     state |= {PREFIX + name: stored.read(name).to(dtype) for name in stored.shapes}
@@ -99,11 +101,14 @@ def write_adapter(model: TransformersLM, stored: LazyStateDict, base_name: str, 
     tensors |= {PREFIX + name: state[PREFIX + name] for name in stored.shapes if name in model.base_names}
     settings = files.read_json(target / PEFT_CONFIG_FILE)
     settings |= {"base_model_name_or_path": repository, "revision": revision, "inference_mode": True}
-    if _needs_decoder_prefix(model.definition):
+    if _is_text_tower(base_config, model.definition) and load_config(base_config)[1] is not type(model.network):
+        # transformers loads this base as a multimodal model, with the decoder inside.
         layers = [name.partition(".lora_A")[0].removeprefix(PREFIX) for name in tensors if ".lora_A" in name]
         settings["target_modules"] = [path for path in layers if not path.endswith(("experts", "base_layer"))]
         settings = json.loads(json.dumps(settings).replace('"model.', '"model.language_model.'))
-        tensors = {name.replace(f"{PREFIX}model.", f"{PREFIX}model.language_model.", 1): tensors[name] for name in tensors}
+        tensors = {
+            name.replace(f"{PREFIX}model.", f"{PREFIX}model.language_model.", 1): tensors[name] for name in tensors
+        }
     files.write_json(target / PEFT_CONFIG_FILE, settings)
     save_safetensors(tensors, target / "adapter_model.safetensors")
 
@@ -133,15 +138,9 @@ def merged_network(model: TransformersLM, dtype: torch.dtype, scratch: Path) -> 
     return network
 
 
-def _is_text_tower(definition: Any) -> bool:
-    return definition.origin.config.get("model_type") not in (None, definition.source["model_type"])
-
-
-def _needs_decoder_prefix(definition: Any) -> bool:
-    """Whether transformers loads the base as a whole multimodal model, with the decoder inside."""
-    if not _is_text_tower(definition) or not {"text_config", "vision_config"} & set(definition.origin.config):
-        return False
-    return load_config(definition.origin.config)[1] is not definition.model_class
+def _is_text_tower(base_config: dict[str, Any], definition: Any) -> bool:
+    is_multimodal = "text_config" in base_config or "vision_config" in base_config
+    return is_multimodal and base_config["model_type"] != definition.source["model_type"]
 
 
 def _for_the_decoder(

@@ -36,6 +36,7 @@ class _PackedMask:
         if (length := query.size(2)) not in self._by_length:
             positions, zero = torch.arange(length, device=query.device), query.new_zeros((), dtype=torch.long)
             allowed = self.allows(zero, zero, positions[:, None], positions).expand(1, 1, length, length)
+            mask: Tensor | None
             if self.kernel == "eager":
                 mask = torch.zeros_like(allowed, dtype=query.dtype).masked_fill(~allowed, torch.finfo(query.dtype).min)
             else:  # the fastest kernels take no mask

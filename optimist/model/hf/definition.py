@@ -136,7 +136,7 @@ class TransformersDefinition:
                 f"tensor_parallel needs the native backend, and {self.label} runs on transformers. Use strategy fsdp.",
                 "tensor_parallel",
             )
-        if ranks > 1 and getattr(self.config, "layerdrop", 0):
+        if ranks > 1 and getattr(self.config, "layerdrop", None):
             raise UsageError("with layerdrop, ranks would run different layers. Set --model_config.layerdrop 0.")
         if has_experts(network) and not aux_loss_coefficient(network):
             console.warn(f"{name} has no auxiliary loss in transformers, or its coefficient is 0: nothing balances it.")

@@ -238,7 +238,9 @@ class TransformersLM(WrappedLM):
     def description(self) -> str:
         sizes = {name: param.numel() for name, param in self.named_parameters()}
         base = sum(size for name, size in sizes.items() if name in self.base_names)
-        line = f"{self.definition.label}: {console.count(base)} parameters, {console.plural(len(self._layers), 'layer')}"
+        line = (
+            f"{self.definition.label}: {console.count(base)} parameters, {console.plural(len(self._layers), 'layer')}"
+        )
         line += f" of width {self._width:,}, a vocabulary of {self.vocab_size:,}"
         if self.adapter:
             line += f", frozen, with adapters of {console.count(sum(sizes.values()) - base)}"

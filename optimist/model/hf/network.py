@@ -21,7 +21,7 @@ LINEAR_LAYERS = (nn.Linear, Conv1D)
 def parameters_on_meta() -> AbstractContextManager[Any]:
     """Unlike `torch.device("meta")`, it leaves buffers real: a model computes some of them only in its constructor."""
 
-    def to_meta(module: nn.Module, name: str, param: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, param: nn.Parameter) -> Any:
         return None if param.is_meta else nn.Parameter(param.to("meta"), param.requires_grad)
 
     return register_module_parameter_registration_hook(to_meta)
@@ -43,7 +43,7 @@ def decoder_blocks(network: Any) -> nn.Module:
     return find_blocks(decoder if isinstance(decoder, nn.Module) else network) or find_blocks(network)
 
 
-def replace_parameters(model: nn.Module, replacements: dict[Tensor, Tensor]) -> None:
+def replace_parameters(model: nn.Module, replacements: dict[Any, Tensor]) -> None:
     """Parameters that were shared stay shared."""
     new = {old: nn.Parameter(tensor, old.requires_grad) for old, tensor in replacements.items()}
     for module in model.modules():

@@ -54,7 +54,9 @@ def probe(model_class: Any, config: Any) -> Traits:
     text = config.get_text_config(decoder=True)
     # transformers' sdpa ignores a soft cap on the attention scores.
     has_sdpa = model_class._supports_sdpa and not getattr(text, "attn_logit_softcapping", None)
-    attempts = [(kernel, shortens) for kernel in ("sdpa", "eager")[0 if has_sdpa else 1 :] for shortens in (True, False)]
+    attempts = [
+        (kernel, shortens) for kernel in ("sdpa", "eager")[0 if has_sdpa else 1 :] for shortens in (True, False)
+    ]
     for attempt in attempts[:-1]:
         with suppress(UsageError):
             return _probe(model_class, config, *attempt)
@@ -115,7 +117,7 @@ def _shorten(network: Any) -> dict[nn.Module, nn.Module]:
     blocks: Any = decoder_blocks(network)
     layer_types = getattr(network.config.get_text_config(decoder=True), "layer_types", None) or ()
     kept: dict[tuple[str, Any], nn.Module] = {}
-    stand_ins = {}
+    stand_ins: dict[nn.Module, nn.Module] = {}
     for index, block in enumerate(blocks):
         kind = (repr(block), layer_types[index] if index < len(layer_types) else None)
         stand_ins |= dict(zip(block.modules(), kept.setdefault(kind, block).modules(), strict=True))

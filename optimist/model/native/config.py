@@ -60,7 +60,14 @@ class Config(litgpt.config.Config):
 
     def architecture(self) -> dict[str, Any]:
         """The fields that decide what the weights mean."""
-        ignored: tuple[str, ...] = ("name", "hf_config", "dropout", "attention_dropout", "embedding_dropout", "init_std")
+        ignored: tuple[str, ...] = (
+            "name",
+            "hf_config",
+            "dropout",
+            "attention_dropout",
+            "embedding_dropout",
+            "init_std",
+        )
         ignored += _OPTIONAL_FIELDS
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in ignored}
 
@@ -72,7 +79,9 @@ class Config(litgpt.config.Config):
 
     def save(self, folder: Path) -> None:
         """litgpt refuses unknown fields, so the extra ones go in a second file."""
-        fields = {name: value for name, value in dataclasses.asdict(self).items() if value or name not in _OPTIONAL_FIELDS}
+        fields = {
+            name: value for name, value in dataclasses.asdict(self).items() if value or name not in _OPTIONAL_FIELDS
+        }
         known = {field.name: fields.pop(field.name) for field in dataclasses.fields(litgpt.config.Config)}
         (folder / MODEL_CONFIG_FILE).write_text(yaml.safe_dump(known), encoding="utf-8")
         (folder / EXTRAS_FILE).write_text(yaml.safe_dump(fields), encoding="utf-8")

@@ -39,6 +39,8 @@ class GPT(litgpt.model.GPT, CausalLM):
     lm_head: Any
     cos: Tensor
     sin: Tensor
+    set_kv_cache: Any
+    clear_kv_cache: Any
     supports_packing = True
 
     def __init__(self, config: Config) -> None:

@@ -58,7 +58,7 @@ def save_for_peft(folder: Path, target: Path, adapter: lora.Adapter, base_name: 
     is_folder = Path(base_name).is_absolute() or Path(base_name).exists()
     repository, _, revision = (base_name, "", "") if is_folder else base_name.partition("@")
     other_ranks = {re.escape(module): rank for module, rank in ranks.items() if rank != args.r}
-    settings = {
+    settings: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": repository,
@@ -72,6 +72,12 @@ def save_for_peft(folder: Path, target: Path, adapter: lora.Adapter, base_name: 
         "fan_in_fan_out": model_type == "gpt2",
         "inference_mode": True,
     }
+    paths = {module: path for path, module in base.named_modules()}
+    for layer, table in (("transformer.wte", base.get_input_embeddings()), ("lm_head", base.get_output_embeddings())):
+        if f"{layer}.lora_rows" in stored.shapes:
+            settings.setdefault("trainable_token_indices", {})[paths[table]] = sorted(adapter.tokens)
+            rows = stored.read(f"{layer}.lora_rows").to(dtype)
+            tensors[f"base_model.model.{paths[table]}.token_adapter.trainable_tokens_delta"] = rows
     (target / "adapter_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
     # `save_file` would create the file with mode 0600.
     (target / "adapter_model.safetensors").write_bytes(safetensors.torch.save(tensors, metadata={"format": "pt"}))

@@ -1,0 +1,88 @@
+"""Loads an export with the tool that it was written for, and computes its logits."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import litgpt
+import torch
+import transformers
+from torch import Tensor
+
+from optimist import console, files
+from optimist.causal_lm import WEIGHTS_FILE
+from optimist.inference.verification import ExportMismatchError
+from optimist.model.backends import LoadOptions
+from optimist.model.hf.adapters import import_peft
+from optimist.model.hf.config import quiet
+from optimist.model.native.config import MODEL_CONFIG_FILE, Config
+from optimist.model.state_dict import load_tensors
+from optimist.model.weights import SavedModel
+
+
+@torch.no_grad()
+def transformers_logits(
+    folder: Path, ids: Tensor, options: LoadOptions, adapter: Path | None = None, vocab_size: int = 0
+) -> Tensor:
+    """With an adapter, `folder` is its base, and `vocab_size` the rows that it was trained with."""
+    source = files.read_json(folder / "config.json")
+    is_causal_lm = source["model_type"] in transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    is_multimodal = adapter and "vision_config" in source and not is_causal_lm
+    loader = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
+    with _reading("transformers"):
+        model, report = loader.from_pretrained(
+            folder,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            experts_implementation="eager",
+            trust_remote_code=options.trust_remote_code,
+            output_loading_info=True,
+        )
+        for problem, verb in (("missing_keys", "misses"), ("unexpected_keys", "does not use")):
+            if report[problem] and not adapter:
+                raise ExportMismatchError(f"transformers {verb} {min(report[problem])}.")
+    if adapter:
+        needs_rows = vocab_size > model.get_input_embeddings().weight.size(0)
+        with _reading("peft"):
+            if needs_rows:
+                model.resize_token_embeddings(vocab_size, mean_resizing=False)
+            peft = import_peft()
+            model = peft.get_peft_model(model, peft.PeftConfig.from_pretrained(adapter))
+            report = model.load_adapter(adapter, "default")
+            if wrong := [*report.missing_keys, *report.unexpected_keys]:
+                raise ExportMismatchError(f"peft does not find its layers and the file's alike, as for {min(wrong)}.")
+        if needs_rows:
+            console.warn(
+                f"the adapter has more tokens than its base. Call resize_token_embeddings({vocab_size}) on that first, "
+                "or load it with AutoPeftModelForCausalLM."
+            )
+    with _reading("transformers"):
+        logits = model.eval()(input_ids=ids, use_cache=False).logits[0]
+    return logits[:, :vocab_size] if adapter else logits  # litgpt's definitions leave out some unused rows
+
+
+@torch.no_grad()
+def litgpt_logits(folder: Path, config: Config, ids: Tensor) -> tuple[str, Tensor]:
+    """Also returns the reader's name."""
+    if config.learned_positions or config.mlp_class_name == "ReLUMLP":
+        console.warn("litgpt has no learned positions and no ReLU, so only Optimist can load this folder.")
+        return "Optimist", SavedModel(folder).load(ids.size(1))(ids)[0]
+    with _reading("litgpt"):
+        with torch.device("meta"):
+            model = litgpt.GPT(litgpt.Config.from_file(folder / MODEL_CONFIG_FILE))
+            model.max_seq_length = ids.size(1)
+        model.load_state_dict(load_tensors(folder / WEIGHTS_FILE), assign=True)
+        model.cos, model.sin = model.rope_cache(device=ids.device)
+        return "litgpt", model.float().eval()(ids)[0]
+
+
+@contextmanager
+def _reading(reader: str) -> Iterator[None]:
+    try:
+        with quiet():
+            yield
+    except (ExportMismatchError, MemoryError):
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:300]
+        raise ExportMismatchError(f"{reader} cannot load it: {type(error).__name__}: {reason}.") from error

@@ -1,0 +1,108 @@
+"""Finds the files of any model that a user may name: a folder, a run, or a name on the Hub."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from args import UsageError
+from optimist import console, files, hub
+from optimist.causal_lm import WEIGHTS_FILE
+from optimist.checkpoint.format import MANIFEST_FILE, Checkpoint, DamagedCheckpointError
+from optimist.checkpoint.sharded import is_sharded
+from optimist.model.backends import LoadOptions, has_definition
+from optimist.model.lora import ADAPTER_FILE, PEFT_CONFIG_FILE
+from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE
+
+_SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "prompt*.yaml", "model_*.yaml")
+
+
+def locate_files(name: str, option: str, options: LoadOptions) -> Path:
+    """The folder with a model's config and tokenizer. No weights are downloaded."""
+    patterns = [*_SMALL_FILES, "*.py"] if options.trust_remote_code else _SMALL_FILES
+    folder = hub.locate(name, patterns, option, is_enough=_describes_a_model)
+    for candidate in (folder, folder / "final"):
+        if has_own_weights(candidate):
+            _warn_of_later_steps(candidate, folder)
+            return candidate
+    if steps := sorted(folder.glob(f"step-*/{MANIFEST_FILE}")):
+        raise UsageError(f"{option}: the run in {name} has not finished. Its newest checkpoint is {steps[-1].parent}.")
+    if not _describes_a_model(folder):
+        raise UsageError(f"{option}: {name} holds neither {WEIGHTS_FILE} nor a config.json of transformers.")
+    return folder
+
+
+def pinned(name: str, options: LoadOptions) -> str:
+    """A name for the same files from any working directory, and after a branch on the Hub has moved."""
+    with console.muted():
+        return hub.pinned_name(name, locate_files(name, "checkpoint", options))
+
+
+def label_of(name: str) -> str:
+    return Path(hub.absolute_name(hub.split_revision(name)[0])).name
+
+
+def is_peft_adapter(folder: Path) -> bool:
+    """Also true of its converted form, which a run trains further. A run's own adapter is merged instead."""
+    return (folder / PEFT_CONFIG_FILE).exists()
+
+
+def peft_base(folder: Path) -> str:
+    """The name of the model that a PEFT adapter was trained on."""
+    settings = files.read_json(folder / PEFT_CONFIG_FILE)
+    if not isinstance(name := settings.get("base_model_name_or_path"), str):
+        raise UsageError(f"{folder / PEFT_CONFIG_FILE} names no base model. Set its base_model_name_or_path.")
+    return name if Path(name).is_dir() else hub.with_revision(name, settings.get("revision"))
+
+
+def has_own_weights(folder: Path) -> bool:
+    return any((folder / file).is_file() for file in (WEIGHTS_FILE, ADAPTER_FILE)) or is_sharded(folder)
+
+
+def download_weights(name: str, folder: Path, option: str, patterns: Sequence[str]) -> tuple[Path, list[Path]]:
+    """The files of the first format that the model has."""
+    for pattern in patterns:
+        if not (paths := _weight_files(folder, patterns)):
+            folder = hub.locate(hub.pinned_name(name, folder), [pattern], option)
+    if not (paths := paths or _weight_files(folder, patterns)):
+        raise UsageError(f"{option}: {name} lacks its weights, or some of them: {' or '.join(patterns)}.")
+    return folder, paths
+
+
+def _describes_a_model(folder: Path) -> bool:
+    return has_definition(folder) or (folder / "config.json").exists() or is_peft_adapter(folder)
+
+
+def _weight_files(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    """All the weight files, or none if any is missing."""
+    for pattern in patterns:
+        index = folder / f"{pattern.replace('*', '')}.index.json"
+        paths = list(folder.glob(pattern.replace("*", "")))
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            names = json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()
+            paths = paths or sorted({folder / Path(name).name for name in names})
+        if paths and all(path.exists() for path in paths):
+            return paths
+    return []
+
+
+def _warn_of_later_steps(chosen: Path, run: Path) -> None:
+    """A finished run that was extended and then stopped still has its old final/."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        step = json.loads((chosen / MANIFEST_FILE).read_text(encoding="utf-8"))["progress"]["step"]
+        if (newest := max(run.glob("step-*"))).name > f"step-{step:08d}":
+            console.warn(f"using {chosen}, from step {step:,}. The run continued to {newest}.")
+
+
+def verify_weights(folder: Path, option: str) -> None:
+    """Only the weights are checked: a user may amend the other files, or remove the optimizer's state."""
+
+    def is_weights(name: str) -> bool:
+        is_shard = name.endswith(".distcp") and not any(folder.glob(f"{WEIGHTS_FILE}*"))
+        return is_shard or name in (WEIGHTS_FILE, ADAPTER_WEIGHTS_FILE)
+
+    try:
+        if (folder / MANIFEST_FILE).exists():
+            Checkpoint.open(folder, is_weights)
+    except DamagedCheckpointError as error:
+        raise UsageError(f"{option}: {folder} is damaged: {error}.") from error
