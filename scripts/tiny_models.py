@@ -3,9 +3,11 @@
     python scripts/tiny_models.py qwen3_moe out/tiny
 
 What is particular to a family stays switched on, and is scaled so that getting it wrong shows in a few dozen tokens.
+`load`, `forward` and `token_losses` run such a model with transformers alone, as the reference for Optimist.
 """
 
 import argparse
+import contextlib
 import copy
 import inspect
 import json
@@ -97,7 +99,8 @@ _MUSICGEN = {
 }
 _GEMMA4 = _SLIDING | {"global_head_dim": 32}
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
-_QWEN3_5 = _LINEAR | {"head_dim": 32, "rope_parameters": _ROPE | {"mrope_section": [2, 1, 1]}}
+_DELTA = {"rms_norm_eps": 0.01}  # a delta rule's output may be near 0, where its norm would magnify rounding errors
+_QWEN3_5 = _LINEAR | _DELTA | {"head_dim": 32, "rope_parameters": _ROPE | {"mrope_section": [2, 1, 1]}}
 _BLT_LOCAL = {"hidden_size_global": 128, "num_key_value_heads": 4}
 _VISION = {"vision_output_dim": 64, "projector_input_dim": 64, "projector_output_dim": 64, "image_size": 28}
 
@@ -124,6 +127,14 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "deepseek_v2": _LATENT,
     "deepseek_v3": _LATENT | _GROUPED_EXPERTS,
     "deepseek_v32": _LATENT,
+    "deepseek_v4": {
+        "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": WINDOW},
+        "mlp_layer_types": ["hash_moe", "moe"],
+        "num_key_value_heads": 1,
+        "o_groups": 2,
+        "o_lora_rank": 32,
+    },
     "dots1": _GROUPED_EXPERTS,
     "emu3": {
         "vq_config": {"codebook_size": 8, "base_channels": 32, "channel_multiplier": [1, 1], "num_res_blocks": 1},
@@ -158,6 +169,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "got_ocr2": {"vision_config": {"image_size": 64, "output_channels": 16, "global_attn_indexes": [1]}},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "inkling_text": {"logits_mup_width_multiplier": 1.5},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 64},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
@@ -184,13 +196,16 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "qwen3_5_moe_text": _QWEN3_5,
     "qwen3_5_text": _QWEN3_5,
     "qwen3_moe": {"mlp_only_layers": [0]},
-    "qwen3_next": _LINEAR | {"mlp_only_layers": [0]},
+    "qwen3_next": _LINEAR | _DELTA | {"mlp_only_layers": [0]},
+    "qwen4_exp": {"text_config": _DELTA},
+    "qwen4_exp_text": _DELTA,
     "recurrent_gemma": {"num_hidden_layers": 3, "lru_width": 64},
     "reformer": {
         "attn_layers": ["local", "local"],
         "axial_pos_embds": False,
         "local_attn_chunk_length": CONTEXT,
     },
+    "rwkv": {"rescale_every": 1},  # outside training, transformers then scales the weights in place
     "smollm3": {"no_rope_layer_interval": 2},
     "xlm": {"causal": True},
     "xlnet": {"attn_type": "uni"},
@@ -310,19 +325,52 @@ def build(model_type: str, folder: Path | str) -> transformers.PreTrainedModel:
 def load(folder: Path | str) -> tuple[transformers.PreTrainedModel, dict[str, Any]]:
     """Loads a folder with transformers alone, in fp32 with eager attention. Also returns its report of the keys."""
     config = transformers.AutoConfig.from_pretrained(folder)
-    source: dict[str, Any] = {"pretrained_model_name_or_path": folder}
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
     if _runnable(config) is not config:
         tensors = load_file(Path(folder) / "model.safetensors")
-        tensors = {name.replace(_TOWER, "model."): tensor for name, tensor in tensors.items()}
-        source = {"pretrained_model_name_or_path": None, "config": config.text_config, "state_dict": tensors}
-    model_class = _model_class(config) if _runnable(config) is config else transformers.Gemma3nForCausalLM
-    model, report = model_class.from_pretrained(
-        **source, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
-    )
+        options["state_dict"] = {name.replace(_TOWER, "model."): tensor for name, tensor in tensors.items()}
+        return transformers.Gemma3nForCausalLM.from_pretrained(None, config=config.text_config, **options)
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    if report["missing_keys"]:  # Emu3's causal class finds none of its weights in a whole checkpoint
+        model, report = _model_class(config).from_pretrained(folder, **options)
     if config.model_type == "recurrent_gemma":  # transformers 5.3 loads it with uninitialized rotary frequencies
         for name, buffer in _create(config).named_buffers():
             model.get_buffer(name).copy_(buffer)
     return model, report
+
+
+def forward(model: transformers.PreTrainedModel, ids: list[int], **options: Any) -> Any:
+    """Runs one unpadded sequence without a cache. Some families are causal only if they are given a mask."""
+    inputs = torch.tensor([ids])
+    if model.config.model_type == "gemma3":  # it trains only if it is told that no token is an image's
+        options["token_type_ids"] = torch.zeros_like(inputs)
+    return model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False, **options)
+
+
+def token_losses(
+    model: transformers.PreTrainedModel, prompt: list[int], reply: list[int]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the loss of each token of the reply, and the routers' load-balancing loss times its coefficient."""
+    config = model.config.get_text_config()
+    weights = [getattr(config, name, None) for name in ("router_aux_loss_coef", "aux_loss_coef")]
+    weights.append(getattr(getattr(config, "ffn_config", None), "moe_loss_weight", None))
+    weight = next(filter(None, weights), 0.0)
+    balancing_loss = getattr(inspect.getmodule(type(model)), "load_balancing_loss_func", None) if weight else None
+    routed: list[torch.Tensor] = []  # transformers does not collect the router logits of DBRX and Granite
+
+    def route(router: Any, inputs: tuple[torch.Tensor]) -> None:
+        routed.append(inputs[0].flatten(0, -2) @ next(router.parameters()).T)
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name.endswith(("ffn.router", "block_sparse_moe.router")):
+                hooks.enter_context(module.register_forward_pre_hook(route))
+        output = forward(model, (prompt + reply)[:-1], **({"output_router_logits": True} if balancing_loss else {}))
+    losses = torch.nn.functional.cross_entropy(output.logits[0, -len(reply) :], torch.tensor(reply), reduction="none")
+    aux_loss = output.aux_loss if balancing_loss else 0.0
+    if balancing_loss and routed and not aux_loss:
+        aux_loss = balancing_loss(tuple(routed), routed[0].shape[-1], SHRUNK["num_experts_per_tok"])
+    return losses, torch.as_tensor(weight * aux_loss)
 
 
 if __name__ == "__main__":
