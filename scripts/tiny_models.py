@@ -197,8 +197,8 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "qwen3_5_text": _QWEN3_5,
     "qwen3_moe": {"mlp_only_layers": [0]},
     "qwen3_next": _LINEAR | _DELTA | {"mlp_only_layers": [0]},
-    "qwen4_exp": {"text_config": _DELTA},
-    "qwen4_exp_text": _DELTA,
+    "qwen4_exp": {"text_config": {"rms_norm_eps": 1e-4}},
+    "qwen4_exp_text": {"rms_norm_eps": 1e-4},
     "recurrent_gemma": {"num_hidden_layers": 3, "lru_width": 64},
     "reformer": {
         "attn_layers": ["local", "local"],
