@@ -520,7 +520,7 @@ class RunArgs:
         check.that("devices", lambda count: count == "auto" or count >= 1, "at least 1, or auto")
         for name in ("model_name", "tokenizer_dir", "out_dir", "resume", "revision"):
             check.that(name, lambda text: text != "", "set or left out")
-        check.that("model_factory", lambda name: re.fullmatch(r".+\.py:\w+|\w+(\.\w+)+", name), "file.py:name")
+        check.that("model_factory", lambda name: re.fullmatch(r".+\.py:\w+|\w+(\.\w+)+(?<!\.py)", name), "file.py:name")
         if self.resume in (True, "auto") and self.out_dir is None:
             raise UsageError("resume needs --out_dir, the run directory, or a checkpoint's path", "resume")
         if self.eval.part == "test" and not self.data.split_weights()[2]:

@@ -99,6 +99,8 @@ class CausalLM(nn.Module):
 
     def enable_activation_checkpointing(self) -> None:
         """Called for `train.activation_checkpointing`."""
+        if not len(self.blocks):
+            raise UsageError("train.activation_checkpointing cannot apply: the model has no blocks in a ModuleList.")
         for block in self.blocks:  # a wrapper module would change the parameters' names
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 

@@ -205,6 +205,18 @@ def tune(optimist, tiny_finetune):
     return call
 
 
+@pytest.fixture
+def finetune(optimist):
+    """Finetunes a model for three steps on rows.jsonl, and validates on the same."""
+    quick = "--train.max_steps 3 --train.global_batch_size 3 --train.lr_warmup_steps 0 --optim.learning_rate 0.01"
+    quick += " --eval.max_new_tokens 0 --logger_name none --data.path rows.jsonl --data.val_path rows.jsonl"
+
+    def call(out_dir, flags="", model="model", status=0):
+        return optimist("finetune", model, "--out_dir", out_dir, *quick.split(), *flags.split(), status=status)
+
+    return call
+
+
 def from_the_hub(name):
     """Skips the test on a machine that cannot reach Hugging Face."""
     from args import UsageError

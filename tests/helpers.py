@@ -18,7 +18,6 @@ import torch
 import torch.nn.functional as F
 from conftest import (
     finish,
-    losses,
     metrics,
     sentences,
     weights,
@@ -98,9 +97,10 @@ def assert_same_curve(one, other):
 
 def assert_agree(one, other):
     for ours, theirs in zip(metrics(one), metrics(other), strict=True):
+        ours, theirs = ({name: value for name, value in row.items() if value is not None} for row in (ours, theirs))
         assert ours == pytest.approx(theirs, abs=1e-4, rel=1e-3), (one, other)
-    for name in ("loss", "val_loss"):
-        assert losses(one, name) == pytest.approx(losses(other, name), abs=1e-4), (one, other)
+        for name in {"loss", "val_loss"} & ours.keys():
+            assert ours[name] == pytest.approx(theirs[name], abs=1e-4), (one, other)
     torch.testing.assert_close(weights(one), weights(other), atol=2e-3, rtol=0)
 
 

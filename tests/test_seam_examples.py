@@ -73,7 +73,7 @@ def test_the_model_trains_as_in_a_plain_loop_and_resumes_exactly(run, config):
         train = {"lr_warmup_steps": 0, "max_time": limit, "activation_checkpointing": True}
         example("model")["main"](config("parts", train=train, **settings))
     torch.testing.assert_close(weights("parts"), weights("whole"), atol=0, rtol=0)
-    assert "a model of your own, resume it by passing that as model=" in run("parts", "--resume true", status=2)
+    assert "a model of your own, pass that as model= to resume it" in run("parts", "--resume true", status=2)
 
 
 def test_the_model_is_finetuned_on_padded_batches(base):

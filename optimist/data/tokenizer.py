@@ -78,7 +78,7 @@ class Tokenizer:
         if not tokens:
             return self
         for token in tokens:  # YAML reads [END] as a list of the word END
-            if f"[{token}]" in self.special_ids and token not in self.special_ids:
+            if f"[{token}]" in (*self.special_ids, *self.named_tokens) and token not in self.special_ids:
                 raise UsageError(f"""data.special_tokens has {token}. For the token [{token}], give '["[{token}]"]'.""")
         whole = tokenizers.Tokenizer.from_str(self.definition)
         added = {token.content for token in whole.get_added_tokens_decoder().values()}
@@ -156,8 +156,20 @@ class Tokenizer:
         settings |= {name: self.special_token(name) for name in ("pad_token", "unk_token") if self.special_token(name)}
         if chat_template:
             settings["chat_template"] = chat_template
-        (folder / "tokenizer.json").write_text(self.definition, encoding="utf-8")
+        definition = self.definition if keeps_class else self._with_prefix()
+        (folder / "tokenizer.json").write_text(definition, encoding="utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
+
+    def _with_prefix(self) -> str:
+        """tokenizer.json, made to start a text with `prefix`. The original class may have seen to that itself."""
+        expected = self.prefix + self.encode("a")
+        if self.backend.encode("a").ids[: len(expected)] == expected:
+            return self.definition
+        backend = tokenizers.Tokenizer.from_str(self.definition)
+        tokens = [(backend.id_to_token(token_id), token_id) for token_id in self.prefix]
+        single = [token for token, _ in tokens] + ["$A"]
+        backend.post_processor = tokenizers.processors.TemplateProcessing(single=single, special_tokens=tokens)
+        return backend.to_str()
 
     def special_token(self, setting: str) -> str | None:
         token = self.settings.get(setting)

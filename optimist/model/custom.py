@@ -33,10 +33,11 @@ class ModuleLM(WrappedLM):
 
     def __init__(self, network: nn.Module, length: int) -> None:
         super().__init__()
+        blocks = list(find_blocks(network))
+        # A list that has an activation in it is one layer's parts.
+        self.blocks = blocks if all(list(block.parameters()) for block in blocks) else []
+        self.max_seq_length = length
         self.wrap(network)
-        self.blocks, self.max_seq_length = list(find_blocks(network)), length
-        if any(not any(block.parameters()) for block in self.blocks):  # one layer's parts, such as an activation
-            self.blocks = []
         self._probe()
 
     def forward(self, input_ids: Tensor, head_fn: Callable[[Tensor, Head], Tensor] | None = None) -> Tensor:

@@ -39,7 +39,12 @@ class Adapter:
 
     def save(self, folder: Path) -> None:
         lora = {key: getattr(self.lora, key) for key in STORED_LORA_KEYS}
-        stored: dict[str, Any] = {"lora": lora, "quantize": self.quantize, "base": self.base, "base_fingerprint": self.base_fingerprint}
+        stored: dict[str, Any] = {
+            "lora": lora,
+            "quantize": self.quantize,
+            "base": self.base,
+            "base_fingerprint": self.base_fingerprint,
+        }
         stored |= {key: value for key, value in (("tokens", self.tokens), ("peft", self.peft)) if value}
         (folder / ADAPTER_FILE).write_text(yaml.safe_dump(stored, allow_unicode=True), encoding="utf-8")
 

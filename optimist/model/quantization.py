@@ -1,5 +1,8 @@
 """QLoRA's frozen matrices (Dettmers et al., 2023), as bitsandbytes' 4-bit layers."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -38,9 +41,21 @@ def _options(method: str) -> dict[str, Any]:
     return {"quant_type": quant_type, "compress_statistics": method.endswith("-dq")}
 
 
+@contextmanager
+def quiet_bitsandbytes() -> Iterator[None]:
+    """On import it advises installing a kernel that training never uses."""
+    logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
 def _import_bnb() -> Any:
     try:
-        import bitsandbytes
+        with quiet_bitsandbytes():
+            import bitsandbytes
     except ImportError as error:
         raise UsageError("4-bit weights need bitsandbytes: pip install bitsandbytes", "quantize") from error
     return bitsandbytes

@@ -81,13 +81,14 @@ def request_model(args: RunArgs, resumed: Path | None = None, with_weights: bool
         if options.backend not in ("auto", stored_backend(resumed)):
             raise UsageError(f"cannot resume {resumed} on another backend than its own, {stored_backend(resumed)}.")
         options = dataclasses.replace(options, backend=stored_backend(resumed))
+        saved_definition(resumed, options)  # refuses a checkpoint that needs the user's code
     elif args.starting_weights() and with_weights:
         checkpoint = loading.find_model(*_start(args), options, args.model_name)
     elif args.starting_weights():
         checkpoint = locating.locate_files(*_start(args), options)
 
     folder, name = checkpoint, args.model_name
-    names_a_config = bool(name) and not args.starting_weights() and _names_a_config(args)
+    names_a_config = bool(name) and not args.starting_weights() and _names_a_config(args, bool(resumed))
     if args.model_factory:
         definition = _from_factory(args, checkpoint, options)
     elif names_a_config and not (resumed and not Path(name or "").expanduser().is_dir()):
@@ -112,7 +113,7 @@ def _start(args: RunArgs) -> tuple[str, str]:
     return hub.with_revision(args.starting_weights() or "", args.revision), option
 
 
-def _names_a_config(args: RunArgs) -> bool:
+def _names_a_config(args: RunArgs, is_resumed: bool) -> bool:
     """Whether `model_name` is a folder or a Hugging Face name, and neither a name that is known here nor a label."""
     name = args.model_name or ""
     is_folder = Path(name).expanduser().is_dir()
@@ -124,7 +125,7 @@ def _names_a_config(args: RunArgs) -> bool:
         return True
     if set(_SHAPE) <= set(args.model_config or ()):
         return False
-    if not (is_folder or "/" in hub.absolute_name(name) or "@" in name):
+    if not (is_resumed or is_folder or "/" in hub.absolute_name(name) or "@" in name):
         named_fields(name)  # refuses it, and suggests the nearest names
     return True
 

@@ -17,6 +17,10 @@ class WrappedLM(CausalLM):
         self._modules, self._parameters, self._buffers = network._modules, network._parameters, network._buffers
         self._non_persistent_buffers_set = network._non_persistent_buffers_set
 
+    def get_submodule(self, target: str) -> nn.Module:
+        """A submodule may have the name of one of this class's attributes."""
+        return self.network.get_submodule(target)
+
     def output_layer(self) -> nn.Module:
         raise NotImplementedError
 

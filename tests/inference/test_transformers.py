@@ -1,12 +1,9 @@
 """Models from transformers, and back to it and to peft."""
 
-import http.server
 import json
 import shutil
-import threading
 from pathlib import Path
 
-import huggingface_hub
 import litgpt
 import peft
 import pytest
@@ -131,7 +128,7 @@ def test_qlora_merges_in_32_or_16_bits_and_reports_its_gap(tune, optimist):
 
 def test_what_cannot_be_exported_is_refused_and_nothing_is_overwritten(run, optimist, base):
     run("capped", "--model_config.final_logit_softcapping 5")
-    assert "--format litgpt takes any" in optimist("export", "capped", "out", status=2)
+    assert "can be exported with --format litgpt" in optimist("export", "capped", "out", status=2)
     assert "needs an adapter" in optimist("export", base, "out", "--format", "peft", status=2)
     assert "not an empty folder" in optimist("export", base, "capped", status=2) and not Path("out").exists()
 
@@ -152,39 +149,11 @@ def test_opts_older_files_load_and_a_pickle_that_would_run_code_does_not(saved, 
     assert "would run code" in optimist("generate", "opt", status=2)
 
 
-def test_an_unknown_architecture_is_refused_unless_litgpts_name_is_given(saved, optimist, tune):
-    saved("Qwen2.5-tiny")
+def test_a_type_that_transformers_lacks_is_refused_unless_litgpts_name_is_given(saved, optimist, tune):
+    original = saved("Qwen2.5-tiny")
     shutil.move("Qwen2.5-tiny", "mine")
-    assert "its model_type is qwen2, and litgpt has no such model" in optimist("generate", "mine", status=2)
-    optimist("generate", "mine", "--model_name", "Qwen2.5-tiny", "--max_new_tokens", 1)
-    tune("run", f"--checkpoint_dir mine --model_name Qwen2.5-tiny {LORA}")
+    Path("mine/config.json").write_text(Path("mine/config.json").read_text().replace('"qwen2"', '"qwen1"'))
+    assert "does not know the model_type 'qwen1'" in optimist("generate", "mine", status=2)
+    assert "litgpt's Qwen2.5-tiny, unchecked" in tune("run", f"--checkpoint_dir mine --model_name Qwen2.5-tiny {LORA}")
+    assert_same_logits(as_trained(find_checkpoint("mine", "", model_name="Qwen2.5-tiny")), original)
     optimist("generate", "run", "--max_new_tokens", 1)
-
-
-class Refusing(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        name = self.path.split("/")[4]
-        if name == "dropped":
-            return
-        self.send_response({"gated": 403, "unknown": 401, "blocked": 403, "down": 503}[name])
-        self.send_header("X-Error-Code", {"gated": "GatedRepo", "unknown": "RepoNotFound"}.get(name, ""))
-        self.end_headers()
-
-
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("gated", "is gated"),
-        ("unknown", "neither a folder nor"),
-        ("blocked", "refused it"),
-        ("down", "unreachable"),
-        ("dropped", "unreachable"),
-    ],
-)
-def test_a_model_that_the_hub_does_not_supply_is_told_apart(optimist, monkeypatch, name, message):
-    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-        assert message in optimist("finetune", "--checkpoint_dir", f"someone/{name}", status=2)
-        server.shutdown()

@@ -15,6 +15,7 @@ import transformers
 
 from args import LoraArgs, UsageError
 from optimist.model import lora
+from optimist.model.definition import Origin
 from optimist.model.native import families, naming
 from optimist.model.native.catalog import named_fields
 from optimist.model.native.config import make_config
@@ -308,7 +309,8 @@ def export_adapter(ours, source, folder, base_name="someone/base", **targets):
     lora.add_adapters(ours, args)
     factors = {name: weight for name, weight in ours.eval().named_parameters() if lora.is_adapter(name)}
     randomize(factors.values())
-    ours.config.save(folder, source)
+    ours.config.save(folder)
+    Origin(config=source).save(folder)
     torch.save(factors, folder / ADAPTER_WEIGHTS_FILE)
     save_for_peft(folder, folder, lora.Adapter(args, None, base_name, ""), base_name, torch.float32)
 
@@ -351,7 +353,8 @@ def test_an_adapter_on_a_checkpoint_fits_that_checkpoints_export(source, tmp_pat
     ours, base = GPT(named_config("Gemma-3-1b-it")), tmp_path / "base@1"
     randomize(ours.parameters())
     base.mkdir()
-    ours.config.save(base, source)
+    ours.config.save(base)
+    Origin(config=source).save(base)
     exported = export_and_load(ours, families.to_transformers(ours.config), tmp_path)
     (tmp_path / "config.json").unlink()
     export_adapter(ours, source, tmp_path, str(base), key=True)

@@ -39,8 +39,9 @@ finetune: [--model_backend, --model_factory, --revision, --trust_remote_code, --
   --guard.max_rollbacks, --guard.lr_factor, --federated.weighting, --federated.outer_optimizer, --federated.outer_learning_rate,
   --federated.outer_momentum, --lora.r, --lora.alpha, --lora.dropout, --lora.query, --lora.key, --lora.value,
   --lora.projection, --lora.mlp, --lora.head]
-plan: [--help, --json, --at, --gpu, --mfu, --corpus_tokens, --plot]
-prepare: [--help, --config, --print_config, --model_name, --model_config, --tokenizer_dir, --out_dir, --resume, --fresh_optimizer,
+plan: [--help, --json, --at, --gpu, --mfu, --corpus_tokens, --plot, --gpu_memory]
+prepare: [--model_backend, --model_factory, --revision, --trust_remote_code, --data.special_tokens,
+  --help, --config, --print_config, --model_name, --model_config, --tokenizer_dir, --out_dir, --resume, --fresh_optimizer,
   --reset_data_position, --precision, --accelerator, --devices, --num_nodes, --strategy, --shard_size, --tensor_parallel,
   --gradient_predivide, --compile, --seed, --deterministic, --logger_name, --initial_checkpoint_dir, --train.save_interval,
   --train.log_interval, --train.global_batch_size, --train.micro_batch_size, --train.lr_warmup_steps, --train.epochs,
@@ -59,12 +60,15 @@ prepare: [--help, --config, --print_config, --model_name, --model_config, --toke
   --guard.threshold, --guard.patience, --guard.max_rollbacks, --guard.lr_factor, --federated.weighting, --federated.outer_optimizer,
   --federated.outer_learning_rate, --federated.outer_momentum]
 compare: [--help, --config, --out_dir, --runs_dir, --workers, --estimate]
-evaluate: [--help, --data.path, --data.split,
+evaluate: [--model_backend, --model_factory, --revision, --trust_remote_code,
+  --help, --data.path, --data.split,
   --tokenizer_dir, --base, --model_name, --json, --eval.part, --eval.max_samples, --train.max_seq_length,
   --train.micro_batch_size]
-generate: [--help, --tokenizer_dir, --base, --model_name, --prompt, --input, --system, --prompt_style, --max_new_tokens,
+generate: [--model_backend, --model_factory, --revision, --trust_remote_code,
+  --help, --tokenizer_dir, --base, --model_name, --prompt, --input, --system, --prompt_style, --max_new_tokens,
   --temperature, --top_k, --top_p, --seed]
-export: [--help, --tokenizer_dir, --base, --model_name, --format, --dtype]
+export: [--model_backend, --model_factory, --revision, --trust_remote_code,
+  --help, --tokenizer_dir, --base, --model_name, --format, --dtype]
 presets: [--help]
 preset names: [finetune/default, finetune/gpt2-mcq-federated, finetune/gpt2-mcq, finetune/qwen2.5-7b-full, finetune/qwen2.5-7b-lora,
   finetune/qwen2.5-7b-qlora, finetune/smollm2-135m-full, finetune/smollm2-135m-lora, finetune/smollm2-135m-qlora, pretrain/bigscience-tr10,

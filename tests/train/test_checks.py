@@ -45,7 +45,7 @@ REFUSED = {
     "Use nn.ModuleList": lambda: dict(model=with_blocks_in_a_list()),
     "Keep that in a buffer": lambda: dict(model=subclass(TinyLM, get_extra_state=lambda self: 1)),
     "must return head_fn's result": lambda: dict(model=model_with(lambda x, layer, head_fn: layer(x))),
-    "Add terms in an Objective": lambda: dict(model=model_with(lambda x, layer, fn: fn(x, api.Head(layer)) + 1)),
+    "Add terms as Head.aux_loss": lambda: dict(model=model_with(lambda x, layer, fn: fn(x, api.Head(layer)) + 1)),
     "must wrap its output layer": lambda: dict(model=model_with(lambda x, layer, head_fn: head_fn(x, layer))),
     "must return a pair": lambda: dict(objective=subclass(api.Objective, loss=lambda self, x, *_: x.sum())),
     "one Batch for each": lambda: dict(objective=subclass(api.CrossEntropy, prepare=lambda *_: None)),

@@ -13,6 +13,7 @@ from optimist.causal_lm import is_matrix
 from optimist.model.hf.config import quiet, refusing
 from optimist.model.hf.network import LINEAR_LAYERS, decoder_blocks, parameters_on_meta
 from optimist.model.lora import Adapter, initial_factor
+from optimist.model.quantization import quiet_bitsandbytes
 from optimist.model.state_dict import LazyStateDict
 
 # What families call their layers. One that fuses several projections is listed under each.
@@ -28,7 +29,7 @@ _ROUTER = re.compile(r"(^|\.)(gate|router\w*|shared_expert_gate)(\.|$)")
 
 
 def import_peft() -> Any:
-    with quiet():
+    with quiet(), quiet_bitsandbytes():
         import peft
 
     return peft
@@ -86,7 +87,8 @@ def lora_settings(network: Any, bypassed: Collection[str], args: LoraArgs, token
 def inject(network: Any, adapter: Adapter) -> Any:
     """Freezes the network, and adds the adapter's layers on the meta device. Returns the `PeftModel`."""
     peft = import_peft()
-    with refusing(f"peft cannot adapt {type(network).__name__}"), parameters_on_meta(), torch.random.fork_rng([]):
+    failure = f"peft cannot adapt {type(network).__name__}"
+    with refusing(failure), quiet_bitsandbytes(), parameters_on_meta(), torch.random.fork_rng([]):
         config = peft.LoraConfig.from_peft_type(**{**(adapter.peft or {}), "peft_type": "LORA"})
         config.inference_mode, config.task_type = False, "CAUSAL_LM"
         return peft.get_peft_model(network, config, low_cpu_mem_usage=True)

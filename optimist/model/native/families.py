@@ -92,7 +92,7 @@ def _check_keys(family: Family, settings: Any) -> None:
 
 
 def _names(family: Family) -> dict[str, str]:
-    return {key: name for key, name in (family.names | _COMMON_NAMES).items() if hasattr(Config, name)}
+    return family.names | _COMMON_NAMES
 
 
 def _mapped_fields(family: Family, settings: Any) -> dict[str, Any]:
