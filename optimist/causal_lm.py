@@ -1,6 +1,6 @@
 """What the trainer needs of a model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -166,10 +166,14 @@ class CausalLM(nn.Module):
         return None
 
 
-def find_blocks(model: nn.Module) -> Any:
+def find_blocks(model: nn.Module, ignored: Collection[nn.Module] = ()) -> Any:
     """The `ModuleList` or `Sequential` that has the most parameters, or an empty one."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList | nn.Sequential)]
-    return max((module for module in lists if module is not model), key=_count, default=nn.ModuleList())
+    return max(
+        (module for module in lists if module is not model and module not in ignored),
+        key=_count,
+        default=nn.ModuleList(),
+    )
 
 
 def is_matrix(owner: nn.Module, name: str, param: Tensor) -> bool:

@@ -67,14 +67,15 @@ def plan(words: list[str]) -> int:
     with importing_torch():
         from optimist.planning.forecast import plot_schedule
 
-    result = api.plan(
-        args,
-        gpu=options.gpu,
-        mfu=options.mfu,
-        corpus_tokens=options.corpus_tokens,
-        at=options.at,
-        gpu_memory=options.gpu_memory,
-    )
+    with console.stdout_to_stderr(options.json):
+        result = api.plan(
+            args,
+            gpu=options.gpu,
+            mfu=options.mfu,
+            corpus_tokens=options.corpus_tokens,
+            at=options.at,
+            gpu_memory=options.gpu_memory,
+        )
     if options.json:
         print(json.dumps(result.figures, indent=2))
     else:

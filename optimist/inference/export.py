@@ -103,6 +103,9 @@ def _write_model(saved: SavedModel, staging: Path, form: str, dtype: torch.dtype
         network.save_pretrained(staging, max_shard_size=SHARD_SIZE)
     (staging / GENERATION_FILE).write_bytes(generation)
     definition.save_code(staging)
+    if "text_config" in definition.source and network.config.model_type != definition.source["model_type"]:
+        # transformers finds this decoder's class only through the multimodal model's config.
+        files.write_json(staging / "config.json", definition.source | {"text_config": network.config.to_dict()})
     for path in staging.glob("*.safetensors"):  # safetensors creates them with mode 0600
         path.chmod(staging.stat().st_mode & 0o666)
     return definition, network.state_dict()

@@ -41,7 +41,7 @@ class LoadOptions:
     @classmethod
     def from_args(cls, args: RunArgs) -> "LoadOptions":
         keys, native_keys = set(args.model_config or ()), {field.name for field in dataclasses.fields(Config)}
-        preferred = "native" if keys or getattr(args, "quantize", None) else None
+        preferred = "native" if keys else None
         preferred = "transformers" if keys - native_keys else preferred
         cache = files.cache_root(args.data.cache_dir)
         return cls(args.model_backend, preferred, args.trust_remote_code, args.model_factory, cache)

@@ -68,7 +68,9 @@ def convert_tensors(
 
     console.say(f"Converting {label} for the {'native' if fields else 'transformers'} backend, once")
     theirs = transformers_definition(source, label, code_folder, options)
-    is_text_tower = theirs.source["model_type"] != source["model_type"]
+    is_text_tower = ("text_config" in source or "vision_config" in source) and theirs.config.model_type != source[
+        "model_type"
+    ]
     try:
         loaded = read_weights(theirs.model_class, theirs.config, tensors, target, is_text_tower)
     except UsageError as error:

@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from args import UsageError
 
@@ -30,10 +32,38 @@ def make_linear(
     return layer
 
 
+def make_stack(weight: Tensor, method: str, device: torch.device) -> nn.Parameter:
+    """A 3-D parameter, such as fused experts, in 4 bits. Its module needs `dequantize_in_forward`."""
+    return _import_bnb().nn.Params4bit(weight.float().flatten(0, 1), **_options(method)).to(device)
+
+
+def dequantize_in_forward(
+    caller: nn.Module, owner: nn.Module, shapes: dict[str, torch.Size], compute_dtype: torch.dtype
+) -> None:
+    """`owner`'s stacks of those names are dequantized while `caller` runs, which is it or an adapter around it.
+
+    The backward pass runs `caller` again, or it would keep every layer's dequantized weights.
+    """
+    functional, forward = _import_bnb().functional, caller.forward
+
+    def dequantized(*args: Any, **kwargs: Any) -> Any:
+        stored: dict[str, Any] = {name: owner._parameters[name] for name in shapes}
+        for name, param in stored.items():
+            full = functional.dequantize_4bit(param.data, param.quant_state).to(compute_dtype).view(shapes[name])
+            owner._parameters[name] = nn.Parameter(full, requires_grad=False)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            owner._parameters.update(stored)
+
+    caller.forward = partial(checkpoint, dequantized, use_reentrant=False)
+
+
 def fake_quantize(weight: Tensor, method: str) -> Tensor:
     """Quantizes and dequantizes: the matrix that the 4-bit layer multiplies by."""
     functional = _import_bnb().functional
-    return functional.dequantize_4bit(*functional.quantize_4bit(weight.float(), blocksize=64, **_options(method)))
+    quantized = functional.quantize_4bit(weight.float().flatten(0, -2), blocksize=64, **_options(method))
+    return functional.dequantize_4bit(*quantized).view(weight.shape)
 
 
 def _options(method: str) -> dict[str, Any]:

@@ -143,10 +143,16 @@ def test_the_native_load_balancing_loss_is_the_switch_transformers():
     assert load_balancing_loss([torch.tensor([[0.8, 0.2], [0.6, 0.4]]).log()], top_k=1).item() == pytest.approx(1.4)
 
 
-def test_experts_take_the_native_model_for_4_bits_and_fused_ones_are_refused(finetune):
+def test_experts_are_held_in_4_bits_on_both_backends(finetune, optimist):
     build("mixtral")
-    assert "Backend   native" in finetune("run", f"{LORA} --quantize bnb.nf4")
-    assert "fuses its experts" in finetune("other", f"{LORA} --quantize bnb.nf4 --model_backend transformers", status=2)
+    for backend in BACKENDS:
+        finetune(backend, f"{LORA} --lora.mlp --quantize bnb.nf4 --model_backend {backend}")
+    assert first_and_last("transformers")[0] == pytest.approx(first_and_last("native")[0], abs=1e-4)
+    assert first_and_last("transformers")[0] != loss_of(loaded("model"))
+    experts = [param for name, param in api.load("transformers").module().named_parameters() if "_proj" in name]
+    assert {param.dtype for param in experts if not param.requires_grad} == {torch.uint8}
+    optimist("export", "transformers", "out")
+    assert first_and_last("transformers")[1] == loss_of(loaded("out"))
 
 
 @pytest.mark.parametrize(

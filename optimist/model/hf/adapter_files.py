@@ -16,13 +16,12 @@ from optimist.model.hf.adapters import import_peft
 from optimist.model.hf.config import load_config, refusing
 from optimist.model.hf.definition import TransformersDefinition
 from optimist.model.hf.model import TransformersLM
-from optimist.model.hf.network import replace_parameters
+from optimist.model.hf.network import OTHER_TOWERS, replace_parameters
 from optimist.model.lora import PEFT_CONFIG_FILE, Adapter
 from optimist.model.state_dict import LazyStateDict, WeightSource, on_disk, save_safetensors
 
 PREFIX = "base_model.model."
 _DECODER = re.compile(r"(model\.language_model|language_model\.model)\.")
-_OTHER_TOWERS = re.compile("vision|visual|audio|projector")
 _DESCRIPTIVE_KEYS = ("base_model_name_or_path", "revision", "auto_mapping", "peft_version", "inference_mode")
 
 
@@ -123,7 +122,7 @@ def merged_network(model: TransformersLM, dtype: torch.dtype, scratch: Path) -> 
             tensors[name].copy_(tensor)
             continue
         if (method := model.weight_source.quantize) and model.is_frozen_matrix(name):
-            is_transposed = isinstance(model.get_submodule(name.removesuffix(".weight")), Conv1D)
+            is_transposed = isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D)
             rounded = quantization.fake_quantize(tensor.T.contiguous() if is_transposed else tensor, method)
             tensor = rounded.T.contiguous() if is_transposed else rounded
         is_adapted = model.base_names.get(name) != name
@@ -146,7 +145,7 @@ def _is_text_tower(base_config: dict[str, Any], definition: Any) -> bool:
 def _for_the_decoder(
     settings: dict[str, Any], tensors: dict[str, Tensor]
 ) -> tuple[dict[str, Any], dict[str, Tensor], list[str]]:
-    kept = {_DECODER.sub("model.", name, 1): tensors[name] for name in tensors if not _OTHER_TOWERS.search(name)}
+    kept = {_DECODER.sub("model.", name, 1): tensors[name] for name in tensors if not OTHER_TOWERS.search(name)}
     settings = json.loads(_DECODER.sub("model.", json.dumps(settings)))
     if isinstance(settings.get("target_modules"), str):  # a pattern for the whole model's names
         settings["target_modules"] = [name.partition(".lora_A")[0][len(PREFIX) :] for name in kept if ".lora_A" in name]

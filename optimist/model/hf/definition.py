@@ -13,7 +13,6 @@ from optimist.model import vocabulary
 from optimist.model.definition import BACKEND_FILE, DEFAULT_LENGTH, Origin
 from optimist.model.hf import adapters
 from optimist.model.hf.config import context_length, is_built_in, load_config, refusing
-from optimist.model.hf.forward import aux_loss_coefficient
 from optimist.model.hf.model import TransformersLM
 from optimist.model.hf.network import empty_network
 from optimist.model.hf.probe import Traits, has_experts, probe
@@ -138,8 +137,8 @@ class TransformersDefinition:
             )
         if ranks > 1 and getattr(self.config, "layerdrop", None):
             raise UsageError("with layerdrop, ranks would run different layers. Set --model_config.layerdrop 0.")
-        if has_experts(network) and not aux_loss_coefficient(network):
-            console.warn(f"{name} has no auxiliary loss in transformers, or its coefficient is 0: nothing balances it.")
+        if has_experts(network) and not self.traits.has_aux_loss:
+            console.warn(f"nothing balances the load on the experts: {name} has no auxiliary loss, or a weight of 0.")
 
     def new_adapter(self, adapter: Adapter) -> tuple["TransformersDefinition", Adapter]:
         args: LoraArgs = adapter.lora
@@ -150,12 +149,6 @@ class TransformersDefinition:
 
     def build(self, length: int, weights: WeightSource, adapter: Adapter | None = None) -> TransformersLM:
         network = self.empty_network()
-        if weights.quantize and adapters.fused_experts(network):
-            raise UsageError(
-                f"quantize cannot apply: {type(network).__name__} fuses its experts, and 4-bit layers hold one "
-                "matrix each. Use LoRA with --strategy fsdp.",
-                "quantize",
-            )
         tables = {network.get_input_embeddings().weight, *network.get_output_embeddings().parameters()}
         names = [name for name, param in network.named_parameters(remove_duplicate=False) if param in tables]
         rows = network.get_output_embeddings().out_features

@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -20,6 +20,7 @@ from optimist.causal_lm import WEIGHTS_FILE, Footprint, PickToken, Role
 from optimist.model import quantization
 from optimist.model.hf import adapters
 from optimist.model.hf.config import quiet
+from optimist.model.hf.forward import generate_with_cache
 from optimist.model.hf.network import decoder_blocks, initialized_weights
 from optimist.model.hf.probe import Traits, vocabulary
 from optimist.model.lora import Adapter
@@ -72,6 +73,7 @@ class TransformersLM(WrappedLM):
         self.base_names = {name: base_names[tensor] for name, tensor in tensors.items() if tensor in base_names}
         """Each base tensor's name in the network without adapters."""
         self._matrices = {name for name, base in self.base_names.items() if base in linear_layers or base in experts}
+        self._read_directly = {f"{path}.weight" for path in self.traits.layers_read_directly}
         self._trained = {name for name, param in self.named_parameters() if param.requires_grad}
         self._trained |= set(weights.adapter.shapes) if weights.adapter else set()
 
@@ -102,18 +104,14 @@ class TransformersLM(WrappedLM):
         return self.network.get_output_embeddings()
 
     def generate_ids(self, prompt: Tensor, count: int, pick: PickToken, eos_id: int) -> list[int]:
-        if not self.network.can_generate():
-            return super().generate_ids(prompt, count, pick, eos_id)
-
-        def force_pick(_: Tensor, logits: Tensor) -> Tensor:
-            return torch.full_like(logits, -math.inf).index_fill(-1, pick(logits[0]), 0)
-
-        self.traits.runner.select_kernels(self.network, prompt.device)
-        settings = transformers.GenerationConfig(max_new_tokens=count, eos_token_id=eos_id, pad_token_id=eos_id)
-        inputs = {"input_ids": prompt[None], "attention_mask": torch.ones_like(prompt[None])}
-        with quiet():
-            ids = self.network.generate(**inputs, generation_config=settings, logits_processor=[force_pick])
-        return ids[0, len(prompt) :].tolist()
+        """Some families' caches are missing or wrong, so one uncached pass checks what the cached ones computed."""
+        with suppress(Exception), quiet():
+            ids, cached = generate_with_cache(self.network, self.traits.runner, prompt, count, pick, eos_id)
+            logits = self(ids[None, :-1], head_fn=lambda hidden, head: head(hidden[0, len(prompt) - 1 :])).float()
+            is_exact = logits.dtype == next(self.parameters()).dtype and not torch.is_autocast_enabled(ids.device.type)
+            if (logits - cached).abs().max() <= (1e-3 if is_exact else 0.1) * (logits.max() - logits.min()):
+                return ids[len(prompt) :].tolist()
+        return super().generate_ids(prompt, count, pick, eos_id)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "TransformersLM":
         """Rotary frequencies stay in fp32, as in `from_pretrained`. In 16 bits, distant positions would be wrong."""
@@ -137,20 +135,28 @@ class TransformersLM(WrappedLM):
     def materialize(self, seed: int, device: torch.device, compute_dtype: torch.dtype) -> None:
         """The blocks' frozen matrices are cast to `compute_dtype`, or quantized, one by one: never are all in fp32."""
         self.allocate(torch.device("cpu"))
-        tensors = self.state_dict(keep_vars=True)
+        tensors, method = self.state_dict(keep_vars=True), self.weight_source.quantize
+        stacks: dict[tuple[nn.Module, nn.Module], dict[str, torch.Size]] = defaultdict(dict)
         for name, tensor in self.initial_weights(seed):
+            path, _, key = name.rpartition(".")
+            layer: Any = self.get_submodule(path)
             if not self.is_frozen_matrix(name):
                 tensors[name].data.copy_(tensor)
-            elif method := self.weight_source.quantize:
-                layer: Any = self.get_submodule(path := name.removesuffix(".weight"))
+            elif method is None:
+                tensors[name].data = tensor.to(compute_dtype, copy=True)
+            elif tensor.ndim == 3:
+                layer.register_parameter(key, quantization.make_stack(tensor, method, device))
+                stacks[self.get_submodule(self.base_names[name].rpartition(".")[0]), layer][key] = tensor.shape
+            else:
                 weight = tensor.T.contiguous() if isinstance(layer, Conv1D) else tensor
                 self.set_submodule(path, quantization.make_linear(weight, layer.bias, method, compute_dtype, device))
-            else:
-                tensors[name].data = tensor.to(compute_dtype, copy=True)
+        for (caller, owner), shapes in stacks.items():
+            quantization.dequantize_in_forward(caller, owner, shapes, compute_dtype)
 
     def is_frozen_matrix(self, name: str) -> bool:
-        """Of a block, under an adapter."""
-        return self.adapter is not None and name in self._matrices and name not in self._trained
+        """Of a block, under an adapter, and used by its own layer alone. So it may be stored in fewer bits."""
+        is_frozen = self.adapter is not None and name not in self._trained
+        return is_frozen and name in self._matrices and self.base_names[name] not in self._read_directly
 
     def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
         base, stored_adapter = self.weight_source.weights, self.weight_source.adapter

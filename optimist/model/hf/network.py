@@ -1,6 +1,7 @@
 """Builds a transformers model without memory for its parameters, and initializes it one block at a time."""
 
 import copy
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -16,6 +17,7 @@ from optimist.model.hf.config import quiet
 from optimist.seeds import derive_seed
 
 LINEAR_LAYERS = (nn.Linear, Conv1D)
+OTHER_TOWERS = re.compile("vision|visual|image|audio|projector")
 
 
 def parameters_on_meta() -> AbstractContextManager[Any]:
@@ -39,8 +41,8 @@ def empty_network(model_class: Any, config: Any, attention: str) -> Any:
 
 def decoder_blocks(network: Any) -> nn.Module:
     """The list of the text decoder's layers."""
-    decoder = network.get_decoder()
-    return find_blocks(decoder if isinstance(decoder, nn.Module) else network) or find_blocks(network)
+    other_towers = {module for name, module in network.named_modules() if OTHER_TOWERS.search(name)}
+    return find_blocks(network, other_towers)
 
 
 def replace_parameters(model: nn.Module, replacements: dict[Any, Tensor]) -> None:

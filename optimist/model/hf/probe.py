@@ -4,8 +4,10 @@ The stand-in has the model's real widths, one block of each kind, and random wei
 model of any size is probed in moments, in fp32, before its weights are downloaded.
 """
 
+import copy
 import dataclasses
 import inspect
+from collections import Counter
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -35,7 +37,8 @@ class Traits:
         logit_scale: The factor on the output layer's result.
         logit_cap: The soft cap that follows it.
         has_aux_loss: Whether the routers have an auxiliary loss, and its coefficient is above 0.
-        bypassed_layers: Linear layers that are never called. The model may read their weights directly.
+        bypassed_layers: Linear layers that are never called, so an adapter on them would do nothing.
+        layers_read_directly: Those whose weights are used outside their own `forward`, so they cannot be quantized.
         unused_parameters: Those that text does not reach.
         activations: The elements per token that a block keeps for the backward pass.
     """
@@ -45,6 +48,7 @@ class Traits:
     logit_cap: float | None
     has_aux_loss: bool
     bypassed_layers: frozenset[str]
+    layers_read_directly: frozenset[str]
     unused_parameters: frozenset[str]
     activations: int
 
@@ -68,7 +72,9 @@ def _probe(model_class: Any, config: Any, attention: str, shortens: bool) -> Tra
     name = model_class.__name__
     with refusing(f"transformers cannot run {name} on text"), torch.random.fork_rng([]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
-        network, runner = empty_network(model_class, config, attention).eval(), Runner(attention)
+        config = copy.deepcopy(config)
+        config.layerdrop = config.decoder_layerdrop = 0.0  # a block that is skipped would count as unused
+        network, runner = empty_network(model_class, config, attention), Runner(attention)
         if not isinstance(network.get_output_embeddings(), nn.Linear):
             raise UsageError(f"{name} does not end in one linear layer from hidden states to a vocabulary.")
         paths = {module: path for path, module in network.named_modules()}
@@ -77,13 +83,16 @@ def _probe(model_class: Any, config: Any, attention: str, shortens: bool) -> Tra
         _fill(network)
 
         ids = torch.randint(min(5, vocabulary(network) - 1), min(200, vocabulary(network)), (1, LONG))
-        (short, few, _), (long, many, called) = (_traced(runner, network, ids[:, :n]) for n in (SHORT, LONG))
+        (_, few), (trained, many) = (_count_activations(runner, network.train(), ids[:, :n]) for n in (SHORT, LONG))
+        called, read = _layer_uses(runner, network, ids)
+        with torch.no_grad():
+            short, long = (runner.hidden_states(network.eval(), ids[:, :length])[0] for length in (SHORT, LONG))
         if not long.isfinite().all() or long.shape[:2] != ids.shape:
             raise UsageError(f"{name} does not give finite hidden states, one for each token.")
         if not _agree(long[:, :SHORT], short):
             raise UsageError(f"{name} is not a causal model with this config.json: its outputs depend on later tokens.")
 
-        head, reached = network.get_output_embeddings(), _leaves(long)
+        head, reached = network.get_output_embeddings(), _leaves(trained)
         reached |= {*head.parameters()}
         layers = [module for module in paths if isinstance(module, LINEAR_LAYERS) and module is not head]
         unused = {
@@ -98,6 +107,7 @@ def _probe(model_class: Any, config: Any, attention: str, shortens: bool) -> Tra
             logit_cap=cap,
             has_aux_loss=_has_aux_loss(runner, network, ids),
             bypassed_layers=frozenset(paths[layer] for layer in layers if stand_ins.get(layer, layer) not in called),
+            layers_read_directly=frozenset(paths[layer] for layer in layers if stand_ins.get(layer, layer) in read),
             unused_parameters=frozenset(unused),
             activations=(many - few) // (LONG - SHORT) // max(1, len(list(decoder_blocks(network).children()))),
         )
@@ -140,20 +150,39 @@ def _fill(network: Any) -> None:
     replace_parameters(network, tensors)
 
 
-def _traced(runner: Runner, network: Any, ids: Tensor) -> tuple[Tensor, int, set[nn.Module]]:
-    """The hidden states, the number of elements kept for the backward pass, and the linear layers that were called."""
+def _count_activations(runner: Runner, network: Any, ids: Tensor) -> tuple[Tensor, int]:
+    """The hidden states, and the number of elements that are kept for the backward pass."""
     saved: dict[int, Tensor] = {}
-    called: set[nn.Module] = set()
-    with ExitStack() as stack:
-        for layer in (module for module in network.modules() if isinstance(module, LINEAR_LAYERS)):
-            stack.enter_context(layer.register_forward_pre_hook(lambda module, _: called.add(module)))
 
-        def keep(tensor: Tensor) -> None:
-            saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
+    def keep(tensor: Tensor) -> None:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
 
-        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(keep, lambda packed: packed))
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda packed: packed):
         hidden, _ = runner.hidden_states(network, ids)
-    return hidden, sum(tensor.untyped_storage().nbytes() for tensor in saved.values()) // 4, called
+    return hidden, sum(tensor.untyped_storage().nbytes() for tensor in saved.values()) // 4
+
+
+class _WatchedParameters(dict):
+    """A layer's `_parameters`, which counts how often the weight is looked up."""
+
+    reads = 0
+
+    def __getitem__(self, name: str) -> Any:
+        self.reads += name == "weight"
+        return super().__getitem__(name)
+
+
+@torch.no_grad()
+def _layer_uses(runner: Runner, network: Any, ids: Tensor) -> tuple[set[nn.Module], set[nn.Module]]:
+    """The linear layers that are called, and those whose weight is read more often than that."""
+    layers: list[Any] = [module for module in network.modules() if isinstance(module, LINEAR_LAYERS)]
+    calls: Counter[nn.Module] = Counter()
+    with ExitStack() as stack:
+        for layer in layers:
+            layer._parameters = _WatchedParameters(layer._parameters)
+            stack.enter_context(layer.register_forward_pre_hook(lambda module, _: calls.update([module])))
+        runner.hidden_states(network, ids)
+    return set(calls), {layer for layer in layers if layer._parameters.reads > calls[layer]}
 
 
 def _leaves(output: Tensor) -> set[Tensor]:
@@ -209,9 +238,11 @@ def _can_pack(runner: Runner, network: Any, ids: Tensor, short: Tensor, long: Te
 def _has_aux_loss(runner: Runner, network: Any, ids: Tensor) -> bool:
     if not (aux_loss_coefficient(network) and has_experts(network)):
         return False
+    output = network(input_ids=ids, use_cache=False, output_router_logits=True, logits_to_keep=1)
+    if not output.router_logits:
+        return False
     _, ours = runner.hidden_states(network, ids, with_aux_loss=True)
-    theirs = network(input_ids=ids, use_cache=False, output_router_logits=True, logits_to_keep=1).aux_loss
-    if ours is None or not _agree(ours, aux_loss_coefficient(network) * theirs):
+    if ours is None or not _agree(ours, aux_loss_coefficient(network) * output.aux_loss):
         raise UsageError(f"the auxiliary loss of {type(network).__name__} cannot be computed for each sample.")
     return True
 

@@ -29,7 +29,7 @@ class LoadedWeights:
 
 
 def read_weights(
-    model_class: Any, config: Any, tensors: dict[str, Tensor], scratch: Path, is_text_tower: bool = False
+    model_class: Any, config: Any, tensors: dict[str, Tensor], scratch: Path, is_text_tower: bool
 ) -> LoadedWeights:
     """`tensors` are the files'. With `is_text_tower`, they are of a multimodal model, and `config` is its decoder's."""
     if is_text_tower:
