@@ -2,8 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -46,7 +46,7 @@ class Runner:
         options: dict[str, Any] = {"use_cache": False}
         if getattr(network.config, "output_router_logits", False) or with_aux_loss:
             options["output_router_logits"] = with_aux_loss
-        packing, outputs = None, list[Any]()
+        packing = None
         with ExitStack() as stack:
             if sequences is not None and len(sequences) > 1:
                 packing = Packing.from_sequences(sequences, ids.device, as_one_batch=None if is_packed else True)
@@ -57,8 +57,7 @@ class Runner:
                     options |= {"position_ids": packing.positions[None], "attention_mask": torch.ones_like(ids)}
                 else:  # padding comes last, where a causal model does not see it
                     ids = ids[0, packing.columns].view(packing.shapes[0])
-            if with_aux_loss:
-                stack.enter_context(network.base_model.register_forward_hook(lambda *call: outputs.append(call[-1])))
+            router_logits = stack.enter_context(recording_router_logits(network)) if with_aux_loss else []
             with stop_at(network.get_output_embeddings()) as inputs, suppress(HeadReached):
                 network(input_ids=ids, **options)
 
@@ -67,7 +66,7 @@ class Runner:
             lengths = [ids.size(1)] * len(ids) if packing is None else map(len, sequences or ())
             rows = [row * ids.size(1) + np.arange(length) for row, length in enumerate(lengths)]
             samples = sequences if is_packed and sequences else rows
-            aux_loss = loss_per_sample(balancing_loss(network), outputs[0].router_logits, samples)
+            aux_loss = loss_per_sample(balancing_loss(network), router_logits, samples)
         if packing is not None and not is_packed:
             hidden = hidden.flatten(0, 1).index_select(0, packing.slots)[None]
         return hidden, aux_loss
@@ -87,6 +86,22 @@ def generate_with_cache(
     settings = transformers.GenerationConfig(max_new_tokens=count, eos_token_id=eos_id, pad_token_id=eos_id)
     inputs = {"input_ids": prompt[None], "attention_mask": torch.ones_like(prompt[None])}
     return network.generate(**inputs, generation_config=settings, logits_processor=[force_pick])[0], torch.stack(seen)
+
+
+@contextmanager
+def recording_router_logits(network: Any) -> Iterator[list[Tensor]]:
+    """transformers 5.3 does not report those of Granite and DBRX, so there they are taken from the routers' layers."""
+    logits: list[Tensor] = []
+
+    def prefer_reported(module: nn.Module, inputs: Any, output: Any) -> None:
+        logits[:] = getattr(output, "router_logits", None) or logits
+
+    with ExitStack() as stack:
+        for name, module in network.named_modules():
+            if name.endswith(".router.layer"):
+                stack.enter_context(module.register_forward_hook(lambda *call: logits.append(call[-1])))
+        stack.enter_context(network.base_model.register_forward_hook(prefer_reported))
+        yield logits
 
 
 def balancing_loss(network: Any) -> Callable[[tuple[Tensor, ...]], Tensor]:

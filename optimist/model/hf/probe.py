@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from args import UsageError
 from optimist.causal_lm import is_matrix
 from optimist.model.hf.config import refusing
-from optimist.model.hf.forward import Runner, aux_loss_coefficient
+from optimist.model.hf.forward import Runner, aux_loss_coefficient, recording_router_logits
 from optimist.model.hf.network import LINEAR_LAYERS, decoder_blocks, empty_network, replace_parameters
 
 SHORT, LONG = 7, 12
@@ -238,11 +238,13 @@ def _can_pack(runner: Runner, network: Any, ids: Tensor, short: Tensor, long: Te
 def _has_aux_loss(runner: Runner, network: Any, ids: Tensor) -> bool:
     if not (aux_loss_coefficient(network) and has_experts(network)):
         return False
-    output = network(input_ids=ids, use_cache=False, output_router_logits=True, logits_to_keep=1)
-    if not output.router_logits:
+    runner.select_kernels(network, ids.device)
+    with recording_router_logits(network) as router_logits:
+        output = network(input_ids=ids, use_cache=False, output_router_logits=True, logits_to_keep=1)
+    if not router_logits:
         return False
     _, ours = runner.hidden_states(network, ids, with_aux_loss=True)
-    if ours is None or not _agree(ours, aux_loss_coefficient(network) * output.aux_loss):
+    if ours is None or (output.router_logits and not _agree(ours, aux_loss_coefficient(network) * output.aux_loss)):
         raise UsageError(f"the auxiliary loss of {type(network).__name__} cannot be computed for each sample.")
     return True
 
