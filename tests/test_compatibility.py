@@ -9,6 +9,7 @@ import re
 import shutil
 from pathlib import Path
 
+import litgpt
 import pytest
 import torch
 import yaml
@@ -44,6 +45,19 @@ def test_a_checkpoint_of_version_1_resumes_as_it_would_have(optimist, version_1,
     optimist(recipe, "--resume", name, "--out_dir", "run", *flags)
     assert losses("run", "step") == [3, 4, 5]
     assert losses("run") == pytest.approx(version_1[name][2:], abs=1e-4)
+
+
+@pytest.mark.parametrize("base", ["by-Gemma", "Mixtral-8x7B-v0.1", "Qwen3-0.6B"])
+def test_an_adapter_of_version_1_keeps_the_reading_of_its_base_that_it_was_trained_on(optimist, monkeypatch, base):
+    """The first took its norm from its name and lost its head. The others took litgpt's definitions, here shrunk."""
+    small = dict(n_layer=1, n_embd=8, n_head=2, n_query_groups=1, head_size=4, intermediate_size=8)
+    small |= dict(vocab_size=260, padded_vocab_size=264)
+    known = litgpt.config.name_to_config
+    monkeypatch.setitem(known, "Qwen3-0.6B", known["Qwen3-0.6B"] | small)
+    shutil.copytree(STORED / "version-1-bases", ".", dirs_exist_ok=True)
+    optimist("finetune", "--resume", f"{base}-adapter", "--out_dir", "run")
+    assert losses("run") == pytest.approx(json.loads(Path("expected.json").read_text())[base], abs=1e-4)
+    optimist("generate", f"{base}-adapter", "--base", base, "--max_new_tokens", 1)
 
 
 def assert_ends_as_it_would_have(name, tolerance):

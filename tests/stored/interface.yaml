@@ -70,7 +70,8 @@ generate: [--model_backend, --model_factory, --revision, --trust_remote_code,
 export: [--model_backend, --model_factory, --revision, --trust_remote_code,
   --help, --tokenizer_dir, --base, --model_name, --format, --dtype]
 presets: [--help]
-preset names: [finetune/default, finetune/gpt2-mcq-federated, finetune/gpt2-mcq, finetune/qwen2.5-7b-full, finetune/qwen2.5-7b-lora,
+preset names: [finetune/default, finetune/gpt2-mcq-federated, finetune/gpt2-mcq, finetune/qwen2.5-7b-instruct-full, finetune/qwen2.5-7b-instruct-lora, finetune/qwen2.5-7b-instruct-qlora,
+  finetune/qwen2.5-7b-full, finetune/qwen2.5-7b-lora,
   finetune/qwen2.5-7b-qlora, finetune/smollm2-135m-full, finetune/smollm2-135m-lora, finetune/smollm2-135m-qlora, pretrain/bigscience-tr10,
   pretrain/default, pretrain/opt-1.3b, pretrain/opt-125m, pretrain/opt-175b, pretrain/opt-6.7b, pretrain/pythia-14m, pretrain/tinyllama,
   studies/accumulation-cpu, studies/accumulation, studies/batch-sizes-cpu, studies/batch-sizes, studies/cheating-cpu,

@@ -149,6 +149,11 @@ class TransformersDefinition:
 
     def build(self, length: int, weights: WeightSource, adapter: Adapter | None = None) -> TransformersLM:
         network = self.empty_network()
+        if (limit := self.traits.causal_length) and length > limit:
+            raise UsageError(
+                f"in the installed transformers, {type(network).__name__} sees later tokens in a sample of more than "
+                f"{limit:,}, its chunk size. Lower train.max_seq_length, or raise the chunk size in config.json."
+            )
         tables = {network.get_input_embeddings().weight, *network.get_output_embeddings().parameters()}
         names = [name for name, param in network.named_parameters(remove_duplicate=False) if param in tables]
         rows = network.get_output_embeddings().out_features

@@ -57,6 +57,7 @@ class TransformersLM(WrappedLM):
         self.definition, self.traits, self.weight_source, self.adapter = definition, definition.traits, weights, adapter
         network = definition.empty_network()
         self.vocab_size, self.max_seq_length, self.compiles_loss = vocabulary(network), length, False
+        self._width = network.get_input_embeddings().weight.size(-1)
         self.base_shapes = {name: tensor.shape for name, tensor in network.state_dict().items()}
         self._select_blocks(network)
         for name in self.traits.unused_parameters:  # an expert may only have been left out by the probe's tokens
@@ -216,10 +217,6 @@ class TransformersLM(WrappedLM):
 
         blocks = sum(per_token(param) for block in self._layers for param in block.parameters())
         return blocks, sum(map(per_token, self.network.get_output_embeddings().parameters()))
-
-    @property
-    def _width(self) -> int:
-        return self.network.get_input_embeddings().weight.size(-1)
 
     def footprint(self, accelerator: str) -> Footprint:
         usual, text = super().footprint(accelerator), self.network.config.get_text_config(decoder=True)

@@ -10,12 +10,14 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from optimist.causal_lm import find_blocks
 from optimist.model.hf.config import quiet
 from optimist.seeds import derive_seed
 
+LARGEST_BUFFER = 1 << 28
 LINEAR_LAYERS = (nn.Linear, Conv1D)
 OTHER_TOWERS = re.compile("vision|visual|image|audio|projector")
 
@@ -29,10 +31,23 @@ def parameters_on_meta() -> AbstractContextManager[Any]:
     return register_module_parameter_registration_hook(to_meta)
 
 
+class _HugeTensorsOnMeta(TorchFunctionMode):
+    """A constructor allocates a parameter before it registers it, and fused experts can exceed a machine's memory."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if func in (torch.empty, torch.zeros, torch.ones, torch.randn):
+            on_meta = func(*args, **{**(kwargs or {}), "device": "meta"})
+            if on_meta.numel() > LARGEST_BUFFER:
+                return on_meta
+        return func(*args, **(kwargs or {}))
+
+
 def empty_network(model_class: Any, config: Any, attention: str) -> Any:
     config = copy.deepcopy(config)
     config._attn_implementation = attention
-    with quiet(), parameters_on_meta(), torch.random.fork_rng([]):
+    if getattr(config, "rescale_every", 0):  # or RWKV would rescale its weights in place whenever it is validated
+        config.rescale_every = 0
+    with quiet(), parameters_on_meta(), _HugeTensorsOnMeta(), torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)  # for a buffer that is drawn at random
         network = model_class(config)
     network.generation_config = transformers.GenerationConfig()  # old config.json files have sampling settings

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from args import UsageError
 from optimist.causal_lm import is_matrix
@@ -25,6 +26,9 @@ from optimist.model.hf.network import LINEAR_LAYERS, decoder_blocks, empty_netwo
 SHORT, LONG = 7, 12
 TOLERANCE = 1e-3
 BUFFER_SIZE = 1 << 22
+LARGEST_FULL_PRODUCT, NARROW_INPUTS = 1 << 18, 16
+SMALL_CHUNK = 4
+_PRODUCTS = (torch.bmm, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _LOGIT_CAP_KEYS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
@@ -40,6 +44,7 @@ class Traits:
         bypassed_layers: Linear layers that are never called, so an adapter on them would do nothing.
         layers_read_directly: Those whose weights are used outside their own `forward`, so they cannot be quantized.
         unused_parameters: Those that text does not reach.
+        causal_length: The longest sample on which the model is causal, if that is not all.
         activations: The elements per token that a block keeps for the backward pass.
     """
 
@@ -51,10 +56,26 @@ class Traits:
     layers_read_directly: frozenset[str]
     unused_parameters: frozenset[str]
     activations: int
+    causal_length: int | None = None
 
 
 def probe(model_class: Any, config: Any) -> Traits:
     """Raises a `UsageError` for an architecture that cannot be trained as a causal language model."""
+    config = copy.deepcopy(config)
+    text = config.get_text_config(decoder=True)
+    text.layerdrop = text.decoder_layerdrop = 0.0  # a block that is skipped would count as unused
+    # A state-space layer works on chunks. Small ones show whether it stays causal from one to the next.
+    for key in (key for key in ("chunk_size", "mamba_chunk_size") if isinstance(getattr(text, key, None), int)):
+        chunk_size = getattr(text, key)
+        setattr(text, key, SMALL_CHUNK)
+        with suppress(UsageError):
+            return _probe_kernels(model_class, config)
+        setattr(text, key, 4 * SMALL_CHUNK)
+        return dataclasses.replace(_probe_kernels(model_class, config), causal_length=chunk_size)
+    return _probe_kernels(model_class, config)
+
+
+def _probe_kernels(model_class: Any, config: Any) -> Traits:
     text = config.get_text_config(decoder=True)
     # transformers' sdpa ignores a soft cap on the attention scores.
     has_sdpa = model_class._supports_sdpa and not getattr(text, "attn_logit_softcapping", None)
@@ -70,10 +91,9 @@ def probe(model_class: Any, config: Any) -> Traits:
 @torch.inference_mode(False)
 def _probe(model_class: Any, config: Any, attention: str, shortens: bool) -> Traits:
     name = model_class.__name__
-    with refusing(f"transformers cannot run {name} on text"), torch.random.fork_rng([]), torch.enable_grad():
+    failure = f"transformers cannot run {name} on text"
+    with refusing(failure), torch.random.fork_rng([]), torch.enable_grad(), _NarrowProducts():
         torch.default_generator.manual_seed(0)
-        config = copy.deepcopy(config)
-        config.layerdrop = config.decoder_layerdrop = 0.0  # a block that is skipped would count as unused
         network, runner = empty_network(model_class, config, attention), Runner(attention)
         if not isinstance(network.get_output_embeddings(), nn.Linear):
             raise UsageError(f"{name} does not end in one linear layer from hidden states to a vocabulary.")
@@ -111,6 +131,20 @@ def _probe(model_class: Any, config: Any, attention: str, shortens: bool) -> Tra
             unused_parameters=frozenset(unused),
             activations=(many - few) // (LONG - SHORT) // max(1, len(list(decoder_blocks(network).children()))),
         )
+
+
+class _NarrowProducts(TorchFunctionMode):
+    """A large matrix product reads only its first few inputs, which is as good for a probe and far quicker."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.embedding:  # it would copy a table whose rows overlap
+            return args[1][args[0]]
+        is_linear = func is nn.functional.linear
+        if (is_linear or func in _PRODUCTS) and len(args) > 1 and args[1].numel() > LARGEST_FULL_PRODUCT:
+            x, weight, *bias = args
+            weight = weight.narrow(-1 if is_linear else -2, 0, inputs := min(x.size(-1), NARROW_INPUTS))
+            args = (x[..., :inputs], weight * (x.size(-1) / inputs) ** 0.5, *bias)
+        return func(*args, **(kwargs or {}))
 
 
 def vocabulary(network: Any) -> int:

@@ -1,0 +1,12 @@
+# Qwen2.5-7B-Instruct, fully finetuned, for four 80 GB GPUs. Give it examples with --data.path.
+# Source: the usual learning rate for full finetuning. The values are not tuned, and the memory is an estimate.
+checkpoint_dir: Qwen/Qwen2.5-7B-Instruct
+train:
+  global_batch_size: 16
+  max_seq_length: 2048
+  epochs: 1
+  activation_checkpointing: true
+optim:
+  name: adamw
+  learning_rate: 1e-5
+  weight_decay: 0

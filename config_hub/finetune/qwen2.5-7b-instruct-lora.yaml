@@ -1,0 +1,20 @@
+# Qwen2.5-7B-Instruct, with LoRA, for one 40 GB GPU. Give it examples with --data.path.
+# Source: QLoRA's advice to adapt every matrix (Dettmers et al., 2023).
+# The values are not tuned, and the memory is an estimate.
+checkpoint_dir: Qwen/Qwen2.5-7B-Instruct
+lora:
+  r: 16
+  alpha: 32
+  dropout: 0
+  key: true
+  projection: true
+  mlp: true
+train:
+  global_batch_size: 16
+  max_seq_length: 2048
+  epochs: 1
+  activation_checkpointing: true
+optim:
+  name: adamw
+  learning_rate: 2e-4
+  weight_decay: 0
