@@ -351,8 +351,8 @@ def check_in_own_process(model_type: str, options: argparse.Namespace) -> Result
             process.join()
             return Result(model_type, "failed", failed={"process": f"ended with status {process.exitcode}"})
         finally:
+            process.join(5)
             process.kill()
-            process.join()
 
 
 def write(results: list[Result]) -> None:
