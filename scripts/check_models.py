@@ -47,6 +47,7 @@ QUICK = {"precision": "32-true", "accelerator": "cpu", "compile": False, "logger
 QUICK |= {"eval.max_new_tokens": 0, "train.global_batch_size": len(ROWS), "train.max_steps": STEPS}
 QUICK |= {"train.lr_warmup_steps": 0, "optim.schedule": "constant"}
 ADAPTER = {"lora.r": 4, "lora.mlp": True, "optim.learning_rate": 0.005}
+NEEDS = {"export": "training", "generate": "training", "plan": "export", "peft": "lora"}  # stages that must have passed
 
 
 class Mismatch(Exception):
@@ -216,7 +217,7 @@ class Stages:
         expect(None not in logged(run, "grad_norm"), "a gradient is not finite")
         exported, (described, _) = self._export("pretraining"), tiny_models.load(self.base)
         if type(exported) is type(described):  # a text tower may be exported on its own
-            described.load_state_dict(exported.state_dict())
+            described.load_state_dict(tiny_models.load(self.folder / "pretraining-export")[0].state_dict())
             expect_close("logits under the first config.json", self._logits(exported), self._logits(described))
 
     def plan(self) -> None:
@@ -283,9 +284,6 @@ class Stages:
     @torch.no_grad()
     def _logits(self, model: nn.Module) -> Tensor:
         return torch.cat([tiny_models.forward(model, prompt + reply).logits[0] for prompt, reply in self.examples])
-
-
-NEEDS = {"export": "training", "generate": "training", "plan": "export", "peft": "lora"}
 
 
 def check(model_type: str, folder: Path | str, backend: str = "auto", show_errors: bool = False) -> Result:
