@@ -47,6 +47,7 @@ QUICK = {"precision": "32-true", "accelerator": "cpu", "compile": False, "logger
 QUICK |= {"eval.max_new_tokens": 0, "train.global_batch_size": len(ROWS), "train.max_steps": STEPS}
 QUICK |= {"train.lr_warmup_steps": 0, "optim.schedule": "constant"}
 ADAPTER = {"lora.r": 4, "lora.mlp": True, "optim.learning_rate": 0.005}
+NEEDS = {"export": "training", "generate": "training", "plan": "export", "peft": "lora"}  # stages that must have passed
 
 
 class Mismatch(Exception):
@@ -216,7 +217,7 @@ class Stages:
         expect(None not in logged(run, "grad_norm"), "a gradient is not finite")
         exported, (described, _) = self._export("pretraining"), tiny_models.load(self.base)
         if type(exported) is type(described):  # a text tower may be exported on its own
-            described.load_state_dict(exported.state_dict())
+            described.load_state_dict(tiny_models.load(self.folder / "pretraining-export")[0].state_dict())
             expect_close("logits under the first config.json", self._logits(exported), self._logits(described))
 
     def plan(self) -> None:
@@ -285,9 +286,6 @@ class Stages:
         return torch.cat([tiny_models.forward(model, prompt + reply).logits[0] for prompt, reply in self.examples])
 
 
-NEEDS = {"export": "training", "generate": "training", "plan": "export", "peft": "lora"}
-
-
 def check(model_type: str, folder: Path | str, backend: str = "auto", show_errors: bool = False) -> Result:
     """Builds that type's tiny model in an empty folder, and takes it through all stages, in this process."""
     folder, result, passed = Path(folder).resolve(), Result(model_type, "right"), set()
@@ -351,8 +349,8 @@ def check_in_own_process(model_type: str, options: argparse.Namespace) -> Result
             process.join()
             return Result(model_type, "failed", failed={"process": f"ended with status {process.exitcode}"})
         finally:
+            process.join(5)
             process.kill()
-            process.join()
 
 
 def write(results: list[Result]) -> None:
