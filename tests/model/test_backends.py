@@ -89,7 +89,7 @@ def test_weights_that_are_missing_misshapen_or_unused_are_named(finetune, backen
         (dict(quantization_config={"quant_method": "awq"}), "is stored quantized"),
         (dict(model_type="t5"), "not a decoder-only language model"),
         (dict(model_type="vit"), "not a decoder-only language model"),
-        (dict(model_type="bert"), "is not a causal model"),
+        (dict(model_type="bert"), "is not causal"),
         (dict(model_type="llama9"), "does not know the model_type 'llama9'"),
         (dict(hidden_act="none"), "transformers cannot run LlamaForCausalLM"),
     ],

@@ -59,6 +59,10 @@ class Traits:
     causal_length: int | None = None
 
 
+class _NotCausalError(UsageError):
+    pass
+
+
 def probe(model_class: Any, config: Any) -> Traits:
     """Raises a `UsageError` for an architecture that cannot be trained as a causal language model."""
     config = copy.deepcopy(config)
@@ -68,10 +72,12 @@ def probe(model_class: Any, config: Any) -> Traits:
     for key in (key for key in ("chunk_size", "mamba_chunk_size") if isinstance(getattr(text, key, None), int)):
         chunk_size = getattr(text, key)
         setattr(text, key, SMALL_CHUNK)
-        with suppress(UsageError):
+        try:
             return _probe_kernels(model_class, config)
-        setattr(text, key, 4 * SMALL_CHUNK)
-        return dataclasses.replace(_probe_kernels(model_class, config), causal_length=chunk_size)
+        except UsageError as error:
+            setattr(text, key, chunk_size)
+            limit = chunk_size if isinstance(error, _NotCausalError) else None
+            return dataclasses.replace(_probe_kernels(model_class, config), causal_length=limit)
     return _probe_kernels(model_class, config)
 
 
@@ -110,7 +116,7 @@ def _probe(model_class: Any, config: Any, attention: str, shortens: bool) -> Tra
         if not long.isfinite().all() or long.shape[:2] != ids.shape:
             raise UsageError(f"{name} does not give finite hidden states, one for each token.")
         if not _agree(long[:, :SHORT], short):
-            raise UsageError(f"{name} is not a causal model with this config.json: its outputs depend on later tokens.")
+            raise _NotCausalError(f"{name} is not causal with this config.json: its outputs depend on later tokens.")
 
         head, reached = network.get_output_embeddings(), _leaves(trained)
         reached |= {*head.parameters()}
@@ -143,7 +149,7 @@ class _NarrowProducts(TorchFunctionMode):
         if (is_linear or func in _PRODUCTS) and len(args) > 1 and args[1].numel() > LARGEST_FULL_PRODUCT:
             x, weight, *bias = args
             weight = weight.narrow(-1 if is_linear else -2, 0, inputs := min(x.size(-1), NARROW_INPUTS))
-            args = (x[..., :inputs], weight * (x.size(-1) / inputs) ** 0.5, *bias)
+            return func(x[..., :inputs], weight, *bias, **(kwargs or {})) * (x.size(-1) / inputs) ** 0.5
         return func(*args, **(kwargs or {}))
 
 
