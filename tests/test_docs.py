@@ -263,4 +263,4 @@ def test_every_metric_is_documented(run, tune):
     run("text", "--precision 16-mixed --log.diagnostics_interval 1 --train.skip_steps 2 --data.val_path.NAME web.jsonl")
     tune("quiz", "--train.max_steps 1 --data.val_path.NAME quiz.jsonl")
     logged = {name for folder in ("text", "quiz") for row in records(f"{folder}/metrics.jsonl") for name in row}
-    assert documented("metrics.md", "Metrics") == logged | {"mfu"}  # that one needs a GPU
+    assert documented("metrics.md", "Metrics") == logged | {"mfu", "aux_loss"}  # those need a GPU, and experts
