@@ -25,7 +25,7 @@ _SETTINGS_FILES = ("config.json", "generation_config.json", "special_tokens_map.
 _TEMPLATE_FILE = "chat_template.jinja"
 _NAMED_TOKENS_KEY = "special_tokens_in_text"
 _BPE_FILES = ("vocab.json", "merges.txt")
-FILES = ("tokenizer.json", _TEMPLATE_FILE, *_BPE_FILES, *_SETTINGS_FILES)
+FILES = ("tokenizer.json", _TEMPLATE_FILE, *_BPE_FILES, "added_tokens.json", *_SETTINGS_FILES)
 _DEFAULT_SPECIAL_TOKENS = {"eos": (END_OF_TEXT, "</s>", "<eos>", "[EOS]", "[SEP]"), "bos": ()}
 
 
@@ -180,6 +180,11 @@ class Tokenizer:
 
     def _from_bpe_files(self, folder: Path) -> str:
         """Builds tokenizer.json from GPT-2's older vocab.json and merges.txt, which are all that OPT ships."""
+        if not self.settings.get("tokenizer_class", "GPT2").startswith("GPT2"):  # other families split text otherwise
+            import transformers
+
+            theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            return theirs.backend_tokenizer.to_str()
         backend = _byte_level_tokenizer(tokenizers.models.BPE.from_file(*(str(folder / name) for name in _BPE_FILES)))
         specials = {END_OF_TEXT, *(self.special_token(f"{role}_token") for role in ("bos", "eos", "pad", "unk"))}
         backend.add_special_tokens(sorted(token for token in specials if token and token in backend.get_vocab()))

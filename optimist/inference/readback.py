@@ -6,15 +6,15 @@ from pathlib import Path
 
 import litgpt
 import torch
-import transformers
 from torch import Tensor
 
+from args import UsageError
 from optimist import console, files
 from optimist.causal_lm import WEIGHTS_FILE
 from optimist.inference.verification import ExportMismatchError
 from optimist.model.backends import LoadOptions
 from optimist.model.hf.adapters import import_peft
-from optimist.model.hf.config import quiet
+from optimist.model.hf.config import auto_class, quiet
 from optimist.model.native.config import MODEL_CONFIG_FILE, Config
 from optimist.model.state_dict import load_tensors
 from optimist.model.weights import SavedModel
@@ -25,22 +25,25 @@ def transformers_logits(
     folder: Path, ids: Tensor, options: LoadOptions, adapter: Path | None = None, vocab_size: int = 0
 ) -> Tensor:
     """With an adapter, `folder` is its base, and `vocab_size` the rows that it was trained with."""
-    source = files.read_json(folder / "config.json")
-    is_causal_lm = source["model_type"] in transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    is_multimodal = adapter and "vision_config" in source and not is_causal_lm
-    loader = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
-    with _reading("transformers"):
-        model, report = loader.from_pretrained(
-            folder,
-            dtype=torch.float32,
-            attn_implementation="eager",
-            experts_implementation="eager",
-            trust_remote_code=options.trust_remote_code,
-            output_loading_info=True,
-        )
-        for problem, verb in (("missing_keys", "misses"), ("unexpected_keys", "does not use")):
-            if report[problem] and not adapter:
-                raise ExportMismatchError(f"transformers {verb} {min(report[problem])}.")
+    loader = auto_class(files.read_json(folder / "config.json"))
+    try:
+        with _reading("transformers"):
+            model, report = loader.from_pretrained(
+                folder,
+                dtype=torch.float32,
+                attn_implementation="eager",
+                experts_implementation="eager",
+                trust_remote_code=options.trust_remote_code,
+                output_loading_info=True,
+            )
+        if report["missing_keys"]:
+            raise ExportMismatchError(f"transformers misses {min(report['missing_keys'])}.")
+    except ExportMismatchError as error:
+        if adapter:
+            raise UsageError(f"peft cannot use the base model. {error} Export the adapter merged.") from error
+        raise
+    if report["unexpected_keys"] and not adapter:
+        raise ExportMismatchError(f"transformers does not use {min(report['unexpected_keys'])}.")
     if adapter:
         needs_rows = vocab_size > model.get_input_embeddings().weight.size(0)
         with _reading("peft"):

@@ -19,8 +19,8 @@ from optimist.model.native.config import make_config
 from optimist.model.native.definition import NativeDefinition
 from optimist.model.state_dict import LazyStateDict, on_disk
 
-TOKENIZER_FILES = ("tokenizer*.json", "special_tokens_map.json", "vocab.json", "merges.txt", "*.jinja", "prompt*.yaml")
-_COPIED = (*TOKENIZER_FILES, "config.json", "generation_config.json")
+_COPIED: tuple[str, ...] = ("tokenizer*.json", "*_tokens*.json", "vocab.json", "merges.txt", "*.jinja", "prompt*.yaml")
+_COPIED += ("config.json", "generation_config.json")
 _WARNINGS_FILE = "warnings.json"
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from args import UsageError
-from optimist import files
+from optimist import files, hub
 from optimist.causal_lm import CausalLM
 from optimist.model.lora import Adapter
 from optimist.model.native.config import SOURCE_CONFIG_FILE
@@ -39,6 +39,11 @@ class Origin:
 
         config, generation = first(SOURCE_CONFIG_FILE, "config.json"), first(SOURCE_GENERATION_FILE, GENERATION_FILE)
         return cls(first(ORIGIN_FILE).get("model"), config, generation)
+
+    def description(self) -> str:
+        """For a model from the Hub, the end of a line of the run summary."""
+        repository, commit = hub.split_revision(self.name or "")
+        return f", from {repository} at commit {commit[:12]}" if commit and not Path(repository).is_absolute() else ""
 
     def save(self, folder: Path) -> None:
         stored = {SOURCE_CONFIG_FILE: self.config, SOURCE_GENERATION_FILE: self.generation}

@@ -101,6 +101,9 @@ def request_model(args: RunArgs, resumed: Path | None = None, with_weights: bool
         definition = _amended(args, _with_name(name, definition) if name and not names_a_config else definition)
     else:
         definition = _from_fields(args, options)
+    if args.starting_weights() and not (resumed or definition.origin.name):  # a litgpt model, perhaps on the Hub
+        origin = dataclasses.replace(definition.origin, name=locating.pinned(_start(args)[0], options))
+        definition = dataclasses.replace(definition, origin=origin)  # type: ignore[type-var]
     has_tokenizer = checkpoint or (
         folder and any((folder / file).exists() for file in ("tokenizer.json", "vocab.json"))
     )

@@ -60,6 +60,10 @@ class WeightSource:
     quantize: str | None = None
     tokens: Mapping[int, Sequence[int]] = field(default_factory=dict)
 
+    def released(self) -> "WeightSource":
+        """Without the mapped files, whose pages would count as the process's memory."""
+        return WeightSource(quantize=self.quantize)
+
 
 def as_lazy(folder: Path, tensors: Mapping[str, Tensor], merged_from: tuple[LazyStateDict, ...] = ()) -> LazyStateDict:
     shapes = {name: tensor.shape for name, tensor in tensors.items()}

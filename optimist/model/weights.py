@@ -23,7 +23,6 @@ def build_model(config: Config, length: int, seed: int, checkpoint: Path | None 
     """The native model in fp32 on the CPU, initialized from the seed or from a checkpoint. An adapter is merged."""
     model = empty_model(config, length, WeightSource(open_weights(checkpoint) if checkpoint else None))
     model.materialize(seed, CPU, torch.float32)
-    model.weight_source = WeightSource()  # releases the files
     return model
 
 

@@ -1,9 +1,11 @@
 """Which backend runs a Hugging Face model, and that what config.json and the files say is what is trained."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -14,6 +16,7 @@ from model_helpers import ROWS, amend, build, first_and_last, loaded, loss_of
 
 import optimist as api
 from args import UsageError
+from optimist.data.tokenizer import Tokenizer
 from optimist.model.requested import request_model
 
 BACKENDS = ["native", "transformers"]
@@ -293,3 +296,53 @@ def test_a_models_code_runs_only_when_the_user_says_so(finetune, optimist, monke
     assert "--trust_remote_code" in optimist("generate", "run", status=2)
     optimist("export", "run", "out", "--trust_remote_code")
     assert json.loads(Path("out/config.json").read_text())["auto_map"] == auto_map and Path("out/own.py").exists()
+
+
+VISION = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=8)
+TEXT = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=1)
+TEXT |= dict(vocab_size=320, head_dim=16, initializer_range=0.2, pad_token_id=None, bos_token_id=1, eos_token_id=2)
+MROPE = dict(rope_parameters=dict(rope_type="default", rope_theta=100.0, mrope_section=[2, 3, 3]))
+QWEN_VISION = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=32)
+MULTIMODAL = {
+    "llava": dict(text_config=dict(TEXT, model_type="llama"), vision_config=dict(VISION, patch_size=4)),
+    "mistral3": dict(text_config=TEXT, vision_config=dict(VISION, patch_size=4)),
+    "smolvlm": dict(text_config=dict(TEXT, model_type="llama"), vision_config=dict(VISION, patch_size=4)),
+    "qwen2_5_vl": dict(text_config=TEXT | MROPE, vision_config=QWEN_VISION),
+    "qwen3_vl": dict(text_config=TEXT | MROPE, vision_config=dict(QWEN_VISION, deepstack_visual_indexes=[0])),
+}
+
+
+@pytest.mark.parametrize("model_type", MULTIMODAL)
+def test_a_decoder_is_taken_from_a_model_that_transformers_loads_only_whole(finetune, optimist, model_type):
+    build("llama")
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(MULTIMODAL[model_type]))
+    whole = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    whole.save_pretrained("model")
+    finetune("run", f"{LORA} --model_backend transformers")
+    optimist("export", "run", "out")
+    assert first_and_last("run") == (loss_of(whole, "run/final"), loss_of(loaded("out"), "out"))
+    optimist("export", "run", "adapter", "--format", "peft")
+    assert first_and_last("run")[1] == loss_of(peft.PeftModel.from_pretrained(whole, "adapter"), "out")
+    finetune("more", model="adapter")
+    finetune("native", LORA)
+    assert "Read back with peft" in optimist("export", "native", "native-adapter", "--format", "peft")
+    assert first_and_last("more")[0] == pytest.approx(first_and_last("run")[1], abs=1e-4)
+    assert first_and_last("native")[0] == pytest.approx(first_and_last("run")[0], abs=1e-4)
+
+
+def test_samples_longer_than_a_chunk_are_refused_where_transformers_then_sees_later_tokens(finetune):
+    model = loaded(build("nemotron_h", chunk_size=16))
+    ids = torch.arange(3, 43)[None]
+    if (model(ids).logits[:, :20] - model(ids[:, :20]).logits).abs().max() > 1e-3:
+        assert "sees later tokens in a sample of more than 16" in finetune("run", status=2)
+    else:
+        finetune("run")
+        assert first_and_last("run")[0] == loss_of(model)
+
+
+def test_vocab_json_is_split_as_its_own_family_does(base):
+    Tokenizer(base).backend.model.save(".")
+    Path("tokenizer_config.json").write_text(json.dumps(dict(tokenizer_class="Qwen2Tokenizer")))
+    text = "the cafe\u0301 (cat"  # Qwen composes the accent first
+    expected = transformers.AutoTokenizer.from_pretrained(".").encode(text)
+    assert Tokenizer(Path()).encode(text) == expected != Tokenizer(base).encode(text)

@@ -13,7 +13,7 @@ from args import LoraArgs, UsageError
 from optimist import files, hub
 from optimist.model import quantization
 from optimist.model.hf.adapters import import_peft
-from optimist.model.hf.config import load_config, refusing
+from optimist.model.hf.config import empty_base, refusing
 from optimist.model.hf.definition import TransformersDefinition
 from optimist.model.hf.model import TransformersLM
 from optimist.model.hf.network import OTHER_TOWERS, replace_parameters
@@ -21,7 +21,7 @@ from optimist.model.lora import PEFT_CONFIG_FILE, Adapter
 from optimist.model.state_dict import LazyStateDict, WeightSource, on_disk, save_safetensors
 
 PREFIX = "base_model.model."
-_DECODER = re.compile(r"(model\.language_model|language_model\.model)\.")
+_DECODER = re.compile(r"(model\.(language|text)_model|language_model\.model)\.")
 _DESCRIPTIVE_KEYS = ("base_model_name_or_path", "revision", "auto_mapping", "peft_version", "inference_mode")
 
 
@@ -100,14 +100,14 @@ def write_adapter(
     tensors |= {PREFIX + name: state[PREFIX + name] for name in stored.shapes if name in model.base_names}
     settings = files.read_json(target / PEFT_CONFIG_FILE)
     settings |= {"base_model_name_or_path": repository, "revision": revision, "inference_mode": True}
-    if _is_text_tower(base_config, model.definition) and load_config(base_config)[1] is not type(model.network):
-        # transformers loads this base as a multimodal model, with the decoder inside.
+    if _is_text_tower(base_config, model.definition):  # the decoder may be nested in the model that peft is given
+        base = empty_base(base_config)
+        embedding = next(path for path, module in base.named_modules() if module is base.get_input_embeddings())
+        decoder = embedding.rpartition(".")[0]
         layers = [name.partition(".lora_A")[0].removeprefix(PREFIX) for name in tensors if ".lora_A" in name]
         settings["target_modules"] = [path for path in layers if not path.endswith(("experts", "base_layer"))]
-        settings = json.loads(json.dumps(settings).replace('"model.', '"model.language_model.'))
-        tensors = {
-            name.replace(f"{PREFIX}model.", f"{PREFIX}model.language_model.", 1): tensors[name] for name in tensors
-        }
+        settings = json.loads(json.dumps(settings).replace('"model.', f'"{decoder}.'))
+        tensors = {name.replace(f"{PREFIX}model.", f"{PREFIX}{decoder}.", 1): tensors[name] for name in tensors}
     files.write_json(target / PEFT_CONFIG_FILE, settings)
     save_safetensors(tensors, target / "adapter_model.safetensors")
 

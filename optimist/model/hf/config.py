@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
@@ -83,6 +84,20 @@ def text_model(source: Mapping[str, Any]) -> dict[str, Any]:
         inner |= {"model_type": model_type, "rope_parameters": rope}
     is_tied = any(getattr(config, "tie_word_embeddings", False) for config in (outer, text))
     return inner | {"tie_word_embeddings": is_tied}
+
+
+def auto_class(source: Mapping[str, Any]) -> Any:
+    """What a user loads that model with."""
+    is_causal_lm = source["model_type"] in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "vision_config" not in source
+    return transformers.AutoModelForCausalLM if is_causal_lm else transformers.AutoModelForImageTextToText
+
+
+def empty_base(source: Mapping[str, Any]) -> Any:
+    """The whole model on the meta device, as peft will be given it. A decoder may be nested in it."""
+    config = _parse(source)
+    failure = "transformers cannot build the base for peft, so export the adapter merged"
+    with refusing(failure), torch.device("meta"):
+        return auto_class(source).from_config(config, attn_implementation="eager", trust_remote_code=False)
 
 
 def context_length(config: Any) -> int | None:

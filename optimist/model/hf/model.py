@@ -18,6 +18,7 @@ from args import UsageError
 from optimist import console
 from optimist.causal_lm import WEIGHTS_FILE, Footprint, PickToken, Role
 from optimist.model import quantization
+from optimist.model.definition import Origin
 from optimist.model.hf import adapters
 from optimist.model.hf.config import quiet
 from optimist.model.hf.forward import generate_with_cache
@@ -36,6 +37,8 @@ class Definition(Protocol):
     def label(self) -> str: ...
     @property
     def traits(self) -> Traits: ...
+    @property
+    def origin(self) -> Origin: ...
     def empty_network(self) -> Any: ...
     def architecture(self) -> dict[str, Any]: ...
     def save(self, folder: Path) -> None: ...
@@ -153,6 +156,7 @@ class TransformersLM(WrappedLM):
                 self.set_submodule(path, quantization.make_linear(weight, layer.bias, method, compute_dtype, device))
         for (caller, owner), shapes in stacks.items():
             quantization.dequantize_in_forward(caller, owner, shapes, compute_dtype)
+        self.weight_source = self.weight_source.released()
 
     def is_frozen_matrix(self, name: str) -> bool:
         """Of a block, under an adapter, and used by its own layer alone. So it may be stored in fewer bits."""
@@ -254,4 +258,5 @@ class TransformersLM(WrappedLM):
     def backend_description(self) -> str:
         runner = self.traits.runner
         line = f"transformers: {type(self.network).__name__}, with {runner.attention} attention"
+        line += self.definition.origin.description()
         return line if runner.packs else f"{line}. Examples of unequal length are padded"

@@ -159,6 +159,7 @@ class GPT(litgpt.model.GPT, CausalLM):
                 self.set_submodule(layer, quantization.make_linear(tensor, bias, method, compute_dtype, device))
             else:
                 tensors[name].data = tensor.to(compute_dtype, copy=True)
+        self.weight_source = self.weight_source.released()
 
     def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
         shapes = {name: tensor.shape for name, tensor in self.state_dict().items()}
@@ -290,7 +291,7 @@ class GPT(litgpt.model.GPT, CausalLM):
         return line
 
     def backend_description(self) -> str:
-        return "native"
+        return f"native{self.origin.description()}"
 
 
 def _drop_output(probability: float, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:

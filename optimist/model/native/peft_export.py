@@ -1,6 +1,5 @@
 """Writes a native LoRA adapter in PEFT's format, under the names that the base has in transformers."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,17 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from args import LoraArgs, UsageError
+from optimist import files, hub
 from optimist.model import lora
+from optimist.model.backends import text_model
+from optimist.model.hf.config import empty_base
 from optimist.model.loading import open_file
 from optimist.model.native import families, naming
 from optimist.model.native.config import SOURCE_CONFIG_FILE, Config, make_config, saved_fields, source_config
-from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, LazyStateDict
+from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, LazyStateDict, save_safetensors
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def save_for_peft(folder: Path, target: Path, adapter: lora.Adapter, base_name: 
             "transformers fuses a layer's experts, so peft cannot load the adapters that lora.mlp gave them and their "
             "router. Export the adapter merged, without --format peft."
         )
-    base = _empty_base(definition)
+    base = empty_base(definition)
     modules = _module_names(base, model_type, config)
     tensors, ranks = {}, {}
     for factors in _convert(model_type, config, args, stored):
@@ -55,14 +56,13 @@ def save_for_peft(folder: Path, target: Path, adapter: lora.Adapter, base_name: 
         tensors[f"base_model.model.{module}.lora_B.weight"] = up.to(dtype).contiguous()
         ranks[module] = len(factors.down)
 
-    is_folder = Path(base_name).is_absolute() or Path(base_name).exists()
-    repository, _, revision = (base_name, "", "") if is_folder else base_name.partition("@")
+    repository, revision = hub.split_revision(base_name)
     other_ranks = {re.escape(module): rank for module, rank in ranks.items() if rank != args.r}
     settings: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": repository,
-        "revision": revision or None,
+        "revision": revision,
         "target_modules": list(ranks),
         "r": args.r,
         "lora_alpha": args.alpha,
@@ -78,9 +78,8 @@ def save_for_peft(folder: Path, target: Path, adapter: lora.Adapter, base_name: 
             settings.setdefault("trainable_token_indices", {})[paths[table]] = sorted(adapter.tokens)
             rows = stored.read(f"{layer}.lora_rows").to(dtype)
             tensors[f"base_model.model.{paths[table]}.token_adapter.trainable_tokens_delta"] = rows
-    (target / "adapter_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
-    # `save_file` would create the file with mode 0600.
-    (target / "adapter_model.safetensors").write_bytes(safetensors.torch.save(tensors, metadata={"format": "pt"}))
+    files.write_json(target / lora.PEFT_CONFIG_FILE, settings)
+    save_safetensors(tensors, target / "adapter_model.safetensors")
 
 
 def _base_definition(folder: Path, base: Path, config: Config) -> dict[str, Any]:
@@ -92,26 +91,7 @@ def _base_definition(folder: Path, base: Path, config: Config) -> dict[str, Any]
 
 
 def _text_model_type(definition: dict[str, Any]) -> str:
-    if definition.get("model_type") == "gemma3":  # its text_config need not state a type
-        return "gemma3_text"
-    return str((definition.get("text_config") or definition).get("model_type"))
-
-
-def _empty_base(definition: dict[str, Any]) -> Any:
-    """The base on the meta device, as `AutoModelForCausalLM` builds it."""
-    import transformers
-
-    try:
-        settings = transformers.AutoConfig.for_model(**definition)
-        with torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(
-                settings, attn_implementation="eager", trust_remote_code=False
-            )
-    except ValueError as error:
-        raise UsageError(
-            f"transformers cannot load a {definition['model_type']} as a causal language model, so peft cannot either. "
-            "Export the adapter merged, without --format peft."
-        ) from error
+    return str(text_model(definition).get("model_type"))
 
 
 def _module_names(base: Any, model_type: str, config: Config) -> dict[str, str]:
