@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import litgpt
 import torch
@@ -15,6 +16,7 @@ from optimist.inference.verification import ExportMismatchError
 from optimist.model.backends import LoadOptions
 from optimist.model.hf.adapters import import_peft
 from optimist.model.hf.config import auto_class, quiet
+from optimist.model.hf.network import empty_network
 from optimist.model.native.config import MODEL_CONFIG_FILE, Config
 from optimist.model.state_dict import load_tensors
 from optimist.model.weights import SavedModel
@@ -42,6 +44,7 @@ def transformers_logits(
         if adapter:
             raise UsageError(f"peft cannot use the base model. {error} Export the adapter merged.") from error
         raise
+    _check_rotary_frequencies(model)
     if report["unexpected_keys"] and not adapter:
         raise ExportMismatchError(f"transformers does not use {min(report['unexpected_keys'])}.")
     if adapter:
@@ -60,7 +63,7 @@ def transformers_logits(
                 "or load it with AutoPeftModelForCausalLM."
             )
     with _reading("transformers"):
-        logits = model.eval()(input_ids=ids, use_cache=False).logits[0]
+        logits = model.eval()(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0]
     return logits[:, :vocab_size] if adapter else logits  # litgpt's definitions leave out some unused rows
 
 
@@ -77,6 +80,18 @@ def litgpt_logits(folder: Path, config: Config, ids: Tensor) -> tuple[str, Tenso
         model.load_state_dict(load_tensors(folder / WEIGHTS_FILE), assign=True)
         model.cos, model.sin = model.rope_cache(device=ids.device)
         return "litgpt", model.float().eval()(ids)[0]
+
+
+def _check_rotary_frequencies(model: Any) -> None:
+    """They are not in the files. transformers 5.3 leaves RecurrentGemma's uninitialized, whoever wrote those."""
+    if model.config.model_type == "recurrent_gemma":
+        is_broken = False
+        for name, buffer in empty_network(type(model), model.config, "eager").named_buffers():
+            if "inv_freq" in name and not model.get_buffer(name).equal(buffer):
+                model.get_buffer(name).copy_(buffer)
+                is_broken = True
+        if is_broken:
+            console.warn("the installed transformers loads any RecurrentGemma with wrong rotary frequencies.")
 
 
 @contextmanager

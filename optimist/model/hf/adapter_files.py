@@ -90,6 +90,10 @@ def write_adapter(
     model: TransformersLM, stored: LazyStateDict, base_name: str, base_config: dict, dtype: torch.dtype, target: Path
 ) -> None:
     """`model` may be on the meta device: the tensors are those of `stored`. `base_config` is the base's config.json."""
+    if base_config.get("rescale_every"):
+        raise UsageError(
+            "RWKV rescales its own weights for inference, and not an adapter's. Export the adapter merged."
+        )
     peft, (repository, revision) = import_peft(), hub.split_revision(base_name)
     state = {PREFIX + name: tensor for name, tensor in model.state_dict().items()}
     state |= {PREFIX + name: stored.read(name).to(dtype) for name in stored.shapes}
@@ -98,7 +102,8 @@ def write_adapter(
         model.peft_model.peft_config["default"].save_pretrained(target)
     tensors = {name: tensor for name, tensor in tensors.items() if not tensor.is_meta}
     tensors |= {PREFIX + name: state[PREFIX + name] for name in stored.shapes if name in model.base_names}
-    settings = files.read_json(target / PEFT_CONFIG_FILE)
+    # peft shortens a long list of targets to suffixes, which it may then take for fused experts when it loads them.
+    settings = files.read_json(target / PEFT_CONFIG_FILE) | dict(model.adapter.peft or {} if model.adapter else {})
     settings |= {"base_model_name_or_path": repository, "revision": revision, "inference_mode": True}
     if _is_text_tower(base_config, model.definition):  # the decoder may be nested in the model that peft is given
         base = empty_base(base_config)

@@ -1,6 +1,7 @@
 """LoRA on the transformers backend, through peft."""
 
 import re
+from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
@@ -36,19 +37,25 @@ def import_peft() -> Any:
 
 
 def block_layers(network: Any, bypassed: Collection[str]) -> set[str]:
-    """The weights of the blocks' linear layers that can be adapted or quantized. Routers cannot."""
+    """The weights of the blocks' linear layers that can be adapted or quantized. Routers and shared ones cannot."""
     in_blocks = {*decoder_blocks(network).modules()}
+    uses = Counter(param for _, param in network.named_parameters(remove_duplicate=False))
+    layers = ((path, module) for path, module in network.named_modules() if isinstance(module, LINEAR_LAYERS))
     return {
         f"{path}.weight"
-        for path, module in network.named_modules()
-        if module in in_blocks and isinstance(module, LINEAR_LAYERS) and not (path in bypassed or _ROUTER.search(path))
+        for path, module in layers
+        if module in in_blocks and uses[module.weight] == 1 and not (path in bypassed or _ROUTER.search(path))
     }
 
 
 def fused_experts(network: Any) -> list[str]:
     """The parameters that each hold one matrix of all the experts."""
     owners = ((name, network.get_submodule(name.rpartition(".")[0]), p) for name, p in network.named_parameters())
-    return [name for name, owner, param in owners if param.ndim == 3 and is_matrix(owner, name, param)]
+    return [
+        name
+        for name, owner, param in owners
+        if param.ndim == 3 and is_matrix(owner, name, param) and "expert" in f"{name} {type(owner).__name__}".lower()
+    ]
 
 
 def lora_settings(network: Any, bypassed: Collection[str], args: LoraArgs, token_ids: list[int]) -> dict[str, Any]:

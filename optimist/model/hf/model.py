@@ -63,9 +63,9 @@ class TransformersLM(WrappedLM):
         self._width = network.get_input_embeddings().weight.size(-1)
         self.base_shapes = {name: tensor.shape for name, tensor in network.state_dict().items()}
         self._select_blocks(network)
-        for name in self.traits.unused_parameters:  # an expert may only have been left out by the probe's tokens
-            network.get_parameter(name).requires_grad = "expert" in name
-        self.find_unused_parameters = any(".experts.0." in name for name in self.base_shapes)
+        # An expert that is a module of its own gets no gradient from a batch that skips it.
+        has_expert_modules = any(".experts.0." in name for name in self.base_shapes)
+        self.find_unused_parameters = self.traits.has_unused_parameters or has_expert_modules
 
         base_names = {tensor: name for name, tensor in (*network.named_parameters(), *network.named_buffers())}
         linear_layers = adapters.block_layers(network, self.traits.bypassed_layers)

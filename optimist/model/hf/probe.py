@@ -43,7 +43,7 @@ class Traits:
         has_aux_loss: Whether the routers have an auxiliary loss, and its coefficient is above 0.
         bypassed_layers: Linear layers that are never called, so an adapter on them would do nothing.
         layers_read_directly: Those whose weights are used outside their own `forward`, so they cannot be quantized.
-        unused_parameters: Those that text does not reach.
+        has_unused_parameters: Whether text leaves some without a gradient.
         causal_length: The longest sample on which the model is causal, if that is not all.
         activations: The elements per token that a block keeps for the backward pass.
     """
@@ -54,7 +54,7 @@ class Traits:
     has_aux_loss: bool
     bypassed_layers: frozenset[str]
     layers_read_directly: frozenset[str]
-    unused_parameters: frozenset[str]
+    has_unused_parameters: bool
     activations: int
     causal_length: int | None = None
 
@@ -104,7 +104,6 @@ def _probe(model_class: Any, config: Any, attention: str, shortens: bool) -> Tra
         if not isinstance(network.get_output_embeddings(), nn.Linear):
             raise UsageError(f"{name} does not end in one linear layer from hidden states to a vocabulary.")
         paths = {module: path for path, module in network.named_modules()}
-        parameter_names = {path: owner for path, owner in _parameter_owners(network)}
         stand_ins = _shorten(network) if shortens else {}
         _fill(network)
 
@@ -121,11 +120,10 @@ def _probe(model_class: Any, config: Any, attention: str, shortens: bool) -> Tra
         head, reached = network.get_output_embeddings(), _leaves(trained)
         reached |= {*head.parameters()}
         layers = [module for module in paths if isinstance(module, LINEAR_LAYERS) and module is not head]
-        unused = {
-            path
-            for path, (owner, key) in parameter_names.items()
-            if (param := getattr(stand_ins.get(owner, owner), key)).requires_grad and param not in reached
-        }
+        if reached.isdisjoint(decoder_blocks(network).parameters()):
+            raise UsageError(
+                f"{name}'s layers run their own backward pass, which DDP, FSDP and adapters cannot follow."
+            )
         scale, cap = _logit_transform(network, ids)
         return Traits(
             runner=dataclasses.replace(runner, packs=_can_pack(runner, network, ids, short, long)),
@@ -134,7 +132,7 @@ def _probe(model_class: Any, config: Any, attention: str, shortens: bool) -> Tra
             has_aux_loss=_has_aux_loss(runner, network, ids),
             bypassed_layers=frozenset(paths[layer] for layer in layers if stand_ins.get(layer, layer) not in called),
             layers_read_directly=frozenset(paths[layer] for layer in layers if stand_ins.get(layer, layer) in read),
-            unused_parameters=frozenset(unused),
+            has_unused_parameters=any(p.requires_grad and p not in reached for p in network.parameters()),
             activations=(many - few) // (LONG - SHORT) // max(1, len(list(decoder_blocks(network).children()))),
         )
 

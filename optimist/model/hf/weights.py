@@ -48,7 +48,8 @@ def read_weights(
         raise UsageError(f"its weights lack {_some(missing)}, which {model_class.__name__} needs.")
 
     warnings = []
-    if unexpected := sorted(report["unexpected_keys"]):
+    buffers = dict(network.named_buffers())  # older checkpoints stored causal masks and the like
+    if unexpected := sorted(n for n in report["unexpected_keys"] if not (n in buffers or n.endswith("masked_bias"))):
         warnings.append(f"{model_class.__name__} does not use the stored {_some(unexpected)}.")
     head, embedding = network.get_output_embeddings().weight, network.get_input_embeddings().weight
     if getattr(config, "tie_word_embeddings", False) and head is not embedding and network._tied_weights_keys:
