@@ -18,7 +18,6 @@ from optimist.data.examples.tokenize import encode_prompt
 from optimist.data.tokenizer import Tokenizer
 from optimist.distributed.topology import count_gpus
 from optimist.inference.evaluate import load_samples, measure
-from optimist.inference.export import export_checkpoint
 from optimist.model.backends import LoadOptions
 from optimist.model.definition import sample_length
 from optimist.model.generation import continue_ids
@@ -127,6 +126,8 @@ class TrainedModel:
             raise UsageError(f"format must be {' or '.join(EXPORT_FORMATS)}, and dtype {' or '.join(EXPORT_DTYPES)}.")
         check_is_new_folder(Path(out_dir))
         target, template = Path(out_dir).expanduser().resolve(), PromptTemplate(self.tokenizer, self.prompt_style)
+        from optimist.inference.export import export_checkpoint  # it imports transformers, which takes seconds
+
         export_checkpoint(self._saved, template, target, format, dtype)
         return target
 

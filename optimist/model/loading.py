@@ -113,12 +113,12 @@ def _select_fields(
 
 
 def _convert_adapter(name: str, folder: Path, option: str, options: LoadOptions) -> Path:
-    from optimist.model.hf import adapter_files
+    from optimist.model.hf import adapter_files, adapters
 
     if has_own_weights(folder):
         return folder
     settings = files.read_json(folder / PEFT_CONFIG_FILE)
-    adapter_files.check_settings(settings, name)
+    adapters.check_settings(settings, name)
     if options.backend == "native":
         raise UsageError(f"{name} is a PEFT adapter, which needs the transformers backend.", "model_backend")
     options, base_name = dataclasses.replace(options, backend="transformers"), peft_base(folder)
@@ -210,14 +210,14 @@ def _readings(folder: Path, name: str, option: str, options: LoadOptions) -> Ite
     located = locate_files(name, option, options)
     if located.resolve() == folder.resolve():
         return
-    is_from_transformers = not (has_definition(located) or is_peft_adapter(located))
-    if options.backend != "native" or not is_from_transformers:
+    if options.backend != "native" or has_definition(located) or is_peft_adapter(located):
         yield open_weights(find_model(name, option, options), None, options)
+        return
+    if "label" in (fields := saved_fields(folder)):  # only today's conversion sets one
+        yield open_weights(find_model(name, option, options))
         return
     with suppress(UsageError):
         yield (today := open_weights(find_model(name, option, options)))
-        if "label" not in saved_fields(folder):  # it overwrote a head that was flagged as tied
-            embedding = "transformer.wte.weight"
-            yield dataclasses.replace(today, read=lambda key: today.read(embedding if key == "lm_head.weight" else key))
-    fields = saved_fields(folder)
+        embedding = "transformer.wte.weight"  # it overwrote a head that was flagged as tied
+        yield dataclasses.replace(today, read=lambda key: today.read(embedding if key == "lm_head.weight" else key))
     yield open_weights(_convert_model(name, located, option, options, None, fields))

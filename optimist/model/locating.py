@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from args import UsageError
+from args import FinetuneArgs, RunArgs, UsageError
 from optimist import console, files, hub
 from optimist.causal_lm import WEIGHTS_FILE
 from optimist.checkpoint.format import MANIFEST_FILE, Checkpoint, DamagedCheckpointError
@@ -30,6 +30,12 @@ def locate_files(name: str, option: str, options: LoadOptions) -> Path:
     if not _describes_a_model(folder):
         raise UsageError(f"{option}: {name} holds neither {WEIGHTS_FILE} nor a config.json of transformers.")
     return folder
+
+
+def starting_name(args: RunArgs) -> tuple[str, str]:
+    """The name of a run's starting weights, with any revision, and the option that gave it."""
+    option = "checkpoint_dir" if isinstance(args, FinetuneArgs) else "initial_checkpoint_dir"
+    return hub.with_revision(args.starting_weights() or "", args.revision), option
 
 
 def pinned(name: str, options: LoadOptions) -> str:

@@ -33,7 +33,7 @@ class WrappedLM(CausalLM):
         """Linear layers outside the blocks are matrices too, since the head is known."""
         head, roles = {*self.output_layer().parameters()}, super().parameter_roles()
         for name, role in roles.items():
-            if role != "vectors" and "lora_" in name:
+            if "lora_" in name and self.get_parameter(name).ndim == 2:
                 roles[name] = "matrices"
             elif role != "vectors" and self.get_parameter(name) in head:
                 roles[name] = "head"

@@ -1,6 +1,7 @@
 """Which backend runs a Hugging Face model, and that what config.json and the files say is what is trained."""
 
 import copy
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -17,6 +18,7 @@ from model_helpers import ROWS, amend, build, first_and_last, loaded, loss_of
 import optimist as api
 from args import UsageError
 from optimist.data.tokenizer import Tokenizer
+from optimist.model.hf.forward import Runner
 from optimist.model.requested import request_model
 
 BACKENDS = ["native", "transformers"]
@@ -202,7 +204,7 @@ def test_multiple_choice_scores_agree_between_packed_and_padded_batches(optimist
     build("llama", attention_bias=False)
     found = [api.load("model", model_backend=backend).evaluate("questions.jsonl") for backend in BACKENDS]
     padded = api.load("model", model_backend="transformers")
-    object.__setattr__(padded.module().traits.runner, "packs", False)
+    padded.module().traits = dataclasses.replace(padded.module().traits, runner=Runner("sdpa", packs=False))
     found.append(padded.evaluate("questions.jsonl"))
     assert found[0]["confusion"] == found[1]["confusion"] == found[2]["confusion"]
     assert [each["loss"] for each in found] == pytest.approx([found[0]["loss"]] * 3, abs=1e-5)

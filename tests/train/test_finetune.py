@@ -34,9 +34,9 @@ from optimist.config.sources import presets
 from optimist.data.tokenizer import Tokenizer
 from optimist.model.loading import open_weights
 from optimist.model.lora import add_adapters
-from optimist.model.native.attention import Packing
 from optimist.model.native.catalog import named_fields
 from optimist.model.native.config import make_config, saved_fields
+from optimist.model.packing import Packing
 from optimist.model.weights import build_model
 from optimist.planning.schedule import Epochs, TrainingSchedule
 

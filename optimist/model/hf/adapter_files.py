@@ -34,19 +34,6 @@ class ReadAdapter(NamedTuple):
     warnings: list[str]
 
 
-def check_settings(settings: dict[str, Any], name: str) -> None:
-    fix = "Merge it into its base with peft, and name the result."
-    if settings.get("peft_type") != "LORA":
-        raise UsageError(f"{name} is a PEFT adapter of type {settings.get('peft_type')}, not LoRA. {fix}")
-    if settings.get("task_type") not in (None, "CAUSAL_LM"):
-        raise UsageError(f"{name} is an adapter for {settings['task_type']}, not for a causal language model.")
-    if settings.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal"):
-        raise UsageError(f"{name} was initialized with {settings['init_lora_weights']}, which changes the base. {fix}")
-    for key in ("layer_replication", "alora_invocation_tokens", "megatron_config", "arrow_config"):
-        if settings.get(key):
-            raise UsageError(f"{name} sets {key}, which is not supported. {fix}")
-
-
 def read_adapter(
     settings: dict[str, Any], tensors: dict[str, Tensor], definition: TransformersDefinition, base: LazyStateDict
 ) -> ReadAdapter:

@@ -91,12 +91,26 @@ def lora_settings(network: Any, bypassed: Collection[str], args: LoraArgs, token
     return settings
 
 
+def check_settings(settings: dict[str, Any], name: str) -> None:
+    fix = "Merge it into its base with peft, and name the result."
+    if settings.get("peft_type") != "LORA":
+        raise UsageError(f"{name} is a PEFT adapter of type {settings.get('peft_type')}, not LoRA. {fix}")
+    if settings.get("task_type") not in (None, "CAUSAL_LM"):
+        raise UsageError(f"{name} is an adapter for {settings['task_type']}, not for a causal language model.")
+    if settings.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal"):
+        raise UsageError(f"{name} was initialized with {settings['init_lora_weights']}, which changes the base. {fix}")
+    for key in ("layer_replication", "alora_invocation_tokens", "megatron_config", "arrow_config"):
+        if settings.get(key):
+            raise UsageError(f"{name} sets {key}, which is not supported. {fix}")
+
+
 def inject(network: Any, adapter: Adapter) -> Any:
     """Freezes the network, and adds the adapter's layers on the meta device. Returns the `PeftModel`."""
-    peft = import_peft()
+    peft, settings = import_peft(), {"peft_type": "LORA", **(adapter.peft or {})}
+    check_settings(settings, "the adapter")  # some of them name a module to import
     failure = f"peft cannot adapt {type(network).__name__}"
     with refusing(failure), quiet_bitsandbytes(), parameters_on_meta(), torch.random.fork_rng([]):
-        config = peft.LoraConfig.from_peft_type(**{**(adapter.peft or {}), "peft_type": "LORA"})
+        config = peft.LoraConfig.from_peft_type(**settings)
         config.inference_mode, config.task_type = False, "CAUSAL_LM"
         return peft.get_peft_model(network, config, low_cpu_mem_usage=True)
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from optimist.model.native.attention import Packing
+from optimist.model.packing import Packing
 
 PACKED = "optimist_packed"
 

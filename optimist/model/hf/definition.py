@@ -20,6 +20,8 @@ from optimist.model.lora import Adapter
 from optimist.model.state_dict import WeightSource
 from optimist.text import did_you_mean
 
+_probed: dict[str, Traits] = {}
+
 
 @dataclass(frozen=True)
 class TransformersDefinition:
@@ -86,7 +88,9 @@ class TransformersDefinition:
 
     @functools.cached_property
     def traits(self) -> Traits:
-        return probe(self.model_class, self.config)
+        if (key := files.fingerprint([self.source, self.code])) not in _probed:
+            _probed[key] = probe(self.model_class, self.config)
+        return _probed[key]
 
     @property
     def context_length(self) -> int | None:

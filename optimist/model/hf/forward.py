@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from optimist.causal_lm import PickToken
 from optimist.model.experts import loss_per_sample
 from optimist.model.hf.attention import PACKED, packed
-from optimist.model.native.attention import Packing
 from optimist.model.output_layer import HeadReached, stop_at
+from optimist.model.packing import Packing
 
 
 @dataclass(frozen=True)

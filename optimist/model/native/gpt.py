@@ -23,9 +23,10 @@ from optimist.model.definition import Origin
 from optimist.model.experts import load_balancing_loss, loss_per_sample
 from optimist.model.lora import is_adapter
 from optimist.model.loss import cross_entropy
-from optimist.model.native.attention import Attention, Packing
+from optimist.model.native.attention import Attention
 from optimist.model.native.config import Config
 from optimist.model.native.tensor_parallel import check_splits, split_model
+from optimist.model.packing import Packing
 from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
 from optimist.protocols import Batch, Head
 from optimist.seeds import derive_seed
