@@ -109,6 +109,9 @@ class CausalLM(nn.Module):
         for block in self.blocks:
             block.compile()
 
+    def fuse_layers(self) -> None:
+        """Called for fp32 finetuning on a CPU. It may replace layers by faster ones that differ only in rounding."""
+
     def apply_tensor_parallel(self, mesh: Any) -> dict[str, Tensor]:
         """Splits the layers over a `DeviceMesh`. Returns the new row order of each parameter that it regrouped."""
         raise UsageError(f"tensor_parallel cannot apply: {type(self).__name__} does not define apply_tensor_parallel.")

@@ -3,10 +3,12 @@
     python scripts/compare_with_release.py fc39351
 
 Both versions train the same small runs on this machine, under every strategy. Their metrics, weights, optimizer state,
-checkpoint records, events and study run names must be equal bit for bit. It needs git, and takes a few minutes.
+checkpoint records, events and study run names must be equal bit for bit. New finetuning runs use fused layers on a
+CPU, which round differently, so those are turned off for the runs from the start. It needs git, and takes a few minutes.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import random
@@ -15,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).resolve().parent.parent
 TIMINGS = ("tokens_per_s", "step_time_s", "memory_gb", "time")
@@ -85,6 +88,11 @@ def write_data(folder: Path) -> None:
     write("poisoned", [{"text": text} for text in ("a cat " * 294, "0123456789" * 24, "a cat " * 400)])
 
 
+def without_fused_layers() -> contextlib.AbstractContextManager:
+    auto = sys.modules.get("optimist.planning.auto")  # the first release has neither that module nor those layers
+    return mock.patch.object(auto, "_may_fuse_layers", return_value=False) if auto else contextlib.nullcontext()
+
+
 def train(lines: list[str]) -> None:
     """In a worker. It uses only names that every release has."""
     import torch.distributed as dist
@@ -98,7 +106,8 @@ def train(lines: list[str]) -> None:
     for line in lines:
         recipe, *words = line.split()
         args = arguments.parse(words, schema=getattr(schema, recipe.upper()))
-        (finetune.finetune if recipe == "finetune" else pretrain.pretrain)(args)
+        with without_fused_layers() if "--out_dir finished/" in line else contextlib.nullcontext():
+            (finetune.finetune if recipe == "finetune" else pretrain.pretrain)(args)
     if dist.is_initialized():
         return destroy()
     from optimist.study.runs import run_name

@@ -19,6 +19,7 @@ class AutoSettings:
     """The settings for which the micro-batch size was chosen."""
     compile_blocks: bool
     fuse_optimizer: bool
+    fuse_layers: bool = False
 
 
 def settings_to_dict(settings: AutoSettings) -> dict[str, Any]:
@@ -31,6 +32,7 @@ def settings_to_dict(settings: AutoSettings) -> dict[str, Any]:
         "micro_batch_basis": settings.micro_batch_basis,
         "compiles_blocks": settings.compile_blocks,
         "fuses_optimizer": settings.fuse_optimizer,
+        **({"fuses_layers": True} if settings.fuse_layers else {}),
     }
 
 
@@ -44,6 +46,7 @@ def settings_from_dict(stored: dict[str, Any]) -> AutoSettings:
         micro_batch_basis=stored["micro_batch_basis"],
         compile_blocks=stored["compiles_blocks"],
         fuse_optimizer=stored["fuses_optimizer"],
+        fuse_layers=stored.get("fuses_layers", False),
     )
 
 

@@ -239,10 +239,12 @@ def _tiled_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tens
 
     width = max(1, LOGITS_PER_TILE // len(inputs))
     tiles = [slice(start, start + width) for start in range(0, len(weight), width)]
-    odds = inputs.new_empty(len(weight), len(inputs))
+    keeps_tiles = head.weight_grad is not None or head.bias_grad is not None
+    odds = inputs.new_empty(len(weight) if keeps_tiles else min(width, len(weight)), len(inputs))
     normalizer, expected_weights = torch.zeros_like(shift), torch.zeros_like(inputs)
     for tile in tiles:
-        tile_odds = torch.addmm(shift, weight[tile], scaled_inputs, out=odds[tile])
+        tile_odds = odds[tile] if keeps_tiles else odds[: len(weight[tile])]
+        torch.addmm(shift, weight[tile], scaled_inputs, out=tile_odds)
         if bias is not None:
             tile_odds.add_(bias[tile, None], alpha=to_bits)
         normalizer += tile_odds.exp2_().sum(0)

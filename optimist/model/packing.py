@@ -1,6 +1,7 @@
 """Samples of unequal length in one row of tokens, which attention must keep apart."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +20,8 @@ class Packing:
     """For each column, a slot that it fills."""
     positions: Tensor
     """For each column, its position in its sequence."""
+    is_in_order: bool
+    """Whether slots and columns are the same, so that nothing needs to be copied."""
 
     @classmethod
     def from_sequences(
@@ -37,14 +40,17 @@ class Packing:
             start += len(row)
         indices = (np.concatenate(padded), slots, positions)
         non_blocking = device.type == "cuda"  # MPS might read an array after it is freed
-        return cls(shapes, *(torch.from_numpy(array).to(device, non_blocking=non_blocking) for array in indices))
+        tensors: Any = (torch.from_numpy(each).to(device, non_blocking=non_blocking) for each in indices)
+        return cls(shapes, *tensors, is_in_order=np.array_equal(indices[0], np.arange(len(slots))))
 
     def unpack(self, heads: Tensor) -> list[Tensor]:
         """From (1, heads, columns, size) to a list of (sequences, heads, length, size)."""
-        by_slot = heads.squeeze(0).transpose(0, 1).index_select(0, self.columns)
+        by_slot = heads.squeeze(0).transpose(0, 1)
+        by_slot = by_slot if self.is_in_order else by_slot.index_select(0, self.columns)
         parts = by_slot.split([count * length for count, length in self.shapes])
         return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, self.shapes, strict=True)]
 
     def pack(self, batches: list[Tensor]) -> Tensor:
         """From a list of (sequences, length, heads, size) to (1, columns, heads, size)."""
-        return torch.cat([batch.flatten(0, 1) for batch in batches]).index_select(0, self.slots)[None]
+        by_slot = torch.cat([batch.flatten(0, 1) for batch in batches])
+        return (by_slot if self.is_in_order else by_slot.index_select(0, self.slots))[None]

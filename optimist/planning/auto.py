@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from args import FinetuneArgs
 from optim.fusion import missing_compiler
 from optimist import console
 from optimist.checkpoint.records import AutoSettings
@@ -53,7 +54,22 @@ def resolve_auto_settings(
         compile_blocks = total_flops / topology.ranks >= MIN_FLOPS_TO_COMPILE[topology.accelerator]
         fuse_optimizer = memory.model.trainable * total_steps >= MIN_PARAMETER_UPDATES_TO_FUSE
 
+    # Fused layers round differently, so a run that started without them stays so.
+    fuse_layers = _may_fuse_layers(memory) and not compile_blocks and (saved is None or saved.fuse_layers)
+
     settings = AutoSettings(
-        topology, sharding.strategy, sharding.shard_size, micro_batch_size, basis, compile_blocks, fuse_optimizer
+        topology,
+        sharding.strategy,
+        sharding.shard_size,
+        micro_batch_size,
+        basis,
+        compile_blocks,
+        fuse_optimizer,
+        fuse_layers,
     )
     return AutoDecision(settings, sharding, needs_probe)
+
+
+def _may_fuse_layers(memory: MemoryModel) -> bool:
+    is_fp32_on_cpu = memory.topology.accelerator == "cpu" and memory.precision == "32-true"
+    return isinstance(memory.args, FinetuneArgs) and is_fp32_on_cpu and memory.args.tensor_parallel == 1

@@ -167,6 +167,8 @@ def place_model(run: Run, model: CausalLM, settings: AutoSettings) -> tuple[Stra
         model.enable_activation_checkpointing()
     if settings.compile_blocks:
         model.compile_blocks()
+    if settings.fuse_layers:
+        model.fuse_layers()
     if settings.shard_size * run.args.tensor_parallel > 1:
         strategy = FSDP(run.fabric, run.args, settings.shard_size)
     strategy.micro_batch_size = settings.micro_batch_size

@@ -97,6 +97,8 @@ def empty_base(source: Mapping[str, Any]) -> Any:
     config = _parse(source)
     failure = "transformers cannot build the base for peft, so export the adapter merged"
     with refusing(failure), torch.device("meta"):
+        if auto_class(source) is transformers.AutoModelForCausalLM:
+            config, _ = load_config(source)  # as `from_pretrained` does, it takes the text config if the class wants it
         return auto_class(source).from_config(config, attn_implementation="eager", trust_remote_code=False)
 
 

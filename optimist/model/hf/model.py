@@ -22,6 +22,7 @@ from optimist.model.definition import Origin
 from optimist.model.hf import adapters
 from optimist.model.hf.config import quiet
 from optimist.model.hf.forward import generate_with_cache
+from optimist.model.hf.fused_layers import fuse_layers
 from optimist.model.hf.network import decoder_blocks, initialized_weights
 from optimist.model.hf.probe import Traits, vocabulary
 from optimist.model.lora import Adapter
@@ -103,6 +104,9 @@ class TransformersLM(WrappedLM):
             hidden, aux_loss = traits.runner.hidden_states(self.network, input_ids, sequences, with_aux_loss)
         head = Head(self.output_layer(), traits.logit_cap, self.compiles_loss, traits.logit_scale, aux_loss)
         return head_fn(hidden, head) if head_fn else head(hidden)
+
+    def fuse_layers(self) -> None:
+        fuse_layers(self.network)
 
     def output_layer(self) -> nn.Module:
         return self.network.get_output_embeddings()

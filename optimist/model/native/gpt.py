@@ -25,6 +25,7 @@ from optimist.model.lora import is_adapter
 from optimist.model.loss import cross_entropy
 from optimist.model.native.attention import Attention
 from optimist.model.native.config import Config
+from optimist.model.native.fused_layers import fuse_layers
 from optimist.model.native.tensor_parallel import check_splits, split_model
 from optimist.model.packing import Packing
 from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
@@ -220,6 +221,9 @@ class GPT(litgpt.model.GPT, CausalLM):
     def compile_blocks(self) -> None:
         super().compile_blocks()
         self.compiles_loss = True
+
+    def fuse_layers(self) -> None:
+        fuse_layers(self, self.config)
 
     def apply_tensor_parallel(self, mesh: Any) -> dict[str, Tensor]:
         check_splits(self.config, mesh.size())
