@@ -20,7 +20,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotates each pair of features that are half a head apart. The two halves of `cos` and of `sin` are equal."""
+    """Rotates each pair of features that are half a head apart. `cos` and `sin` get no gradient."""
     return _Rotate.apply(x, cos, sin)
 
 
@@ -59,16 +59,19 @@ class _Rotate(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _rotated(x, cos, sin, 1)
+        first, second = sin.chunk(2, -1)
+        return _rotated(x, cos, first, second, direction=1)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _rotated(grad, *ctx.saved_tensors, direction=-1), None, None  # type: ignore[misc]
+        cos, sin = ctx.saved_tensors
+        first, second = sin.chunk(2, -1)
+        return _rotated(grad, cos, second, first, direction=-1), None, None
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+def _rotated(x: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor, direction: int) -> Tensor:
     result, half = x * cos, x.size(-1) // 2
-    result[..., :half].addcmul_(x[..., half:], sin[..., :half], value=-direction)
-    result[..., half:].addcmul_(x[..., :half], sin[..., :half], value=direction)
+    result[..., :half].addcmul_(x[..., half:], first_sin, value=-direction)
+    result[..., half:].addcmul_(x[..., :half], second_sin, value=direction)
     return result

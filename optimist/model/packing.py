@@ -1,7 +1,6 @@
 """Samples of unequal length in one row of tokens, which attention must keep apart."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -38,10 +37,12 @@ class Packing:
             positions[columns] = np.arange(len(columns))
             slots[columns] = start + positions[columns]
             start += len(row)
-        indices = (np.concatenate(padded), slots, positions)
-        non_blocking = device.type == "cuda"  # MPS might read an array after it is freed
-        tensors: Any = (torch.from_numpy(each).to(device, non_blocking=non_blocking) for each in indices)
-        return cls(shapes, *tensors, is_in_order=np.array_equal(indices[0], np.arange(len(slots))))
+        order = np.concatenate(padded)
+
+        def place(indices: np.ndarray) -> Tensor:  # MPS might read an array after it is freed
+            return torch.from_numpy(indices).to(device, non_blocking=device.type == "cuda")
+
+        return cls(shapes, place(order), place(slots), place(positions), np.array_equal(order, np.arange(len(slots))))
 
     def unpack(self, heads: Tensor) -> list[Tensor]:
         """From (1, heads, columns, size) to a list of (sequences, heads, length, size)."""

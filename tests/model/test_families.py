@@ -16,6 +16,7 @@ import transformers
 from args import LoraArgs, UsageError
 from optimist.model import lora
 from optimist.model.definition import Origin
+from optimist.model.hf.fused_layers import fuse_layers
 from optimist.model.native import families, naming
 from optimist.model.native.catalog import named_fields
 from optimist.model.native.config import make_config
@@ -126,6 +127,32 @@ def test_the_logits_are_transformers_whole_packed_and_cached(model):
     ours.set_kv_cache(batch_size=2)
     steps = [ours(IDS[:, positions], positions) for positions in torch.arange(14).split([8, 1, 1, 4])]
     assert_close(torch.cat(steps, dim=1), expected)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_fused_layers_give_the_gradients_of_transformers_own_on_both_backends(model):
+    source, weights = source_of(model), NOISE[: 23 * 48].view(23, 48)
+    theirs, fused = build(source), build(source)
+    ours = convert(source, theirs)
+    ours.fuse_layers()
+    fuse_layers(fused)
+    with torch.enable_grad():
+        for network in (theirs, fused):
+            logits = torch.cat([network(IDS[:1, :9]).logits[0], network(IDS[1:]).logits[0]])
+            (logits * weights).mean().backward()
+        packed = ours(torch.cat([IDS[0, :9], IDS[1]])[None], sequences=[np.arange(9), np.arange(9, 23)])
+        (packed[0] * weights).mean().backward()
+    assert_close(packed[0], logits)
+
+    def gradients(network):
+        return {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in network.named_parameters()}
+
+    torch.testing.assert_close(gradients(fused), gradients(theirs), atol=2e-6, rtol=1e-3)
+    expected = dict(naming.from_transformers(source["model_type"], ours.config, gradients(theirs)))
+    torch.testing.assert_close(gradients(ours), {n: expected[n] for n in gradients(ours)}, atol=2e-6, rtol=1e-3)
+    if model == "qwen3":
+        assert sum("forward" in vars(module) for module in fused.modules()) == 2 * 6 + 1
+        assert sum(type(module).__name__.startswith("Fused") for module in ours.modules()) == 2 * 6 + 1
 
 
 @pytest.mark.parametrize("model", MODELS)

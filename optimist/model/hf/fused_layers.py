@@ -1,26 +1,41 @@
 """Gives the layers that a family has copied from Llama the operations of `optimist.model.fused`."""
 
 from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.models.llama import modeling_llama as llama
 
 from optimist.model import fused
 
 
 def fuse_layers(network: nn.Module) -> None:
+    module: Any
     for module in network.modules():
-        if _has_forward_of(LlamaRMSNorm, module) and module.weight.ndim == 1:  # type: ignore[union-attr]
+        if _has_code_of(llama.LlamaRMSNorm.forward, module.forward) and module.weight.ndim == 1:
             module.forward = partial(_norm, module)
-        elif _has_forward_of(LlamaMLP, module) and isinstance(module.act_fn, SiLUActivation | nn.SiLU):
+        elif _has_code_of(llama.LlamaMLP.forward, module.forward) and isinstance(module.act_fn, SiLUActivation):
             module.forward = partial(_mlp, module)
+        elif _calls_llamas_rotation(forward := module.forward):
+            # Other models of the family call that global function too, so this layer gets globals of its own.
+            names = forward.__globals__ | {"apply_rotary_pos_emb": _rotate}
+            copy = FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
+            copy.__kwdefaults__ = forward.__kwdefaults__
+            module.forward = MethodType(copy, module)
 
 
-def _has_forward_of(original: Any, module: nn.Module) -> bool:
-    """Compares the code, since classes with the same name and attributes may compute something else."""
-    ours, theirs = original.forward.__code__, getattr(module.forward, "__code__", None)
+def _calls_llamas_rotation(forward: Any) -> bool:
+    if not hasattr(forward, "__func__") or "apply_rotary_pos_emb" not in forward.__code__.co_names:
+        return False
+    names = ("apply_rotary_pos_emb", "rotate_half")
+    return all(_has_code_of(getattr(llama, name), forward.__globals__.get(name)) for name in names)
+
+
+def _has_code_of(original: Any, function: Any) -> bool:
+    """Names do not tell: a class with the same name and attributes may compute something else."""
+    ours, theirs = original.__code__, getattr(function, "__code__", None)
     return all(getattr(ours, part) == getattr(theirs, part, None) for part in ("co_code", "co_names", "co_consts"))
 
 
@@ -30,3 +45,8 @@ def _norm(layer: Any, hidden_states: Tensor) -> Tensor:
 
 def _mlp(layer: Any, x: Tensor) -> Tensor:
     return layer.down_proj(fused.swiglu(layer.gate_proj(x), layer.up_proj(x)))
+
+
+def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
+    cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
+    return fused.rotate(q, cos, sin), fused.rotate(k, cos, sin)

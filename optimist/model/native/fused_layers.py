@@ -1,6 +1,7 @@
 """Gives litgpt's layers the operations of `optimist.model.fused`. Their parameters stay as they are."""
 
 import math
+from functools import partial
 from typing import Any
 
 import litgpt.model
@@ -25,7 +26,7 @@ class FusedMLP(litgpt.model.LLaMAMLP):
 class FusedAttention(Attention):
     """For packed samples. It also leaves grouped keys and values to the kernel, where litgpt repeats them."""
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Any = None, *cache_positions: Any) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Any = None, *cache_positions: Any) -> Tensor:
         if not isinstance(mask, Packing):
             return super().forward(x, cos, sin, mask, *cache_positions)
         config = self.config
@@ -38,13 +39,11 @@ class FusedAttention(Attention):
         q, k = (fused.rotate(heads, cos[:, :, None], sin[:, :, None]) for heads in (q, k))
         v = v.contiguous()  # a view would keep the unrotated queries and keys in memory
         scale = self.mscale**2 / math.sqrt(config.attention_scores_scalar or config.head_size)
+        attend = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=True)
         outputs = []
-        for sample in zip(*(mask.unpack(heads.transpose(1, 2)) for heads in (q, k, v)), strict=True):
-            window = self._window_mask(sample[0])
-            output = F.scaled_dot_product_attention(
-                *sample, window, is_causal=window is None, scale=scale, enable_gqa=True
-            )
-            outputs.append(output.transpose(1, 2))
+        for query, key, value in zip(*(mask.unpack(heads.transpose(1, 2)) for heads in (q, k, v)), strict=True):
+            window = self._window_mask(query)
+            outputs.append(attend(query, key, value, window, is_causal=window is None).transpose(1, 2))
         return self.proj(mask.pack(outputs).flatten(-2))
 
 
