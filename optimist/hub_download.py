@@ -13,10 +13,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 import httpx
-from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_download
+from huggingface_hub import HfApi, ModelInfo, constants, errors, get_session, hf_hub_download
 
 from args import UsageError
 from optimist import console
@@ -124,7 +125,7 @@ class Download:
         if constants.HF_HUB_OFFLINE:
             raise errors.OfflineModeIsEnabled("HF_HUB_OFFLINE is set")
         api = HfApi()
-        info = api.model_info(self.repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        info = self._describe(api, revision)
         commit = str(info.sha)
         paths = [file.rfilename for file in info.siblings or []]
         paths = paths or api.list_repo_files(self.repository, revision=commit)  # some mirrors leave them out
@@ -134,6 +135,17 @@ class Download:
             hf_hub_download(self.repository, name, revision=commit)
         self._snapshot(commit).mkdir(parents=True, exist_ok=True)  # no file may have matched
         return self._snapshot(commit)
+
+    def _describe(self, api: HfApi, revision: str) -> ModelInfo:
+        describe = partial(api.model_info, self.repository, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        try:
+            return describe(revision=revision)
+        except errors.HfHubHTTPError as error:  # some mirrors describe only the main branch, and not its commit
+            if _status(error) != 404 or not _COMMIT.fullmatch(revision):
+                raise
+            if (info := describe(revision="main")).sha == revision:
+                return info
+            raise errors.RevisionNotFoundError(str(error), response=error.response) from error
 
     def _may_use_as_it_is(self, commit: str, cause: BaseException, is_enough: Callable[[Path], bool] | None) -> bool:
         may_be_whole = self._missing(commit) is None

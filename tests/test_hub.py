@@ -247,3 +247,11 @@ def test_a_local_folder_has_no_revisions_and_may_have_an_at_sign(tmp_path):
             hub.with_revision(name, "v1")
     with pytest.raises(UsageError, match="has no revisions"):
         locate("plain@v1")
+
+
+def test_a_mirror_that_describes_only_the_main_branch_still_gives_its_commit(server):
+    server.faults["listing"] = [(404, {})]
+    assert contents(locate(f"{NAME}@{NEW}")) == small_files(NEW)
+    server.faults["listing"] = [(404, {})]
+    with pytest.raises(UsageError, match=f"has no branch, tag or commit {OLD}"):
+        locate(f"{NAME}@{OLD}")
