@@ -3,6 +3,7 @@
 A field's docstring is its `--help` text. This module does not import torch, so help and argument errors are instant.
 """
 
+import datetime
 import math
 import os
 import re
@@ -18,6 +19,7 @@ LENGTH_LIMITS = ("max_steps", "max_tokens", "max_samples", "epochs")
 LORA_TARGETS = ("query", "key", "value", "projection", "mlp", "head")
 COLUMN_ROLES: tuple[str, ...] = ("messages", "question", "options", "answer")
 COLUMN_ROLES += ("instruction", "input", "output", "system", "prompt", "completion", "text")
+COLUMN_ROLES += ("chosen", "rejected", "history", "tools", "reasoning", "train", "chat_template_kwargs")
 
 
 class UsageError(ValueError):
@@ -276,27 +278,40 @@ class DataArgs:
 
 @dataclass
 class ExampleArgs(DataArgs):
-    """The finetuning data: instructions, prompts and completions, chats, multiple choice or plain text."""
+    """The finetuning data: instructions, prompts and completions, chats, preference pairs, multiple choice or text."""
 
     default_split = (95.0, 5.0, 0.0)
 
-    shape: Literal["auto", "chat", "choice", "instruction", "completion", "text"] = "auto"
+    shape: Literal["auto", "chat", "choice", "instruction", "completion", "text", "preference"] = "auto"
     """Schema of the records. auto infers it from each file's columns."""
     columns: dict | None = None
     """Maps roles to your column names, as in --data.columns.output Reply. The roles are messages; question, options
-    (one column or a list), answer; instruction, input, output; system; prompt, completion; text."""
-    answer_form: Literal["auto", "letter", "text", "from_0", "from_1"] = "auto"
+    (one column or a list), answer; instruction, input, output; prompt, completion; chosen, rejected; text; and
+    system, history, tools, reasoning, train, chat_template_kwargs. A column may be nested, as in meta.title, or a
+    format string, as in 'Title: {title}'. An empty name leaves a role unread."""
+    answer_form: Literal["auto", "letter", "text", "from_0", "from_1", "label"] = "auto"
     """How multiple-choice answers are written. auto infers it from the whole file, and fails if it is ambiguous."""
     prompt_style: str = "auto"
     """Prompt template: chat (the model's chat template), plain, or a litgpt style such as alpaca. auto uses the
     checkpoint's style, or else its chat template, or else alpaca."""
     mask_prompt: bool = True
     """Computes the loss on the responses only, not on the prompts."""
+    chat_template: str | None = field(default=None, kw_only=True)
+    """Replaces the model's chat template: a Jinja file, another model's name or folder, or chatml. Its markers are
+    added as tokens, and it is saved with the checkpoint and the export."""
+    template_date: str | None = field(default=None, kw_only=True)
+    """The date that a chat template sees, as YYYY-MM-DD. Defaults to the checkpoint's, or else 2025-01-01."""
+    parse_special_tokens: bool = field(default=False, kw_only=True)
+    """Reads the spelling of a special token in the data as that token, for text that was templated beforehand."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         roles = ", ".join(COLUMN_ROLES)
-        _Checks(self, "data.").that("columns", _is_column_map, f"a mapping from roles ({roles}) to column names")
+        check = _Checks(self, "data.")
+        check.that("columns", _is_column_map, f"a mapping from roles ({roles}) to column names")
+        check.that("template_date", _is_date, "a date such as 2025-01-01")
+        if self.chat_template and self.prompt_style not in ("auto", "chat"):
+            raise UsageError(f"data.chat_template cannot apply: data.prompt_style is {self.prompt_style}.")
 
 
 @dataclass
@@ -652,6 +667,13 @@ def _is_val_path(path: str | dict) -> bool:
 def _is_column_map(columns: dict) -> bool:
     types: dict[str, Any] = dict.fromkeys(COLUMN_ROLES, str) | {"options": str | list}
     return all(role in types and isinstance(name, types[role]) for role, name in columns.items())
+
+
+def _is_date(text: str) -> bool:
+    try:
+        return datetime.date.fromisoformat(text).isoformat() == text
+    except (ValueError, TypeError):
+        return False
 
 
 def _is_encoding(name: str) -> bool:

@@ -17,10 +17,15 @@ from optimist.callbacks.base import Callback
 from optimist.causal_lm import CausalLM
 from optimist.config.validate import validate_args
 from optimist.data.corpus import find_tokenizer
-from optimist.data.examples.dataset import PREVIEW_CHARACTERS, ExampleData, ExampleLoader, load_example_data
-from optimist.data.examples.templates import load_styles
+from optimist.data.examples import first_release
+from optimist.data.examples.dataset import PREVIEW_CHARACTERS, ExampleData, load_example_data
+from optimist.data.examples.encoder import ExampleEncoder
+from optimist.data.examples.loader import ExampleLoader
+from optimist.data.examples.template_source import with_chat_template
+from optimist.data.examples.templates import PromptSettings
 from optimist.data.in_memory import UserData, is_tokenized, tokenized_data
 from optimist.data.sources import rank_data
+from optimist.data.tokenizer import Tokenizer
 from optimist.data.training_data import TrainingData
 from optimist.distributed.strategy import Strategy
 from optimist.distributed.topology import find_topology
@@ -58,7 +63,9 @@ def finetune(
             if model is None:
                 model, data = load_model_and_data(args, run.checkpoint, dataset, val_dataset)
             else:
-                data = load_data(args, check_own_model(args, model), run.checkpoint, dataset, val_dataset)
+                data = load_data(
+                    args, check_own_model(args, model), run.checkpoint, run.checkpoint, dataset, val_dataset
+                )
 
         # The trainer loads the weights, quantizing them if asked, and restores the state of a resumed run.
         trainer = Trainer(run, model, data, objective, callbacks, method_identity(args, model))
@@ -77,7 +84,7 @@ def load_model_and_data(
 ) -> tuple[CausalLM, TrainingData]:
     request = find_model(args, resumed)
     request.definition.check_run(args.tensor_parallel, find_topology(args).ranks)
-    data = load_data(args, request.length, request.tokenizer_folder, dataset, val_dataset)
+    data = load_data(args, request.length, request.tokenizer_folder, resumed, dataset, val_dataset)
 
     # The model is built on the meta device, for the longest example, with any adapter and any new tokens.
     model = request.build(data.max_seq_length, data.needed_vocabulary(request.definition.vocab_size), data.new_tokens())
@@ -92,18 +99,31 @@ def find_model(args: FinetuneArgs, resumed: Path | None = None, with_weights: bo
     return request_model(args, resumed, with_weights)
 
 
-def load_data(args: FinetuneArgs, length: int, checkpoint: Path | None, dataset: Any, val_dataset: Any) -> TrainingData:
+def load_data(
+    args: FinetuneArgs, length: int, folder: Path | None, resumed: Path | None, dataset: Any, val_dataset: Any
+) -> TrainingData:
+    """`folder` has the model's tokenizer and prompt style. `resumed` is the checkpoint that the run resumes."""
     if is_tokenized(dataset):
-        return tokenized_data(args, dataset, val_dataset, find_tokenizer(args, checkpoint), length)
-    return load_examples(args, length, checkpoint).training_data(args.train.goldfish_k)
+        return tokenized_data(args, dataset, val_dataset, load_tokenizer(args, folder, resumed), length)
+    return load_examples(args, length, folder, resumed).training_data(args.train.goldfish_k)
 
 
-def load_examples(args: FinetuneArgs, length: int, checkpoint: Path | None) -> ExampleData:
+def load_tokenizer(args: FinetuneArgs, folder: Path | None, resumed: Path | None) -> Tokenizer | None:
+    tokenizer = find_tokenizer(args, folder)
+    if tokenizer is None or not args.data.chat_template:
+        return tokenizer
+    return with_chat_template(tokenizer, args.data.chat_template, resumed)
+
+
+def load_examples(args: FinetuneArgs, length: int, folder: Path | None, resumed: Path | None = None) -> ExampleData:
     """Each example is rendered in the model's prompt style and tokenized. By default only its replies are targets."""
-    if (tokenizer := find_tokenizer(args, checkpoint)) is None:
-        raise UsageError(f"{checkpoint or 'the model'} has no tokenizer.json. Name a tokenizer with --tokenizer_dir.")
-    styles = load_styles(checkpoint) if checkpoint else {}
-    return load_example_data(ExampleLoader(args.data, tokenizer, length, styles), args.eval.part)
+    if (tokenizer := load_tokenizer(args, folder, resumed)) is None:
+        raise UsageError(f"{folder or 'the model'} has no tokenizer.json. Name a tokenizer with --tokenizer_dir.")
+    saved = PromptSettings.from_checkpoint(folder) if folder else PromptSettings()
+    encoder = ExampleEncoder(args.data, tokenizer, length, saved)
+    if resumed and (data := first_release.resume_data(resumed, encoder, args.eval.part)):
+        return data
+    return load_example_data(ExampleLoader(encoder), args.eval.part)
 
 
 def preview(args: FinetuneArgs, count: int = 3) -> str:
@@ -113,7 +133,7 @@ def preview(args: FinetuneArgs, count: int = 3) -> str:
         topology = find_topology(args)
         args = dataclasses.replace(args, data=rank_data(args.data, 0, topology.ranks, topology.devices))
     request = find_model(args, with_weights=False)
-    return load_examples(args, request.length, request.tokenizer_folder).preview(count)
+    return load_examples(args, request.length, request.tokenizer_folder, None).preview(count)
 
 
 def report(trainer: Trainer, outcome: Outcome, can_be_loaded: bool) -> None:

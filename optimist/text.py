@@ -1,19 +1,10 @@
 """Decodes users' text files, and suggests corrections for misspelled names."""
 
-import codecs
 import difflib
 import io
+import json
 from collections.abc import Iterable
 from typing import Any, TextIO
-
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 
 def as_text(stream: Any, encoding: str = "utf-8") -> TextIO:
@@ -21,8 +12,8 @@ def as_text(stream: Any, encoding: str = "utf-8") -> TextIO:
 
     Undecodable bytes become lone surrogates, so that `first_invalid_character` can locate them.
     """
-    start = stream.peek(4)
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), encoding)
+    if (marked := json.detect_encoding(stream.peek(4))) in ("utf-8-sig", "utf-16", "utf-32"):  # the rest are guesses
+        encoding = marked
     return io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")
 
 

@@ -123,6 +123,24 @@ def test_a_run_that_version_1_started_on_a_linked_folder_resumes_on_the_same_fil
     assert_same_run("whole", "parts")
 
 
+@pytest.mark.parametrize("name", ["earlier-turns", "tool-list", "reasoning-twice", "folder-of-splits", "unchanged"])
+def test_a_run_of_version_1_ends_on_the_examples_as_it_read_them(optimist, name):
+    shutil.copytree(STORED / "version-1-examples", ".", dirs_exist_ok=True)
+    said = optimist("finetune", "--resume", f"{name}-run", "--out_dir", "run", *ONE_STEP.split(), status=75)
+    assert ("A new run would read them differently" in said) == (name != "unchanged")
+    optimist("finetune", "--resume", "true", "--out_dir", "run")
+    expected = json.loads(Path("expected.json").read_text())[name]
+    assert losses("run") == pytest.approx(expected["loss"][-3:], abs=1e-4)
+    assert losses("run", "val_loss") == pytest.approx(expected["val_loss"], abs=1e-4)
+
+
+def test_a_run_of_version_1_reads_other_examples_in_todays_way(optimist):
+    shutil.copytree(STORED / "version-1-examples", ".", dirs_exist_ok=True)
+    words = ["finetune", "--resume", "unchanged-run", "--out_dir", "run", "--data.path", "earlier-turns.jsonl"]
+    assert "corpus" in optimist(*words, status=2)
+    assert "0 plus 1?" in optimist(*words, "--reset_data_position", "true")
+
+
 def test_a_config_of_version_1_is_the_same_run(optimist, version_1):
     optimist("pretrain", "--config", "whole/config.yaml", "--out_dir", "run", "--train.save_interval", 2)
     assert losses("run") == pytest.approx(version_1["whole"], abs=1e-4)

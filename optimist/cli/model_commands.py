@@ -5,7 +5,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from args import UsageError
 from optimist import api, console
 from optimist.config.options import (
     BACKENDS,
@@ -18,7 +17,7 @@ from optimist.config.options import (
 )
 from optimist.config.parse import evaluation_data, split_words
 from optimist.config.schema import FINETUNE
-from optimist.data.sources import find_files
+from optimist.data.splits import check_has_part
 from optimist.process import keep_freed_memory
 
 
@@ -32,17 +31,14 @@ def evaluate(words: list[str]) -> int:
     option("--data.path", metavar="PATH", help="The file, folder or glob to score. It is required.")
     option("--data.split", metavar="WEIGHTS", help="Scores only the part that a run with this split validates on.")
     option("--json", action="store_true", help="Prints the figures as JSON.")
-    option("--eval.part", dest="part", choices=("val", "test"), help="The part of --data.split. By default val.")
+    option("--eval.part", dest="part", choices=("val", "test"), help="The part of a split or folder. By default val.")
     option("--eval.max_samples", dest="max_samples", type=bounded(int, 1), help="Scores a fixed subset of this many.")
     option("--train.max_seq_length", dest="length", type=bounded(int, 1), help="By default the model's context.")
     option("--train.micro_batch_size", dest="micro", type=bounded(int, 1), default=4, help="By default 4.")
     data_words, own_words = _separate_data_options(words)
     options = parser.parse_args(own_words)
     data = evaluation_data(split_words(data_words, FINETUNE).flags)
-    if options.part and data.split is None:
-        raise UsageError("--eval.part cannot apply: data.split is not set.")
-    with console.muted():  # a mistyped path should not wait for torch
-        find_files(data.path or "", data, "data.path")
+    check_has_part(data, options.part)  # a mistyped path should not wait for torch
 
     from optimist.inference.evaluate import format_metrics
 

@@ -23,7 +23,7 @@ _EVALUATION_OPTIONS = {
     "columns",
     "answer_form",
 }
-_EVALUATION_OPTIONS |= {"prompt_style", "mask_prompt"}
+_EVALUATION_OPTIONS |= {"prompt_style", "mask_prompt", "template_date", "parse_special_tokens", "cache_dir"}
 
 
 @dataclass

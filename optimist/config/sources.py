@@ -96,7 +96,8 @@ def read_file(path: Path, label: str | None = None) -> list[Setting]:
 
 def read_flag(key: str, text: str) -> list[Setting]:
     path = tuple(key.split("."))
-    if text.startswith(("{", "[")) or re.fullmatch(r"[\w.+~-]+", text):
+    is_format_string = key.startswith("data.columns.") and text.startswith("{")
+    if not is_format_string and (text.startswith(("{", "[")) or re.fullmatch(r"[\w.+~-]+", text)):
         try:
             settings = _parse(text, path, COMMAND_LINE)
         except yaml.YAMLError:  # it may be a glob; otherwise the option's type check rejects it

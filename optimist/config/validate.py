@@ -115,7 +115,8 @@ def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
     if isinstance(args, FinetuneArgs):
         if not args.lora.r:
             yield from _all_of(args, "lora", "lora.r is 0")
-        for name in ("embedding_lr_ratio", "head_lr_ratio") if args.lora.r and not args.data.special_tokens else ():
+        adds_tokens = args.data.special_tokens or args.data.chat_template
+        for name in ("embedding_lr_ratio", "head_lr_ratio") if args.lora.r and not adds_tokens else ():
             yield f"optim.{name}", "only adapters are trained"
         if args.data.shape not in ("auto", "choice"):
             yield "data.answer_form", "data.shape is not choice"

@@ -12,6 +12,7 @@ from optimist import console, files
 from optimist.data import goldfish
 from optimist.data.sampler import Mixture
 from optimist.data.sources import exclude_validation_files, mixture_names, training_files, validation_files
+from optimist.data.splits import warn_of_pooled_splits
 from optimist.data.token_cache import TokenCache, tokenize
 from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE, SMALLEST_VOCAB_SIZE, Tokenizer, has_tokenizer, train_tokenizer
 from optimist.data.training_data import TrainingData
@@ -139,6 +140,8 @@ def load_corpus(args: RunArgs, vocab_size: int | None, checkpoint: Path | None) 
     val_files = validation_files(data)
     groups = zip(mixture_names(data, "Python's standard library"), training_files(data), strict=True)
     train_files = {name: exclude_validation_files(group, val_files) for name, group in groups}
+    for (path, _), sources in zip(data.mixture(), train_files.values(), strict=True):
+        warn_of_pooled_splits(path or [], sources)
 
     if args.tokenizer_dir is not None:
         tokenizer = Tokenizer.from_name(args.tokenizer_dir)
@@ -152,9 +155,9 @@ def load_corpus(args: RunArgs, vocab_size: int | None, checkpoint: Path | None) 
         tokenizer = train_tokenizer(all_files, vocab_size or DEFAULT_VOCAB_SIZE, cache)
     tokenizer = tokenizer.with_special_tokens(data.added_tokens())
 
-    sources = {name: tokenize(group, tokenizer, cache) for name, group in train_files.items()}
+    caches = {name: tokenize(group, tokenizer, cache) for name, group in train_files.items()}
     val_sources = {name: tokenize(group, tokenizer, cache) for name, group in val_files.items()}
-    return split_corpus(args, tokenizer, sources, val_sources)
+    return split_corpus(args, tokenizer, caches, val_sources)
 
 
 def split_corpus(

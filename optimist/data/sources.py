@@ -7,7 +7,7 @@ import os
 import re
 import sysconfig
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,15 +18,18 @@ from optimist.files import stamp
 
 FILE_RULES_VERSION = 2
 RANK_PLACEHOLDER = "{rank}"
-COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd")
+NAMED_COMPRESSIONS = (".xz", ".lzma", ".bz2")
+COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd", *NAMED_COMPRESSIONS)
 FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".jl"), "jsonl"),
     **{".json": "json", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"},
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
 }
 # Read as plain text, these would train the model on their syntax without anyone noticing.
 _UNSUPPORTED_TABLES = (".arrow", ".feather", ".xlsx", ".xls", ".ods")
+_ARCHIVES = (".zip", ".tar", ".tgz", ".tbz2", ".txz", ".7z", ".rar")
+_UNKNOWN_TO_VERSION_1 = re.compile(r".*\.(jsonlines|jl|xz|lzma|bz2|\d+)(\.(gz|gzip|zst|zstd))?", re.IGNORECASE)
 _STDLIB_EXCLUDED = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
 _DOCUMENTATION_NAMES = ("readme", "license")
 _METADATA_NAME = re.compile(r"((.*[-_.])?(meta(_?data)?|manifest|config)|(dataset_)?infos?|index|stats|schema)[-_\d]*")
@@ -45,11 +48,15 @@ class SourceFile:
     text_column: str = "text"
     encoding: str = "utf-8"
     quoted: bool = True
+    may_be_misnamed: bool = False
+    """Whether it counts as text only for its name."""
 
     def stamp(self) -> list[object]:
         """A cache key that changes whenever the documents might, computed without reading them."""
         try:
-            return [*stamp(self.path), self.format, self.text_column, self.encoding, self.quoted]
+            # The first release cached JSON lines under an unknown suffix as text, without the check.
+            checked = ["checked"] if self.may_be_misnamed and _format_by_name(self.path) is None else []
+            return [*stamp(self.path), self.format, self.text_column, self.encoding, self.quoted, *checked]
         except OSError as error:
             raise UsageError(f"cannot read {self.path}: {error.strerror}.") from error
 
@@ -58,7 +65,8 @@ class SourceFile:
 def file_rules(version: int) -> Iterator[None]:
     """Makes `find_files` follow that version's rules, so that a resumed run reads the files that it started on.
 
-    Version 1 reads a file once for each link to it, and always prefers a directory's text files to its tables.
+    Version 1 reads a file once for each link to it, always prefers a directory's text files to its tables, and knows
+    fewer suffixes.
     """
     token = _rules_version.set(version)
     try:
@@ -101,7 +109,9 @@ def find_files(location: str | list[str], data: DataArgs, option: str) -> list[S
             "To read them, give a glob or --data.format."
         )
     reading = data.text_column, data.encoding, data.quoted
-    return [SourceFile(path, _detect_format(path, data), *reading) for path in _deduplicate(paths, option)]
+    is_by_name = data.format == "auto" and _rules_version.get() > 1
+    formats = {path: _detect_format(path, data) for path in _deduplicate(paths, option)}
+    return [SourceFile(path, kind, *reading, is_by_name and kind == "text") for path, kind in formats.items()]
 
 
 def validation_files(data: DataArgs) -> dict[str, list[SourceFile]]:
@@ -116,10 +126,12 @@ def training_files(data: DataArgs) -> list[list[SourceFile]]:
 
 
 def check_paths_exist(data: DataArgs) -> None:
-    """A quick check before a run starts. It may be resuming, so the oldest rules apply: they refuse the least."""
-    with console.muted(), file_rules(1):
-        training_files(data)
-        validation_files(data)
+    """A quick check before a run starts. It may be resuming, so any version of the rules may accept the paths."""
+    for version in (1, FILE_RULES_VERSION):
+        with console.muted(), file_rules(version), suppress(UsageError) if version == 1 else nullcontext():
+            training_files(data)
+            validation_files(data)
+            return
 
 
 def exclude_validation_files(sources: list[SourceFile], validation: dict[str, list[SourceFile]]) -> list[SourceFile]:
@@ -185,10 +197,17 @@ def _without_compression(path: Path) -> Path:
 
 
 def _format_by_name(path: Path) -> str | None:
-    return FORMATS.get(_without_compression(path).suffix.lower())
+    if _rules_version.get() == 1 and _UNKNOWN_TO_VERSION_1.fullmatch(path.name):
+        return None
+    path = _without_compression(path)
+    if path.suffix[1:].isdigit() and FORMATS.get(path.with_suffix("").suffix.lower()) == "jsonl":  # as in a.jsonl.1
+        return "jsonl"
+    return FORMATS.get(path.suffix.lower())
 
 
 def _detect_format(path: Path, data: DataArgs) -> str:
+    if _without_compression(path).suffix.lower() in _ARCHIVES:
+        raise UsageError(f"{path} is an archive. Unpack it, and name the files or their folder.")
     if data.format != "auto":
         return data.format
     if _without_compression(path).suffix.lower() in _UNSUPPORTED_TABLES:

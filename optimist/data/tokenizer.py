@@ -38,7 +38,9 @@ class Tokenizer:
 
     Attributes:
         named_tokens: The exceptions: those of `data.special_tokens`, in this run or an earlier one.
-        new_tokens: The id of each token that `with_special_tokens` named, and the ids that spelled it if it is new.
+        new_tokens: The id of each token that `with_special_tokens` or `with_template` named, and the ids that spelled
+            it if it is new.
+        stop_tokens: Those that stop generation, where the model lists several.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -51,12 +53,16 @@ class Tokenizer:
         try:
             for path in (folder / name for name in _SETTINGS_FILES):
                 self.settings |= json.loads(path.read_text(encoding="utf-8-sig")) if path.is_file() else {}
+            path = folder / "source_generation_config.json"  # a checkpoint's copy of its base's
+            stop_ids = (json.loads(path.read_bytes()) if path.is_file() else self.settings).get("eos_token_id")
             if (path := folder / _TEMPLATE_FILE).is_file():
                 self.settings["chat_template"] = path.read_text(encoding="utf-8-sig")
             path = folder / "tokenizer.json"
             self.definition = path.read_text(encoding="utf-8-sig") if path.is_file() else self._from_bpe_files(folder)
             self.named_tokens: list[str] = self.settings.get(_NAMED_TOKENS_KEY, [])
             self.backend = _make_backend(self.definition, self.named_tokens)
+            stop_tokens = map(self.backend.id_to_token, stop_ids) if isinstance(stop_ids, list) else ()
+            self.stop_tokens: list[str] = list(filter(None, stop_tokens))
         except Exception as error:  # tokenizers raises nothing narrower
             raise UsageError(f"cannot read {path}: {error}") from error
         self.new_tokens: dict[int, list[int]] = {}
@@ -70,8 +76,8 @@ class Tokenizer:
         """The ids that start every document and prompt: the BOS token, or none."""
 
     @classmethod
-    def from_name(cls, name: str) -> "Tokenizer":
-        return cls(hub.locate(name, FILES, "tokenizer_dir", is_enough=has_tokenizer))
+    def from_name(cls, name: str, option: str = "tokenizer_dir") -> "Tokenizer":
+        return cls(hub.locate(name, FILES, option, is_enough=has_tokenizer))
 
     def with_special_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
         """A copy in which each of them is one token, wherever it occurs."""
@@ -80,20 +86,26 @@ class Tokenizer:
         for token in tokens:  # YAML reads [END] as a list of the word END
             if f"[{token}]" in (*self.special_ids, *self.named_tokens) and token not in self.special_ids:
                 raise UsageError(f"""data.special_tokens has {token}. For the token [{token}], give '["[{token}]"]'.""")
+        return self._with_tokens(dict.fromkeys(tokens, True), list(dict.fromkeys([*self.named_tokens, *tokens])))
+
+    def with_template(self, template: Any, markers: dict[str, bool]) -> "Tokenizer":
+        """A copy with that chat template, in which each marker is a token. `markers` says which are special."""
+        result = self._with_tokens(markers, self.named_tokens) if markers else copy.copy(self)
+        result.settings = self.settings | {"chat_template": template}
+        return result
+
+    def _with_tokens(self, tokens: dict[str, bool], named_tokens: list[str]) -> "Tokenizer":
         whole = tokenizers.Tokenizer.from_str(self.definition)
         added = {token.content for token in whole.get_added_tokens_decoder().values()}
-        new = [tokenizers.AddedToken(token, normalized=False, special=True) for token in tokens if token not in added]
-        whole.add_special_tokens(new)
+        new = [token for token in tokens if token not in added]
+        whole.add_tokens([tokenizers.AddedToken(token, normalized=False, special=tokens[token]) for token in new])
         result = copy.copy(self)
         for name in ("vocab_size", "fingerprint", "special_ids"):
             vars(result).pop(name, None)
-        result.definition = whole.to_str() if new else self.definition
-        result.named_tokens = list(dict.fromkeys([*self.named_tokens, *tokens]))
-        result.backend = _make_backend(result.definition, result.named_tokens)
-        result.new_tokens = {
-            whole.token_to_id(token): self.encode(token) if self.backend.token_to_id(token) is None else []
-            for token in tokens
-        }
+        result.definition, result.named_tokens = whole.to_str() if new else self.definition, named_tokens
+        result.backend = _make_backend(result.definition, named_tokens)
+        spellings = {token: self.encode(token) if self.backend.token_to_id(token) is None else [] for token in tokens}
+        result.new_tokens = {whole.token_to_id(token): ids for token, ids in spellings.items()} | self.new_tokens
         return result
 
     @cached_property
@@ -112,9 +124,13 @@ class Tokenizer:
     @property
     def chat_template(self) -> str | None:
         template = self.settings.get("chat_template")
-        if isinstance(template, list):
-            return next((each["template"] for each in template if each["name"] == "default"), None)
-        return template
+        return self.named_templates.get("default") if isinstance(template, list) else template
+
+    @property
+    def named_templates(self) -> dict[str, str]:
+        """For a model that has several, such as one for tool use."""
+        templates = self.settings.get("chat_template")
+        return {each["name"]: each["template"] for each in templates} if isinstance(templates, list) else {}
 
     def check_token_id(self, largest_id: int, embedding_rows: int) -> None:
         if largest_id >= embedding_rows:
@@ -135,6 +151,15 @@ class Tokenizer:
         finally:
             self.backend.encode_special_tokens = True
 
+    def encode_with_ends(self, text: str) -> tuple[list[int], list[int]]:
+        """The ids of a rendered template, and where in the text each token ends."""
+        self.backend.encode_special_tokens = False
+        try:
+            encoding = self.backend.encode(text, add_special_tokens=False)
+        finally:
+            self.backend.encode_special_tokens = True
+        return encoding.ids, [end for _, end in encoding.offsets]
+
     def decode(self, ids: Sequence[int], with_specials: bool = False) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=not with_specials)
 
@@ -154,7 +179,7 @@ class Tokenizer:
         if self.named_tokens:
             settings |= {_NAMED_TOKENS_KEY: self.named_tokens, "additional_special_tokens": self.named_tokens}
         settings |= {name: self.special_token(name) for name in ("pad_token", "unk_token") if self.special_token(name)}
-        if chat_template:
+        if chat_template and chat_template != self.chat_template:
             settings["chat_template"] = chat_template
         definition = self.definition if keeps_class else self._with_prefix()
         (folder / "tokenizer.json").write_text(definition, encoding="utf-8")

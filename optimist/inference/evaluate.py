@@ -9,29 +9,36 @@ from lightning.fabric.plugins.environments import LightningEnvironment
 from args import PretrainArgs, UsageError, ceil_div, split_evenly
 from optimist import console
 from optimist.causal_lm import CausalLM
-from optimist.data.examples import Examples, MultipleChoiceSet, Sample
-from optimist.data.examples.dataset import ExampleLoader, multiple_choice_of, samples_of
+from optimist.data.examples import Examples, MultipleChoiceSet
+from optimist.data.examples.cache import SampleRange
+from optimist.data.examples.dataset import held_out_files
+from optimist.data.examples.loader import ExampleLoader
 from optimist.data.examples.multiple_choice import LETTERS
-from optimist.data.sources import find_files
+from optimist.data.splits import check_has_part
 from optimist.distributed.data_parallel import DataParallel
 from optimist.distributed.strategy import Strategy
 from optimist.objectives.cross_entropy import summed_loss
 from optimist.train.validation import confusion_matrix, select_subset
 
 
-def load_samples(loader: ExampleLoader, part: str) -> tuple[list[Sample], MultipleChoiceSet]:
-    records = loader.load(find_files(loader.data.path or "", loader.data, "data.path"))
-    if loader.data.split is not None:
-        records = loader.split(records)[2 if part == "test" else 1]
-    loader.encoder.report()
-    if not (samples := samples_of(records)):
-        raise UsageError(f"the {part} part of data.split has no examples.")
-    console.say(f"{'Data':<11} {'; '.join(loader.descriptions)}")
-    return samples, multiple_choice_of(records)
+def load_samples(loader: ExampleLoader, part: str | None) -> SampleRange:
+    """With `data.split`, the part that a run with that split validates on."""
+    path = loader.data.path or ""
+    if loader.data.split is None:
+        check_has_part(loader.data, part)
+        samples = loader.load(held_out_files(loader, path, "data.path", part or "val"))
+    else:
+        splits = loader.find_splits(path, "data.path")
+        samples = loader.split(loader.load(splits.train or splits.val))[2 if part == "test" else 1]
+    loader.report.print_warnings()
+    if not samples:
+        raise UsageError(f"the {part or 'val'} part of data.split has no examples.")
+    console.say(f"{'Data':<11} {loader.report.description()}")
+    return samples
 
 
 def measure(
-    model: CausalLM, samples: list[Sample], questions: MultipleChoiceSet, max_samples: int | None, micro_batch_size: int
+    model: CausalLM, samples: SampleRange, questions: MultipleChoiceSet, max_samples: int | None, micro_batch_size: int
 ) -> dict[str, Any]:
     accelerator = next(model.parameters()).device.type
     fabric = Fabric(accelerator=accelerator, devices=1, plugins=[LightningEnvironment()])  # also in a SLURM job

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from args import UsageError
 from optimist import console, files
-from optimist.data.examples.templates import PromptTemplate, load_styles
+from optimist.data.examples.templates import PromptTemplate
 from optimist.errors import RunError
 from optimist.inference import readback
 from optimist.inference.verification import ExportCheck, ExportMismatchError, check_tokenizer
@@ -38,8 +38,8 @@ def export_checkpoint(saved: SavedModel, template: PromptTemplate, target: Path,
     tokenizer, dtype, check = template.tokenizer, getattr(torch, dtype_name), ExportCheck(saved, template.tokenizer)
     try:
         with files.staged_folder(target) as staging:
-            template.save(staging, load_styles(saved.folder))
-            tokenizer.save(staging, template.template if template.style == "chat" else None, form == "litgpt")
+            dataclasses.replace(template.settings, style=template.style).save(staging)
+            tokenizer.save(staging, template.chat.source if template.style == "chat" else None, form == "litgpt")
             files.write_json(staging / GENERATION_FILE, _generation_settings(saved, template))
             if form == "peft":
                 result = _export_adapter(saved, check, staging, dtype)
@@ -148,6 +148,6 @@ def _generation_settings(saved: SavedModel, template: PromptTemplate) -> dict[st
     if not settings and saved.adapter and saved.source.weights:  # the first release's checkpoints did not keep them
         settings = Origin.from_checkpoint(saved.source.weights.folder).generation
     stated = settings.get("eos_token_id")
-    stop_ids = [*(stated if isinstance(stated, list) else [stated]), *sorted({tokenizer.eos_id, template.stop_id})]
+    stop_ids = [*(stated if isinstance(stated, list) else [stated]), *sorted({tokenizer.eos_id, *template.stop_ids})]
     stop_ids = [token for token in dict.fromkeys(stop_ids) if token is not None]
     return {"bos_token_id": tokenizer.bos_id, **settings, "eos_token_id": stop_ids}

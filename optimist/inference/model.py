@@ -11,9 +11,9 @@ from optimist.causal_lm import CausalLM
 from optimist.checkpoint.format import MANIFEST_FILE
 from optimist.config.options import EXPORT_DTYPES, EXPORT_FORMATS, check_is_new_folder
 from optimist.config.parse import evaluation_data, read_overrides
-from optimist.data.examples.dataset import ExampleLoader, longest, max_token_id
-from optimist.data.examples.schemas import Instruction
-from optimist.data.examples.templates import PromptTemplate, load_styles
+from optimist.data.examples.encoder import ExampleEncoder
+from optimist.data.examples.loader import ExampleLoader
+from optimist.data.examples.templates import PromptSettings, PromptTemplate
 from optimist.data.examples.tokenize import encode_prompt
 from optimist.data.tokenizer import Tokenizer
 from optimist.distributed.topology import count_gpus
@@ -46,7 +46,8 @@ class TrainedModel:
         self.backend = self._saved.definition.backend
         self.tokenizer = Tokenizer.from_name(tokenizer_dir or str(self.folder))
         is_chat_model = self.tokenizer.chat_template and not (self.folder / MANIFEST_FILE).exists()
-        self.prompt_style = load_styles(self.folder).get("style") or ("chat" if is_chat_model else "plain")
+        self._prompts = PromptSettings.from_checkpoint(self.folder)
+        self.prompt_style = self._prompts.style or ("chat" if is_chat_model else "plain")
         self._module: CausalLM | None = None
 
     @preserve_process_state()
@@ -80,8 +81,9 @@ class TrainedModel:
         _check_range(0, math.inf, temperature=temperature, seed=seed)
         _check_range(0, 1, top_p=top_p)
         tokenizer = self.tokenizer
-        template = PromptTemplate(tokenizer, self.prompt_style if prompt_style in (None, "auto") else str(prompt_style))
-        ids = encode_prompt(template, template.prompt(Instruction(prompt, input, system=system))) or [tokenizer.eos_id]
+        style = self.prompt_style if prompt_style in (None, "auto") else str(prompt_style)
+        template = PromptTemplate(tokenizer, style, self._prompts)
+        ids = encode_prompt(template, template.prompt(prompt, input, system)) or [tokenizer.eos_id]
         length = len(ids) + max_new_tokens
         model = self.module(min(self._saved.definition.context_length or length, length))
         tokenizer.check_token_id(max(ids), model.vocab_size)
@@ -110,14 +112,13 @@ class TrainedModel:
             data = evaluation_data(read_overrides({"data": {"path": data, **data_options}}))
         elif data_options:
             raise UsageError(f"{min(data_options)} cannot apply: set it in the ExampleArgs.")
-        if part is not None and (part not in ("val", "test") or data.split is None):
+        if part not in (None, "val", "test"):
             raise UsageError(f"part is {part!r}. It must be val or test, and needs a split.")
         length = sample_length(self._saved.definition, max_seq_length)
-        loader = ExampleLoader(data, self.tokenizer, length, load_styles(self.folder))
-        samples, questions = load_samples(loader, part or "val")
-        model = self.module(longest(samples, questions))
-        self.tokenizer.check_token_id(max_token_id(samples), model.vocab_size)
-        return measure(model, samples, questions, max_samples, micro_batch_size)
+        samples = load_samples(ExampleLoader(ExampleEncoder(data, self.tokenizer, length, self._prompts)), part)
+        model = self.module(samples.longest(with_scoring=True))
+        self.tokenizer.check_token_id(samples.max_token_id(), model.vocab_size)
+        return measure(model, samples, samples.multiple_choice(), max_samples, micro_batch_size)
 
     @preserve_process_state()
     def export(self, out_dir: str | Path, format: str = "transformers", dtype: str = "float32") -> Path:
@@ -125,7 +126,8 @@ class TrainedModel:
         if format not in EXPORT_FORMATS or dtype not in EXPORT_DTYPES:
             raise UsageError(f"format must be {' or '.join(EXPORT_FORMATS)}, and dtype {' or '.join(EXPORT_DTYPES)}.")
         check_is_new_folder(Path(out_dir))
-        target, template = Path(out_dir).expanduser().resolve(), PromptTemplate(self.tokenizer, self.prompt_style)
+        target = Path(out_dir).expanduser().resolve()
+        template = PromptTemplate(self.tokenizer, self.prompt_style, self._prompts)
         from optimist.inference.export import export_checkpoint  # it imports transformers, which takes seconds
 
         export_checkpoint(self._saved, template, target, format, dtype)

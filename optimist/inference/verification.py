@@ -11,8 +11,8 @@ from torch import Tensor
 
 from optimist import console
 from optimist.causal_lm import CausalLM
-from optimist.data.examples.schemas import Instruction
-from optimist.data.examples.templates import PromptTemplate, format_fixed_date
+from optimist.data.examples.conversation import Conversation, request
+from optimist.data.examples.templates import PromptTemplate
 from optimist.data.examples.tokenize import encode_prompt
 from optimist.data.tokenizer import Tokenizer
 from optimist.model.hf.config import quiet
@@ -100,9 +100,13 @@ def check_tokenizer(folder: Path, template: PromptTemplate, form: str) -> None:
                 found = {"plain text": theirs(TEXT)["input_ids"][: len(expected["plain text"])]}
                 found["special tokens"] = theirs(marked, add_special_tokens=False)["input_ids"]
                 if template.style == "chat":
-                    options = dict(add_generation_prompt=True, return_dict=False, strftime_now=format_fixed_date)
-                    found["a chat"] = theirs.apply_chat_template([{"role": "user", "content": TEXT}], **options)
-                    expected["a chat"] = encode_prompt(template, template.prompt(Instruction(TEXT)))
+                    options = dict(
+                        add_generation_prompt=True, return_dict=False, strftime_now=template.chat.date.strftime
+                    )
+                    chat = Conversation("chat", (request(TEXT),))
+                    messages, _ = template.chat.spell(chat, next(template.chat.forms(chat)))
+                    found["a chat"] = theirs.apply_chat_template(messages, **options)
+                    expected["a chat"] = encode_prompt(template, template.prompt(TEXT))
     except Exception as error:
         raise ExportMismatchError(f"{reader} cannot use its tokenizer: {type(error).__name__}: {error}.") from error
     for kind in (kind for kind in expected if list(found[kind]) != expected[kind]):

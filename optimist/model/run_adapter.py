@@ -36,7 +36,8 @@ def build_with_adapter(
     start = locating.locate_files(name, option, options) if is_resumed else checkpoint
     if stored and locating.is_peft_adapter(start):
         if tokens:
-            raise UsageError(f"data.special_tokens cannot apply to the existing adapter {name}. {_MERGE_FIRST}")
+            option = "data.special_tokens" if args.data.special_tokens else "data.chat_template"
+            raise UsageError(f"{option} cannot apply to the existing adapter {name}. {_MERGE_FIRST}")
         adapter = _continued(args, stored, name)
         base = loading.open_base(checkpoint, stored, None, options)
         factors = loading.open_file(checkpoint, ADAPTER_WEIGHTS_FILE)

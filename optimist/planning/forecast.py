@@ -12,8 +12,9 @@ from args import FinetuneArgs, RunArgs, UsageError, ceil_div
 from optimist import console, hub
 from optimist.causal_lm import CausalLM
 from optimist.console import plural
-from optimist.data.examples.schemas import read_examples
-from optimist.data.sources import COMPRESSIONS, find_files, training_files
+from optimist.data.examples.reading import read_examples
+from optimist.data.sources import COMPRESSIONS, training_files
+from optimist.data.splits import find_splits
 from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE
 from optimist.distributed.topology import GPUS, Topology, count_gpus
 from optimist.errors import RunError
@@ -174,9 +175,10 @@ def _count_examples(args: FinetuneArgs) -> int:
         return 0
     weights, sizes = args.data.split_weights(), []
     for path, _ in args.data.mixture():
-        sources = find_files(path or "", args.data, "data.path")
-        sizes.append(sum(len(read_examples(source, args.data).examples) for source in sources))
-    return sum(max(1, round(size * weights[0] / sum(weights))) for size in sizes)
+        splits = find_splits(path or "", args.data, "data.path")
+        share = 1 if splits.held_out(args.eval.part) and not args.data.split else weights[0] / sum(weights)
+        sizes.append(share * sum(1 for source in splits.train for _ in read_examples(source, args.data)))
+    return sum(max(1, round(size)) for size in sizes)
 
 
 def _describe_costs(figures: dict[str, Any], hardware: str) -> dict[str, str]:

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import transformers
-from conftest import instructions, write_rows
+from conftest import instructions
+from data_helpers import lines, load
 from helpers import AWKWARD, llama_style_tokenizer, parquet, table, written
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,9 +18,10 @@ from args import ExampleArgs, UsageError
 from optimist.data import goldfish
 from optimist.data.corpus import Windows
 from optimist.data.examples import Examples
-from optimist.data.examples.dataset import ExampleLoader, samples_of
+from optimist.data.examples.conversation import Conversation, Message, reply, request
 from optimist.data.examples.multiple_choice import Question
-from optimist.data.examples.schemas import Chat, Completion, Instruction, Text, Turn, read_examples
+from optimist.data.examples.reading import read_examples
+from optimist.data.examples.report import Report
 from optimist.data.examples.templates import PromptTemplate
 from optimist.data.examples.tokenize import encode_prompt
 from optimist.data.sources import find_files
@@ -37,19 +39,15 @@ MESSAGES = [{"role": role, "content": content} for role, content in TURNS]
 def read(name, content, **data):
     data = ExampleArgs(**data)
     (source,) = find_files(written(name, content), data, "data.path")
-    return [example for _, example in read_examples(source, data).examples]
+    return [example.parse(Report()) for example in read_examples(source, data)]
 
 
-def lines(*rows):
-    return "".join(json.dumps(row) + "\n" for row in rows)
+def instruction(text, input, output):
+    return Conversation("instruction", (request(text, input), reply(output)))
 
 
-def load(tokenizer, rows, length=500, **data):
-    data = ExampleArgs(**data)
-    loader = ExampleLoader(data, tokenizer, length, {})
-    samples = samples_of(loader.load(find_files(write_rows("a.jsonl", rows), data, "data.path")))
-    loader.encoder.report()
-    return samples
+def plain_text(text):
+    return Conversation("text", (reply(text),))
 
 
 def targets_of(sample):
@@ -73,18 +71,19 @@ def chat_tokenizer(base):
     return make
 
 
+CHAT = Conversation("chat", tuple(Message(role, (text,), trained=role == "assistant") for role, text in TURNS))
 SHAREGPT = [{"from": {"user": "human", "assistant": "gpt"}.get(r, r), "value": c} for r, c in TURNS]
 SCHEMAS = {
-    "alpaca.jsonl": (lines({"instruction": "i", "input": "n", "output": "o", "text": "t"}), Instruction("i", "n", "o")),
-    "dolly.json": (json.dumps([{"instruction": "i", "context": None, "response": 42}]), Instruction("i", "", "42")),
-    "sheet.csv": ("FAQ;\r\n;\r\nQuestion;Answer\r\ni, j;42\r\n", Instruction("i, j", "", "42")),
-    "pairs.tsv": ("prompt\tcompletion\np\t c\n", Completion("p", " c")),
-    "text.parquet": (parquet({"text": ["t"]}), Text("t")),
-    "prose.txt": ("One.<|endoftext|>Two.", Text("One.<|endoftext|>Two.")),
-    "messages.jsonl": (lines({"messages": MESSAGES}), Chat([Turn(*turn) for turn in TURNS])),
-    "sharegpt.jsonl": (lines({"system": "then", "conversations": SHAREGPT[1:]}), Chat([Turn(*t) for t in TURNS])),
-    "pandas.csv": (table([["messages"], [repr(MESSAGES)]]), Chat([Turn(*turn) for turn in TURNS])),
-    "chat.parquet": (parquet({"messages": [MESSAGES]}), Chat([Turn(*turn) for turn in TURNS])),
+    "alpaca.jsonl": (lines({"instruction": "i", "input": "n", "output": "o", "text": "t"}), instruction("i", "n", "o")),
+    "dolly.json": (json.dumps([{"instruction": "i", "context": None, "response": 42}]), instruction("i", "", "42")),
+    "sheet.csv": ("FAQ;\r\n;\r\nQuestion;Answer\r\ni, j;42\r\n", instruction("i, j", "", "42")),
+    "pairs.tsv": ("prompt\tcompletion\np\t c\n", Conversation("completion", (request("p"), reply(" c")))),
+    "text.parquet": (parquet({"text": ["t"]}), plain_text("t")),
+    "prose.txt": ("One.<|endoftext|>Two.", plain_text("One.<|endoftext|>Two.")),
+    "messages.jsonl": (lines({"messages": MESSAGES}), CHAT),
+    "sharegpt.jsonl": (lines({"system": "then", "conversations": SHAREGPT[1:]}), CHAT),
+    "pandas.csv": (table([["messages"], [repr(MESSAGES)]]), CHAT),
+    "chat.parquet": (parquet({"messages": [MESSAGES]}), CHAT),
 }
 
 
@@ -95,10 +94,10 @@ def test_schema_is_detected(name):
 
 def test_named_columns_and_late_optional_columns():
     content = "Frage;Antwort;text\nf;a;t\n"
-    assert read("a.csv", content, columns={"instruction": "frage", "output": "Antwort"}) == [Instruction("f", "", "a")]
-    assert read("a.csv", content) == [Text("t")]
+    assert read("a.csv", content, columns={"instruction": "frage", "output": "Antwort"}) == [instruction("f", "", "a")]
+    assert read("a.csv", content) == [plain_text("t")]
     late = lines({"instruction": "i", "output": "o"}, {"Instruction": "j", "input": "n", "output": "p"})
-    assert read("a.jsonl", late) == [Instruction("i", "", "o"), Instruction("j", "n", "p")]
+    assert read("a.jsonl", late) == [instruction("i", "", "o"), instruction("j", "n", "p")]
 
 
 OPTIONS = ["w", "x, y", "B", "z"]
@@ -123,13 +122,43 @@ MULTIPLE_CHOICE_FILES = {
     "sheet.csv": table(
         [["Question", *(f"Option {x}" for x in "ABCDE"), "Answer"]] + [["q?", *OPTIONS, "", n] for n in "124"]
     ),
+    "hellaswag.jsonl": lines(
+        *({"ctx": "q?", "ctx_a": "q", "ctx_b": "?", "endings": OPTIONS, "label": n} for n in "013")
+    ),
+    "numbered.csv": table(
+        [["question", *(f"option{n}" for n in "1234"), "answer"]] + [["q?", *OPTIONS, n] for n in "124"]
+    ),
+    "from-zero.jsonl": lines(
+        *({"question": "q?", **{f"ending{n}": x for n, x in enumerate(OPTIONS)}, "label": a} for a in (0, 1, 3))
+    ),
+    "lettered.jsonl": lines(
+        *({"question": "q?", **{f"choice{k}": v for k, v in BY_LETTER.items()}, "answer": x} for x in "ABD")
+    ),
+    "arc.parquet": parquet(
+        {
+            "question": ["q?"] * 3,
+            "choices": [{"text": OPTIONS, "label": list(labels)} for labels in ("ABCD", "1234", "ABCD")],
+            "answerKey": ["A", "2", "D"],
+        }
+    ),
+    "arc-nested.jsonl": lines(
+        *(
+            {
+                "question": {"stem": "q?", "choices": [{"label": k, "text": v} for k, v in BY_LETTER.items()]},
+                "answerKey": x,
+            }
+            for x in "ABD"
+        )
+    ),
     "records.txt": "\r\n".join(RECORD.format(answer) for answer in ("A", "B. x, y", "D\n")).encode("utf-16"),
 }
 
 
 @pytest.mark.parametrize("name", MULTIPLE_CHOICE_FILES)
 def test_all_multiple_choice_formats_give_the_same_questions(name):
-    assert read(name, MULTIPLE_CHOICE_FILES[name]) == [Question("q?", OPTIONS, answer) for answer in (0, 1, 3)]
+    assert read(name, MULTIPLE_CHOICE_FILES[name]) == [
+        Question("q?", OPTIONS, answer).conversation() for answer in (0, 1, 3)
+    ]
 
 
 def answered(*answers, options=OPTIONS):
@@ -139,7 +168,8 @@ def answered(*answers, options=OPTIONS):
 def test_ambiguous_answers_need_answer_form():
     with pytest.raises(UsageError, match=r"line 1: the answer '1' could be option B or A.*from_0 or from_1"):
         read("a.jsonl", answered(1, 3, -1))
-    assert [q.answer for q in read("a.jsonl", answered(1, 3, -1), answer_form="from_1")] == [0, 2, None]
+    found = read("a.jsonl", answered(1, 3, -1), answer_form="from_1")
+    assert [each.messages[1:] for each in found] == [(reply(" A. w"),), (reply(" C. B"),), ()]
     with pytest.raises(UsageError, match="could be option B or C"):
         read("a.jsonl", answered("B"))
     with pytest.raises(UsageError, match="could be option"):
@@ -149,6 +179,10 @@ def test_ambiguous_answers_need_answer_form():
 BAD_EXAMPLES = {
     "both.jsonl": (answered(0, 1, 4), "line 3: the answer '4' names none of the 4 options"),
     "numpy.csv": ("question,choices,answer\nq,['a' 'b'],A\n", "line 2: a question needs from 2"),
+    "label.jsonl": (
+        lines({"question": "q", "choices": {"text": ["a", "b"], "label": ["A", "A"]}, "answer": "A"}),
+        "a label of its own",
+    ),
     "records.txt": (RECORD.format("A") + "\n\n" + RECORD.format("B. z"), "line 8: a record is a question"),
     "missing.jsonl": (
         lines({"instruction": "i", "output": "o"}, {"instruction": "i"}),
@@ -157,7 +191,7 @@ BAD_EXAMPLES = {
     "role.jsonl": (lines({"messages": [{"role": "narrator", "content": ""}]}), "line 1: the role 'narrator'"),
     "tools.jsonl": (
         lines({"messages": [{"role": "assistant", "tool_calls": [{}]}]}),
-        "tool_calls, which would be lost",
+        "a tool call needs a name",
     ),
     "unknown.csv": ("x,y\n1,2\n", "The first has 'x', 'y'. Examples have"),
     "empty.jsonl": ("\n", "there are no examples"),
@@ -177,7 +211,7 @@ def test_errors_name_the_line(name):
 def test_text_record_round_trip(question, options, pick, with_text):
     example = Question(question, options, pick % len(options))
     record = example.prompt() + example.reply(example.answer)[: None if with_text else 2] + "<|endoftext|>\n"
-    assert read("a.txt", record * 2) == [example] * 2
+    assert read("a.txt", record * 2) == [example.conversation()] * 2
 
 
 def test_loss_covers_the_reply_and_eos(tokenizer):
@@ -196,11 +230,7 @@ def test_no_token_spans_the_end_of_the_prompt(tokenizer):
     assert tokenizer.encode(text)[: len(prompt)] != prompt
     (sample,) = load(tokenizer, [{"prompt": text[:end], "completion": text[end:]}])
     template = PromptTemplate(tokenizer, "plain")
-    assert (
-        sample.ids.tolist()[: len(prompt)]
-        == prompt
-        == encode_prompt(template, template.prompt(Instruction(text[:end])))
-    )
+    assert sample.ids.tolist()[: len(prompt)] == prompt == encode_prompt(template, template.prompt(text[:end]))
     assert tokenizer.decode(targets_of(sample)) == text[end:]
 
 

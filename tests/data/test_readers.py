@@ -1,8 +1,10 @@
 """Reading text, JSON, CSV and Parquet files."""
 
+import bz2
 import csv
 import gzip
 import json
+import lzma
 
 import pytest
 from data_helpers import JSONL, TEXTS, documents, sources
@@ -14,6 +16,7 @@ from args import UsageError
 from optimist.data import readers
 from optimist.data.readers import decoding
 from optimist.data.readers.decoding import zstd
+from optimist.data.sources import file_rules
 
 SAME_RECORDS = {
     "plain.jsonl": JSONL,
@@ -36,6 +39,12 @@ SAME_RECORDS = {
     "a.jsonl.gz": gzip.compress(JSONL.encode()),
     "frames.jsonl.zst": zstd.compress(JSONL.encode()[:30]) + zstd.compress(JSONL.encode()[30:]),
     "[é].parquet": parquet({"id": [1, 2, 3], "TEXT": TEXTS}),
+    "a.jsonl.xz": lzma.compress(JSONL.encode("utf-16")),
+    "a.CSV.BZ2": bz2.compress(table([["id", "text"], *enumerate(TEXTS)]).encode()),
+    "a.parquet.xz": lzma.compress(parquet({"text": TEXTS})),
+    "a.jsonlines": JSONL,
+    "a.jl.gz": gzip.compress(JSONL.encode()),
+    "a.jsonl.1": JSONL,
     "a.parquet.gz": gzip.compress(parquet({"text": TEXTS})),
 }
 
@@ -57,7 +66,7 @@ BAD_FILES = {
     "column.jsonl": ('{"body": "x"}', "line 1: there is no column 'text'. Choose one with --data.text_column: 'body'"),
     "null.jsonl": (JSONL + '\n{"text": null}', "line 5: 'text' is null"),
     "half.jsonl": ('{"text": "\\ud83d"}', "line 1: 'text' holds half of a surrogate"),
-    "strings.json": ('[\n"x"]', "line 2: not valid JSON (a record is one object"),
+    "strings.json": ('[\n"x"]', "line 2: a record is one JSON object"),
     "open.json": ('[{"text": "x"}', "the list is never closed"),
     "twice.jsonl": ('{"text": "x", "text": "y"}', "line 1: the key 'text' is set twice"),
     "cases.jsonl": ('{"Text": "x", "TEXT": "y"}', "could be any of 'Text', 'TEXT'"),
@@ -65,6 +74,13 @@ BAD_FILES = {
     "splits.json": ('{"train": [{"text": "x"}], "test": [{"text": "y"}]}', "'train', 'test' each hold records"),
     "latin.txt": (b"one\n" * 9000 + b"caf\xe9", "latin.txt, line 9001: this is not utf-8 text"),
     "unmarked.txt": ("text".encode("utf-16-le"), "--data.encoding"),
+    "cut.txt.xz": (lzma.compress(JSONL.encode())[:-12], "truncated"),
+    "plain.txt.bz2": (JSONL, "damaged"),
+    "a.zip": (b"PK", "is an archive"),
+    "a.jsonl.tar.gz": (gzip.compress(bytes(512)), "is an archive"),
+    "unnamed-xz": (lzma.compress(JSONL.encode()), "If it is compressed, give it that suffix"),
+    "records": (JSONL, "Set --data.format jsonl"),
+    "records.txt": (json.dumps({"text": "long " * 9000}) + "\n\n" + JSONL, "Set --data.format jsonl"),
     "cut.txt.gz": (gzip.compress(JSONL.encode())[:-12], "truncated"),
     "cut.jsonl.zst": (zstd.compress(JSONL.encode())[:-5], "truncated"),
     "numbers.parquet": (parquet({"text": [1]}), "row 1: 'text' is of type int"),
@@ -92,6 +108,27 @@ def test_encoding_and_text_column_options():
     assert documents(path, encoding="cp1252", text_column="body") == ["café"]
     assert documents(written("b.txt.gz", gzip.compress("“naïve”".encode())), encoding="cp1252") == ["“naïve”"]
     assert documents(written("c.txt", "café".encode("utf-16-le")), encoding="utf-16-le") == ["café"]
+
+
+def test_json_lines_are_text_on_request_or_when_prose_follows():
+    assert documents(written("records", JSONL), format="text") == [JSONL]
+    assert documents(written("a.txt", '{"a": 1}\nis an object.')) == ['{"a": 1}\nis an object.']
+
+
+def test_the_first_releases_runs_keep_their_reading_of_newer_suffixes(optimist, tiny):
+    written("old/a.txt", "prose")
+    written("old/b.jl", JSONL)
+    assert documents("old") == ["prose", *TEXTS]
+    with file_rules(1):
+        assert documents("old") == ["prose"] and documents("old/b.jl") == [JSONL]
+    written("new/a.jsonl.xz", lzma.compress(JSONL.encode()))
+    assert "3 documents" in optimist("prepare", "--config", tiny, "--data.path", "new")
+
+
+def test_pretraining_warns_of_test_files(optimist, tiny):
+    for name in ("d/train.jsonl", "d/test.jsonl"):
+        written(name, JSONL)
+    assert "1 file named like validation or test data" in optimist("prepare", "--config", tiny, "--data.path", "d")
 
 
 def test_quoted_false_keeps_quotation_marks():

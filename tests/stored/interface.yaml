@@ -18,7 +18,8 @@ pretrain: [--model_backend, --model_factory, --revision, --trust_remote_code, --
   --loss_scale.initial, --loss_scale.floor, --loss_scale.window, --loss_scale.applies_to, --guard.enabled, --guard.window,
   --guard.threshold, --guard.patience, --guard.max_rollbacks, --guard.lr_factor, --federated.weighting, --federated.outer_optimizer,
   --federated.outer_learning_rate, --federated.outer_momentum]
-finetune: [--model_backend, --model_factory, --revision, --trust_remote_code, --data.special_tokens,
+finetune: [--data.chat_template, --data.template_date, --data.parse_special_tokens,
+  --model_backend, --model_factory, --revision, --trust_remote_code, --data.special_tokens,
   --help, --config, --print_config, --model_name, --model_config, --tokenizer_dir, --out_dir, --resume, --fresh_optimizer,
   --reset_data_position, --precision, --accelerator, --devices, --num_nodes, --strategy, --shard_size, --tensor_parallel,
   --gradient_predivide, --compile, --seed, --deterministic, --logger_name, --checkpoint_dir, --quantize, --train.save_interval,

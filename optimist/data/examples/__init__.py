@@ -32,7 +32,7 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True)
 class Examples:
-    samples: list[Sample]
+    samples: Sequence[Sample]
     goldfish_k: int | None = None
 
     def __len__(self) -> int:
@@ -55,7 +55,7 @@ class Examples:
 class MultipleChoiceSet:
     """Multiple-choice questions to score. The options branch off one copy of the prompt."""
 
-    questions: list[Choice]
+    questions: Sequence[Choice]
 
     def __len__(self) -> int:
         return len(self.questions)

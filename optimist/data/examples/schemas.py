@@ -1,52 +1,14 @@
-"""Detects which of five schemas a file of examples has, from its column names, and reads the examples."""
+"""Detects a file's schema from its column names, and gives each column its role."""
 
-import ast
 import itertools
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+import re
 from typing import Any, NamedTuple
 
-from args import ExampleArgs, UsageError
-from optimist import console
-from optimist.data.examples import multiple_choice
-from optimist.data.examples.multiple_choice import LETTERS, Question
-from optimist.data.readers import read_records, read_text
-from optimist.data.readers.csv import ColumnSpec
-from optimist.data.readers.record import Record, find_column, format_names, normalize_name
-from optimist.data.sources import SourceFile
+from args import ExampleArgs
+from optimist.data.examples.multiple_choice import LETTERS
+from optimist.data.examples.row import has_column
+from optimist.data.readers.record import find_column, normalize_name
 
-
-class Turn(NamedTuple):
-    role: str
-    content: str
-
-
-@dataclass(frozen=True)
-class Chat:
-    turns: list[Turn]
-
-
-@dataclass(frozen=True)
-class Instruction:
-    instruction: str
-    input: str = ""
-    output: str = ""
-    system: str = ""
-
-
-@dataclass(frozen=True)
-class Completion:
-    prompt: str
-    completion: str
-
-
-@dataclass(frozen=True)
-class Text:
-    text: str
-
-
-Example = Chat | Instruction | Completion | Text | Question
 Columns = dict[str, Any]
 """Maps each role to a column of the file. `options` may map to a list of columns."""
 
@@ -57,175 +19,116 @@ class Schema(NamedTuple):
     optional: tuple[str, ...] = ()
 
 
+_CONTEXT = ("system", "history", "tools", "chat_template_kwargs", "train")
 SCHEMAS = {  # in order of preference
-    "chat": Schema("chats", ("messages",), ("system",)),
-    "choice": Schema("multiple choice", ("question", "options", "answer")),
-    "instruction": Schema("instructions", ("instruction", "output"), ("input", "system")),
-    "completion": Schema("prompts and completions", ("prompt", "completion")),
+    "preference": Schema(
+        "preference pairs", ("chosen", "rejected"), ("messages", "prompt", "instruction", "input", *_CONTEXT)
+    ),
+    "chat": Schema("chats", ("messages",), ("completion", *_CONTEXT)),
+    "choice": Schema("multiple choice", ("question", "options", "answer"), ("input",)),
+    "instruction": Schema("instructions", ("instruction", "output"), ("input", "reasoning", *_CONTEXT)),
+    "completion": Schema("prompts and completions", ("prompt", "completion"), ("reasoning", *_CONTEXT)),
     "text": Schema("plain text", ("text",)),
 }
-_COLUMN_ALIASES = {
+_ALIASES = {
     "messages": ("messages", "conversations", "conversation"),
-    "options": ("options", "choices"),
-    "answer": ("answer_idx", "cop", "answer"),
+    "question": ("question.stem", "question", "ctx", "instruction", "prompt", "query", "goal", "sentence"),
+    "options": ("options", "choices", "question.choices", "endings"),
+    "answer": (
+        "answer_idx",
+        "cop",
+        "answer",
+        "answerKey",
+        "answer_key",
+        "answer_index",
+        "correct_answer",
+        "label",
+        "gold",
+    ),
     "instruction": ("instruction", "question", "input"),
-    "input": ("input", "context"),
+    "input": ("input", "context", "passage", "article", "paragraph"),
     "output": ("output", "response", "answer"),
     "system": ("system", "system_prompt"),
+    "history": ("history", "chat_history"),
+    "tools": ("tools", "functions"),
     "completion": ("completion", "response"),
+    "chosen": ("chosen", "chosen_response", "response_chosen"),
+    "rejected": ("rejected", "rejected_response", "response_rejected"),
+    "train": ("train", "kto_tag"),
+    "reasoning": (),  # a column of that name may be an annotator's, so it is read only on request
 }
-_PROMPT_COLUMNS = ("prompt", "system", "instruction", "input", "context", "passage")
-_OPTION_COLUMNS = ("op{}", "{}", "option_{}", "choice_{}")
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "bot": "assistant"}
-_ROLES |= {role: role for role in ("system", "user", "assistant", "tool")}
+_OPTION_COLUMN = re.compile(r"(op|opt|option|choice|answer|ending|sol|)_?([a-z]|\d{1,2})")
+_NUMBERINGS = (LETTERS.lower(), [str(number) for number in range(26)], [str(number) for number in range(1, 27)])
 
 
-@dataclass(frozen=True)
-class ExampleFile:
-    schema: str
-    columns: Columns
-    examples: list[tuple[str, Example]]
-    """Each with its file and line."""
-
-    def description(self) -> str:
-        names = [name for found in self.columns.values() for name in (found if isinstance(found, list) else [found])]
-        return SCHEMAS[self.schema].description + (f" in {', '.join(names)}" if names else "")
+def column_names(fields: dict[str, Any]) -> tuple[str, ...]:
+    """With those of ARC's nested question."""
+    name = find_column(fields, "question")
+    nested = fields[name] if name is not None and isinstance(fields[name], dict) else ()
+    return (*fields, *(f"{name}.{key}" for key in nested))
 
 
-def read_examples(source: SourceFile, data: ExampleArgs) -> ExampleFile:
-    if source.format == "text":
-        return _read_text_file(source, data)
-    schemas = SCHEMAS if data.shape == "auto" else {data.shape: SCHEMAS[data.shape]}
-    advice = (
-        f"Examples have {'; or '.join(' and '.join(schema.required) for schema in schemas.values())}. "
-        "Name your own columns as in --data.columns.instruction NAME --data.columns.output NAME."
-    )
-    infer_header = multiple_choice.infer_mmlu_header if "choice" in schemas else None
-    spec = ColumnSpec(lambda names: _detect_schema(names, data) is not None, advice, infer_header)
-    records = read_records(source, spec)
-    if (first := next(records, None)) is None:
-        raise UsageError(f"there are no examples in {source.path}.")
-    if (found := _detect_schema(list(first.fields), data)) is None:
-        raise first.error(f"the columns are {format_names(first.fields)}. {advice}")
-    schema, columns = found
-    for name in first.fields:
-        if normalize_name(name) in _PROMPT_COLUMNS and name not in columns.values():
-            kind = SCHEMAS[schema].description
-            console.warn(f"{source.path} is read as {kind}, without its column {name!r}. See data.columns.")
-    rows = [first, *records]
-    if schema == "choice":
-        parts = [(row, row.text(columns["question"]), _parse_options(row, columns["options"])) for row in rows]
-        examples: list[Any] = multiple_choice.parse_questions(parts, columns["answer"], data.answer_form)
-    else:
-        # An optional column may be missing from the first rows.
-        columns = _match_columns(schema, list({name: None for row in rows for name in row.fields}), data) or columns
-        examples = [_parse_example(schema, record, columns) for record in rows]
-    return ExampleFile(schema, columns, [(record.where, each) for record, each in zip(rows, examples, strict=True)])
+def candidate_schemas(data: ExampleArgs) -> list[str]:
+    return list(SCHEMAS) if data.shape == "auto" else [data.shape]
 
 
-def _read_text_file(source: SourceFile, data: ExampleArgs) -> ExampleFile:
-    text = "".join(read_text(source))
-    if data.shape == "choice" or (data.shape == "auto" and multiple_choice.starts_with_record(text)):
-        return ExampleFile("choice", {}, list(multiple_choice.read_text_records(text, source.path)))
-    if data.shape not in ("auto", "text"):
-        raise UsageError(f"data.shape is {data.shape}, but {source.path} is a text file. See --data.format.")
-    return ExampleFile("text", {}, [(str(source.path), Text(text))])
+def named_columns(data: ExampleArgs) -> Columns:
+    """The user's. An empty name means that no column has the role."""
+    return {**(data.columns or {}), **({} if data.text_column == "text" else {"text": data.text_column})}
 
 
-def _detect_schema(names: list[str], data: ExampleArgs) -> tuple[str, Columns] | None:
-    for schema in SCHEMAS if data.shape == "auto" else [data.shape]:
-        if columns := _match_columns(schema, names, data):
-            return schema, columns
+def detect_schema(names: tuple[str, ...], data: ExampleArgs) -> tuple[str, Columns] | None:
+    """The first schema that the names fit, with the columns of its required roles and of those that the user named."""
+    given = named_columns(data)
+    named = {role: column for role, column in given.items() if column}
+    if not all(has_column(names, str(column)) for column in flatten(named)):
+        return None
+    for schema in candidate_schemas(data):
+        _, required, optional = SCHEMAS[schema]
+        if set(named) <= {*required, *optional}:
+            columns = with_roles(named, [role for role in required if role not in given], names)
+            if set(required) <= set(columns):
+                return schema, columns
     return None
 
 
-def _match_columns(schema: str, names: list[str], data: ExampleArgs) -> Columns | None:
-    _, required, optional = SCHEMAS[schema]
-    named = dict(data.columns or {})
-    if data.text_column != "text":
-        named["text"] = data.text_column
-    if not set(named) <= {*required, *optional}:
-        return None
-    columns: Columns = {}
-    for role, wanted in named.items():
-        found = [find_column(names, str(name)) for name in (wanted if isinstance(wanted, list) else [wanted])]
-        if not found or None in found:
-            return None
-        columns[role] = found if isinstance(wanted, list) else found[0]
-    for role in (role for role in (*required, *optional) if role not in named):
-        unused = [name for name in names if name not in columns.values()]
-        aliases = (find_column(unused, name) for name in _COLUMN_ALIASES.get(role, (role,)))
-        if column := next(filter(None, aliases), None):
+def with_optional_roles(schema: str, columns: Columns, names: tuple[str, ...], data: ExampleArgs) -> Columns:
+    given = named_columns(data)
+    columns = with_roles(columns, [role for role in SCHEMAS[schema].optional if role not in given], names)
+    if schema == "completion" and "train" not in {**given, **columns} and (label := find_column(names, "label")):
+        columns["train"] = label  # TRL's unpaired preferences
+    return columns
+
+
+def with_roles(columns: Columns, roles: list[str], names: tuple[str, ...]) -> Columns:
+    columns = dict(columns)
+    for role in roles:
+        taken = {normalize_name(str(name)) for name in flatten(columns)}
+        unused = [name for name in names if normalize_name(name) not in taken]
+        if column := next(filter(None, (find_column(unused, name) for name in _ALIASES.get(role, (role,)))), None):
             columns[role] = column
         elif role == "options" and (option_columns := _find_option_columns(unused)):
             columns[role] = option_columns
-    return columns if set(required) <= set(columns) else None
+    return columns
+
+
+def flatten(columns: Columns) -> list[Any]:
+    return [name for found in columns.values() for name in (found if isinstance(found, list) else [found])]
+
+
+def option_labels(columns: list[str]) -> list[str] | None:
+    """The numbers in names such as option1 and option2, by which an answer may name them."""
+    matches = [re.search(r"\d+$", str(column)) for column in columns]
+    return [match[0] for match in matches if match] if all(matches) and "." not in str(columns[0]) else None
 
 
 def _find_option_columns(names: list[str]) -> list[str] | None:
-    for pattern in _OPTION_COLUMNS:
-        found = list(itertools.takewhile(bool, (find_column(names, pattern.format(x)) for x in LETTERS)))
+    by_prefix: dict[str, dict[str, str]] = {}
+    for name in names:
+        if (match := _OPTION_COLUMN.fullmatch(normalize_name(name))) and (match[1] or match[2].isalpha()):
+            by_prefix.setdefault(match[1], {})[match[2]] = name
+    for by_suffix, numbering in itertools.product(by_prefix.values(), _NUMBERINGS):
+        found = [by_suffix[suffix] for suffix in itertools.takewhile(by_suffix.__contains__, numbering)]
         if len(found) > 1:
-            return found  # type: ignore[return-value]
+            return found
     return None
-
-
-def _parse_example(schema: str, record: Record, columns: Columns) -> Example:
-    required = SCHEMAS[schema].required
-    texts = {role: record.text(name, role in required) for role, name in columns.items() if role != "messages"}
-    if schema == "chat":
-        system = [Turn("system", texts["system"])] if texts.get("system") else []
-        return Chat(system + list(_parse_turns(record, columns["messages"])))
-    return {"instruction": Instruction, "completion": Completion, "text": Text}[schema](**texts)
-
-
-def _parse_turns(record: Record, column: str) -> Iterator[Turn]:
-    messages = _parse_structured(record, column)
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise record.error(f'{column!r} must be a list of messages such as {{"role": "user", "content": "..."}}.')
-    for message in (Record(record.where, fields) for fields in messages):
-        speaker = message.text("from" if find_column(message.fields, "from") else "role")
-        if normalize_name(speaker) not in _ROLES:
-            raise record.error(f"the role {speaker[:40]!r} is not one of {', '.join(_ROLES)}.")
-        if message.value("tool_calls", required=False):
-            raise record.error("a message has tool_calls, which would be lost. Write them into its content.")
-        content = message.value("value" if find_column(message.fields, "value") else "content")
-        if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-            content = "".join(Record(record.where, part).text("text") for part in content)
-        yield Turn(_ROLES[normalize_name(speaker)], message.as_text(content, "content"))
-
-
-def _parse_options(record: Record, columns: str | list[str]) -> list[str]:
-    if isinstance(columns, list):
-        options: Any = [record.value(column) for column in columns]
-    else:
-        options = _parse_structured(record, columns)
-        is_objects = isinstance(options, list) and all(isinstance(each, dict) for each in options)
-        if is_objects and all(set(each) == {"key", "value"} for each in options):
-            options = {each["key"]: each["value"] for each in options}
-        if isinstance(options, dict):
-            by_letter = {str(key).strip().upper(): text for key, text in options.items()}
-            if sorted(by_letter) != list(LETTERS[: len(options)]):
-                raise record.error(f"the options are called {format_names(by_letter)}, and must be A, B, C and so on.")
-            options = [by_letter[letter] for letter in sorted(by_letter)]
-        if not isinstance(options, list):
-            raise record.error(f"{columns!r} must be a list of options, or a mapping from letters to them.")
-    texts = [record.as_text(option, "an option").strip() for option in options]
-    while texts and not texts[-1]:  # a question with fewer options than the table has columns
-        texts.pop()
-    if "" in texts:
-        raise record.error(f"option {LETTERS[min(texts.index(''), 25)]} is empty.")
-    if not 2 <= len(texts) <= len(LETTERS):
-        raise record.error(f"a question needs from 2 to {len(LETTERS)} options, and this has {len(texts)}.")
-    return texts
-
-
-def _parse_structured(record: Record, column: str) -> Any:
-    """Parses a cell that stores a list or mapping as JSON, or as the Python literal that pandas writes."""
-    value = record.value(column)
-    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
-        try:
-            return parse(value.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return value

@@ -1,213 +1,213 @@
-"""Renders an example as the text that the model sees, for both training and generation."""
+"""Renders a conversation as the text that the model sees, for both training and generation."""
 
-import functools
-import json
+import datetime
 import re
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import jinja2
-import jinja2.ext
-import jinja2.sandbox
 import yaml
 from litgpt.prompts import prompt_styles, save_prompt_style
 
 from args import UsageError
-from optimist.data.examples.schemas import Chat, Completion, Instruction, Turn
+from optimist.data.examples.chat_segments import RenderedChat, is_target, render_chat
+from optimist.data.examples.chat_template import DEFAULT_DATE, ChatTemplate, any_of
+from optimist.data.examples.conversation import (
+    Conversation,
+    Message,
+    Segment,
+    join_paragraphs,
+    map_strings,
+    request,
+    strings_in,
+)
 from optimist.data.tokenizer import Tokenizer
-from optimist.text import did_you_mean
+from optimist.text import did_you_mean, first_surrogate
 
 STYLE_FILE = "prompt.yaml"
 ESCAPE = "\ufdd0"  # a Unicode noncharacter, inserted into a special token's string to keep it plain text
-DEFAULT_CHAT_TEMPLATE = (
-    r"{% for message in messages %}{{ message.role | capitalize }}{{ ':\n' + message.content }}"
-    r"{{ eos_token if message.role == 'assistant' }}{{ '\n\n' }}{% endfor %}"
-    r"{{ 'Assistant:\n' if add_generation_prompt }}"
-)
-_PROBE = "Optimist probe"
 
 
-class Segment(NamedTuple):
-    text: str
-    is_reply: bool
+@dataclass(frozen=True)
+class PromptSettings:
+    """How a checkpoint's prompts were made: the content of prompt.yaml.
+
+    Attributes:
+        style: That of most examples.
+        by_kind: The style of each kind of example.
+        date: The one that the chat template sees.
+    """
+
+    style: str | None = None
+    by_kind: dict[str, str] = field(default_factory=dict)
+    date: str = DEFAULT_DATE
+    parses_special_tokens: bool = False
+
+    @classmethod
+    def from_checkpoint(cls, folder: Path) -> "PromptSettings":
+        """Optimist's or litgpt's."""
+        for name in (STYLE_FILE, "prompt_style.yaml"):
+            try:
+                saved = yaml.safe_load((folder / name).read_text(encoding="utf-8"))
+                if name != STYLE_FILE:
+                    classes = {f"litgpt.prompts.{kind.__name__}": style for style, kind in prompt_styles.items()}
+                    return cls(classes.get(saved["class_path"]))
+                saved = {key: str(saved[key]) for key in {*saved, "style"}}
+                style, date = saved.pop("style"), saved.pop("date", DEFAULT_DATE)
+                parses = saved.pop("parse_special_tokens", None) == "True"
+                return cls(style, dict(sorted(saved.items())), datetime.date.fromisoformat(date).isoformat(), parses)
+            except FileNotFoundError:
+                continue
+            except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:
+                raise UsageError(f"cannot read the prompt style in {folder / name}: {error}") from error
+        return cls()
+
+    def save(self, folder: Path) -> None:
+        stored: dict[str, object] = {**self.by_kind, "style": self.style}
+        if "chat" in stored.values():
+            stored["date"] = self.date
+        if self.parses_special_tokens:
+            stored["parse_special_tokens"] = True
+        (folder / STYLE_FILE).write_text(yaml.safe_dump(stored), encoding="utf-8")
+        if self.style in prompt_styles:
+            save_prompt_style(self.style, folder)
+
+    def select_style(self, kind: str, asked: str, tokenizer: Tokenizer) -> str:
+        if kind in ("choice", "text"):
+            return "plain"
+        if kind == "chat":
+            if asked not in ("auto", "chat"):
+                raise UsageError(f"data.prompt_style is {asked}, but chats need the style chat.", "data.prompt_style")
+            return "chat"
+        if asked != "auto":
+            return asked
+        if kind in self.by_kind or kind == "completion":
+            return self.by_kind.get(kind, "plain")
+        if self.style not in (None, "plain"):
+            return str(self.style)
+        return "chat" if tokenizer.chat_template else "alpaca"
 
 
 class PromptTemplate:
     """Renders prompts and replies in one style. Special tokens appear in the output as their strings."""
 
-    def __init__(self, tokenizer: Tokenizer, style: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, style: str, settings: PromptSettings | None = None) -> None:
         known = ["auto", "chat", "plain", *prompt_styles]
         if style not in known:
             suggestion = did_you_mean(style, known)
             raise UsageError(f"there is no prompt style {style!r}.{suggestion} Use: {', '.join(known)}.")
-        self.tokenizer, self.style = tokenizer, style
-        self.special_pattern = _any_of(tokenizer.special_ids)
-        self.eos = tokenizer.backend.id_to_token(tokenizer.eos_id)
+        self.tokenizer, self.style, self.settings = tokenizer, style, settings or PromptSettings()
+        self.special_pattern = any_of(tokenizer.special_ids)
+        self.chat = ChatTemplate(tokenizer, self.settings.date)
+        self.eos = self.chat.eos
         self.bos = "".join(map(tokenizer.backend.id_to_token, tokenizer.prefix))
-        prefix = "{{ bos_token }}" if self.bos else ""
-        self.template = tokenizer.chat_template or prefix + DEFAULT_CHAT_TEMPLATE
 
-    def escape(self, text: str) -> str:
-        """Marks the special tokens' strings in a user's text, so that they are encoded as plain text."""
-        while self.special_pattern.search(text):
-            text = self.special_pattern.sub(lambda match: match[0][0] + ESCAPE + match[0][1:], text)
-        return text
-
-    def prompt(self, instruction: Instruction) -> str:
-        """The text before the reply."""
-        if self.style == "chat":
-            return self._render_chat(self._escape_turns(_as_chat(instruction).turns[:-1]), add_generation_prompt=True)
-        request, extra, system = map(self.escape, (instruction.instruction, instruction.input, instruction.system))
-        if self.style == "plain":
-            text = _join(system, request, extra)
-        elif self.style == "alpaca":
-            text = prompt_styles["alpaca"]().apply(request, sys_prompt=system and f"{system}\n\n", input=extra)
-        else:  # litgpt's other styles would drop the input
-            text = prompt_styles[self.style]().apply(_join(request, extra), sys_prompt=system or None)
-        return text if text.startswith(self.bos) else self.bos + text
-
-    def render(self, example: Chat | Instruction | Completion) -> Iterator[list[Segment]]:
-        """The sequences to train on. Only a chat whose template rewrites its earlier turns has more than one."""
-        if isinstance(example, Completion):
-            example = Instruction(example.prompt, output=example.completion)
-        if isinstance(example, Instruction) and self.style != "chat":
-            if example.output.strip():
-                yield [Segment(self.prompt(example), False), Segment(self.escape(example.output) + self.eos, True)]
-            return
-        turns = self._escape_turns((example if isinstance(example, Chat) else _as_chat(example)).turns)
-        segments: list[Segment] = []
-        for index, turn in enumerate(turns):
-            if turn.role != "assistant" or index == 0 or not turn.content.strip():
-                continue
-            prompt = self._render_chat(turns[:index], add_generation_prompt=True)
-            seen = "".join(segment.text for segment in segments)
-            if not prompt.startswith(seen):
-                yield segments
-                segments, seen = [], ""
-            reply = self._render_reply(turns[: index + 1], prompt)
-            segments += [Segment(prompt[len(seen) :], False), Segment(reply, True)]
-        if segments:
-            yield segments
-
-    @functools.cached_property
+    @property
     def end_of_reply(self) -> str:
-        """The special token that ends a reply, and stops generation."""
-        markers = _any_of([*self.tokenizer.special_ids, *self.tokenizer.named_tokens])
-        marker = markers.search(self._reply_suffix) if self.style == "chat" else None
-        return marker[0] if marker else self.eos
+        """The token that ends a reply, and stops generation."""
+        return self.chat.reply_ending.marker if self.style == "chat" else self.eos
 
     @property
     def stop_id(self) -> int:
         return self.tokenizer.backend.token_to_id(self.end_of_reply)
 
-    def save(self, folder: Path, by_schema: dict[str, str]) -> None:
-        (folder / STYLE_FILE).write_text(yaml.safe_dump(by_schema | {"style": self.style}), encoding="utf-8")
-        if self.style in prompt_styles:
-            save_prompt_style(self.style, folder)
+    @property
+    def stop_ids(self) -> set[int]:
+        """With the token that ends a tool call."""
+        markers = {self.end_of_reply, self.chat.call_ending.marker if self.style == "chat" else self.eos}
+        return set(map(self.tokenizer.backend.token_to_id, markers))
 
-    def _render_reply(self, turns: list[Turn], prompt: str) -> str:
-        full_text = self._render_chat(turns, add_generation_prompt=False)
-        reply = full_text[len(prompt) :] if full_text.startswith(prompt) else turns[-1].content + self._reply_suffix
-        before, marker, _ = reply.rpartition(self.end_of_reply)
-        return (before if marker else reply.rstrip()) + self.end_of_reply
+    def prompt(self, text: str, input: str = "", system: str = "") -> str:
+        """The text before the reply to a request."""
+        messages = (*([Message("system", (system,))] if system else []), request(text, input))
+        conversation, _ = self._escaped(Conversation("instruction", messages))
+        if self.style == "chat":
+            return self.chat.prompt(conversation)
+        return self._with_bos(
+            self._styled(conversation.messages[-1], conversation.messages[0].content if system else "")
+        )
 
-    @functools.cached_property
-    def _reply_suffix(self) -> str:
-        return self._render_chat([Turn("user", "?"), Turn("assistant", _PROBE)], False).rpartition(_PROBE)[2]
-
-    def _escape_turns(self, turns: list[Turn]) -> list[Turn]:
-        return [Turn(role, self.escape(content)) for role, content in turns]
-
-    def _render_chat(self, turns: list[Turn], add_generation_prompt: bool) -> str:
-        tokenizer = self.tokenizer
-        try:
-            return _compile_template(self.template).render(
-                messages=[turn._asdict() for turn in turns],
-                add_generation_prompt=add_generation_prompt,
-                bos_token="" if tokenizer.bos_id is None else tokenizer.backend.id_to_token(tokenizer.bos_id),
-                eos_token=self.eos,
-                tools=None,
-                documents=None,
-                **{name: tokenizer.special_token(name) or "" for name in ("pad_token", "unk_token")},
+    def render(self, conversation: Conversation, is_too_long: Callable[[str], bool] = lambda _: False) -> RenderedChat:
+        """The sequences to train on: one for each option of a question, or for each piece of a split chat."""
+        conversation, warnings = self._escaped(conversation)
+        messages = conversation.messages
+        if conversation.kind == "text":
+            text = self._with_bos(self._with_eos(messages[0].content))
+            return RenderedChat([] if messages[0].is_empty else [[Segment(text, True)]], warnings)
+        if conversation.kind == "choice":
+            prompt, options = Segment(self._with_bos(messages[0].content), False), conversation.options
+            return RenderedChat(
+                [[prompt, Segment(each + self.eos, True)] for each in options if messages[1:]], warnings
             )
-        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError, LookupError) as error:
-            raise UsageError(f"the model's chat template fails on this chat: {error}") from error
+        if self.style != "chat":
+            return RenderedChat(self._render_in_style(conversation), warnings)
+        if self.settings.parses_special_tokens:  # the template adds the end marker
+            conversation = conversation._replace(messages=tuple(map(self._without_end_marker, messages)))
+        rendered = render_chat(self.chat, conversation, is_too_long)
+        return rendered._replace(warnings=warnings + rendered.warnings)
+
+    def _escaped(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
+        """Marks the special tokens' strings in a user's text, so that they are encoded as plain text."""
+        text = "".join(strings_in(conversation, with_keys=True))
+        if first_surrogate(text) is not None:
+            raise UsageError("the text holds half of a surrogate pair. Fix or remove it.")
+        spelled = None if self.settings.parses_special_tokens else self.special_pattern.search(text)
+        if not (spelled or ESCAPE in text):
+            return conversation, []
+
+        def escape(piece: str) -> str:
+            piece = piece.replace(ESCAPE, 2 * ESCAPE)
+            while spelled and self.special_pattern.search(piece):
+                piece = self.special_pattern.sub(lambda match: match[0][0] + ESCAPE + match[0][1:], piece)
+            return piece
+
+        joined = tuple(message._replace(parts=("".join(message.parts),)) for message in conversation.messages)
+        warning = (
+            "read the spelling of a special token as plain text in {} | "
+            "If the text was templated beforehand, set --data.parse_special_tokens true."
+        )
+        return map_strings(conversation._replace(messages=joined), escape), [warning] if spelled else []
+
+    def _render_in_style(self, conversation: Conversation) -> list[list[Segment]]:
+        """Earlier turns come first, each request in the same style."""
+        messages, system, segments = conversation.messages, "", list[Segment]()
+        has_more = conversation.tools or any(message.reasoning or message.tool_calls for message in messages)
+        if has_more or any(message.role == "tool" for message in messages):
+            raise UsageError(f"the style {self.style} cannot show tools or reasoning. Set --data.chat_template chatml.")
+        for index, message in enumerate(messages):
+            if message.role == "assistant":
+                segments.append(Segment(self._with_eos(message.content), is_target(messages, index)))
+            elif message.role == "user":
+                text, system = self._styled(message, system), ""
+                segments.append(Segment(text.removeprefix(self.bos) if segments else self._with_bos(text), False))
+            else:
+                system = join_paragraphs(system, message.content)
+        while segments and not segments[-1].is_reply:
+            segments.pop()
+        return [segments] if segments else []
+
+    def _styled(self, message: Message, system: str) -> str:
+        if self.style == "plain":
+            return join_paragraphs(system, message.content)
+        style = prompt_styles[self.style]()
+        if self.style == "alpaca":
+            return style.apply("".join(message.parts), sys_prompt=system and f"{system}\n\n", input=message.input)
+        # litgpt's other styles would drop the input, and some the system text.
+        text = style.apply(message.content, sys_prompt=system or None)
+        return text if system in text else style.apply(join_paragraphs(system, message.content))
+
+    def _with_bos(self, text: str) -> str:
+        return text if text.startswith(self.bos) else self.bos + text
+
+    def _with_eos(self, text: str) -> str:
+        return text.rstrip() if text.rstrip().endswith(self.eos) else text + self.eos
+
+    def _without_end_marker(self, message: Message) -> Message:
+        *earlier, last = message.parts
+        if message.role != "assistant" or not last.rstrip().endswith(self.end_of_reply):
+            return message
+        return message._replace(parts=(*earlier, last.rstrip().removesuffix(self.end_of_reply)))
 
 
-def load_styles(folder: Path) -> dict[str, str]:
-    """The prompt styles that Optimist or litgpt finetuned a checkpoint with: the main `style`, and one per schema."""
-    for name in (STYLE_FILE, "prompt_style.yaml"):
-        try:
-            saved = yaml.safe_load((folder / name).read_text(encoding="utf-8"))
-            if name == STYLE_FILE:
-                return {key: str(saved[key]) for key in {*saved, "style"}}
-            classes = {f"litgpt.prompts.{kind.__name__}": style for style, kind in prompt_styles.items()}
-            return {"style": classes[saved["class_path"]]} if saved["class_path"] in classes else {}
-        except FileNotFoundError:
-            continue
-        except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:
-            raise UsageError(f"cannot read the prompt style in {folder / name}: {error}") from error
-    return {}
-
-
-def select_style(shape: str, asked: str, saved: dict[str, str], tokenizer: Tokenizer) -> str:
-    if shape in ("choice", "text"):
-        return "plain"
-    if shape == "chat":
-        if asked not in ("auto", "chat"):
-            raise UsageError(f"data.prompt_style is {asked}, but chats need the style chat.", "data.prompt_style")
-        return "chat"
-    if asked != "auto":
-        return asked
-    if shape in saved or shape == "completion":
-        return saved.get(shape, "plain")
-    if saved.get("style", "plain") != "plain":
-        return saved["style"]
-    return "chat" if tokenizer.chat_template else "alpaca"
-
-
-def format_fixed_date(form: str) -> str:
-    """Today's date would change the examples at midnight, and a run could not resume."""
-    return time.strftime(form, (2025, 1, 1, 0, 0, 0, 2, 1, 0))
-
-
-def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted((token for token in tokens if len(token) > 1), key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-
-
-def _join(*paragraphs: str) -> str:
-    return "\n\n".join(filter(None, paragraphs))
-
-
-def _as_chat(example: Instruction) -> Chat:
-    system = [Turn("system", example.system)] if example.system else []
-    return Chat([*system, Turn("user", _join(example.instruction, example.input)), Turn("assistant", example.output)])
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """Accepts and ignores the {% generation %} tag, with which transformers' templates mark replies."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-@functools.cache
-def _compile_template(template: str) -> jinja2.Template:
-    """Compiles with the helpers that transformers provides, in a sandbox because checkpoints are untrusted."""
-
-    def raise_exception(message: str) -> None:
-        raise jinja2.TemplateError(message)
-
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    environment.globals["strftime_now"] = format_fixed_date
-    environment.globals["raise_exception"] = raise_exception
-    return environment.from_string(template)
+def unescape(text: str) -> str:
+    return re.sub(f"{ESCAPE}({ESCAPE}?)", r"\1", text)

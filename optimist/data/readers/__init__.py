@@ -1,19 +1,14 @@
 """Reads any data file as records, or as documents to pretrain on."""
 
-import io
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from args import UsageError
 from optimist.data.readers import decoding
 from optimist.data.readers.csv import ColumnSpec, read_table
-from optimist.data.readers.json import read_json
+from optimist.data.readers.json import read_json, refuse_json_lines
+from optimist.data.readers.parquet import read_parquet
 from optimist.data.readers.record import Record, find_column, format_names
 from optimist.data.sources import SourceFile
-
-PARQUET_BATCH_ROWS = 256
 
 Document = Iterable[str]
 """A document's text in consecutive blocks, so that it need not fit in memory."""
@@ -36,7 +31,8 @@ def read_documents(source: SourceFile, on_position: decoding.OnPosition | None =
 
 
 def read_text(source: SourceFile, on_position: decoding.OnPosition | None = None) -> Iterator[str]:
-    return decoding.read_with(source, lambda stream: decoding.read_blocks(source, stream), on_position)
+    blocks = decoding.read_with(source, lambda stream: decoding.read_blocks(source, stream), on_position)
+    return refuse_json_lines(source, blocks) if source.may_be_misnamed else blocks
 
 
 def read_records(
@@ -46,10 +42,11 @@ def read_records(
 
     def records(stream: Any) -> Iterator[Record]:
         if source.format == "parquet":
-            return _read_parquet(source, stream, only)
+            return read_parquet(source, stream, only)
         if source.format in ("csv", "tsv"):
             return read_table(source, stream, spec)
-        return _unwrap_records(read_json(source, stream), spec)
+        found = read_json(source, stream, spec.starts_chat)
+        return found if spec.starts_chat else _unwrap_records(found, spec)
 
     return decoding.read_with(source, records, on_position)
 
@@ -72,21 +69,3 @@ def _unwrap_records(records: Iterator[Record], spec: ColumnSpec) -> Iterator[Rec
 def _are_records(value: Any, spec: ColumnSpec) -> bool:
     is_objects = isinstance(value, list) and bool(value) and all(isinstance(each, dict) for each in value)
     return is_objects and spec.is_header(list(value[0]))
-
-
-def _read_parquet(source: SourceFile, stream: Any, only: str | None) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    with tempfile.TemporaryFile() as decompressed:
-        if not isinstance(stream, io.BufferedReader):  # Parquet needs random access
-            shutil.copyfileobj(stream, decompressed)
-            stream = decompressed
-        try:
-            table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            column = only and find_column(table.schema_arrow.names, only, str(source.path))
-            batches = table.iter_batches(PARQUET_BATCH_ROWS, columns=[column] if column else None, use_threads=False)
-            for row, fields in enumerate((fields for batch in batches for fields in batch.to_pylist()), start=1):
-                yield Record(f"{source.path}, row {row}", fields)
-        except pyarrow.ArrowException as error:
-            raise UsageError(f"{source.path} is not a readable Parquet file: {error}") from error

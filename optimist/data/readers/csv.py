@@ -23,6 +23,8 @@ class ColumnSpec(NamedTuple):
     """Ends the error message if no row is a header."""
     infer_header: Callable[[list[list[str]]], list[str] | None] | None = None
     """Given the first rows of a table with no header, returns the column names if the schema is known."""
+    starts_chat: Callable[[dict[str, Any]], bool] | None = None
+    """With it, a JSON list that starts with such an object is one record, as `messages`, and no record is unwrapped."""
 
 
 def read_table(source: SourceFile, stream: Any, spec: ColumnSpec) -> Iterator[Record]:

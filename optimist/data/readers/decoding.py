@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import lzma
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from args import UsageError
-from optimist.data.sources import SourceFile
+from optimist.data.sources import NAMED_COMPRESSIONS, SourceFile
 from optimist.text import as_text, first_invalid_character
 
 if sys.version_info >= (3, 14):
@@ -38,7 +39,7 @@ def read_with(
                 if on_position and not raw.closed:
                     on_position(raw.tell())
                 yield item
-        except (OSError, EOFError, UnicodeError, zlib.error, zstd.ZstdError) as error:
+        except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
             raise UsageError(f"{source.path} is damaged or truncated: {error}") from error
 
 
@@ -82,6 +83,12 @@ def _select_encoding(source: SourceFile) -> str:
 
 
 def _decompress(raw: Any) -> Any:
+    if raw.name.lower().endswith(NAMED_COMPRESSIONS):
+        from fsspec.compression import compr
+        from fsspec.utils import infer_compression
+
+        return compr[infer_compression(raw.name)](raw, mode="rb")
+    # gzip and zstd are known by their first bytes, since downloads are often compressed under a plain name.
     magic = raw.peek(4)
     if magic.startswith(b"\x1f\x8b"):
         return gzip.GzipFile(fileobj=raw)
@@ -94,7 +101,9 @@ def _check_is_text(text: str, source: SourceFile, first_line: int) -> None:
     if (index := first_invalid_character(text)) is not None:
         line = first_line + text.count("\n", 0, index)
         detail = ": it contains a NUL byte" if text[index] == "\0" else ""
+        advice = " If it is an archive, unpack it. If it is compressed, give it that suffix." if detail else ""
         raise UsageError(
             f"{source.path}, line {line}: this is not {source.encoding} text{detail}. "
             "Name the file's encoding with --data.encoding (cp1252 and utf-16-le are common), or save it as UTF-8."
+            + advice
         )

@@ -3,10 +3,11 @@
 The two suffixes are often confused, so one reader accepts both: a sequence of objects, or of lists of objects.
 """
 
+import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from args import UsageError
@@ -15,23 +16,54 @@ from optimist.data.readers.record import Record
 from optimist.data.sources import SourceFile
 
 _SPACE = re.compile(r"[\s\ufeff]*")
+_CHECKED_LINES, _MAX_CHECKED_BLOCKS = 3, 256
+_MAX_LISTED_MESSAGES = 10_000
 _LONGEST_TOKEN = 16  # an error this close to the buffer's end may be a truncated literal or escape
 
 
-def read_json(source: SourceFile, stream: Any) -> Iterator[Record]:
-    parser = _Parser(source, decoding.read_blocks(source, stream))
+def read_json(
+    source: SourceFile, stream: Any, starts_chat: Callable[[dict[str, Any]], bool] | None = None
+) -> Iterator[Record]:
+    """With `starts_chat`, a list of messages is one record too."""
+    parser = _Parser(source, decoding.read_blocks(source, stream), takes_lists=starts_chat is not None)
     while first := parser.peek():
         if first != "[":
             yield parser.read_record()
             continue
-        parser.advance()
-        while parser.peek() != "]":
-            yield parser.read_record()
-            if parser.peek() == ",":
-                parser.advance()
-            elif parser.peek() != "]":
-                raise parser.error("a comma is missing" if parser.peek() else "the list is never closed")
-        parser.advance()
+        where, records = parser.where, parser.read_list()
+        if (record := next(records, None)) is None:
+            continue
+        if not (starts_chat and starts_chat(record.fields)):
+            yield from itertools.chain([record], records)
+            continue
+        messages = [record.fields, *(each.fields for each in itertools.islice(records, _MAX_LISTED_MESSAGES))]
+        if len(messages) > _MAX_LISTED_MESSAGES:
+            raise UsageError(f"{where}: this is one list of messages. Give each chat a list of its own.")
+        yield Record(where, {"messages": messages})
+
+
+def refuse_json_lines(source: SourceFile, blocks: Iterator[str]) -> Iterator[str]:
+    """Passes on a text file's blocks, unless it starts with JSON objects, whose braces the model would learn."""
+    start, newlines = list(itertools.islice(blocks, 1)), 0
+    if start and start[0].lstrip().startswith("{"):
+        while (newlines := newlines + start[-1].count("\n")) < _CHECKED_LINES and len(start) < _MAX_CHECKED_BLOCKS:
+            if (block := next(blocks, None)) is None:
+                break
+            start.append(block)
+        lines = "".join(start).lstrip().split("\n")[:_CHECKED_LINES]
+        if all(_is_json_object(line) for line in lines if line.strip()):
+            raise UsageError(
+                f"{source.path} starts with JSON objects, but its name does not say so. "
+                "Set --data.format jsonl to read its records, or --data.format text to train on it as it is."
+            )
+    yield from itertools.chain(start, blocks)
+
+
+def _is_json_object(line: str) -> bool:
+    try:
+        return isinstance(json.loads(line), dict)
+    except (ValueError, RecursionError):
+        return False
 
 
 def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -42,8 +74,8 @@ def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _Parser:
-    def __init__(self, source: SourceFile, blocks: Iterator[str]) -> None:
-        self.path, self.blocks = source.path, blocks
+    def __init__(self, source: SourceFile, blocks: Iterator[str], takes_lists: bool) -> None:
+        self.path, self.blocks, self.takes_lists = source.path, blocks, takes_lists
         self.buffer, self.position, self.line = "", 0, 1
         self.decoder = json.JSONDecoder(object_pairs_hook=_reject_duplicate_keys)
 
@@ -64,9 +96,23 @@ class _Parser:
     def advance(self) -> None:
         self.position += 1
 
+    def read_list(self) -> Iterator[Record]:
+        self.advance()
+        while self.peek() != "]":
+            yield self.read_record()
+            if self.peek() == ",":
+                self.advance()
+            elif self.peek() != "]":
+                raise self.error("a comma is missing" if self.peek() else "the list is never closed")
+        self.advance()
+
     def read_record(self) -> Record:
-        if (first := self.peek()) != "{":
-            raise self.error(f'a record is one object, as in {{"text": "..."}}, but found {first or "the end"!r}')
+        if not (first := self.peek()):
+            raise self.error("the list is never closed")
+        if first != "{" and not (first == "[" and self.takes_lists):
+            raise UsageError(
+                f'{self.where}: a record is one JSON object, as in {{"text": "..."}}, but found {first!r}.'
+            )
         while True:
             try:
                 fields, end = self.decoder.raw_decode(self.buffer, self.position)
@@ -79,7 +125,7 @@ class _Parser:
                 raise UsageError(f"{self.where}: the key {error} is set twice.") from error
             except (ValueError, RecursionError) as error:
                 raise self.error("too deep or too long") from error
-        record = Record(self.where, fields)
+        record = Record(self.where, fields if first == "{" else {"messages": fields})
         self._move_to(end)
         return record
 

@@ -1,5 +1,6 @@
 """One row of a data file. Column lookup ignores case, spaces, hyphens and underscores."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -47,6 +48,7 @@ def find_column(columns: Iterable[str], wanted: str, where: str = "") -> str | N
     return next(iter(matches), None)
 
 
+@functools.lru_cache(1024)
 def normalize_name(name: str) -> str:
     return "_".join(name.casefold().replace("-", " ").replace("_", " ").split())
 

@@ -1,0 +1,116 @@
+"""From a conversation to its samples. Each turn is rendered or named in a warning."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from args import ExampleArgs, UsageError
+from optimist.data.examples.chat_segments import is_target
+from optimist.data.examples.conversation import Conversation, reply, request
+from optimist.data.examples.report import Report
+from optimist.data.examples.templates import PromptSettings, PromptTemplate
+from optimist.data.examples.tokenize import encode_prompt, encode_sequence
+from optimist.data.examples.truncation import TokenizedExample, Truncation
+from optimist.data.tokenizer import Tokenizer
+
+USUAL_CHARACTERS_PER_TOKEN = 6
+
+
+class ExampleEncoder:
+    """`saved` has the styles that the checkpoint was trained with."""
+
+    def __init__(self, data: ExampleArgs, tokenizer: Tokenizer, length: int, saved: PromptSettings) -> None:
+        self.data, self.tokenizer, self.length = data, tokenizer, length
+        date = data.template_date or saved.date
+        self.settings = dataclasses.replace(saved, date=date, parses_special_tokens=data.parse_special_tokens)
+        self._templates: dict[str, PromptTemplate] = {}
+        self.template(data.prompt_style)  # refuses an unknown style before the files are read
+
+    def template(self, style: str) -> PromptTemplate:
+        if style not in self._templates:
+            self._templates[style] = PromptTemplate(self.tokenizer, style, self.settings)
+        return self._templates[style]
+
+    def cache_key(self) -> list[Any]:
+        """All that decides the samples and the warnings, besides the files and the checkpoint's styles."""
+        data, tokenizer = self.data, self.tokenizer
+        template = [tokenizer.settings.get("chat_template"), self.template("plain").chat.special_tokens]
+        reading = [data.shape, data.columns, data.answer_form, data.parse_special_tokens, data.mask_prompt]
+        rendering = [self._asked_style(), self.settings.date, self.length]
+        return [tokenizer.fingerprint, tokenizer.stop_tokens, template, reading, rendering]
+
+    def encode(self, conversation: Conversation, where: str, report: Report) -> TokenizedExample:
+        try:
+            template = self.template(self.select_style(conversation.kind))
+            rendered = template.render(conversation, lambda text: self._is_too_long(template, text))
+        except UsageError as error:
+            raise UsageError(f"{where}: {error}", error.option) from error
+        report.styles[f"{conversation.kind} {template.style}"] += 1
+        if not rendered.sequences:
+            report.warn(f"dropped {{}} {_why_dropped(conversation)}", where)
+            return TokenizedExample([])
+        # An unmasked prompt would include the wrong reply.
+        keeps_mask = conversation.has_wrong_reply and not self.data.mask_prompt
+        for warning in (*rendered.warnings, *_warnings_about_turns(conversation, keeps_mask)):
+            report.warn(warning, where)
+
+        truncation = Truncation(self.length, self.data.mask_prompt or keeps_mask, report, where)
+        encoded = [encode_sequence(template, segments) for segments in rendered.sequences]
+        if conversation.kind == "text":
+            return truncation.windows(encoded[0])
+        if conversation.kind == "choice":
+            return truncation.cut_question(encoded, conversation.options.index(conversation.messages[1].content))
+        return truncation.cut_end(encoded, rendered.is_cut)
+
+    def _asked_style(self) -> str:
+        return "chat" if self.data.chat_template else self.data.prompt_style
+
+    def select_style(self, kind: str) -> str:
+        style = self.settings.select_style(kind, self._asked_style(), self.tokenizer)
+        if self.data.prompt_style not in ("auto", style):
+            held = "multiple choice" if kind == "choice" else "plain text"
+            raise UsageError(f"data.prompt_style cannot apply: the file holds {held}.")
+        return style
+
+    def _is_too_long(self, template: PromptTemplate, text: str) -> bool:
+        could_be = len(text) > USUAL_CHARACTERS_PER_TOKEN * self.length
+        return could_be and len(encode_prompt(template, text)) > self.length
+
+
+def prompt_ids_change(template: PromptTemplate) -> bool:
+    """Whether the generation prompt's last tokens are others once a reply follows, as GPT-2's are after blank lines."""
+    try:
+        sequences = template.render(Conversation("chat", (request("Hello."), reply("Hello.")))).sequences
+    except UsageError:
+        return False
+    prompt = encode_prompt(template, sequences[0][0].text)
+    return (
+        sequences[0][1].starts_with_content
+        and encode_sequence(template, sequences[0])[0].tolist()[: len(prompt)] != prompt
+    )
+
+
+def _why_dropped(conversation: Conversation) -> str:
+    if conversation.has_wrong_reply:
+        return "whose replies are all marked as not to be learned"
+    return "with no " + {"choice": "answer", "text": "text"}.get(conversation.kind, "reply")
+
+
+def _warnings_about_turns(conversation: Conversation, keeps_mask: bool) -> Iterator[str]:
+    messages = conversation.messages
+    if conversation.kind == "text":
+        return
+    last = max(index for index in range(len(messages)) if is_target(messages, index))
+    asked = messages[last - 1]
+    if asked.role == "user" and (asked.is_empty or (conversation.options and asked.content.startswith("\nA. "))):
+        yield "kept {} with an empty question, instruction or prompt"
+    if any(not message.is_empty for message in messages[last + 1 :]):
+        yield "left out the turns after the last trained reply of {} | Check that the last reply's role is assistant."
+    if messages[0].trained and not messages[0].is_empty:
+        yield "did not train on the first turn of {}, a reply that has no prompt"
+    if any(message.trained and message.is_empty for message in messages):
+        yield "did not train on an empty reply in {}"
+    if conversation.rejected:
+        yield "trained on the chosen reply and left out the rejected one in {}"
+    if keeps_mask:
+        yield "masked the prompts of {} despite data.mask_prompt, since a reply is marked as not to be learned"

@@ -1,0 +1,130 @@
+"""Tokenizes files of examples into the cache, once, and splits them."""
+
+import hashlib
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from args import UsageError
+from optimist import console, files
+from optimist._version import __version__
+from optimist.data.examples import cache
+from optimist.data.examples.cache import Chunk, ExampleCache, SampleRange
+from optimist.data.examples.encoder import ExampleEncoder, prompt_ids_change
+from optimist.data.examples.reading import RawExample, read_examples
+from optimist.data.examples.report import Report
+from optimist.data.parallel import map_in_order
+from optimist.data.sources import SourceFile
+from optimist.data.splits import Splits, find_splits
+from optimist.errors import RunError
+
+# Raise it with any change to what a file's examples become, so that no cache of the old reading is used.
+READING_VERSION = 2
+CHUNK_EXAMPLES, CHUNK_CHARACTERS = 512, 1 << 20
+_CHANGED_PROMPT = (
+    "this tokenizer gives the end of the generation prompt other ids once a reply follows it. "
+    "Training takes the ids of the whole chat, as transformers does."
+)
+
+
+class ExampleLoader:
+    """Loads the files of one run.
+
+    Attributes:
+        report: Of all that it has loaded.
+        stop_ids: For each prompt style in that, the id that ends a reply.
+    """
+
+    reading_version = READING_VERSION
+
+    def __init__(self, encoder: ExampleEncoder) -> None:
+        self.encoder, self.data = encoder, encoder.data
+        self.report, self.stop_ids = Report(), dict[str, int]()
+
+    def find_splits(self, location: str | list[str], option: str) -> Splits:
+        return find_splits(location, self.data, option)
+
+    def load(self, sources: list[SourceFile]) -> SampleRange:
+        stamps = [[str(source.path), *source.stamp()] for source in sources]
+        key = [cache.FORMAT_VERSION, self.reading_version, __version__, self.encoder.cache_key(), stamps]
+        loaded = self._open(key, sources)
+        # The checkpoint's styles are not in the key, or a run's first resume would tokenize again.
+        styles = {kind: self.encoder.select_style(kind) for kind in loaded.report.style_by_kind()}
+        if styles != loaded.report.style_by_kind():
+            loaded = self._open([key, styles], sources)
+        self.report.merge(loaded.report)
+        self.stop_ids |= loaded.manifest["stop_ids"]
+        self.check_has_samples(loaded.all_samples(), str(sources[0].path))
+        return loaded.all_samples()
+
+    def check_has_samples(self, samples: SampleRange, name: str) -> None:
+        if samples:
+            return
+        self.report.print_warnings()
+        if needed := self.report.length_needed:
+            raise UsageError(
+                f"no example of {name} has a target within {self.encoder.length:,} tokens. "
+                f"The shortest needs a train.max_seq_length of {needed:,}."
+            )
+        raise UsageError(f"{name} has no example with anything to learn.")
+
+    def split(self, samples: SampleRange) -> list[SampleRange]:
+        """Consecutive parts. Dropped examples count, so that the parts are the same for every model and length."""
+        weights = self.data.split_weights()
+        ends: Any
+        for ends in (samples.cache.examples, range(1, len(samples) + 1)):
+            bounds = [0, *(max(1, round(len(ends) * total / sum(weights))) for total in itertools.accumulate(weights))]
+            if all(
+                stop > start or not weight
+                for (start, stop), weight in zip(itertools.pairwise(bounds), weights, strict=True)
+            ):
+                break
+        bounds = [int(ends[bound - 1]) if bound else 0 for bound in bounds]
+        return [SampleRange(samples.cache, start, stop) for start, stop in itertools.pairwise(bounds)]
+
+    def fingerprint(self, parts: Iterable[SampleRange], weights: list[float]) -> str:
+        """Of the training samples. Moving the files, or saving them in another format, does not change it."""
+        digests = [hashlib.sha256(part.table["hash"].tobytes()).hexdigest() for part in parts]
+        return files.fingerprint([digests, [weight / sum(weights) for weight in weights]])
+
+    def tokenize(self, sources: list[SourceFile]) -> Iterator[Chunk]:
+        return map_in_order(self._tokenize_chunk, _in_chunks(self._read(sources)))
+
+    def _open(self, key: list[Any], sources: list[SourceFile]) -> ExampleCache:
+        folder = files.cache_root(self.data.cache_dir) / "examples" / files.fingerprint(key)
+        return ExampleCache(files.cached_folder(folder, lambda staging: self._build(staging, sources), cache.is_intact))
+
+    def _build(self, folder: Path, sources: list[SourceFile]) -> None:
+        try:
+            manifest, report = cache.write_arrays(folder, self.tokenize(sources), self.encoder.tokenizer.vocab_size)
+            styles = {style: self.encoder.template(style) for style in report.style_by_kind().values()}
+            if "chat" in styles and prompt_ids_change(styles["chat"]):
+                report.warnings[_CHANGED_PROMPT] = [0, "", ""]
+            stop_ids = {style: template.stop_id for style, template in styles.items()}
+            cache.write_manifest(folder, manifest | {"report": report.to_dict(), "stop_ids": stop_ids})
+        except OSError as error:
+            raise RunError(f"cannot write the cache {folder.parent}: {error}. Set --data.cache_dir.") from error
+
+    def _read(self, sources: list[SourceFile]) -> Iterator[RawExample]:
+        sizes, done = [source.path.stat().st_size for source in sources], 0
+        with console.ProgressBar("Tokenizing", sum(sizes), as_percentage=True) as bar:
+            for source, size in zip(sources, sizes, strict=True):
+                yield from read_examples(source, self.data, lambda position: bar.show(done + position))  # noqa: B023
+                done += size
+
+    def _tokenize_chunk(self, examples: list[RawExample]) -> Chunk:
+        report = Report()
+        return cache.pack((self.encoder.encode(raw.parse(report), raw.where, report) for raw in examples), report)
+
+
+def _in_chunks(examples: Iterator[RawExample]) -> Iterator[list[RawExample]]:
+    chunk, size = [], 0
+    for example in examples:
+        chunk.append(example)
+        size += example.size
+        if len(chunk) >= CHUNK_EXAMPLES or size >= CHUNK_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk

@@ -1,0 +1,211 @@
+"""Reads messages and tool definitions, in OpenAI's, TRL's and ShareGPT's spellings. Every key is read or reported."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from optimist.data.examples.conversation import Message, Role, ToolCall, reply, request
+from optimist.data.examples.row import Row
+from optimist.data.readers.record import format_names, normalize_name
+
+MAX_MESSAGES = 2000
+
+_ROLES: dict[str, Role] = {"system": "system", "developer": "developer"}
+_ROLES |= dict.fromkeys(("user", "human"), "user")
+_ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai"), "assistant")
+_ROLES |= dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "function_response"), "tool")
+_CALLING_ROLES = ("function_call", "tool_call")  # the assistant's, with the call as its content
+_ROLE_KEYS = ("role", "from", "speaker")
+_TEXT_KEYS = ("content", "value", "text")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
+_TRAINED_KEYS = ("weight", "train", "training", "trainable", "loss", "loss_mask")
+_PAIR_KEYS: dict[str, Role] = _ROLES | dict.fromkeys(("input", "prompt", "question", "query", "instruction"), "user")
+_PAIR_KEYS |= dict.fromkeys(("output", "response", "answer"), "assistant")
+_BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
+
+def is_message(value: Any) -> bool:
+    names = {normalize_name(str(key)) for key in value} if isinstance(value, dict) else set()
+    return bool(names.intersection(_ROLE_KEYS) and names.intersection((*_TEXT_KEYS, "tool_calls")))
+
+
+def are_messages(value: Any) -> bool:
+    return is_message(value[0] if isinstance(value, list) and value else value)
+
+
+def as_boolean(value: Any) -> bool | None:
+    return _BOOLEANS.get(str(value).strip().lower())
+
+
+class _Keys:
+    """An object from which keys are taken. Those that are left at the end are reported."""
+
+    def __init__(self, fields: Any, name: str, row: Row) -> None:
+        if not isinstance(fields, dict):
+            raise row.error(f"{name} must be an object, not of type {type(fields).__name__}.")
+        self.name, self.row = name, row
+        present = [(key, value) for key, value in fields.items() if value is not None]
+        self.left = {normalize_name(str(key)): (key, value) for key, value in present}
+        if len(self.left) < len(present):
+            raise row.error(f"{name} spells one key in two ways, among {format_names(map(str, fields))}.")
+
+    def take(self, *names: str) -> Any:
+        """The first of them that is not empty. Others that repeat it count as read."""
+        found = None
+        for name in names:
+            if name in self.left and (found in (None, "") or self.left[name][1] in (found, "")):
+                value = self.left.pop(name)[1]
+                found = value if found in (None, "") else found
+        return found
+
+    def text(self, *names: str) -> str:
+        return self.row.record.as_text(self.take(*names), names[0])
+
+    def report_unread(self) -> None:
+        for key, value in self.left.values():
+            if value not in ("", [], {}):
+                self.row.report.add_unread(f"{self.name}.{key}", self.row.record.where)
+
+
+class MessageReader:
+    """Reads one row's columns of messages.
+
+    Attributes:
+        drops_nulls: For Parquet, where each object has the keys of all others in its column, set to null.
+        has_wrong_reply: Whether any reply so far was marked as not to be learned.
+    """
+
+    def __init__(self, row: Row, reads_reasoning: bool, drops_nulls: bool) -> None:
+        self.row, self.reads_reasoning, self.drops_nulls = row, reads_reasoning, drops_nulls
+        self.has_wrong_reply = False
+
+    def read(self, column: str, required: bool = True) -> list[Message]:
+        value = self.row.parsed(self.row.value(column, required))
+        if isinstance(value, dict):  # one message, or a list for each key
+            is_by_key = all(
+                isinstance(each, list) and len(each) == len(next(iter(value.values()))) for each in value.values()
+            )
+            value = (
+                [dict(zip(value, each, strict=True)) for each in zip(*value.values(), strict=True)]
+                if is_by_key
+                else [value]
+            )
+        if not isinstance(value, list | tuple):
+            if not required and not self.row.record.as_text(value, column).strip():
+                return []
+            raise self._not_messages(column)
+        if len(value) > MAX_MESSAGES:
+            raise self.row.error(f"a chat may have {MAX_MESSAGES:,} messages, and this has {len(value):,}. Split it.")
+        return [message for entry in value for message in self._read_entry(entry, column)]
+
+    def read_tools(self, column: str) -> tuple[dict[str, Any], ...]:
+        value = self.row.parsed(self.row.value(column, required=False))
+        if not isinstance(value, list | dict) and not self.row.record.as_text(value, column).strip():
+            return ()
+        tools = [self.row.parsed(tool) for tool in (value if isinstance(value, list) else [value])]
+        if not all(isinstance(tool, dict) for tool in tools):
+            raise self.row.error(
+                f"{column!r} must be a list of JSON schemas, or that as a string. "
+                "To leave the column out, set --data.columns.tools ''."
+            )
+        return tuple(map(self._cleaned, tools))
+
+    def _not_messages(self, column: str) -> Exception:
+        return self.row.error(f'{column!r} must be a list of messages such as {{"role": "user", "content": "..."}}.')
+
+    def _read_entry(self, entry: Any, column: str) -> Iterator[Message]:
+        as_text = self.row.record.as_text
+        if isinstance(entry, list | tuple) and len(entry) == 2:
+            yield from (request(as_text(entry[0], column)), reply(as_text(entry[1], column)))
+            return
+        if not isinstance(entry := self.row.parsed(entry), dict):
+            raise self._not_messages(column)
+        keys = _Keys(entry, column, self.row)
+        if speaker := keys.text(*_ROLE_KEYS):
+            yield self._read_message(speaker, keys)
+        elif names := [name for name in keys.left if name in _PAIR_KEYS]:  # as in {"user": ..., "assistant": ...}
+            for name in sorted(names, key=lambda name: ("system", "user", _PAIR_KEYS[name]).index(_PAIR_KEYS[name])):
+                yield Message(_PAIR_KEYS[name], (keys.text(name),), trained=_PAIR_KEYS[name] == "assistant")
+        else:
+            raise self._not_messages(column)
+        keys.report_unread()
+
+    def _read_message(self, speaker: str, keys: _Keys) -> Message:
+        is_call = (name := normalize_name(speaker)) in _CALLING_ROLES
+        if (role := "assistant" if is_call else _ROLES.get(name)) is None:
+            raise self.row.error(f"the role {speaker[:40]!r} is not one of {', '.join(_ROLES)}.")
+        content, calls = keys.take(*_TEXT_KEYS), None
+        if role == "assistant":
+            content, calls = (None, content) if is_call else (content, keys.take("tool_calls", "function_call"))
+        parts, reasoning = self._read_content(content, role, keys.name)
+        if role == "assistant" and self.reads_reasoning and not reasoning:
+            reasoning = keys.text(*_REASONING_KEYS)
+        return Message(
+            role,
+            parts,
+            reasoning=reasoning,
+            tool_calls=self._read_calls(calls, f"{keys.name}.tool_calls") if calls else (),
+            tool_call_id=keys.text("tool_call_id") if role == "tool" else "",
+            name=keys.text("name"),
+            trained=self._is_trained(keys, role),
+        )
+
+    def _read_content(self, content: Any, role: Role, column: str) -> tuple[tuple[str, ...], str]:
+        """The parts of text, and any reasoning among the parts."""
+        entries = content if isinstance(content, list) else [content]
+        are_parts = entries and all(isinstance(entry, dict) and entry.get("type") == "text" for entry in entries)
+        if role == "tool" and not (isinstance(content, str | None) or are_parts):
+            return (json.dumps(self._cleaned(content), ensure_ascii=False, default=str),), ""
+        parts, reasoning = [], []
+        for entry in entries:
+            if not isinstance(entry, dict):
+                parts.append(self.row.record.as_text(entry, "content"))
+                continue
+            keys = _Keys(entry, f"{column}.content", self.row)
+            kind = keys.text("type") or "text"
+            if kind in ("text", "input_text", "output_text") and (keys.left.keys() & _TEXT_KEYS or "type" in entry):
+                parts.append(keys.text(*reversed(_TEXT_KEYS)))
+            elif kind not in _REASONING_KEYS or role != "assistant":
+                raise self.row.error(f"a message has a part of type {kind[:40]!r}, or without text. Only text is read.")
+            elif self.reads_reasoning:
+                reasoning.append(keys.text(*_REASONING_KEYS, *_TEXT_KEYS))
+            keys.report_unread()
+        return tuple(parts) or ("",), "".join(reasoning)
+
+    def _read_calls(self, value: Any, name: str) -> tuple[ToolCall, ...]:
+        value, calls = self.row.parsed(value), []
+        for entry in value if isinstance(value, list) else [value]:
+            outer = _Keys(self.row.parsed(entry), name, self.row)
+            function = (
+                _Keys(outer.take("function"), f"{name}.function", self.row) if "function" in outer.left else outer
+            )
+            outer.take("type"), outer.take("index")
+            given = function.take("arguments", "parameters", "args")
+            arguments = self.row.parsed(given or {})
+            if not (called := function.text("name")) or not isinstance(arguments, dict):
+                raise self.row.error("a tool call needs a name, and arguments that are an object or a string of JSON.")
+            if isinstance(given, str):
+                calls.append(ToolCall(called, arguments, outer.text("id"), given))
+            else:
+                calls.append(ToolCall(called, self._cleaned(arguments), outer.text("id")))
+            function.report_unread()
+            outer.report_unread()
+        return tuple(calls)
+
+    def _is_trained(self, keys: _Keys, role: Role) -> bool:
+        flags = []
+        for name in keys.left.keys() & {*_TRAINED_KEYS, "masked"}:
+            if (flag := as_boolean(value := keys.take(name))) is None:
+                raise self.row.error(f"a message's {name} is {str(value)[:40]}, but must be 0 or 1, or true or false.")
+            flags.append(not flag if name == "masked" else flag)
+        if role != "assistant":
+            if any(flags):
+                self.row.warn("ignored a mark to train on a turn that is not the assistant's in {}")
+            return False
+        self.has_wrong_reply |= not all(flags)
+        return all(flags)
+
+    def _cleaned(self, value: Any) -> Any:
+        if self.drops_nulls and isinstance(value, dict):
+            return {key: self._cleaned(each) for key, each in value.items() if each is not None}
+        return [self._cleaned(each) for each in value] if self.drops_nulls and isinstance(value, list) else value

@@ -1,0 +1,165 @@
+"""Turns a row of any schema into a `Conversation`."""
+
+import os
+from typing import Any
+
+from args import ExampleArgs
+from optimist.data.examples import multiple_choice, schemas
+from optimist.data.examples.conversation import Conversation, Kind, Message, join_paragraphs, reply, request
+from optimist.data.examples.messages import MessageReader, are_messages, as_boolean
+from optimist.data.examples.multiple_choice import Options, Question
+from optimist.data.examples.report import Report
+from optimist.data.examples.row import Row
+from optimist.data.examples.schemas import SCHEMAS, Columns
+from optimist.data.readers.record import Record
+
+# The arguments of `apply_chat_template` and the names that it sets, which a row must not replace.
+_RESERVED_VARIABLES = {"self", "conversation", "conversations", "messages", "tools", "chat_template", "strftime_now"}
+_RESERVED_VARIABLES |= {"add_generation_prompt", "continue_final_message", "tokenize", "return_assistant_tokens_mask"}
+
+
+class RowParser:
+    """For the rows of one file. The first row sets the schema, and any row may have its optional columns.
+
+    Attributes:
+        answer_form: For multiple choice, how the file writes its answers.
+    """
+
+    def __init__(self, schema: str, columns: Columns, data: ExampleArgs, is_parquet: bool = False) -> None:
+        self.schema, self.columns, self.data, self.is_parquet = schema, columns, data, is_parquet
+        self.answer_form: str = data.answer_form
+        self._last: tuple[tuple[str, ...] | None, Columns] = None, {}
+
+    def parse(self, record: Record, report: Report) -> Conversation:
+        row = Row(record, report)
+        if (names := schemas.column_names(record.fields)) != self._last[0]:
+            self._last = names, schemas.with_optional_roles(self.schema, self.columns, names, self.data)
+        columns = self._last[1]
+        if self.schema == "text":
+            conversation = Conversation("text", (reply(row.text(columns["text"])),))
+        elif self.schema == "choice":
+            conversation = self._parse_question(row, columns).conversation()
+        else:
+            reads_reasoning = (self.data.columns or {}).get("reasoning") != ""
+            conversation = _Dialogue(
+                self.schema, row, columns, MessageReader(row, reads_reasoning, self.is_parquet)
+            ).read()
+        row.report_unread()
+        report.columns.setdefault(SCHEMAS[self.schema].description, {}).update(row.roles(columns))
+        return conversation
+
+    def read_answer(self, row: Row) -> tuple[str | None, Options]:
+        column = self.columns["options"]
+        if isinstance(column, list):
+            options = multiple_choice.read_options(row, [row.value(str(name)) for name in column], "the options")
+            options = options._replace(labels=schemas.option_labels(column))
+        else:
+            options = multiple_choice.read_options(row, row.parsed(row.value(column)), column)
+        return multiple_choice.read_answer(row, self.columns["answer"], options), options
+
+    def _parse_question(self, row: Row, columns: Columns) -> Question:
+        answer, options = self.read_answer(row)
+        passage = row.text(columns["input"], required=False).strip() if "input" in columns else ""
+        question = join_paragraphs(passage, row.text(columns["question"]).strip())
+        index = None if answer is None else multiple_choice.FORMS[self.answer_form](answer, options)
+        return Question(question, options.texts, index)
+
+
+class _Dialogue:
+    """One row of a schema that has a prompt and a reply."""
+
+    def __init__(self, schema: str, row: Row, columns: Columns, reader: MessageReader) -> None:
+        self.schema, self.row, self.columns, self.reader = schema, row, columns, reader
+        self.kind: Kind = "completion"
+
+    def read(self) -> Conversation:
+        turns, rejected = self._prompt(), list[Message]()
+        if self.schema == "preference":
+            turns, rejected = self._with_chosen(turns)
+        elif self.schema != "chat":
+            turns = _untrained(turns) + self._reply("output" if self.schema == "instruction" else "completion")
+        elif "completion" in self.columns and not (turns and turns[-1].role == "assistant"):
+            turns += self._reply("completion")
+
+        # A chat's own system message stays first.
+        own = turns[:1] if turns and turns[0].role == "system" else []
+        system = self._text("system")
+        opening = [Message("system", (system,))] if system and system not in [each.content for each in own] else []
+        history = self.reader.read(self.columns["history"], required=False) if "history" in self.columns else []
+        history = _untrained(history) if self.schema == "preference" else history
+        messages = [*opening, *own, *history, *turns[len(own) :]]
+        if is_wrong := self._is_marked_wrong():
+            messages = _untrained(messages)
+        tools = self.reader.read_tools(self.columns["tools"]) if "tools" in self.columns else ()
+        has_wrong_reply = is_wrong or self.reader.has_wrong_reply
+        return Conversation(self.kind, tuple(messages), tools, self._variables(), (), tuple(rejected), has_wrong_reply)
+
+    def _text(self, role: str) -> str:
+        is_required = role in SCHEMAS[self.schema].required
+        return self.row.text(self.columns[role], is_required) if role in self.columns else ""
+
+    def _messages(self, role: str) -> list[Message] | None:
+        """None if the column holds text."""
+        value = self.row.peek(self.columns[role])
+        if isinstance(value, str) and role in ("instruction", "output"):  # there, JSON is what is asked or answered
+            return None
+        if role != "messages" and not are_messages(self.row.parsed(value)):
+            return None
+        self.kind = "chat"
+        return self.reader.read(self.columns[role])
+
+    def _prompt(self) -> list[Message]:
+        role = next((role for role in ("messages", "prompt", "instruction") if role in self.columns), None)
+        if role is None:
+            return []
+        if (messages := self._messages(role)) is not None:
+            return messages
+        self.kind = "completion" if role == "prompt" else "instruction"
+        return [request(self._text(role), self._text("input"))]
+
+    def _reply(self, role: str) -> list[Message]:
+        # After a prompt of plain text, a string is the reply itself, even if it looks like a message.
+        is_text = self.kind != "chat" and role == "completion" and isinstance(self.row.peek(self.columns[role]), str)
+        if not is_text and (messages := self._messages(role)) is not None:
+            return messages
+        return [reply(self._text(role))._replace(reasoning=self._text("reasoning"))]
+
+    def _with_chosen(self, prompt: list[Message]) -> tuple[list[Message], list[Message]]:
+        """The prompt and the chosen turns, and the rejected ones. Both sides may repeat the prompt."""
+        chosen, rejected = self._reply("chosen"), self._reply("rejected")
+        if not prompt and self.kind != "chat":
+            texts = [chosen[0].content, rejected[0].content]
+            shared = os.path.commonprefix(texts)
+            end = len(shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)].rstrip())
+            return [request(shared[:end]), reply(texts[0][end:])], [reply(texts[1][end:])]
+        if (
+            prompt
+            and prompt[-1].role == "assistant"
+            and prompt[-1].content in (chosen[-1].content, rejected[-1].content)
+        ):
+            prompt = prompt[:-1]
+        repeated = {(message.role, message.content) for message in chosen}
+        prompt = [message for message in prompt if (message.role, message.content) not in repeated]
+        shared_turns = 0
+        while shared_turns < min(len(chosen), len(rejected)) - 1 and chosen[shared_turns] == rejected[shared_turns]:
+            shared_turns += 1
+        return _untrained(prompt + chosen[:shared_turns]) + chosen[shared_turns:], rejected[shared_turns:]
+
+    def _is_marked_wrong(self) -> bool:
+        column = self.columns.get("train")
+        if column is None or (flag := as_boolean(self.row.peek(column))) is None:
+            return False  # any other value is reported as unread
+        self.row.value(column)
+        return not flag
+
+    def _variables(self) -> dict[str, Any] | None:
+        column = self.columns.get("chat_template_kwargs")
+        if not (variables := column and self.row.parsed(self.row.value(column, required=False))):
+            return None
+        if not isinstance(variables, dict) or variables.keys() & _RESERVED_VARIABLES:
+            raise self.row.error(f"{column!r} must map a template's own variables to values, as enable_thinking is.")
+        return {str(name): value for name, value in variables.items() if value is not None}
+
+
+def _untrained(messages: list[Message]) -> list[Message]:
+    return [message._replace(trained=False) for message in messages]

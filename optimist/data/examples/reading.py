@@ -1,0 +1,135 @@
+"""Reads a file of examples row by row, whatever its layout, and finds the parser for its rows."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from args import ExampleArgs, UsageError
+from optimist.data.examples import multiple_choice, schemas
+from optimist.data.examples.conversation import Conversation, reply
+from optimist.data.examples.messages import are_messages, is_message
+from optimist.data.examples.parsing import RowParser
+from optimist.data.examples.report import Report
+from optimist.data.examples.row import Row, measure
+from optimist.data.examples.schemas import SCHEMAS
+from optimist.data.readers import read_records, read_text
+from optimist.data.readers.csv import ColumnSpec
+from optimist.data.readers.decoding import OnPosition
+from optimist.data.readers.record import Record, find_column, format_names
+from optimist.data.sources import SourceFile
+
+MAX_ROW_CHARACTERS = 1 << 22
+
+
+class RawExample(NamedTuple):
+    """A row that is not parsed yet, so that another process can do that. A text file's examples have no parser."""
+
+    where: str
+    value: Any
+    parser: RowParser | None
+    size: int
+
+    def parse(self, report: Report) -> Conversation:
+        if self.parser:
+            return self.parser.parse(Record(self.where, self.value), report)
+        report.columns.setdefault(SCHEMAS[self.value.kind].description, {})
+        return self.value
+
+
+def read_examples(source: SourceFile, data: ExampleArgs, on_position: OnPosition | None = None) -> Iterator[RawExample]:
+    if source.format == "text":
+        yield from _read_text_file(source, data)
+        return
+    rows = _read_rows(source, data, on_position)
+    if (first := next(rows, None)) is None:
+        raise UsageError(f"there are no examples in {source.path}.")
+    if (found := _detect(first.fields, data)) is None:
+        raise first.error(f"the columns are {format_names(first.fields)}. {_advice(data)}")
+    parser = RowParser(*found, data, source.format == "parquet")
+    if parser.schema == "choice":
+        # HellaSwag counts its endings from 0, which a few of its rows could not show.
+        form = "from_0" if data.answer_form == "auto" and parser.columns["options"] == "endings" else "label"
+        answers = ((row, *parser.read_answer(Row(row, Report()))) for row in _read_rows(source, data))
+        parser.answer_form = multiple_choice.select_answer_form(answers, data.answer_form, preferred=form)
+    for row in itertools.chain([first], rows):
+        if (size := measure(row.fields, row)) > MAX_ROW_CHARACTERS and parser.schema != "text":
+            raise row.error(f"an example may have {MAX_ROW_CHARACTERS:,} characters, and this has {size:,}. Split it.")
+        yield RawExample(row.where, row.fields, parser, size)
+
+
+def _read_text_file(source: SourceFile, data: ExampleArgs) -> Iterator[RawExample]:
+    text = "".join(read_text(source))
+    if data.shape == "choice" or (data.shape == "auto" and multiple_choice.starts_with_record(text)):
+        for where, question in multiple_choice.read_text_records(text, source.path):
+            yield RawExample(where, question.conversation(), None, len(question.prompt()))
+    elif data.shape in ("auto", "text"):
+        yield RawExample(str(source.path), Conversation("text", (reply(text),)), None, len(text))
+    else:
+        raise UsageError(f"data.shape is {data.shape}, but {source.path} is a text file. See --data.format.")
+
+
+def _advice(data: ExampleArgs) -> str:
+    required = (" and ".join(SCHEMAS[schema].required) for schema in schemas.candidate_schemas(data))
+    named = schemas.flatten(schemas.named_columns(data))
+    return (
+        f"Examples have {'; or '.join(required)}. "
+        + (
+            f"data.columns asks for {format_names(map(str, filter(None, named)))}, in one of those. "
+            if any(named)
+            else ""
+        )
+        + "Name your own columns as in --data.columns.instruction NAME --data.columns.output NAME."
+    )
+
+
+def _detect(fields: dict[str, Any], data: ExampleArgs) -> tuple[str, schemas.Columns] | None:
+    if found := schemas.detect_schema(schemas.column_names(fields), data):
+        return found
+    chats = [name for name, value in fields.items() if isinstance(value, list) and are_messages(value)]
+    if len(chats) == 1 and data.shape in ("auto", "chat") and not any(schemas.named_columns(data).values()):
+        return "chat", {"messages": chats[0]}
+    return None
+
+
+def _read_rows(source: SourceFile, data: ExampleArgs, on_position: OnPosition | None = None) -> Iterator[Record]:
+    def is_header(names: list[str]) -> bool:
+        return schemas.detect_schema(tuple(names), data) is not None
+
+    def starts_chat(fields: dict[str, Any]) -> bool:
+        return is_message(fields) and not is_header(list(fields))
+
+    infer_header = multiple_choice.infer_mmlu_header if data.shape in ("auto", "choice") else None
+    records = read_records(source, ColumnSpec(is_header, _advice(data), infer_header, starts_chat), on_position)
+    if (first := next(records, None)) is None:
+        return
+    is_nested = _inner_rows(first, data) is not None
+    for record in itertools.chain([first], records):
+        inner = _inner_rows(record, data) if is_nested else None
+        yield from [record] if inner is None else inner
+
+
+def _inner_rows(record: Record, data: ExampleArgs) -> list[Record] | None:
+    """Those of an object that maps ids to rows, or that has a list of rows, which inherit its other columns."""
+    fields = record.fields
+    if _detect(fields, data):
+        return None
+    if fields and all(isinstance(value, dict) or are_messages(value) for value in fields.values()):
+        rows = {key: value if isinstance(value, dict) else {"messages": value} for key, value in fields.items()}
+        if _detect(next(iter(rows.values())), data):
+            return [Record(f"{record.where}, key {key[:40]!r}", row) for key, row in rows.items()]
+
+    def inherit(key: str, inner: Any) -> dict[str, Any]:
+        inner = inner if isinstance(inner, dict) else {"messages": inner}
+        outer = {name: value for name, value in fields.items() if name != key}
+        return {f"outer {name}" if name in inner else name: value for name, value in outer.items()} | inner
+
+    lists = {key: value for key, value in fields.items() if isinstance(value, list) and value}
+    keys = [key for key, value in lists.items() if all(isinstance(each, dict) or are_messages(each) for each in value)]
+    keys = [key for key in keys if _detect(inherit(key, lists[key][0]), data)]
+    if len(keys) > 1 and (instances := find_column(keys, "instances")):
+        keys = [instances]
+    if len(keys) > 1:
+        raise record.error(f"{format_names(keys)} each hold records. Save them as separate files.")
+    if not keys:
+        return None
+    return [Record(f"{record.where}, {keys[0]}[{n}]", inherit(keys[0], row)) for n, row in enumerate(lists[keys[0]])]

@@ -1,0 +1,152 @@
+"""A row whose reads are recorded, so that whatever goes unread can be named."""
+
+import ast
+import json
+import re
+import string
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from args import UsageError
+from optimist.data.examples.conversation import strings_in
+from optimist.data.examples.report import Report
+from optimist.data.readers.record import Record, find_column, format_names, normalize_name
+
+MAX_DEPTH = 64
+# These may say that a reply is wrong, so they earn a warning although they hold no text.
+_JUDGMENTS = ("label", "weight", "loss_weight", "is_correct", "correct")
+_STEP = re.compile(r"[^.\[\]]+")
+
+Path = tuple[str | int, ...]
+
+
+class Row:
+    """A column is a name, a path such as `meta.title` or `answers.0`, or for `text` a format string of those."""
+
+    def __init__(self, record: Record, report: Report) -> None:
+        self.record, self.report = record, report
+        self._read: set[Path] = set()
+
+    def error(self, problem: str) -> UsageError:
+        return self.record.error(problem)
+
+    def warn(self, warning: str) -> None:
+        self.report.warn(warning, self.record.where)
+
+    def peek(self, column: str) -> Any:
+        """The value, or None. It does not count as read."""
+        found = self._find(column)
+        return found[1] if found else None
+
+    def value(self, column: str, required: bool = True) -> Any:
+        if (found := self._find(column)) is None:
+            if required:
+                raise self.error(f"there is no column {column!r}, only {format_names(self.record.fields)}.")
+            return None
+        self._read.add(found[0])
+        return found[1]
+
+    def text(self, column: str, required: bool = True) -> str:
+        if "{" not in column or self._find(column):
+            value = self.value(column, required)
+            if isinstance(value, list) and value and all(isinstance(each, str) for each in value):
+                if len(value) > 1:
+                    raise self.error(f"{column!r} is a list of texts. Choose one in data.columns, as in {column}.0")
+                value = value[0]
+            return self.record.as_text(value, column)
+        parts = string.Formatter().parse(column.replace("\\n", "\n").replace("\\t", "\t"))
+        return "".join(literal + (self.text(name, required) if name else "") for literal, name, _, _ in parts)
+
+    def parsed(self, value: Any) -> Any:
+        """Parses a cell that stores a list or mapping as JSON, or as the Python literal that pandas writes."""
+        if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+            return value
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                result = parse(value.strip())
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+            measure(result, self.record)
+            return result
+        return value
+
+    def roles(self, columns: dict[str, Any]) -> dict[str, None]:
+        """For the run summary: the columns that were read, each with its role unless that is its name."""
+        described = []
+        for role, column in columns.items():
+            name = ", ".join(map(str, column)) if isinstance(column, list) else column
+            if (name,) in self._read or name not in self.record.fields:
+                described.append(name if normalize_name(name) == role else f"{name} (as {role})")
+        return dict.fromkeys(described)
+
+    def report_unread(self) -> None:
+        for path, value in self._unread((), self.record.fields):
+            name = ".".join(map(str, path))
+            if any(map(str.strip, strings_in(value))) or (name.lower() in _JUDGMENTS and value is not None):
+                self.report.add_unread(name, self.record.where)
+            elif not isinstance(value, str | list | dict | None) or any(_leaves(value)):
+                self.report.other_columns[name[:60]] = None
+
+    def _find(self, column: str) -> tuple[Path, Any] | None:
+        value: Any = self.record.fields
+        if (name := find_column(value, column, self.record.where)) is not None:
+            return (name,), value[name]
+        path: Path = ()
+        for step in _STEP.findall(column):
+            value = self.parsed(value)
+            key: Any = find_column([*map(str, value)], step) if isinstance(value, dict) else None
+            if isinstance(value, list) and re.fullmatch(r"-?\d{1,9}", step) and -len(value) <= int(step) < len(value):
+                key = int(step) % len(value)
+            if key is None or (isinstance(value, dict) and key not in value):
+                return None
+            path, value = (*path, key), value[key]
+        return (path, value) if path else None
+
+    def _unread(self, path: Path, container: Any) -> Iterator[tuple[Path, Any]]:
+        for key, value in container.items() if isinstance(container, dict) else enumerate(container):
+            if (inner := (*path, key)) in self._read:
+                continue
+            if any(read[: len(inner)] == inner for read in self._read):
+                yield from self._unread(inner, self.parsed(value))
+            else:
+                yield inner, value
+
+
+def has_column(names: Iterable[str], column: str) -> bool:
+    """Whether the names include the column, or the start of its path, or those of a format string's fields."""
+    if find_column(names, column) is not None:
+        return True
+    if "{" not in column:
+        return any(find_column(names, step) is not None for step in _STEP.findall(column)[:1])
+    try:
+        fields = [(name, spec or conversion) for _, name, spec, conversion in string.Formatter().parse(column)]
+    except ValueError as error:
+        raise UsageError(f"data.columns: {column!r} is no format string: {error}. Double a literal brace.") from error
+    if any(name == "" or extra for name, extra in fields):
+        raise UsageError(f"data.columns: in {column!r}, braces may hold only a column's name. Double a literal brace.")
+    return all(has_column(names, name) for name, _ in fields if name)
+
+
+def measure(value: Any, record: Record) -> int:
+    """About the value's length as JSON. It refuses one that is too deep for the code that recurses into it."""
+    size, level = 0, [value]
+    for _ in range(MAX_DEPTH + 1):
+        inner: list[Any] = []
+        for each in level:
+            if type(each) is str:
+                size += len(each)
+            elif isinstance(each, dict | list | tuple):
+                inner += each.values() if isinstance(each, dict) else each
+        if not inner:
+            return size
+        size, level = size + len(inner), inner
+    raise record.error(f"a row may nest {MAX_DEPTH} levels deep. Fix or remove it.")
+
+
+def _leaves(value: Any) -> Iterator[bool]:
+    """For each value that is no container, whether it is a number or anything else but text."""
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(each)
+    else:
+        yield not isinstance(value, str | None)

@@ -1,0 +1,64 @@
+"""Reads records from Parquet files."""
+
+import io
+import shutil
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+from args import UsageError
+from optimist.data.readers.record import Record, find_column
+from optimist.data.sources import SourceFile
+
+BATCH_ROWS = 256
+
+
+class NotText:
+    """Stands for the value of a column, such as times or images, that is never converted."""
+
+
+def read_parquet(source: SourceFile, stream: Any, only: str | None) -> Iterator[Record]:
+    import pyarrow
+    import pyarrow.parquet
+
+    with tempfile.TemporaryFile() as decompressed:
+        if not isinstance(stream, io.BufferedReader):  # Parquet needs random access
+            shutil.copyfileobj(stream, decompressed)
+            stream = decompressed
+        try:
+            table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            schema = table.schema_arrow
+            column = only and find_column(schema.names, only, str(source.path))
+            wanted = [schema.field(column)] if column else schema
+            skipped = {field.name: NotText() for field in wanted if _is_time(field.type) or _is_bytes(field.type)}
+            kept = pyarrow.schema([_without_times(field) for field in wanted if field.name not in skipped])
+            batches = table.iter_batches(BATCH_ROWS, columns=kept.names, use_threads=False)
+            rows = (fields for batch in batches for fields in pyarrow.table(batch).cast(kept).to_pylist())
+            for row, fields in enumerate(rows, start=1):
+                yield Record(f"{source.path}, row {row}", fields | skipped)
+        except pyarrow.ArrowException as error:
+            raise UsageError(f"{source.path} is not a readable Parquet file: {error}") from error
+
+
+def _is_time(kind: Any) -> bool:
+    import pyarrow
+
+    return pyarrow.types.is_temporal(kind)
+
+
+def _is_bytes(kind: Any) -> bool:
+    return "binary" in str(kind) and not kind.num_fields
+
+
+def _without_times(field: Any) -> Any:
+    """Times inside lists and structs become integers. Without pandas, pyarrow cannot convert nanoseconds."""
+    import pyarrow
+
+    kind = field.type
+    if _is_time(kind) and kind.bit_width == 64:
+        return field.with_type(pyarrow.int64())
+    if pyarrow.types.is_struct(kind):
+        return field.with_type(pyarrow.struct(map(_without_times, kind)))
+    if pyarrow.types.is_list(kind) or pyarrow.types.is_large_list(kind):
+        return field.with_type(pyarrow.large_list(_without_times(kind.value_field)))
+    return field

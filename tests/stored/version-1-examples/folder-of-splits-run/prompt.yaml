@@ -1,0 +1,2 @@
+instruction: chat
+style: chat

@@ -1,0 +1,2 @@
+chat: chat
+style: chat
