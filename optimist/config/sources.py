@@ -96,8 +96,9 @@ def read_file(path: Path, label: str | None = None) -> list[Setting]:
 
 def read_flag(key: str, text: str) -> list[Setting]:
     path = tuple(key.split("."))
-    is_format_string = key.startswith("data.columns.") and text.startswith("{")
-    if not is_format_string and (text.startswith(("{", "[")) or re.fullmatch(r"[\w.+~-]+", text)):
+    if key.startswith("data.columns.") and "{" in text:  # a format string, in which a shell cannot type a newline
+        return [Setting(path, text := text.replace("\\n", "\n"), COMMAND_LINE, text)]
+    if text.startswith(("{", "[")) or re.fullmatch(r"[\w.+~-]+", text):
         try:
             settings = _parse(text, path, COMMAND_LINE)
         except yaml.YAMLError:  # it may be a glob; otherwise the option's type check rejects it

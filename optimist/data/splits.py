@@ -10,6 +10,7 @@ from optimist.data.sources import SourceFile, find_files
 
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val")
+_HUB_METADATA = re.compile(r"dataset_(infos?|dict)\.json")
 
 
 class Splits(NamedTuple):
@@ -22,7 +23,21 @@ class Splits(NamedTuple):
 
 
 def find_splits(location: str | list[str], data: DataArgs, option: str) -> Splits:
-    return _assign(location, find_files(location, data, option))
+    sources = find_files(location, data, option)
+    sources = [source for source in sources if not _HUB_METADATA.fullmatch(source.path.name)] or sources
+    splits = _assign(location, sources)
+    if not (splits.val or splits.test) and all(_exact_split(each.path.name) in ("val", "test") for each in sources):
+        _check_no_training_file_is_skipped(location, sources, option)
+    return splits
+
+
+def _check_no_training_file_is_skipped(location: str | list[str], sources: list[SourceFile], option: str) -> None:
+    """A folder's JSON and CSV files are skipped beside JSONL files."""
+    read = {source.path for source in sources}
+    for entry in [location] if isinstance(location, str) else location:
+        for path in Path(entry).expanduser().glob("train.*") if Path(entry).expanduser().is_dir() else ():
+            if path not in read and path.suffix in (".json", ".csv", ".tsv"):
+                raise UsageError(f"{option}: {path} has another format than the files beside it. Give '{entry}/*'.")
 
 
 def check_has_part(data: DataArgs, part: str | None) -> None:
@@ -49,12 +64,15 @@ def _assign(location: str | list[str], sources: list[SourceFile]) -> Splits:
     """A file that is named by its own path is for training. So are all those of a folder that has only one split."""
     entries = [Path(entry).expanduser() for entry in ([location] if isinstance(location, str) else location)]
     named, roots = set(entries), list(dict.fromkeys(_root_of(entry) for entry in entries if not entry.is_file()))
-    by_root: dict[Path, dict[SourceFile, str]] = {}
+    by_root: dict[Path, dict[SourceFile, tuple[str, ...]]] = {}
     for source in sources:
         root = next((root for root in roots if source.path.parts[: len(root.parts)] == root.parts), None)
         if root is not None and source.path not in named:
-            by_root.setdefault(root, {})[source] = _split_of(source.path.parts[len(root.parts) :], source.format)
-    names = {source: name for found in by_root.values() if len({*found.values()}) > 1 for source, name in found.items()}
+            by_root.setdefault(root, {})[source] = source.path.parts[len(root.parts) :]
+    names: dict[SourceFile, str] = {}
+    for paths in by_root.values():
+        found = _splits_in_folder(paths)
+        names |= found if len(set(found.values())) > 1 else {}
     return Splits(*([source for source in sources if names.get(source, "train") == name] for name in Splits._fields))
 
 
@@ -63,11 +81,33 @@ def _root_of(entry: Path) -> Path:
     return next((folder for folder in (entry, *entry.parents) if folder.is_dir()), Path())
 
 
-def _split_of(names: tuple[str, ...], data_format: str) -> str:
-    """The innermost name decides. A text file may be a document with a title, so there the whole name must."""
-    for name in reversed(names):
-        words = re.findall("[a-z]+", (name.partition(".")[0] if data_format == "text" else name).lower())
-        found = {_SPLITS[word] for word in words if word in _SPLITS}
-        if found and (data_format != "text" or len(words) == 1):
-            return "train" if "train" in found else max(found)
-    return "train"
+def _splits_in_folder(paths: dict[SourceFile, tuple[str, ...]]) -> dict[SourceFile, str]:
+    """A word in a longer name may be a topic, as in blood_test. It counts beside a file for training, or a namesake."""
+    exact = {source: next(filter(None, map(_exact_split, names)), None) for source, names in paths.items()}
+    words = {source: _words("/".join([*names[:-1], names[-1].partition(".")[0]])) for source, names in paths.items()}
+    loose = {
+        source: None if source.format == "text" else next((_SPLITS[w] for w in reversed(found) if w in _SPLITS), None)
+        for source, found in words.items()
+    }
+    has_training = "train" in (*exact.values(), *loose.values())
+    stems = {tuple(found) for source, found in words.items() if not loose[source]}
+
+    def split_of(source: SourceFile) -> str:
+        has_namesake = tuple(word for word in words[source] if word not in _SPLITS) in stems
+        return exact[source] or (loose[source] if has_training or has_namesake else None) or "train"
+
+    return {source: split_of(source) for source in paths}
+
+
+def _exact_split(name: str) -> str | None:
+    """For a name, or a part of it between dots, that says nothing else."""
+    for part in name.split("."):
+        words = [word for word in _words(part) if word not in ("set", "data", "split", "of")]
+        if len(words) == 1 and words[0] in _SPLITS:
+            return _SPLITS[words[0]]
+    return None
+
+
+def _words(name: str) -> list[str]:
+    words = (word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
+    return [stem if (stem := re.sub("(set|data)$", "", word)) in _SPLITS else word for word in words]

@@ -118,10 +118,11 @@ def test_a_model_that_stops_at_the_next_turns_token_learns_that_one():
     assert PromptTemplate(tokenizer, "chat").stop_id == turn
 
 
-def test_no_token_joins_the_prompt_and_a_replys_own_text():
+def test_no_token_joins_the_prompt_and_a_replys_own_text(capsys):
     tokenizer = byte_tokenizer(merges=[("Ġ", "b")])
     assert len(tokenizer.encode(" b")) == 1
     assert shown(tokenizer, [{"messages": chat("a", "b")}]) == ["<turn>user a<end><turn>assistant [b<end>]"]
+    assert "tokenized a reply apart from its prompt in 1 example" in capsys.readouterr().err
 
 
 BARE = TURN + "{{ m.content }}<end>" + PROMPT + "{% endif %}"
@@ -145,6 +146,27 @@ LOSSES = {
 def test_a_template_that_loses_text_is_refused(lost):
     with pytest.raises(UsageError, match=f"line 1: the model's chat template loses {lost}: .*data.chat_template"):
         load(byte_tokenizer(LOSSES[lost][0]), [LOSSES[lost][1]])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": chat("Search the web", "b"), "tools": [{"name": "search", "description": "the web"}]},
+        {"messages": chat("a", "I will roll it.", tool_calls=[{"name": "roll", "arguments": {"sides": 6}}])},
+        {"messages": chat("a", "3 times 17 is 51", reasoning="3 times 17")},
+    ],
+)
+def test_text_is_lost_even_if_another_message_has_its_words(row):
+    with pytest.raises(UsageError, match="the model's chat template loses"):
+        load(byte_tokenizer(BARE), [row])
+
+
+def test_a_template_that_abridges_a_tool_gets_a_warning(capsys):
+    load(
+        byte_tokenizer(TEMPLATE.replace("tools | tojson", "tools[0].function.name ~ tools[0].function.description")),
+        [TOOLS],
+    )
+    assert "leaves out the description of a tool's parameter in 1 example" in capsys.readouterr().err
 
 
 def test_a_template_may_quote_and_indent_text():

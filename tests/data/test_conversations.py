@@ -45,8 +45,23 @@ SPELLINGS = {
     "implicit prompt": ({"chosen": [A, B, C, D], "rejected": [A, B, C, WRONG]}, LAST_ONLY),
     "repeated prompt": ({"prompt": "a", "chosen": [A, B], "rejected": [A, WRONG]}, ONE),
     "repeated chat": ({"messages": [A, B], "chosen": [A, B], "rejected": [A, WRONG]}, ONE),
+    "OpenAI's preferences": (
+        {"input": {"messages": [A, B, C]}, "preferred_output": [D], "non_preferred_output": [WRONG]},
+        LAST_ONLY,
+    ),
+    "a reply that was given before": (
+        {"prompt": [A, D, C], "chosen": [D], "rejected": [WRONG]},
+        LAST_ONLY.replace(" b<", " d<"),
+    ),
+    "roles and texts": ({"messages": [["user", "a"], ["assistant", "b"]]}, ONE),
+    "null chosen": ({"messages": [A, B], "chosen": None, "rejected": None}, ONE),
+    "a boolean answer": ({"question": "a", "answer": True}, ONE.replace("[b", "[true")),
+    "weights of pairs": (
+        {"conversation": [{"input": "a", "output": "b", "weight": 0}, {"input": "c", "output": "d"}]},
+        LAST_ONLY,
+    ),
     "chosen text": ({"question": "a", "chosen": "b", "rejected": "wrong"}, ONE),
-    "implicit text": ({"chosen": "H: a A: be", "rejected": "H: a A: bad"}, "H: a A:[ be<eos>]"),
+    "implicit text": ({"chosen": "H: a A: be", "rejected": "H: a A: wrong"}, "H: a A:[ be<eos>]"),
     "instances": ({"instruction": "a", "instances": [{"input": "", "output": "b"}]}, ONE),
     "rows by id": ({"17": {"question": "a", "response": "b"}}, ONE),
     "a list on each line": ([A, B], ONE),
@@ -113,7 +128,7 @@ def test_each_spelling_gives_the_same_conversation(tokenizer, capsys, name):
     row, expected = SPELLINGS[name]
     assert shown(tokenizer, [row, row]) == [expected] * 2
     said = capsys.readouterr().err
-    assert "left out the rejected one in 2 examples" in said if "rejected" in row else not said
+    assert "left out the rejected one in 2 examples" in said if "wrong" in str(row) else not said
 
 
 def test_parquets_null_keys_and_a_csvs_strings_change_nothing(tokenizer):
@@ -133,7 +148,7 @@ def test_parquets_nanoseconds_are_never_converted(tokenizer):
 
 def test_columns_may_be_nested_or_formatted(tokenizer, capsys):
     row = {"meta": {"title": "t", "note": "n"}, "body": "x", "answers": {"text": ["b", "other"]}, "why": "r", "n": 3}
-    columns = {"instruction": r"{meta.title} {{{n}}}\n{Body}", "output": "answers.text[0]", "reasoning": "why"}
+    columns = {"instruction": "{meta.title} {{{n}}}\n{Body}", "output": "answers.text[0]", "reasoning": "why"}
     assert shown(tokenizer, [row], columns=columns) == [REASONED.replace("user a", "user t {3}\nx")]
     said = capsys.readouterr().err
     assert "not read: 'meta.note' in 1 example, first in a.jsonl, line 1; 'answers.text.1' in" in said
@@ -144,16 +159,16 @@ def test_columns_may_be_nested_or_formatted(tokenizer, capsys):
 
 def test_the_preview_says_what_was_read_as_what(optimist, tiny_finetune):
     path = written("a.jsonl", lines({"title": "t", "body": "x", "Reply": "<|endoftext|>", "id": 7, "source": "s"}))
-    columns = ["--data.columns.instruction", "{title}: {body}", "--data.columns.output", "Reply"]
+    columns = ["--data.columns.instruction", r"{title}:\n{body}", "--data.columns.output", "Reply"]
     said = optimist("finetune", "--config", tiny_finetune, "--preview", "--data.path", path, *columns)
-    assert "instructions in {title}: {body} (as instruction), Reply (as output)" in said
-    assert "not read: source, id" in said and "| t: x" in said and "⟦‹<|endoftext|>›<|endoftext|>⟧" in said
+    assert "instructions in {title}:\\n{body} (as instruction), Reply (as output)" in said
+    assert "not read: source, id" in said and "| t:\n  | x" in said and "⟦‹<|endoftext|>›<|endoftext|>⟧" in said
 
 
 def test_a_role_can_be_left_unread(tokenizer, capsys):
     row = {"messages": chat("a", "b", reasoning="r"), "tools": "a hammer"}
     with pytest.raises(UsageError, match=r"data\.columns\.tools ''"):
-        load(tokenizer, [row])
+        load(tokenizer, [row | {"tools": "[a hammer"}])
     assert shown(tokenizer, [row], columns={"tools": "", "reasoning": ""}) == [ONE]
     assert "not read: 'messages.reasoning' in 1 example, first in a.jsonl, line 1; 'tools'" in capsys.readouterr().err
 
@@ -167,7 +182,10 @@ WARNINGS = {
     "ignored a mark to train on a turn that is not the assistant's in 2 examples": {"messages": [A | {"train": 1}, B]},
     "the chat template leaves out a speaker's name in 2 examples": {"messages": [A | {"name": "Zoe"}, B]},
     "not read: 'messages.score' in 2 examples": {"messages": [A | {"score": 1}, B | {"score": 2}]},
-    "not read: 'label' in 2 examples": {"messages": [A, B], "label": False},
+    "not read: 'label' in 2 examples": {"messages": [A, B], "label": 0},
+    "not read: 'history' in 2 examples": {"messages": [A, B], "history": "Smoker"},
+    "took a message's weight as 1 in 2 examples": {"messages": chat("a", "b", weight=0.5)},
+    "has no variable 'persona', set in 2 examples": {"messages": [A, B], "chat_template_kwargs": {"persona": "x"}},
     "not read: 'late' in 2 examples": {"messages": [A, B], "late": {"deep": ["text"]}},
 }
 
@@ -188,6 +206,41 @@ def test_a_wrong_reply_is_never_a_target(tokenizer, capsys):
     assert "despite data.mask_prompt" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("mark", [{"label": False}, {"weight": 0}, {"kto_tag": -1}, {"is_correct": "no"}])
+def test_a_row_that_is_marked_as_wrong_is_dropped(tokenizer, mark):
+    assert shown(tokenizer, [{"messages": [A, B]}, {"messages": [A, WRONG], **mark}]) == [ONE]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"good": [A, B], "bad": [A, WRONG]},
+        {"conversation_a": [A, B], "conversation_b": [A, WRONG]},
+        {"instruction": "a", "completions": [{"response": "b", "score": 5}, {"response": "wrong", "score": 1}]},
+    ],
+)
+def test_alternative_replies_are_not_taken_for_rows(tokenizer, row):
+    with pytest.raises(UsageError, match="the columns are"):
+        load(tokenizer, [row])
+
+
+def test_a_tools_result_is_never_a_target(tokenizer):
+    assert shown(tokenizer, [SPELLINGS["TRL's tools"][0]], mask_prompt=False) == [CALLED]
+
+
+def test_consecutive_calls_are_one_turn(tokenizer):
+    calls = [{"from": "function_call", "value": json.dumps({"name": name})} for name in "fg"]
+    assert shown(tokenizer, [{"messages": [A, *calls]}]) == [ONE.replace("[b", "[f{}g{}")]
+
+
+def test_a_format_strings_fields_are_read_once_and_a_missing_path_is_reported(tokenizer, capsys):
+    rows = [{"context": "p", "question": "q", "answers": {"text": texts}} for texts in (["b"], [])]
+    columns = {"instruction": "{context} {question}", "output": "answers.text.0", "system": "answers.typo"}
+    assert shown(tokenizer, rows, columns=columns) == [ONE.replace("user a", "user p q")]
+    said = capsys.readouterr().err
+    assert "found no column 'answers.typo' in 2 examples" in said and "dropped 1 example with no reply" in said
+
+
 def test_history_in_a_style_without_a_template(tokenizer):
     row = {"system": "s", **SPELLINGS["history of pairs"][0]}
     assert shown(tokenizer, [row], prompt_style="plain") == ["s\n\na[b<eos>]c[d<eos>]"]
@@ -200,7 +253,8 @@ def nested(depth):
 
 
 REFUSED = {
-    "a message's weight is 0.5": lines({"messages": chat("a", "b", weight=0.5)}),
+    "a message's weight is low": lines({"messages": chat("a", "b", weight="low")}),
+    "'kto_tag' is 'bad'": lines({"messages": [A, B], "kto_tag": "bad"}),
     "a part of type 'image_url'": lines({"messages": chat([{"type": "image_url", "image_url": "x"}], "b")}),
     "arguments that are an object": lines({"messages": chat("a", "", tool_calls=[{"name": "f", "arguments": "{x"}])}),
     "half of a surrogate pair": lines({"messages": [A, B], "tools": [{"name": "\ud800"}]}),
@@ -231,6 +285,10 @@ def split_sizes(tokenizer, part="val", **data):
         ("data/train_sft-00000-of-00001.jsonl", "data/Validation-0.jsonl", "data/test_sft-00000-of-00001.jsonl"),
         ("training/a.jsonl", "dev/a.jsonl", "test/a.jsonl"),
         ("examples.jsonl", "my.valid.jsonl", "my.test.jsonl"),
+        ("trainset.jsonl", "DevData.jsonl", "testset.jsonl"),
+        ("self_training_train.jsonl", "self_training_val.jsonl", "self_training_test.jsonl"),
+        ("qa.jsonl", "qa_dev.jsonl", "qa_test.jsonl"),
+        ("train/unit_test_generation.jsonl", "val/a.jsonl", "test/a.jsonl"),
     ],
 )
 def test_a_folders_splits_keep_their_roles(tokenizer, capsys, names):
@@ -244,6 +302,16 @@ def test_a_folders_splits_keep_their_roles(tokenizer, capsys, names):
     assert split_sizes(tokenizer, path=train, val_path="test") == [12, 3]
     assert split_sizes(tokenizer, path="test", split="2,1") == [8, 4]
     assert split_sizes(tokenizer, path=paths, split="1,0") == [20]
+
+
+def test_topics_are_no_splits_and_a_skipped_training_file_is_refused(tokenizer):
+    for name in ("topics/blood_test.json", "topics/dev_ops.json", "topics/xray.json", "d/train.json", "d/val.jsonl"):
+        written(name, lines({"messages": [A, B]}))
+    written("topics/dataset_info.json", '{"description": "x"}')
+    assert split_sizes(tokenizer, path="topics", split="1,0") == [3]
+    with pytest.raises(UsageError, match="has another format"):
+        split_sizes(tokenizer, path="d")
+    assert split_sizes(tokenizer, path="d/*") == [1, 1]
 
 
 def test_evaluate_and_plan_take_a_folders_splits(optimist, base):

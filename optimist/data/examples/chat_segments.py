@@ -4,24 +4,27 @@ The template is asked twice for each reply: for the chat before it with the gene
 its end. A chat stays one sequence for as long as each context continues the text so far.
 """
 
-import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from optimist.data.examples.chat_template import ADVICE, ChatTemplate, Form, TemplateError
-from optimist.data.examples.conversation import Conversation, Message, Segment, strings_in
+from optimist.data.examples.chat_template import ChatTemplate, Form, TemplateError
+from optimist.data.examples.conversation import Conversation, Message, Segment
+from optimist.data.examples.lost_text import (
+    NAME,
+    PARAMETERS,
+    LostTextError,
+    Piece,
+    appears,
+    pieces_of_message,
+    pieces_of_tool,
+    stand_in,
+)
 
 _MARK = "OptimistMark"
-_NAME = "a speaker's name"
+_MAX_CHECKED_FORMS = 4096
 _CUT_TAG = re.compile(r"[<\[][^\s<>\[\]]*\Z")
-# Templates rewrite think tags, and switches such as /no_think, in their own way.
-_TAG_OR_SWITCH = re.compile(r"</?[\w|]+>|(?<!\S)/\w+")
-
-
-class _LostTextError(TemplateError):
-    pass
 
 
 class RenderedChat(NamedTuple):
@@ -40,10 +43,32 @@ def render_chat(template: ChatTemplate, chat: Conversation, is_too_long: Callabl
     errors = []
     for form in template.forms(chat):
         try:
-            return _render_in_form(template, chat, form, is_too_long)
+            rendered = _render_in_form(template, chat, form, is_too_long)
+            lost, warnings = _check_form(template, stand_in(chat), form)
+            if lost:
+                raise LostTextError(lost)
+            unknown = [name for name in chat.template_variables or () if name not in template.all_sources]
+            warnings = [
+                *warnings,
+                *(f"the chat template has no variable {name[:40]!r}, set in {{}}" for name in unknown),
+            ]
+            return rendered._replace(warnings=rendered.warnings + warnings)
         except TemplateError as error:
             errors.append(error)
-    raise next((error for error in errors if isinstance(error, _LostTextError)), errors[0])
+    raise next((error for error in errors if isinstance(error, LostTextError)), errors[0])
+
+
+def _check_form(template: ChatTemplate, chat: Conversation, form: Form) -> tuple[str | None, list[str]]:
+    """What the template loses of a stand-in, and the warnings about what else it leaves out."""
+    if (key := repr((chat, form))) not in template.checked:
+        if len(template.checked) >= _MAX_CHECKED_FORMS:
+            template.checked.clear()
+        try:
+            warnings = _render_in_form(template, chat, form, lambda _: False).warnings
+            template.checked[key] = None, [warning for warning in warnings if "leaves out" in warning]
+        except TemplateError as error:  # a template may also need something of the real text
+            template.checked[key] = getattr(error, "kind", None), []
+    return template.checked[key]
 
 
 def _render_in_form(
@@ -53,11 +78,11 @@ def _render_in_form(
     sequences: list[list[Segment]] = []
     text, warnings, is_cut = "", [], False
     # The texts of the turns that are only context: those since the last reply, and those that no context has shown.
-    new = [("the tools", piece) for tool in chat.tools for piece in _names_and_descriptions(tool)]
-    missing: list[tuple[str, str]] = []
+    new = [piece for tool in chat.tools for piece in pieces_of_tool(tool)]
+    missing: list[Piece] = []
     for index, message in enumerate(chat.messages):
         if not is_target(chat.messages, index):
-            new += _texts_of(message)
+            new += pieces_of_message(message)
             continue
         prompt = template.render(spelled[:index], True, **variables)
         if is_cut := bool(sequences) and is_too_long(prompt):
@@ -74,12 +99,12 @@ def _render_in_form(
                 )
         reply = _with_end_marker(template, reply, message)
 
-        for kind, piece in _texts_of(message):
-            if kind == _NAME:
+        for kind, piece in pieces_of_message(message):
+            if kind == NAME:
                 new.append((kind, piece))
-            elif not _appears(piece, reply) and not _starts_in(context, piece, reply):
-                raise _lost(kind, piece)
-        missing, new = [(kind, piece) for kind, piece in missing + new if not _appears(piece, context)], []
+            elif not appears(piece, reply) and not _starts_in(context, piece, reply):
+                raise LostTextError(kind, piece)
+        missing, new = [(kind, piece) for kind, piece in missing + new if not appears(piece, context)], []
         if not (sequences and context.startswith(text)):
             sequences.append([])
             text = ""
@@ -88,22 +113,18 @@ def _render_in_form(
         text = context + reply
 
     for kind, piece in missing:
-        if kind == _NAME:
+        if kind in (NAME, PARAMETERS):
             warnings.append(f"the chat template leaves out {kind} in {{}}")
         elif kind in ("a reply's reasoning", "a reply's text"):  # templates do strip earlier replies
             warnings.append(f"the chat template leaves out {kind} in {{}}, where that reply is only context")
         else:
-            raise _lost(kind, piece)
+            raise LostTextError(kind, piece)
     return RenderedChat(sequences, warnings, is_cut)
-
-
-def _lost(kind: str, piece: str) -> TemplateError:
-    return _LostTextError(f"the model's chat template loses {kind}: {piece.strip()[:60]!r}. {ADVICE}")
 
 
 def _starts_in(context: str, piece: str, reply: str) -> bool:
     """Whether the generation prompt supplies the piece's start, such as an opening tag, and the reply the rest."""
-    return any(context.endswith(piece[:end]) and _appears(piece[end:], reply) for end in range(1, min(len(piece), 40)))
+    return any(context.endswith(piece[:end]) and appears(piece[end:], reply) for end in range(1, min(len(piece), 40)))
 
 
 def _divide(
@@ -132,36 +153,3 @@ def _with_end_marker(template: ChatTemplate, reply: str, message: Message) -> st
     marker, trailer = template.call_ending if message.tool_calls else template.reply_ending
     body = reply.removesuffix(trailer or "").rstrip()
     return body if body.endswith((marker, template.reply_ending.marker)) else body + marker
-
-
-def _texts_of(message: Message) -> Iterator[tuple[str, str]]:
-    """Each with what it is, for a message."""
-    owner = {"assistant": "a reply", "tool": "a tool result"}.get(message.role, f"a {message.role} message")
-    for piece in (*message.parts, message.input):
-        yield f"{owner}'s text", piece
-    if message.reasoning:
-        yield f"{owner}'s reasoning", message.reasoning
-    for call in message.tool_calls:
-        yield from ((f"{owner}'s tool call", piece) for piece in (call.name, *strings_in(call.arguments)))
-    if message.name and message.role != "tool":
-        yield _NAME, message.name
-
-
-def _names_and_descriptions(tool: dict[str, Any]) -> list[str]:
-    """Templates abridge the rest of a schema, each in its own way."""
-    function = tool["function"] if isinstance(tool.get("function"), dict) else tool
-    return [function[key] for key in ("name", "description") if isinstance(function.get(key), str)] or [
-        *strings_in(tool)
-    ]
-
-
-def _appears(piece: str, text: str) -> bool:
-    """Whether its words do, in order. A template may trim, indent or quote them."""
-    if piece.strip() in text or json.dumps(piece.strip())[1:-1] in text:
-        return True
-    position, text = 0, text.casefold()
-    for word in (words := re.findall(r"\w+", _TAG_OR_SWITCH.sub(" ", piece).casefold())):
-        if (position := text.find(word, position)) < 0:
-            return False
-        position += len(word)
-    return bool(words) or not _TAG_OR_SWITCH.sub("", piece).strip()

@@ -60,6 +60,9 @@ class ChatTemplate:
         bos = "" if tokenizer.bos_id is None else tokenizer.backend.id_to_token(tokenizer.bos_id)
         others = {name: tokenizer.special_token(name) or "" for name in ("pad_token", "unk_token")}
         self.special_tokens = {"bos_token": bos, "eos_token": self.eos, **others}
+        self.all_sources = "".join([self.source, *tokenizer.named_templates.values()])
+        self.checked: dict[str, tuple[str | None, list[str]]] = {}
+        """What it leaves out of each form of chat that has been tried."""
 
     def render(self, messages: list[dict[str, Any]], add_generation_prompt: bool, **variables: Any) -> str:
         renderer, variables = self._renderer, self.special_tokens | variables | {"strftime_now": self.date.strftime}

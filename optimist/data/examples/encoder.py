@@ -14,6 +14,10 @@ from optimist.data.examples.truncation import TokenizedExample, Truncation
 from optimist.data.tokenizer import Tokenizer
 
 USUAL_CHARACTERS_PER_TOKEN = 6
+_APART = (
+    "tokenized a reply apart from its prompt in {} | In the whole chat, one token would join the two, which generation "
+    "never sees. A space or a newline at the start of a reply is the usual cause."
+)
 
 
 class ExampleEncoder:
@@ -49,13 +53,15 @@ class ExampleEncoder:
         if not rendered.sequences:
             report.warn(f"dropped {{}} {_why_dropped(conversation)}", where)
             return TokenizedExample([])
-        # An unmasked prompt would include the wrong reply.
-        keeps_mask = conversation.has_wrong_reply and not self.data.mask_prompt
+        has_results = any(message.role == "tool" for message in conversation.messages)
+        keeps_mask = not self.data.mask_prompt and (conversation.has_wrong_reply or has_results)
         for warning in (*rendered.warnings, *_warnings_about_turns(conversation, keeps_mask)):
             report.warn(warning, where)
 
         truncation = Truncation(self.length, self.data.mask_prompt or keeps_mask, report, where)
-        encoded = [encode_sequence(template, segments) for segments in rendered.sequences]
+        encoded = [
+            encode_sequence(template, segments, lambda: report.warn(_APART, where)) for segments in rendered.sequences
+        ]
         if conversation.kind == "text":
             return truncation.windows(encoded[0])
         if conversation.kind == "choice":
@@ -66,7 +72,10 @@ class ExampleEncoder:
         return "chat" if self.data.chat_template else self.data.prompt_style
 
     def select_style(self, kind: str) -> str:
-        style = self.settings.select_style(kind, self._asked_style(), self.tokenizer)
+        is_templated = kind == "completion" and self.data.parse_special_tokens
+        style = self.settings.select_style(
+            kind, self.data.prompt_style if is_templated else self._asked_style(), self.tokenizer
+        )
         if self.data.prompt_style not in ("auto", style):
             held = "multiple choice" if kind == "choice" else "plain text"
             raise UsageError(f"data.prompt_style cannot apply: the file holds {held}.")
@@ -92,7 +101,7 @@ def prompt_ids_change(template: PromptTemplate) -> bool:
 
 def _why_dropped(conversation: Conversation) -> str:
     if conversation.has_wrong_reply:
-        return "whose replies are all marked as not to be learned"
+        return "whose replies are all marked as not to be learned | --data.columns.train '' ignores a column's marks."
     return "with no " + {"choice": "answer", "text": "text"}.get(conversation.kind, "reply")
 
 
@@ -113,4 +122,4 @@ def _warnings_about_turns(conversation: Conversation, keeps_mask: bool) -> Itera
     if conversation.rejected:
         yield "trained on the chosen reply and left out the rejected one in {}"
     if keeps_mask:
-        yield "masked the prompts of {} despite data.mask_prompt, since a reply is marked as not to be learned"
+        yield "masked the prompts of {} despite data.mask_prompt, since they hold a tool's result or a wrong reply"

@@ -11,17 +11,19 @@ from optimist.data.readers.record import format_names, normalize_name
 MAX_MESSAGES = 2000
 
 _ROLES: dict[str, Role] = {"system": "system", "developer": "developer"}
-_ROLES |= dict.fromkeys(("user", "human"), "user")
+_ROLES |= dict.fromkeys(("user", "human", "prompter"), "user")
 _ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai"), "assistant")
 _ROLES |= dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "function_response"), "tool")
 _CALLING_ROLES = ("function_call", "tool_call")  # the assistant's, with the call as its content
 _ROLE_KEYS = ("role", "from", "speaker")
 _TEXT_KEYS = ("content", "value", "text")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
-_TRAINED_KEYS = ("weight", "train", "training", "trainable", "loss", "loss_mask")
+_TRAINED_KEYS = ("weight", "train", "training", "trainable", "loss_mask")
+_TRAINED_KEYS_IF_BOOLEAN = {"label": True, "loss": True, "correct": True, "masked": False, "mask": False}
 _PAIR_KEYS: dict[str, Role] = _ROLES | dict.fromkeys(("input", "prompt", "question", "query", "instruction"), "user")
 _PAIR_KEYS |= dict.fromkeys(("output", "response", "answer"), "assistant")
-_BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False, "-1": False}
+_BOOLEANS |= {"yes": True, "no": False}
 
 
 def is_message(value: Any) -> bool:
@@ -59,7 +61,10 @@ class _Keys:
         return found
 
     def text(self, *names: str) -> str:
-        return self.row.record.as_text(self.take(*names), names[0])
+        return self.row.record.as_text(self.take(*names), names[0] if names else "")
+
+    def peek(self, name: str) -> Any:
+        return self.left[name][1] if name in self.left else None
 
     def report_unread(self) -> None:
         for key, value in self.left.values():
@@ -96,7 +101,22 @@ class MessageReader:
             raise self._not_messages(column)
         if len(value) > MAX_MESSAGES:
             raise self.row.error(f"a chat may have {MAX_MESSAGES:,} messages, and this has {len(value):,}. Split it.")
-        return [message for entry in value for message in self._read_entry(entry, column)]
+        if all(
+            isinstance(entry, list | tuple) and len(entry) == 2 and str(entry[0]).lower() in _ROLES for entry in value
+        ):
+            value = [{"role": role, "content": content} for role, content in value]
+        messages: list[Message] = []
+        for message in (message for entry in value for message in self._read_entry(entry, column)):
+            last = messages[-1] if messages else None
+            if (
+                last
+                and last.tool_calls
+                and message == last._replace(parts=("",), reasoning="", tool_calls=message.tool_calls)
+            ):
+                messages[-1] = last._replace(tool_calls=last.tool_calls + message.tool_calls)  # parallel calls
+            else:
+                messages.append(message)
+        return messages
 
     def read_tools(self, column: str) -> tuple[dict[str, Any], ...]:
         value = self.row.parsed(self.row.value(column, required=False))
@@ -125,7 +145,8 @@ class MessageReader:
             yield self._read_message(speaker, keys)
         elif names := [name for name in keys.left if name in _PAIR_KEYS]:  # as in {"user": ..., "assistant": ...}
             for name in sorted(names, key=lambda name: ("system", "user", _PAIR_KEYS[name]).index(_PAIR_KEYS[name])):
-                yield Message(_PAIR_KEYS[name], (keys.text(name),), trained=_PAIR_KEYS[name] == "assistant")
+                is_trained = _PAIR_KEYS[name] == "assistant" and self._is_trained(keys, "assistant")
+                yield Message(_PAIR_KEYS[name], (keys.text(name),), trained=is_trained)
         else:
             raise self._not_messages(column)
         keys.report_unread()
@@ -139,7 +160,7 @@ class MessageReader:
             content, calls = (None, content) if is_call else (content, keys.take("tool_calls", "function_call"))
         parts, reasoning = self._read_content(content, role, keys.name)
         if role == "assistant" and self.reads_reasoning and not reasoning:
-            reasoning = keys.text(*_REASONING_KEYS)
+            reasoning = keys.text(*(name for name in _REASONING_KEYS if isinstance(keys.peek(name), str)))
         return Message(
             role,
             parts,
@@ -194,10 +215,17 @@ class MessageReader:
 
     def _is_trained(self, keys: _Keys, role: Role) -> bool:
         flags = []
-        for name in keys.left.keys() & {*_TRAINED_KEYS, "masked"}:
+        for name in keys.left.keys() & _TRAINED_KEYS:
             if (flag := as_boolean(value := keys.take(name))) is None:
-                raise self.row.error(f"a message's {name} is {str(value)[:40]}, but must be 0 or 1, or true or false.")
-            flags.append(not flag if name == "masked" else flag)
+                if not (isinstance(value, int | float) and value > 0):
+                    raise self.row.error(
+                        f"a message's {name} is {str(value)[:40]}, but must be 0 or 1, or true or false."
+                    )
+                self.row.warn(f"took a message's {name} as 1 in {{}}, since a reply is either trained on or not")
+            flags.append(flag is not False)
+        for name, meaning in _TRAINED_KEYS_IF_BOOLEAN.items():
+            if isinstance(keys.peek(name), bool):
+                flags.append(keys.take(name) == meaning)
         if role != "assistant":
             if any(flags):
                 self.row.warn("ignored a mark to train on a turn that is not the assistant's in {}")

@@ -11,7 +11,7 @@ from optimist.data.examples.multiple_choice import Options, Question
 from optimist.data.examples.report import Report
 from optimist.data.examples.row import Row
 from optimist.data.examples.schemas import SCHEMAS, Columns
-from optimist.data.readers.record import Record
+from optimist.data.readers.record import Record, normalize_name
 
 # The arguments of `apply_chat_template` and the names that it sets, which a row must not replace.
 _RESERVED_VARIABLES = {"self", "conversation", "conversations", "messages", "tools", "chat_template", "strftime_now"}
@@ -40,10 +40,9 @@ class RowParser:
         elif self.schema == "choice":
             conversation = self._parse_question(row, columns).conversation()
         else:
-            reads_reasoning = (self.data.columns or {}).get("reasoning") != ""
-            conversation = _Dialogue(
-                self.schema, row, columns, MessageReader(row, reads_reasoning, self.is_parquet)
-            ).read()
+            named = self.data.columns or {}
+            reader = MessageReader(row, reads_reasoning=named.get("reasoning") != "", drops_nulls=self.is_parquet)
+            conversation = _Dialogue(self.schema, row, columns, reader, named).read()
         row.report_unread()
         report.columns.setdefault(SCHEMAS[self.schema].description, {}).update(row.roles(columns))
         return conversation
@@ -68,8 +67,8 @@ class RowParser:
 class _Dialogue:
     """One row of a schema that has a prompt and a reply."""
 
-    def __init__(self, schema: str, row: Row, columns: Columns, reader: MessageReader) -> None:
-        self.schema, self.row, self.columns, self.reader = schema, row, columns, reader
+    def __init__(self, schema: str, row: Row, columns: Columns, reader: MessageReader, named: Columns) -> None:
+        self.schema, self.row, self.columns, self.reader, self.named = schema, row, columns, reader, named
         self.kind: Kind = "completion"
 
     def read(self) -> Conversation:
@@ -85,12 +84,12 @@ class _Dialogue:
         own = turns[:1] if turns and turns[0].role == "system" else []
         system = self._text("system")
         opening = [Message("system", (system,))] if system and system not in [each.content for each in own] else []
-        history = self.reader.read(self.columns["history"], required=False) if "history" in self.columns else []
+        history = self.reader.read(self.columns["history"], required=False) if self._is_list("history") else []
         history = _untrained(history) if self.schema == "preference" else history
         messages = [*opening, *own, *history, *turns[len(own) :]]
         if is_wrong := self._is_marked_wrong():
             messages = _untrained(messages)
-        tools = self.reader.read_tools(self.columns["tools"]) if "tools" in self.columns else ()
+        tools = self.reader.read_tools(self.columns["tools"]) if self._is_list("tools") else ()
         has_wrong_reply = is_wrong or self.reader.has_wrong_reply
         return Conversation(self.kind, tuple(messages), tools, self._variables(), (), tuple(rejected), has_wrong_reply)
 
@@ -98,10 +97,19 @@ class _Dialogue:
         is_required = role in SCHEMAS[self.schema].required
         return self.row.text(self.columns[role], is_required) if role in self.columns else ""
 
+    def _is_list(self, role: str) -> bool:
+        """Prose or a number in a column that only has the role's usual name is left unread."""
+        if role not in self.columns:
+            return False
+        value = self.row.peek(self.columns[role])
+        return role in self.named or isinstance(value, list | dict) or str(value).lstrip().startswith(("[", "{"))
+
     def _messages(self, role: str) -> list[Message] | None:
         """None if the column holds text."""
         value = self.row.peek(self.columns[role])
         if isinstance(value, str) and role in ("instruction", "output"):  # there, JSON is what is asked or answered
+            return None
+        if isinstance(value, str) and role == "prompt" and not value.lstrip().startswith("["):
             return None
         if role != "messages" and not are_messages(self.row.parsed(value)):
             return None
@@ -138,17 +146,25 @@ class _Dialogue:
             and prompt[-1].content in (chosen[-1].content, rejected[-1].content)
         ):
             prompt = prompt[:-1]
-        repeated = {(message.role, message.content) for message in chosen}
-        prompt = [message for message in prompt if (message.role, message.content) not in repeated]
+        said = [(message.role, message.content) for message in chosen if message.role != "system"]
+        asked = [(message.role, message.content) for message in prompt if message.role != "system"]
+        if asked == said[: len(asked)] or (len(asked) == 1 and asked[0] in said):  # chosen repeats the prompt
+            prompt = [message for message in prompt if message.role == "system" and message not in chosen]
         shared_turns = 0
         while shared_turns < min(len(chosen), len(rejected)) - 1 and chosen[shared_turns] == rejected[shared_turns]:
             shared_turns += 1
         return _untrained(prompt + chosen[:shared_turns]) + chosen[shared_turns:], rejected[shared_turns:]
 
     def _is_marked_wrong(self) -> bool:
-        column = self.columns.get("train")
-        if column is None or (flag := as_boolean(self.row.peek(column))) is None:
-            return False  # any other value is reported as unread
+        """A value that is not taken as a mark is reported as unread."""
+        if (column := self.columns.get("train")) is None or (value := self.row.peek(column)) in (None, ""):
+            return False
+        flag, name = as_boolean(value), normalize_name(column)
+        if "train" in self.named or name == "kto_tag":
+            if flag is None:
+                raise self.row.error(f"{column!r} is {str(value)[:40]!r}, but must be true or false, or 1 or 0.")
+        elif flag is None or (name == "label" and str(value).lower() not in ("true", "false")):  # 0 may be a class
+            return False
         self.row.value(column)
         return not flag
 

@@ -1,6 +1,7 @@
 """Reads a file of examples row by row, whatever its layout, and finds the parser for its rows."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -19,6 +20,11 @@ from optimist.data.readers.record import Record, find_column, format_names
 from optimist.data.sources import SourceFile
 
 MAX_ROW_CHARACTERS = 1 << 22
+_ALTERNATIVE = re.compile(
+    r"(?:\b|_)(?:chosen|rejected|preferred|good|bad|winner|loser|correct|incorrect|wrong|positive|negative|answers|"
+    r"responses|completions|outputs|replies|candidates)(?:\b|_)|(?:conversation|response|model)_[ab]$",
+    re.IGNORECASE,
+)
 
 
 class RawExample(NamedTuple):
@@ -100,20 +106,23 @@ def _read_rows(source: SourceFile, data: ExampleArgs, on_position: OnPosition | 
 
     infer_header = multiple_choice.infer_mmlu_header if data.shape in ("auto", "choice") else None
     records = read_records(source, ColumnSpec(is_header, _advice(data), infer_header, starts_chat), on_position)
-    if (first := next(records, None)) is None:
-        return
-    is_nested = _inner_rows(first, data) is not None
-    for record in itertools.chain([first], records):
-        inner = _inner_rows(record, data) if is_nested else None
+    start = list(itertools.islice(records, 2))
+    is_nested = bool(start) and _inner_rows(start[0], data, len(start) == 1) is not None
+    for record in itertools.chain(start, records):
+        inner = _inner_rows(record, data, len(start) == 1) if is_nested else None
         yield from [record] if inner is None else inner
 
 
-def _inner_rows(record: Record, data: ExampleArgs) -> list[Record] | None:
-    """Those of an object that maps ids to rows, or that has a list of rows, which inherit its other columns."""
+def _inner_rows(record: Record, data: ExampleArgs, is_whole_file: bool) -> list[Record] | None:
+    """Those of an object that maps ids to rows, or that has a list of rows, which inherit its other columns.
+
+    Alternative replies to one prompt are neither, since some of them may be wrong.
+    """
     fields = record.fields
     if _detect(fields, data):
         return None
-    if fields and all(isinstance(value, dict) or are_messages(value) for value in fields.values()):
+    may_be_ids = (is_whole_file or len(fields) == 1) and not any(map(_ALTERNATIVE.search, fields))
+    if fields and may_be_ids and all(isinstance(value, dict) or are_messages(value) for value in fields.values()):
         rows = {key: value if isinstance(value, dict) else {"messages": value} for key, value in fields.items()}
         if _detect(next(iter(rows.values())), data):
             return [Record(f"{record.where}, key {key[:40]!r}", row) for key, row in rows.items()]
@@ -125,7 +134,7 @@ def _inner_rows(record: Record, data: ExampleArgs) -> list[Record] | None:
 
     lists = {key: value for key, value in fields.items() if isinstance(value, list) and value}
     keys = [key for key, value in lists.items() if all(isinstance(each, dict) or are_messages(each) for each in value)]
-    keys = [key for key in keys if _detect(inherit(key, lists[key][0]), data)]
+    keys = [key for key in keys if _detect(inherit(key, lists[key][0]), data) and not _ALTERNATIVE.search(key)]
     if len(keys) > 1 and (instances := find_column(keys, "instances")):
         keys = [instances]
     if len(keys) > 1:

@@ -69,7 +69,7 @@ class Report:
         text = "; ".join(parts) + (f", in the style {' or '.join(styles)}" if styles else "")
         if unread := {**self.unread, **self.other_columns}:
             text += f"; not read: {', '.join(unread)}"
-        return console.printable(text)
+        return console.printable(text.replace("\n", "\\n"))
 
     def style_by_kind(self) -> dict[str, str]:
         return {kind: style for kind, style in map(str.split, self.styles)}

@@ -14,7 +14,7 @@ from optimist.data.readers.record import Record, find_column, format_names, norm
 
 MAX_DEPTH = 64
 # These may say that a reply is wrong, so they earn a warning although they hold no text.
-_JUDGMENTS = ("label", "weight", "loss_weight", "is_correct", "correct")
+_JUDGMENTS = ("label", "weight", "loss_weight", "is_correct", "correct", "train")
 _STEP = re.compile(r"[^.\[\]]+")
 
 Path = tuple[str | int, ...]
@@ -47,15 +47,22 @@ class Row:
         return found[1]
 
     def text(self, column: str, required: bool = True) -> str:
-        if "{" not in column or self._find(column):
-            value = self.value(column, required)
-            if isinstance(value, list) and value and all(isinstance(each, str) for each in value):
-                if len(value) > 1:
-                    raise self.error(f"{column!r} is a list of texts. Choose one in data.columns, as in {column}.0")
-                value = value[0]
-            return self.record.as_text(value, column)
-        parts = string.Formatter().parse(column.replace("\\n", "\n").replace("\\t", "\t"))
-        return "".join(literal + (self.text(name, required) if name else "") for literal, name, _, _ in parts)
+        if "{" in column and not self._find(column):
+            parts = string.Formatter().parse(column)
+            return "".join(literal + (self.text(name, required) if name else "") for literal, name, _, _ in parts)
+        if (found := self._find(column)) is None:
+            parent = self.peek(re.sub(r"[.\[]-?\d+\]?$", "", column))  # as for SQuAD's questions without an answer
+            if parent != [] and not required and column not in self.record.fields:
+                self.warn(f"found no column {column[:60]!r} in {{}}")
+            return self.record.as_text(self.value(column, required and parent != []), column)
+        path, value = found
+        if isinstance(value, list) and all(isinstance(each, str) for each in value):
+            if required:  # alternatives. The others are reported as unread
+                path, value = ((*path, 0), value[0]) if value else (path, "")
+            else:
+                value = "\n\n".join(value)
+        self._read.add(path)
+        return str(value).lower() if isinstance(value, bool) else self.record.as_text(value, column)
 
     def parsed(self, value: Any) -> Any:
         """Parses a cell that stores a list or mapping as JSON, or as the Python literal that pandas writes."""
@@ -75,7 +82,7 @@ class Row:
         described = []
         for role, column in columns.items():
             name = ", ".join(map(str, column)) if isinstance(column, list) else column
-            if (name,) in self._read or name not in self.record.fields:
+            if any(path[0] == name for path in self._read) or (name not in self.record.fields and self._has(name)):
                 described.append(name if normalize_name(name) == role else f"{name} (as {role})")
         return dict.fromkeys(described)
 
@@ -86,6 +93,9 @@ class Row:
                 self.report.add_unread(name, self.record.where)
             elif not isinstance(value, str | list | dict | None) or any(_leaves(value)):
                 self.report.other_columns[name[:60]] = None
+
+    def _has(self, column: str) -> bool:
+        return "{" in column or ", " in column or self._find(column) is not None
 
     def _find(self, column: str) -> tuple[Path, Any] | None:
         value: Any = self.record.fields
@@ -125,6 +135,12 @@ def has_column(names: Iterable[str], column: str) -> bool:
     if any(name == "" or extra for name, extra in fields):
         raise UsageError(f"data.columns: in {column!r}, braces may hold only a column's name. Double a literal brace.")
     return all(has_column(names, name) for name, _ in fields if name)
+
+
+def roots_of(column: str) -> list[str]:
+    """The names that a column takes up: its own, the start of its path, and those of a format string's fields."""
+    names = re.findall(r"(?<!{){([^{}]+)}", column) or [column]
+    return [column, *(step for name in names for step in _STEP.findall(name)[:1])]
 
 
 def measure(value: Any, record: Record) -> int:

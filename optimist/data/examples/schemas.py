@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from args import ExampleArgs
 from optimist.data.examples.multiple_choice import LETTERS
-from optimist.data.examples.row import has_column
+from optimist.data.examples.row import has_column, roots_of
 from optimist.data.readers.record import find_column, normalize_name
 
 Columns = dict[str, Any]
@@ -31,8 +31,18 @@ SCHEMAS = {  # in order of preference
     "text": Schema("plain text", ("text",)),
 }
 _ALIASES = {
-    "messages": ("messages", "conversations", "conversation"),
-    "question": ("question.stem", "question", "ctx", "instruction", "prompt", "query", "goal", "sentence"),
+    "messages": ("messages", "conversations", "conversation", "input.messages"),
+    "question": (
+        "question.stem",
+        "question",
+        "question_stem",
+        "ctx",
+        "instruction",
+        "prompt",
+        "query",
+        "goal",
+        "sentence",
+    ),
     "options": ("options", "choices", "question.choices", "endings"),
     "answer": (
         "answer_idx",
@@ -50,11 +60,11 @@ _ALIASES = {
     "output": ("output", "response", "answer"),
     "system": ("system", "system_prompt"),
     "history": ("history", "chat_history"),
-    "tools": ("tools", "functions"),
+    "tools": ("tools", "functions", "input.tools"),
     "completion": ("completion", "response"),
-    "chosen": ("chosen", "chosen_response", "response_chosen"),
-    "rejected": ("rejected", "rejected_response", "response_rejected"),
-    "train": ("train", "kto_tag"),
+    "chosen": ("chosen", "chosen_response", "response_chosen", "chosen_messages", "preferred_output"),
+    "rejected": ("rejected", "rejected_response", "response_rejected", "rejected_messages", "non_preferred_output"),
+    "train": ("kto_tag", "train", "label", "is_correct", "correct", "weight"),
     "reasoning": (),  # a column of that name may be an annotator's, so it is read only on request
 }
 _OPTION_COLUMN = re.compile(r"(op|opt|option|choice|answer|ending|sol|)_?([a-z]|\d{1,2})")
@@ -62,10 +72,14 @@ _NUMBERINGS = (LETTERS.lower(), [str(number) for number in range(26)], [str(numb
 
 
 def column_names(fields: dict[str, Any]) -> tuple[str, ...]:
-    """With those of ARC's nested question."""
-    name = find_column(fields, "question")
-    nested = fields[name] if name is not None and isinstance(fields[name], dict) else ()
-    return (*fields, *(f"{name}.{key}" for key in nested))
+    """With those that ARC and OpenAI nest, and without a `chosen` that holds no reply."""
+    names = list(fields)
+    for name, value in fields.items():
+        if isinstance(value, dict) and normalize_name(name) in ("question", "input"):
+            names += (f"{name}.{key}" for key in value)
+        elif not isinstance(value, str | list | dict) and normalize_name(name) in _ALIASES["chosen"]:
+            names.remove(name)
+    return tuple(names)
 
 
 def candidate_schemas(data: ExampleArgs) -> list[str]:
@@ -94,16 +108,13 @@ def detect_schema(names: tuple[str, ...], data: ExampleArgs) -> tuple[str, Colum
 
 def with_optional_roles(schema: str, columns: Columns, names: tuple[str, ...], data: ExampleArgs) -> Columns:
     given = named_columns(data)
-    columns = with_roles(columns, [role for role in SCHEMAS[schema].optional if role not in given], names)
-    if schema == "completion" and "train" not in {**given, **columns} and (label := find_column(names, "label")):
-        columns["train"] = label  # TRL's unpaired preferences
-    return columns
+    return with_roles(columns, [role for role in SCHEMAS[schema].optional if role not in given], names)
 
 
 def with_roles(columns: Columns, roles: list[str], names: tuple[str, ...]) -> Columns:
     columns = dict(columns)
     for role in roles:
-        taken = {normalize_name(str(name)) for name in flatten(columns)}
+        taken = {normalize_name(root) for name in flatten(columns) for root in roots_of(str(name))}
         unused = [name for name in names if normalize_name(name) not in taken]
         if column := next(filter(None, (find_column(unused, name) for name in _ALIASES.get(role, (role,)))), None):
             columns[role] = column
@@ -124,7 +135,8 @@ def option_labels(columns: list[str]) -> list[str] | None:
 
 def _find_option_columns(names: list[str]) -> list[str] | None:
     by_prefix: dict[str, dict[str, str]] = {}
-    for name in names:
+    has_answer = find_column(names, "answer") is not None  # then answer1 and answer2 are further answers
+    for name in (name for name in names if not (has_answer and normalize_name(name).startswith("answer"))):
         if (match := _OPTION_COLUMN.fullmatch(normalize_name(name))) and (match[1] or match[2].isalpha()):
             by_prefix.setdefault(match[1], {})[match[2]] = name
     for by_suffix, numbering in itertools.product(by_prefix.values(), _NUMBERINGS):

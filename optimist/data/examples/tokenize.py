@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -18,14 +18,20 @@ def encode_prompt(template: PromptTemplate, text: str) -> list[int]:
     return next(_encode_all(template, [text]))
 
 
-def encode_sequence(template: PromptTemplate, segments: list[Segment]) -> Encoded:
-    return (template.style == "chat" and _encode_whole(template, segments)) or encode_by_prefix(template, segments)
+def encode_sequence(
+    template: PromptTemplate, segments: list[Segment], on_apart: Callable[[], None] = lambda: None
+) -> Encoded:
+    """Calls `on_apart` if a chat's ids have to differ from transformers'."""
+    if template.style == "chat" and not any(ESCAPE in segment.text for segment in segments):
+        if whole := _encode_whole(template, segments):
+            return whole
+        on_apart()
+    return encode_by_prefix(template, segments)
 
 
 def _encode_whole(template: PromptTemplate, segments: list[Segment]) -> Encoded | None:
     """As transformers does. None if a token would join the end of a prompt and the start of the reply's own text."""
-    if ESCAPE in (text := "".join(segment.text for segment in segments)):
-        return None
+    text = "".join(segment.text for segment in segments)
     ids, ends = template.tokenizer.encode_with_ends(text)
     is_reply, start = np.zeros(len(ids), bool), 0
     for segment in segments:

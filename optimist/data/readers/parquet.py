@@ -7,14 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from args import UsageError
-from optimist.data.readers.record import Record, find_column
+from optimist.data.readers.record import Record, find_column, format_names
 from optimist.data.sources import SourceFile
 
 BATCH_ROWS = 256
-
-
-class NotText:
-    """Stands for the value of a column, such as times or images, that is never converted."""
 
 
 def read_parquet(source: SourceFile, stream: Any, only: str | None) -> Iterator[Record]:
@@ -30,14 +26,25 @@ def read_parquet(source: SourceFile, stream: Any, only: str | None) -> Iterator[
             schema = table.schema_arrow
             column = only and find_column(schema.names, only, str(source.path))
             wanted = [schema.field(column)] if column else schema
-            skipped = {field.name: NotText() for field in wanted if _is_time(field.type) or _is_bytes(field.type)}
+            skipped = {
+                field.name: _placeholder(field.type)
+                for field in wanted
+                if _is_time(field.type) or _is_bytes(field.type)
+            }
             kept = pyarrow.schema([_without_times(field) for field in wanted if field.name not in skipped])
+            if not kept.names:
+                raise UsageError(f"{source.path} has no column of text, only {format_names(skipped)}.")
             batches = table.iter_batches(BATCH_ROWS, columns=kept.names, use_threads=False)
             rows = (fields for batch in batches for fields in pyarrow.table(batch).cast(kept).to_pylist())
             for row, fields in enumerate(rows, start=1):
                 yield Record(f"{source.path}, row {row}", fields | skipped)
         except pyarrow.ArrowException as error:
             raise UsageError(f"{source.path} is not a readable Parquet file: {error}") from error
+
+
+def _placeholder(kind: Any) -> object:
+    """For a column that is never converted. Messages call it by its type's name."""
+    return type(str(kind), (), {})()
 
 
 def _is_time(kind: Any) -> bool:
