@@ -7,7 +7,7 @@ import datetime
 import math
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
 CONFIG_FORMAT_VERSION = 1
@@ -20,6 +20,16 @@ LORA_TARGETS = ("query", "key", "value", "projection", "mlp", "head")
 COLUMN_ROLES: tuple[str, ...] = ("messages", "question", "options", "answer")
 COLUMN_ROLES += ("instruction", "input", "output", "system", "prompt", "completion", "text")
 COLUMN_ROLES += ("chosen", "rejected", "history", "tools", "reasoning", "train", "chat_template_kwargs")
+
+_NUMBERS = ("beta1", "beta2", "beta3", "eps", "eps_root")
+_OPTIMIZERS_OWN = (*_NUMBERS, "hint_method", "hint_args", "init_args", "state_bits")
+_GROUP_SETTINGS: dict[str, tuple[Any, str]] = {
+    "params": (str | list, "a role, a pattern or a list of them"),
+    "name": (str, "an optimizer's name"),
+    **dict.fromkeys(("learning_rate", "lr_ratio", "weight_decay", *_NUMBERS), (int | float, "a number")),
+    "hint_method": (int | str, "a hint"),
+    **dict.fromkeys(("hint_args", "init_args"), (dict, "a mapping")),
+}
 
 
 class UsageError(ValueError):
@@ -156,9 +166,11 @@ class OptimArgs:
     weight_decay: float = 0.02
     """Decoupled weight decay, applied to parameters with two or more dimensions."""
     beta1: float | None = None
-    """Decay rate of the first moment (momentum). Defaults to 0.9, or 0.99 for ftrl and eg."""
+    """Decay rate of the first moment (momentum). Defaults to 0.9, or 0.99 for ftrl and eg, or a third-party
+    class's own."""
     beta2: float | None = None
-    """Decay rate of the second moment (squared gradients). Defaults to 0.95, or 0.9801 for ftrl and eg."""
+    """Decay rate of the second moment (squared gradients). Defaults to 0.95, or 0.9801 for ftrl and eg, or a
+    third-party class's own."""
     max_norm: float | None = None
     """Clips the gradient to this global L2 norm."""
     skip_above_max_norm: bool = False
@@ -190,11 +202,23 @@ class OptimArgs:
     reference_batch_size: int | None = None
     """The global batch size for which learning_rate was tuned. Required by lr_scaling."""
     init_args: dict | None = None
-    """Extra keyword arguments for the optimizer's constructor, such as c, correlation and mu."""
+    """Extra keyword arguments for the optimizer's constructor, such as c, correlation, mu and ns_steps."""
+    hint_args: dict | None = field(default=None, kw_only=True)
+    """Values for the hyperparameters of your own hint, as in --optim.hint_args.gamma 0.5."""
+    groups: dict | None = field(default=None, kw_only=True)
+    """Groups of parameters with an optimizer or settings of their own, as in --optim.groups.embeddings.name adamw. A
+    group's params are roles (matrices, embeddings, head, vectors) or patterns for names, by default its own name. It
+    may set name, learning_rate or lr_ratio, weight_decay, the betas, eps, eps_root, hint_method, hint_args and
+    init_args."""
+    cooldown_steps: int | None = field(default=None, kw_only=True)
+    """With resume: ends the run this many steps later, decaying from the checkpoint's learning rate to min_lr.
+    0 returns a run to its schedule."""
+    cooldown_shape: Literal["linear", "sqrt"] | None = field(default=None, kw_only=True)
+    """The cooldown's decay: 1 - x (linear, the default) or 1 - sqrt(x)."""
 
     def __post_init__(self) -> None:
         check = _Checks(self, "optim.")
-        check.at_least(0, "learning_rate", "min_lr", "weight_decay", "eps", "eps_root")
+        check.at_least(0, "learning_rate", "min_lr", "weight_decay", "eps", "eps_root", "cooldown_steps")
         check.at_least(1, "reference_batch_size")
         check.positive("max_norm", "decay_power", "embedding_lr_ratio", "head_lr_ratio")
         check.that("decay_fraction", lambda fraction: 0 < fraction <= 1, "above 0 and at most 1")
@@ -205,9 +229,31 @@ class OptimArgs:
         check.that("min_lr", lambda min_lr: min_lr <= peak, f"at most optim.learning_rate ({peak})")
         if self.lr_scaling and self.reference_batch_size is None:
             raise UsageError("optim.lr_scaling needs optim.reference_batch_size", "optim.lr_scaling")
+        for name, group in (self.groups or {}).items():
+            _check_group(f"optim.groups.{name}", group)
+            try:
+                self.of_group(name)
+            except UsageError as error:
+                raise UsageError(str(error).replace("optim.", f"optim.groups.{name}.", 1), "optim.groups") from error
+
+    def of_group(self, name: str) -> "OptimArgs":
+        """A group's settings. One with another optimizer or hint inherits none of the settings of that."""
+        own = {key: value for key, value in (self.groups or {})[name].items() if value is not None}
+        inherited: dict[str, Any] = {"groups": None, "min_lr": None}
+        if own.get("name", self.name) != self.name:
+            inherited |= dict.fromkeys(_OPTIMIZERS_OWN)
+        elif own.get("hint_method", self.hint_method) != self.hint_method:
+            inherited["hint_args"] = None
+        if "lr_ratio" in own or "learning_rate" in own:
+            inherited |= {"embedding_lr_ratio": None, "head_lr_ratio": None}
+            inherited["learning_rate"] = self.learning_rate * own.get("lr_ratio", 1)
+        for key in own.keys() & {"init_args", "hint_args"}:
+            own[key] = (inherited.get(key, getattr(self, key)) or {}) | own[key]
+        return replace(self, **inherited | {key: own[key] for key in own.keys() - {"params", "lr_ratio"}})
 
     def passes_per_step(self) -> int:
-        return 2 if self.hint_method == "cheating" else 1
+        hints = [self.hint_method, *(group.get("hint_method") for group in (self.groups or {}).values())]
+        return 2 if "cheating" in hints else 1
 
     def rates(self, global_batch_size: int) -> tuple[float, float]:
         """The peak and the minimum learning rate, after `lr_scaling`."""
@@ -438,6 +484,8 @@ class LogArgs:
     """Name of the Weights & Biases group."""
     diagnostics_interval: int | None = None
     """Steps between optimizer diagnostics: hint quality, inner products and norms. Off by default."""
+    diagnostics_per_layer: bool = field(default=False, kw_only=True)
+    """Adds each parameter's update-to-weight ratio, gradient norm and hint quality to the diagnostics."""
 
     def __post_init__(self) -> None:
         _Checks(self, "log.").at_least(1, "diagnostics_interval")
@@ -494,6 +542,8 @@ class RunArgs:
     """Resets the optimizer state when resuming a checkpoint into a new out_dir, which allows another optimizer."""
     reset_data_position: bool = False
     """Resumes from the start of the data, which allows other data. A requeued job resets the position only once."""
+    allow_code_change: bool = field(default=False, kw_only=True)
+    """Resumes even if your optimizer, hint or model was edited after the checkpoint. The run records the change."""
     precision: Literal["32-true", "bf16-mixed", "bf16-true", "16-mixed"] | None = None
     """Numerical precision. Defaults to bf16-mixed on a GPU that supports it, and to 32-true otherwise."""
     accelerator: Literal["auto", "cpu", "cuda", "mps"] = "auto"
@@ -667,6 +717,21 @@ def _is_val_path(path: str | dict) -> bool:
 def _is_column_map(columns: dict) -> bool:
     types: dict[str, Any] = dict.fromkeys(COLUMN_ROLES, str) | {"options": str | list}
     return all(role in types and isinstance(name, types[role]) for role, name in columns.items())
+
+
+def _check_group(option: str, group: Any) -> None:
+    if not isinstance(group, dict):
+        raise UsageError(f"{option} must be a mapping of settings, such as {{name: adamw}}.", "optim.groups")
+    for key, value in group.items():
+        if key not in _GROUP_SETTINGS:
+            raise UsageError(
+                f"{option}.{key} is not one of a group's settings: {', '.join(_GROUP_SETTINGS)}.", "optim.groups"
+            )
+        kind, words = _GROUP_SETTINGS[key]
+        if value is not None and (isinstance(value, bool) or not isinstance(value, kind)):
+            raise UsageError(f"{option}.{key} is {value!r}, but must be {words}.", "optim.groups")
+    if group.get("lr_ratio") is not None and group.get("learning_rate") is not None:
+        raise UsageError(f"{option} has both lr_ratio and learning_rate. Keep one.", "optim.groups")
 
 
 def _is_date(text: str) -> bool:

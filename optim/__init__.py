@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from optim.base import O2NC, HintOverflowError
     from optim.ftrl import EG, FTRL
+    from optim.hints import hint_state
+    from optim.kernel import ContractError
     from optim.mirror_descent import AOOMD, OGD, OMD, OOMD
     from optim.muon import Muon, OMuon
     from optim.oftrl import AOFTRL, OFTRL
@@ -22,10 +24,12 @@ __all__ = [
     "OGD",
     "OMD",
     "OOMD",
+    "ContractError",
     "HintOverflowError",
     "Muon",
     "OMuon",
     "Optimistic",
+    "hint_state",
     "random_scale",
     "scaled_step",
 ]
@@ -34,7 +38,17 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Lazy, so that the command line can read `catalog`, `hints` and `schedules` without waiting for torch.
     if name in __all__:
-        for module_name in ("base", "optimistic", "ftrl", "oftrl", "mirror_descent", "muon", "scaling"):
+        for module_name in (
+            "base",
+            "optimistic",
+            "ftrl",
+            "oftrl",
+            "mirror_descent",
+            "muon",
+            "scaling",
+            "hints",
+            "kernel",
+        ):
             module = import_module(f"{__name__}.{module_name}")
             if hasattr(module, name):
                 return getattr(module, name)

@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from optim import quantization
 from optim.bundles import bundles, joined, parts, write_back
-from optim.hints import HINTS, NONE, Hint
+from optim.hints import CHEATING, HINTS, NONE, Hint
 from optim.kernel import HINT_SLOTS, Fields, KernelOutput, Variant, kernel_for
 from optim.shards import Unsharded
 
@@ -17,9 +17,15 @@ Group = dict[str, Any]
 
 FUSE_FROM_PARAMETERS = 4_000_000
 
+_checked_variants: set[Variant] = set()
+
 
 class HintOverflowError(FloatingPointError):
     """A hint, or its square, is no longer finite."""
+
+    hint: Hint
+    params: list[Tensor]
+    """Those of the bucket in which it happened."""
 
 
 def root(x: Tensor, c: Fields) -> Tensor:
@@ -54,11 +60,11 @@ class O2NC(torch.optim.Optimizer):
     ) -> None:
         if state_bits not in (8, 32):
             raise ValueError(f"state_bits must be 8 or 32, not {state_bits}")
+        self.hint = NONE
         super().__init__(params, defaults)
         size = sum(param.numel() for group in self.param_groups for param in group["params"])
         self.fused = size >= FUSE_FROM_PARAMETERS if fused is None else fused
         self.state_bits = state_bits
-        self.hint = NONE
         self.shards = Unsharded()
 
     @staticmethod
@@ -80,6 +86,9 @@ class O2NC(torch.optim.Optimizer):
             numbers["eps"] = torch.finfo(torch.float32).tiny  # avoids 0 / 0 where the gradient is zero
         return {**numbers, "step": step, "decay": numbers["lr"] * numbers["weight_decay"]}
 
+    def hint_of(self, group: Group) -> Hint:
+        return self.hint
+
     def slots_of(self, param: Tensor, group: Group) -> tuple[str, ...]:
         return self.slots
 
@@ -98,13 +107,14 @@ class O2NC(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         _check_hyperparameters({**self.defaults, **param_group})
+        self._check_hint({**self.defaults, **param_group})
         super().add_param_group(param_group)
 
     def step(self, closure: Callable[[], Any] | None = None, *, scale: float = 1.0) -> Any:
         """Takes one step. `scale` is the random scaling s."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        self._apply_step(self.hint, self._take_supplied_hints(), scale, commit=True)
+        self._apply_step(self._take_supplied_hints(), scale, commit=True)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -140,45 +150,57 @@ class O2NC(torch.optim.Optimizer):
     def _take_supplied_hints(self) -> dict[Tensor, Tensor]:
         return {}
 
-    def _hint_slots(self) -> set[str]:
+    def _check_hint(self, group: Group) -> None:
+        if "hint_method" in group and "hint_method" not in self.defaults:
+            raise ValueError(f"a parameter group has a hint_method, but {type(self).__name__} takes no hint")
+
+    def _hint_slots(self, hint: Hint) -> set[str]:
         return set()
 
-    def _global_norms(self, hint: Hint) -> dict[str, float]:
+    def _global_norms(self, hints: list[Hint]) -> dict[str, float]:
         params = [param for group in self.param_groups for param in group["params"] if param in self.state]
         return {
             name: self.shards.norm({param: self.read_slot(param, HINT_SLOTS[name]) for param in params})
             for name in ("momentum_norm", "update_norm")
-            if name in hint.inputs
+            if any(name in hint.inputs for hint in hints)
         }
 
     @torch.no_grad()
-    def _apply_step(self, hint: Hint, supplied: dict[Tensor, Tensor], scale: float, commit: bool) -> None:
-        """Moves the weights by one step. Without `commit`, the optimizer state stays as it is."""
-        shared = {"scale": scale, **self._global_norms(hint)}
-        largest_squares = []
-        for group in self.param_groups:
+    def _apply_step(self, supplied: dict[Tensor, Tensor], scale: float, commit: bool) -> None:
+        """Moves the weights by one step. Without `commit`, it uses no hint, and the optimizer state stays as it is."""
+        hints = [self.hint_of(group) if commit else NONE for group in self.param_groups]
+        shared = {"scale": scale, **self._global_norms(hints)}
+        largest_squares, checked = [], []
+        for group, hint in zip(self.param_groups, hints, strict=True):
             to_reshape: dict[Tensor, Tensor] = {}
-            for params in self._buckets(group, hint, supplied):
-                update, largest_square = self._run_kernel(params, group, hint, supplied, shared, commit)
+            given = supplied if hint == CHEATING else {}
+            for params in self._buckets(group, hint, given):
+                update, largest_square = self._run_kernel(params, group, hint, given, shared, commit)
                 if update is not None:
                     to_reshape.update(zip(params, parts(update, params), strict=True))
                 if largest_square is not None:
                     largest_squares.append(largest_square)
+                    checked.append((hint, params))
             for updates in self.reshape_all(to_reshape, group):
                 self._apply_updates(updates, scale, group["lr"] * group["weight_decay"], commit)
-        if largest_squares and not torch.stack(largest_squares).isfinite().all():
-            raise HintOverflowError(f"hint {hint} overflowed: it or its square is no longer finite")
+        if largest_squares and not (are_finite := torch.stack(largest_squares).isfinite()).all():
+            hint, params = checked[are_finite.tolist().index(False)]
+            error = HintOverflowError(f"hint {hint} overflowed: it or its square is no longer finite")
+            error.hint, error.params = hint, params
+            raise error
+
+    def _is_custom(self, hint: Hint) -> bool:
+        return hint not in HINTS or not self.update.__module__.startswith(f"{__package__}.")
 
     def _next_step(self, param: Tensor) -> int:
         return self.state.get(param, {}).get("step", 0) + 1
 
     def _buckets(self, group: Group, hint: Hint, supplied: dict[Tensor, Tensor]) -> Iterator[list[Tensor]]:
         """Groups parameters that can share a kernel. Custom code may not be elementwise, so it gets them one by one."""
-        is_builtin = hint in HINTS and self.update.__module__.startswith(f"{__package__}.")
         return bundles(
             (param for param in group["params"] if param.grad is not None),
             lambda p: (self._next_step(p), self.reshapes(p, group), self.slots_of(p, group), p in supplied),
-            elements=None if is_builtin else 0,
+            elements=0 if self._is_custom(hint) else None,
         )
 
     def _run_kernel(
@@ -201,20 +223,25 @@ class O2NC(torch.optim.Optimizer):
             number_names=tuple(constants),
             switches=tuple({**switches, "reshaped": reshapes}.items()),
             writes_state=commit,
+            is_custom=self._is_custom(hint),
         )
         flat = self.fused and (len(params) > 1 or first.is_contiguous()) and sum(map(Tensor.numel, params)) > 1
-        names = sorted({*self.slots_of(first, group), *self._hint_slots()})
+        names = sorted({*self.slots_of(first, group), *self._hint_slots(self.hint_of(group))})
         slots = {name: [self.read_slot(param, name) for param in params] for name in names}
 
-        weights = None if reshapes else joined(params, flat)
+        weights = None if reshapes and "weights" not in hint.inputs else joined(params, flat)
         grad = joined([param.grad.to_dense() for param in params if param.grad is not None], flat)
         given = joined([supplied[param] for param in params], flat) if first in supplied else None
         state = {name: joined(tensors, flat) for name, tensors in slots.items()}
         numbers = torch.tensor(list(constants.values()), dtype=_state_dtype(first))
         numbers = numbers.to(first.device, non_blocking=not first.is_mps)  # MPS might read it after it is freed
+        if flat and variant.is_custom and variant not in _checked_variants:  # a compiled kernel makes no checks
+            copies = [None if each is None else each.clone() for each in (weights, grad, given)]
+            kernel_for(variant, False)(*copies, {name: each.clone() for name, each in state.items()}, numbers)
+            _checked_variants.add(variant)
         output = kernel_for(variant, flat)(weights, grad, given, state, numbers)
 
-        if weights is not None:
+        if weights is not None and not reshapes:
             write_back(weights, params)
         if commit:
             for param in params:

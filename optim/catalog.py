@@ -9,7 +9,7 @@ from optim.plugins import names_a_file
 _BETAS = frozenset({"beta1", "beta2"})
 _ADAM = _BETAS | {"eps"}
 _ROOTED = _ADAM | {"eps_root"}
-_HINTED = frozenset({"beta3", "hint_method"})
+_HINTED = frozenset({"beta3", "hint_method", "hint_args"})
 SETTINGS = _ROOTED | _HINTED | {"state_bits"}
 
 
@@ -57,6 +57,8 @@ COUPLED_WEIGHT_DECAY = frozenset(
 """They add weight decay to the gradient. The trainer applies a decoupled one in their place."""
 ELEMENTWISE = COUPLED_WEIGHT_DECAY | {"torch.optim.AdamW", "torch.optim.Rprop", "bitsandbytes.optim.AdamW8bit"}
 """They treat each element on its own, so they are safe on shards. Subclasses of `O2NC` handle shards themselves."""
+MATRICES_ONLY = frozenset({"torch.optim.Muon"})
+"""They take only matrices. The trainer gives the other parameters to AdamW."""
 DECOUPLED_DECAY_KEY = "outer_weight_decay"
 """A parameter group's weight decay where the trainer applies it, so that every optimizer's is θ ← θ − s η λ θ."""
 
@@ -66,7 +68,8 @@ def find_optimizer(name: str) -> Entry:
     if name in OPTIMIZERS:
         return OPTIMIZERS[name]
     if "." in name:
-        return Entry(name, settings=None, state_tensors=2)
+        beta1_argument = "momentum" if name in MATRICES_ONLY else "beta1"
+        return Entry(name, None, (0.95, 0.95) if name in MATRICES_ONLY else Entry.betas, {}, beta1_argument, 2)
     nearest = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name.lower(), OPTIMIZERS, n=1))
     raise ValueError(
         f"unknown optimizer {name!r}.{nearest} Use a class path such as torch.optim.RMSprop, file.py:Class, "
@@ -74,7 +77,11 @@ def find_optimizer(name: str) -> Entry:
     )
 
 
-def users_code(name: str | None, hint_method: int | str | None) -> dict[str, str]:
-    """Those of the two options that name code to import."""
+def users_code(name: str | None, hint_method: int | str | None, groups: dict | None = None) -> dict[str, str]:
+    """Those of the options that name code to import."""
     code = {"optim.name": name} if name and name not in OPTIMIZERS else {}
-    return code | ({"optim.hint_method": str(hint_method)} if names_a_file(str(hint_method)) else {})
+    code |= {"optim.hint_method": str(hint_method)} if names_a_file(str(hint_method)) else {}
+    for key, group in (groups or {}).items():
+        for option, reference in users_code(group.get("name"), group.get("hint_method")).items():
+            code[option.replace("optim.", f"optim.groups.{key}.")] = reference
+    return code

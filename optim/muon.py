@@ -20,7 +20,7 @@ ADAM_UPDATE_RMS = 0.2
 ELEMENTS_IN_A_STACK = 1 << 26
 
 
-def orthogonalize(matrices: Tensor, allows_bf16: bool = True) -> Tensor:
+def orthogonalize(matrices: Tensor, allows_bf16: bool = True, steps: int | None = None) -> Tensor:
     """Moves the singular values of a matrix, or of each in a batch, toward 1 by Newton-Schulz iteration."""
     tall = matrices.size(-2) > matrices.size(-1)
     x = matrices.reshape(-1, *matrices.shape[-2:])
@@ -31,7 +31,7 @@ def orthogonalize(matrices: Tensor, allows_bf16: bool = True) -> Tensor:
     if allows_bf16 and is_fp32_on_gpu and torch.cuda.is_bf16_supported(including_emulation=False):
         x = x.bfloat16()
     a, b, c = NEWTON_SCHULZ
-    for _ in range(NEWTON_SCHULZ_STEPS):
+    for _ in range(steps or NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return (x.mT if tall else x).contiguous().to(matrices.dtype).reshape(matrices.shape)
@@ -42,10 +42,19 @@ class Orthogonalizing(O2NC):
 
     Put the embeddings and the output head in a parameter group with `"orthogonalize": False`. In a group with
     `"stacked": True`, a 3-D parameter is a stack of matrices, such as fused experts, and each is orthogonalized.
+
+    Args:
+        ns_steps: The Newton-Schulz steps. A parameter group may have its own.
     """
 
     allows_bf16 = True
     """Whether to orthogonalize in bf16 on a GPU, which is many times faster than fp32."""
+
+    def __init__(self, *args: Any, ns_steps: int = NEWTON_SCHULZ_STEPS, **options: Any) -> None:
+        if type(ns_steps) is not int or ns_steps < 1:
+            raise ValueError(f"ns_steps must be a whole number from 1, not {ns_steps!r}")
+        super().__init__(*args, **options)
+        self.ns_steps = ns_steps
 
     def reshapes(self, param: Tensor, group: Group) -> bool:
         is_matrix = param.ndim == 2 or (param.ndim == 3 and group.get("stacked", False))
@@ -53,7 +62,7 @@ class Orthogonalizing(O2NC):
 
     def reshape(self, update: Tensor, group: Group) -> Tensor:
         size = group["lr"] * ADAM_UPDATE_RMS * math.sqrt(max(update.shape[-2:]))
-        return orthogonalize(update, self.allows_bf16) * size
+        return orthogonalize(update, self.allows_bf16, group.get("ns_steps", self.ns_steps)) * size
 
     def reshape_all(self, updates: dict[Tensor, Tensor], group: Group) -> Iterator[dict[Tensor, Tensor]]:
         """Batches matrices of the same shape, because kernel launches would dominate their small matrix products."""

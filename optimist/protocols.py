@@ -213,6 +213,21 @@ class Best:
     last_judged_step: int = -1
 
 
+@dataclass(frozen=True)
+class Cooldown:
+    """A decay over `steps` steps after the step `start`, from the learning rate `initial`, that ends a run."""
+
+    start: int
+    steps: int
+    initial: float
+    shape: str = "linear"
+
+    def learning_rate(self, step: int, minimum: float) -> float:
+        progress = min(1.0, (step - self.start) / self.steps)
+        factor = 1 - (progress**0.5 if self.shape == "sqrt" else progress)
+        return self.initial * factor + min(minimum, self.initial) * (1 - factor)
+
+
 @dataclass
 class TrainState:
     """How far a run has come, over all ranks.
@@ -227,6 +242,7 @@ class TrainState:
         rollbacks: The rollbacks so far.
         lr_factor: What rollbacks have multiplied the learning rate by.
         best: The best validation, with `eval.keep_best` or `eval.patience`.
+        cooldown: The one that `optim.cooldown_steps` started.
     """
 
     step: int = 0
@@ -238,6 +254,7 @@ class TrainState:
     rollbacks: int = 0
     lr_factor: float = 1.0
     best: Best | None = None
+    cooldown: Cooldown | None = None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The docs: their examples run, what they name exists, and their references cover the code."""
 
 import ast
+import json
 import re
 import runpy
 import shlex
@@ -10,9 +11,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 import yaml
 from conftest import ROOT, instructions, losses, questions, records, sentences, write_jsonl, write_rows
 from helpers import table, written
+from model_helpers import build
 
 from optim import plugins
 from optimist import api
@@ -91,11 +94,11 @@ def follow(optimist, base, monkeypatch):
         assert found and 2 * len(found) == text.count("```") and "~~~" not in text, "a block would be missed"
         for block in found:
             language, body = block.groups()
-            file_name = re.search(rf"`([\w-]+\.{language})`:\n\n\Z", text[: block.start()])
+            file_name = re.search(rf"`([\w-]+\.{language.replace('python', 'py')})`:\n\n\Z", text[: block.start()])
             if language == "sh":
                 for words in command_lines(body):
                     run_command(words)
-            elif language == "python":
+            elif language == "python" and not file_name:
                 exec(compile(body, page.name, "exec"), scope)
             elif file_name and file_name[1] in text[block.end() :]:  # a file that a later command reads
                 written(file_name[1], body)
@@ -125,6 +128,23 @@ def test_the_python_guide_runs(follow):
     follow(DOCS / "python.md")
     assert [row["step"] for row in records("out/api/metrics.jsonl")] == [1, 2, 3, 4]
     assert len(losses("out/callback", "perplexity")) == 2 and Path("exported/model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_the_research_guide_runs(follow):
+    follow(DOCS / "research.md")
+    assert len(losses("out/trend-cooled")) == 20
+    sizes = json.loads(Path("out/studies/trend/results.json").read_text())["sizes"]
+    assert sizes["narrow"]["parameters"] < sizes["wide"]["parameters"]
+    for size in sizes.values():
+        assert (
+            set(size["matches"]) == {"gradient", "trend"}
+            and Path("out/studies/trend", size["folder"], "report.html").exists()
+        )
+    assert (
+        Path("out/studies/trend/figures/token_multipliers.pdf").exists()
+        and Path("out/studies/trend/sizes.csv").exists()
+    )
 
 
 @pytest.mark.parametrize("block", ["```sh\nls\n```", "```toml\na = 1\n```", "```\noptimist presets\n```"])
@@ -161,6 +181,14 @@ def test_the_docs_loop_runs():
     for block in blocks(DOCS / "optimizers.md", "python"):
         exec(block, scope)
     assert scope["loss"]().item() < 0.01
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(build("llama"))
+    rows = [{"input_ids": [1, 2, 3, 4], "labels": [1, 2, 3, 4]}] * 8
+    args = transformers.TrainingArguments("out", max_steps=20, learning_rate=0.02, logging_steps=1, report_to="none")
+    trainer = scope["make_trainer"](model, args, rows)
+    trainer.train()
+    history = trainer.state.log_history
+    assert history[-2]["loss"] < history[0]["loss"] / 2 and trainer.optimizer.state[model.lm_head.weight]["step"] == 20
 
 
 # What the pages name exists
@@ -260,7 +288,9 @@ def test_every_environment_variable_is_documented():
 def test_every_metric_is_documented(run, tune):
     write_jsonl("web.jsonl", sentences(10, 1))
     write_rows("quiz.jsonl", questions(4))
-    run("text", "--precision 16-mixed --log.diagnostics_interval 1 --train.skip_steps 2 --data.val_path.NAME web.jsonl")
+    flags = "--precision 16-mixed --log.diagnostics_interval 1 --log.diagnostics_per_layer --train.skip_steps 2"
+    run("text", f"{flags} --data.val_path.NAME web.jsonl")
     tune("quiz", "--train.max_steps 1 --data.val_path.NAME quiz.jsonl")
     logged = {name for folder in ("text", "quiz") for row in records(f"{folder}/metrics.jsonl") for name in row}
+    logged = {re.sub(r"/[\w.]+\.weight$", "/NAME", name) for name in logged}
     assert documented("metrics.md", "Metrics") == logged | {"mfu", "aux_loss"}  # those need a GPU, and experts

@@ -29,10 +29,13 @@ class Diagnostics(Callback):
     def __init__(self, interval: int, trainer: TrainerView) -> None:
         self.interval, self.fabric = interval, trainer.fabric
         self.names, self.params = list(trainer.parameters), list(trainer.parameters.values())
-        optimizer = trainer.optimizer
-        self.hinted = optimizer if isinstance(optimizer, Optimistic) and optimizer.hint != NONE else None
-        if self.hinted:
-            self.hinted.keeps_hints = True
+        self.hinted: dict[Tensor, Optimistic] = {}
+        """The optimizer of each parameter that has a hint."""
+        for part in getattr(trainer.optimizer, "optimizers", [trainer.optimizer]):
+            for group in part.param_groups if isinstance(part, Optimistic) else ():
+                if part.hint_of(group) != NONE:
+                    part.keeps_hints = True
+                    self.hinted |= dict.fromkeys(group["params"], part)
         self.shard_weights = None
         if shards := trainer.strategy.shards:
             self.shard_weights = _flat(
@@ -62,6 +65,8 @@ class Diagnostics(Callback):
                 "gradient_norm": self._norm(gradient),
                 "weight_norm": self._norm(weights),
             }
+            if trainer.args.log.diagnostics_per_layer:
+                report |= self._gradients_per_layer(gradient)
             metrics.update({PREFIX + name: value for name, value in report.items()})
         vectors.update(last_gradient=gradient, gradient_sum=vectors["gradient_sum"] + gradient, last_weights=weights)
 
@@ -78,6 +83,11 @@ class Diagnostics(Callback):
         self.vectors["last_update"] = update
         if trainer.state.step % self.interval == 0:
             metrics.update({PREFIX + "update_norm": self._norm(update), PREFIX + "random_scale": scale})
+            if trainer.args.log.diagnostics_per_layer:
+                for name, *squares in zip(
+                    self.names, *self._dots_per_layer((update, update), (before, before)), strict=True
+                ):
+                    metrics[f"{PREFIX}update_ratio/{name}"] = math.sqrt(squares[0] / (squares[1] or math.nan))
 
     def state_dict(self) -> dict[str, Any]:
         parts = {key: self._unflatten(vector) for key, vector in self.vectors.items()}
@@ -90,9 +100,13 @@ class Diagnostics(Callback):
             self.vectors[key] = _flat(state["state"][name][key].to(self.fabric.device) for name in self.names)
 
     def _hint_quality(self, gradient: Tensor) -> dict[str, float]:
-        if self.hinted is None:
+        """Over the parameters that have a hint."""
+        if not self.hinted:
             return {}
-        hint = _flat(self.hinted.read_slot(param, "hint") for param in self.params)
+        hint = self._hints()
+        if len(self.hinted) < len(self.params):
+            parts = zip(self.params, self._unflatten(gradient), strict=True)
+            gradient = _flat(part * (param in self.hinted) for param, part in parts)
         distance = self._norm(gradient - hint)
         return {
             "hint_cosine": self._cosine(gradient, hint),
@@ -100,6 +114,28 @@ class Diagnostics(Callback):
             "hint_inner_product": self._dot(gradient, hint),
             "hint_relative_error": distance / (self._norm(gradient) or math.nan),
         }
+
+    def _hints(self) -> Tensor:
+        hinted = self.hinted
+        return _flat(hinted[p].read_slot(p, "hint") if p in hinted else torch.zeros_like(p) for p in self.params)
+
+    def _gradients_per_layer(self, gradient: Tensor) -> dict[str, float]:
+        hint, report = self._hints(), {}
+        sums = self._dots_per_layer((gradient, gradient), (hint, hint), (gradient, hint), (gradient - hint,) * 2)
+        for name, param, gradients, hints, product, errors in zip(self.names, self.params, *sums, strict=True):
+            report[f"gradient_norm/{name}"] = math.sqrt(gradients)
+            if param in self.hinted:
+                report[f"hint_cosine/{name}"] = product / (math.sqrt(gradients * hints) or math.nan)
+                report[f"hint_relative_error/{name}"] = math.sqrt(errors / (gradients or math.nan))
+        return report
+
+    def _dots_per_layer(self, *pairs: tuple[Tensor, ...]) -> list[list[float]]:
+        """For each pair of vectors, their inner product within each parameter."""
+        products = (a * b if self.shard_weights is None else a * b * self.shard_weights for a, b in pairs)
+        sums = [[part.sum() for part in self._unflatten(product)] for product in products]
+        if self.shard_weights is None:
+            return [torch.stack(each).tolist() for each in sums]
+        return [sum_over_ranks(self.fabric, *each) for each in sums]
 
     def _loss_change(self, trainer: TrainerView, weights: Tensor) -> float:
         """On this step's batch, from the last weights to these."""

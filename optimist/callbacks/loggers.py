@@ -11,7 +11,7 @@ from lightning.fabric.loggers import CSVLogger, Logger, TensorBoardLogger
 from args import RunArgs, UsageError
 from optimist import console
 from optimist.callbacks.base import Callback, TrainerView
-from optimist.checkpoint.logs import METRICS_FILE, read_records, truncate_after
+from optimist.checkpoint.logs import EVENTS_FILE, METRICS_FILE, read_records, truncate_after
 from optimist.protocols import Metrics
 
 
@@ -91,6 +91,15 @@ def _wandb_logger(folder: Path, args: RunArgs) -> Logger:
 MAX_POINTS = 200
 
 
+def _mark_divergences(axes: Any, folder: Path) -> None:
+    """A line at each step at which a value stopped being finite. The legend describes the last."""
+    events = [event for event in read_records(folder / EVENTS_FILE) if event.get("event") == "non_finite"]
+    for event in events:
+        what = event["value"] + (f" of {event['parameter']}" if event["parameter"] else "")
+        label = f"step {event['step']}: non-finite {what}".replace("$", r"\$") if event is events[-1] else None
+        axes.axvline(event["step"], color="C3", linestyle="--", linewidth=1, label=label)
+
+
 def plot_losses(folder: Path) -> None:
     from matplotlib.colors import TABLEAU_COLORS
     from matplotlib.figure import Figure
@@ -116,11 +125,12 @@ def plot_losses(folder: Path) -> None:
             axes.plot(steps, losses, color="C0", alpha=0.25, linewidth=0.6)
             parts = np.array_split(np.array(points), MAX_POINTS // 4)
             axes.plot(*np.array([part.mean(0) for part in parts]).T, color="C0", label="training")
+    _mark_divergences(axes, folder)
     axes.set(xlabel="step", ylabel="loss (nats per token)")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-    if curves:
+    if axes.get_legend_handles_labels()[0]:
         axes.legend(frameon=False)
     try:
         figure.savefig(folder / "loss.png")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from optimist.distributed.topology import Topology
-from optimist.protocols import Best, TrainState
+from optimist.protocols import Best, Cooldown, TrainState
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,7 @@ _STATE_KEYS = {
     "rollbacks": "rollbacks",
     "rate_factor": "lr_factor",
 }
+_COOLDOWN_KEYS = ("start", "steps", "initial", "shape")
 _BEST_KEYS = {
     "metric": "metric",
     "value": "value",
@@ -72,9 +73,13 @@ _BEST_KEYS = {
 
 def state_to_dict(state: TrainState) -> dict[str, Any]:
     best = state.best and {key: getattr(state.best, name) for key, name in _BEST_KEYS.items()}
-    return {key: getattr(state, name) for key, name in _STATE_KEYS.items()} | {"best": best}
+    stored = {key: getattr(state, name) for key, name in _STATE_KEYS.items()} | {"best": best}
+    if state.cooldown:
+        stored["cooldown"] = {key: getattr(state.cooldown, key) for key in _COOLDOWN_KEYS}
+    return stored
 
 
 def state_from_dict(stored: dict[str, Any]) -> TrainState:
     best = stored["best"] and Best(**{name: stored["best"][key] for key, name in _BEST_KEYS.items()})
-    return TrainState(**{name: stored[key] for key, name in _STATE_KEYS.items()}, best=best)
+    cooldown = Cooldown(*(stored["cooldown"][key] for key in _COOLDOWN_KEYS)) if "cooldown" in stored else None
+    return TrainState(**{name: stored[key] for key, name in _STATE_KEYS.items()}, best=best, cooldown=cooldown)

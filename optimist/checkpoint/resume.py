@@ -24,7 +24,7 @@ from optimist.checkpoint.run_dir import (
 )
 from optimist.distributed.collectives import all_gather, sync_errors
 from optimist.distributed.strategy import Strategy
-from optimist.protocols import Best, TrainState
+from optimist.protocols import Best, Cooldown, TrainState
 from optimist.text import differences
 
 STRATEGY_KEY = "federation"  # in a checkpoint's identity
@@ -149,10 +149,23 @@ def starting_state(
             identity = {name: part for name, part in identity.items() if name != "corpus"}
             state.data_position = 0
         check_identity(run_dir, identity)
+    state.cooldown = _select_cooldown(run_dir, args, state)
     has_lost_best = run_dir.is_branch or run_dir.path / BEST in run_dir.superseded
     if has_lost_best or state.best is None or state.best.metric != best_metric:
         state.best = Best(best_metric) if best_metric else None
     return state
+
+
+def _select_cooldown(run_dir: RunDirectory, args: RunArgs, state: TrainState) -> Cooldown | None:
+    """A run goes on with its cooldown, also when a requeued job repeats the option."""
+    steps, shape, current = args.optim.cooldown_steps, args.optim.cooldown_shape or "linear", state.cooldown
+    if not steps:
+        return current if steps is None else None
+    if run_dir.checkpoint is None or (learning_rate := run_dir.checkpoint.manifest["metrics"].get("lr")) is None:
+        raise UsageError("optim.cooldown_steps needs a checkpoint after the first step: name it with --resume.")
+    if current and not run_dir.is_branch and (current.steps, current.shape) == (steps, shape):
+        return current
+    return Cooldown(state.step, steps, learning_rate / state.lr_factor, shape)
 
 
 def _resets_data_position(checkpoint: Checkpoint, args: RunArgs, corpus: str) -> bool:
@@ -165,7 +178,14 @@ def _resets_data_position(checkpoint: Checkpoint, args: RunArgs, corpus: str) ->
 
 def changed_arguments(checkpoint: Checkpoint, args: RunArgs) -> list[str]:
     before, now = _saved_arguments(checkpoint), dataclasses.asdict(args)
-    compared = [key for key in now if key in before and key not in ("out_dir", "resume", "fresh_optimizer")]
+    compared = [
+        key for key in now if key in before and key not in ("out_dir", "resume", "fresh_optimizer", "allow_code_change")
+    ]
+    for group in (
+        key for key in compared if isinstance(now[key], dict) and dataclasses.is_dataclass(getattr(args, key))
+    ):
+        # An option that was added after the checkpoint was saved had its default then.
+        before[group] = dataclasses.asdict(type(getattr(args, group))()) | before[group]
     return differences({key: before[key] for key in compared}, {key: now[key] for key in compared})
 
 

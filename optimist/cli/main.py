@@ -15,6 +15,7 @@ COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "plan": train_commands.plan,
     "prepare": train_commands.prepare,
     "compare": train_commands.compare,
+    "check-optimizer": train_commands.check_optimizer,
     "evaluate": model_commands.evaluate,
     "generate": model_commands.generate,
     "export": model_commands.export,
@@ -39,5 +40,5 @@ def _run(name: str, words: list[str]) -> int:
 
 
 def _usage() -> str:
-    rows = [f"  {name:<9} {(command.__doc__ or '').splitlines()[0]}" for name, command in COMMANDS.items()]
+    rows = [f"  {name:<15} {(command.__doc__ or '').splitlines()[0]}" for name, command in COMMANDS.items()]
     return "\n".join(["usage: optimist COMMAND [--help]", "", *rows])

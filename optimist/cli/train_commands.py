@@ -7,10 +7,10 @@ from pathlib import Path
 from args import UsageError
 from optimist import api, console
 from optimist.config.options import Parser, bounded
-from optimist.config.parse import parse, parse_either, split_words
+from optimist.config.parse import optimizer_options, parse, parse_either, split_words
 from optimist.distributed.topology import GPUS
 from optimist.errors import StoppedError
-from optimist.process import importing_torch
+from optimist.process import importing_torch, preserve_process_state
 from optimist.signals import EXIT_STOPPED, SCHEDULER_SIGNALS, exit_for_requeueing, handle_signals
 from optimist.train.command import HELP, TrainCommand
 
@@ -117,6 +117,33 @@ def compare(words: list[str]) -> int:
         console.say("Stopped, and saved. The same command resumes the study.")
         return EXIT_STOPPED
     return 0
+
+
+def check_optimizer(words: list[str]) -> int:
+    """Checks that an optimizer or a hint keeps the contract that runs rely on, and exits with 1 if not.
+
+    It must descend, resume exactly, leave its inputs alone, write only declared state, and give the same result fused
+    and sharded. The --optim.* options apply, such as --optim.name for the optimizer in which to check a hint.
+    """
+    parser = Parser("check-optimizer", check_optimizer.__doc__)
+    parser.add_argument("name", help="An optimizer's or a hint's name, a class path, or file.py:name.")
+    parser.add_argument("options", nargs=argparse.REMAINDER, help="--optim.* options.")
+    options = parser.parse_args(words)
+    args = optimizer_options(split_words(options.options).flags)
+    with importing_torch():
+        from optimist.train import optimizer_contract as contract
+
+    is_given = "--optim.learning_rate" in " ".join(options.options)
+    rates = (args.learning_rate,) if is_given else contract.LEARNING_RATES
+    broken = []
+    with preserve_process_state():
+        for name, status, detail in contract.check_contract(contract.with_subject(args, options.name), rates):
+            console.say(console.printable(f"{status:<8} {name}" + (f": {detail}" if detail else "")))
+            broken += [name] if status == contract.FAILED else []
+    console.say(
+        f"\n{options.name} " + (f"breaks the contract: {'; '.join(broken)}." if broken else "keeps the contract.")
+    )
+    return 1 if broken else 0
 
 
 def list_presets(words: list[str]) -> int:

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from args import ExampleArgs, UsageError
+from args import ExampleArgs, OptimArgs, UsageError
 from optimist.config import translate
-from optimist.config.resolve import resolve
+from optimist.config.resolve import merge, resolve
 from optimist.config.schema import FINETUNE, PRETRAIN, Schema
 from optimist.config.sources import COMMAND_LINE, Setting, dump_config, read_config, read_flag
 from optimist.config.validate import to_plain
@@ -113,6 +113,13 @@ def evaluation_data(settings: list[Setting]) -> ExampleArgs:
         raise UsageError("evaluate needs --data.path: a file, a folder, a glob or a list of them, without weights.")
     data.path = data.mixture()[0][0]
     return data
+
+
+def optimizer_options(settings: list[Setting]) -> OptimArgs:
+    """The `optim.*` options of `check-optimizer`."""
+    for setting in (setting for setting in settings if setting.path[0] != "optim"):
+        raise UsageError(f"--{setting.key} cannot apply to check-optimizer, which takes only --optim.* options.")
+    return PRETRAIN.build(merge(settings, PRETRAIN)).optim
 
 
 def _implied_value(key: str, schema: Schema) -> str:

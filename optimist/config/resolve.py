@@ -10,7 +10,7 @@ from args import CONFIG_FORMAT_VERSION, DECAY_UNITS, LENGTH_LIMITS, WARMUP_UNITS
 from optim.catalog import users_code
 from optimist import console, files
 from optimist.config.schema import FINETUNE, PRETRAIN, Schema
-from optimist.config.sources import Setting, from_mapping, presets, read_config, read_file
+from optimist.config.sources import Setting, from_mapping, presets, read_file
 from optimist.config.translate import Translator
 from optimist.config.validate import unused_options, warn_unused
 
@@ -43,7 +43,7 @@ _LIMITS = [f"train.{name}" for name in LENGTH_LIMITS]
 # These belong to one launch of a run, so resuming does not take them from the saved config.
 HARDWARE_OPTIONS = ("accelerator", "devices", "num_nodes", "strategy", "shard_size", "tensor_parallel")
 _PER_LAUNCH = {*HARDWARE_OPTIONS, "out_dir", "resume", "fresh_optimizer", "reset_data_position", "train.max_time"}
-_PER_LAUNCH.add("trust_remote_code")
+_PER_LAUNCH |= {"trust_remote_code", "allow_code_change", "optim.cooldown_steps", "optim.cooldown_shape"}
 _KEPT_IF_FEDERATED = {"strategy", "devices", "num_nodes"}
 
 Source = list[Setting]
@@ -54,6 +54,7 @@ class _MergedSettings:
     schema: Schema
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, Setting] = field(default_factory=dict)
+    """By option, and also by key within an option that is a mapping."""
 
     @classmethod
     def from_sources(cls, schema: Schema, sources: list[Source]) -> "_MergedSettings":
@@ -76,7 +77,7 @@ class _MergedSettings:
                     self.values[other] = None
                 given[option] = setting
             self._assign(option, setting.path[option.count(".") + 1 :], value)
-            self.origins[option] = setting
+            self.origins[option] = self.origins[setting.key] = setting
 
     def _assign(self, option: str, keys: tuple[str, ...], value: Any) -> None:
         holder, key = self.values, option
@@ -93,16 +94,26 @@ def resolve(sources: list[Source], schema: Schema = PRETRAIN) -> Any:
 
     An unused option is an error in a flag and a warning in a file.
     """
-    return _resolve(sources, 0, schema, _without_tuning)
+    return _resolve(sources, 0, schema, _without_tuning)[0]
 
 
-def resolve_arm(shared: list[Source], own: list[Source]) -> Any:
-    """Like `resolve`, but the arm keeps a preset's schedule and learning rate, and may leave shared options unused."""
+def merge(source: Source, schema: Schema) -> dict[str, Any]:
+    """The value of each option that it sets, without any defaults."""
+    return _MergedSettings.from_sources(schema, [source]).values
+
+
+def resolve_arm(shared: list[Source], own: list[Source]) -> tuple[Any, dict[str, Setting]]:
+    """Like `resolve`, but the arm keeps a preset's schedule and learning rate, and may leave shared options unused.
+
+    It also returns the setting that each value came from.
+    """
     return _resolve([*shared, *own], len(shared), PRETRAIN, _without_betas_and_eps)
 
 
-def _resolve(sources: list[Source], optional_sources: int, schema: Schema, adapt: Callable[[Source], Source]) -> Any:
-    """`adapt` is applied to each preset that is tuned for omuon, if the run uses another optimizer.
+def _resolve(
+    sources: list[Source], optional_sources: int, schema: Schema, adapt: Callable[[Source, str], Source]
+) -> tuple[Any, dict[str, Setting]]:
+    """`adapt` is applied to each preset that names another optimizer than the run's, with that name.
 
     Unused options in the first `optional_sources` sources are ignored.
     """
@@ -111,8 +122,9 @@ def _resolve(sources: list[Source], optional_sources: int, schema: Schema, adapt
     optimizer = _MergedSettings.from_sources(schema, sources).values.get("optim.name")
 
     def for_optimizer(source: Source) -> Source:
-        is_omuon_preset = any(s.from_preset and s.key == "optim.name" and s.value == "omuon" for s in source)
-        return adapt(source) if is_omuon_preset and optimizer not in (None, "omuon") else source
+        owner = next((s.value for s in source if s.from_preset and s.key == "optim.name"), None)
+        is_own = None in (owner, optimizer) or {owner, optimizer} in ({owner}, {"adam", "adamw"})
+        return source if is_own else adapt(source, str(owner))
 
     sources = [for_optimizer(source) for source in sources]
     requested = _MergedSettings.from_sources(schema, sources)
@@ -145,7 +157,7 @@ def _resolve(sources: list[Source], optional_sources: int, schema: Schema, adapt
         if setting.is_flag:
             raise UsageError(f"--{setting.key} cannot apply: {reason}.")
     warn_unused([f"{setting.key} ({setting.origin}: {reason})" for setting, reason in unused])
-    return args
+    return args, merged.origins
 
 
 def _without_version(source: Source) -> Source:
@@ -165,7 +177,8 @@ def _fallbacks(requested: _MergedSettings) -> list[Source]:
         return [defaults, _read_saved_config(saved, requested)]
     if _names_a_model(requested):
         return [defaults, _peft_adapters_settings(requested.values.get("checkpoint_dir"))]
-    return [defaults, read_config(str(presets()[f"{recipe}/default"]))]
+    name = f"{recipe}/default"  # by its path, since a file in the working directory may have that name
+    return [defaults, [dataclasses.replace(setting, from_preset=True) for setting in read_file(presets()[name], name)]]
 
 
 def _peft_adapters_settings(checkpoint_dir: str | None) -> Source:
@@ -191,10 +204,15 @@ def _read_saved_config(path: Path, requested: _MergedSettings) -> Source:
     changes_optimizer = requested.values.get("optim.name") not in (None, saved.get("optim.name"))
     if changes_optimizer and "optim.learning_rate" not in requested.values:
         console.warn(f"the new optimizer keeps the learning rate and the settings of {saved.get('optim.name')}.")
-    return [setting for setting in inherited if setting.path[:2] != ("optim", "init_args")]
+    dropped = [("optim", "init_args")]
+    if requested.values.get("optim.hint_method") not in (None, saved.get("optim.hint_method")):
+        dropped.append(("optim", "hint_args"))
+    return [setting for setting in inherited if setting.path[:2] not in dropped]
 
 
-def _without_tuning(preset: Source) -> Source:
+def _without_tuning(preset: Source, optimizer: str) -> Source:
+    if optimizer != "omuon":  # the others are published recipes
+        return preset
     return [
         dataclasses.replace(setting, value=UNTUNED_LEARNING_RATE) if setting.key == "optim.learning_rate" else setting
         for setting in preset
@@ -202,7 +220,7 @@ def _without_tuning(preset: Source) -> Source:
     ]
 
 
-def _without_betas_and_eps(preset: Source) -> Source:
+def _without_betas_and_eps(preset: Source, optimizer: str) -> Source:
     return [setting for setting in preset if setting.key not in _BETAS_AND_EPS]
 
 
@@ -232,10 +250,14 @@ def _find_saved_config(values: dict[str, Any]) -> Path | None:
 
 
 def _check_code_is_trusted(saved: dict[str, Any], requested: _MergedSettings) -> None:
-    code = users_code(saved.get("optim.name"), saved.get("optim.hint_method"))
+    groups: dict[str, dict[str, Any]] = {}
+    for key, value in saved.items():
+        if key.startswith("optim.groups.") and key.count(".") == 3:
+            groups.setdefault(key.split(".")[2], {})[key.split(".")[3]] = str(value) if value else None
+    code = users_code(saved.get("optim.name"), saved.get("optim.hint_method"), groups)
     if saved.get("model_factory"):
         code["model_factory"] = saved["model_factory"]
-    if unnamed := {option: value for option, value in code.items() if option not in requested.values}:
+    if unnamed := {option: value for option, value in code.items() if option not in requested.origins}:
         raise UsageError(
             f"this run uses the code {' and '.join(map(repr, unnamed.values()))}, which is never imported just "
             f"because a checkpoint names it. If you trust it, name it again with --{' and --'.join(unnamed)}."

@@ -154,8 +154,8 @@ def _flatten(loader: _Loader, node: yaml.Node, path: tuple[str, ...], label: str
     if isinstance(node, yaml.MappingNode) and node.value and node.tag == "tag:yaml.org,2002:map":
         loader.flatten_mapping(node)
         for key, child in node.value:
-            # Dots separate keys, but not in the names of validation sets or of a study's arms.
-            parts = [key.value] if path[-1:] in (("val_path",), ("arms",)) else key.value.split(".")
+            # Dots separate keys, but not in the names of validation sets or of a study's arms and sizes.
+            parts = [key.value] if path[-1:] in (("val_path",), ("arms",), ("sizes",)) else key.value.split(".")
             yield from _flatten(loader, child, (*path, *parts), label, key.start_mark.line)
         return
     origin = label if label == COMMAND_LINE else f"{label}, line {line + 1}"

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-from args import FinetuneArgs, RunArgs, UsageError
+from args import FinetuneArgs, OptimArgs, RunArgs, UsageError
 from optim import plugins
 from optim.catalog import SETTINGS, find_optimizer
 from optim.hints import find_hint
@@ -65,21 +65,26 @@ def to_plain(value: Any, option: str) -> Any:
 def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
     """Yields each option that this run would not read, and why. It refuses an unknown optimizer or hint."""
     optim = args.optim
-    try:
-        settings = find_optimizer(optim.name).settings
-    except ValueError as error:
-        raise UsageError(f"optim.name: {error}.", "optim.name") from error
-    if optim.hint_method is not None and not plugins.names_a_file(str(optim.hint_method)):
-        try:
-            find_hint(optim.hint_method)
-        except ValueError as error:
-            raise UsageError(f"optim.hint_method: {error}.", "optim.hint_method") from error
-
-    unused = set() if settings is None else SETTINGS - settings
+    unused = _unused_settings(optim, "optim")
     for name in sorted(unused):
         yield f"optim.{name}", f"{optim.name} has no such setting"
-    if optim.hint_method != "cheating" or "hint_method" in unused:
+    cheats = optim.hint_method == "cheating" and "hint_method" not in unused
+    for key, group in (optim.groups or {}).items():
+        own = optim.of_group(key)
+        for name in _unused_settings(own, f"optim.groups.{key}").intersection(group):
+            if group[name] is not None:
+                raise UsageError(
+                    f"optim.groups.{key}.{name} cannot apply: {own.name} has no such setting.", "optim.groups"
+                )
+        cheats |= group.get("hint_method") == "cheating"
+    if not cheats:
         yield "optim.cheat_batch", "the hint is not cheating"
+    if args.resume is False:
+        yield from ((name, "nothing is resumed") for name in ("optim.cooldown_steps", "allow_code_change"))
+    if args.resume is False or not optim.cooldown_steps:
+        yield "optim.cooldown_shape", "there is no cooldown"
+    if not args.log.diagnostics_interval:
+        yield "log.diagnostics_per_layer", "log.diagnostics_interval is not set"
     if optim.schedule not in ("linear", "polynomial"):
         yield "optim.decay_power", "the schedule is not polynomial"
     if optim.schedule != "wsd":
@@ -120,6 +125,21 @@ def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
             yield f"optim.{name}", "only adapters are trained"
         if args.data.shape not in ("auto", "choice"):
             yield "data.answer_form", "data.shape is not choice"
+
+
+def _unused_settings(optim: OptimArgs, prefix: str) -> frozenset[str]:
+    try:
+        settings = find_optimizer(optim.name).settings
+    except ValueError as error:
+        raise UsageError(f"{prefix}.name: {error}.", f"{prefix}.name") from error
+    if optim.hint_method is not None and not plugins.names_a_file(str(optim.hint_method)):
+        try:
+            find_hint(optim.hint_method)
+        except ValueError as error:
+            raise UsageError(f"{prefix}.hint_method: {error}.", f"{prefix}.hint_method") from error
+    if settings is None:
+        return frozenset()
+    return SETTINGS - settings | (frozenset() if plugins.names_a_file(str(optim.hint_method)) else {"hint_args"})
 
 
 def _unused_federated_options(args: RunArgs) -> Iterator[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """Estimates a run's memory per device, and from that chooses a strategy and a micro-batch. See docs/distributed.md."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from args import OptimArgs, RunArgs, UsageError, ceil_div
@@ -118,7 +119,12 @@ class MemoryModel:
 
 
 def _state_bytes(args: OptimArgs) -> float:
-    """Per parameter. A class that the user names is not imported for this, and counts as Adam."""
+    """Per parameter. A class that the user names is not imported for this, and counts as Adam.
+
+    With groups, it is that of the one with the most state.
+    """
+    if args.groups:
+        return max(map(_state_bytes, [dataclasses.replace(args, groups=None), *map(args.of_group, args.groups)]))
     entry = find_optimizer(args.name)
     if (tensors := entry.state_tensors) is None:
         method = "none" if args.hint_method is None else str(args.hint_method)

@@ -1,15 +1,18 @@
 """A run's schedule and strategy in words, for the run summary and for `optimist plan`."""
 
+import math
 from itertools import groupby
 
-from args import OptimArgs, RunArgs, micro_batches
+from args import LENGTH_LIMITS, OptimArgs, RunArgs, micro_batches
 from optimist.console import count, plural
 from optimist.distributed.federated import describe_rounds
 from optimist.distributed.topology import Topology
 from optimist.planning.memory import Sharding
 from optimist.planning.schedule import TrainingSchedule
+from optimist.protocols import TrainState
 
 MANY_EPOCHS = 4
+JUMP = 0.02
 
 
 def describe_schedule(
@@ -29,6 +32,11 @@ def describe_schedule(
         lines["Length"] += f" = {schedule.total_samples / schedule.epoch_samples:.2f} epochs"
     if optim.schedule != "constant" or schedule.decay_steps < schedule.total_steps:
         lines["LR"] += f" to {lr.floor:g} at step {schedule.decay_steps:,}"
+    if cooldown := schedule.cooldown:
+        end = (
+            f"{schedule.learning_rate(schedule.total_steps, schedule.total_samples):g} at step {schedule.total_steps:,}"
+        )
+        lines["LR"] = f"a {cooldown.shape} cooldown from {cooldown.initial:g} at step {cooldown.start:,} to {end}"
     if ramp := schedule.train.batch_ramp:
         lines["Batch"] += f" from step {schedule.first_full_batch_step:,}, growing from {ramp[0]:,} by {ramp[1]:,}"
     return lines
@@ -51,6 +59,18 @@ def schedule_warnings(
     schedule: TrainingSchedule, optim: OptimArgs, ranks: int, epochs: dict[str, float] | None = None
 ) -> list[str]:
     """`epochs` has those of each corpus of a mixture."""
+    warnings = [] if schedule.cooldown else _learning_rate_warnings(schedule, optim)
+    if schedule.train.global_batch_size_after(0) < ranks:
+        warnings.append(f"the batch ramp starts below one sample for each of {ranks} ranks, so some will idle.")
+    if epochs is None:
+        epochs = {"its data": schedule.total_samples / schedule.epoch_samples} if schedule.epoch_samples else {}
+    for name, repeats in epochs.items():
+        if repeats > MANY_EPOCHS:
+            warnings.append(f"the run repeats {name} {repeats:,.1f} times. Expect it to overfit.")
+    return warnings
+
+
+def _learning_rate_warnings(schedule: TrainingSchedule, optim: OptimArgs) -> list[str]:
     warnings = []
     if schedule.warmup_steps > schedule.total_steps:
         warnings.append(
@@ -61,16 +81,31 @@ def schedule_warnings(
         warnings.append("the decay ends within the warmup, so the learning rate drops to min_lr after the warmup.")
     if schedule.decay_steps > schedule.total_steps and optim.schedule != "constant":
         warnings.append(f"the decay ends at step {schedule.decay_steps:,}, after the run, so min_lr is never reached.")
-    if schedule.train.global_batch_size_after(0) < ranks:
-        warnings.append(f"the batch ramp starts below one sample for each of {ranks} ranks, so some will idle.")
-    if epochs is None:
-        epochs = {"its data": schedule.total_samples / schedule.epoch_samples} if schedule.epoch_samples else {}
-    for name, repeats in epochs.items():
-        if repeats > MANY_EPOCHS:
-            warnings.append(f"the run repeats {name} {repeats:,.1f} times. Expect it to overfit.")
     if optim.schedule == "constant" and optim.min_lr and schedule.decay_steps >= schedule.total_steps:
         warnings.append("optim.min_lr has no effect on a constant schedule.")
     return warnings
+
+
+def resuming_warnings(
+    schedule: TrainingSchedule, state: TrainState, last_rate: float | None, changes: list[str]
+) -> list[str]:
+    """For a run whose checkpoint was saved after a step at the learning rate `last_rate`."""
+    if schedule.cooldown:
+        changes_length = any(
+            change.startswith(tuple(f"train.{limit} " for limit in LENGTH_LIMITS)) for change in changes
+        )
+        problem = f"the cooldown ends the run at step {schedule.total_steps:,}, whatever its length limit says."
+        return [f"{problem} --optim.cooldown_steps 0 returns to the schedule."] if changes_length else []
+    if last_rate is None or state.step >= schedule.total_steps:
+        return []
+    # At the same step, so that a steep schedule is no jump.
+    if math.isclose(schedule.learning_rate(state.step, state.samples) * state.lr_factor, last_rate, rel_tol=JUMP):
+        return []
+    following = schedule.learning_rate(state.step + 1, schedule.samples_after(state.step + 1)) * state.lr_factor
+    return [
+        f"the learning rate jumps from {last_rate:.3g} at step {state.step:,} to {following:.3g}, since a schedule "
+        "counts from the run's first step. To decay from where it is, use --optim.cooldown_steps."
+    ]
 
 
 def _describe_accumulation(batch: int, length: int, topology: Topology, micro_batch_size: int) -> str:

@@ -91,9 +91,15 @@ class TrainingSchedule:
         peak, min_lr = optim.rates(train.global_batch_size)
         power, fraction = optim.decay_power or Schedule.power, optim.decay_fraction or Schedule.decay_fraction
         self.lr_schedule = Schedule(peak, min_lr, warmup, horizon, optim.schedule, power, fraction)
+        if cooldown := self._start.cooldown:
+            self.total_steps = cooldown.start + cooldown.steps
+            self.total_samples = self.samples_after(self.total_steps)
+        self.cooldown = cooldown
 
     def learning_rate(self, step: int, samples: int) -> float:
         """Of a step after which `samples` have been consumed."""
+        if self.cooldown and step > self.cooldown.start:
+            return self.cooldown.learning_rate(step, self.lr_schedule.floor)
         return self.lr_schedule(samples if self._counts_samples else step)
 
     def next_batch(self, state: TrainState, dataset_index: int = 0) -> tuple[int, range]:

@@ -5,16 +5,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from args import PretrainArgs, UsageError
-from optim.catalog import find_optimizer
 from optimist import console
+from optimist.causal_lm import CausalLM
 from optimist.data.corpus import load_corpus
 from optimist.data.sources import find_files, training_files, validation_files
 from optimist.distributed.topology import find_topology
 from optimist.model.requested import request_model
 from optimist.planning.schedule import TrainingSchedule
-from optimist.study.design import Arm, Study, get_option, rescale_schedule, with_learning_rate, with_options, with_steps
+from optimist.study.design import Arm, Study, rescale_schedule, with_learning_rate, with_options, with_steps
+from optimist.study.fairness import check_arms, differences, has_hint, is_same_value, starting_value
 from optimist.study.runs import Result
 from optimist.study.search import Search, Trial
+from optimist.train.parameter_groups import divide_parameters
 
 CURVE_POINTS = 10
 DIAGNOSTIC_POINTS = 20
@@ -28,20 +30,23 @@ class Candidate:
     args: PretrainArgs
     label: str
     search: Search
+    starting_values: dict[str, Any]
+    """Of its tuned fields."""
     trials: list[Result] = field(default_factory=list)
     seeds: list[Result] = field(default_factory=list)
 
     @classmethod
     def from_arm(cls, arm: Arm, args: PretrainArgs, label: str) -> "Candidate":
-        untried = {key: [v for v in values if v != get_option(args, key)] for key, values in arm.tuned_fields.items()}
-        return cls(arm, args, label, Search(untried))
+        start = {key: starting_value(args, key) for key in arm.tuned_fields}
+        untried = {key: [v for v in arm.tuned_fields[key] if not is_same_value(key, v, start[key])] for key in start}
+        return cls(arm, args, label, Search(untried), start)
 
 
 class StudyContext:
     """The candidates of a study, and what they share: the data, the sequence length and the held-out samples."""
 
     def __init__(self, study: Study) -> None:
-        self.study = study
+        study = self.study = check_arms(study)
         base = _with_held_out_data(study.arms[study.baseline].args, study)
         request = request_model(base)
         self.length, vocab_size = request.length, request.definition.vocab_size
@@ -55,6 +60,10 @@ class StudyContext:
             find_topology(base).accelerator,
         ]
         console.say(corpora[0].description)
+        self._data = corpora[0].training_data(self.length, None)
+        for name, arm in study.arms.items():
+            if arm.args.optim.groups:
+                self._check_groups(name, arm.args)
 
         self.steps = self.schedule(base).total_steps
         self.eval_samples = base.validation_samples()
@@ -64,6 +73,19 @@ class StudyContext:
     @property
     def candidates(self) -> list[Candidate]:
         return list({id(c): c for c in (*self.at_equal_steps.values(), *self.at_equal_cost.values())}.values())
+
+    def count_parameters(self) -> int:
+        """Of the baseline's model."""
+        return sum(param.numel() for param in self._empty_model(self.study.arms[self.study.baseline].args).parameters())
+
+    def differences(self, is_tuned: bool) -> list[dict[str, Any]]:
+        """The settings in which the arms differ, at the start or with each arm's best trial."""
+        arms = {}
+        for name, candidate in self.at_equal_steps.items():
+            best = candidate.search.best if is_tuned else None
+            tuned = {"optim.learning_rate", "optim.min_lr", *candidate.arm.tuned_fields} if best else set()
+            arms[name] = candidate.arm, self._tuned(candidate, best) if best else candidate.args, tuned
+        return differences(arms)
 
     def schedule(self, args: PretrainArgs) -> TrainingSchedule:
         return TrainingSchedule(args.train, args.optim, self.length, self.epoch_samples)
@@ -77,8 +99,7 @@ class StudyContext:
 
     def trial_args(self, candidate: Candidate, trial: Trial) -> PretrainArgs:
         args = self._tuned(candidate, trial)
-        takes_hints = "hint_method" in (find_optimizer(args.optim.name).settings or ()) or args.optim.hint_method
-        if self.study.hint_quality and takes_hints and not args.log.diagnostics_interval:
+        if self.study.hint_quality and not args.log.diagnostics_interval and has_hint(args):
             interval = max(1, self.schedule(args).total_steps // DIAGNOSTIC_POINTS)
             args = with_options(args, {"log.diagnostics_interval": interval})
         return with_options(args, {"eval.interval": None})
@@ -92,6 +113,17 @@ class StudyContext:
         return with_options(
             args, {"data.val_path": self.study.test_path} if self.study.test_path else {"eval.part": "test"}
         )
+
+    def _empty_model(self, args: PretrainArgs) -> CausalLM:
+        request = request_model(args)
+        return request.build(self.length, self._data.needed_vocabulary(request.definition.vocab_size), {})
+
+    def _check_groups(self, name: str, args: PretrainArgs) -> None:
+        model = self._empty_model(args)
+        try:
+            divide_parameters(args.optim, dict(model.named_parameters()), model.parameter_roles())
+        except UsageError as error:
+            raise UsageError(f"the arm {name}: {error}") from error
 
     def _tuned(self, candidate: Candidate, trial: Trial) -> PretrainArgs:
         return with_learning_rate(with_options(candidate.args, trial.settings), self.learning_rate(candidate, trial))

@@ -1,7 +1,8 @@
 """Runs a study: estimates its cost, tunes each arm, confirms on fresh seeds, matches the baseline, and reports."""
 
-import functools
+import dataclasses
 import json
+import re
 import statistics
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,12 @@ from optimist.study.candidates import Candidate, StudyContext
 from optimist.study.design import Study, rescale_schedule, with_options
 from optimist.study.pool import Job, Pool
 from optimist.study.report import write_report
-from optimist.study.results import RESULTS_FILE, collect_results
+from optimist.study.results import RESULTS_FILE, collect_results, collect_sizes, match_interval
 from optimist.study.search import FIRST_GRID, Match, steps_to_reach
-from optimist.study.tables import format_tables
+from optimist.study.tables import differences_table, format_table, format_tables
 
 PROBE_STEPS = 7
+DOUBLINGS = 2  # in a study of sizes, an arm that loses still needs a multiplier
 
 
 def compare(
@@ -36,22 +38,55 @@ def compare(
     except OSError as error:
         raise UsageError(f"cannot write {error.filename}: {error.strerror}.") from error
     with lock:
-        context = StudyContext(study)
-        gpus = 0 if study.arms[study.baseline].args.accelerator == "cpu" else count_gpus()
-        with Pool(runs_dir, context.inputs, workers, gpus) as pool:
-            estimate(context, pool)
-            if estimate_only:
-                return None
-            tune(context, pool)
-            confirmed = confirm(context, pool)
-            matches = match_baseline(context, pool, confirmed) if study.match_baseline else {}
-        results = collect_results(context, confirmed, matches, pool.workers, pool.threads, gpus)
-        files.write_atomically(out_dir / RESULTS_FILE, json.dumps(results, indent=1, allow_nan=False))
-        report = write_report(results, out_dir)
-    console.say(
-        f"\n{format_tables(results)}\n\nThe report is {report}, and the numbers are in {out_dir / RESULTS_FILE}."
-    )
+        # Every size is checked before the first run of any.
+        contexts = {name: StudyContext(each) for name, each in (study.sizes or {"": study}).items()}
+        first = next(iter(contexts.values()))
+        console.say(f"\n{format_table(differences_table(first.differences(is_tuned=False), 'Before tuning.'))}\n")
+        folders = {
+            name: out_dir / size_folder(name, index) if name else out_dir for index, name in enumerate(contexts, 1)
+        }
+        doublings = DOUBLINGS if study.sizes else 0
+        by_size = {
+            name: _run(contexts[name], folders[name], runs_dir, workers, estimate_only, doublings) for name in contexts
+        }
+        if estimate_only or not study.sizes:
+            return by_size.get("")
+        parameters = {name: context.count_parameters() for name, context in contexts.items()}
+        results = collect_sizes(study, by_size, parameters, {name: folder.name for name, folder in folders.items()})
+        _write(results, out_dir)
+        return results
+
+
+def size_folder(name: str, index: int) -> str:
+    return f"{index}-{re.sub(r'[^A-Za-z0-9._-]+', '-', name)[:60]}"
+
+
+def _run(
+    context: StudyContext, out_dir: Path, runs_dir: Path, workers: int | None, estimate_only: bool, doublings: int
+) -> Any:
+    study = context.study
+    gpus = 0 if study.arms[study.baseline].args.accelerator == "cpu" else count_gpus()
+    with Pool(runs_dir, context.inputs, workers, gpus) as pool:
+        estimate(context, pool)
+        if estimate_only:
+            return None
+        tune(context, pool)
+        confirmed = confirm(context, pool)
+        matches = match_baseline(context, pool, confirmed, doublings) if study.match_baseline else {}
+    results = collect_results(context, confirmed, matches, pool.workers, pool.threads, gpus)
+    results["longest_match"] = 1 << doublings
+    _write(results, out_dir)
     return results
+
+
+def _write(results: dict[str, Any], out_dir: Path) -> None:
+    out_dir.mkdir(exist_ok=True)
+    files.write_atomically(out_dir / RESULTS_FILE, json.dumps(results, indent=1, allow_nan=False))
+    report = write_report(results, out_dir)
+    console.say(
+        f"\n{format_tables(results)}\n\nThe report is {report}. Beside it are {RESULTS_FILE}, CSV files, table.tex, "
+        "and each figure as PDF and PNG in figures/.\n"
+    )
 
 
 def estimate(context: StudyContext, pool: Pool) -> None:
@@ -98,9 +133,12 @@ def confirm(context: StudyContext, pool: Pool) -> list[str]:
     study = context.study
     losses = {name: min(result.score for result in c.trials) for name, c in context.at_equal_steps.items()}
     if context.at_equal_steps[study.baseline].search.all_diverged:
-        console.warn(f"the baseline {study.baseline} diverged in every trial, so nothing can be compared with it.")
+        console.warn(
+            f"the baseline {study.baseline} diverged or failed in every trial, so nothing can be compared with it."
+        )
     ranked = sorted((name for name in losses if name != study.baseline), key=losses.__getitem__)
-    selected = {study.baseline, *ranked[: study.confirm_best], *(name for pair in study.primary or () for name in pair)}
+    named = (name for pair in (*(study.primary or ()), *study.pairs) for name in pair)
+    selected = {study.baseline, *ranked[: study.confirm_best], *named}
     candidates = [c for c in context.candidates if c.arm.name in selected and not c.search.all_diverged]
     jobs = [job for candidate in candidates for job in _confirmation_jobs(context, candidate)]
     results = iter(pool.run("Fresh seeds", jobs, context.cost))
@@ -113,23 +151,27 @@ def _confirmation_jobs(context: StudyContext, candidate: Candidate) -> list[Job]
     return [(f"{candidate.label}, seed {args.seed}", args) for args in context.confirmation_args(candidate)]
 
 
-def match_baseline(context: StudyContext, pool: Pool, confirmed: list[str]) -> dict[str, Match | None]:
+def match_baseline(context: StudyContext, pool: Pool, confirmed: list[str], doublings: int) -> dict[str, Match | None]:
     """Finds the number of steps that each arm needs to reach the baseline's final loss."""
-
-    def mean_loss(candidate: Candidate, steps: int) -> float:
-        jobs = [(label, rescale_schedule(args, steps)) for label, args in _confirmation_jobs(context, candidate)]
-        results = pool.run(f"{candidate.label} in {steps:,} steps", jobs, context.cost)
-        return statistics.fmean(result.score for result in results)
-
     baseline = context.at_equal_steps[context.study.baseline]
     if not baseline.seeds or any(result.diverged for result in baseline.seeds):
         return {}
-    target = statistics.fmean(result.score for result in baseline.seeds)
+    targets = [result.score for result in baseline.seeds]
+
+    def match(candidate: Candidate) -> Match | None:
+        losses: dict[int, list[float]] = {}
+
+        def mean_loss(steps: int) -> float:
+            jobs = [(label, rescale_schedule(args, steps)) for label, args in _confirmation_jobs(context, candidate)]
+            losses[steps] = [
+                each.score for each in pool.run(f"{candidate.label} in {steps:,} steps", jobs, context.cost)
+            ]
+            return statistics.fmean(losses[steps])
+
+        found = steps_to_reach(statistics.fmean(targets), context.steps, mean_loss, doublings)
+        return found and dataclasses.replace(found, interval=match_interval(found, losses, targets))
+
     if context.study.match_baseline == "primary" and context.study.primary:
         confirmed = [name for name in confirmed if name in dict(context.study.primary)]
     candidates = [context.at_equal_steps[name] for name in confirmed]
-    return {
-        candidate.arm.name: steps_to_reach(target, context.steps, functools.partial(mean_loss, candidate))
-        for candidate in candidates
-        if candidate.seeds and candidate is not baseline
-    }
+    return {each.arm.name: match(each) for each in candidates if each.seeds and each is not baseline}

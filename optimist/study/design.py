@@ -13,6 +13,9 @@ class Arm:
     name: str
     args: PretrainArgs  # the search starts at its learning rate
     tuned_fields: dict[str, list[Any]] = field(default_factory=dict)  # other options to tune, and their values
+    skipped_fields: tuple[str, ...] = ()  # those that the study lists, and that this arm does not have
+    origins: dict[str, str] = field(default_factory=dict)  # for each option that is set, the file and line or the flag
+    own_keys: frozenset[str] = frozenset()  # the options that the arm itself sets, and its `tune.` fields
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Study:
     match_baseline: bool | Literal["primary"] = False
     hint_quality: bool = True
     test_path: str | None = None
+    pairs: list[tuple[str, str]] = field(default_factory=list)  # further comparisons, which are exploratory
+    sizes: dict[str, "Study"] = field(default_factory=dict)  # the same study with each size's options
 
 
 def with_options(args: PretrainArgs, changes: dict[str, Any]) -> PretrainArgs:

@@ -18,7 +18,7 @@ from optimist import console
 from optimist.errors import RunError, StoppedError
 from optimist.process import keep_freed_memory
 from optimist.signals import STOP_SIGNALS, handle_signals
-from optimist.study.runs import Result, execute, hash_class_source, load_result, run_name
+from optimist.study.runs import Result, execute, hash_class_source, hash_users_code, load_result, run_name
 
 Job = tuple[str, PretrainArgs]  # a label and the run's arguments
 
@@ -32,7 +32,9 @@ def usable_cores() -> int:
 class Pool:
     def __init__(self, runs_dir: Path, inputs: Any, workers: int | None, gpus: int) -> None:
         self.runs_dir, self.inputs = runs_dir, inputs
-        hash_class_source.cache_clear()  # hashed once per study, because each worker imports the class once
+        for cached in (hash_class_source, hash_users_code):  # once per study, because each worker imports a class once
+            cached.cache_clear()
+        self.attempted: set[Path] = set()
         self.workers = workers or gpus or usable_cores()
         self.threads = max(1, min(torch.get_num_threads(), usable_cores() // self.workers))
         context = multiprocessing.get_context("spawn")
@@ -58,7 +60,8 @@ class Pool:
     def run(self, title: str, jobs: list[Job], cost: Callable[[PretrainArgs], float]) -> list[Result]:
         """Returns each job's result. Finished runs are reused, and the most expensive of the others start first."""
         run_dirs = [self.run_dir(args) for _, args in jobs]
-        missing = {path: job for path, job in zip(run_dirs, jobs, strict=True) if load_result(path) is None}
+        missing = {path: job for path, job in zip(run_dirs, jobs, strict=True) if self._is_missing(path)}
+        self.attempted.update(missing)
         message = f"{title}: {console.plural(len(missing), 'run')}"
         if reused := len(set(run_dirs)) - len(missing):
             message += f", and {reused} reused"
@@ -69,6 +72,11 @@ class Pool:
 
     def run_dir(self, args: PretrainArgs) -> Path:
         return self.runs_dir / run_name(args, [self.inputs, args.data.val_path])
+
+    def _is_missing(self, run_dir: Path) -> bool:
+        """A run that failed gets one more try in each launch of the study."""
+        result = load_result(run_dir)
+        return result is None or (result.failed and run_dir not in self.attempted)
 
     def _execute(self, jobs: dict[Path, Job], cost: Callable[[PretrainArgs], float]) -> None:
         costs = {path: max(1, round(cost(args))) for path, (_, args) in jobs.items()}
@@ -88,6 +96,9 @@ class Pool:
                 done += costs[path]
                 result = load_result(path)
                 outcome = "diverged" if result is None or result.loss is None else f"{result.loss:.4f}"
+                if result and result.failed:
+                    outcome = "failed"
+                    console.warn(console.printable(f"{label} failed, and the study goes on: {result.diverged}"))
                 bar.show(done, f"{label}: {outcome}")
 
 

@@ -1,4 +1,4 @@
-"""Writes a study's report as one self-contained HTML file."""
+"""Writes a study's report as one self-contained HTML file, and its figures and tables as files of their own."""
 
 import base64
 import io
@@ -9,31 +9,73 @@ import yaml
 
 from optimist import files
 from optimist.study import figures
+from optimist.study.exports import write_csv, write_csv_files, write_latex
 from optimist.study.results import EQUAL_STEPS
-from optimist.study.tables import Results, build_tables
+from optimist.study.tables import Results, build_tables, main_tables
 
-REPORT_FILE = "report.html"
+REPORT_FILE, FIGURES_FOLDER, LATEX_FILE = "report.html", "figures", "table.tex"
 FIGURES = {
     "Loss curves": figures.loss_curves,
+    "Loss by cost": figures.loss_by_cost,
+    "Differences between pairs": figures.pair_differences,
     "Learning-rate sensitivity": figures.rate_sensitivity,
+    "Sensitivity to tuned fields": figures.field_sensitivity,
     "Hint quality": figures.hint_quality,
 }
+SIZE_FIGURES = {"Token multipliers": figures.token_multipliers}
+PNG_DPI = 200
 
 
 def write_report(results: Results, folder: Path) -> Path:
-    images = []
-    with figures.styled():
-        for title, draw in FIGURES.items():
-            if (figure := draw(results)) is not None:
-                svg = io.BytesIO()
-                figure.savefig(svg, format="svg", metadata={"Date": None})
-                encoded = base64.b64encode(svg.getvalue()).decode()
-                images.append({"title": title, "caption": draw.__doc__, "svg": encoded})
+    images = _write_figures(results, folder / FIGURES_FOLDER)
+    write_latex(folder / LATEX_FILE, main_tables(results))
+    if sizes := results.get("sizes"):
+        rows = (
+            {
+                "size": name,
+                "parameters": size["parameters"],
+                "baseline_tokens": size["tokens"],
+                "arm": arm,
+                **(match or {}),
+            }
+            for name, size in sizes.items()
+            for arm, match in size["matches"].items()
+        )
+        write_csv(folder / "sizes.csv", rows)
+    else:
+        write_csv_files(results, folder)
     configs = {
         name: yaml.safe_dump(arm[EQUAL_STEPS]["config"], sort_keys=False, allow_unicode=True)
-        for name, arm in results["arms"].items()
+        for name, arm in results.get("arms", {}).items()
     }
     template = jinja2.Template(Path(__file__).with_name("report.html.j2").read_text(encoding="utf-8"), autoescape=True)
     page = template.render(results=results, tables=build_tables(results), figures=images, configs=configs)
     files.write_atomically(folder / REPORT_FILE, page)
     return folder / REPORT_FILE
+
+
+def _write_figures(results: Results, folder: Path) -> list[dict[str, str | None]]:
+    """Returns them for the page."""
+    folder.mkdir(exist_ok=True)
+    images: list[dict[str, str | None]] = []
+    with figures.styled():
+        for title, draw in (SIZE_FIGURES if "sizes" in results else FIGURES).items():
+            pdf, png = (folder / f"{draw.__name__}.{suffix}" for suffix in ("pdf", "png"))
+            if (figure := draw(results)) is None:
+                pdf.unlink(missing_ok=True)
+                png.unlink(missing_ok=True)
+                continue
+            figure.savefig(png, dpi=PNG_DPI)
+            figure.set_layout_engine("none")  # the layout is the slow part, and is done
+            figure.savefig(pdf, metadata={"CreationDate": None})
+            figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+            width = f"{figure.get_figwidth() * 10:.0f}%"
+            images.append(
+                {
+                    "title": title,
+                    "caption": draw.__doc__,
+                    "width": width,
+                    "svg": base64.b64encode(svg.getvalue()).decode(),
+                }
+            )
+    return images

@@ -11,8 +11,8 @@ from scipy import optimize, stats
 
 from optimist._version import __version__
 from optimist.study.candidates import Candidate, StudyContext
-from optimist.study.design import rescale_schedule
-from optimist.study.runs import HINT_METRICS
+from optimist.study.design import Study, rescale_schedule
+from optimist.study.runs import COSTS, HINT_METRICS
 from optimist.study.search import Match
 
 FORMAT_VERSION = 1
@@ -20,6 +20,7 @@ RESULTS_FILE = "results.json"
 EQUAL_STEPS, EQUAL_COST = "equal_steps", "equal_gradient_evaluations"
 ALPHA = 0.05
 POWER = 0.8
+MAX_LOG_FACTOR = 7.0  # an interval of a thousand times either way says as little as any wider one
 NO_DIFFERENCE = "no detectable difference"
 
 
@@ -41,14 +42,28 @@ def collect_results(
         "arms": {name: {view: _describe(context, views[view][name]) for view in views} for name in study.arms},
         **_comparisons(context, confirmed, views),
         "matches": {name: _describe_match(context, name, match) for name, match in matches.items()},
+        "differences": context.differences(is_tuned=True),
     }
+
+
+def collect_sizes(
+    study: Study, by_size: dict[str, Any], parameters: dict[str, int], folders: dict[str, str]
+) -> dict[str, Any]:
+    sizes = {
+        name: {"parameters": parameters[name], "folder": folders[name], "matches": results["matches"]}
+        | {"tokens": results["arms"][study.baseline][EQUAL_STEPS]["tokens"]}
+        for name, results in by_size.items()
+    }
+    shared = ("format_version", "baseline", "seeds", "longest_match", "software", "hardware")
+    first = next(iter(by_size.values()))
+    return {key: first[key] for key in shared} | {"title": study.title, "sizes": sizes}
 
 
 def _describe(context: StudyContext, candidate: Candidate) -> dict[str, Any]:
     search, schedule = candidate.search, context.schedule(candidate.args)
     trials = [
         {"rate": context.learning_rate(candidate, trial), "settings": trial.settings, "loss": result.loss}
-        | {"diverged": result.diverged, "run": result.run}
+        | {"diverged": result.diverged, "failed": result.failed, "run": result.run}
         for (trial, _), result in zip(search.results, candidate.trials, strict=True)
     ]
     best = [trial for trial, _ in search.results].index(search.best)
@@ -61,11 +76,13 @@ def _describe(context: StudyContext, candidate: Candidate) -> dict[str, Any]:
         "grad_evals": context.cost(candidate.args),
         "trials": trials,
         "best": None if search.all_diverged else trials[best] | {"at_an_edge": search.best_is_at_an_edge},
+        "starting_values": candidate.starting_values,
         "untried_values": search.has_untried_values,
         "hint_quality": {name: candidate.trials[best].curves[name] for name in HINT_METRICS},
         "seeds": [
             {"loss": result.loss, "diverged": result.diverged, "seconds": result.seconds, "run": result.run}
-            | {"curve": result.curves["val_loss"]}
+            | {"curve": result.curves["val_loss"], "failed": result.failed}
+            | {"costs": {name: [cost for _, cost in result.curves[name]] for name in COSTS if name in result.curves}}
             for result in candidate.seeds
         ],
         # A mean over only the seeds that did not diverge would be biased in the arm's favor.
@@ -84,7 +101,7 @@ def _comparisons(context: StudyContext, confirmed: list[str], views: dict[str, d
     family = {(id(candidates[arm]), id(candidates[other])) for candidates in views.values() for arm, other in primary}
     rows = []
     for view, candidates in views.items():
-        for arm, other in dict.fromkeys([*with_baseline, *primary]):
+        for arm, other in dict.fromkeys([*with_baseline, *primary, *study.pairs]):
             is_primary = (arm, other) in primary
             row = {"view": view, "arm": arm, "reference": other, "primary": is_primary}
             rows.append(row | _difference(candidates[arm], candidates[other], len(family) if is_primary else 1))
@@ -96,7 +113,8 @@ def _difference(candidate: Candidate, reference: Candidate, family_size: int) ->
         diverged = sum(result.diverged is not None for result in side.seeds)
         if diverged or not side.seeds:
             where = f"on {diverged} of {len(side.seeds)} seeds" if side.seeds else "in every trial"
-            verdict = f"{'diverged' if side is candidate else reference.label + ' diverged'} {where}"
+            what = "failed" if any(result.failed for result in side.seeds or side.trials) else "diverged"
+            verdict = f"{what} {where}" if side is candidate else f"{reference.label} {what} {where}"
             return dict.fromkeys(("mean", "low", "high", "detectable")) | {"verdict": verdict}
     losses, others = ([result.score for result in side.seeds] for side in (candidate, reference))
     difference = paired_difference(losses, others, family_size)
@@ -107,11 +125,33 @@ def _describe_match(context: StudyContext, name: str, match: Match | None) -> di
     if match is None:
         return None
 
-    def tokens(steps: float | None) -> int | None:
-        args = context.at_equal_steps[name].args
-        return context.schedule(rescale_schedule(args, round(steps))).total_samples * context.length if steps else None
+    def tokens(steps: float) -> int:
+        """Rounded up, against the arm."""
+        args = rescale_schedule(context.at_equal_steps[name].args, max(1, math.ceil(steps - 1e-9)))
+        return context.schedule(args).total_samples * context.length
 
-    return {"tokens": tokens(match.steps), "enough": tokens(match.enough), "too_few": tokens(match.too_few)}
+    full = context.schedule(context.at_equal_steps[context.study.baseline].args).total_samples * context.length
+    fewest, most = match.interval or (None, None)
+    return {
+        "tokens": tokens(match.steps),
+        "enough": tokens(match.enough),
+        "too_few": match.too_few and tokens(match.too_few),
+        "multiplier": full / tokens(match.steps),
+        "multiplier_low": most and full / tokens(most),
+        "multiplier_high": fewest and full / tokens(math.floor(fewest)),
+    }
+
+
+def match_interval(match: Match, losses: dict[int, list[float]], targets: list[float]) -> tuple[float, float] | None:
+    """The paired interval of the loss at the crossing, as steps along the line between the two measured lengths."""
+    if match.too_few is None or not all(map(math.isfinite, losses[match.too_few])):
+        return None
+    short, long, span = losses[match.too_few], losses[match.enough], math.log(match.enough / match.too_few)
+    share = math.log(match.steps / match.too_few) / span
+    at_crossing = paired_difference([a + share * (b - a) for a, b in zip(short, long, strict=True)], targets)
+    slope = (statistics.fmean(short) - statistics.fmean(long)) / span
+    factor = math.exp(min(MAX_LOG_FACTOR, (at_crossing.high - at_crossing.low) / 2 / slope))
+    return match.steps / factor, match.steps * factor
 
 
 @dataclass(frozen=True)

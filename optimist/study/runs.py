@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 import math
 import shutil
 import sys
+import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,18 +18,21 @@ from filelock import FileLock
 
 from args import PretrainArgs, UsageError
 from optim import plugins
-from optim.catalog import find_optimizer
+from optim.catalog import OPTIMIZERS, Entry, find_optimizer, users_code
 from optimist import console, files
 from optimist.callbacks.diagnostics import PREFIX
 from optimist.checkpoint.logs import METRICS_FILE, read_records
+from optimist.checkpoint.provenance import code_hashes, read_code
 from optimist.checkpoint.run_dir import FINAL
 from optimist.config.schema import PRETRAIN
-from optimist.errors import DivergedError, StoppedError
+from optimist.errors import DivergedError, RunError, StoppedError
 from optimist.study.design import with_options
+from optimist.train.optimizer_factory import own_betas
 from pretrain import pretrain
 
 FORMAT_VERSION = 1
-RESULT_FILE = "result.json"
+RESULT_FILE, ERROR_FILE = "result.json", "error.log"
+COSTS = ("tokens", "grad_evals", "seconds")
 HINT_METRICS = ("hint_cosine", "hint_relative_error")
 
 # Any edit of optim/*.py changes its hash, and would rename cached runs. This maps a hash to that of the release which
@@ -53,6 +58,7 @@ class Result:
     seconds: float  # in training steps only
     median_step_seconds: float
     curves: dict[str, list[tuple[int, float]]]
+    failed: bool = False  # whether it raised an exception, which `diverged` then describes
 
     @property
     def score(self) -> float:
@@ -69,12 +75,13 @@ class Result:
             "seconds": self.seconds,
             "median_step_seconds": self.median_step_seconds,
             "curves": self.curves,
+            "failed": self.failed,
         }
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Result":
         keys = ("run", "loss", "diverged", "steps", "tokens", "grad_evals", "seconds", "median_step_seconds", "curves")
-        return cls(*(stored[key] for key in keys))
+        return cls(**{key: stored[key] for key in keys}, failed=stored.get("failed", False))
 
 
 def run_name(args: PretrainArgs, inputs: Any) -> str:
@@ -87,12 +94,35 @@ def run_name(args: PretrainArgs, inputs: Any) -> str:
         if plugins.names_a_file(str(options[key])):
             path, _, name = options[key].rpartition(":")
             settings[key] = [_hash_file(path, key), name]
+    if others := _hash_other_code(args):
+        settings["code"] = others
     class_path = find_optimizer(args.optim.name).class_path
-    if class_path.startswith(("torch.", "bitsandbytes.")):
+    if class_path.startswith(("torch.", "bitsandbytes.")) and not args.optim.groups:
         return files.fingerprint([settings, inputs, False])[:16]
     optim_hash = EQUIVALENT_OPTIM_HASHES.get(hash_optim_source(), hash_optim_source())
     class_hashes = [] if plugins.names_a_file(class_path) else hash_class_source(class_path)
     return files.fingerprint([settings, inputs, optim_hash, *class_hashes])[:16]
+
+
+def _hash_other_code(args: PretrainArgs) -> dict[str, Any]:
+    """What the first release left out of a name: groups' code, a user's imported modules, and a class's betas."""
+    optim = args.optim
+    references = tuple(users_code(optim.name, optim.hint_method, optim.groups).items())
+    others: dict[str, Any] = dict(hash_users_code(references))
+    for option in ("optim.name", "optim.hint_method"):
+        if len(others.get(option, ())) < 2:
+            others.pop(option, None)
+    if optim.name not in OPTIMIZERS and (betas := own_betas(plugins.load(optim.name))) not in (None, Entry.betas):
+        others["betas"] = betas
+    return others
+
+
+@functools.cache
+def hash_users_code(references: tuple[tuple[str, str], ...]) -> dict[str, list[str]]:
+    try:
+        return code_hashes(read_code(dict(references), plugins.load))
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read an arm's code: {error}.") from error
 
 
 @functools.cache
@@ -145,6 +175,8 @@ def execute(args: PretrainArgs, run_dir: Path) -> None:
     """Trains or resumes a run, stores its result, and deletes its checkpoints, of which a study would have hundreds."""
     run_dir.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(run_dir.with_name(f".{run_dir.name}.lock")):  # studies share their runs
+        if (earlier := load_result(run_dir)) and earlier.failed:  # the cause may have passed, as a lack of memory does
+            shutil.rmtree(run_dir)
         if load_result(run_dir) is None:
             stored = {"format_version": FORMAT_VERSION, **_train(args, run_dir).to_dict()}
             files.write_atomically(run_dir / RESULT_FILE, json.dumps(stored))
@@ -153,7 +185,7 @@ def execute(args: PretrainArgs, run_dir: Path) -> None:
 
 
 def _train(args: PretrainArgs, run_dir: Path) -> Result:
-    loss = diverged = None
+    loss, diverged, failed = None, None, False
     try:
         with console.muted():
             outcome = pretrain(with_options(args, {"out_dir": str(run_dir), "resume": "auto"}))
@@ -162,6 +194,13 @@ def _train(args: PretrainArgs, run_dir: Path) -> Result:
         loss = outcome.val_loss
     except DivergedError as error:
         diverged = str(error).partition(". ")[0]
+    except (UsageError, RunError, StoppedError, OSError):  # every run would meet these
+        raise
+    except Exception as error:
+        run_dir.mkdir(exist_ok=True)
+        (run_dir / ERROR_FILE).write_text(traceback.format_exc(), encoding="utf-8")
+        message = " ".join(str(error).split())[:120]
+        diverged, failed = f"{type(error).__name__}: {message} (see {run_dir / ERROR_FILE})", True
 
     rows = list(read_records(run_dir / METRICS_FILE))
     times = sorted(row["step_time_s"] for row in rows if "step_time_s" in row) or [0.0]
@@ -172,8 +211,15 @@ def _train(args: PretrainArgs, run_dir: Path) -> Result:
         name: [(row["step"], row[column]) for row in rows if row.get(column) is not None]
         for name, column in columns.items()
     }
+    elapsed = itertools.accumulate(min(row.get("step_time_s", 0), cap) for row in rows)
+    validated = [
+        row | {"seconds": so_far} for row, so_far in zip(rows, elapsed, strict=True) if row.get("val_loss") is not None
+    ]
+    curves |= {name: [(row["step"], row[name]) for row in validated] for name in COSTS}
     steps, tokens, grad_evals = (rows[-1][name] if rows else 0 for name in ("step", "tokens", "grad_evals"))
-    return Result(run_dir.name, loss, diverged, steps, tokens, grad_evals, seconds, times[len(times) // 2], curves)
+    return Result(
+        run_dir.name, loss, diverged, steps, tokens, grad_evals, seconds, times[len(times) // 2], curves, failed
+    )
 
 
 def flatten_options(config: dict[str, Any]) -> dict[str, Any]:

@@ -90,14 +90,23 @@ class Match:
     steps: float  # interpolated between the two below, linearly in log(steps)
     enough: int  # the shortest schedule that reached the loss
     too_few: int | None  # the longest shorter one that did not
+    interval: tuple[float, float] | None = None  # of `steps`, at 95%
 
 
-def steps_to_reach(target: float, full_steps: int, mean_loss: Callable[[int], float]) -> Match | None:
-    """Halves the schedule until it misses the target loss, then bisects. Returns None if the full one misses it."""
-    losses = {full_steps: mean_loss(full_steps)}
-    if not losses[full_steps] <= target:
-        return None
+def steps_to_reach(
+    target: float, full_steps: int, mean_loss: Callable[[int], float], doublings: int = 0
+) -> Match | None:
+    """Halves the schedule until it misses the target loss, then bisects.
+
+    If the full one misses it, that is doubled up to `doublings` times. Returns None if the longest misses it too.
+    """
     enough, too_few, bisections = full_steps, 0, 0
+    losses = {enough: mean_loss(enough)}
+    while not losses[enough] <= target:
+        if enough >= full_steps << doublings or math.isinf(losses[enough]):
+            return None
+        too_few, enough = enough, 2 * enough
+        losses[enough] = mean_loss(enough)
     while enough - too_few > 1 and bisections < BISECTIONS:
         steps = enough // 2
         if too_few:

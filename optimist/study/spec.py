@@ -40,6 +40,7 @@ _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "config": (_is_names, "a preset, a file or a list of them"),
     "baseline": _TEXT,
     "primary": (lambda value: isinstance(value, list), "a list of arms, or of [arm, other arm] pairs"),
+    "pairs": (lambda value: isinstance(value, list), "a list of [arm, other arm] pairs"),
     "seeds": _integer_from(2),
     "confirm_best": _integer_from(1),
     "match_baseline": (lambda value: isinstance(value, bool) or value == "primary", "true, false or primary"),
@@ -61,13 +62,16 @@ _SET_BY_THE_STUDY += ("eval.part", "strategy", "eval.keep_best", "eval.patience"
 def read_study(names: list[str], flags: list[Setting]) -> Study:
     """Later files override earlier ones. A flag sets a field of the study, or else an option of every arm."""
     files = [file for name in names for file in _read_with_parents(name, Path())]
-    own_flags = [flag for flag in flags if flag.key in _FIELDS or flag.path[0] in ("tune", "arms")]
+    own_flags = [flag for flag in flags if flag.key in _FIELDS or flag.path[0] in ("tune", "arms", "sizes")]
     fields: dict[str, Any] = {"title": names[-1]}
     configs: list[list[Setting]] = []
     bases: list[list[Setting]] = []
     arms: dict[str, list[list[Setting]]] = {}
     tuned: dict[str | None, dict[str, Setting]] = {None: {}}
+    sizes: dict[str, list[Setting]] = {}
     for directory, settings in [*files, (Path(), own_flags)]:
+        _add_sizes(sizes, _under(settings, "sizes"))
+        settings = [setting for setting in settings if setting.path[0] != "sizes"]
         bases.append([setting for setting in _under(settings, "base") if setting.path])
         for name in dict.fromkeys(setting.path[0] for setting in _under(settings, "arms") if setting.path):
             own = _under(settings, "arms", name)
@@ -87,13 +91,42 @@ def read_study(names: list[str], flags: list[Setting]) -> Study:
         raise UsageError(f"{names[-1]} is not a study: it needs at least two `arms`.")
 
     run_flags = [flag for flag in flags if flag not in own_flags]
-    shared = [*configs, from_mapping({"devices": 1}, "the study"), *bases, run_flags]
-    built = {name: _build_arm(name, shared, sources, tuned[None] | tuned[name]) for name, sources in arms.items()}
-    for key, setting in tuned[None].items():
-        if not any(key in arm.tuned_fields for arm in built.values()):
-            raise setting.error(f"{key} is listed for tuning, but no arm has such a setting.")
-    _check_flags_apply(run_flags, built)
-    return _build_study(fields, built)
+
+    def build(size: list[Setting]) -> Study:
+        shared = [*configs, from_mapping({"devices": 1}, "the study"), *bases, run_flags, size]
+        built = {name: _build_arm(name, shared, sources, tuned[None], tuned[name]) for name, sources in arms.items()}
+        for key, setting in tuned[None].items():
+            if not any(key in arm.tuned_fields for arm in built.values()):
+                raise setting.error(f"{key} is listed for tuning, but no arm has such a setting.")
+        _check_flags_apply(run_flags, built)
+        return _build_study(fields, built)
+
+    if not sizes:
+        return build([])
+    studies: dict[str, Study] = {}
+    for name, settings in sizes.items():
+        with console.muted(bool(studies)):  # each size would repeat the warnings
+            study = build(settings)
+        studies[name] = dataclasses.replace(
+            study, title=f"{study.title}: {name}", match_baseline=study.match_baseline or True
+        )
+    return dataclasses.replace(study, sizes=studies)
+
+
+def _add_sizes(sizes: dict[str, list[Setting]], settings: list[Setting]) -> None:
+    """From a mapping of names to options, or a list of models' names."""
+    for setting in settings:
+        if not setting.path and isinstance(setting.value, list) and _is_names(setting.value):
+            sizes.clear()
+            sizes |= {name: [setting.implies("model_name", name)] for name in setting.value}
+        elif not setting.path and not setting.value:
+            sizes.clear()
+        elif len(setting.path) > 1 or (setting.path and not setting.value):
+            sizes.setdefault(setting.path[0], []).extend(
+                each for each in _under([setting], setting.path[0]) if each.path
+            )
+        else:
+            raise setting.error("sizes must map each name to its options, as in small: {model_config.n_embd: 64}.")
 
 
 def _check_flags_apply(flags: list[Setting], arms: dict[str, Arm]) -> None:
@@ -122,7 +155,7 @@ def _under(settings: list[Setting], *prefix: str) -> list[Setting]:
 
 def _validate_field(setting: Setting) -> Any:
     if setting.key not in _FIELDS:
-        near = difflib.get_close_matches(setting.key, [*_FIELDS, "arms", "base", "tune.fields"], n=1)
+        near = difflib.get_close_matches(setting.key, [*_FIELDS, "arms", "sizes", "base", "tune.fields"], n=1)
         advice = f"Did you mean {near[0]}?" if near else "Options of the runs go under `base` or an arm."
         raise setting.error(f"{setting.key} is not a field of a study. {advice}")
     is_valid, requirement = _FIELDS[setting.key]
@@ -132,8 +165,14 @@ def _validate_field(setting: Setting) -> Any:
     return value
 
 
-def _build_arm(name: str, shared: list[list[Setting]], own: list[list[Setting]], tuned: dict[str, Setting]) -> Arm:
-    args = resolve_arm(shared, own)
+def _build_arm(
+    name: str,
+    shared: list[list[Setting]],
+    own: list[list[Setting]],
+    for_all: dict[str, Setting],
+    own_tuned: dict[str, Setting],
+) -> Arm:
+    (args, origins), tuned = resolve_arm(shared, own), for_all | own_tuned
     for option in _SET_BY_THE_STUDY:
         if get_option(args, option) != PRETRAIN.default(option):
             raise UsageError(f"{option} cannot apply: a study sets it for each of its runs.")
@@ -143,8 +182,18 @@ def _build_arm(name: str, shared: list[list[Setting]], own: list[list[Setting]],
         raise UsageError(f"the arm {name} needs a learning rate above 0 to start its search from.")
 
     unused = {option for option, _ in unused_options(args)}
-    fields = {key: _tuned_values(s, args) for key, s in tuned.items() if _tunable_option(s) not in unused}
-    return Arm(name, args, fields)
+    skipped = tuple(key for key, s in tuned.items() if _tunable_option(s) in unused or _lacks_group(s, args))
+    fields = {key: _tuned_values(setting, args) for key, setting in tuned.items() if key not in skipped}
+    own_keys = {setting.key for source in own for setting in source} | {f"tune.{key}" for key in own_tuned}
+    return Arm(
+        name, args, fields, skipped, {key: setting.origin for key, setting in origins.items()}, frozenset(own_keys)
+    )
+
+
+def _lacks_group(setting: Setting, args: PretrainArgs) -> bool:
+    return setting.path[:2] == ("optim", "groups") and setting.path[2:3] not in [
+        (name,) for name in args.optim.groups or ()
+    ]
 
 
 def _tunable_option(setting: Setting) -> str:
@@ -179,11 +228,11 @@ def _build_study(fields: dict[str, Any], arms: dict[str, Arm]) -> Study:
 
     fields = {key: value for key, value in fields.items() if key not in ("format_version", "extends", "config")}
     baseline = fields["baseline"] = arm_named(fields.get("baseline", next(iter(arms))), "baseline")
-    if "primary" in fields:
-        pairs = [entry if isinstance(entry, list) else [entry, baseline] for entry in fields["primary"]]
-        fields["primary"] = [tuple(arm_named(name, "primary") for name in pair) for pair in pairs]
-        if any(len(set(pair)) != 2 or len(pair) != 2 for pair in fields["primary"]):
-            raise UsageError("primary lists arms to compare with the baseline, or pairs of two different arms.")
+    for key in sorted(fields.keys() & {"primary", "pairs"}):
+        pairs = [entry if isinstance(entry, list) else [entry, baseline] for entry in fields[key]]
+        fields[key] = [tuple(arm_named(name, key) for name in pair) for pair in pairs]
+        if any(len(set(pair)) != 2 or len(pair) != 2 for pair in fields[key]):
+            raise UsageError(f"{key} lists arms to compare with the baseline, or pairs of two different arms.")
     for arm in arms.values():
         if option := _find_unfair_option(arm.args, arms[baseline].args):
             raise UsageError(f"the arms {arm.name} and {baseline} differ in {option}. Set it for all, under `base`.")

@@ -19,6 +19,17 @@ class Table:
 
 
 def build_tables(results: Results) -> list[Table]:
+    if "sizes" in results:
+        return main_tables(results)
+    note = "With each arm's best trial."
+    options = differences_table(results["differences"], note) if "differences" in results else _options_table(results)
+    return [*main_tables(results), _tuning_table(results), options]
+
+
+def main_tables(results: Results) -> list[Table]:
+    """Those for a paper."""
+    if "sizes" in results:
+        return [_sizes_table(results)]
     confirmed = [arm for arm in results["arms"].values() if arm[EQUAL_STEPS]["seeds"]]
     titles = {EQUAL_STEPS: "At equal steps", EQUAL_COST: "At equal gradient evaluations"}
     if all(arm[EQUAL_COST] == arm[EQUAL_STEPS] for arm in confirmed):
@@ -26,7 +37,7 @@ def build_tables(results: Results) -> list[Table]:
     tables = [_verdict_table(results, view, title) for view, title in titles.items()]
     if results["matches"]:
         tables.append(_match_table(results))
-    return [*tables, _tuning_table(results), _options_table(results)]
+    return tables
 
 
 def candidates(results: Results) -> list[dict[str, Any]]:
@@ -35,13 +46,65 @@ def candidates(results: Results) -> list[dict[str, Any]]:
     return [arm[EQUAL_STEPS] for arm in arms] + [arm[EQUAL_COST] for arm in arms if arm[EQUAL_COST] != arm[EQUAL_STEPS]]
 
 
+def seed_curve(candidate: dict[str, Any], seed: dict[str, Any]) -> dict[str, list[float]]:
+    """The step, each cost so far and the loss, at each validation. The first release's costs are taken as even."""
+    steps = [step for step, _ in seed["curve"]]
+    totals = {"tokens": candidate["tokens"], "grad_evals": candidate["grad_evals"], "seconds": seed["seconds"]}
+    even = {name: [total * step / candidate["steps"] for step in steps] for name, total in totals.items()}
+    return {"step": steps, **even, **seed.get("costs", {}), "loss": [loss for _, loss in seed["curve"]]}
+
+
 def format_tables(results: Results) -> str:
-    blocks = [results["title"]]
-    for table in build_tables(results):
-        widths = [max(map(len, column)) for column in zip(table.header, *table.rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (table.header, *table.rows)]
-        blocks.append("\n".join(filter(None, [table.title, *(f"  {line}" for line in lines), table.note])))
-    return console.printable("\n\n".join(blocks))
+    return "\n\n".join([console.printable(results["title"]), *map(format_table, build_tables(results))])
+
+
+def format_table(table: Table) -> str:
+    widths = [max(map(len, column)) for column in zip(table.header, *table.rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (table.header, *table.rows)]
+    return console.printable("\n".join(filter(None, [table.title, *(f"  {line}" for line in lines), table.note])))
+
+
+def differences_table(differences: list[dict[str, Any]], when: str) -> Table:
+    rows, previous = [], None
+    for row in differences:
+        value = (
+            "unset"
+            if row["value"] is None
+            else f"{row['value']:g}"
+            if isinstance(row["value"], float)
+            else str(row["value"])
+        )
+        rows.append(
+            ["" if row["setting"] == previous else row["setting"], value, row["origin"], ", ".join(row["arms"])]
+        )
+        previous = row["setting"]
+    note = f"{when} All other settings are the same for every arm."
+    return Table("Options that differ between arms", ["option", "value", "from", "arms"], rows, note)
+
+
+def _sizes_table(results: Results) -> Table:
+    rows = []
+    for name, size in results["sizes"].items():
+        cells = [name, f"{size['parameters']:,}", f"{size['tokens']:,}"]
+        for arm, match in size["matches"].items():
+            rows.append(
+                [*cells, arm, _multiplier(match, size["tokens"]) if match else f"below 1/{results['longest_match']}"]
+            )
+        if not size["matches"]:
+            rows.append([*cells, "", "none: runs diverged or failed"])
+    note = (
+        f"The tokens of {results['baseline']} over those that an arm needs to reach its loss. Each size is tuned anew."
+    )
+    return Table(
+        "Token multipliers by size", ["size", "parameters", "tokens", "arm", "token multiplier [95%]"], rows, note
+    )
+
+
+def _multiplier(match: dict[str, Any], full: int) -> str:
+    interval = (
+        f" [{match['multiplier_low']:.2f}, {match['multiplier_high']:.2f}]" if match.get("multiplier_low") else ""
+    )
+    return f"{full / match['tokens']:.2f}{interval}"
 
 
 def _verdict_table(results: Results, view: str, title: str) -> Table:
@@ -84,9 +147,11 @@ def _tuning_table(results: Results) -> Table:
 
 def _tuning_notes(candidate: dict[str, Any]) -> str:
     failures = [trial["diverged"] for trial in candidate["trials"] if trial["diverged"]]
+    errors = [trial["diverged"] for trial in candidate["trials"] if trial.get("failed")]
     if candidate["best"] is None:
-        return f"all diverged: {failures[-1]}"
-    notes = [f"{len(failures)} diverged"] if failures else []
+        return f"all failed: {errors[-1]}" if errors else f"all diverged: {failures[-1]}"
+    notes = [f"{len(failures) - len(errors)} diverged"] if len(failures) > len(errors) else []
+    notes += [f"{len(errors)} failed: {errors[-1]}"] if errors else []
     notes += [f"{key} {value}" for key, value in candidate["best"]["settings"].items()]
     if candidate["best"]["at_an_edge"]:
         notes.append("the best learning rate is at the grid's edge: raise tune.max_trials")
@@ -96,6 +161,7 @@ def _tuning_notes(candidate: dict[str, Any]) -> str:
 
 
 def _options_table(results: Results) -> Table:
+    """For results of the first release, which do not say where a value came from."""
     arms = {name: flatten_options(arm[EQUAL_STEPS]["config"]) for name, arm in results["arms"].items()}
     keys = [key for key in arms[results["baseline"]] if key not in ("optim.learning_rate", "optim.min_lr")]
     keys = [key for key in keys if len({repr(options[key]) for options in arms.values()}) > 1]
@@ -106,13 +172,15 @@ def _options_table(results: Results) -> Table:
 
 def _match_table(results: Results) -> Table:
     full = results["arms"][results["baseline"]][EQUAL_STEPS]["tokens"]
-    rows = []
+    rows, longest = [], results.get("longest_match", 1)
     for name, match in results["matches"].items():
         if match is None:
-            rows.append([name, f"more than {results['arms'][name][EQUAL_STEPS]['tokens']:,}", "", ""])
+            rows.append([name, f"more than {longest * results['arms'][name][EQUAL_STEPS]['tokens']:,}", "", "", ""])
         else:
             bracket = f"{match['too_few'] or 0:,} to {match['enough']:,}"
-            rows.append([name, f"{match['tokens']:,}", f"{match['tokens'] / full:.0%}", bracket])
-    note = "Interpolated between the mean losses of two shorter, complete schedules with the tuned options."
-    header = ["arm", "tokens", "of the baseline's", "between"]
+            rows.append(
+                [name, f"{match['tokens']:,}", f"{match['tokens'] / full:.0%}", bracket, _multiplier(match, full)]
+            )
+    note = "Interpolated between the mean losses of two complete schedules with the tuned options."
+    header = ["arm", "tokens", "of the baseline's", "between", "token multiplier [95%]"]
     return Table("Tokens to reach the baseline's final loss", header, rows, note)

@@ -15,8 +15,10 @@ from lightning.fabric import Fabric
 from torch import nn
 
 from args import RunArgs, UsageError
+from optim import plugins
+from optim.catalog import users_code
 from optim.muon import Orthogonalizing
-from optimist import files
+from optimist import console, files
 from optimist.callbacks.base import Callback, TrainerView
 from optimist.callbacks.diagnostics import Diagnostics
 from optimist.callbacks.early_stopping import EarlyStopping
@@ -24,6 +26,7 @@ from optimist.callbacks.loggers import Loggers
 from optimist.callbacks.spike_guard import SpikeGuard
 from optimist.callbacks.throughput import Throughput
 from optimist.causal_lm import CausalLM, Role
+from optimist.checkpoint.provenance import Code, check_code, read_code, record_provenance
 from optimist.checkpoint.records import AutoSettings, settings_from_dict
 from optimist.checkpoint.resume import STRATEGY_KEY, changed_arguments, open_run_directory
 from optimist.checkpoint.run_dir import CONFIG_FILE, RunDirectory
@@ -44,6 +47,7 @@ from optimist.distributed.topology import device_memory, find_topology
 from optimist.objectives.cross_entropy import CrossEntropy
 from optimist.planning.auto import AutoDecision, resolve_auto_settings
 from optimist.planning.memory import MemoryModel
+from optimist.planning.report import resuming_warnings
 from optimist.planning.schedule import Epochs, TrainingSchedule
 from optimist.protocols import Batch, Objective, Stateful, TrainState
 from optimist.train import summary
@@ -184,24 +188,39 @@ def place_model(run: Run, model: CausalLM, settings: AutoSettings) -> tuple[Stra
 
 
 def make_optimizer(
-    strategy: Strategy, params: dict[str, nn.Parameter], roles: dict[str, Role], settings: AutoSettings
+    run: Run, strategy: Strategy, params: dict[str, nn.Parameter], roles: dict[str, Role], settings: AutoSettings
 ) -> TrainOptimizer:
-    args = strategy.args
+    args, is_current = strategy.args, file_rules_version(run.directory) > 1  # or else the first release started it
     with sync_errors(strategy.fabric):
-        optimizer = TrainOptimizer(args.optim, params, roles, settings.fuse_optimizer)
-        if isinstance(optimizer.inner, Orthogonalizing):
-            optimizer.inner.allows_bf16 = strategy.compute_dtype != torch.float32
+        optimizer = TrainOptimizer(args.optim, params, roles, settings.fuse_optimizer, own_betas=is_current)
+        for part in optimizer.parts:
+            if isinstance(part, Orthogonalizing):
+                part.allows_bf16 = strategy.compute_dtype != torch.float32
         if strategy.shards:
             topology = f"{strategy.fabric.world_size} ranks, shards of {settings.shard_size} x {args.tensor_parallel}"
-            optimizer.use_shards(strategy.shards, topology)
-    optimizer.may_fail_on_one_rank |= args.has_data_per_rank()
+            optimizer.use_shards(strategy.shards, topology, checks_custom_rules=is_current)
+        if optimizer.with_modes and strategy.sync_interval > 1 and is_current:
+            raise UsageError(
+                f"{optimizer.label} keeps weights of its own for evaluation, which rounds would not average."
+            )
     strategy.set_trained_parameters(list(optimizer.params.values()))
     return optimizer
 
 
-def make_callbacks(trainer: TrainerView, given: Sequence[Callback]) -> list[Callback]:
+def find_code(run: Run) -> tuple[Code, list[str]]:
+    """The user's code that the arguments name, and how it differs from the checkpoint's if that is allowed."""
+    optim = run.args.optim
+    references = users_code(optim.name, optim.hint_method, optim.groups)
+    with sync_errors(run.fabric):
+        code = read_code(
+            references | ({"model_factory": run.args.model_factory} if run.args.model_factory else {}), plugins.load
+        )
+        return code, check_code(run.directory, run.args, code)
+
+
+def make_callbacks(trainer: TrainerView, watch: Callback, given: Sequence[Callback]) -> list[Callback]:
     """The caller's come after the built-in ones, so they see their metrics."""
-    args, callbacks = trainer.args, list[Callback]()
+    args, callbacks = trainer.args, [watch]
     if args.log.diagnostics_interval:
         callbacks.append(Diagnostics(args.log.diagnostics_interval, trainer))
     callbacks.append(Throughput())
@@ -215,16 +234,26 @@ def make_callbacks(trainer: TrainerView, given: Sequence[Callback]) -> list[Call
     return callbacks
 
 
-def record_start(run_dir: RunDirectory, args: RunArgs, step: int) -> None:
-    """Writes the run's first event and its config, and sets aside what a resumed run is about to replace."""
+def record_start(
+    run_dir: RunDirectory,
+    args: RunArgs,
+    state: TrainState,
+    schedule: TrainingSchedule,
+    code: Code,
+    code_changes: list[str],
+) -> None:
+    """Writes the run's first event, config and code, and sets aside what a resumed run is about to replace."""
     event = "start"
     details: dict[str, Any] = {}
     if checkpoint := run_dir.checkpoint:
         event = "branch" if run_dir.is_branch else "resume"
-        details = {"source": str(checkpoint.folder), "changes": changed_arguments(checkpoint, args)}
+        details = {"source": str(checkpoint.folder), "changes": changed_arguments(checkpoint, args) + code_changes}
         summary.print_resuming(checkpoint, details["changes"])
+        for warning in resuming_warnings(schedule, state, checkpoint.manifest["metrics"].get("lr"), details["changes"]):
+            console.warn(warning)
     if run_dir.is_writer:
-        run_dir.record_event(event, step, **details)
+        run_dir.record_event(event, state.step, **details)
+        record_provenance(run_dir.path, state.step, code)
         run_dir.discard_superseded()
         files.write_atomically(run_dir.path / CONFIG_FILE, dump_config(args))
 

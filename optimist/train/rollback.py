@@ -40,6 +40,7 @@ def roll_back(
         saved,
         data_position=current.data_position,
         best=current.best,
+        cooldown=current.cooldown,
         rollbacks=current.rollbacks + 1,
         lr_factor=lr_factor,
     )

@@ -32,11 +32,11 @@ def print_start(
     model_description: str,
 ) -> None:
     args, topology, precision = strategy.args, auto.settings.topology, strategy.fabric.strategy.precision.precision
-    ours = optimizer.inner if isinstance(optimizer.inner, O2NC) else None
+    ours = [part for part in optimizer.parts if isinstance(part, O2NC)]
     training = [optimizer.label, precision]
     if auto.settings.compile_blocks:
         training.append("compiled blocks")
-    if ours and ours.fused:
+    if any(part.fused for part in ours):
         training.append("compiled optimizer")
     if data.tokenizer and data.tokenizer.vocab_size < 0.9 * strategy.model.vocab_size - MAX_VOCABULARY_PADDING:
         model_description += f"; the tokenizer has only {data.tokenizer.vocab_size:,} tokens"
@@ -54,15 +54,16 @@ def print_start(
     epochs = data.train.epochs(schedule.total_samples) if isinstance(data.train, Mixture) else None
     for warning in schedule_warnings(schedule, args.optim, topology.data_ranks, epochs):
         console.warn(warning)
-    if args.optim.beta3 is not None and args.optim.name in OPTIMIZERS and ours and "beta3" not in ours.hint.inputs:
-        console.warn(f"optim.beta3 has no effect: hint {ours.hint} does not read it.")
+    reads_beta3 = any("beta3" in hint.inputs for hint in optimizer.hints())
+    if args.optim.beta3 is not None and args.optim.name in OPTIMIZERS and ours and not reads_beta3:
+        console.warn(f"optim.beta3 has no effect: hint {ours[0].hint} does not read it.")
     if args.optim.embedding_lr_ratio and "embeddings" not in optimizer.roles:
         console.warn("optim.embedding_lr_ratio has no effect: a tied embedding takes optim.head_lr_ratio.")
     if not any(strategy.gather_datasets(bool(data.validation))):
         console.warn("there is no validation data, so no validation loss. See data.split and data.val_path.")
     if precision == "bf16-true":
         console.warn("with bf16-true, an update below about 1/256 of its weight is lost. bf16-mixed keeps it.")
-        if not ours:
+        if len(ours) < len(optimizer.parts):
             console.warn(f"{args.optim.name} may keep its state in bf16 too.")
     if precision != "32-true" and topology.accelerator == "cpu":
         console.warn(f"{precision} is far slower than 32-true on most CPUs.")
@@ -90,7 +91,7 @@ def print_how_to_resume(args: RunArgs, outcome: Outcome, recipe: str, needs_pyth
         return console.say(f"  make the same call with out_dir={str(outcome.out_dir)!r} and resume=True")
     hardware = {name: getattr(args, name) for name in HARDWARE_OPTIONS if getattr(args, name) != getattr(RunArgs, name)}
     options = {"out_dir": outcome.out_dir, "resume": "true", **hardware}
-    options |= users_code(args.optim.name, args.optim.hint_method)
+    options |= users_code(args.optim.name, args.optim.hint_method, args.optim.groups)
     flags = [f"--{name} {shlex.quote(str(value))}" for name, value in options.items()]
     console.say(f"  optimist {recipe} {' '.join(flags)}{_model_code_flags(args)}")
 

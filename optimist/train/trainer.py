@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from args import UsageError
-from optim import HintOverflowError, random_scale
+from optim import ContractError, HintOverflowError, random_scale
 from optimist import console, signals
 from optimist.callbacks.base import Callback
 from optimist.causal_lm import CausalLM
 from optimist.checkpoint.logs import MetricsFile, to_json_values
 from optimist.checkpoint.manager import CheckpointManager
+from optimist.checkpoint.provenance import code_hashes
 from optimist.checkpoint.records import settings_to_dict, state_to_dict
 from optimist.checkpoint.resume import check_identity, starting_state
 from optimist.checkpoint.run_dir import FINAL, check_checkpoint_name
@@ -26,14 +27,15 @@ from optimist.distributed.collectives import sync_errors
 from optimist.distributed.launch import is_out_of_memory
 from optimist.distributed.strategy import BatchFn
 from optimist.distributed.watchdog import watch_for_stalls
-from optimist.errors import DivergedError, RunError
+from optimist.errors import DivergedError, RankError, RunError
 from optimist.objectives.cross_entropy import CrossEntropy, summed_loss
 from optimist.planning.probe import probe_micro_batch
 from optimist.protocols import GradStats, Metrics, Objective, Outcome, Stateful
 from optimist.seeds import derive_seed
 from optimist.train import build, checks, summary
+from optimist.train.divergence import DivergenceWatch
 from optimist.train.interrupts import Requests, Rollback, Save, Stop
-from optimist.train.optimizer import LossScaler
+from optimist.train.loss_scale import LossScaler
 from optimist.train.rollback import roll_back
 from optimist.train.skipping import LISTED, NOT_FINITE, OVERFLOW, check_not_diverged, count_skip, select_skip_reason
 from optimist.train.validation import select_metric, validate, validation_metrics
@@ -83,10 +85,12 @@ class Trainer:
         self.auto = build.decide_settings(run, model, memory, self.schedule, data.variable_length)
         self._model_description = model.description()  # before sharding or quantizing changes the sizes
         self.strategy, params = build.place_model(run, model, self.auto.settings)
-        self.train_optimizer = build.make_optimizer(self.strategy, params, roles, self.auto.settings)
+        self.train_optimizer = build.make_optimizer(run, self.strategy, params, roles, self.auto.settings)
         self.optimizer, self.parameters = self.train_optimizer.inner, self.train_optimizer.params
         self.loss_scaler = LossScaler(args.loss_scale if args.precision == "16-mixed" else None)
-        self.callbacks = build.make_callbacks(self, callbacks)
+        self._code, self._code_changes = build.find_code(run)
+        self._watch = DivergenceWatch(self.train_optimizer, may_roll_back=args.guard.enabled or bool(callbacks))
+        self.callbacks = build.make_callbacks(self, self._watch, callbacks)
 
         self.requests = Requests(self.fabric, args.train.max_time and run.started + args.train.max_time)
         self.stop: Stop | None = None
@@ -189,12 +193,11 @@ class Trainer:
         return select_skip_reason(self.fabric, self.args.optim, grads, vetoes)
 
     def _optimizer_step(self, scale: float) -> None:
-        with sync_errors(self.fabric) if self.train_optimizer.may_fail_on_one_rank else nullcontext():
+        with sync_errors(self.fabric) if self.args.has_data_per_rank() else nullcontext():
             try:
                 self.train_optimizer.step(scale)
-            except HintOverflowError as error:
-                advice = "Choose a bounded hint, or a lower optim.beta3."
-                raise DivergedError(f"at step {self.state.step}, {error}. {advice}") from error
+            except HintOverflowError as error:  # it may be in one rank's shard alone
+                self._watch.overflow = error
 
     def _consume_without_training(self, batch_size: int, learning_rate: float) -> Metrics:
         batches = self.strategy.micro_batches(self.sampler.batch, self._positions)
@@ -235,10 +238,15 @@ class Trainer:
                             self._validate_and_log(metrics)
                             self.checkpoints.poll()
                             bar.show(self.state.step, summary.progress_line(metrics, self.validation))
-            except RunError:
+            except ContractError as error:
+                raise RankError(f"{error}. `optimist check-optimizer` makes all such checks.") from error
+            except RunError as error:
                 self.checkpoints.wait()
+                if isinstance(error, DivergedError):
+                    self._watch.explain(error)
                 raise
             self.checkpoints.wait()
+            self.train_optimizer.finish()
             return self._end()
 
     @property
@@ -281,7 +289,7 @@ class Trainer:
             )
         )
         with sync_errors(self.fabric):
-            build.record_start(run_dir, args, self.state.step)
+            build.record_start(run_dir, args, self.state, self.schedule, self._code, self._code_changes)
             if self.fabric.is_global_zero:
                 self.metrics_file = stack.enter_context(closing(MetricsFile(run_dir.path, self.checkpoints.saved_step)))
         with sync_errors(self.fabric):
@@ -331,7 +339,7 @@ class Trainer:
             if reason and not self.requests.has_rollback:
                 check_not_diverged(self.state, reason, self.args.train.max_skipped_steps, self._is_finished)
         except DivergedError:
-            self._log(metrics)
+            self._log(metrics, is_notable=True)
             raise
         if self._is_due(self.args.train.save_interval):
             self.request_checkpoint()
@@ -362,16 +370,17 @@ class Trainer:
         is_due = is_in_sync and self._is_due(args.eval.interval, within=sync_interval)
         if not (step == 0 or is_due or (self._is_finished and args.eval.final_validation)):
             return self._log(metrics)
-        self.validation = validate(self.strategy, self.data, args.validation_samples())
-        logged = metrics | self.validation
-        for callback in self.callbacks if self.validation else ():
-            callback.on_validation_end(self, logged)
+        with self.train_optimizer.evaluation_mode():
+            self.validation = validate(self.strategy, self.data, args.validation_samples())
+            logged = metrics | self.validation
+            for callback in self.callbacks if self.validation else ():
+                callback.on_validation_end(self, logged)
         self.validation = {name: float(value) for name, value in logged.items() if name.startswith("val_")}
         self._log(logged)
         self._serve_requests(metrics, is_validated=True)
 
-    def _log(self, metrics: Metrics) -> None:
-        is_notable = self._is_finished or "val_loss" in metrics or "skipped" in metrics
+    def _log(self, metrics: Metrics, is_notable: bool = False) -> None:
+        is_notable = is_notable or self._is_finished or "val_loss" in metrics or "skipped" in metrics
         is_due = self._is_due(self.args.train.log_interval) or self._is_due(self.args.log.diagnostics_interval)
         if (is_notable or is_due) and (self.state.step or self.validation):
             with sync_errors(self.fabric):
@@ -394,9 +403,11 @@ class Trainer:
             "metrics": dict(metrics),
             "validated": is_validated,
             "file_rules": build.file_rules_version(self.run_dir),
+            **({"code": code_hashes(self._code)} if self._code else {}),
         }
         kept_steps = {step for callback in self.callbacks for step in callback.kept_checkpoints()}
-        self.checkpoints.save(manifest, kept_steps, name)
+        with self.train_optimizer.evaluation_mode():
+            self.checkpoints.save(manifest, kept_steps, name)
 
     def _save_files(self, folder: Path) -> None:
         self.model.save_config(folder)

@@ -1,7 +1,6 @@
 """What every optimizer must do. One that is added to the catalog is tested here without further ado."""
 
 import copy
-import io
 import warnings
 
 import pytest
@@ -12,7 +11,7 @@ import optim
 from args import OptimArgs
 from optim.catalog import OPTIMIZERS
 from optim.hints import HINTS
-from optimist.train.optimizer import TrainOptimizer
+from optimist.train import optimizer_contract
 
 OURS = [name for name, entry in OPTIMIZERS.items() if entry.class_path.startswith("optim.")]
 CASES = {
@@ -26,42 +25,9 @@ CASES = {
 every_optimizer = pytest.mark.parametrize("case", CASES)
 
 
-class Problem:
-    def __init__(self, case, dtype=torch.float32, fused=False, **settings):
-        torch.manual_seed(0)
-        # bitsandbytes quantizes only tensors of 4,096 elements or more.
-        self.model = nn.Sequential(nn.Linear(64, 72), nn.Tanh(), nn.Linear(72, 3)).to(dtype)
-        self.inputs = torch.randn(32, 64).to(dtype)
-        self.targets = self.inputs[:, :3].tanh()
-        roles = {"0.weight": "matrices", "2.weight": "embeddings", "0.bias": "vectors", "2.bias": "vectors"}
-        args = OptimArgs(**{"learning_rate": 0.01, **CASES.get(case, {"name": case}), **settings})
-        self.optimizer = TrainOptimizer(args, dict(self.model.named_parameters()), roles, fused)
-
-    def loss(self):
-        return (self.model(self.inputs) - self.targets).square().mean()
-
-    def train(self, steps, scale=1.0, without=None):
-        for _ in range(steps):
-            self.loss().backward()
-            if without is not None:
-                without.grad = None
-            if self.optimizer.needs_lookahead:
-                with self.optimizer.inner.lookahead():
-                    self.loss().backward()
-            self.optimizer.step(scale)
-            self.optimizer.inner.zero_grad()
-        return self
-
-    def weights(self):
-        return copy.deepcopy(self.model.state_dict())
-
-    def resumed_as(self, other):
-        file = io.BytesIO()
-        torch.save(self.optimizer.state_dict(), file)
-        file.seek(0)
-        other.model.load_state_dict(self.model.state_dict())
-        other.optimizer.load_state_dict(torch.load(file, weights_only=True))
-        return other
+def make_problem(case, dtype=torch.float32, fused=False, **settings):
+    args = OptimArgs(**{"learning_rate": 0.01, **CASES.get(case, {"name": case}), **settings})
+    return optimizer_contract.Problem(args, dtype, fused)
 
 
 def assert_equal(one, other):
@@ -70,7 +36,7 @@ def assert_equal(one, other):
 
 @every_optimizer
 def test_it_descends(case):
-    problem = Problem(case)
+    problem = make_problem(case)
     before = problem.loss().item()
     assert problem.train(60).loss().item() < 0.5 * before
 
@@ -78,18 +44,18 @@ def test_it_descends(case):
 @every_optimizer
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_it_resumes_exactly_and_keeps_its_dtypes(case, dtype):
-    first = Problem(case, dtype).train(3)
-    second = first.resumed_as(Problem(case, dtype))
+    first = make_problem(case, dtype).train(3)
+    second = first.resumed_as(make_problem(case, dtype))
     assert_equal(second.optimizer.state_dict()["state"], first.optimizer.state_dict()["state"])
-    twice = second.train(2).resumed_as(Problem(case, dtype))
-    assert_equal(twice.train(2).weights(), Problem(case, dtype).train(7).weights())
+    twice = second.train(2).resumed_as(make_problem(case, dtype))
+    assert_equal(twice.train(2).weights(), make_problem(case, dtype).train(7).weights())
     assert {param.dtype for param in twice.model.parameters()} == {dtype}
 
 
 @pytest.mark.parametrize("name", [*OURS, "adamw"])
 @pytest.mark.parametrize(("dtype", "state_dtype"), [(torch.bfloat16, torch.float32), (torch.float64, torch.float64)])
 def test_state_is_at_least_fp32(name, dtype, state_dtype):
-    optimizer = Problem(name, dtype).train(1).optimizer.inner
+    optimizer = make_problem(name, dtype).train(1).optimizer.inner
     optimizer.load_state_dict(optimizer.state_dict())
     tensors = [value for state in optimizer.state.values() for key, value in state.items() if key != "step"]
     assert {tensor.dtype for tensor in tensors} == {state_dtype}
@@ -97,7 +63,7 @@ def test_state_is_at_least_fp32(name, dtype, state_dtype):
 
 @every_optimizer
 def test_it_honors_each_groups_learning_rate(case):
-    full, mixed = Problem(case), Problem(case)
+    full, mixed = make_problem(case), make_problem(case)
     start = mixed.weights()
     mixed.optimizer.inner.param_groups[1]["lr"] = 0.0
     full, mixed = full.train(1).weights(), mixed.train(1).weights()
@@ -107,8 +73,8 @@ def test_it_honors_each_groups_learning_rate(case):
 
 @every_optimizer
 def test_only_matrices_decay(case):
-    start = Problem(case).weights()
-    plain, decayed = (Problem(case, weight_decay=decay).train(1).weights() for decay in (0.0, 0.5))
+    start = make_problem(case).weights()
+    plain, decayed = (make_problem(case, weight_decay=decay).train(1).weights() for decay in (0.0, 0.5))
     assert not decayed["0.weight"].equal(plain["0.weight"]) and not decayed["2.weight"].equal(plain["2.weight"])
     if "cheating" not in case:  # where the decay moves the point at which the hint is taken
         assert decayed["0.bias"].equal(plain["0.bias"])
@@ -117,7 +83,7 @@ def test_only_matrices_decay(case):
 
 @every_optimizer
 def test_frozen_parameters_and_missing_gradients_leave_weights_alone(case):
-    problem = Problem(case).train(2)
+    problem = make_problem(case).train(2)
     problem.model[0].bias.requires_grad_(False)
     before = problem.weights()
     after = problem.train(2, without=problem.model[2].weight).weights()
@@ -127,7 +93,7 @@ def test_frozen_parameters_and_missing_gradients_leave_weights_alone(case):
 
 @every_optimizer
 def test_random_scaling_scales_the_move_and_not_the_state(case):
-    plain, scaled = Problem(case).train(2), Problem(case).train(2)
+    plain, scaled = make_problem(case).train(2), make_problem(case).train(2)
     start = plain.weights()
     plain, scaled = plain.train(1), scaled.train(1, scale=2.5)
     for name, weight in scaled.weights().items():
@@ -141,7 +107,7 @@ def test_random_scaling_scales_the_move_and_not_the_state(case):
 @pytest.mark.filterwarnings("error:.*unfused")
 @pytest.mark.parametrize("case", [*OURS, *(case for case in CASES if "-" in case and "8bit" not in case), "oftrl-8bit"])
 def test_fused_and_plain_forms_agree(case):
-    fused, plain = (Problem(case, fused=fused).train(1 if "8bit" in case else 4) for fused in (True, False))
+    fused, plain = (make_problem(case, fused=fused).train(1 if "8bit" in case else 4) for fused in (True, False))
     assert fused.optimizer.inner.fused and not plain.optimizer.inner.fused
     torch.testing.assert_close(fused.weights(), plain.weights(), rtol=0, atol=2e-5)
 
@@ -149,7 +115,7 @@ def test_fused_and_plain_forms_agree(case):
 @pytest.mark.filterwarnings("error:.*unfused")
 @pytest.mark.parametrize("hint", [hint.name for hint in HINTS if hint.formula and hint.numbers[0] in (6, 7, 10, 15)])
 def test_hints_that_branch_or_are_checked_fuse_too(hint):
-    fused, plain = (Problem("oftrl", torch.float64, fused, hint_method=hint).train(4) for fused in (True, False))
+    fused, plain = (make_problem("oftrl", torch.float64, fused, hint_method=hint).train(4) for fused in (True, False))
     torch.testing.assert_close(fused.weights(), plain.weights())
 
 
@@ -168,7 +134,7 @@ def test_without_a_compiler_it_runs_and_says_so(monkeypatch):
 @pytest.mark.parametrize("name", ["ftrl", "oftrl"])
 def test_8_bit_state_is_under_three_tenths_of_fp32s(name):
     def size(case):
-        states = Problem(case).train(1).optimizer.inner.state.values()
+        states = make_problem(case).train(1).optimizer.inner.state.values()
         return sum(value.nbytes for state in states for value in state.values() if torch.is_tensor(value))
 
     assert size(f"{name}-8bit") < 0.3 * size(name)

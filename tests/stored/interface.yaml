@@ -1,5 +1,7 @@
 # What users may rely on. Add to it; never remove or rename.
-pretrain: [--model_backend, --model_factory, --revision, --trust_remote_code, --data.special_tokens,
+check-optimizer: [--help]
+pretrain: [--optim.hint_args, --optim.groups, --optim.cooldown_steps, --optim.cooldown_shape, --allow_code_change,
+  --log.diagnostics_per_layer, --model_backend, --model_factory, --revision, --trust_remote_code, --data.special_tokens,
   --help, --config, --print_config, --model_name, --model_config, --tokenizer_dir, --out_dir, --resume, --fresh_optimizer,
   --reset_data_position, --precision, --accelerator, --devices, --num_nodes, --strategy, --shard_size, --tensor_parallel,
   --gradient_predivide, --compile, --seed, --deterministic, --logger_name, --initial_checkpoint_dir, --train.save_interval,
@@ -18,7 +20,8 @@ pretrain: [--model_backend, --model_factory, --revision, --trust_remote_code, --
   --loss_scale.initial, --loss_scale.floor, --loss_scale.window, --loss_scale.applies_to, --guard.enabled, --guard.window,
   --guard.threshold, --guard.patience, --guard.max_rollbacks, --guard.lr_factor, --federated.weighting, --federated.outer_optimizer,
   --federated.outer_learning_rate, --federated.outer_momentum]
-finetune: [--data.chat_template, --data.template_date, --data.parse_special_tokens,
+finetune: [--optim.hint_args, --optim.groups, --optim.cooldown_steps, --optim.cooldown_shape, --allow_code_change,
+  --log.diagnostics_per_layer, --data.chat_template, --data.template_date, --data.parse_special_tokens,
   --model_backend, --model_factory, --revision, --trust_remote_code, --data.special_tokens,
   --help, --config, --print_config, --model_name, --model_config, --tokenizer_dir, --out_dir, --resume, --fresh_optimizer,
   --reset_data_position, --precision, --accelerator, --devices, --num_nodes, --strategy, --shard_size, --tensor_parallel,
@@ -41,7 +44,8 @@ finetune: [--data.chat_template, --data.template_date, --data.parse_special_toke
   --federated.outer_momentum, --lora.r, --lora.alpha, --lora.dropout, --lora.query, --lora.key, --lora.value,
   --lora.projection, --lora.mlp, --lora.head]
 plan: [--help, --json, --at, --gpu, --mfu, --corpus_tokens, --plot, --gpu_memory]
-prepare: [--model_backend, --model_factory, --revision, --trust_remote_code, --data.special_tokens,
+prepare: [--optim.hint_args, --optim.groups, --optim.cooldown_steps, --optim.cooldown_shape, --allow_code_change,
+  --log.diagnostics_per_layer, --model_backend, --model_factory, --revision, --trust_remote_code, --data.special_tokens,
   --help, --config, --print_config, --model_name, --model_config, --tokenizer_dir, --out_dir, --resume, --fresh_optimizer,
   --reset_data_position, --precision, --accelerator, --devices, --num_nodes, --strategy, --shard_size, --tensor_parallel,
   --gradient_predivide, --compile, --seed, --deterministic, --logger_name, --initial_checkpoint_dir, --train.save_interval,
@@ -77,7 +81,7 @@ preset names: [finetune/default, finetune/gpt2-mcq-federated, finetune/gpt2-mcq,
   pretrain/default, pretrain/opt-1.3b, pretrain/opt-125m, pretrain/opt-175b, pretrain/opt-6.7b, pretrain/pythia-14m, pretrain/tinyllama,
   studies/accumulation-cpu, studies/accumulation, studies/batch-sizes-cpu, studies/batch-sizes, studies/cheating-cpu,
   studies/cheating, studies/ftrl-cpu, studies/ftrl, studies/hints-cpu, studies/hints, trainit/gpt2-124m, trainit/gpt2-tiny]
-optim: [AOFTRL, AOOMD, EG, FTRL, O2NC, OFTRL, OGD, OMD, OOMD, HintOverflowError, Muon, OMuon, Optimistic, random_scale,
+optim: [ContractError, hint_state, AOFTRL, AOOMD, EG, FTRL, O2NC, OFTRL, OGD, OMD, OOMD, HintOverflowError, Muon, OMuon, Optimistic, random_scale,
   scaled_step]
 # Python names by module, each with the parameters that must come first in its signature.
 python:

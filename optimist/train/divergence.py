@@ -1,0 +1,158 @@
+"""Finds the first value of a run that is not finite: at which step, of what kind, and in which parameter."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from optim import HintOverflowError
+from optim.kernel import OWN_STATE_PREFIX
+from optim.shards import tensor_norms
+from optimist import console
+from optimist.callbacks.base import Callback, TrainerView
+from optimist.distributed.collectives import all_gather, sum_over_ranks
+from optimist.errors import DivergedError
+from optimist.protocols import GradStats, Metrics
+from optimist.train.optimizer import TrainOptimizer
+
+_KINDS = ("loss", "gradient", "hint", "state", "update")  # in the order in which a step computes them
+
+
+class Finding(NamedTuple):
+    kind: str
+    parameters: list[str]
+    detail: str = ""
+    """The hint, or the name of the state tensor."""
+
+    def describe(self, step: int) -> str:
+        what = {"hint": f"hint {self.detail}", "state": f"optimizer's state `{self.detail}`"}.get(self.kind, self.kind)
+        if self.parameters:
+            others = len(self.parameters) - 1
+            what += f" of {self.parameters[0]}" + (f" (and of {console.plural(others, 'other')})" if others else "")
+        elif self.kind == "gradient":
+            what += "'s norm"
+        return f"at step {step}, the {what} was not finite"
+
+
+class DivergenceWatch(Callback):
+    """It reads the weights and the optimizer state once after each step.
+
+    A non-finite loss or gradient only skips its step. Non-finite weights end the run, unless `may_roll_back`.
+    """
+
+    state_key = "divergence"
+
+    def __init__(self, optimizer: TrainOptimizer, may_roll_back: bool) -> None:
+        self.optimizer, self.may_roll_back = optimizer, may_roll_back
+        self.cause: str | None = None
+        """Of the trouble that the run is in."""
+        self.overflow: HintOverflowError | None = None
+        self._watches_state, self._judged_step = True, 0
+
+    def should_skip_step(self, trainer: TrainerView, grads: GradStats) -> None:
+        is_lookahead, self._judged_step = self._judged_step == trainer.state.step, trainer.state.step
+        if grads.is_finite or self.cause:
+            return
+        if is_lookahead:
+            finding = Finding("hint", [], "cheating")
+        elif not math.isfinite(grads.loss):
+            finding = Finding("loss", [])
+        else:  # the backward pass reaches the last of them first
+            names = _not_finite((name, param.grad) for name, param in self.optimizer.params.items())
+            finding = Finding("gradient", self._in_model_order(trainer, names)[::-1])
+        self._record(trainer, finding)
+        console.warn(f"{self.cause}. Steps are skipped for as long as that lasts.")
+
+    def on_step_end(self, trainer: TrainerView, metrics: Metrics) -> None:
+        if "skipped" in metrics:
+            return
+        finding = self._inspect(trainer)
+        if not sum_over_ranks(trainer.fabric, finding is not None)[0]:
+            self.cause = None
+            return
+        is_fatal = any(all_gather(trainer.fabric, self.overflow is not None))
+        is_lost = any(all_gather(trainer.fabric, bool(_not_finite(self.optimizer.params.items()))))
+        finding = self._record(trainer, finding)
+        if is_fatal or (is_lost and not self.may_roll_back):
+            cause, self.cause = self.cause, None
+            raise DivergedError(f"{cause}. {self._advice(finding)}")
+        self._watches_state = is_lost  # otherwise training goes on, and would warn at each step
+        console.warn(f"{self.cause}." + ("" if is_lost else " Those weights may no longer move."))
+
+    def on_rollback(self, trainer: TrainerView) -> None:
+        self.cause, self._judged_step = None, 0
+
+    def explain(self, error: DivergedError) -> None:
+        """Starts its message with the first cause."""
+        if self.cause:
+            error.args = (f"{self.cause}. Then {error}",)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"cause": self.cause} if self.cause else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.cause = state["cause"]
+
+    @torch.no_grad()
+    def _inspect(self, trainer: TrainerView) -> Finding | None:
+        params, state = self.optimizer.params, self.optimizer.inner.state
+        if self.overflow:
+            names = [name for name, param in params.items() if any(param is each for each in self.overflow.params)]
+            hints = ((name, state[params[name]].get("hint")) for name in names)
+            found = _not_finite((name, hint.float().square()) for name, hint in hints if hint is not None)
+            return Finding("hint", found or names, str(self.overflow.hint))
+        entries = [
+            ((key, name), value)
+            for name, param in (params.items() if self._watches_state else ())
+            for key, value in state.get(param, {}).items()
+            if key != "update"
+        ]
+        if in_state := _not_finite(entries):
+            key = in_state[0][0]
+            names = [name for other, name in in_state if other == key]
+            return Finding("state", self._in_model_order(trainer, names), str(key).removeprefix(OWN_STATE_PREFIX))
+        names = _not_finite(params.items())
+        return Finding("update", self._in_model_order(trainer, names)) if names else None
+
+    def _in_model_order(self, trainer: TrainerView, names: list[str]) -> list[str]:
+        order = {name: index for index, (name, _) in enumerate(trainer.model.named_parameters())}
+        return sorted(names, key=lambda name: order.get(name, 0))
+
+    def _record(self, trainer: TrainerView, own: Finding | None) -> Finding:
+        """All ranks call it. Each may have found another part of it."""
+        findings = [finding for finding in all_gather(trainer.fabric, own) if finding]
+        first = min(findings, key=lambda finding: _KINDS.index(finding.kind))
+        names = dict.fromkeys(name for each in findings if each[::2] == first[::2] for name in each.parameters)
+        finding = first._replace(parameters=list(names))
+        self.cause = finding.describe(trainer.state.step)
+        details = {"value": finding.kind, "parameter": next(iter(names), None), "parameters": len(names)}
+        trainer.record_event("non_finite", **details, **({"name": finding.detail} if finding.detail else {}))
+        return finding
+
+    def _advice(self, finding: Finding) -> str:
+        if finding.kind != "hint":
+            return (
+                "The loss and the gradient were finite, so look at the optimizer, or try a lower optim.learning_rate."
+            )
+        hint = next(hint for hint in self.optimizer.hints() if str(hint) == finding.detail)
+        if not hint.numbers:
+            return "It or its square overflowed, or it is NaN. Look for a division by zero: all state starts at 0."
+        lower = ", or a lower optim.beta3" if "beta3" in hint.inputs else ""
+        return f"It or its square overflowed. Choose a bounded hint{lower}."
+
+
+def _not_finite(tensors: Iterable[tuple[Any, Any]]) -> list[Any]:
+    """The keys of those that have such a value. Their norms tell in one pass which might."""
+    by_device: dict[torch.device, list[tuple[Any, Tensor]]] = {}
+    for key, tensor in tensors:
+        if torch.is_tensor(tensor) and tensor.is_floating_point() and tensor.ndim and not tensor.is_sparse:
+            by_device.setdefault(tensor.device, []).append((key, tensor.detach()))
+    found = []
+    for pairs in by_device.values():
+        are_finite = torch.stack(tensor_norms([tensor for _, tensor in pairs])).isfinite().tolist()
+        found += [
+            key for (key, tensor), ok in zip(pairs, are_finite, strict=True) if not (ok or tensor.isfinite().all())
+        ]
+    return found
