@@ -127,17 +127,22 @@ def check_optimizer(words: list[str]) -> int:
     """
     parser = Parser("check-optimizer", check_optimizer.__doc__)
     parser.add_argument("name", help="An optimizer's or a hint's name, a class path, or file.py:name.")
-    parser.add_argument("options", nargs=argparse.REMAINDER, help="--optim.* options.")
-    options = parser.parse_args(words)
-    args = optimizer_options(split_words(options.options).flags)
+    parser.add_argument(
+        "--compile", action="store_true", help="Also builds the fused kernel, which is otherwise only traced."
+    )
+    options, others = parser.parse_known_args(words)
+    flags = split_words(others).flags
+    args = optimizer_options(flags)
     with importing_torch():
         from optimist.train import optimizer_contract as contract
 
-    is_given = "--optim.learning_rate" in " ".join(options.options)
+    is_given = any(flag.key == "optim.learning_rate" for flag in flags)
     rates = (args.learning_rate,) if is_given else contract.LEARNING_RATES
     broken = []
     with preserve_process_state():
-        for name, status, detail in contract.check_contract(contract.with_subject(args, options.name), rates):
+        for name, status, detail in contract.check_contract(
+            contract.with_subject(args, options.name), rates, options.compile
+        ):
             console.say(console.printable(f"{status:<8} {name}" + (f": {detail}" if detail else "")))
             broken += [name] if status == contract.FAILED else []
     console.say(

@@ -38,8 +38,7 @@ HINT_METRICS = ("hint_cosine", "hint_relative_error")
 # Any edit of optim/*.py changes its hash, and would rename cached runs. This maps a hash to that of the release which
 # trains identically. Add an entry only when scripts/compare_with_release.py finds all training runs equal bit for bit.
 EQUIVALENT_OPTIM_HASHES = {
-    "73e80a0ff487af8e1e57e2fc": "7dd1e0900da65eed66e27186",
-    "632547251c4cd99c1eb6388b": "7dd1e0900da65eed66e27186",
+    "07691be48d659d6de570bf6b": "7dd1e0900da65eed66e27186",
 }
 
 # Where things are stored or logged does not change a result. Data is identified by its content.

@@ -95,8 +95,13 @@ def with_subject(args: OptimArgs, name: str) -> OptimArgs:
     return dataclasses.replace(args, name="oftrl" if args.name == OptimArgs.name else args.name, hint_method=name)
 
 
-def check_contract(args: OptimArgs, learning_rates: tuple[float, ...] = LEARNING_RATES) -> Iterator[CheckResult]:
-    """Raises `UsageError` if the optimizer cannot be built."""
+def check_contract(
+    args: OptimArgs, learning_rates: tuple[float, ...] = LEARNING_RATES, compiles: bool = False
+) -> Iterator[CheckResult]:
+    """Raises `UsageError` if the optimizer cannot be built.
+
+    Without `compiles`, the fused step is traced and its graph is run, which saves the C++ compiler's half a minute.
+    """
     args = dataclasses.replace(args, learning_rate=min(learning_rates), min_lr=None)
     parts = Problem(args).optimizer.parts
     is_ours = any(isinstance(part, O2NC) for part in parts)
@@ -122,7 +127,8 @@ def check_contract(args: OptimArgs, learning_rates: tuple[float, ...] = LEARNING
     yield _run("resumes exactly", lambda: _check_resuming(args))
     yield _run("gives the same result sharded", lambda: _check_shards(args, is_ours))
     yield _run(
-        "gives the same result fused", lambda: _check_fusion(args) if is_ours else (SKIPPED, "it is never fused")
+        "gives the same result fused",
+        lambda: _check_fusion(args, compiles) if is_ours else (SKIPPED, "it is never fused"),
     )
 
 
@@ -180,8 +186,9 @@ def _check_shards(args: OptimArgs, is_ours: bool) -> tuple[str, str]:
     return SKIPPED, f"it is not elementwise, so runs refuse to shard it: {reason}"
 
 
-def _check_fusion(args: OptimArgs) -> tuple[str, str]:
-    with warnings.catch_warnings(record=True) as caught:
+def _check_fusion(args: OptimArgs, compiles: bool) -> tuple[str, str]:
+    stance = torch.compiler.set_stance(force_backend=None if compiles else "aot_eager")
+    with stance, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         start, fused = Problem(args).weights(), Problem(args, fused=True).train(3).weights()
     plain = Problem(args).train(3).weights()

@@ -1,5 +1,5 @@
 # What users may rely on. Add to it; never remove or rename.
-check-optimizer: [--help]
+check-optimizer: [--help, --compile]
 pretrain: [--optim.hint_args, --optim.groups, --optim.cooldown_steps, --optim.cooldown_shape, --allow_code_change,
   --log.diagnostics_per_layer, --model_backend, --model_factory, --revision, --trust_remote_code, --data.special_tokens,
   --help, --config, --print_config, --model_name, --model_config, --tokenizer_dir, --out_dir, --resume, --fresh_optimizer,

@@ -232,7 +232,7 @@ def test_check_optimizer_names_what_is_broken(optimist, name, broken):
         "adamw",
         MUON,
         SOAP,
-        pytest.param("h.py:fine --optim.name omuon --optim.hint_args.gamma 1", marks=pytest.mark.slow),
+        pytest.param("h.py:fine --optim.name omuon --optim.hint_args.gamma 1 --compile", marks=pytest.mark.slow),
     ],
 )
 def test_check_optimizer_passes_what_keeps_the_contract(optimist, words):

@@ -59,7 +59,7 @@ BROKEN = """
 import torch
 from optim import OFTRL
 
-def is_head(x): return x.shape == (300, 32) and x.abs().sum(1).all()
+def is_head(x): return len(x) >= 300 and bool(x.abs().sum(1)[:300].all())
 
 def hint(grad, step): return grad.where(step != 3, torch.nan) if is_head(grad) else grad
 
