@@ -25,7 +25,7 @@ class HintOverflowError(FloatingPointError):
 
     hint: Hint
     params: list[Tensor]
-    """Those of the bucket in which it happened."""
+    """Those of the buckets in which it happened."""
 
 
 def root(x: Tensor, c: Fields) -> Tensor:
@@ -184,9 +184,13 @@ class O2NC(torch.optim.Optimizer):
             for updates in self.reshape_all(to_reshape, group):
                 self._apply_updates(updates, scale, group["lr"] * group["weight_decay"], commit)
         if largest_squares and not (are_finite := torch.stack(largest_squares).isfinite()).all():
-            hint, params = checked[are_finite.tolist().index(False)]
+            overflowed = [each for each, is_finite in zip(checked, are_finite.tolist(), strict=True) if not is_finite]
+            hint = overflowed[0][0]
             error = HintOverflowError(f"hint {hint} overflowed: it or its square is no longer finite")
-            error.hint, error.params = hint, params
+            error.hint, error.params = (
+                hint,
+                [param for other, params in overflowed if other == hint for param in params],
+            )
             raise error
 
     def _is_custom(self, hint: Hint) -> bool:

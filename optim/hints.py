@@ -10,6 +10,7 @@ from __future__ import annotations
 import difflib
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -163,6 +164,9 @@ def _make_custom_hint(name: str, formula: Callable[..., Tensor], given: Mapping[
             f"the hint {name} has an unknown argument {missing[0]!r}. Choose from: {', '.join(INPUTS)}. "
             "A hyperparameter needs a default, or a value in hint_args"
         )
+    for key in (key for key in parameters if key not in own and isinstance(parameters[key].default, int | float)):
+        problem = f"the hint {name} gets {INPUTS[key]} as `{key}`, and never its default"
+        warnings.warn(f"{problem}. For a hyperparameter, choose another name.", stacklevel=2)
     state = getattr(formula, "hint_state", None) or getattr(inner, "hint_state", ())
     if bool(state) != ("state" in parameters):
         raise ValueError(f'the hint {name} needs both an argument `state` and @hint_state("name"), or neither')

@@ -128,6 +128,8 @@ def _checked_call(
     for name in sorted(set(vars(state)) - declared - ({"update", "hint", "last_grad"} if is_rule else set())):
         known = ", ".join(sorted(each for each in declared if not each.startswith(OWN_STATE_PREFIX)))
         raise ContractError(f"{who} assigns to the state `{name}`, which is not declared in {declaration} ({known})")
+    for name in (name for name in sorted(declared) if not torch.is_tensor(getattr(state, name))):
+        raise ContractError(f"{who} assigns {getattr(state, name)!r} to the state `{name}`, which must stay a tensor")
     if not torch.is_tensor(result) or result.shape != like.shape:
         found = f"a tensor of shape {tuple(result.shape)}" if torch.is_tensor(result) else repr(result)[:40]
         raise ContractError(f"{who} returns {found}, but must return a tensor of the gradient's shape")

@@ -29,6 +29,11 @@ def load(reference: str) -> Any:
     return getattr(module, name)
 
 
+def forget_files() -> None:
+    """Makes `load` run each file again, as a new process would."""
+    _run_file.cache_clear()
+
+
 @functools.cache
 def _run_file(path: Path, source: bytes) -> ModuleType:
     # The file's directory is not added to `sys.path`, where its own `args.py` or `optim/` would shadow ours.

@@ -1,15 +1,17 @@
 """The code that made a run: copies and hashes of the user's files, package versions and git commits."""
 
+import ast
 import functools
 import hashlib
 import importlib.metadata
+import importlib.util
 import inspect
 import json
 import platform
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -41,13 +43,23 @@ def source_files(named: Any) -> dict[Path, bytes]:
             and path not in found
         ):
             found[path] = path.read_bytes()
-            imported = [each for each in vars(module).values() if inspect.ismodule(each) or callable(each)]
-            modules = (
-                each if inspect.ismodule(each) else sys.modules.get(getattr(each, "__module__", None) or "")
-                for each in imported
-            )
-            pending += [] if _is_installed(module) else [each for each in modules if each and not _is_installed(each)]
+            if not _is_installed(module):
+                imported = (sys.modules.get(name) for name in _imported_names(found[path], module.__package__))
+                pending += [each for each in imported if each and not _is_installed(each)]
     return found
+
+
+def _imported_names(source: bytes, package: str | None) -> Iterator[str]:
+    """Of what its top-level code imports. An import inside a function may not have run yet."""
+    pending: list[ast.AST] = [ast.parse(source)]
+    while pending:
+        if isinstance(node := pending.pop(), ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            name = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (name, *(f"{name}.{alias.name}" for alias in node.names))
+        elif not isinstance(node, ast.FunctionDef | ast.Lambda):
+            pending += ast.iter_child_nodes(node)
 
 
 def read_code(references: dict[str, str], load: Callable[[str], Any]) -> Code:

@@ -165,6 +165,11 @@ def _select_cooldown(run_dir: RunDirectory, args: RunArgs, state: TrainState) ->
         raise UsageError("optim.cooldown_steps needs a checkpoint after the first step: name it with --resume.")
     if current and not run_dir.is_branch and (current.steps, current.shape) == (steps, shape):
         return current
+    if learning_rate / state.lr_factor <= (minimum := args.optim.rates(args.train.global_batch_size)[1]):
+        raise UsageError(
+            f"optim.cooldown_steps has nothing to decay: the checkpoint's learning rate is {learning_rate:g}, and "
+            f"optim.min_lr is {minimum:g}. Branch from an earlier checkpoint, or lower optim.min_lr."
+        )
     return Cooldown(state.step, steps, learning_rate / state.lr_factor, shape)
 
 

@@ -54,11 +54,15 @@ def get_option(args: PretrainArgs, option: str) -> Any:
 
 
 def with_learning_rate(args: PretrainArgs, lr: float) -> PretrainArgs:
-    """Sets the peak learning rate. The minimum learning rate keeps its ratio to the peak."""
+    """Sets the peak learning rate. The minimum learning rate, and each group's, keeps its ratio to the peak."""
     min_lr = args.optim.min_lr
     if min_lr:
         min_lr = min(lr, min_lr * lr / args.optim.learning_rate)
-    return with_options(args, {"optim.learning_rate": lr, "optim.min_lr": min_lr})
+    changes = {"optim.learning_rate": lr, "optim.min_lr": min_lr}
+    for name, group in (args.optim.groups or {}).items():
+        if group.get("learning_rate"):
+            changes[f"optim.groups.{name}.learning_rate"] = group["learning_rate"] * lr / args.optim.learning_rate
+    return with_options(args, changes)
 
 
 def with_steps(args: PretrainArgs, steps: int) -> PretrainArgs:

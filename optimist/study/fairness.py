@@ -8,11 +8,18 @@ from torch import nn
 
 from args import OptimArgs, PretrainArgs, UsageError
 from optim import Optimistic, plugins
+from optim.catalog import MATRICES_ONLY
 from optim.hints import find_hint
 from optimist import console
 from optimist.study.design import Arm, Study, get_option, with_options
 from optimist.study.runs import flatten_options
-from optimist.train.optimizer_factory import OptimizerOptions, UnknownSettingError, argument_defaults, build_optimizer
+from optimist.train.optimizer_factory import (
+    OptimizerOptions,
+    UnknownSettingError,
+    argument_defaults,
+    build_optimizer,
+    public_path,
+)
 
 OPTIMIZERS_DEFAULT, OPTIONS_DEFAULT, TUNED = "the optimizer's default", "the default", "tuned"
 
@@ -87,6 +94,8 @@ def optimizer_defaults(args: PretrainArgs, with_init_args: bool = False) -> dict
         group, accepted = optimizer.param_groups[0], argument_defaults(type(optimizer))
         found = {name: group.get(name) for name in ("beta1", "beta2", "eps", "eps_root")}
         found |= dict(zip(("beta1", "beta2", "beta3"), group.get("betas", ()), strict=False))
+        if public_path(type(optimizer)) in MATRICES_ONLY:
+            found |= {"beta1": group["momentum"], "name for the other parameters": "adamw"}
         if isinstance(optimizer, Optimistic):
             found["hint_method"] = optimizer.hint.name
             found |= {"beta3": group.get("beta3")} if "beta3" in optimizer.hint.inputs else {}

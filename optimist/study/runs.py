@@ -1,6 +1,7 @@
 """One run of a study: the name under which it is cached, its training, and its stored result."""
 
 import dataclasses
+import errno
 import functools
 import hashlib
 import itertools
@@ -27,7 +28,7 @@ from optimist.checkpoint.run_dir import FINAL
 from optimist.config.schema import PRETRAIN
 from optimist.errors import DivergedError, RunError, StoppedError
 from optimist.study.design import with_options
-from optimist.train.optimizer_factory import own_betas
+from optimist.train.optimizer_factory import decoupling, own_betas
 from pretrain import pretrain
 
 FORMAT_VERSION = 1
@@ -104,7 +105,7 @@ def run_name(args: PretrainArgs, inputs: Any) -> str:
 
 
 def _hash_other_code(args: PretrainArgs) -> dict[str, Any]:
-    """What the first release left out of a name: groups' code, a user's imported modules, and a class's betas."""
+    """What the first release left out of a name: groups' code, a user's imported modules, and a class's defaults."""
     optim = args.optim
     references = tuple(users_code(optim.name, optim.hint_method, optim.groups).items())
     others: dict[str, Any] = dict(hash_users_code(references))
@@ -113,6 +114,8 @@ def _hash_other_code(args: PretrainArgs) -> dict[str, Any]:
             others.pop(option, None)
     if optim.name not in OPTIMIZERS and (betas := own_betas(plugins.load(optim.name))) not in (None, Entry.betas):
         others["betas"] = betas
+    if optim.name not in OPTIMIZERS and (arguments := decoupling(plugins.load(optim.name))):
+        others["decoupling"] = arguments
     return others
 
 
@@ -193,9 +196,10 @@ def _train(args: PretrainArgs, run_dir: Path) -> Result:
         loss = outcome.val_loss
     except DivergedError as error:
         diverged = str(error).partition(". ")[0]
-    except (UsageError, RunError, StoppedError, OSError):  # every run would meet these
-        raise
     except Exception as error:
+        is_disk_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        if is_disk_full or isinstance(error, UsageError | RunError | StoppedError):  # every run would meet these
+            raise
         run_dir.mkdir(exist_ok=True)
         (run_dir / ERROR_FILE).write_text(traceback.format_exc(), encoding="utf-8")
         message = " ".join(str(error).split())[:120]

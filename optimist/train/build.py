@@ -192,7 +192,7 @@ def make_optimizer(
 ) -> TrainOptimizer:
     args, is_current = strategy.args, file_rules_version(run.directory) > 1  # or else the first release started it
     with sync_errors(strategy.fabric):
-        optimizer = TrainOptimizer(args.optim, params, roles, settings.fuse_optimizer, own_betas=is_current)
+        optimizer = TrainOptimizer(args.optim, params, roles, settings.fuse_optimizer, is_current)
         for part in optimizer.parts:
             if isinstance(part, Orthogonalizing):
                 part.allows_bf16 = strategy.compute_dtype != torch.float32

@@ -99,7 +99,8 @@ class DivergenceWatch(Callback):
     def _inspect(self, trainer: TrainerView) -> Finding | None:
         params, state = self.optimizer.params, self.optimizer.inner.state
         if self.overflow:
-            names = [name for name, param in params.items() if any(param is each for each in self.overflow.params)]
+            overflowed = set(self.overflow.params)
+            names = self._in_model_order(trainer, [name for name, param in params.items() if param in overflowed])
             hints = ((name, state[params[name]].get("hint")) for name in names)
             found = _not_finite((name, hint.float().square()) for name, hint in hints if hint is not None)
             return Finding("hint", found or names, str(self.overflow.hint))

@@ -36,15 +36,18 @@ class TrainOptimizer:
         params: dict[str, nn.Parameter],
         roles: dict[str, Role],
         fused: bool,
-        own_betas: bool = True,
+        is_current: bool = True,
     ) -> None:
-        self.roles, self.options = set(roles.values()), OptimizerOptions(fused, own_betas)
+        self.roles = set(roles.values())
         self.groups = divide_parameters(args, params, roles)
         self.parts: list[torch.optim.Optimizer] = []
         labels = []
         for title, prefix, settings, names in self.groups:
             by_role = {role: [params[name] for name in names if roles[name] == role] for role in ROLES}
-            optimizer, label = build_optimizer(settings, by_role, self.options, prefix)
+            own = (args.groups or {}).get(prefix.removeprefix("optim.groups."), {})
+            decays_vectors = bool(own.get("weight_decay")) and len(by_role["vectors"]) == len(names)
+            options = OptimizerOptions(fused, is_current, decays_vectors)
+            optimizer, label = build_optimizer(settings, by_role, options, prefix)
             self.parts.append(optimizer)
             labels.append(f"{label} for {title}" if title else label)
         self.label = "; ".join(labels)

@@ -116,7 +116,7 @@ def check_contract(
     except Exception as error:  # it is the user's code
         yield CheckResult("takes a step", FAILED, _describe(error))
         return
-    yield CheckResult(_INPUTS, FAILED, "step() changes .grad in place") if modified else CheckResult(_INPUTS, PASSED)
+    yield CheckResult(_INPUTS, FAILED, _CHANGES_GRAD) if modified else CheckResult(_INPUTS, PASSED)
     yield (
         CheckResult(_STATE, PASSED) if is_ours else CheckResult(_STATE, SKIPPED, "only `optim`'s subclasses declare it")
     )
@@ -132,6 +132,7 @@ def check_contract(
     )
 
 
+_CHANGES_GRAD = "step() changes .grad in place. A run can still use it, since it discards the gradient after each step"
 _INPUTS, _STATE, _SHAPE = "leaves its inputs alone", "writes only declared state", "returns a tensor like the gradient"
 
 
@@ -161,9 +162,13 @@ def _check_descent(args: OptimArgs, learning_rates: tuple[float, ...]) -> tuple[
 
 
 def _check_resuming(args: OptimArgs) -> tuple[str, str]:
-    whole = Problem(args).train(2 * STEPS)
+    def in_new_process() -> Problem:
+        plugins.forget_files()
+        return Problem(args)
+
+    whole = in_new_process().train(2 * STEPS)
     try:
-        resumed = Problem(args).train(STEPS).resumed_as(Problem(args)).train(STEPS)
+        resumed = in_new_process().train(STEPS).resumed_as(in_new_process()).train(STEPS)
     except (pickle.PickleError, AttributeError):
         return FAILED, "its state has objects other than tensors and plain values, which a checkpoint cannot load"
     if all(_equal(weight, resumed.weights()[name]) for name, weight in whole.weights().items()):

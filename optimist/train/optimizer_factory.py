@@ -10,7 +10,7 @@ from torch import nn
 
 from args import OptimArgs, UsageError
 from optim import O2NC, Optimistic, plugins
-from optim.catalog import COUPLED_WEIGHT_DECAY, DECOUPLED_DECAY_KEY, SETTINGS, Entry, find_optimizer
+from optim.catalog import COUPLED_WEIGHT_DECAY, DECOUPLED_DECAY_KEY, MATRICES_ONLY, SETTINGS, Entry, find_optimizer
 from optim.hints import UnknownArgumentError
 from optim.muon import Orthogonalizing
 from optimist.causal_lm import ROLES, Role
@@ -26,11 +26,14 @@ class OptimizerOptions:
 
     Attributes:
         fused: Whether the steps of those in `optim` are compiled.
-        own_betas: Whether a third-party class keeps its default betas. The first release gave it 0.9 and 0.95.
+        is_current: False for a run that the first release started. That gave a third-party class the betas 0.9 and
+            0.95, and left its weight decay coupled if that was its default.
+        decays_vectors: For a group that has only vectors, and a weight decay of its own.
     """
 
     fused: bool = False
-    own_betas: bool = True
+    is_current: bool = True
+    decays_vectors: bool = False
 
 
 def build_optimizer(
@@ -41,6 +44,8 @@ def build_optimizer(
     if label == "adamw" and any(param.dtype.itemsize < 4 for group in params.values() for param in group):
         # torch's AdamW would keep its state in bf16. OFTRL without a hint is AdamW with fp32 state.
         args, label = dataclasses.replace(args, name="oftrl", hint_method="none"), "adamw for bf16 weights"
+    if args.name in MATRICES_ONLY:  # it is for the AdamW that has the other parameters
+        args = dataclasses.replace(args, beta2=None)
     try:
         optimizer = _construct(args, params, options)
     except UnknownSettingError as error:
@@ -66,8 +71,9 @@ def _construct(args: OptimArgs, groups: dict[Role, list[nn.Parameter]], how: Opt
         raise ValueError("it cannot step on one dense gradient, which is what a run computes")
 
     accepted = argument_defaults(optimizer_class)
-    if how.own_betas and entry.settings is None:
-        entry = dataclasses.replace(entry, betas=own_betas(optimizer_class) or entry.betas)
+    if how.is_current and entry.settings is None:
+        changes = {"betas": own_betas(optimizer_class) or entry.betas, "init_args": decoupling(optimizer_class)}
+        entry = dataclasses.replace(entry, **changes)  # type: ignore[arg-type]
     options = _options(args, entry, accepted)
     if issubclass(optimizer_class, O2NC) and "fused" in accepted:
         options.setdefault("fused", how.fused)
@@ -77,7 +83,7 @@ def _construct(args: OptimArgs, groups: dict[Role, list[nn.Parameter]], how: Opt
     param_groups: list[dict[str, Any]] = []
     for role in filter(groups.get, ROLES):
         group: dict[str, Any] = {"params": groups[role], "lr": args.learning_rate * (ratios.get(role) or 1)}
-        decay = 0.0 if role == "vectors" else args.weight_decay
+        decay = 0.0 if role == "vectors" and not how.decays_vectors else args.weight_decay
         if "weight_decay" in accepted:
             group["weight_decay"] = decay if decays_itself else 0.0
         if not decays_itself:
@@ -101,6 +107,12 @@ def own_betas(optimizer_class: Any) -> tuple[float, float] | None:
     own = accepted["betas"] if isinstance(accepted.get("betas"), tuple | list) else [accepted.get("beta1")]
     first, second = (*own, None)[:2]
     return first if isinstance(first, int | float) else Entry.betas[0], Entry.betas[1] if second is None else second
+
+
+def decoupling(optimizer_class: Any) -> dict[str, bool]:
+    """The argument that decouples a third-party class's weight decay, if by default it is added to the gradient."""
+    defaults = argument_defaults(optimizer_class) if own_betas(optimizer_class) else {}
+    return {name: True for name in ("weight_decouple", "decoupled_weight_decay") if defaults.get(name) is False}
 
 
 def _options(args: OptimArgs, entry: Entry, accepted: dict[str, Any]) -> dict[str, Any]:

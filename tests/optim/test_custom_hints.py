@@ -78,6 +78,11 @@ def test_a_hint_sees_the_weights_of_an_orthogonalized_matrix_too():
     assert seen[0].tolist() == [[3, 0], [0, 3]] and not weight.equal(seen[0])
 
 
+def test_a_default_that_an_input_would_replace_gets_a_warning():
+    with pytest.warns(UserWarning, match="as `momentum`, and never its default"):
+        Echo([nn.Parameter(torch.zeros(2))], hint_method=lambda grad, momentum=0.9: momentum * grad)
+
+
 def test_each_group_has_its_own_hint():
     a, b, c = params = [nn.Parameter(torch.zeros(2)) for _ in range(3)]
     groups = [{"params": [a]}, {"params": [b], "hint_args": {"gamma": 4}}, {"params": [c], "hint_method": "cheating"}]

@@ -14,6 +14,7 @@ from study_helpers import study_from
 from args import UsageError
 from optimist.study import exports, figures
 from optimist.study.candidates import StudyContext
+from optimist.study.design import with_learning_rate
 from optimist.study.results import _describe_match, match_interval
 from optimist.study.search import Match, steps_to_reach
 from optimist.study.tables import Table
@@ -63,6 +64,11 @@ def test_each_difference_is_listed_with_where_it_came_from(tiny):
     assert found["optim.beta1", "adamw"] == (0.9, "the optimizer's default")
     assert found["optim.beta1", "sign"] == (0.8, "the optimizer's default")
     assert found["optim.name", "adamw"] == ("adamw", "study.yaml, line 4") and found["optim.beta2", "sign"][0] is None
+
+
+def test_a_groups_learning_rate_is_tuned_with_the_arms():
+    arm = study_from("arms: {a: {optim.learning_rate: 0.01, optim.groups.head.learning_rate: 0.1}, b: {}}").arms["a"]
+    assert with_learning_rate(arm.args, 0.02).optim.groups == {"head": {"learning_rate": 0.2}}
 
 
 def test_any_presets_betas_are_its_own_optimizers():

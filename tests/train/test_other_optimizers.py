@@ -47,6 +47,15 @@ def test_a_class_trains_as_it_does_alone_with_its_own_betas(name, kind):
     torch.testing.assert_close(Problem(args).train(15).weights(), by_hand(alone, [optimizer]), rtol=0, atol=0)
 
 
+def test_weight_decay_is_decoupled_in_a_third_party_class_and_reaches_a_group_of_vectors():
+    args = OptimArgs(name=ADEMAMIX, learning_rate=0.1, weight_decay=0.5, groups={"vectors": {"weight_decay": 2}})
+    problem = Problem(args)
+    before = problem.weights()
+    (0 * problem.loss()).backward()
+    problem.optimizer.step(1.0)
+    torch.testing.assert_close(problem.weights(), {n: w * (0.8 if "bias" in n else 0.95) for n, w in before.items()})
+
+
 def test_torchs_muon_takes_the_blocks_matrices_and_adamw_the_rest():
     alone = Problem(OptimArgs())
     matrix, *others = alone.model.parameters()
@@ -133,7 +142,7 @@ def test_a_schedule_free_run_validates_and_saves_its_evaluation_weights_and_trai
 
 def test_a_run_that_the_first_release_started_keeps_the_betas_that_it_had(run, monkeypatch):
     flags = f"--optim.name {ADEMAMIX}"
-    run("expected", f"{flags} --optim.beta1 0.9 --optim.beta2 0.95")
+    run("expected", f"{flags} --optim.beta1 0.9 --optim.beta2 0.95 --optim.init_args.weight_decouple false")
     with monkeypatch.context() as patch:
         patch.setattr("optimist.train.build.FILE_RULES_VERSION", 1)
         run("old", f"{flags} {ONE_STEP}", status=75)
@@ -201,6 +210,11 @@ class Counts(torch.optim.SGD):
             for param in group["params"]:
                 param.data -= 10 * group["lr"] * param.grad / self.steps
 
+sums = {}
+def in_a_global(grad, step):
+    sums[grad.shape] = grad + (0.5 * sums.get(grad.shape, 0) if step > 1 else 0)
+    return sums[grad.shape]
+
 class KeepsAnObject(torch.optim.SGD):
     def step(self):
         super().step()
@@ -216,6 +230,7 @@ class KeepsAnObject(torch.optim.SGD):
         ("h.py:Misspelled", "writes only declared state"),
         ("h.py:Ascends", "descends"),
         ("h.py:Counts", "resumes exactly"),
+        pytest.param("h.py:in_a_global", "resumes exactly", marks=pytest.mark.slow),
         ("h.py:KeepsAnObject", "resumes exactly"),
         pytest.param("h.py:normalized", "gives the same result sharded", marks=pytest.mark.slow),
         pytest.param("h.py:by_shape", "gives the same result fused", marks=pytest.mark.slow),
@@ -223,7 +238,7 @@ class KeepsAnObject(torch.optim.SGD):
 )
 def test_check_optimizer_names_what_is_broken(optimist, name, broken):
     written("h.py", HINTS)
-    assert f"breaks the contract: {broken}." in optimist("check-optimizer", name, status=1)
+    assert f"breaks the contract: {broken}" in optimist("check-optimizer", name, status=1)
 
 
 @pytest.mark.parametrize(

@@ -44,13 +44,13 @@ def test_a_run_keeps_its_code_and_resumes_with_edited_code_only_on_request(run):
 
 
 def test_a_groups_code_and_the_modules_that_it_imports_count_too(run, monkeypatch):
-    written("lib/hint_helpers.py", "def double(x): return 2 * x\n")
-    written("h.py", "from hint_helpers import double\ndef hint(grad): return double(grad)\n")
+    written("lib/hint_helpers.py", "FACTOR = 2\n")
+    written("h.py", "from hint_helpers import FACTOR\ndef hint(grad): return FACTOR * grad\n")
     monkeypatch.syspath_prepend(Path("lib").resolve())
     flags = "--optim.groups.head.hint_method h.py:hint"
     assert flags in run("out", f"{flags} {ONE_STEP}", status=75)
     assert "name it again with --optim.groups.head.hint_method" in run("out", "--resume true", status=2)
-    written("lib/hint_helpers.py", "def double(x): return x + x\n")
+    written("lib/hint_helpers.py", "FACTOR = 3\n")
     assert "hint_helpers.py) has changed" in run("out", f"{flags} --resume true", status=2)
     del sys.modules["hint_helpers"]
 
@@ -184,6 +184,7 @@ def test_a_cooldown_starts_from_wherever_a_decay_had_come(run):
     run("parent", "--train.save_interval 4")
     run("cooled", "--resume parent/step-00000004 --optim.cooldown_steps 2 --optim.min_lr 0")
     assert losses("cooled", "lr") == pytest.approx([losses("parent", "lr")[3] / 2, 0])
+    assert "nothing to decay" in run("new", "--resume parent --optim.cooldown_steps 2", status=2)
     assert "nothing is resumed" in run("new", "--optim.cooldown_steps 2", status=2)
     assert "needs a checkpoint" in run("new", "--optim.cooldown_steps 2 --resume auto", status=2)
 
