@@ -77,8 +77,8 @@ def kernel_for(variant: Variant, fused: bool) -> Callable[..., KernelOutput]:
         grad = grad.to(numbers.dtype)
         own_state = Fields({name: slots[slot] for name, slot in own_slots.items()})
         if formula is not None:
-            available: dict[str, Any] = {name: slots[slot] for name, slot in HINT_SLOTS.items() if slot in slots}
-            available = {**values, **available, "grad": grad, "state": own_state}
+            tensors = {name: slots[slot] for name, slot in HINT_SLOTS.items() if slot in slots and "_norm" not in name}
+            available: dict[str, Any] = {**values, **tensors, "grad": grad, "state": own_state}
             if weights is not None and "weights" in inputs:
                 available["weights"] = weights.to(numbers.dtype, copy=True)
             given = {name: available[name] for name in inputs}

@@ -37,24 +37,23 @@ def orthogonalize(matrices: Tensor, allows_bf16: bool = True, steps: int | None 
     return (x.mT if tall else x).contiguous().to(matrices.dtype).reshape(matrices.shape)
 
 
+def _checked_steps(ns_steps: int) -> int:
+    if type(ns_steps) is not int or ns_steps < 1:
+        raise ValueError(f"ns_steps must be a whole number from 1, not {ns_steps!r}")
+    return ns_steps
+
+
 class Orthogonalizing(O2NC):
     """Base class that orthogonalizes the update of every 2-D parameter, and scales it to the RMS of Adam's.
 
     Put the embeddings and the output head in a parameter group with `"orthogonalize": False`. In a group with
     `"stacked": True`, a 3-D parameter is a stack of matrices, such as fused experts, and each is orthogonalized.
-
-    Args:
-        ns_steps: The Newton-Schulz steps. A parameter group may have its own.
     """
 
     allows_bf16 = True
     """Whether to orthogonalize in bf16 on a GPU, which is many times faster than fp32."""
-
-    def __init__(self, *args: Any, ns_steps: int = NEWTON_SCHULZ_STEPS, **options: Any) -> None:
-        if type(ns_steps) is not int or ns_steps < 1:
-            raise ValueError(f"ns_steps must be a whole number from 1, not {ns_steps!r}")
-        super().__init__(*args, **options)
-        self.ns_steps = ns_steps
+    ns_steps = NEWTON_SCHULZ_STEPS
+    """The Newton-Schulz steps. A parameter group may have its own."""
 
     def reshapes(self, param: Tensor, group: Group) -> bool:
         is_matrix = param.ndim == 2 or (param.ndim == 3 and group.get("stacked", False))
@@ -80,12 +79,19 @@ class OMuon(Orthogonalizing, OFTRL):
 
     Δ = η · 0.2 · sqrt(max(rows, columns)) · orthogonalize(OFTRL's Δ)
 
-    Args: as for `OFTRL`. Matrices are chosen as in `Orthogonalizing`.
+    Args: as for `OFTRL`. See `Orthogonalizing` for `ns_steps` and the choice of matrices.
     """
 
     def __init__(
-        self, params: ParamsT, lr: float = 3e-4, betas: tuple[float, float] = (0.9, 0.95), *others: Any, **options: Any
+        self,
+        params: ParamsT,
+        lr: float = 3e-4,
+        betas: tuple[float, float] = (0.9, 0.95),
+        *others: Any,
+        ns_steps: int = NEWTON_SCHULZ_STEPS,
+        **options: Any,
     ) -> None:
+        self.ns_steps = _checked_steps(ns_steps)
         super().__init__(params, lr, betas, *others, **options)
 
 
@@ -94,7 +100,7 @@ class Muon(Orthogonalizing):
 
     m ← β1 m + (1−β1) g;  Δ = −η · 0.2 · sqrt(max(rows, columns)) · orthogonalize(β1 m + (1−β1) g)
 
-    Args: as for `O2NC`, with `betas` = (β1, β2). Matrices are chosen as in `Orthogonalizing`.
+    Args: as for `O2NC`, with `betas` = (β1, β2). See `Orthogonalizing` for `ns_steps` and the choice of matrices.
     """
 
     slots = OFTRL.slots
@@ -108,8 +114,10 @@ class Muon(Orthogonalizing):
         eps: float = 1e-8,
         eps_root: float = 0.0,
         weight_decay: float = 0.0,
+        ns_steps: int = NEWTON_SCHULZ_STEPS,
         **options: Any,
     ) -> None:
+        self.ns_steps = _checked_steps(ns_steps)
         defaults = dict(lr=lr, betas=betas, eps=eps, eps_root=eps_root, weight_decay=weight_decay)
         super().__init__(params, defaults, **options)
 

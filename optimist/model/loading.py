@@ -33,7 +33,7 @@ from optimist.model.locating import (
     verify_weights,
 )
 from optimist.model.lora import PEFT_CONFIG_FILE, Adapter
-from optimist.model.native.by_name import convert_by_name
+from optimist.model.native.by_name import amend_fields, convert_by_name
 from optimist.model.native.catalog import is_known, named_fields
 from optimist.model.native.config import MODEL_CONFIG_FILE, saved_fields
 from optimist.model.native.definition import NativeDefinition
@@ -107,7 +107,7 @@ def _select_fields(
         if "hf_config" not in fields or options.backend != "auto" or source.get("quantization_config"):
             raise
         console.warn(f"transformers cannot run this config.json, so the model is litgpt's {model_name}, unchecked.")
-        return fields
+        return amend_fields(fields, source)
     selection.report(label)
     return None
 

@@ -39,7 +39,7 @@ HINT_METRICS = ("hint_cosine", "hint_relative_error")
 # Any edit of optim/*.py changes its hash, and would rename cached runs. This maps a hash to that of the release which
 # trains identically. Add an entry only when scripts/compare_with_release.py finds all training runs equal bit for bit.
 EQUIVALENT_OPTIM_HASHES = {
-    "07691be48d659d6de570bf6b": "7dd1e0900da65eed66e27186",
+    "3e2a3c6131ffd775754a6c2b": "7dd1e0900da65eed66e27186",
 }
 
 # Where things are stored or logged does not change a result. Data is identified by its content.
@@ -75,8 +75,7 @@ class Result:
             "seconds": self.seconds,
             "median_step_seconds": self.median_step_seconds,
             "curves": self.curves,
-            "failed": self.failed,
-        }
+        } | ({"failed": True} if self.failed else {})
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Result":
@@ -121,10 +120,13 @@ def _hash_other_code(args: PretrainArgs) -> dict[str, Any]:
 
 @functools.cache
 def hash_users_code(references: tuple[tuple[str, str], ...]) -> dict[str, list[str]]:
-    try:
-        return code_hashes(read_code(dict(references), plugins.load))
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read an arm's code: {error}.") from error
+    hashes = {}
+    for option, reference in references:
+        try:
+            hashes |= code_hashes(read_code({option: reference}, plugins.load))
+        except (OSError, ValueError) as error:
+            raise UsageError(f"{option}: {error}.") from error
+    return hashes
 
 
 @functools.cache

@@ -141,7 +141,7 @@ class DivergenceWatch(Callback):
         if not hint.numbers:
             return "It or its square overflowed, or it is NaN. Look for a division by zero: all state starts at 0."
         lower = ", or a lower optim.beta3" if "beta3" in hint.inputs else ""
-        return f"It or its square overflowed. Choose a bounded hint{lower}."
+        return f"The hint {hint} overflowed, or its square did. Choose a bounded hint{lower}."
 
 
 def _not_finite(tensors: Iterable[tuple[Any, Any]]) -> list[Any]:

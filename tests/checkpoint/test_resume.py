@@ -205,7 +205,7 @@ def test_a_checkpoint_imports_no_code_unless_it_is_named_again(run, optimist):
     Path("imported").unlink()
     Path("mine.py").write_text(Path("mine.py").read_text() + "\n")
     assert "name it again" in optimist("pretrain", "--resume", "run", status=2) and not Path("imported").exists()
-    optimist("pretrain", "--resume", "run", "--optim.hint_method", "mine.py:hint")
+    optimist("pretrain", "--resume", "run", "--optim.hint_method", "mine.py:hint", "--allow_code_change", "true")
     assert len(metrics("run")) == 6
 
 

@@ -12,6 +12,7 @@ import transformers
 from conftest import from_the_hub, weights
 from helpers import EVERYWHERE, IDS, LORA, QLORA, Trap, as_trained
 
+from optimist import hub
 from optimist.data.tokenizer import Tokenizer
 from optimist.model.loading import find_checkpoint
 
@@ -66,9 +67,10 @@ def loaded(folder):
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "EleutherAI/pythia-14m", "HuggingFaceTB/SmolLM2-135M"])
 def test_the_hubs_models_have_transformers_logits_and_ids(name):
     folder, text = from_the_hub(name), "It is a truth universally acknowledged, that a single man"
-    ids = transformers.AutoTokenizer.from_pretrained(name)(text)["input_ids"]
+    snapshot = hub.locate(name, ["*.json"], "name")  # the branch may have moved since it was cached
+    ids = transformers.AutoTokenizer.from_pretrained(snapshot)(text)["input_ids"]
     assert Tokenizer(folder).prefix + Tokenizer(folder).encode(text) == ids
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(snapshot, dtype=torch.float32)
     assert_same_logits(as_trained(folder), theirs, torch.tensor([ids]))
 
 

@@ -82,7 +82,7 @@ def test_study_stops_resumes_and_reports(optimist, tiny):
 
     page = Path("study/report.html").read_text()
     assert "<script" not in page and html.escape(HOSTILE) in page
-    assert [source[:18] for source in re.findall(r'(?:src|href)="([^"]*)', page)] == ["data:image/svg+xml"] * 3
+    assert [source[:18] for source in re.findall(r'(?:src|href)="([^"]*)', page)] == ["data:image/svg+xml"] * 6
 
     shutil.rmtree("study/runs/" + steps["twin"]["seeds"][0]["run"])
     assert "Estimate" in optimist(*command, "--estimate")

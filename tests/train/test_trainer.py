@@ -147,7 +147,7 @@ def test_what_a_run_prints_and_writes(optimist, tiny):
     ):
         assert expected in output
     assert f"Validation loss {losses(folder, 'val_loss')[0]:.4f}" in output and str(folder) in output
-    files = {"config.yaml", "events.jsonl", "metrics.jsonl", "tensorboard", "loss.png", "final"}
+    files = {"config.yaml", "events.jsonl", "metrics.jsonl", "provenance.jsonl", "tensorboard", "loss.png", "final"}
     assert {path.name for path in folder.glob("[!.]*")} == files | {"step-00000004", "step-00000006"}
     rows = records(folder / "metrics.jsonl")
     assert [row["step"] for row in rows] == [4, 6] and min(rows[0]["tokens_per_s"], rows[0]["memory_gb"]) > 0
@@ -314,8 +314,8 @@ class Three(torch.optim.SGD):
 @pytest.mark.parametrize(
     ("flags", "betas"),
     [
-        ("", (0.9, 0.95, 0.999)),
-        ("--optim.beta2 0.7 --optim.beta3 0.5", (0.9, 0.7, 0.5)),
+        ("", (0.8, 0.99, 0.999)),
+        ("--optim.beta2 0.7 --optim.beta3 0.5", (0.8, 0.7, 0.5)),
         ("--optim.init_args.betas [0.1,0.2,0.3]", (0.1, 0.2, 0.3)),
     ],
 )

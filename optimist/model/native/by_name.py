@@ -1,4 +1,4 @@
-"""Converts a Hugging Face checkpoint with litgpt's script for a model of that name, whatever its config.json says.
+"""Converts a Hugging Face checkpoint with litgpt's script and definition for a model of that name.
 
 It remains for adapters whose base was converted this way, and for models that transformers does not know.
 """
@@ -13,9 +13,26 @@ import torch
 from litgpt.scripts.convert_hf_checkpoint import convert_hf_checkpoint
 
 from args import UsageError
+from optimist import console
 from optimist.causal_lm import WEIGHTS_FILE
 from optimist.model.native.config import make_config, source_config
 from optimist.model.state_dict import load_tensors
+
+
+def amend_fields(fields: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]:
+    """A finetune may keep its parent's name and shapes, and change how it attends. `source` is its config.json."""
+    rope = source.get("rope_parameters") or source.get("rope_scaling") or {}
+    if base := rope.get("rope_theta", source.get("rope_theta")):
+        fields = fields | {"rope_base": round(base)}
+    is_scaled = rope.get("rope_type", rope.get("type", "default")) != "default"
+    window = source.get("sliding_window") if source.get("use_sliding_window", True) else None
+    differs = {
+        "RoPE scaling": is_scaled != bool(fields.get("rope_adjustments") or fields.get("rope_condense_ratio", 1) != 1),
+        "sliding window": window != fields.get("sliding_window_size"),
+    }
+    for what in filter(differs.get, differs):
+        console.warn(f"litgpt's {fields['name']} has another {what} than config.json, so the logits may differ.")
+    return fields
 
 
 def convert_by_name(fields: dict[str, Any], weight_files: list[Path], folder: Path) -> None:
