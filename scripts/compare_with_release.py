@@ -167,7 +167,7 @@ def contents(run: Path) -> dict:
     }
     for checkpoint in (*run.glob("**/final"), *run.glob("**/best")):
         name, manifest = checkpoint.relative_to(run), json.loads((checkpoint / "checkpoint.json").read_text())
-        found[f"{name} files"] = sorted(manifest["files"])
+        found |= {f"{name} has {file}": True for file in manifest["files"]}  # a later version may add files
         found |= {f"{name} {key}": plain(manifest[key]) for key in ("progress", "identity", "choices", "metrics")}
         for path in (*checkpoint.glob("*.pth*"), *checkpoint.glob("*.pt")):
             found[f"{name}/{path.name}"] = plain(torch.load(path, weights_only=True))
