@@ -120,7 +120,7 @@ def _hash_other_code(args: PretrainArgs) -> dict[str, Any]:
 
 @functools.cache
 def hash_users_code(references: tuple[tuple[str, str], ...]) -> dict[str, list[str]]:
-    hashes = {}
+    hashes: dict[str, list[str]] = {}
     for option, reference in references:
         try:
             hashes |= code_hashes(read_code({option: reference}, plugins.load))

@@ -90,7 +90,7 @@ def generate_with_cache(
 
 @contextmanager
 def recording_router_logits(network: Any) -> Iterator[list[Tensor]]:
-    """transformers 5.3 does not report those of Granite and DBRX, so there they are taken from the routers' layers."""
+    """transformers does not report those of Granite and DBRX, so there they are taken from the routers."""
     logits: list[Tensor] = []
 
     def prefer_reported(module: nn.Module, inputs: Any, output: Any) -> None:
@@ -100,6 +100,8 @@ def recording_router_logits(network: Any) -> Iterator[list[Tensor]]:
         for name, module in network.named_modules():
             if name.endswith(".router.layer"):
                 stack.enter_context(module.register_forward_hook(lambda *call: logits.append(call[-1])))
+            elif type(module).__name__.startswith("Granite") and type(module).__name__.endswith("TopKRouter"):  # 5.17
+                stack.enter_context(module.register_forward_hook(lambda *call: logits.append(call[-1][-1])))
         stack.enter_context(network.base_model.register_forward_hook(prefer_reported))
         yield logits
 

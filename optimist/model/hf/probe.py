@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from args import UsageError
+from optimist import console
 from optimist.causal_lm import is_matrix
 from optimist.model.hf.config import refusing
 from optimist.model.hf.forward import Runner, aux_loss_coefficient, recording_router_logits
@@ -280,6 +281,7 @@ def _has_aux_loss(runner: Runner, network: Any, ids: Tensor) -> bool:
     with recording_router_logits(network) as router_logits:
         output = network(input_ids=ids, use_cache=False, output_router_logits=True, logits_to_keep=1)
     if not router_logits:
+        console.warn(f"{type(network).__name__} reports no router logits, so it trains without its auxiliary loss.")
         return False
     _, ours = runner.hidden_states(network, ids, with_aux_loss=True)
     if ours is None or (output.router_logits and not _agree(ours, aux_loss_coefficient(network) * output.aux_loss)):
