@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from args import PretrainArgs, UsageError
 from optimist import console
@@ -117,6 +118,7 @@ def _start_worker(started: Any, stopping: Any, gpus: int, threads: int) -> None:
     else:
         keep_freed_memory()
     torch.set_num_threads(threads)
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a stopped worker would leak with a warning
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # between runs, the parent process handles Ctrl-C
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
