@@ -153,7 +153,7 @@ class OptimArgs:
     """The optimizer and the learning-rate schedule."""
 
     name: str = "adamw"
-    """oftrl, ftrl, aoftrl, omd, oomd, aoomd, ogd, eg, omuon, muon, adamw (or adam), nadam, sgd, sgdm, adamw8bit, a
+    """oftrl, ftrl, aoftrl, omd, oomd, aoomd, ogd, eg, omuon, osoap, muon, adamw (or adam), nadam, sgd, sgdm, adamw8bit, a
     class path such as torch.optim.RMSprop, or file.py:Class. Defaults to omuon in pretraining, adamw in finetuning."""
     learning_rate: float = 1e-5
     """Peak learning rate, reached at the end of the warmup."""

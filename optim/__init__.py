@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from optim.oftrl import AOFTRL, OFTRL
     from optim.optimistic import Optimistic
     from optim.scaling import random_scale, scaled_step
+    from optim.soap import OSoap
 
 __all__ = [
     "AOFTRL",
@@ -28,6 +29,7 @@ __all__ = [
     "HintOverflowError",
     "Muon",
     "OMuon",
+    "OSoap",
     "Optimistic",
     "hint_state",
     "random_scale",
@@ -45,6 +47,7 @@ def __getattr__(name: str) -> Any:
             "oftrl",
             "mirror_descent",
             "muon",
+            "soap",
             "scaling",
             "hints",
             "kernel",

@@ -54,6 +54,8 @@ class O2NC(torch.optim.Optimizer):
     """The state tensors of each parameter, initially 0. `update`, `hint` and `last_grad` are filled automatically."""
     squared_slots: ClassVar[tuple[str, ...]] = ()
     """The state tensors that hold sums of squares. In 8 bits, their square roots are stored."""
+    commits = True
+    """False during the provisional step of `lookahead()`, in which `reshape` must leave any state as it is."""
 
     def __init__(
         self, params: ParamsT, defaults: dict[str, Any], fused: bool | None = None, state_bits: int = 32
@@ -168,6 +170,7 @@ class O2NC(torch.optim.Optimizer):
     @torch.no_grad()
     def _apply_step(self, supplied: dict[Tensor, Tensor], scale: float, commit: bool) -> None:
         """Moves the weights by one step. Without `commit`, it uses no hint, and the optimizer state stays as it is."""
+        self.commits = commit
         hints = [self.hint_of(group) if commit else NONE for group in self.param_groups]
         shared = {"scale": scale, **self._global_norms(hints)}
         largest_squares, checked = [], []

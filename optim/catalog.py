@@ -26,6 +26,7 @@ class Entry:
     """The tensors of optimizer state per parameter. None where the class's `slots` and the hint decide."""
     quantized: bool = False
     orthogonalizes: bool = False
+    preconditions: bool = False
 
 
 _FTRL_BETAS = (0.99, 0.9801)
@@ -40,6 +41,7 @@ OPTIMIZERS = {
     "ogd": Entry("optim.mirror_descent.OGD", _ROOTED - {"beta2"}),
     "eg": Entry("optim.ftrl.EG", _ROOTED, _FTRL_BETAS),
     "omuon": Entry("optim.muon.OMuon", _ROOTED | _HINTED, orthogonalizes=True),
+    "osoap": Entry("optim.soap.OSoap", _ROOTED | _HINTED, orthogonalizes=True, preconditions=True),
     "muon": Entry("optim.muon.Muon", _ROOTED, state_tensors=1, orthogonalizes=True),
     "adamw": Entry("torch.optim.AdamW", _ADAM, init_args={"fused": True}, state_tensors=2),
     "adam": Entry("torch.optim.AdamW", _ADAM, init_args={"fused": True}, state_tensors=2),

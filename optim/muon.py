@@ -37,10 +37,10 @@ def orthogonalize(matrices: Tensor, allows_bf16: bool = True, steps: int | None 
     return (x.mT if tall else x).contiguous().to(matrices.dtype).reshape(matrices.shape)
 
 
-def _checked_steps(ns_steps: int) -> int:
-    if type(ns_steps) is not int or ns_steps < 1:
-        raise ValueError(f"ns_steps must be a whole number from 1, not {ns_steps!r}")
-    return ns_steps
+def check_whole_number(name: str, value: int) -> int:
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{name} must be a whole number from 1, not {value!r}")
+    return value
 
 
 class Orthogonalizing(O2NC):
@@ -54,6 +54,10 @@ class Orthogonalizing(O2NC):
     """Whether to orthogonalize in bf16 on a GPU, which is many times faster than fp32."""
     ns_steps = NEWTON_SCHULZ_STEPS
     """The Newton-Schulz steps. A parameter group may have its own."""
+
+    def add_param_group(self, param_group: Group) -> None:
+        check_whole_number("ns_steps", param_group.get("ns_steps", self.ns_steps))
+        super().add_param_group(param_group)
 
     def reshapes(self, param: Tensor, group: Group) -> bool:
         is_matrix = param.ndim == 2 or (param.ndim == 3 and group.get("stacked", False))
@@ -91,7 +95,7 @@ class OMuon(Orthogonalizing, OFTRL):
         ns_steps: int = NEWTON_SCHULZ_STEPS,
         **options: Any,
     ) -> None:
-        self.ns_steps = _checked_steps(ns_steps)
+        self.ns_steps = check_whole_number("ns_steps", ns_steps)
         super().__init__(params, lr, betas, *others, **options)
 
 
@@ -117,7 +121,7 @@ class Muon(Orthogonalizing):
         ns_steps: int = NEWTON_SCHULZ_STEPS,
         **options: Any,
     ) -> None:
-        self.ns_steps = _checked_steps(ns_steps)
+        self.ns_steps = check_whole_number("ns_steps", ns_steps)
         defaults = dict(lr=lr, betas=betas, eps=eps, eps_root=eps_root, weight_decay=weight_decay)
         super().__init__(params, defaults, **options)
 

@@ -1,4 +1,4 @@
-"""The two operations for which an optimizer needs full tensors, when its parameters may be shards."""
+"""The operations for which an optimizer needs full tensors, when its parameters may be shards."""
 
 from collections.abc import Callable, Iterator
 
@@ -17,11 +17,29 @@ class Unsharded:
             return 0.0
         return torch.stack(tensor_norms(list(tensors.values()))).norm().item()
 
+    def full_shape(self, param: Tensor) -> torch.Size:
+        return param.shape
+
     def map_whole(
         self, function: Callable[[Tensor, Tensor], Tensor], tensors: dict[Tensor, Tensor]
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields each parameter, and its shard of `function(parameter, full tensor)`."""
-        return ((param, function(param, tensor)) for param, tensor in tensors.items())
+        inputs = {param: [tensor] for param, tensor in tensors.items()}
+        results = self.map_several(lambda param, full: [function(param, full)], inputs, 1, {})
+        return ((param, result) for param, (result,) in results)
+
+    def map_several(
+        self,
+        function: Callable[..., list[Tensor]],
+        tensors: dict[Tensor, list[Tensor]],
+        outputs: int,
+        replicated: dict[Tensor, list[Tensor]],
+    ) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        """`map_whole` for a function with several inputs and `outputs` results.
+
+        It may change a parameter's `replicated` tensors in place. Every rank has those in full, and gets the change.
+        """
+        return ((param, function(param, *inputs)) for param, inputs in tensors.items())
 
 
 def tensor_norms(tensors: list[Tensor]) -> tuple[Tensor, ...]:

@@ -43,24 +43,31 @@ class Shards(Unsharded):
         dist.all_reduce(squares)
         return squares.sqrt().item()
 
-    def map_whole(
-        self, function: Callable[[Tensor, Tensor], Tensor], tensors: dict[Tensor, Tensor]
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """In rounds in which every rank works on one full tensor, of about the same size."""
-        pending = iter(sorted(tensors, key=lambda param: self.sharded[self.names[param]].numel()))
+    def full_shape(self, param: Tensor) -> torch.Size:
+        return self.sharded[self.names[param]].shape
+
+    def map_several(
+        self,
+        function: Callable[..., list[Tensor]],
+        tensors: dict[Tensor, list[Tensor]],
+        outputs: int,
+        replicated: dict[Tensor, list[Tensor]],
+    ) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        """In rounds in which every rank works on one parameter, of about the same size."""
+        pending = iter(sorted(tensors, key=lambda param: self.full_shape(param).numel()))
         while params := list(itertools.islice(pending, dist.get_world_size())):
             own = None
             for owner, param in enumerate(params):
-                full = self.gather(self.names[param], tensors[param])
-                own = (param, full) if owner == dist.get_rank() else own
-            result = function(*own).contiguous() if own else None
+                inputs = [self.gather(self.names[param], tensor) for tensor in tensors[param]]
+                own = (param, *inputs) if owner == dist.get_rank() else own
+            computed = [result.contiguous() for result in function(*own)] if own else []
             for owner, param in enumerate(params):
-                name = self.names[param]
-                full = tensors[param].new_empty(self.sharded[name].shape)
-                if result is not None and owner == dist.get_rank():
-                    full = result
-                dist.broadcast(full, owner)
-                yield param, self.local_part(name, full)
+                results = computed
+                if owner != dist.get_rank():
+                    results = [tensors[param][0].new_empty(self.full_shape(param)) for _ in range(outputs)]
+                for tensor in (*results, *replicated.get(param, ())):
+                    dist.broadcast(tensor, owner)
+                yield param, [self.local_part(self.names[param], result) for result in results]
 
     def gather(self, name: str, local: Tensor) -> Tensor:
         """Gathers a tensor that is sharded like that parameter, with its rows in their original order."""

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from args import OptimArgs, UsageError
-from optim import O2NC, Optimistic, plugins
+from optim import O2NC, Optimistic, OSoap, plugins
 from optim.catalog import COUPLED_WEIGHT_DECAY, DECOUPLED_DECAY_KEY, MATRICES_ONLY, SETTINGS, Entry, find_optimizer
 from optim.hints import UnknownArgumentError
 from optim.muon import Orthogonalizing
@@ -90,6 +90,8 @@ def _construct(args: OptimArgs, groups: dict[Role, list[nn.Parameter]], how: Opt
             group[DECOUPLED_DECAY_KEY] = decay
         if issubclass(optimizer_class, Orthogonalizing):
             group["orthogonalize"] = group["stacked"] = role == "matrices"
+        if issubclass(optimizer_class, OSoap):
+            group["precondition"] = role == "head"
         param_groups.append(group)
     try:
         return optimizer_class(param_groups, **options)
