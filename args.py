@@ -8,9 +8,15 @@ import math
 import os
 import re
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Optional, TypeVar
 
-CONFIG_FORMAT_VERSION = 1
+if TYPE_CHECKING:  # all code that reads such an option runs after it has been derived
+    _T = TypeVar("_T")
+    Derivable = Annotated[_T, "or None, until the run derives it"]
+else:
+    Derivable = Optional
+
+CONFIG_FORMAT_VERSION = 2
 DEFAULT_WARMUP_STEPS = 100
 
 WARMUP_UNITS = ("lr_warmup_steps", "lr_warmup_samples", "lr_warmup_fraction")
@@ -48,8 +54,9 @@ class TrainArgs:
     """Steps between checkpoints. The last step is always saved."""
     log_interval: int = 1
     """Steps between logged metrics."""
-    global_batch_size: int = 64
-    """Samples per optimizer step, summed over all devices. It is exact for any number of devices."""
+    global_batch_size: Derivable[int] = 64
+    """Samples per optimizer step, summed over all devices. It is exact for any number of devices. null leaves it to
+    size."""
     micro_batch_size: int | Literal["auto"] = 4
     """Maximum samples per forward pass on one device; gradient accumulation makes up the global batch. It affects
     memory and speed, not the result. auto picks the fastest size that fits."""
@@ -69,7 +76,8 @@ class TrainArgs:
     max_samples: int | None = None
     """Ends the run at the last step that fits within this many samples."""
     max_time: float | None = None
-    """Saves a checkpoint and exits with status 75 after this many seconds. The schedule is not shortened."""
+    """Saves a checkpoint and exits with status 75 after this many seconds. The schedule is not shortened, but
+    size auto plans the run to end by then."""
     lr_warmup_fraction: float | None = None
     """Warmup length as a fraction of the run's steps, instead of lr_warmup_steps."""
     lr_warmup_samples: int | None = None
@@ -111,7 +119,7 @@ class TrainArgs:
         check.that("micro_batch_size", lambda size: size == "auto" or size >= 1, "at least 1, or auto")
         check.that(
             "batch_ramp",
-            lambda ramp: len(ramp) == 3 and min(ramp) >= 1 and ramp[0] <= self.global_batch_size,
+            lambda ramp: len(ramp) == 3 and min(ramp) >= 1 and ramp[0] <= (self.global_batch_size or math.inf),
             f"[start, increment, samples], all positive, with a start of at most {self.global_batch_size}",
         )
         check.at_most_one(*WARMUP_UNITS)
@@ -153,17 +161,18 @@ class OptimArgs:
     """The optimizer and the learning-rate schedule."""
 
     name: str = "adamw"
-    """oftrl, ftrl, aoftrl, omd, oomd, aoomd, ogd, eg, omuon, osoap, muon, adamw (or adam), nadam, sgd, sgdm, adamw8bit, a
-    class path such as torch.optim.RMSprop, or file.py:Class. Defaults to omuon in pretraining, adamw in finetuning."""
-    learning_rate: float = 1e-5
-    """Peak learning rate, reached at the end of the warmup."""
+    """oftrl, ftrl, aoftrl, omd, oomd, aoomd, ogd, eg, omuon, osoap, muon, adamw (or adam), nadam, sgd, sgdm, adamw8bit,
+    a class path such as torch.optim.RMSprop, or file.py:Class. auto chooses osoap or omuon by the model's width and the
+    batch size. Defaults to auto or omuon in pretraining, and to adamw in finetuning."""
+    learning_rate: Derivable[float] = 1e-5
+    """Peak learning rate, reached at the end of the warmup. See derive_defaults."""
     min_lr: float | None = None
     """Minimum learning rate, reached at the end of the decay. Defaults to a tenth of the peak."""
     embedding_lr_ratio: float | None = None
     """Learning-rate multiplier for the embeddings. Defaults to 1."""
     head_lr_ratio: float | None = None
     """Learning-rate multiplier for the output head, and for an embedding that is tied to it. Defaults to 1."""
-    weight_decay: float = 0.02
+    weight_decay: Derivable[float] = 0.02
     """Decoupled weight decay, applied to parameters with two or more dimensions."""
     beta1: float | None = None
     """Decay rate of the first moment (momentum). Defaults to 0.9, or 0.99 for ftrl and eg, or a third-party
@@ -175,7 +184,7 @@ class OptimArgs:
     """Clips the gradient to this global L2 norm."""
     skip_above_max_norm: bool = False
     """Skips a step whose gradient norm exceeds max_norm, instead of clipping the gradient."""
-    schedule: Literal["cosine", "linear", "polynomial", "wsd", "constant"] = "cosine"
+    schedule: Derivable[Literal["cosine", "linear", "polynomial", "wsd", "constant"]] = "cosine"
     """Shape of the learning-rate decay after the warmup. wsd is warmup-stable-decay."""
     decay_power: float | None = None
     """Exponent of the linear and polynomial schedules. Defaults to 1."""
@@ -226,7 +235,7 @@ class OptimArgs:
         for name in ("beta1", "beta2"):
             check.that(name, lambda beta: 0 <= beta < 1, "at least 0 and below 1")
         peak = self.learning_rate
-        check.that("min_lr", lambda min_lr: min_lr <= peak, f"at most optim.learning_rate ({peak})")
+        check.that("min_lr", lambda min_lr: peak is None or min_lr <= peak, f"at most optim.learning_rate ({peak})")
         if self.lr_scaling and self.reference_batch_size is None:
             raise UsageError("optim.lr_scaling needs optim.reference_batch_size", "optim.lr_scaling")
         for name, group in (self.groups or {}).items():
@@ -246,7 +255,7 @@ class OptimArgs:
             inherited["hint_args"] = None
         if "lr_ratio" in own or "learning_rate" in own:
             inherited |= {"embedding_lr_ratio": None, "head_lr_ratio": None}
-            inherited["learning_rate"] = self.learning_rate * own.get("lr_ratio", 1)
+            inherited["learning_rate"] = self.learning_rate and self.learning_rate * own.get("lr_ratio", 1)
         for key in own.keys() & {"init_args", "hint_args"}:
             own[key] = (inherited.get(key, getattr(self, key)) or {}) | own[key]
         return replace(self, **inherited | {key: own[key] for key in own.keys() - {"params", "lr_ratio"}})
@@ -563,6 +572,13 @@ class RunArgs:
     """Divides gradients by this before summing them over ranks, and by ranks / this afterwards, to avoid overflow."""
     compile: bool | Literal["auto"] = "auto"
     """Applies torch.compile to the model's blocks and the optimizer step. auto does so if the run is long enough."""
+    kernel: Literal["auto", "torch", "onednn", "triton"] = field(default="auto", kw_only=True)
+    """What computes the largest operations. auto takes onednn on CPUs whose features make it faster, and otherwise
+    torch. triton, for the loss on a GPU, is experimental. A resumed run keeps what auto chose."""
+    bf16_activations: bool = field(default=False, kw_only=True)
+    """Keeps the residual stream in bf16 under bf16-mixed. It is experimental."""
+    fp8: bool = field(default=False, kw_only=True)
+    """Computes the blocks' matrix multiplications in fp8, with torchao. It is experimental."""
     seed: int = 42
     """Random seed for the initial weights, the data order, dropout and random scaling."""
     deterministic: bool = False
@@ -596,12 +612,15 @@ class RunArgs:
             check.that("tensor_parallel", lambda ranks: ranks == 1, "1 under strategy federated")
         if self.devices != "auto":
             self.check_ranks(self.devices * self.num_nodes)
+        if self.train.global_batch_size is None and not getattr(self, "size", None):
+            raise UsageError("train.global_batch_size is null, but must be at least 1.", "train.global_batch_size")
 
     def check_ranks(self, ranks: int) -> None:
         if ranks % self.tensor_parallel:
             message = f"tensor_parallel is {self.tensor_parallel}, but must divide devices x num_nodes ({ranks})."
             raise UsageError(message, "tensor_parallel")
-        self.train.batch_size(ranks // self.tensor_parallel)
+        if self.train.global_batch_size is not None:
+            self.train.batch_size(ranks // self.tensor_parallel)
 
     def validation_samples(self) -> int:
         return self.eval.max_samples or self.eval.max_iters * self.train.global_batch_size
@@ -623,10 +642,21 @@ class PretrainArgs(RunArgs):
 
     initial_checkpoint_dir: str | None = None
     """Initial weights: a run's checkpoint, a litgpt or Hugging Face directory, or a Hugging Face name."""
+    size: str | None = field(default=None, kw_only=True)
+    """The model's parameters, as in 30M or 1.3B. It sets the shape, the batch size, the run's length and the optimizer
+    settings, except those that you give. auto measures the machine, and chooses a run that ends by train.max_time."""
+    derive_defaults: bool = field(default=False, kw_only=True)
+    """Derives the unset learning rates, weight decay, beta1, warmup, schedule and initialization from the model's
+    width, the batch size and the run's length. Pretraining from scratch turns it on, unless a config file without a
+    format_version, or of version 1, has a learning rate."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _Checks(self, "").that("initial_checkpoint_dir", bool, "set or left out")
+        check = _Checks(self, "")
+        check.that("initial_checkpoint_dir", bool, "set or left out")
+        check.that("size", lambda size: size == "auto" or parse_size(size), "auto, or from 50K to 1000B, such as 124M")
+        for name in ("initial_checkpoint_dir", "model_factory", "model_name") if self.size else ():
+            check.that(name, lambda _: False, "left out beside size, which defines a new model")
 
     def starting_weights(self) -> str | None:
         return self.initial_checkpoint_dir
@@ -648,6 +678,11 @@ class FinetuneArgs(RunArgs):
         super().__post_init__()
         check = _Checks(self, "")
         check.that("checkpoint_dir", bool, "set or left out")
+        for name in ("learning_rate", "weight_decay", "schedule", "name"):
+            if (value := getattr(self.optim, name)) in (None, "auto"):
+                raise UsageError(
+                    f"optim.{name} is {value or 'null'}, but only pretraining derives it.", f"optim.{name}"
+                )
         if self.quantize and not self.lora.r:
             raise UsageError("quantize freezes the weights, so it needs an adapter. Try --lora.r 8.", "quantize")
         if self.quantize:
@@ -681,6 +716,13 @@ def micro_batches(samples: range, rank: int, ranks: int, micro_batch_size: int) 
     """Splits a rank's share of a step evenly into as few micro-batches as possible. An idle rank has none."""
     share = split_evenly(samples, ranks)[rank]
     return split_evenly(share, ceil_div(len(share), micro_batch_size)) if share else []
+
+
+def parse_size(size: str) -> int:
+    """Parses text such as 30M or 1.3B. Returns 0 if it is malformed or out of range."""
+    match = re.fullmatch(r"(\d{1,13}(?:\.\d+)?(?:E\d\d?)?) ?([KMB]?)", str(size).upper())
+    count = float(match[1]) * {"": 1, "K": 1e3, "M": 1e6, "B": 1e9}[match[2]] if match else 0
+    return round(count) if 5e4 <= count <= 1e12 else 0
 
 
 def _parse_split(split: str | list[float]) -> tuple[float, ...]:

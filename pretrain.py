@@ -7,6 +7,7 @@ if __name__ == "__main__":
     run_command = start_script("pretrain")
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from optimist.protocols import Objective, Outcome
 from optimist.train import deprecated, summary
 from optimist.train.build import start_run
 from optimist.train.checks import check_own_model
+from optimist.train.sizing import apply_size
 from optimist.train.trainer import Trainer
 
 
@@ -56,6 +58,9 @@ def pretrain(
     with start_run(args, "pretrain", strategy) as run:
         with run.loading(dataset, val_dataset) as args:
             if model is None:
+                args = apply_size(
+                    run, args, partial(load_data, checkpoint=None, dataset=dataset, val_dataset=val_dataset)
+                )
                 model, data = load_model_and_data(args, run.checkpoint, dataset, val_dataset)
             else:
                 length = check_own_model(args, model)

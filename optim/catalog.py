@@ -69,6 +69,8 @@ def find_optimizer(name: str) -> Entry:
     """The entry for a name, a class path or `file.py:Class`. Nothing is imported yet."""
     if name in OPTIMIZERS:
         return OPTIMIZERS[name]
+    if name == "auto":  # it becomes osoap or omuon, which take the same settings
+        return OPTIMIZERS["omuon"]
     if "." in name:
         beta1_argument = "momentum" if name in MATRICES_ONLY else "beta1"
         return Entry(name, None, (0.95, 0.95) if name in MATRICES_ONLY else Entry.betas, {}, beta1_argument, 2)
@@ -81,7 +83,7 @@ def find_optimizer(name: str) -> Entry:
 
 def users_code(name: str | None, hint_method: int | str | None, groups: dict | None = None) -> dict[str, str]:
     """Those of the options that name code to import."""
-    code = {"optim.name": name} if name and name not in OPTIMIZERS else {}
+    code = {"optim.name": name} if name and name not in (*OPTIMIZERS, "auto") else {}
     code |= {"optim.hint_method": str(hint_method)} if names_a_file(str(hint_method)) else {}
     for key, group in (groups or {}).items():
         for option, reference in users_code(group.get("name"), group.get("hint_method")).items():

@@ -12,6 +12,7 @@ from optim.base import O2NC, Group
 from optim.bundles import bundles
 from optim.kernel import Fields
 from optim.oftrl import OFTRL
+from optim.products import onednn_matmul
 
 # Muon's quintic iteration. It maximizes the slope at zero, so singular values end up near 1 without converging to it.
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -20,20 +21,31 @@ ADAM_UPDATE_RMS = 0.2
 ELEMENTS_IN_A_STACK = 1 << 26
 
 
-def orthogonalize(matrices: Tensor, allows_bf16: bool = True, steps: int | None = None) -> Tensor:
-    """Moves the singular values of a matrix, or of each in a batch, toward 1 by Newton-Schulz iteration."""
+def orthogonalize(
+    matrices: Tensor, allows_bf16: bool = True, steps: int | None = None, cpu_products: str = "torch"
+) -> Tensor:
+    """Moves the singular values of a matrix, or of each in a batch, toward 1 by Newton-Schulz iteration.
+
+    See `Orthogonalizing` for the other arguments.
+    """
     tall = matrices.size(-2) > matrices.size(-1)
     x = matrices.reshape(-1, *matrices.shape[-2:])
     x = x.mT if tall else x
     for order in (math.inf, 2):  # the max norm first, because the squares of a tiny update would underflow
         x = x / torch.linalg.vector_norm(x, order, (1, 2), keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
     is_fp32_on_gpu = x.is_cuda and x.dtype == torch.float32  # most CPUs are far slower in bf16
-    if allows_bf16 and is_fp32_on_gpu and torch.cuda.is_bf16_supported(including_emulation=False):
+    if (allows_bf16 and is_fp32_on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)) or (
+        cpu_products == "bf16" and x.dtype == torch.float32
+    ):
         x = x.bfloat16()
     a, b, c = NEWTON_SCHULZ
     for _ in range(steps or NEWTON_SCHULZ_STEPS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        if cpu_products == "onednn":
+            gram = onednn_matmul(x, x.mT)
+            x = onednn_matmul(onednn_matmul(gram, gram).mul_(c).add_(gram, alpha=b), x).add_(x, alpha=a)
+        else:
+            gram = x @ x.mT
+            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return (x.mT if tall else x).contiguous().to(matrices.dtype).reshape(matrices.shape)
 
 
@@ -52,6 +64,8 @@ class Orthogonalizing(O2NC):
 
     allows_bf16 = True
     """Whether to orthogonalize in bf16 on a GPU, which is many times faster than fp32."""
+    cpu_products = "torch"
+    """On a CPU: "torch" or "onednn" in fp32, or "bf16", which is faster only with bf16 instructions."""
     ns_steps = NEWTON_SCHULZ_STEPS
     """The Newton-Schulz steps. A parameter group may have its own."""
 
@@ -65,7 +79,7 @@ class Orthogonalizing(O2NC):
 
     def reshape(self, update: Tensor, group: Group) -> Tensor:
         size = group["lr"] * ADAM_UPDATE_RMS * math.sqrt(max(update.shape[-2:]))
-        return orthogonalize(update, self.allows_bf16, group.get("ns_steps", self.ns_steps)) * size
+        return orthogonalize(update, self.allows_bf16, group.get("ns_steps", self.ns_steps), self.cpu_products) * size
 
     def reshape_all(self, updates: dict[Tensor, Tensor], group: Group) -> Iterator[dict[Tensor, Tensor]]:
         """Batches matrices of the same shape, because kernel launches would dominate their small matrix products."""

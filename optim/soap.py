@@ -104,7 +104,9 @@ class OSoap(OMuon):
             else:
                 state["variance"] = torch.zeros_like(momentum)
         elif not self.commits:
-            state |= {name: state[name].clone() for name in state.keys() & {"variance", "row_variance", "gram", "basis"}}
+            state |= {
+                name: state[name].clone() for name in state.keys() & {"variance", "row_variance", "gram", "basis"}
+            }
         return state
 
     def _precondition(

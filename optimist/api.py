@@ -118,8 +118,15 @@ def prepare(args: PretrainArgs) -> Corpus:
     if args.tokenizer_dir is not None:
         return load_corpus(args, None, None)
     from optimist.model.requested import request_model
+    from optimist.planning.defaults import with_derived
+    from optimist.planning.size import size_recipe
+    from optimist.planning.time_budget import is_chosen
 
     with preserve_process_state():  # the model decides the tokenizer
+        if args.size == "auto" and not is_chosen(args):
+            raise UsageError("with size auto the tokenizer depends on the run's timings. Give --tokenizer_dir.")
+        if args.size and args.size != "auto":
+            args = with_derived(args, size_recipe(args))
         request = request_model(args, with_weights=False)
         return load_corpus(args, request.definition.vocab_size, request.tokenizer_folder)
 

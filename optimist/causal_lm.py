@@ -70,6 +70,14 @@ class CausalLM(nn.Module):
         """For a model on the meta device: each parameter and stored buffer, unsharded, one at a time."""
         raise UsageError(f"{type(self).__name__} is on the meta device, so it must define initial_weights.")
 
+    def takes_init_std(self) -> bool:
+        """Whether `set_init_std` would decide its initial weights. A model with a scheme of its own keeps that."""
+        return False
+
+    def set_init_std(self, std: float) -> None:
+        """Called before `initial_weights`, where the run derives its defaults and `takes_init_std` is true."""
+        raise NotImplementedError
+
     def allocate(self, device: torch.device) -> None:
         """Gives a model on the meta device empty memory. Override it to tie weights or fill unsaved buffers again."""
         self.to_empty(device=device)

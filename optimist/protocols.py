@@ -116,6 +116,7 @@ class Head:
         scale: A factor on the logits, before the soft cap.
         aux_loss: A term that the model adds to any objective, such as its routers' load-balancing loss. It has a value
             for each sample, which is weighted by that sample's targets.
+        kernel: The run's kernel, which the trainer fills in.
     """
 
     linear: nn.Module
@@ -123,6 +124,7 @@ class Head:
     compiled: bool = False
     scale: float = 1.0
     aux_loss: Tensor | None = None
+    kernel: str = "torch"
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """The logits."""

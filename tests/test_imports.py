@@ -19,7 +19,7 @@ ALLOWED = {
     "config": BASE | {"optim.catalog", "optim.hints", "optim.plugins", "optimist.distributed.topology"},
     "checkpoint": BASE | {"distributed", "config"},
     "data": BASE,
-    "model": BASE | {"optim.plugins", "optimist.checkpoint.format", "optimist.checkpoint.sharded"},
+    "model": BASE | {"optim.plugins", "optim.products", "optimist.checkpoint.format", "optimist.checkpoint.sharded"},
     "objectives": BASE | {"model"},
     "planning": BELOW_TRAIN - {"objectives"},
     "callbacks": BASE | {"optim", "distributed", "checkpoint"},

@@ -20,6 +20,7 @@ class AutoSettings:
     compile_blocks: bool
     fuse_optimizer: bool
     fuse_layers: bool = False
+    kernel: str = "torch"
 
 
 def settings_to_dict(settings: AutoSettings) -> dict[str, Any]:
@@ -33,6 +34,7 @@ def settings_to_dict(settings: AutoSettings) -> dict[str, Any]:
         "compiles_blocks": settings.compile_blocks,
         "fuses_optimizer": settings.fuse_optimizer,
         **({"fuses_layers": True} if settings.fuse_layers else {}),
+        **({"kernel": settings.kernel} if settings.kernel != "torch" else {}),
     }
 
 
@@ -47,6 +49,7 @@ def settings_from_dict(stored: dict[str, Any]) -> AutoSettings:
         compile_blocks=stored["compiles_blocks"],
         fuse_optimizer=stored["fuses_optimizer"],
         fuse_layers=stored.get("fuses_layers", False),
+        kernel=stored.get("kernel", "torch"),
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from args import RunArgs, UsageError
+from args import LENGTH_LIMITS, WARMUP_UNITS, RunArgs, UsageError
 from optimist.checkpoint.format import Checkpoint
 from optimist.checkpoint.logs import EVENTS_FILE, METRICS_FILE, read_records
 from optimist.checkpoint.records import state_from_dict
@@ -22,6 +22,8 @@ from optimist.checkpoint.run_dir import (
     newest_valid,
     step_of,
 )
+from optimist.config.access import get_option
+from optimist.config.derivable import DERIVED_OPTIONS
 from optimist.distributed.collectives import all_gather, sync_errors
 from optimist.distributed.strategy import Strategy
 from optimist.protocols import Best, Cooldown, TrainState
@@ -179,6 +181,25 @@ def _resets_data_position(checkpoint: Checkpoint, args: RunArgs, corpus: str) ->
         return False
     is_repeat = args.resume in (True, "auto") and _saved_arguments(checkpoint)["reset_data_position"]
     return not is_repeat or corpus != checkpoint.manifest["identity"]["corpus"]
+
+
+def derived_options(checkpoint: Checkpoint, args: RunArgs) -> dict[str, Any]:
+    """The checkpoint's values of the options that `args` leave to be derived. A run derives them only once."""
+    derives, size = getattr(args, "derive_defaults", False), getattr(args, "size", None)
+    if not (derives or size):
+        return {}
+    saved = _saved_arguments(checkpoint)
+    if size and size != saved.get("size"):
+        raise UsageError(f"cannot resume {checkpoint.folder} with another size. Start a new run in another --out_dir.")
+    # Each list is taken whole, if `args` set none of it.
+    alternatives = [[option] for option in DERIVED_OPTIONS if not option.startswith("train.")] if derives else []
+    alternatives += [["optim.name"], [f"train.{unit}" for unit in WARMUP_UNITS]] if derives else []
+    alternatives += [["train.global_batch_size"], [f"train.{limit}" for limit in LENGTH_LIMITS]] if size else []
+    fields = saved.get("model_config") or {}
+    alternatives += [[f"model_config.{name}"] for name in fields if size or name == "init_std"]
+    unset = (options for options in alternatives if all(get_option(args, each) in (None, "auto") for each in options))
+    values = {option: saved[option.split(".")[0]].get(option.split(".")[1]) for options in unset for option in options}
+    return values | {"derive_defaults": saved.get("derive_defaults", False)}
 
 
 def changed_arguments(checkpoint: Checkpoint, args: RunArgs) -> list[str]:

@@ -9,13 +9,14 @@ from typing import Any
 from args import CONFIG_FORMAT_VERSION, DECAY_UNITS, LENGTH_LIMITS, WARMUP_UNITS, UsageError
 from optim.catalog import users_code
 from optimist import console, files
+from optimist.config import derivable
 from optimist.config.schema import FINETUNE, PRETRAIN, Schema
 from optimist.config.sources import Setting, from_mapping, presets, read_file
 from optimist.config.translate import Translator
 from optimist.config.validate import unused_options, warn_unused
 
 RECIPE_DEFAULTS: dict[str, dict[str, Any]] = {
-    "pretrain": {"optim.name": "omuon", "optim.learning_rate": 6e-4, "optim.weight_decay": 0.1, "optim.max_norm": 1.0},
+    "pretrain": {**derivable.FIXED_DEFAULTS, "optim.max_norm": 1.0},
     "finetune": {
         "optim.max_norm": 1.0,
         "train.global_batch_size": 16,
@@ -26,12 +27,14 @@ RECIPE_DEFAULTS: dict[str, dict[str, Any]] = {
         "eval.initial_validation": True,
     },
 }
+SIZE_DEFAULTS = {"train.global_batch_size": None, "train.micro_batch_size": "auto"}
 LORA_LEARNING_RATE = 3e-4  # the option's own default suits full finetuning, and is too low for adapters
 UNTUNED_LEARNING_RATE = 3e-3  # for a preset that is tuned for omuon and run with another optimizer
 _BETAS_AND_EPS = {"optim.beta1", "optim.beta2", "optim.beta3", "optim.eps", "optim.eps_root"}
 _TUNED_OPTIONS = _BETAS_AND_EPS | {
     f"optim.{name}" for name in ("min_lr", "schedule", "decay_fraction", "embedding_lr_ratio", "head_lr_ratio")
 }
+_DERIVED_OPTIONS = {"optim.name", *derivable.DERIVED_OPTIONS}
 
 # Groups of mutually exclusive options. Setting one clears the others.
 _ALTERNATIVES = [
@@ -94,7 +97,7 @@ def resolve(sources: list[Source], schema: Schema = PRETRAIN) -> Any:
 
     An unused option is an error in a flag and a warning in a file.
     """
-    return _resolve(sources, 0, schema, _without_tuning)[0]
+    return _resolve(sources, 0, schema, _without_tuning, derives_by_default=True)[0]
 
 
 def merge(source: Source, schema: Schema) -> dict[str, Any]:
@@ -105,20 +108,27 @@ def merge(source: Source, schema: Schema) -> dict[str, Any]:
 def resolve_arm(shared: list[Source], own: list[Source]) -> tuple[Any, dict[str, Setting]]:
     """Like `resolve`, but the arm keeps a preset's schedule and learning rate, and may leave shared options unused.
 
-    It also returns the setting that each value came from.
+    It also returns the setting that each value came from. A study derives defaults only on request, so that its stored
+    runs stay valid.
     """
-    return _resolve([*shared, *own], len(shared), PRETRAIN, _without_betas_and_eps)
+    return _resolve([*shared, *own], len(shared), PRETRAIN, _without_betas_and_eps, derives_by_default=False)
 
 
 def _resolve(
-    sources: list[Source], optional_sources: int, schema: Schema, adapt: Callable[[Source, str], Source]
+    sources: list[Source],
+    optional_sources: int,
+    schema: Schema,
+    adapt: Callable[[Source, str], Source],
+    derives_by_default: bool,
 ) -> tuple[Any, dict[str, Setting]]:
     """`adapt` is applied to each preset that names another optimizer than the run's, with that name.
 
     Unused options in the first `optional_sources` sources are ignored.
     """
     translator = Translator(schema.recipe)
+    versions = [derivable.config_version(source) for source in sources]
     sources = [translator.translate(_without_version(source)) for source in sources]
+    has_recipe = any(map(derivable.is_complete_recipe, versions, sources))
     optimizer = _MergedSettings.from_sources(schema, sources).values.get("optim.name")
 
     def for_optimizer(source: Source) -> Source:
@@ -132,7 +142,8 @@ def _resolve(
     merged = _MergedSettings(schema)
     sets_a_limit = any(requested.values.get(limit) is not None for limit in _LIMITS)
     # A length limit that the user sets replaces those of the default preset or the resumed run.
-    for source in map(for_optimizer, _fallbacks(requested)):
+    derives = not has_recipe and (derives_by_default or bool(requested.values.get("size")))
+    for source in map(for_optimizer, _fallbacks(requested, derives)):
         merged.add([setting for setting in source if not (sets_a_limit and setting.key in _LIMITS)])
     for source in sources:
         merged.add(source)
@@ -169,16 +180,27 @@ def _without_version(source: Source) -> Source:
     return [setting for setting in source if setting.key != "format_version"]
 
 
-def _fallbacks(requested: _MergedSettings) -> list[Source]:
-    """The sources beneath the user's: the recipe's defaults, then the resumed run's config or the default preset."""
-    recipe = requested.schema.recipe
-    defaults = from_mapping(RECIPE_DEFAULTS[recipe], "the defaults")
-    if saved := _find_saved_config(requested.values):
+def _fallbacks(requested: _MergedSettings, derives: bool) -> list[Source]:
+    """The sources beneath the user's: the recipe's defaults, then the resumed run's config or the default preset.
+
+    `derives` is the default of `derive_defaults`.
+    """
+    recipe, values = requested.schema.recipe, requested.values
+    defaults = from_mapping(RECIPE_DEFAULTS[recipe] | (SIZE_DEFAULTS if values.get("size") else {}), "the defaults")
+    if saved := _find_saved_config(values):
         return [defaults, _read_saved_config(saved, requested)]
+    has_rule = values.get("optim.name", "auto") in derivable.OPTIMIZERS_WITH_A_RULE
+    may_derive = recipe == "pretrain" and has_rule and not values.get("initial_checkpoint_dir")
+    to_derive = from_mapping(derivable.LEFT_TO_THE_RULE, "the defaults")
     if _names_a_model(requested):
-        return [defaults, _peft_adapters_settings(requested.values.get("checkpoint_dir"))]
+        if may_derive and values.get("derive_defaults", derives):
+            return [defaults, to_derive]
+        return [defaults, _peft_adapters_settings(values.get("checkpoint_dir"))]
     name = f"{recipe}/default"  # by its path, since a file in the working directory may have that name
-    return [defaults, [dataclasses.replace(setting, from_preset=True) for setting in read_file(presets()[name], name)]]
+    preset = [dataclasses.replace(setting, from_preset=True) for setting in read_file(presets()[name], name)]
+    if may_derive and values.get("derive_defaults", derives and derivable.changes_default_run(values)):
+        return [defaults, to_derive, [setting for setting in preset if setting.key not in _DERIVED_OPTIONS]]
+    return [defaults, preset]
 
 
 def _peft_adapters_settings(checkpoint_dir: str | None) -> Source:
@@ -226,7 +248,7 @@ def _without_betas_and_eps(preset: Source, optimizer: str) -> Source:
 
 def _names_a_model(requested: _MergedSettings) -> bool:
     """Flags that set only some of a model's sizes modify the default model instead of defining one."""
-    if requested.values.get("model_factory"):
+    if requested.values.get("model_factory") or requested.values.get("size"):
         return True
     if requested.schema is FINETUNE:
         return bool(requested.values.get("checkpoint_dir") or requested.values.get("model_name"))

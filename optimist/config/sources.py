@@ -29,6 +29,8 @@ class Setting:
     text: str | None = None
     """The scalar as it was typed, for options that take text: a run may be named `007` or `no`."""
     from_preset: bool = False
+    is_implied: bool = False
+    """Whether it follows from another setting, and was not typed."""
 
     @property
     def key(self) -> str:
@@ -42,7 +44,7 @@ class Setting:
         return dataclasses.replace(self, path=tuple(key.split(".")))
 
     def implies(self, key: str, value: Any) -> "Setting":
-        return Setting(tuple(key.split(".")), value, self.origin)
+        return Setting(tuple(key.split(".")), value, self.origin, is_implied=True)
 
     def error(self, message: str) -> UsageError:
         return UsageError(message if self.is_flag else f"{self.origin}: {message}")

@@ -6,11 +6,12 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-from args import FinetuneArgs, OptimArgs, RunArgs, UsageError
+from args import FinetuneArgs, OptimArgs, PretrainArgs, RunArgs, UsageError
 from optim import plugins
 from optim.catalog import SETTINGS, find_optimizer
 from optim.hints import find_hint
 from optimist import console
+from optimist.config.derivable import OPTIMIZERS_WITH_A_RULE
 from optimist.config.schema import FINETUNE, PRETRAIN
 from optimist.config.sources import COMMAND_LINE, Setting
 
@@ -87,7 +88,7 @@ def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
         yield "log.diagnostics_per_layer", "log.diagnostics_interval is not set"
     if optim.schedule not in ("linear", "polynomial"):
         yield "optim.decay_power", "the schedule is not polynomial"
-    if optim.schedule != "wsd":
+    if optim.schedule not in ("wsd", None):
         yield "optim.decay_fraction", "the schedule is not wsd"
     if optim.lr_scaling is None:
         yield "optim.reference_batch_size", "optim.lr_scaling is not set"
@@ -98,6 +99,12 @@ def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
             yield name, "model_factory defines the model"
     elif not (args.starting_weights() or args.model_name):
         yield "revision", "no model is named"
+    if isinstance(args, PretrainArgs) and optim.name not in OPTIMIZERS_WITH_A_RULE:
+        yield "derive_defaults", f"there is no rule for {optim.name}"
+    elif isinstance(args, PretrainArgs) and args.initial_checkpoint_dir:
+        yield "derive_defaults", "the rule is for training from scratch"
+    if args.precision not in (None, "bf16-mixed"):
+        yield "bf16_activations", "precision is not bf16-mixed"
     if args.strategy != "hsdp":
         yield "shard_size", "strategy is not hsdp"
     if args.precision != "16-mixed":

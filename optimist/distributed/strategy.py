@@ -1,5 +1,6 @@
 """How a model is placed on the ranks, and how they compute one gradient from a global batch."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -47,6 +48,7 @@ class Strategy:
         self.sync_interval = 1
         self.needs_warmup_pass = False
         self.micro_batch_size = 1
+        self.kernel = "torch"
         self.forward_passes = 0
         self._reduction_gain = 1.0  # what reducing the gradients leaves, relative to the ranks' mean
         self._last_read: tuple[Any, list[Batch]] = (None, [])
@@ -126,7 +128,7 @@ class Strategy:
         def head_fn(hidden: Tensor, head: Head) -> Tensor:
             if not isinstance(head, Head):
                 raise RankError(f"{name}.forward must wrap its output layer: head_fn(hidden, optimist.Head(layer)).")
-            results.append(batch_fn(hidden, head, batch))
+            results.append(batch_fn(hidden, dataclasses.replace(head, kernel=self.kernel), batch))
             return results[-1]
 
         def check_output(module: nn.Module, inputs: Any, output: Any) -> None:

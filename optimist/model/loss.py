@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from optim.products import onednn_linear, onednn_matmul
 from optimist.protocols import Head
 
 # Logits per chunk, and the fewest and most rows. A GPU wants few, large kernels.
@@ -45,7 +46,7 @@ def cross_entropy(
         bias = None if linear.bias is None else linear.bias * head.scale
         hidden, linear = hidden * head.scale, LinearWeights(linear.weight, bias)
     options = dict(softcap=head.softcap, gradient_scale=gradient_scale, compiled=head.compiled and summed)
-    total, terms = _losses(hidden, linear, targets, **options)  # type: ignore[arg-type]
+    total, terms = _losses(hidden, linear, targets, kernel=head.kernel, **options)  # type: ignore[arg-type]
     return total if summed else terms
 
 
@@ -73,6 +74,7 @@ def _losses(
     gradient_scale: float = 1.0,
     compiled: bool = False,
     chunk_rows: int | None = None,
+    kernel: str = "torch",
 ) -> tuple[Tensor, Tensor]:
     """The summed loss, and each target's.
 
@@ -81,6 +83,7 @@ def _losses(
         gradient_scale: The factor by which the caller will multiply the result. It changes no value, but lets fp16
             gradients be formed at their final size, where they do not underflow.
         compiled: Compiles the softmax, which pays on a GPU.
+        kernel: As the option of that name.
     """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
@@ -94,14 +97,18 @@ def _losses(
         group, weight = weight.device_mesh.get_group(), weight.to_local()
         bias = bias.to_local() if isinstance(bias, DTensor) else None
     softmax = _compiled_softmax() if compiled else _softmax_loss
+    is_plain = softcap is None and group is None
+    if kernel == "triton" and is_plain:
+        from optimist.model.softmax_kernel import softmax_loss as softmax  # only torch's GPU builds have Triton
     options = _Options(
         dtype=dtype,
-        rows=chunk_rows or chunk_rows_for(len(head.weight), device, compiled),
+        rows=chunk_rows or chunk_rows_for(len(head.weight), device, compiled or (kernel == "triton" and is_plain)),
         softcap=softcap,
         scale=gradient_scale if dtype == torch.float16 else 1.0,
         softmax=functools.partial(softmax, group=group, first_id=group.rank() * len(weight)) if group else softmax,
         group=group,
-        tiled=device == "cpu" and dtype.itemsize >= 4 and softcap is None and group is None,
+        tiled=device == "cpu" and is_plain and (dtype.itemsize >= 4 or (kernel, dtype) == ("onednn", torch.bfloat16)),
+        kernel=kernel,
         grad_enabled=torch.is_grad_enabled(),
     )
     with torch.autocast(device, enabled=False):
@@ -124,6 +131,7 @@ class _Options:
     softmax: Callable[..., tuple[Tensor, Tensor | None]]
     group: dist.ProcessGroup | None
     tiled: bool
+    kernel: str
     grad_enabled: bool
 
 
@@ -155,7 +163,8 @@ class _HeadLoss(torch.autograd.Function):
         for start in range(0, len(hidden), options.rows):
             rows = slice(start, start + options.rows)
             chunk = (hidden[rows].to(dtype), targets[rows], head, None if hidden_grad is None else hidden_grad[rows])
-            losses = _tiled_chunk(*chunk) if options.tiled else None
+            tiled_chunk = _onednn_chunk if options.kernel == "onednn" else _tiled_chunk
+            losses = tiled_chunk(*chunk) if options.tiled else None
             terms[rows] = _full_chunk(*chunk, options) if losses is None else losses
         if options.group and hidden_grad is not None:
             dist.all_reduce(hidden_grad, group=options.group)
@@ -180,7 +189,9 @@ def _full_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tenso
     if logits_grad is not None:
         if inputs_grad is not None:
             inputs_grad.copy_(logits_grad @ head.weight)
-        if head.weight_grad is not None:
+        if head.weight_grad is not None and options.kernel == "triton" and inputs.dtype != head.weight_grad.dtype:
+            torch.addmm(head.weight_grad, logits_grad.T, inputs, out_dtype=torch.float32, out=head.weight_grad)
+        elif head.weight_grad is not None:
             head.weight_grad.add_(logits_grad.T @ inputs)
         if head.bias_grad is not None:
             head.bias_grad.add_(logits_grad.sum(0, dtype=head.bias_grad.dtype))
@@ -262,4 +273,40 @@ def _tiled_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tens
         head.weight_grad.index_add_(0, targets, inputs, alpha=-1)
     if head.bias_grad is not None:
         head.bias_grad.addmv_(odds, 1 / normalizer).index_add_(0, targets, torch.ones_like(shift), alpha=-1)
+    return normalizer.log()
+
+
+def _onednn_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tensor | None) -> Tensor | None:
+    """`_tiled_chunk` with oneDNN's products, which cannot accumulate. In bf16, all that is summed is in fp32."""
+    weight, bias, wide = head.weight, head.bias, torch.promote_types(inputs.dtype, torch.float32)
+    target_weights = weight[targets].to(wide)
+    shift = (inputs * target_weights).sum(1) + (0 if bias is None else bias[targets])
+
+    width = max(1, LOGITS_PER_TILE // len(inputs))
+    tiles = [slice(start, start + width) for start in range(0, len(weight), width)]
+    kept, normalizer, expected_weights = [], torch.zeros_like(shift), torch.zeros_like(target_weights)
+    for tile in tiles:
+        odds = onednn_linear(weight[tile], inputs).to(wide).sub_(shift)
+        odds = odds.exp_() if bias is None else odds.add_(bias[tile, None]).exp_()
+        normalizer += odds.sum(0)
+        odds = odds.to(inputs.dtype)
+        if inputs_grad is not None:
+            expected_weights += onednn_matmul(weight[tile].T, odds).T
+        if head.weight_grad is not None or head.bias_grad is not None:
+            kept.append((tile, odds))
+    if not (normalizer < LARGEST_NORMALIZER).all():
+        return None
+
+    if inputs_grad is not None:
+        inputs_grad.copy_(expected_weights / normalizer[:, None] - target_weights)
+    normalized_inputs = (inputs / normalizer[:, None]).to(inputs.dtype)
+    for tile, odds in reversed(kept):
+        if head.weight_grad is not None:
+            head.weight_grad[tile] += onednn_matmul(odds, normalized_inputs)
+        if head.bias_grad is not None:
+            head.bias_grad[tile].addmv_(odds.to(wide), 1 / normalizer)
+    if head.weight_grad is not None:
+        head.weight_grad.index_add_(0, targets, inputs.to(wide), alpha=-1)
+    if head.bias_grad is not None:
+        head.bias_grad.index_add_(0, targets, torch.ones_like(shift), alpha=-1)
     return normalizer.log()

@@ -1,10 +1,11 @@
-"""Resolves the settings that are `auto`: the strategy, the micro-batch size, and what to compile."""
+"""Resolves the settings that are `auto`: the strategy, the micro-batch size, what to compile, and the kernel."""
 
 from dataclasses import dataclass
 
-from args import FinetuneArgs
+from args import FinetuneArgs, RunArgs, UsageError
 from optim.fusion import missing_compiler
-from optimist import console
+from optim.products import has_onednn
+from optimist import console, processor
 from optimist.checkpoint.records import AutoSettings
 from optimist.planning.memory import MemoryModel, Sharding
 
@@ -19,6 +20,7 @@ class AutoDecision:
     sharding: Sharding
     needs_probe: bool
     """Whether the micro-batch size is an estimate that timing on the GPU should replace."""
+    total_flops: float = 0.0
 
 
 def resolve_auto_settings(
@@ -26,6 +28,7 @@ def resolve_auto_settings(
 ) -> AutoDecision:
     """`saved` is what the run chose before it was resumed. It holds as long as the topology is the same."""
     args, topology = memory.args, memory.topology
+    kernel = select_kernel(args, topology.accelerator, memory.precision, saved.kernel if saved else None)
     saved = saved if saved and saved.topology == topology else None
     sharding = memory.select_sharding(may_shard)
     if saved and may_shard and args.strategy == "auto" and saved.strategy != sharding.strategy:
@@ -66,8 +69,23 @@ def resolve_auto_settings(
         compile_blocks,
         fuse_optimizer,
         fuse_layers,
+        kernel,
     )
-    return AutoDecision(settings, sharding, needs_probe)
+    return AutoDecision(settings, sharding, needs_probe, total_flops)
+
+
+def select_kernel(args: RunArgs, accelerator: str, precision: str, saved: str | None) -> str:
+    """Kernels round differently, so a resumed run keeps its own wherever that can run."""
+    can_run = {"torch": True, "onednn": accelerator == "cpu" and has_onednn(), "triton": accelerator == "cuda"}
+    if args.kernel != "auto":
+        if not can_run[args.kernel]:
+            needs = "a CUDA GPU" if args.kernel == "triton" else "a CPU run, and a torch that was built with oneDNN"
+            raise UsageError(f"kernel {args.kernel} needs {needs}. Use --kernel auto.", "kernel")
+        return args.kernel
+    if saved:
+        return saved if can_run.get(saved) else "torch"
+    is_faster = processor.has_bf16() if precision.startswith("bf16") else processor.is_amd_with_avx512()
+    return "onednn" if is_faster and can_run["onednn"] else "torch"
 
 
 def _may_fuse_layers(memory: MemoryModel) -> bool:

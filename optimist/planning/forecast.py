@@ -1,15 +1,17 @@
 """`optimist plan`: what a run would be, from its arguments alone."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
+import torch
 
-from args import FinetuneArgs, RunArgs, UsageError, ceil_div
-from optimist import console, hub
+from args import FinetuneArgs, PretrainArgs, RunArgs, UsageError, ceil_div
+from optimist import console, hub, processor
 from optimist.causal_lm import CausalLM
 from optimist.console import plural
 from optimist.data.examples.reading import read_examples
@@ -25,9 +27,12 @@ from optimist.model.native.definition import NativeDefinition
 from optimist.model.native.tensor_parallel import split_problems
 from optimist.model.requested import request_model
 from optimist.model.state_dict import WeightSource
+from optimist.planning import time_budget
+from optimist.planning.defaults import Derived, derive_defaults, with_derived, without_optimizer
 from optimist.planning.memory import MemoryModel
-from optimist.planning.report import describe_schedule, describe_strategy, schedule_warnings
+from optimist.planning.report import describe_derived, describe_schedule, describe_strategy, schedule_warnings
 from optimist.planning.schedule import Epochs, TrainingSchedule
+from optimist.planning.size import count_parameters, size_precision, size_recipe
 from optimist.protocols import Batch
 
 BYTES_PER_TOKEN = 4
@@ -50,17 +55,27 @@ def forecast(
     on_cpu = args.accelerator in ("cpu", "mps")  # a Mac's GPU shares the machine's memory
     devices = args.devices if args.devices != "auto" else max(args.tensor_parallel, 0 if on_cpu else count_gpus())
     topology = Topology("cpu" if on_cpu else "cuda", devices, args.num_nodes, args.tensor_parallel).validate(args)
+    precision = args.precision or ("32-true" if on_cpu else "bf16-mixed" if GPUS[gpu].has_bf16 else "32-true")
+    device_bytes = psutil.virtual_memory().total / devices if on_cpu else (gpu_gigabytes or GPUS[gpu].gigabytes) * 2**30
+    derived = size_precision(args, "cpu" if args.accelerator == "cpu" else "cuda")
+    precision = derived["precision"].value if derived else precision
+    if isinstance(args, PretrainArgs) and args.size:
+        peak_flops = None if on_cpu else GPUS[gpu].peak_flops(precision) * topology.ranks
+        derived |= estimate_size(args, peak_flops, mfu, device_bytes, corpus_tokens, topology.data_ranks)
+    args = with_derived(args, derived)
+    topology.validate(args)
     definition = _define_model(args)
     length = sample_length(definition, args.train.max_seq_length)
     model = _build_empty(args, definition, length)
 
-    sizes = [] if corpus_tokens or isinstance(args, FinetuneArgs) else _corpus_sizes(args)
-    schedule, notes = _make_schedule(args, length, corpus_tokens or sum(sizes) or None)
+    sizes = [] if corpus_tokens or isinstance(args, FinetuneArgs) else guess_corpus_sizes(args)
+    corpus_tokens = corpus_tokens or sum(sizes) or None
+    derived |= derive_defaults(args, model, _make_schedule(without_optimizer(args), length, corpus_tokens)[0])
+    args = with_derived(args, derived)
+    schedule, notes = _make_schedule(args, length, corpus_tokens)
     if beyond := [step for step in steps if step > schedule.total_steps]:
         raise UsageError(f"--at {beyond[0]} is past the run's last step, {schedule.total_steps}.")
 
-    precision = args.precision or ("32-true" if on_cpu else "bf16-mixed" if GPUS[gpu].has_bf16 else "32-true")
-    device_bytes = psutil.virtual_memory().total / devices if on_cpu else (gpu_gigabytes or GPUS[gpu].gigabytes) * 2**30
     memory = MemoryModel(args, model.footprint(topology.accelerator), topology, precision, length, device_bytes)
     sharding, share = memory.select_sharding(), args.train.batch_size(topology.data_ranks)
     stated = args.train.micro_batch_size
@@ -78,6 +93,10 @@ def forecast(
     warnings = notes or schedule_warnings(
         schedule, args.optim, topology.data_ranks, epochs if len(epochs) > 1 else None
     )
+    if "train.max_steps" in derived:
+        warnings.append(
+            f"this size is an estimate at {mfu:.0%} MFU. The run times its own devices, and may choose another."
+        )
     if args.devices == "auto" and args.num_nodes > 1:
         warnings.append(f"this counts {plural(devices, 'device')} per node. Give the real number with --devices.")
     warnings += _topology_warnings(args, definition, topology, micro)
@@ -114,6 +133,7 @@ def forecast(
         "hours": hours,
         "at": {str(step): _at(schedule, step) for step in steps},
         "warnings": warnings,
+        "derived": {option: each._asdict() for option, each in derived.items() if each.reason},
     }
     lines = {
         "Model": f"{model.description()}, {precision}",
@@ -121,10 +141,31 @@ def forecast(
         **describe_schedule(schedule, args.optim, topology, micro),
         **describe_strategy(args, topology, sharding),
         **_describe_costs(figures, f"{plural(topology.ranks, gpu)} at {mfu:.0%} MFU"),
+        **describe_derived(derived, with_reasons=True),
     }
     device = "this machine" if on_cpu else "the GPU" if gpu_gigabytes else gpu
     lines["Memory"] += f". It {'fits' if fits else 'does not fit'} in the {device_bytes / 1e9:,.0f} GB of {device}"
     return Forecast(schedule, figures, lines)
+
+
+def estimate_size(
+    args: PretrainArgs, peak_flops: float | None, mfu: float, device_bytes: float, corpus_tokens: int | None, ranks: int
+) -> dict[str, Derived]:
+    """For `auto`, it takes the speed from `peak_flops`, or else from a product on this CPU."""
+    if args.size != "auto":
+        return size_recipe(args)
+    if time_budget.is_chosen(args):
+        return {}
+    flops = mfu * (peak_flops or processor.product_flops(torch.float32))
+
+    def step_seconds(trial: PretrainArgs) -> float:
+        return 6 * count_parameters(trial.model_config or {}, is_tied=True) * time_budget.step_tokens(trial) / flops
+
+    data_tokens = corpus_tokens or sum(guess_corpus_sizes(args)) or math.inf
+    largest_size = device_bytes / time_budget.BYTES_PER_PARAMETER
+    return time_budget.choose_run(
+        args, time_budget.Budget(lambda: 0.0, step_seconds, largest_size, data_tokens, ranks=ranks)
+    )
 
 
 def _define_model(args: RunArgs) -> ModelDefinition:
@@ -220,9 +261,9 @@ def plot_schedule(schedule: TrainingSchedule, path: Path) -> None:
         raise UsageError(f"--plot: cannot write {path}: {error}") from error
 
 
-def _corpus_sizes(args: RunArgs) -> list[int]:
+def guess_corpus_sizes(args: RunArgs) -> list[int]:
     """A guess at the training tokens of each corpus in the mixture, from its files' sizes, where they are at hand."""
-    if args.data.path is None and args.model_name != "optimist-tiny":
+    if args.data.path is None and args.model_name != "optimist-tiny" and not getattr(args, "size", None):
         return []  # a preset whose corpus is yet to be named
     try:
         with console.muted():

@@ -8,6 +8,7 @@ from optim import plugins
 from optim.catalog import find_optimizer
 from optim.hints import find_hint
 from optim.kernel import HINT_SLOTS
+from optim.soap import blocks_of
 from optimist.causal_lm import Footprint
 from optimist.distributed.topology import Topology
 from optimist.model.loss import chunk_rows_for
@@ -72,7 +73,7 @@ class MemoryModel:
         return {
             "weights": (held - frozen) * weight_bytes + frozen * frozen_bytes,
             "gradients": trained * weight_bytes,
-            "optimizer": trained * (_state_bytes(args.optim) + copies * weight_bytes),
+            "optimizer": trained * (_state_bytes(args.optim) + copies * weight_bytes) + self._preconditioner_bytes(),
             "activations": tokens * activations,
             "loss": logits * (4 if tiled else 12) + 4 * model.width * model.vocab_size / split,
             "buffers": buffers,
@@ -113,6 +114,12 @@ class MemoryModel:
         while size > 1 and not self.fits(shard_size, size):
             size -= 1
         return ceil_div(share, ceil_div(share, size))
+
+    def _preconditioner_bytes(self) -> float:
+        """A Gram matrix and a basis for each of a block's five or so matrices. No strategy shards them."""
+        if not find_optimizer(self.args.optim.name).preconditions or self.model.frozen_in_blocks:
+            return 0
+        return 4 * 2 * (5 * self.model.blocks + 1) * self.model.width * blocks_of(max(1, self.model.width))[1]
 
     def _samples_per_rank(self) -> int:
         return self.args.train.batch_size(self.topology.data_ranks)

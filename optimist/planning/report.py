@@ -1,12 +1,14 @@
 """A run's schedule and strategy in words, for the run summary and for `optimist plan`."""
 
 import math
+from collections.abc import Mapping
 from itertools import groupby
 
 from args import LENGTH_LIMITS, OptimArgs, RunArgs, micro_batches
 from optimist.console import count, plural
 from optimist.distributed.federated import describe_rounds
 from optimist.distributed.topology import Topology
+from optimist.planning.defaults import Derived
 from optimist.planning.memory import Sharding
 from optimist.planning.schedule import TrainingSchedule
 from optimist.protocols import TrainState
@@ -53,6 +55,17 @@ def describe_strategy(args: RunArgs, topology: Topology, sharding: Sharding) -> 
     if topology.tensor_parallel > 1:
         line += f", each layer split over {topology.tensor_parallel} devices"
     return {"Strategy": line + (f" (auto: {reason})" if reason else "")}
+
+
+def describe_derived(derived: Mapping[str, Derived], with_reasons: bool) -> dict[str, str]:
+    """Values without a reason, such as the fields that make a model a Llama, are only in the run's config."""
+    shown = {option: each for option, each in derived.items() if each.reason}
+    if with_reasons:
+        width = max((len(f"{option} {each.value}") for option, each in shown.items()), default=0)
+        rows = [f"{f'{option} {each.value}':<{width}}  {each.reason}" for option, each in shown.items()]
+        return {"Derived": f"\n{'':<10}".join(rows)} if rows else {}
+    values = ", ".join(f"{option.rpartition('.')[2]} {each.value}" for option, each in shown.items())
+    return {"Derived": values} if values else {}
 
 
 def schedule_warnings(

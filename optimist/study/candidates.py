@@ -1,18 +1,24 @@
 """Turns a study's arms into candidates: each arm at the baseline's steps, and at its gradient evaluations."""
 
+import dataclasses
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from args import PretrainArgs, UsageError
 from optimist import console
 from optimist.causal_lm import CausalLM
+from optimist.config.access import with_options
 from optimist.data.corpus import load_corpus
 from optimist.data.sources import find_files, training_files, validation_files
 from optimist.distributed.topology import find_topology
 from optimist.model.requested import request_model
+from optimist.planning.auto import select_kernel
+from optimist.planning.defaults import Derived, derive_defaults, fixed_defaults, with_derived, without_optimizer
 from optimist.planning.schedule import TrainingSchedule
-from optimist.study.design import Arm, Study, rescale_schedule, with_learning_rate, with_options, with_steps
+from optimist.planning.size import size_recipe
+from optimist.study.design import Arm, Study, rescale_schedule, with_learning_rate, with_steps
 from optimist.study.fairness import check_arms, differences, has_hint, is_same_value, starting_value
 from optimist.study.runs import Result
 from optimist.study.search import Search, Trial
@@ -20,6 +26,7 @@ from optimist.train.parameter_groups import divide_parameters
 
 CURVE_POINTS = 10
 DIAGNOSTIC_POINTS = 20
+DERIVED = "derived"
 
 
 @dataclass
@@ -46,7 +53,7 @@ class StudyContext:
     """The candidates of a study, and what they share: the data, the sequence length and the held-out samples."""
 
     def __init__(self, study: Study) -> None:
-        study = self.study = check_arms(study)
+        study = _with_each_arm(study, lambda args: size_recipe(args) if args.size else {})
         base = _with_held_out_data(study.arms[study.baseline].args, study)
         request = request_model(base)
         self.length, vocab_size = request.length, request.definition.vocab_size
@@ -61,11 +68,12 @@ class StudyContext:
         ]
         console.say(corpora[0].description)
         self._data = corpora[0].training_data(self.length, None)
+        self.steps = self.schedule(without_optimizer(base)).total_steps
+        study = self.study = check_arms(_with_each_arm(study, self._derive))
         for name, arm in study.arms.items():
             if arm.args.optim.groups:
                 self._check_groups(name, arm.args)
 
-        self.steps = self.schedule(base).total_steps
         self.eval_samples = base.validation_samples()
         self.at_equal_steps = {name: Candidate.from_arm(arm, self._args(arm), name) for name, arm in study.arms.items()}
         self.at_equal_cost = {name: self._at_equal_cost(candidate) for name, candidate in self.at_equal_steps.items()}
@@ -114,6 +122,17 @@ class StudyContext:
             args, {"data.val_path": self.study.test_path} if self.study.test_path else {"eval.part": "test"}
         )
 
+    def _derive(self, args: PretrainArgs) -> dict[str, Derived]:
+        """A run's name must cover every value, so none is left for the run to choose."""
+        kernel: str = "torch" if args.kernel == "auto" else args.kernel  # as in the studies that have been stored
+        if not args.derive_defaults:
+            return fixed_defaults(args) | {"kernel": Derived(kernel, ""), "size": Derived(None, "")}
+        kernel = select_kernel(args, find_topology(args).accelerator, args.precision or "32-true", saved=None)
+        schedule = self.schedule(without_optimizer(with_steps(args, self.steps)))
+        settled = {"kernel": kernel, "size": None, "derive_defaults": False}
+        derived = derive_defaults(args, self._empty_model(args), schedule)
+        return derived | {option: Derived(value, "") for option, value in settled.items()}
+
     def _empty_model(self, args: PretrainArgs) -> CausalLM:
         request = request_model(args)
         return request.build(self.length, self._data.needed_vocabulary(request.definition.vocab_size), {})
@@ -150,6 +169,15 @@ class StudyContext:
         return Candidate.from_arm(
             candidate.arm, rescale_schedule(candidate.args, steps), f"{candidate.label} ({steps:,} steps)"
         )
+
+
+def _with_each_arm(study: Study, derive: Callable[[PretrainArgs], dict[str, Derived]]) -> Study:
+    arms = {}
+    for name, arm in study.arms.items():
+        derived = derive(arm.args)
+        origins = arm.origins | {option: DERIVED for option, each in derived.items() if each.reason}
+        arms[name] = dataclasses.replace(arm, args=with_derived(arm.args, derived), origins=origins)
+    return dataclasses.replace(study, arms=arms)
 
 
 def _with_held_out_data(args: PretrainArgs, study: Study) -> PretrainArgs:

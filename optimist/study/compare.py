@@ -12,9 +12,10 @@ from tqdm import tqdm
 
 from args import UsageError
 from optimist import console, files
+from optimist.config.access import with_options
 from optimist.distributed.topology import count_gpus
 from optimist.study.candidates import Candidate, StudyContext
-from optimist.study.design import Study, rescale_schedule, with_options
+from optimist.study.design import Study, rescale_schedule
 from optimist.study.pool import Job, Pool
 from optimist.study.report import write_report
 from optimist.study.results import RESULTS_FILE, collect_results, collect_sizes, match_interval

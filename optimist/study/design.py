@@ -1,11 +1,10 @@
 """`Study` and `Arm`, and functions that derive a run's arguments from an arm's."""
 
-import dataclasses
-import functools
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from args import DECAY_UNITS, LENGTH_LIMITS, WARMUP_UNITS, PretrainArgs
+from args import LENGTH_LIMITS, PretrainArgs
+from optimist.config.access import with_options
 
 
 @dataclass(frozen=True)
@@ -38,21 +37,6 @@ class Study:
     sizes: dict[str, "Study"] = field(default_factory=dict)  # the same study with each size's options
 
 
-def with_options(args: PretrainArgs, changes: dict[str, Any]) -> PretrainArgs:
-    """Returns a copy with some options replaced. They are named as on the command line."""
-    for units in (WARMUP_UNITS, DECAY_UNITS):
-        if any(changes.get(f"train.{unit}") is not None for unit in units):
-            changes = {f"train.{unit}": None for unit in units} | changes
-    return _replace(args, [(key.split("."), value) for key, value in changes.items()])
-
-
-def get_option(args: PretrainArgs, option: str) -> Any:
-    def child(holder: Any, name: str) -> Any:
-        return getattr(holder, name) if dataclasses.is_dataclass(holder) else (holder or {}).get(name)
-
-    return functools.reduce(child, option.split("."), args)
-
-
 def with_learning_rate(args: PretrainArgs, lr: float) -> PretrainArgs:
     """Sets the peak learning rate. The minimum learning rate, and each group's, keeps its ratio to the peak."""
     min_lr = args.optim.min_lr
@@ -82,11 +66,3 @@ def rescale_schedule(args: PretrainArgs, steps: int) -> PretrainArgs:
     changes["train.batch_ramp"] = train.batch_ramp and [*train.batch_ramp[:2], scaled(train.batch_ramp[2])]
     changes["eval.interval"] = scaled(args.eval.interval)
     return with_steps(with_options(args, changes), steps)
-
-
-def _replace(holder: Any, changes: list[tuple[list[str], Any]]) -> Any:
-    fields = vars(holder) if dataclasses.is_dataclass(holder) else holder or {}
-    new = {path[0]: value for path, value in changes if len(path) == 1}
-    for name in {path[0] for path, _ in changes if len(path) > 1}:
-        new[name] = _replace(fields.get(name), [(path[1:], value) for path, value in changes if path[0] == name])
-    return fields | new if isinstance(holder, dict | None) else dataclasses.replace(holder, **new)

@@ -11,7 +11,8 @@ from optim import Optimistic, plugins
 from optim.catalog import MATRICES_ONLY
 from optim.hints import find_hint
 from optimist import console
-from optimist.study.design import Arm, Study, get_option, with_options
+from optimist.config.access import get_option, with_options
+from optimist.study.design import Arm, Study
 from optimist.study.runs import flatten_options
 from optimist.train.optimizer_factory import (
     OptimizerOptions,

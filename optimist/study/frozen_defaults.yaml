@@ -16,6 +16,7 @@ shard_size: null
 tensor_parallel: 1
 gradient_predivide: null
 compile: auto
+kernel: torch
 seed: 42
 deterministic: false
 logger_name: tensorboard

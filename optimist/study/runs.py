@@ -25,9 +25,9 @@ from optimist.callbacks.diagnostics import PREFIX
 from optimist.checkpoint.logs import METRICS_FILE, read_records
 from optimist.checkpoint.provenance import code_hashes, read_code
 from optimist.checkpoint.run_dir import FINAL
+from optimist.config.access import with_options
 from optimist.config.schema import PRETRAIN
 from optimist.errors import DivergedError, RunError, StoppedError
-from optimist.study.design import with_options
 from optimist.train.optimizer_factory import decoupling, own_betas
 from pretrain import pretrain
 

@@ -8,12 +8,13 @@ from typing import Any
 
 from args import DECAY_UNITS, WARMUP_UNITS, PretrainArgs, UsageError
 from optimist import console
+from optimist.config.access import get_option, with_options
 from optimist.config.resolve import resolve_arm
 from optimist.config.schema import PRETRAIN
 from optimist.config.sources import Setting, find_config, from_mapping, read_config, read_file
 from optimist.config.translate import Translator
 from optimist.config.validate import unused_options
-from optimist.study.design import Arm, Study, get_option, with_options
+from optimist.study.design import Arm, Study
 from optimist.study.search import FIRST_GRID
 
 FORMAT_VERSION = 1
@@ -53,7 +54,7 @@ _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
 # Arms that differed in anything else would not be scored on the same tokens after the same steps.
 _MAY_DIFFER: tuple[str, ...] = ("optim.", "guard.", "loss_scale.", "log.", "precision", "compile", "model_config")
 _MAY_DIFFER += tuple(f"train.{name}" for name in (*WARMUP_UNITS, *DECAY_UNITS, "batch_ramp", "tie_embeddings"))
-_MAY_DIFFER += ("train.global_batch_size", "train.micro_batch_size", "train.max_skipped_steps")
+_MAY_DIFFER += ("train.global_batch_size", "train.micro_batch_size", "train.max_skipped_steps", "derive_defaults")
 _SHARED_MODEL_FIELDS = ("vocab_size", "padded_vocab_size", "block_size")
 _SET_BY_THE_STUDY: tuple[str, ...] = ("out_dir", "resume", "num_nodes", "tensor_parallel", "train.max_time")
 _SET_BY_THE_STUDY += ("eval.part", "strategy", "eval.keep_best", "eval.patience")
@@ -176,9 +177,11 @@ def _build_arm(
     for option in _SET_BY_THE_STUDY:
         if get_option(args, option) != PRETRAIN.default(option):
             raise UsageError(f"{option} cannot apply: a study sets it for each of its runs.")
+    if args.size == "auto":
+        raise UsageError("size auto cannot apply: a study's runs must not depend on the machine's speed.")
     if args.devices not in ("auto", 1):
         raise UsageError("devices cannot apply: each run of a study has one device. Set --workers instead.")
-    if not args.optim.learning_rate:
+    if args.optim.learning_rate == 0:
         raise UsageError(f"the arm {name} needs a learning rate above 0 to start its search from.")
 
     unused = {option for option, _ in unused_options(args)}

@@ -3,21 +3,19 @@
 import dataclasses
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from lightning.fabric import Fabric
 from torch import nn
 
 from args import RunArgs, UsageError
 from optim import plugins
 from optim.catalog import users_code
-from optim.muon import Orthogonalizing
 from optimist import console, files
 from optimist.callbacks.base import Callback, TrainerView
 from optimist.callbacks.diagnostics import Diagnostics
@@ -28,9 +26,10 @@ from optimist.callbacks.throughput import Throughput
 from optimist.causal_lm import CausalLM, Role
 from optimist.checkpoint.provenance import Code, check_code, read_code, record_provenance
 from optimist.checkpoint.records import AutoSettings, settings_from_dict
-from optimist.checkpoint.resume import STRATEGY_KEY, changed_arguments, open_run_directory
+from optimist.checkpoint.resume import STRATEGY_KEY, changed_arguments, derived_options, open_run_directory
 from optimist.checkpoint.run_dir import CONFIG_FILE, RunDirectory
 from optimist.checkpoint.state import load_weights
+from optimist.config.access import with_options
 from optimist.config.sources import dump_config
 from optimist.config.validate import validate_args
 from optimist.data.in_memory import UserData, with_rows_as_files
@@ -46,11 +45,13 @@ from optimist.distributed.strategy import Strategy
 from optimist.distributed.topology import device_memory, find_topology
 from optimist.objectives.cross_entropy import CrossEntropy
 from optimist.planning.auto import AutoDecision, resolve_auto_settings
+from optimist.planning.defaults import Derived, derive_defaults, fixed_defaults, with_derived, without_optimizer
 from optimist.planning.memory import MemoryModel
 from optimist.planning.report import resuming_warnings
 from optimist.planning.schedule import Epochs, TrainingSchedule
+from optimist.planning.size import size_precision
 from optimist.protocols import Batch, Objective, Stateful, TrainState
-from optimist.train import summary
+from optimist.train import kernels, summary
 from optimist.train.optimizer import TrainOptimizer
 
 
@@ -64,6 +65,7 @@ class Run:
         strategy: How its ranks work together. The trainer replaces the default one if the model is to be sharded.
         directory: The run directory, and the checkpoint to resume from.
         started: When `train.max_time` began to count, by `time.monotonic`.
+        derived: The options that it has derived so far, each with its value and the reason.
     """
 
     args: RunArgs
@@ -71,6 +73,7 @@ class Run:
     strategy: Strategy
     directory: RunDirectory
     started: float
+    derived: dict[str, Derived] = field(default_factory=dict)
 
     @property
     def fabric(self) -> Fabric:
@@ -81,6 +84,11 @@ class Run:
     def checkpoint(self) -> Path | None:
         """The folder of the checkpoint that it resumes from."""
         return self.directory.checkpoint.folder if self.directory.checkpoint else None
+
+    def set_options(self, derived: Mapping[str, Derived]) -> None:
+        """Changes `args` in place, since the strategy has them too. They are the run's own copy."""
+        self.derived.update(derived)
+        _replace_in_place(self.args, {option: each.value for option, each in derived.items()})
 
     @contextmanager
     def loading(self, dataset: UserData | None = None, val_dataset: UserData | None = None) -> Iterator[Any]:
@@ -107,10 +115,29 @@ def start_run(args: RunArgs, recipe: str, strategy: type[Strategy] | None = None
             f"the strategy {strategy.__name__} takes the place of the options strategy and tensor_parallel."
         )
     strategy_class = strategy or default_strategy(args)
+    derived = size_precision(args, find_topology(args).accelerator)
+    args = with_derived(args, derived)
     with launch(args, strategy_class.process_group_backend) as fabric:
         instance = strategy_class(fabric, args)
         with open_run_directory(instance, args, recipe) as directory:
-            yield Run(args, recipe, instance, directory, started)
+            if directory.checkpoint:
+                _replace_in_place(args, derived_options(directory.checkpoint, args))
+            yield Run(args, recipe, instance, directory, started, derived)
+
+
+def _replace_in_place(args: RunArgs, changes: Mapping[str, Any]) -> None:
+    vars(args).update(vars(with_options(args, changes)))
+
+
+def derive_options(run: Run, model: CausalLM, data: TrainingData) -> None:
+    """Gives every option that was left to the rule its value. A resumed run has its checkpoint's already."""
+    if run.checkpoint or not getattr(run.args, "derive_defaults", False):
+        return run.set_options(fixed_defaults(run.args))
+    sampler = Sampler(data.train, run.args.seed, shuffled=run.args.data.shuffle)
+    schedule = make_schedule(run.strategy, data, sampler, TrainState(), without_optimizer(run.args))
+    run.set_options(derived := derive_defaults(run.args, model, schedule))
+    if init_std := derived.get("model_config.init_std"):
+        model.set_init_std(init_std.value)
 
 
 def default_strategy(args: RunArgs) -> type[Strategy]:
@@ -134,8 +161,10 @@ def run_identity(run: Run, model: CausalLM, data: TrainingData, objective: Objec
         raise UsageError(f"identity() may return only what JSON can store: {error}.") from error
 
 
-def make_schedule(strategy: Strategy, data: TrainingData, sampler: Sampler, state: TrainState) -> TrainingSchedule:
-    args, sizes = strategy.args, strategy.gather_datasets(len(data.train))
+def make_schedule(
+    strategy: Strategy, data: TrainingData, sampler: Sampler, state: TrainState, args: RunArgs | None = None
+) -> TrainingSchedule:
+    args, sizes = args or strategy.args, strategy.gather_datasets(len(data.train))
     epochs = Epochs(sizes) if data.variable_length or args.has_data_per_rank() else None
     tokens_at = (lambda position: sampler.batch([position]).tokens) if data.variable_length else None
     return TrainingSchedule(args.train, args.optim, data.max_seq_length, sum(sizes), state, epochs, tokens_at)
@@ -173,9 +202,12 @@ def place_model(run: Run, model: CausalLM, settings: AutoSettings) -> tuple[Stra
         model.compile_blocks()
     if settings.fuse_layers:
         model.fuse_layers()
+    with sync_errors(run.fabric):
+        precision = run.fabric.strategy.precision.precision
+        kernels.apply_to_model(model, run.args, settings.kernel, settings.compile_blocks, precision)
     if settings.shard_size * run.args.tensor_parallel > 1:
         strategy = FSDP(run.fabric, run.args, settings.shard_size)
-    strategy.micro_batch_size = settings.micro_batch_size
+    strategy.micro_batch_size, strategy.kernel = settings.micro_batch_size, settings.kernel
 
     checkpoint_has_all = checkpoint is not None and all(model.is_saved(name) for name, _ in model.named_parameters())
     params = strategy.setup(model.train(), initialize=not checkpoint_has_all)
@@ -193,9 +225,7 @@ def make_optimizer(
     args, is_current = strategy.args, file_rules_version(run.directory) > 1  # or else the first release started it
     with sync_errors(strategy.fabric):
         optimizer = TrainOptimizer(args.optim, params, roles, settings.fuse_optimizer, is_current)
-        for part in optimizer.parts:
-            if isinstance(part, Orthogonalizing):
-                part.allows_bf16 = strategy.compute_dtype != torch.float32
+        kernels.apply_to_optimizer(optimizer, settings.kernel, strategy.compute_dtype)
         if strategy.shards:
             topology = f"{strategy.fabric.world_size} ranks, shards of {settings.shard_size} x {args.tensor_parallel}"
             optimizer.use_shards(strategy.shards, topology, checks_custom_rules=is_current)

@@ -2,11 +2,14 @@
 
 import math
 import shlex
+from collections.abc import Mapping
+
+import torch
 
 from args import RunArgs
 from optim import O2NC
 from optim.catalog import OPTIMIZERS, users_code
-from optimist import console
+from optimist import console, processor
 from optimist.checkpoint.format import Checkpoint
 from optimist.checkpoint.logs import METRICS_FILE, read_records
 from optimist.checkpoint.run_dir import BEST, FINAL
@@ -15,12 +18,14 @@ from optimist.data.sampler import Mixture
 from optimist.data.training_data import TrainingData
 from optimist.distributed.strategy import Strategy
 from optimist.planning.auto import AutoDecision
-from optimist.planning.report import describe_schedule, describe_strategy, schedule_warnings
+from optimist.planning.defaults import Derived
+from optimist.planning.report import describe_derived, describe_schedule, describe_strategy, schedule_warnings
 from optimist.planning.schedule import TrainingSchedule
 from optimist.protocols import Metrics, Outcome
 from optimist.train.optimizer import TrainOptimizer
 
 MAX_VOCABULARY_PADDING = 512
+MIN_FLOPS_TO_SUGGEST_BF16 = 5e13  # several minutes on a few cores
 
 
 def print_start(
@@ -30,12 +35,15 @@ def print_start(
     data: TrainingData,
     optimizer: TrainOptimizer,
     model_description: str,
+    derived: Mapping[str, Derived],
 ) -> None:
     args, topology, precision = strategy.args, auto.settings.topology, strategy.fabric.strategy.precision.precision
     ours = [part for part in optimizer.parts if isinstance(part, O2NC)]
     training = [optimizer.label, precision]
     if auto.settings.compile_blocks:
         training.append("compiled blocks")
+    if auto.settings.kernel != "torch":
+        training.append(f"{auto.settings.kernel} kernel")
     if any(part.fused for part in ours):
         training.append("compiled optimizer")
     if data.tokenizer and data.tokenizer.vocab_size < 0.9 * strategy.model.vocab_size - MAX_VOCABULARY_PADDING:
@@ -47,6 +55,7 @@ def print_start(
         **({"Backend": backend} if (backend := strategy.model.backend_description()) else {}),
         **data.description,
         "Training": ", ".join(training),
+        **describe_derived(derived, with_reasons=False),
     }
     for title, line in lines.items():
         console.say(f"{title:<9} {line}")
@@ -65,8 +74,21 @@ def print_start(
         console.warn("with bf16-true, an update below about 1/256 of its weight is lost. bf16-mixed keeps it.")
         if len(ours) < len(optimizer.parts):
             console.warn(f"{args.optim.name} may keep its state in bf16 too.")
-    if precision != "32-true" and topology.accelerator == "cpu":
+    if topology.accelerator == "cpu":
+        _advise_on_cpu_precision(args, precision, auto.total_flops / topology.ranks)
+    elif args.fp8 and not auto.settings.compile_blocks:
+        console.warn("fp8 is slower than bf16 unless the blocks are compiled. Add --compile true.")
+
+
+def _advise_on_cpu_precision(args: RunArgs, precision: str, flops: float) -> None:
+    if precision != "32-true" and not (precision.startswith("bf16") and processor.has_bf16()):
         console.warn(f"{precision} is far slower than 32-true on most CPUs.")
+    elif args.precision is None and processor.has_bf16() and flops >= MIN_FLOPS_TO_SUGGEST_BF16:
+        gain = processor.product_flops(torch.bfloat16) / processor.product_flops(torch.float32)
+        console.say(
+            f"This CPU multiplies matrices {gain:.1f} times as fast in bf16. --precision bf16-mixed would use that, "
+            "but its losses agree less closely between layouts."
+        )
 
 
 def print_resuming(checkpoint: Checkpoint, changes: list[str]) -> None:

@@ -64,7 +64,9 @@ class Trainer:
         callbacks: Sequence[Callback] = (),
         identity: dict[str, Any] | None = None,
     ) -> None:
-        args = self.args = run.args
+        build.derive_options(run, model, data)
+        args, self._derived = run.args, run.derived
+        self.args = args
         self.run_dir, self.fabric = run.directory, run.fabric
         self.model, self.data, self.objective = model, data, objective or CrossEntropy()
 
@@ -277,7 +279,13 @@ class Trainer:
                 self.checkpoints.load_states(checkpoint)
         self.strategy.check_start(self.state.step, self.total_steps)
         summary.print_start(
-            self.strategy, self.auto, self.schedule, self.data, self.train_optimizer, self._model_description
+            self.strategy,
+            self.auto,
+            self.schedule,
+            self.data,
+            self.train_optimizer,
+            self._model_description,
+            self._derived,
         )
 
         stack.enter_context(signals.handle_signals(signals.STOP_SIGNALS, self.requests.on_signal))

@@ -14,8 +14,8 @@ _GPT2 |= dict(learned_positions=True, rotary_percentage=0.0, parallel_residual=F
 _GPT2 |= dict(dropout=0.1, attention_dropout=0.1, embedding_dropout=0.1, init_std=0.02)
 _OPT = dict(_GPT2, block_size=2048, vocab_size=50272, padding_multiple=16, position_offset=2, init_std=0.006)
 _OPT |= dict(mlp_class_name="ReLUMLP", embedding_dropout=0.0)
-_LLAMA = dict(norm_class_name="RMSNorm", mlp_class_name="LLaMAMLP", bias=False)
-_LLAMA |= dict(rotary_percentage=1.0, parallel_residual=False, padding_multiple=64)
+LLAMA: dict[str, Any] = dict(norm_class_name="RMSNorm", mlp_class_name="LLaMAMLP", bias=False)
+LLAMA |= dict(rotary_percentage=1.0, parallel_residual=False, padding_multiple=64)
 EXTRA_MODELS: dict[str, dict[str, Any]] = {
     "gpt2": dict(_GPT2, n_layer=12, n_head=12, n_embd=768),
     "gpt2-medium": dict(_GPT2, n_layer=24, n_head=16, n_embd=1024),
@@ -26,7 +26,7 @@ EXTRA_MODELS: dict[str, dict[str, Any]] = {
     "opt-6.7b": dict(_OPT, n_layer=32, n_head=32, n_embd=4096),
     "opt-175b": dict(_OPT, n_layer=96, n_head=96, n_embd=12288),
     # It sets no vocab_size, so it takes the tokenizer's.
-    DEFAULT_MODEL: dict(_LLAMA, n_layer=3, n_head=4, n_embd=128, intermediate_size=352, block_size=256),
+    DEFAULT_MODEL: dict(LLAMA, n_layer=3, n_head=4, n_embd=128, intermediate_size=352, block_size=256),
 }
 
 

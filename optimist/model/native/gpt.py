@@ -183,6 +183,12 @@ class GPT(litgpt.model.GPT, CausalLM):
             else:
                 yield name, self._initialize(name, shapes[name], seed)
 
+    def takes_init_std(self) -> bool:
+        return self.config.init_std is None and next(self.parameters()).is_meta and not self.weight_source.weights
+
+    def set_init_std(self, std: float) -> None:
+        self.config.init_std = std
+
     def _initialize(self, name: str, shape: torch.Size, seed: int) -> Tensor:
         """From the seed and the tensor's own name, so that it depends on no other tensor and on no strategy."""
         config = self.config

@@ -1,0 +1,25 @@
+"""fp32 matrix multiplication through oneDNN. torch's default, MKL, does not use AVX-512 on AMD's CPUs."""
+
+import torch
+from torch import Tensor
+
+SMALLEST_SIDE = 64  # below this, oneDNN's cost per call outweighs its speed
+
+
+def has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, without a gradient. What oneDNN does not suit goes to `F.linear` itself."""
+    is_fp32_on_cpu = x.dtype == weight.dtype == torch.float32 and x.is_cpu
+    if not is_fp32_on_cpu or min(*weight.shape, x.numel() // max(1, x.size(-1))) < SMALLEST_SIDE:
+        return torch.nn.functional.linear(x, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise(x.detach(), weight.detach(), bias, "none", [], "")
+
+
+def onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for matrices, or for batches of the same size."""
+    if left.ndim == 2:
+        return onednn_linear(left, right.T)
+    return torch.stack([onednn_matmul(*pair) for pair in zip(left, right, strict=True)])

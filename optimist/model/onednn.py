@@ -1,0 +1,41 @@
+"""Linear layers whose fp32 products go through oneDNN."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import Function, once_differentiable
+
+from optim.products import onednn_linear, onednn_matmul
+
+
+class OneDNNLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        is_plain = type(self.weight) in (Tensor, nn.Parameter) and type(input) is Tensor  # not a DTensor, for one
+        if is_plain and input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
+            return _Linear.apply(input, self.weight, self.bias)
+        return super().forward(input)
+
+
+class _Linear(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        # A new tensor, not a view: callers may change it in place.
+        return onednn_linear(x, weight, None if bias is None else bias.detach()).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        rows = grad.reshape(-1, grad.size(-1))
+        return (
+            onednn_linear(grad, weight.T) if for_x else None,
+            onednn_matmul(rows.T, x.reshape(-1, x.size(-1))) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+        )
+
+
+def use_onednn(blocks: Any) -> None:
+    for module in (module for block in blocks for module in block.modules() if type(module) is nn.Linear):
+        module.__class__ = OneDNNLinear

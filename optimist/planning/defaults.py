@@ -1,0 +1,137 @@
+"""Optimizer settings from a model's width, the batch size and the run's length. docs/defaults.md has the evidence."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from args import DEFAULT_WARMUP_STEPS, WARMUP_UNITS, OptimArgs, RunArgs
+from optimist.causal_lm import CausalLM
+from optimist.config.access import get_option, with_options
+from optimist.config.derivable import FIXED_DEFAULTS
+from optimist.planning.schedule import TrainingSchedule
+
+Args = TypeVar("Args", bound=RunArgs)
+
+
+class Derived(NamedTuple):
+    value: Any
+    reason: str
+
+
+@dataclass(frozen=True)
+class Reference:
+    """An optimizer's tuned settings for width 96 and 300 steps of 2,048 tokens."""
+
+    learning_rate: float
+    embedding_lr_ratio: float
+    head_lr_ratio: float
+    beta1: float
+    largest_beta1: float
+    warmup_fraction: float
+    decay_fraction: float
+
+
+REFERENCE_WIDTH, REFERENCE_STEPS, REFERENCE_TOKENS = 96, 300, 2048
+REFERENCES = {
+    "osoap": Reference(0.026, 3, 1.2, 0.72, 0.95, 0.03, 0.75),
+    "omuon": Reference(0.026, 3, 1.0, 0.72, 0.95, 0.03, 0.75),
+    "muon": Reference(0.022, 4, 1.2, 0.66, 0.95, 0.03, 0.75),
+    "adamw": Reference(0.0065, 12, 4, 0.70, 0.90, 0.05, 0.6),
+    "oftrl": Reference(0.0075, 12, 4, 0.82, 0.95, 0.05, 0.6),
+}
+FEWEST_STEPS = 75  # the shortest runs that were tuned
+SATURATING_TOKENS = 1024  # far above this, a larger batch allows no larger learning rate
+LARGEST_WEIGHT_DECAY = 0.1
+# Where osoap has been measured to reach a loss sooner than omuon. Its extra cost grows with width / tokens per step.
+WIDEST_FOR_OSOAP, TOKENS_PER_WIDTH_FOR_OSOAP = 256, 8
+
+
+def optimizer_rule(name: str, width: int, tokens: int, steps: int) -> dict[str, Derived]:
+    """Every value of the rule, for `steps` steps of `tokens` tokens."""
+    reference = REFERENCES["adamw" if name == "adam" else name]
+    shortness = REFERENCE_STEPS / max(steps, FEWEST_STEPS)
+    by_width, by_length = math.sqrt(REFERENCE_WIDTH / width), shortness ** (1 / 3)
+    by_batch = math.sqrt((1 + SATURATING_TOKENS / REFERENCE_TOKENS) / (1 + SATURATING_TOKENS / tokens))
+    beta1 = 1 - (1 - reference.beta1) * min(1.25, math.sqrt(shortness))
+    tuned = f"tuned for {name}"
+    return {
+        "optim.learning_rate": Derived(
+            _rounded(reference.learning_rate * by_width * by_length * by_batch),
+            f"{reference.learning_rate:g} for {name}, x {by_width:.2f} for width {width:,}, "
+            f"x {by_length:.2f} for {steps:,} steps, x {by_batch:.2f} for {tokens:,} tokens per step",
+        ),
+        "optim.embedding_lr_ratio": Derived(reference.embedding_lr_ratio, tuned),
+        "optim.head_lr_ratio": Derived(reference.head_lr_ratio, tuned),
+        "optim.weight_decay": Derived(
+            _rounded(min(LARGEST_WEIGHT_DECAY, 0.003 * math.sqrt(width))),
+            f"0.003 x sqrt(width), up to {LARGEST_WEIGHT_DECAY}",
+        ),
+        "optim.beta1": Derived(
+            round(min(reference.largest_beta1, beta1), 3),
+            f"the momentum's horizon grows with the square root of the run's {steps:,} steps",
+        ),
+        "optim.schedule": Derived("wsd", tuned),
+        "optim.decay_fraction": Derived(reference.decay_fraction, tuned),
+        "optim.min_lr": Derived(0.0, tuned),
+        "train.lr_warmup_fraction": Derived(reference.warmup_fraction, tuned),
+        "model_config.init_std": Derived(_rounded(0.3 / math.sqrt(width)), "0.3 / sqrt(width)"),
+    }
+
+
+def default_optimizer(width: int, tokens: int) -> Derived:
+    if width > WIDEST_FOR_OSOAP:
+        return Derived("omuon", f"osoap has not been timed above width {WIDEST_FOR_OSOAP}")
+    if tokens < TOKENS_PER_WIDTH_FOR_OSOAP * width:
+        return Derived("omuon", f"osoap's step would cost too much at {tokens:,} tokens per step")
+    return Derived("osoap", f"the fastest to a given loss at width {width} and {tokens:,} tokens per step")
+
+
+def derive_defaults(args: RunArgs, model: CausalLM, schedule: TrainingSchedule) -> dict[str, Derived]:
+    """The values of the options that a new run leaves unset. Build `schedule` with `without_optimizer(args)`."""
+    optim, width = args.optim, model.footprint("cpu").width
+    # With lr_scaling, the learning rate is that of the reference batch size.
+    tokens = ((optim.lr_scaling and optim.reference_batch_size) or args.train.global_batch_size) * schedule.length
+    if not (getattr(args, "derive_defaults", False) and width):
+        return fixed_defaults(args)
+    derived = {"optim.name": default_optimizer(width, tokens)} if optim.name == "auto" else {}
+    name = derived["optim.name"].value if derived else optim.name
+    does_not_apply = {
+        # The schedule's values were tuned together.
+        "optim.decay_fraction": optim.schedule is not None,
+        "optim.min_lr": optim.schedule is not None,
+        "optim.beta1": "betas" in (optim.init_args or ()),
+        "optim.embedding_lr_ratio": "embeddings" not in model.parameter_roles().values(),
+        "train.lr_warmup_fraction": _has_warmup(args),
+        "model_config.init_std": not model.takes_init_std(),
+    }
+    for option, value in optimizer_rule(name, width, tokens, schedule.decay_steps).items():
+        if not does_not_apply.get(option) and get_option(args, option) is None:
+            derived[option] = value
+    return derived
+
+
+def fixed_defaults(args: RunArgs) -> dict[str, Derived]:
+    """For options that were left to a rule which does not apply, as when a script then names another optimizer."""
+    unset = {key: value for key, value in FIXED_DEFAULTS.items() if get_option(args, key) in (None, "auto")}
+    if "optim.learning_rate" in unset and not _has_warmup(args):
+        unset["train.lr_warmup_steps"] = DEFAULT_WARMUP_STEPS
+    return {option: Derived(value, "the fixed default") for option, value in unset.items()}
+
+
+def without_optimizer(args: Args) -> Args:
+    """Enough for a schedule's steps and batch sizes, before the learning rate is known."""
+    return dataclasses.replace(args, optim=OptimArgs())
+
+
+def with_derived(args: Args, derived: Mapping[str, Derived]) -> Args:
+    return with_options(args, {option: each.value for option, each in derived.items()})
+
+
+def _has_warmup(args: RunArgs) -> bool:
+    return any(getattr(args.train, unit) is not None for unit in WARMUP_UNITS)
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.3g}")

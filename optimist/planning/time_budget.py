@@ -1,0 +1,101 @@
+"""`--size auto`: the model and the number of steps that make the best use of `train.max_time`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from args import LENGTH_LIMITS, PretrainArgs, UsageError
+from optimist import console
+from optimist.planning.defaults import Derived, with_derived
+from optimist.planning.report import MANY_EPOCHS
+from optimist.planning.size import SHAPE, nearest_size, size_recipe
+
+# Below a fixed size's 20, because a larger model also uses the hardware better.
+TOKENS_PER_PARAMETER = 10
+PLANNED_SHARE = 0.85  # of the time: the rest is a margin for a machine that slows down
+FINISHING_SECONDS = 3  # to save, plot and generate a sample
+VALIDATION_COST = 0.4  # of a sample, relative to training on it
+FIRST_SIZE, SEARCH_ROUNDS, CLOSE_ENOUGH = 200_000, 5, 1.25
+FEWEST_STEPS = 10
+BYTES_PER_PARAMETER = 40  # weights, gradients, optimizer state, and room for activations
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a run can spend. The functions are called again as the search uses up time."""
+
+    seconds_used: Callable[[], float]
+    step_seconds: Callable[[PretrainArgs], float]
+    """For arguments that have a model and a batch size."""
+    largest_size: float
+    data_tokens: float = math.inf
+    validation_tokens: float = math.inf
+    ranks: int = 1
+
+
+def is_chosen(args: PretrainArgs) -> bool:
+    """Whether the arguments have auto's choices already, as a run's saved config does."""
+    limits = [f"train.{name}" for name in LENGTH_LIMITS if getattr(args.train, name) is not None]
+    shape = [f"model_config.{name}" for name in SHAPE if name in (args.model_config or ())]
+    if limits and len(shape) == len(SHAPE):
+        return True
+    if limits:
+        raise UsageError(f"{limits[0]} cannot apply: size auto chooses the run's length. Give a size such as 30M.")
+    if args.train.max_time is None:
+        raise UsageError("size auto needs --train.max_time, the seconds that the run may take.", "size")
+    if args.strategy == "federated":
+        raise UsageError("size auto cannot apply to a federated run. Give a size such as 30M.", "size")
+    return False
+
+
+def choose_size(args: PretrainArgs, budget: Budget, size: int = FIRST_SIZE) -> int:
+    """The size for which there are enough tokens per parameter. The tokens in a given time fall as 1 / size."""
+    for rounds_left in reversed(range(SEARCH_ROUNDS)):
+        size = nearest_size(args, min(size, budget.largest_size))
+        trial = with_derived(args, _recipe(args, size, budget))
+        in_time = max(1, _steps_in_time(trial, budget)) * step_tokens(trial)
+        most = MANY_EPOCHS * budget.data_tokens
+        best = min(math.sqrt(size * in_time / TOKENS_PER_PARAMETER), most / TOKENS_PER_PARAMETER, budget.largest_size)
+        if not rounds_left or 1 / CLOSE_ENOUGH < nearest_size(args, best) / size < CLOSE_ENOUGH:
+            break
+        size = round(min(best, 30 * size))  # a small model's speed says little about a far larger one's
+    return size
+
+
+def choose_run(args: PretrainArgs, budget: Budget, size: int = FIRST_SIZE) -> dict[str, Derived]:
+    size = choose_size(args, budget, size)
+    derived = _recipe(args, size, budget)
+    args = with_derived(args, derived)
+    steps, seconds = _steps_in_time(args, budget), budget.step_seconds(args)
+    if steps < FEWEST_STEPS:
+        raise UsageError(
+            f"train.max_time is too short for size auto: starting took {budget.seconds_used():.0f} s, and a step of "
+            f"the model of {console.count(size)} parameters takes {seconds:.2g} s. Raise it.",
+            "train.max_time",
+        )
+    reason = f"at {seconds:.3g} s each, they end within train.max_time"
+    if (in_data := MANY_EPOCHS * budget.data_tokens / step_tokens(args)) < steps:
+        steps, reason = max(1, int(in_data)), f"more than {MANY_EPOCHS} epochs would overfit, so it ends early"
+    return derived | {"train.max_steps": Derived(steps, reason)}
+
+
+def _recipe(args: PretrainArgs, size: int, budget: Budget) -> dict[str, Derived]:
+    derived = size_recipe(args, size, TOKENS_PER_PARAMETER * size)
+    if (batch := derived.get("train.global_batch_size")) and batch.value < budget.ranks:
+        derived["train.global_batch_size"] = Derived(budget.ranks, "one sample for each rank")
+    return derived
+
+
+def _steps_in_time(args: PretrainArgs, budget: Budget) -> int:
+    step_seconds = budget.step_seconds(args)
+    seconds = PLANNED_SHARE * (args.train.max_time or 0) - FINISHING_SECONDS - budget.seconds_used()
+    batches = min(
+        args.validation_samples() / args.train.global_batch_size, budget.validation_tokens / step_tokens(args)
+    )
+    validation = VALIDATION_COST * batches  # in steps
+    once = validation * (args.eval.initial_validation + args.eval.final_validation)
+    return int((seconds / step_seconds - once) / (1 + validation / (args.eval.interval or math.inf)))
+
+
+def step_tokens(args: PretrainArgs) -> int:
+    return args.train.global_batch_size * (args.train.max_seq_length or (args.model_config or {})["block_size"])
