@@ -32,4 +32,6 @@ $(VENV)/.has-optimist: pyproject.toml constraints.txt
 
 $(VENV)/.has-dev: $(VENV)/.has-optimist
 	$(INSTALL) --editable ".[dev]"
+# Apart from the rest, since transformers would import it in every test.
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/optional torchao
 	touch $@

@@ -1,6 +1,6 @@
 """The time of one optimizer step over pythia-70m's tensors, beside torch's fused AdamW. The optimizers take turns.
 
-Then omuon's share of a training step of pythia-14m.
+Then the default optimizer's share of a training step of pythia-14m.
 """
 
 import argparse
@@ -11,21 +11,33 @@ from collections.abc import Callable
 import torch
 from bench_memory import built_trainer
 
-from optim import FTRL, OFTRL, OMuon
+from optim import FTRL, OFTRL, OMuon, OSoap
 from optimist import keep_freed_memory
 from optimist.model.native.catalog import named_fields
 from optimist.model.native.config import make_config
+from optimist.model.native.gpt import GPT
 from optimist.model.weights import build_model
+from optimist.processor import has_bf16, is_amd_with_avx512
+
+
+def orthogonalizing(optimizer_class: type[OMuon], model: GPT) -> OMuon:
+    """With the products that a run takes on this CPU at its faster precision."""
+    groups = [
+        group | {"orthogonalize": group["kind"] == "matrices", "precondition": group["kind"] == "head"}
+        for group in model.parameter_groups()
+    ]
+    optimizer = optimizer_class(groups, weight_decay=0.01)
+    optimizer.cpu_products = "bf16" if has_bf16() else "onednn" if is_amd_with_avx512() else "torch"
+    return optimizer
+
 
 OPTIMIZERS = {
     "torch's fused AdamW": lambda model: torch.optim.AdamW(model.parameters(), fused=True),
     "OFTRL, hint 0": lambda model: OFTRL(model.parameters(), hint_method=0, weight_decay=0.01),
     "OFTRL, hint 1 (stored)": lambda model: OFTRL(model.parameters(), hint_method=1, weight_decay=0.01),
     "FTRL": lambda model: FTRL(model.parameters(), weight_decay=0.01),
-    "omuon": lambda model: OMuon(
-        [group | {"orthogonalize": group["kind"] == "matrices"} for group in model.parameter_groups()],
-        weight_decay=0.01,
-    ),
+    "omuon": lambda model: orthogonalizing(OMuon, model),
+    "osoap": lambda model: orthogonalizing(OSoap, model),
     "OFTRL, hint 0, unfused": lambda model: OFTRL(model.parameters(), weight_decay=0.01, fused=False),
 }
 
@@ -65,7 +77,8 @@ def print_share_of_a_training_step() -> None:
                 param.grad = torch.randn_like(param)
             rounds.append((timed(trainer.optimizer.step), step))
     own, step = map(statistics.median, zip(*rounds[1:], strict=True))
-    print(f"omuon takes {own * 1e3:.0f} of the {step * 1e3:.0f} ms of a step of 16,384 tokens: {own / step:.1%}")
+    name = trainer.args.optim.name
+    print(f"{name} takes {own * 1e3:.0f} of the {step * 1e3:.0f} ms of a step of 16,384 tokens: {own / step:.1%}")
 
 
 def main() -> None:

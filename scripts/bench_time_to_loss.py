@@ -3,7 +3,7 @@
     python scripts/bench_time_to_loss.py corpora/dictionary.jsonl --litgpt-rate 8e-3 --tokens 540000
 
 Both take the same samples in the same order from a warm token cache, and are scored on the same tokens. Optimist runs
-the preset pretrain/pythia-14m for `--tokens`, with any further flags. Its time counts only if it reaches the loss.
+with its derived defaults for `--tokens`, with any further flags. Its time counts only if it reaches the loss.
 """
 
 import argparse
@@ -21,7 +21,11 @@ BATCH, MICRO_BATCH, LENGTH, VALIDATION_SAMPLES = 16, 8, 256, 64
 
 
 def shared_flags(corpus: str) -> list[str]:
-    flags = f"--config pretrain/pythia-14m --eval.interval null --eval.max_samples {VALIDATION_SAMPLES} --devices 1"
+    flags = "--model_name pythia-14m --tokenizer_dir EleutherAI/pythia-14m --devices 1 --eval.interval null"
+    flags += (
+        f" --train.global_batch_size {BATCH} --train.max_seq_length {LENGTH} --train.micro_batch_size {MICRO_BATCH}"
+    )
+    flags += f" --eval.max_samples {VALIDATION_SAMPLES}"
     return [*flags.split(), "--eval.max_new_tokens", "0", "--data.path", corpus]
 
 
@@ -60,7 +64,7 @@ def train_litgpt(options: argparse.Namespace, folder: Path) -> None:
             return loader(Sampler(samples, seed=0, name="validation"), VALIDATION_SAMPLES)
 
     logger = lightning.fabric.loggers.CSVLogger(folder, flush_logs_every_n_steps=1)
-    fabric = lightning.Fabric(devices=1, precision="32-true", loggers=[logger])
+    fabric = lightning.Fabric(devices=1, precision=options.litgpt_precision, loggers=[logger])
     train = TrainArgs(
         global_batch_size=BATCH,
         micro_batch_size=MICRO_BATCH,
@@ -93,6 +97,7 @@ def main() -> None:
     parser.add_argument("corpus")
     parser.add_argument("--litgpt-rate", type=float, required=True)
     parser.add_argument("--litgpt-warmup", type=float, default=0.2, help="as a share of its steps")
+    parser.add_argument("--litgpt-precision", default="32-true", help="bf16-mixed is faster on a CPU that has it")
     parser.add_argument("--litgpt-tokens", type=int, default=10**6)
     parser.add_argument("--tokens", type=int, nargs="+", required=True, help="the lengths of Optimist's runs")
     parser.add_argument("--as-litgpt", type=Path, help=argparse.SUPPRESS)

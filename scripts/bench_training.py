@@ -49,7 +49,7 @@ def run_litgpt(turns: Turns, options: argparse.Namespace, folder: Path) -> None:
             return DataLoader(samples, options.micro_batch)
 
     logger = lightning.fabric.loggers.TensorBoardLogger(folder)
-    fabric = lightning.Fabric(devices=1, precision=options.precision, loggers=[logger])
+    fabric = lightning.Fabric(devices=1, precision=options.peer_precision or options.precision, loggers=[logger])
     train = TrainArgs(
         global_batch_size=options.global_batch,
         micro_batch_size=options.micro_batch,
@@ -87,7 +87,7 @@ def run_optimist(turns: Turns, options: argparse.Namespace, folder: Path) -> Non
     from optimist.data.corpus import Windows
 
     optimist.keep_freed_memory()  # as the command does
-    args = optimist.load_config("pretrain", overrides=overrides(options, folder))
+    args = optimist.load_config("pretrain", overrides=overrides(options, folder) | options.also)
     optimist.pretrain(args, dataset=Windows(random_tokens(options), options.length), callbacks=[turns.as_callback()])
 
 
@@ -151,6 +151,8 @@ def main() -> None:
     parser.add_argument("--model", default="pythia-14m", help="a litgpt model")
     parser.add_argument("--compile", default="auto", type=yaml.safe_load, help="Optimist's; litgpt always compiles")
     parser.add_argument("--optimizer", default="adamw", help="Optimist's; litgpt always takes AdamW")
+    parser.add_argument("--peer-precision", help="litgpt's, where it is faster at another")
+    parser.add_argument("--also", type=yaml.safe_load, default={}, help="Optimist's options, as in '{kernel: triton}'")
     parser.add_argument("--length", type=int, default=256, help="tokens a sample")
     parser.add_argument("--release", metavar="COMMIT", help="takes that version of Optimist as the peer, not litgpt")
     parser.add_argument("--vocab-size", type=int, help="with --release, for a model that states none")

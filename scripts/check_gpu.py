@@ -38,6 +38,7 @@ from optimist.model.loss import head_loss
 from pretrain import pretrain
 
 SHORT_RUN = "--optim.name oftrl --train.max_steps 8 --eval.max_iters 2 --eval.max_new_tokens 4 --logger_name none"
+SHORT_RUN += " --derive_defaults false"  # the tolerances are for a low learning rate
 
 
 class NotApplicableError(Exception):
@@ -217,9 +218,9 @@ def outcome_of(check: Callable[[], str], deadline: float) -> tuple[str, str]:
         return "FAILED", "\n" + traceback.format_exc()
 
 
-def main() -> int:
-    names = [name.removeprefix("check_") for name in vars(Checks) if name.startswith("check_")]
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def main(suite: type[Checks] = Checks, description: str = __doc__) -> int:
+    names = [name.removeprefix("check_") for name in vars(suite) if name.startswith("check_")]
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--seconds", type=float, default=540, help="the time limit")
@@ -231,7 +232,7 @@ def main() -> int:
 
     deadline, outcomes = time.monotonic() + options.seconds, {}
     with tempfile.TemporaryDirectory() as folder:
-        checks = Checks(options.device, Path(folder), deadline)
+        checks = suite(options.device, Path(folder), deadline)
         for name in options.only:
             started = time.monotonic()
             status, details = outcomes[name] = outcome_of(getattr(checks, f"check_{name}"), deadline)

@@ -4,8 +4,8 @@
 
 Both versions train the same small runs on this machine, under every strategy. Their metrics, weights, optimizer state,
 checkpoint records, events and study run names must be equal bit for bit. New finetuning runs use fused layers on a
-CPU, which round differently, so those are turned off for the runs from the start. Those runs also hash their examples
-in another way. It needs git, and takes a few minutes.
+CPU, which round differently, so those are turned off for the runs from the start. So are derived defaults and oneDNN.
+Those runs also hash their examples in another way. It needs git, and takes a few minutes.
 """
 
 import argparse
@@ -94,6 +94,13 @@ def without_fused_layers() -> contextlib.AbstractContextManager:
     return mock.patch.object(auto, "_may_fuse_layers", return_value=False) if auto else contextlib.nullcontext()
 
 
+def as_released(recipe: str) -> list[str]:
+    """The flags that give a new run the first release's defaults. That release has no such flags."""
+    if "optimist.planning.auto" not in sys.modules:
+        return []
+    return ["--kernel=torch", *(["--derive_defaults=false"] if recipe == "pretrain" else [])]
+
+
 def train(lines: list[str]) -> None:
     """In a worker. It uses only names that every release has."""
     import torch.distributed as dist
@@ -106,6 +113,7 @@ def train(lines: list[str]) -> None:
     destroy, dist.destroy_process_group = dist.destroy_process_group, lambda group=None: group and destroy(group)
     for line in lines:
         recipe, *words = line.split()
+        words += as_released(recipe) if "--out_dir finished/" in line else []
         args = arguments.parse(words, schema=getattr(schema, recipe.upper()))
         with without_fused_layers() if "--out_dir finished/" in line else contextlib.nullcontext():
             (finetune.finetune if recipe == "finetune" else pretrain.pretrain)(args)
@@ -113,7 +121,7 @@ def train(lines: list[str]) -> None:
         return destroy()
     from optimist.study.runs import run_name
 
-    names = [run_name(arguments.parse(flags.split()), "data") for flags in STUDY_RUNS]
+    names = [run_name(arguments.parse([*flags.split(), *as_released("pretrain")]), "data") for flags in STUDY_RUNS]
     Path("study-runs.json").write_text(json.dumps(names))
 
 

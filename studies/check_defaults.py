@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import optimist
+from args import PretrainArgs
 from optimist.config.access import get_option, with_options
 from optimist.data.corpus import load_corpus
 from optimist.study.pool import Pool
@@ -38,7 +39,7 @@ SETUPS = {
 }
 
 
-def derived_args(corpus: str, setup: Setup) -> optimist.PretrainArgs:
+def derived_args(corpus: str, setup: Setup) -> PretrainArgs:
     shape = dict(n_layer=2, n_embd=setup.width, n_head=setup.width // 32, intermediate_size=setup.width // 3 * 8)
     overrides = {
         "model_name": "optimist-tiny",
@@ -54,7 +55,7 @@ def derived_args(corpus: str, setup: Setup) -> optimist.PretrainArgs:
     return with_options(args, {option: each["value"] for option, each in derived.items()} | {"derive_defaults": False})
 
 
-def other_values(args: optimist.PretrainArgs) -> dict[str, list[float]]:
+def other_values(args: PretrainArgs) -> dict[str, list[float]]:
     def times(option: str, *factors: float) -> dict[str, list[float]]:
         return {option: [round(factor * get_option(args, option), 5) for factor in factors]}
 
@@ -68,11 +69,11 @@ def other_values(args: optimist.PretrainArgs) -> dict[str, list[float]]:
     }
 
 
-def trial_args(args: optimist.PretrainArgs, trial) -> optimist.PretrainArgs:
+def trial_args(args: PretrainArgs, trial) -> PretrainArgs:
     return with_options(args, trial.settings | {"optim.learning_rate": args.optim.learning_rate * 2**trial.level})
 
 
-def cost(args: optimist.PretrainArgs) -> float:
+def cost(args: PretrainArgs) -> float:
     return args.train.max_steps * args.train.global_batch_size * args.model_config["n_embd"]
 
 

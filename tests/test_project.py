@@ -43,6 +43,12 @@ def test_the_gpu_check_passes_on_a_cpu():
     assert result.returncode == 0 and result.stdout.count("\npassed") == 6, result.stdout + result.stderr
 
 
+def test_the_gpu_benchmark_passes_on_a_cpu():
+    command = [sys.executable, ROOT / "scripts/bench_gpu.py", "--device=cpu"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0 and result.stdout.count("\npassed") >= 3, result.stdout + result.stderr
+
+
 def test_broken_runs_end_bit_for_bit():
     command = [
         sys.executable,

@@ -1,5 +1,6 @@
 """The options `bf16_activations` and `fp8`."""
 
+import torch
 from torch import Tensor, nn
 
 from args import UsageError
@@ -16,7 +17,8 @@ def keep_activations_in_bf16(model: CausalLM) -> None:
 
 
 def _cast_first_input(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return inputs[0].bfloat16(), *inputs[1:]
+    is_mixed = torch.is_autocast_enabled(inputs[0].device.type)  # generating a sample is not
+    return (inputs[0].bfloat16(), *inputs[1:]) if is_mixed else inputs
 
 
 def compute_in_fp8(model: CausalLM, has_fp8: bool) -> None:

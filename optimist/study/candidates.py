@@ -53,7 +53,7 @@ class StudyContext:
     """The candidates of a study, and what they share: the data, the sequence length and the held-out samples."""
 
     def __init__(self, study: Study) -> None:
-        study = _with_each_arm(study, lambda args: size_recipe(args) if args.size else {})
+        study = self.study = _with_each_arm(study, lambda args: size_recipe(args) if args.size else {})
         base = _with_held_out_data(study.arms[study.baseline].args, study)
         request = request_model(base)
         self.length, vocab_size = request.length, request.definition.vocab_size

@@ -91,7 +91,7 @@ def test_default_preset_applies_only_when_no_model_is_named():
     default = parsed()
     assert (default.model_name, default.optim.name) == ("optimist-tiny", "omuon")
     assert parsed("--optim.name omuon").optim == default.optim and default.optim.embedding_lr_ratio == 4
-    other = parsed("--optim.name adamw").optim
+    other = parsed("--optim.name adamw --derive_defaults false").optim
     assert (other.learning_rate, other.beta1, other.embedding_lr_ratio) == (3e-3, None, None)
     assert parsed("--config pretrain/default --optim.name adamw").optim == other
     other = parsed("--config pretrain/pythia-14m --optim.name adamw").optim
@@ -135,7 +135,7 @@ def test_default_preset_applies_only_when_no_model_is_named():
         ("", "train:\n\tmax_steps: 1", "line 2: not valid YAML"),
         ("", "- 1", "key: value"),
         ("", b"seed: 1\n# caf\xe9", "line 2: this is not UTF-8"),
-        ("", "format_version: 2", "Upgrade"),
+        ("", "format_version: 3", "Upgrade"),
         ("", "seed: !!python/object/apply:os.getpid []", "not valid YAML"),
         ("", "a: " + "[" * 5000, "nests more than"),
         (

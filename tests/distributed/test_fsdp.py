@@ -24,6 +24,7 @@ CASES = {
     "--model_config.attention_dropout 0 --model_config.lm_head_bias true --optim.eps 1e-5",
     "omuon": "--optim.name omuon --optim.hint_method 16 --train.tie_embeddings --train.batch_ramp [1,5,10] "
     "--data.val_path one.txt --model_config.final_logit_softcapping 9",
+    "osoap": "--optim.name osoap --optim.init_args.block_size 16",
 }
 
 
@@ -44,6 +45,9 @@ def test_two_ranks(run, tiny, optimist, references):
     moving = f"{BASE} {CASES['oftrl']} --resume auto"
     run("moved", f"{moving} {ONE_STEP}", status=75)
     hops = [("moved", f"{moving} {ONE_STEP} {layouts[name]}") for name in ("tensor", "fsdp", "ddp", "fsdp", "tensor")]
+    soap = f"{BASE} {CASES['osoap']} --resume auto"
+    run("moved-osoap", f"{soap} {ONE_STEP}", status=75)
+    hops += [("moved-osoap", f"{soap} {ONE_STEP} {layouts[name]}") for name in ("tensor", "fsdp")]
     exact = {
         "noisy": f"{NOISY} --model_config.attention_dropout 0.1 --tensor_parallel 2 --optim.name adamw "
         "--log.diagnostics_interval 2",
@@ -68,11 +72,13 @@ def test_two_ranks(run, tiny, optimist, references):
     ]
     output = under_torchrun(2, tiny, [*on_layouts(layouts), *hops, *stops, *refused], errors=3)
     run("moved", moving)
+    run("moved-osoap", soap)
 
     for name in layouts:
         for case in CASES:
             assert_agree(f"{name}-{case}", case)
     assert_agree("moved", "oftrl")
+    assert_agree("moved-osoap", "osoap")
     for name in exact:
         assert_same_run(name, f"{name}-parts")
     for message in ("silently wrong", "does not divide n_query_groups", "hint 11 (growing) overflowed"):

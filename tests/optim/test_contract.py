@@ -19,6 +19,7 @@ CASES = {
     **{f"{name}-8bit": dict(name=name, state_bits=8) for name in ("ftrl", "oftrl")},
     **{f"hint-{method}": dict(name="oftrl", hint_method=method) for method in (1, 5, 16, 19, "cheating")},
     "omuon-cheating": dict(name="omuon", hint_method="cheating"),
+    "osoap-cheating": dict(name="osoap", hint_method="cheating"),
     "omuon-hint-20": dict(name="omuon", hint_method=20),
     "aoftrl-correlation": dict(name="aoftrl", init_args={"correlation": True}),
 }

@@ -1,0 +1,157 @@
+"""Derived defaults: the rule's values, what overrides them, and what keeps them."""
+
+from pathlib import Path
+
+import pytest
+import yaml
+from conftest import assert_same_run, losses, weights
+from helpers import ONE_STEP
+
+import optimist as api
+from optimist.config.parse import parse
+from optimist.config.sources import presets
+from optimist.planning import defaults
+
+MODEL = "--model_name optimist-tiny --model_config.n_layer 1 --model_config.n_embd 32 --model_config.vocab_size 300"
+
+
+@pytest.fixture
+def flags(tiny):
+    return (
+        f"{MODEL} --data.path {tiny.with_name('corpus.jsonl')} --train.max_seq_length 32 --train.global_batch_size 8 "
+        "--train.max_steps 6 --eval.max_new_tokens 0 --logger_name none"
+    ).split()
+
+
+def saved(folder):
+    return yaml.safe_load(Path(folder, "final/config.yaml").read_text())
+
+
+def derived(words):
+    figures = api.plan(parse(words.split()), corpus_tokens=10**9).figures
+    return {option.rpartition(".")[2]: each["value"] for option, each in figures["derived"].items()}
+
+
+def test_the_rule_by_hand():
+    # 0.026 x sqrt(96 / 384) x (300 / 2400)^(1/3) x sqrt(1.5 x 16384 / 17408), and 1 - 0.28 / sqrt(8)
+    run = f"{MODEL} --model_config.n_embd 384 --train.max_steps 2400 --train.global_batch_size 64"
+    assert derived(run) == dict(
+        name="omuon",
+        learning_rate=0.00772,
+        embedding_lr_ratio=3,
+        head_lr_ratio=1,
+        weight_decay=0.0588,
+        beta1=0.901,
+        schedule="wsd",
+        decay_fraction=0.75,
+        min_lr=0,
+        lr_warmup_fraction=0.03,
+        init_std=0.0153,
+    )
+    assert derived(f"{run} --optim.name adamw").items() >= {"learning_rate": 0.00193, "beta1": 0.894}.items()
+    assert derived(f"{run} --model_config.n_embd 128")["name"] == "osoap"
+    assert derived(f"{run} --model_config.n_embd 128 --train.global_batch_size 1")["name"] == "omuon"
+    assert derived(f"{run} --optim.name sgd") == {}
+
+
+def test_a_given_value_wins_and_the_others_are_still_derived():
+    run = f"{MODEL} --train.max_steps 100"
+    for given, left_out in {
+        "--optim.learning_rate 1e-5": {"learning_rate"},
+        "--optim.weight_decay 0 --optim.beta1 0": {"weight_decay", "beta1"},
+        "--train.lr_warmup_steps 100": {"lr_warmup_fraction"},
+        "--train.lr_warmup_steps 0": {"lr_warmup_fraction"},
+        "--optim.schedule cosine": {"schedule", "decay_fraction", "min_lr"},
+        "--optim.decay_fraction 0.1 --model_config.init_std 0.02": {"decay_fraction", "init_std"},
+        "--train.tie_embeddings true": {"embedding_lr_ratio"},
+    }.items():
+        assert derived(f"{run} {given}") == {key: value for key, value in derived(run).items() if key not in left_out}
+
+
+def test_the_run_uses_and_stores_what_plan_shows(optimist, flags):
+    planned = api.plan(parse(flags), at=[1, 4]).figures
+    assert "0.026 for osoap, x 1.73 for width 32" in optimist("plan", *flags)
+    assert "name osoap, learning_rate" in optimist("pretrain", *flags, "--out_dir=run")
+    for option, each in planned["derived"].items():
+        group, name = option.split(".")
+        assert saved("run")[group][name] == each["value"]
+    assert [losses("run", "lr")[step - 1] for step in (1, 4)] == [planned["at"][step]["lr"] for step in "14"]
+
+    stated = [f"--{option}={each['value']}" for option, each in planned["derived"].items()]
+    optimist("pretrain", *flags, *stated, "--derive_defaults=false", "--out_dir=stated")
+    assert_same_run("run", "stated")
+    optimist("pretrain", *flags, "--optim.learning_rate=0", "--out_dir=initial")
+    assert weights("initial")["lm_head.weight"].std().item() == pytest.approx(0.3 / 32**0.5, rel=0.03)
+
+
+def test_a_resumed_run_keeps_its_values_when_the_rule_changes(optimist, flags, monkeypatch):
+    optimist("pretrain", *flags, "--out_dir=whole")
+    Path("printed.yaml").write_text(optimist("pretrain", *flags, "--print_config"))
+    for folder in ("flags", "printed", "python"):
+        optimist("pretrain", *flags, *ONE_STEP.split(), "--out_dir", folder, status=75)
+    monkeypatch.setattr(defaults, "REFERENCE_WIDTH", 7)
+    monkeypatch.setattr(defaults, "WIDEST_FOR_OSOAP", 7)
+    optimist("pretrain", *flags, "--out_dir=flags", "--resume=auto")
+    optimist("pretrain", "--config=printed.yaml", "--out_dir=printed", "--resume=auto")
+    args = parse(flags)
+    args.out_dir, args.resume = "python", True
+    api.pretrain(args)
+    assert args.optim.learning_rate is None
+    for folder in ("flags", "printed", "python"):
+        assert_same_run("whole", folder)
+
+
+def test_in_version_1_null_is_the_fixed_default(optimist, flags):
+    nulls = "optim: {name: omuon, beta1: null, min_lr: null, embedding_lr_ratio: null}\n"
+    for name, text in {"1": f"format_version: 1\n{nulls}", "2": f"format_version: 2\n{nulls}"}.items():
+        Path(f"{name}.yaml").write_text(text)
+        optimist("pretrain", f"--config={name}.yaml", *flags, "--train.lr_warmup_steps=1", "--out_dir", name)
+    fixed = (
+        "--optim.learning_rate=6e-4 --optim.min_lr=6e-5 --optim.beta1=0.9 --optim.weight_decay=0.1 --optim.name=omuon"
+    )
+    optimist("pretrain", *flags, *fixed.split(), "--derive_defaults=false", "--train.lr_warmup_steps=1", "--out_dir=x")
+    assert losses("1") == pytest.approx(losses("x"), abs=1e-6)
+    assert saved("2")["optim"]["beta1"] == 0.65 and saved("2")["format_version"] == 2
+
+
+def test_recipes_derive_nothing():
+    for name in (name for name in presets() if name.startswith(("pretrain/", "trainit/"))):
+        assert not parse(["--config", name, "--train.max_steps=7"]).derive_defaults, name
+    Path("mine.yaml").write_text("model_name: pythia-14m\noptim: {learning_rate: 0.001}")
+    for words in ("", "--config mine.yaml", "pythia-14m optimizer=adamw", "--initial_checkpoint_dir gpt2"):
+        assert not parse(words.split()).derive_defaults, words
+    for words in ("pythia-14m", "--train.max_steps 7", "--optim.name adamw", "--config mine.yaml --derive_defaults"):
+        assert parse(words.split()).derive_defaults, words
+
+
+def test_a_script_may_name_an_optimizer_without_a_rule(flags):
+    args = parse([*flags, "--out_dir=run"])
+    args.optim.name = "sgd"
+    api.pretrain(args)
+    assert (saved("run")["optim"]["learning_rate"], saved("run")["train"]["lr_warmup_steps"]) == (6e-4, 100)
+
+
+def test_a_study_names_its_runs_by_the_derived_values_and_the_kernel(flags, monkeypatch):
+    from optimist import processor
+    from optimist.config.parse import split_words
+    from optimist.study.candidates import StudyContext
+    from optimist.study.runs import run_name
+    from optimist.study.spec import read_study
+
+    Path("study.yaml").write_text("arms: {adamw: {optim.name: adamw}, osoap: {optim.name: osoap}}")
+
+    def arms(*more):
+        context = StudyContext(read_study(["study.yaml"], split_words([*flags, *more]).flags))
+        return {name: candidate.args for name, candidate in context.at_equal_steps.items()}
+
+    def names(*more):
+        return {run_name(args, None) for args in arms(*more).values()}
+
+    monkeypatch.setattr(processor, "features", dict)
+    assert {args.optim.learning_rate for args in arms().values()} == {6e-4}
+    assert [args.optim.embedding_lr_ratio for args in arms("--derive_defaults").values()] == [12, 3]
+    fixed, first = names(), names("--derive_defaults")
+    monkeypatch.setattr(processor, "features", lambda: {"avx512_f": True, "cpu_name": "AMD EPYC"})
+    second = names("--derive_defaults")
+    monkeypatch.setattr(defaults, "REFERENCE_WIDTH", 7)
+    assert len(fixed | first | second | names("--derive_defaults")) == 8 and names() == fixed

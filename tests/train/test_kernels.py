@@ -1,0 +1,115 @@
+"""The options kernel, bf16_activations and fp8, as far as a CPU can run them."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import assert_same_run, losses, weights
+from helpers import LORA, ONE_STEP, assert_agree, under_torchrun
+
+from optim.muon import orthogonalize
+from optim.products import has_onednn
+from optimist import processor
+from optimist.model import loss
+from optimist.model.loss import head_loss
+
+pytestmark = pytest.mark.skipif(not has_onednn(), reason="this torch has no oneDNN")
+
+OPTIONAL = Path(sys.prefix, "optional")
+WIDE = "--model_config.n_embd 64 --model_config.intermediate_size 96 --model_config.bias true --optim.name omuon"
+ZEN_4 = {"cpu_name": "AMD EPYC", "avx512_f": True, "avx512_bf16": True}
+
+
+@pytest.fixture(autouse=True)
+def plain_cpu(monkeypatch):
+    monkeypatch.setattr(processor, "features", dict)
+
+
+def kernel_of(folder):
+    return json.loads(Path(folder, "final/checkpoint.json").read_text())["choices"].get("kernel", "torch")
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+def test_onednns_loss_is_torchs_cross_entropy(dtype, tolerance, monkeypatch):
+    monkeypatch.setattr(loss, "LOGITS_PER_TILE", 128 * 200)
+    torch.manual_seed(0)
+    head, hidden = torch.nn.Linear(64, 500), torch.randn(300, 64, requires_grad=True)
+    targets = torch.randint(500, (300,)).masked_fill(torch.arange(300) % 7 == 0, -100)
+    for scale in (1, 100):  # the second overflows the tiles
+        inputs, expected = [hidden, *head.parameters()], F.cross_entropy(head(scale * hidden), targets, reduction="sum")
+        with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+            found = head_loss(scale * hidden, head, targets, kernel="onednn", chunk_rows=128)
+        assert found.item() == pytest.approx(expected.item(), rel=tolerance)
+        for ours, theirs in zip(torch.autograd.grad(found, inputs), torch.autograd.grad(expected, inputs), strict=True):
+            assert (ours - theirs).norm() < 5 * tolerance * theirs.norm()
+
+
+@pytest.mark.parametrize(("products", "tolerance"), [("onednn", 1e-5), ("bf16", 0.05)])
+def test_orthogonalizing(products, tolerance):
+    matrices = torch.randn(2, 96, 64, generator=torch.Generator().manual_seed(0))
+    found, expected = orthogonalize(matrices, cpu_products=products), orthogonalize(matrices.double())
+    assert found.dtype == torch.float32 and 0 < (found - expected).norm() < tolerance * expected.norm()
+
+
+def test_onednn_trains_the_same_run(run, tune):
+    run("torch", WIDE)
+    with torch.profiler.profile() as profile:
+        run("onednn", f"{WIDE} --kernel onednn")
+    assert any("_linear_pointwise" in event.key for event in profile.key_averages())
+    assert_agree("onednn", "torch")
+    for kernel in ("torch", "onednn"):
+        tune(f"lora-{kernel}", f"{LORA} --checkpoint_dir torch --kernel {kernel} --data.prompt_style plain")
+    assert_agree("lora-onednn", "lora-torch")
+
+
+def test_auto_goes_by_the_features_and_a_resumed_run_keeps_its_kernel(run, monkeypatch):
+    run("old", f"{WIDE} {ONE_STEP}", status=75)
+    monkeypatch.setattr(processor, "features", lambda: ZEN_4)
+    run("old", f"{WIDE} --resume true")
+    run("new", f"{WIDE} {ONE_STEP}", status=75)
+    assert "far slower" not in run("bf16", f"{WIDE} --precision bf16-mixed")
+    monkeypatch.setattr(processor, "features", lambda: ZEN_4 | {"cpu_name": "Intel Xeon"})
+    run("new", f"{WIDE} --resume true")
+    run("intel", WIDE)
+    run("stated", f"{WIDE} --kernel onednn")
+    assert [*map(kernel_of, ("old", "new", "bf16", "intel"))] == ["torch", "onednn", "onednn", "torch"]
+    assert_same_run("old", "intel")
+    assert_same_run("new", "stated")
+    assert losses("bf16") == pytest.approx(losses("old"), abs=0.02)
+    assert "needs a CUDA GPU" in run("triton", "--kernel triton", status=2)
+
+
+def test_a_long_run_says_what_bf16_would_gain(run, monkeypatch):
+    monkeypatch.setattr(processor, "features", lambda: ZEN_4)
+    monkeypatch.setattr(processor, "product_flops", {torch.float32: 1e11, torch.bfloat16: 2.5e11}.get)
+    assert "as fast in bf16" not in run("short")
+    assert "2.5 times as fast in bf16" in run("long", f"--train.max_steps 1e7 --compile false {ONE_STEP}", status=75)
+
+
+def assert_rounds_more_and_resumes_exactly():
+    assert_same_run("whole", "parts")
+    assert losses("whole") != losses("plain") and losses("whole") == pytest.approx(losses("plain"), abs=0.05)
+    assert weights("whole").keys() == weights("plain").keys()
+
+
+def test_bf16_activations(run):
+    run("plain", "--precision bf16-mixed")
+    run("whole", "--precision bf16-mixed --bf16_activations --eval.max_new_tokens 2")
+    run("parts", f"--precision bf16-mixed --bf16_activations {ONE_STEP}", status=75)
+    run("parts", "--resume true")
+    assert_rounds_more_and_resumes_exactly()
+    assert "needs precision bf16-mixed" in run("fp32", "--bf16_activations", status=2)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (OPTIONAL / "torchao").is_dir(), reason="`make test` installs torchao there")
+def test_fp8(run, tiny, monkeypatch):
+    run("plain")
+    monkeypatch.setenv("PYTHONPATH", str(OPTIONAL), prepend=os.pathsep)
+    runs = [("whole", "--fp8 --eval.max_new_tokens 2"), ("parts", f"--fp8 {ONE_STEP}"), ("parts", "--resume true")]
+    under_torchrun(1, tiny, runs)
+    assert_rounds_more_and_resumes_exactly()
