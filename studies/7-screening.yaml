@@ -1,4 +1,4 @@
-# Other packages' optimizers, on a smaller model than base.yaml's. They start from the values that AdamW derives.
+# Other packages' optimizers, on a smaller model than base.yaml's. They start from AdamW's tuned values.
 title: Screening of other optimizers
 config: base.yaml
 seeds: 3

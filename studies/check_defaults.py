@@ -34,7 +34,9 @@ SETUPS = {
     "kernel-manual": [Setup(32, 32, 75), Setup(32, 8, 600), Setup(64, 8, 75), Setup(64, 32, 75), Setup(64, 8, 600)],
     "dictionary": [
         Setup(128, 8, 600),
-        *(Setup(128, 32, 75, name) for name in ("auto", "omuon", "muon", "adamw", "oftrl")),
+        *(Setup(128, 32, 75, name) for name in ("auto", "omuon", "muon")),
+        # Their rule was also fitted on the setup above.
+        *(Setup(160, 16, 100, name) for name in ("adamw", "oftrl")),
     ],
 }
 

@@ -184,7 +184,7 @@ def test_newer_versions_are_refused(optimist, version_1):
     for read, folder in ((TokenCache, "tokens"), (load_result, "study-run")):
         with pytest.raises(UsageError, match="has format 2, and this Optimist reads up to 1"):
             read(Path(folder))
-    Path("new.yaml").write_text("format_version: 2")
+    Path("new.yaml").write_text("format_version: 3")
     for words in (["generate", "whole"], ["pretrain", "--config", "new.yaml"]):
         assert "Upgrade it" in optimist(*words, status=2)
 

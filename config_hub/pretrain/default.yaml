@@ -1,5 +1,5 @@
 # What `optimist pretrain` runs with no arguments: a small Llama on Python's standard library, in a few minutes.
-# It also supplies the defaults of any run that names no model.
+# It also supplies the model, batch and length of any run that names no model.
 model_name: optimist-tiny
 train:
   global_batch_size: 16

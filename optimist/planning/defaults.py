@@ -31,6 +31,7 @@ class Reference:
     largest_beta1: float
     warmup_fraction: float
     decay_fraction: float
+    orthogonalizes: bool = True
 
 
 REFERENCE_WIDTH, REFERENCE_STEPS, REFERENCE_TOKENS = 96, 300, 2048
@@ -38,8 +39,8 @@ REFERENCES = {
     "osoap": Reference(0.026, 3, 1.2, 0.72, 0.95, 0.03, 0.75),
     "omuon": Reference(0.026, 3, 1.0, 0.72, 0.95, 0.03, 0.75),
     "muon": Reference(0.022, 4, 1.2, 0.66, 0.95, 0.03, 0.75),
-    "adamw": Reference(0.0065, 12, 4, 0.70, 0.90, 0.05, 0.6),
-    "oftrl": Reference(0.0075, 12, 4, 0.82, 0.95, 0.05, 0.6),
+    "adamw": Reference(0.005, 14, 3.2, 0.70, 0.90, 0.05, 0.6, orthogonalizes=False),
+    "oftrl": Reference(0.005, 14, 3.2, 0.82, 0.95, 0.05, 0.6, orthogonalizes=False),
 }
 FEWEST_STEPS = 75  # the shortest runs that were tuned
 SATURATING_TOKENS = 1024  # far above this, a larger batch allows no larger learning rate
@@ -53,6 +54,10 @@ def optimizer_rule(name: str, width: int, tokens: int, steps: int) -> dict[str, 
     reference = REFERENCES["adamw" if name == "adam" else name]
     shortness = REFERENCE_STEPS / max(steps, FEWEST_STEPS)
     by_width, by_length = math.sqrt(REFERENCE_WIDTH / width), shortness ** (1 / 3)
+    for_tables = by_width * by_length  # the embedding and the head
+    if not reference.orthogonalizes:  # Adam's steps on the blocks' matrices become unstable first
+        by_width, by_length = (REFERENCE_WIDTH / width) ** 0.75, min(1.0, max(0.5, by_length))
+    for_tables /= by_width * by_length
     by_batch = math.sqrt((1 + SATURATING_TOKENS / REFERENCE_TOKENS) / (1 + SATURATING_TOKENS / tokens))
     beta1 = 1 - (1 - reference.beta1) * min(1.25, math.sqrt(shortness))
     tuned = f"tuned for {name}"
@@ -62,8 +67,8 @@ def optimizer_rule(name: str, width: int, tokens: int, steps: int) -> dict[str, 
             f"{reference.learning_rate:g} for {name}, x {by_width:.2f} for width {width:,}, "
             f"x {by_length:.2f} for {steps:,} steps, x {by_batch:.2f} for {tokens:,} tokens per step",
         ),
-        "optim.embedding_lr_ratio": Derived(reference.embedding_lr_ratio, tuned),
-        "optim.head_lr_ratio": Derived(reference.head_lr_ratio, tuned),
+        "optim.embedding_lr_ratio": Derived(_rounded(reference.embedding_lr_ratio * for_tables), tuned),
+        "optim.head_lr_ratio": Derived(_rounded(reference.head_lr_ratio * for_tables), tuned),
         "optim.weight_decay": Derived(
             _rounded(min(LARGEST_WEIGHT_DECAY, 0.003 * math.sqrt(width))),
             f"0.003 x sqrt(width), up to {LARGEST_WEIGHT_DECAY}",

@@ -48,7 +48,9 @@ def test_the_rule_by_hand():
         lr_warmup_fraction=0.03,
         init_std=0.0153,
     )
-    assert derived(f"{run} --optim.name adamw").items() >= {"learning_rate": 0.00193, "beta1": 0.894}.items()
+    # 0.005 x (96 / 384)^(3/4) x 0.5 x 1.188, and 14 x (96 / 384)^(-1/4)
+    adamw = {"learning_rate": 0.00105, "embedding_lr_ratio": 19.8, "beta1": 0.894}
+    assert derived(f"{run} --optim.name adamw").items() >= adamw.items()
     assert derived(f"{run} --model_config.n_embd 128")["name"] == "osoap"
     assert derived(f"{run} --model_config.n_embd 128 --train.global_batch_size 1")["name"] == "omuon"
     assert derived(f"{run} --optim.name sgd") == {}
@@ -149,7 +151,7 @@ def test_a_study_names_its_runs_by_the_derived_values_and_the_kernel(flags, monk
 
     monkeypatch.setattr(processor, "features", dict)
     assert {args.optim.learning_rate for args in arms().values()} == {6e-4}
-    assert [args.optim.embedding_lr_ratio for args in arms("--derive_defaults").values()] == [12, 3]
+    assert [args.optim.embedding_lr_ratio for args in arms("--derive_defaults").values()] == [16.9, 3]
     fixed, first = names(), names("--derive_defaults")
     monkeypatch.setattr(processor, "features", lambda: {"avx512_f": True, "cpu_name": "AMD EPYC"})
     second = names("--derive_defaults")

@@ -1,6 +1,7 @@
 # What users may rely on. Add to it; never remove or rename.
 check-optimizer: [--help, --compile]
-pretrain: [--optim.hint_args, --optim.groups, --optim.cooldown_steps, --optim.cooldown_shape, --allow_code_change,
+pretrain: [--size, --derive_defaults, --kernel, --bf16_activations, --fp8,
+  --optim.hint_args, --optim.groups, --optim.cooldown_steps, --optim.cooldown_shape, --allow_code_change,
   --log.diagnostics_per_layer, --model_backend, --model_factory, --revision, --trust_remote_code, --data.special_tokens,
   --help, --config, --print_config, --model_name, --model_config, --tokenizer_dir, --out_dir, --resume, --fresh_optimizer,
   --reset_data_position, --precision, --accelerator, --devices, --num_nodes, --strategy, --shard_size, --tensor_parallel,
@@ -20,7 +21,8 @@ pretrain: [--optim.hint_args, --optim.groups, --optim.cooldown_steps, --optim.co
   --loss_scale.initial, --loss_scale.floor, --loss_scale.window, --loss_scale.applies_to, --guard.enabled, --guard.window,
   --guard.threshold, --guard.patience, --guard.max_rollbacks, --guard.lr_factor, --federated.weighting, --federated.outer_optimizer,
   --federated.outer_learning_rate, --federated.outer_momentum]
-finetune: [--optim.hint_args, --optim.groups, --optim.cooldown_steps, --optim.cooldown_shape, --allow_code_change,
+finetune: [--kernel, --bf16_activations, --fp8,
+  --optim.hint_args, --optim.groups, --optim.cooldown_steps, --optim.cooldown_shape, --allow_code_change,
   --log.diagnostics_per_layer, --data.chat_template, --data.template_date, --data.parse_special_tokens,
   --model_backend, --model_factory, --revision, --trust_remote_code, --data.special_tokens,
   --help, --config, --print_config, --model_name, --model_config, --tokenizer_dir, --out_dir, --resume, --fresh_optimizer,
@@ -44,7 +46,8 @@ finetune: [--optim.hint_args, --optim.groups, --optim.cooldown_steps, --optim.co
   --federated.outer_momentum, --lora.r, --lora.alpha, --lora.dropout, --lora.query, --lora.key, --lora.value,
   --lora.projection, --lora.mlp, --lora.head]
 plan: [--help, --json, --at, --gpu, --mfu, --corpus_tokens, --plot, --gpu_memory]
-prepare: [--optim.hint_args, --optim.groups, --optim.cooldown_steps, --optim.cooldown_shape, --allow_code_change,
+prepare: [--size, --derive_defaults, --kernel, --bf16_activations, --fp8,
+  --optim.hint_args, --optim.groups, --optim.cooldown_steps, --optim.cooldown_shape, --allow_code_change,
   --log.diagnostics_per_layer, --model_backend, --model_factory, --revision, --trust_remote_code, --data.special_tokens,
   --help, --config, --print_config, --model_name, --model_config, --tokenizer_dir, --out_dir, --resume, --fresh_optimizer,
   --reset_data_position, --precision, --accelerator, --devices, --num_nodes, --strategy, --shard_size, --tensor_parallel,
@@ -81,7 +84,7 @@ preset names: [finetune/default, finetune/gpt2-mcq-federated, finetune/gpt2-mcq,
   pretrain/default, pretrain/opt-1.3b, pretrain/opt-125m, pretrain/opt-175b, pretrain/opt-6.7b, pretrain/pythia-14m, pretrain/tinyllama,
   studies/accumulation-cpu, studies/accumulation, studies/batch-sizes-cpu, studies/batch-sizes, studies/cheating-cpu,
   studies/cheating, studies/ftrl-cpu, studies/ftrl, studies/hints-cpu, studies/hints, trainit/gpt2-124m, trainit/gpt2-tiny]
-optim: [ContractError, hint_state, AOFTRL, AOOMD, EG, FTRL, O2NC, OFTRL, OGD, OMD, OOMD, HintOverflowError, Muon, OMuon, Optimistic, random_scale,
+optim: [OSoap, ContractError, hint_state, AOFTRL, AOOMD, EG, FTRL, O2NC, OFTRL, OGD, OMD, OOMD, HintOverflowError, Muon, OMuon, Optimistic, random_scale,
   scaled_step]
 # Python names by module, each with the parameters that must come first in its signature.
 python:
