@@ -34,4 +34,7 @@ $(VENV)/.has-dev: $(VENV)/.has-optimist
 	$(INSTALL) --editable ".[dev]"
 # Apart from the rest, since transformers would import it in every test.
 	$(INSTALL) --no-deps --upgrade --target $(VENV)/optional torchao
+# The tests' S3 server, whose dependencies would conflict with s3fs's.
+	$(PYTHON) -m venv $(VENV)/s3-server
+	$(VENV)/s3-server/bin/python -m pip install --quiet --no-compile "moto[s3]==5.2.7" flask flask-cors
 	touch $@

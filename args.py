@@ -280,14 +280,14 @@ class DataArgs:
     default_split: ClassVar[tuple[float, ...]] = (98.0, 2.0, 0.0)
 
     path: str | list | None = None
-    """A file, directory, glob or list of them, optionally compressed. A list of {path, weight} is a weighted mixture.
-    Defaults to the source of Python's standard library, or in finetuning to a few model-written examples."""
+    """A file, directory, glob, URL or list of them, optionally compressed. A list of {path, weight} is a weighted
+    mixture. Defaults to the source of Python's standard library, or in finetuning to a few model-written examples."""
     val_path: str | dict | None = None
     """Validation data: a path, or a mapping from names to paths. Defaults to a split of the training data."""
     split: str | list[float] | None = None
     """Relative sizes of the training, validation and test splits, which are consecutive ranges of documents. Defaults
     to 98,2,0, or 95,5,0 in finetuning."""
-    format: Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet"] = "auto"
+    format: Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens"] = "auto"
     """Format of the data files. auto infers it from the file names."""
     text_column: str = "text"
     """The column or JSON key that holds the text."""
@@ -300,6 +300,8 @@ class DataArgs:
     cache_dir: str | None = None
     """Directory for tokenized data and converted models. Defaults to $OPTIMIST_CACHE, or else optimist/ in
     $XDG_CACHE_HOME or ~/.cache."""
+    token_dtype: Literal["uint16", "uint32"] | None = field(default=None, kw_only=True)
+    """The type of the ids in token files that have no header or index, such as nanoGPT's and OLMo's."""
     special_tokens: str | list[str] | None = field(default=None, kw_only=True)
     """Tokens to add to the tokenizer and the model. Each is one token wherever it occurs in the data. LoRA also trains
     their rows of the embedding and the head, including those of a token that already exists."""
@@ -469,6 +471,8 @@ class EvalArgs:
     """Saves as best/ the checkpoint with the best value of this metric: val_loss, val_accuracy or val_loss/NAME."""
     patience: int | None = None
     """Stops early after this many validations without improvement in keep_best, which then defaults to val_loss."""
+    shuffle: bool = field(default=True, kw_only=True)
+    """Spreads the validation samples over the whole set. false takes its first ones."""
 
     def __post_init__(self) -> None:
         check = _Checks(self, "eval.")
@@ -547,6 +551,9 @@ class RunArgs:
     resume: bool | Literal["auto"] | str = False
     """true resumes from the latest checkpoint in out_dir, auto does so if there is one, and a path names a
     checkpoint."""
+    mirror: str | None = field(default=None, kw_only=True)
+    """A URL, such as s3://bucket/run, to which checkpoints are copied in the background. A run that resumes with no
+    checkpoint in out_dir restores them from there."""
     fresh_optimizer: bool = False
     """Resets the optimizer state when resuming a checkpoint into a new out_dir, which allows another optimizer."""
     reset_data_position: bool = False
@@ -599,7 +606,7 @@ class RunArgs:
         check.at_least(1, "num_nodes", "shard_size", "tensor_parallel", "gradient_predivide")
         check.that("seed", lambda seed: 0 <= seed < 2**32, "from 0 to 4294967295")
         check.that("devices", lambda count: count == "auto" or count >= 1, "at least 1, or auto")
-        for name in ("model_name", "tokenizer_dir", "out_dir", "resume", "revision"):
+        for name in ("model_name", "tokenizer_dir", "out_dir", "resume", "revision", "mirror"):
             check.that(name, lambda text: text != "", "set or left out")
         check.that("model_factory", lambda name: re.fullmatch(r".+\.py:\w+|\w+(\.\w+)+(?<!\.py)", name), "file.py:name")
         if self.resume in (True, "auto") and self.out_dir is None:
@@ -610,6 +617,7 @@ class RunArgs:
             if self.train.round_steps is None:
                 raise UsageError("strategy federated needs train.round_steps, the local steps per round.", "strategy")
             check.that("tensor_parallel", lambda ranks: ranks == 1, "1 under strategy federated")
+            check.that("mirror", lambda _: False, "left out under strategy federated, whose ranks save separately")
         if self.devices != "auto":
             self.check_ranks(self.devices * self.num_nodes)
         if self.train.global_batch_size is None and not getattr(self, "size", None):

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -85,9 +85,22 @@ def cache_root(chosen: str | None = None) -> Path:
     return Path(chosen or os.environ.get("OPTIMIST_CACHE") or default).expanduser()
 
 
+def mark_as_used(path: Path) -> None:
+    """For pruning the cache, which may be another user's and read-only."""
+    with suppress(OSError):
+        os.utime(path)
+
+
+def remove_folder(folder: Path) -> None:
+    """Renames it first, so that a half-removed one is never taken for whole."""
+    with suppress(OSError):
+        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.{os.getpid()}.old")), ignore_errors=True)
+
+
 def cached_folder(folder: Path, build: Callable[[Path], None], is_valid: Callable[[Path], bool] = Path.is_dir) -> Path:
     """Calls `build` to fill the folder, unless it is already valid. One process builds while the others wait."""
     if is_valid(folder):
+        mark_as_used(folder)
         return folder
     with ExitStack() as stack:
         try:

@@ -22,6 +22,7 @@ from unittest import mock
 
 ROOT = Path(__file__).resolve().parent.parent
 TIMINGS = ("tokens_per_s", "step_time_s", "memory_gb", "time")
+NEW_METRICS = ("val_bpb",)
 
 COMMON = (
     "--train.global_batch_size 5 --train.micro_batch_size 2 --train.max_steps 8 --train.lr_warmup_steps 2 "
@@ -163,7 +164,11 @@ def contents(run: Path) -> dict:
         if isinstance(value, torch.Tensor):
             return str(value.dtype), value.flatten().view(torch.uint8).numpy().tobytes()
         if isinstance(value, dict):
-            return {key: plain(item) for key, item in value.items() if key not in TIMINGS}
+            return {
+                key: plain(item)
+                for key, item in value.items()
+                if key not in TIMINGS and not str(key).startswith(NEW_METRICS)
+            }
         return value
 
     def records(name: str) -> list:

@@ -205,7 +205,9 @@ def derived_options(checkpoint: Checkpoint, args: RunArgs) -> dict[str, Any]:
 def changed_arguments(checkpoint: Checkpoint, args: RunArgs) -> list[str]:
     before, now = _saved_arguments(checkpoint), dataclasses.asdict(args)
     compared = [
-        key for key in now if key in before and key not in ("out_dir", "resume", "fresh_optimizer", "allow_code_change")
+        key
+        for key in now
+        if key in before and key not in ("out_dir", "resume", "fresh_optimizer", "allow_code_change", "mirror")
     ]
     for group in (
         key for key in compared if isinstance(now[key], dict) and dataclasses.is_dataclass(getattr(args, key))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from args import UsageError
 from optimist._version import __version__
-from optimist.cli import model_commands, train_commands
+from optimist.cli import cache_command, model_commands, train_commands
 from optimist.exit_status import exit_status
 from optimist.text import did_you_mean
 
@@ -14,6 +14,7 @@ COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "finetune": train_commands.finetune,
     "plan": train_commands.plan,
     "prepare": train_commands.prepare,
+    "cache": cache_command.cache,
     "compare": train_commands.compare,
     "check-optimizer": train_commands.check_optimizer,
     "evaluate": model_commands.evaluate,

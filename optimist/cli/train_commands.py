@@ -91,7 +91,8 @@ def prepare(words: list[str]) -> int:
     """Tokenizes a corpus ahead of a run. It takes pretrain's arguments."""
     corpus = api.prepare(parse(words, "prepare", prepare.__doc__))
     console.say(corpus.description)
-    console.say(f"The tokens are in {', '.join(str(cache.folder) for cache in corpus.caches)}")
+    folders = ", ".join(dict.fromkeys(str(cache.folder) for cache in corpus.caches))
+    console.say(f"The tokens are in {folders}" if folders else "Token files are read in place, so nothing is cached.")
     return 0
 
 

@@ -220,7 +220,10 @@ def _read_saved_config(path: Path, requested: _MergedSettings) -> Source:
         raise UsageError(f"{path.parent} is a run of `optimist {recipe}`. Resume it with that command.")
     _check_code_is_trusted(saved, requested)
     per_launch = _PER_LAUNCH - _KEPT_IF_FEDERATED if saved.get("strategy") == "federated" else _PER_LAUNCH
-    inherited = [setting for setting in settings if setting.key not in per_launch]
+    if saved.get("mirror") and "mirror" not in requested.values:
+        console.warn(f"this run was mirrored to {saved['mirror']}. To go on with that, give --mirror again.")
+    # A branch must not write to its parent's mirror, and a checkpoint from elsewhere must not choose where to upload.
+    inherited = [setting for setting in settings if setting.key not in (*per_launch, "mirror")]
     if not requested.values.get("fresh_optimizer"):
         return inherited
     changes_optimizer = requested.values.get("optim.name") not in (None, saved.get("optim.name"))

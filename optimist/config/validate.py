@@ -125,6 +125,7 @@ def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
         yield from _all_of(args, "guard", "guard.enabled is not set")
     yield from _unused_federated_options(args)
     if isinstance(args, FinetuneArgs):
+        yield "data.token_dtype", "only pretraining reads token files"
         if not args.lora.r:
             yield from _all_of(args, "lora", "lora.r is 0")
         adds_tokens = args.data.special_tokens or args.data.chat_template

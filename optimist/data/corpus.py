@@ -10,10 +10,19 @@ import numpy as np
 from args import RunArgs, UsageError
 from optimist import console, files
 from optimist.data import goldfish
+from optimist.data.readers import has_ids
 from optimist.data.sampler import Mixture
-from optimist.data.sources import exclude_validation_files, mixture_names, training_files, validation_files
+from optimist.data.sources import (
+    SourceFile,
+    exclude_validation_files,
+    follows_first_release,
+    mixture_names,
+    training_files,
+    validation_files,
+)
 from optimist.data.splits import warn_of_pooled_splits
-from optimist.data.token_cache import TokenCache, tokenize
+from optimist.data.token_cache import ShardedCache, TokenCache, tokenize
+from optimist.data.token_files.source import TokenFiles
 from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE, SMALLEST_VOCAB_SIZE, Tokenizer, has_tokenizer, train_tokenizer
 from optimist.data.training_data import TrainingData
 from optimist.errors import RankError
@@ -86,8 +95,13 @@ class Corpus:
     description: str
 
     @property
-    def caches(self) -> list[TokenCache]:
-        return [source for source in self.sources if isinstance(source, TokenCache)]
+    def caches(self) -> list[TokenCache | ShardedCache]:
+        return [source for source in self.sources if isinstance(source, TokenCache | ShardedCache)]
+
+    def identify_by_digest(self) -> None:
+        """As the first release did, for its runs and for the names of a study's. It reads all the tokens."""
+        for cache in self.caches:
+            cache.fingerprint = cache.digest[:24]
 
     def identity(self) -> dict[str, str | None]:
         """What must stay the same for a run to resume. Moving or touching the files does not change it."""
@@ -118,6 +132,8 @@ class Corpus:
             identity={**self.identity(), "train.max_seq_length": length},
             description={"Data": self.description},
             tokenizer=self.tokenizer,
+            token_files=[source for source in self.sources if isinstance(source, TokenFiles)],
+            measures_bits_per_byte=True,
             max_token_id=max(max_ids) if len(max_ids) == len(self.sources) else None,
             sample_prompt=[*self.validation.values(), *self.train.values()][0][:PROMPT_TOKENS].tolist(),
         )
@@ -143,6 +159,35 @@ def load_corpus(args: RunArgs, vocab_size: int | None, checkpoint: Path | None) 
     for (path, _), sources in zip(data.mixture(), train_files.values(), strict=True):
         warn_of_pooled_splits(path or [], sources)
 
+    groups_of_files = [*train_files.values(), *val_files.values()]
+    with_ids = [group for group in groups_of_files if group[0].format == "tokens" or has_ids(group[0])]
+    if data.token_dtype and not any(group[0].format == "tokens" for group in groups_of_files):
+        console.warn("data.token_dtype has no effect: the data has no token files.")
+    if with_ids:  # a tokenizer that was trained here would not be theirs
+        tokenizer = find_tokenizer(args, checkpoint)
+        if tokenizer is None and len(with_ids) < len(groups_of_files):
+            raise UsageError(
+                f"{with_ids[0][0].path} holds token ids. For the text beside it, give their --tokenizer_dir."
+            )
+    else:
+        tokenizer = _find_or_train_tokenizer(args, vocab_size, checkpoint, list(train_files.values()))
+
+    def source_of(group: list[SourceFile]) -> TokenSource:
+        if group[0].format == "tokens":
+            return TokenFiles(group, data.token_dtype)
+        return tokenize(group, None if group in with_ids else tokenizer, cache)
+
+    training = {name: source_of(group) for name, group in train_files.items()}
+    corpus = split_corpus(args, tokenizer, training, {name: source_of(group) for name, group in val_files.items()})
+    if follows_first_release():
+        corpus.identify_by_digest()
+    return corpus
+
+
+def _find_or_train_tokenizer(
+    args: RunArgs, vocab_size: int | None, checkpoint: Path | None, corpora: list[list[SourceFile]]
+) -> Tokenizer:
+    cache = files.cache_root(args.data.cache_dir)
     if args.tokenizer_dir is not None:
         tokenizer = Tokenizer.from_name(args.tokenizer_dir)
     elif checkpoint is not None:
@@ -151,13 +196,9 @@ def load_corpus(args: RunArgs, vocab_size: int | None, checkpoint: Path | None) 
         console.warn("each rank has its own data and there is no --tokenizer_dir, so each byte is a token.")
         tokenizer = train_tokenizer([], SMALLEST_VOCAB_SIZE, cache)
     else:
-        all_files = [source for group in train_files.values() for source in group]
+        all_files = [source for sources in corpora for source in sources]
         tokenizer = train_tokenizer(all_files, vocab_size or DEFAULT_VOCAB_SIZE, cache)
-    tokenizer = tokenizer.with_special_tokens(data.added_tokens())
-
-    caches = {name: tokenize(group, tokenizer, cache) for name, group in train_files.items()}
-    val_sources = {name: tokenize(group, tokenizer, cache) for name, group in val_files.items()}
-    return split_corpus(args, tokenizer, caches, val_sources)
+    return tokenizer.with_special_tokens(args.data.added_tokens())
 
 
 def split_corpus(
@@ -174,9 +215,10 @@ def split_corpus(
         ends = [len(source)] if source.document_ends is None else source.document_ends
         bounds, by_documents = split_bounds(ends, (1, 0, 0) if val_sources else args.data.split_weights())
         train[name], val, test = (TokenRange(source, start, stop) for start, stop in itertools.pairwise(bounds))
-        documents += len(ends)
+        documents += 0 if source.document_ends is None else len(ends)
         if not by_documents:
-            remark = " (too few documents to split, so split by tokens)"
+            reason = "no documents are marked" if source.document_ends is None else "too few documents to split"
+            remark = f" ({reason}, so split by tokens)"
         if not val_sources:
             validation[name if len(sources) > 1 else ""] = test if args.eval.part == "test" else val
     validation = {name: tokens for name, tokens in validation.items() if len(tokens) > 1}
@@ -186,7 +228,7 @@ def split_corpus(
     if len(names) > 1:
         names = [f"{name} ({weight / sum(weights):.0%})" for name, weight in zip(names, weights, strict=True)]
     description = (
-        f"{', '.join(names)}: {console.plural(documents, 'document')}, "
+        f"{', '.join(names)}: {console.plural(documents, 'document') + ', ' if documents else ''}"
         f"{console.count(sum(map(len, train.values())))} tokens to train on and "
         f"{console.count(sum(map(len, validation.values())))} to validate on{remark}"
     )

@@ -23,12 +23,14 @@ Result = TypeVar("Result")
 _function: Any = None
 
 
-def map_in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def map_in_order(
+    function: Callable[[Item], Result], items: Iterable[Item], most_workers: int = MAX_WORKERS
+) -> Iterator[Result]:
     """The workers are forked, as a DataLoader's are. So they need no imports, and share this process's memory.
 
     The first items are mapped here: a small input starts no workers, and they inherit whatever those items cached.
     """
-    items, workers = iter(items), _count_workers()
+    items, workers = iter(items), min(most_workers, _count_workers())
     yield from map(function, itertools.islice(items, SERIAL_ITEMS if workers > 1 else None))
     if not (following := list(itertools.islice(items, 1))):
         return
@@ -49,7 +51,7 @@ def map_in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> I
 def _count_workers() -> int:
     if sys.platform != "linux" or multiprocessing.current_process().daemon:  # forking is unsafe on macOS
         return 1
-    return min(MAX_WORKERS, len(os.sched_getaffinity(0)))
+    return len(os.sched_getaffinity(0))
 
 
 def _start_worker(function: Callable[..., Any]) -> None:

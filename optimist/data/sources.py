@@ -3,6 +3,7 @@
 import dataclasses
 import glob
 import hashlib
+import json
 import os
 import re
 import sysconfig
@@ -13,7 +14,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from args import DataArgs, UsageError
-from optimist import console
+from optimist import console, remote
+from optimist.data.token_files import listing
 from optimist.files import stamp
 
 FILE_RULES_VERSION = 2
@@ -25,11 +27,14 @@ FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".jl"), "jsonl"),
     **{".json": "json", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"},
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
 }
 # Read as plain text, these would train the model on their syntax without anyone noticing.
-_UNSUPPORTED_TABLES = (".arrow", ".feather", ".xlsx", ".xls", ".ods")
+_UNSUPPORTED_TABLES = (".xlsx", ".xls", ".ods")
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tbz2", ".txz", ".7z", ".rar")
-_UNKNOWN_TO_VERSION_1 = re.compile(r".*\.(jsonlines|jl|xz|lzma|bz2|\d+)(\.(gz|gzip|zst|zstd))?", re.IGNORECASE)
+_UNKNOWN_TO_VERSION_1 = re.compile(
+    r".*\.(arrow|feather|jsonlines|jl|xz|lzma|bz2|\d+)(\.(gz|gzip|zst|zstd))?", re.IGNORECASE
+)
 _STDLIB_EXCLUDED = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
 _DOCUMENTATION_NAMES = ("readme", "license")
 _METADATA_NAME = re.compile(r"((.*[-_.])?(meta(_?data)?|manifest|config)|(dataset_)?infos?|index|stats|schema)[-_\d]*")
@@ -50,6 +55,8 @@ class SourceFile:
     quoted: bool = True
     may_be_misnamed: bool = False
     """Whether it counts as text only for its name."""
+    index: Path | None = None
+    """For a file of token ids, the one that describes it."""
 
     def stamp(self) -> list[object]:
         """A cache key that changes whenever the documents might, computed without reading them."""
@@ -75,23 +82,27 @@ def file_rules(version: int) -> Iterator[None]:
         _rules_version.reset(token)
 
 
+def follows_first_release() -> bool:
+    return _rules_version.get() == 1
+
+
 def find_files(location: str | list[str], data: DataArgs, option: str) -> list[SourceFile]:
     """The files of a path, a directory, a glob or a list of them, in an order that is the same on every machine."""
     paths: list[Path] = []
     skipped: set[Path] = set()
     displaced_tables: set[Path] = set()
+    listed: set[Path] = set()
     for entry in [location] if isinstance(location, str) else location:
-        root = Path(entry).expanduser()
-        matches = [root] if root.exists() else sorted(_glob(root))
-        if not matches:
+        if not (matches := _expand(entry)):
             raise UsageError(f"{option}: there is no file or folder {entry}.", option)
-        for match in matches:
-            if not match.is_dir():
+        for match, visible in matches:
+            if visible is None:
                 paths.append(match)
                 continue
-            visible = sorted(path for _, files in _walk(match) for path in files)
-            if not (selected := _select_files(visible, data.format)):
-                problem = f"{match} has no {', '.join(FORMATS)} files"
+            listed.update(visible)
+            visible, selected = _select_in_folder(visible, data)
+            if not selected:
+                problem = f"{match} has no {', '.join([*FORMATS, *listing.SUFFIXES])} files"
                 raise UsageError(f"{option}: {problem}. For other names, set --data.format.", option)
             paths += selected
             skipped.update(visible)
@@ -110,8 +121,62 @@ def find_files(location: str | list[str], data: DataArgs, option: str) -> list[S
         )
     reading = data.text_column, data.encoding, data.quoted
     is_by_name = data.format == "auto" and _rules_version.get() > 1
+    if _reads_token_files(data):  # a glob may match their indexes too
+        paths = [listing.tokens_of_index(path) if listing.is_index(path) else path for path in paths]
     formats = {path: _detect_format(path, data) for path in _deduplicate(paths, option)}
+    if token_files := [path for path, kind in formats.items() if kind == "tokens"]:
+        if other := next((path for path in formats if formats[path] != "tokens" and path.name != "index.json"), None):
+            raise UsageError(f"{option} has token ids in {token_files[0]}, and text in {other}. Mix them by weight.")
+        folders = {path.parent for path in listed}
+        indexes = listing.with_indexes(token_files, lambda p: p in listed if p.parent in folders else p.is_file())
+        return [SourceFile(path, "tokens", index=index) for path, index in indexes.items()]
     return [SourceFile(path, kind, *reading, is_by_name and kind == "text") for path, kind in formats.items()]
+
+
+def _expand(entry: str) -> list[tuple[Path, list[Path] | None]]:
+    """Each file or folder that it names, and a folder's visible files. It may be the prefix of Megatron's two files."""
+    root = remote.as_path(entry)
+    if isinstance(root, remote.RemotePath):
+        found: Any = root.files() or remote.RemotePath(f"{root}.bin").files()
+        is_folder = found and root in found[0].parents
+        return [(root, found)] if is_folder else [(path, None) for path in found]
+    matches = [root] if root.exists() else sorted(_glob(root)) or [*filter(Path.is_file, [Path(f"{root}.bin")])]
+    return [(each, sorted(p for _, paths in _walk(each) for p in paths) if each.is_dir() else None) for each in matches]
+
+
+def _select_in_folder(visible: list[Path], data: DataArgs) -> tuple[list[Path], list[Path]]:
+    """The files that might be data, and those that are."""
+    if _rules_version.get() > 1 and (states := [path for path in visible if path.name == "state.json"]):
+        saved = [path for state in states for path in _saved_dataset_files(state)]
+        if saved:  # the other Arrow files there are what `datasets` has cached
+            return saved, saved
+    selected = _select_files(visible, data.format)
+    token_files = [path for path in visible if listing.is_token_file(path)] if _reads_token_files(data) else []
+    stems = {path.with_suffix("") for path in token_files}
+
+    def describes_them(path: Path) -> bool:
+        """As a README does, litdata's index.json, or OLMo's table of a file's documents."""
+        stem = _without_compression(path).with_suffix("")
+        is_metadata = _format_by_name(path) in ("json", "csv") and _METADATA_NAME.fullmatch(stem.name.lower())
+        is_olmos = path.name.endswith(".csv.gz") and stem in stems
+        return bool(is_metadata or is_olmos or stem.name.lower() in _DOCUMENTATION_NAMES)
+
+    # Beside other data, they may be anything, such as embeddings.
+    if token_files and (data.format == "tokens" or data.token_dtype or all(map(describes_them, selected))):
+        return [path for path in visible if not listing.is_index(path) and path.name != "index.json"], token_files
+    return visible, selected
+
+
+def _saved_dataset_files(state: Path) -> list[Path]:
+    """Those that `save_to_disk` lists in its state.json."""
+    try:
+        return [state.with_name(entry["filename"]) for entry in json.loads(state.read_bytes())["_data_files"]]
+    except (ValueError, KeyError, TypeError):
+        return []
+
+
+def _reads_token_files(data: DataArgs) -> bool:
+    return data.format in ("auto", "tokens") and _rules_version.get() > 1
 
 
 def validation_files(data: DataArgs) -> dict[str, list[SourceFile]]:
@@ -210,6 +275,8 @@ def _detect_format(path: Path, data: DataArgs) -> str:
         raise UsageError(f"{path} is an archive. Unpack it, and name the files or their folder.")
     if data.format != "auto":
         return data.format
+    if _reads_token_files(data) and listing.is_token_file(path):
+        return "tokens"
     if _without_compression(path).suffix.lower() in _UNSUPPORTED_TABLES:
         raise UsageError(f"{path} is a table in an unsupported format. Save it as CSV, JSONL or Parquet.")
     return _format_by_name(path) or "text"

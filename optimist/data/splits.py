@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from args import DataArgs, UsageError
-from optimist import console
+from optimist import console, remote
 from optimist.data.sources import SourceFile, find_files
 
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -62,7 +62,7 @@ def warn_of_pooled_splits(location: str | list[str], sources: list[SourceFile]) 
 
 def _assign(location: str | list[str], sources: list[SourceFile]) -> Splits:
     """A file that is named by its own path is for training. So are all those of a folder that has only one split."""
-    entries = [Path(entry).expanduser() for entry in ([location] if isinstance(location, str) else location)]
+    entries = [remote.as_path(entry) for entry in ([location] if isinstance(location, str) else location)]
     named, roots = set(entries), list(dict.fromkeys(_root_of(entry) for entry in entries if not entry.is_file()))
     by_root: dict[Path, dict[SourceFile, tuple[str, ...]]] = {}
     for source in sources:

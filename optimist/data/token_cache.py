@@ -1,37 +1,41 @@
-"""The token cache: a corpus as one memory-mapped array of ids. docs/formats.md describes its files."""
+"""The token cache. Each data file is tokenized once, into a shard that it may share with other small files."""
 
 import hashlib
-import itertools
 import json
-import re
+import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock, Timeout
 
 from args import UsageError
 from optimist import console, files
-from optimist.data.readers import Document, read_documents
+from optimist.data import shard
+from optimist.data.concatenation import Concatenation, DocumentEnds
+from optimist.data.parallel import map_in_order
+from optimist.data.ranges import RangeReader
+from optimist.data.shard import OFFSET_DTYPE, DamagedShardError, Entry, Shard
 from optimist.data.sources import SourceFile
 from optimist.data.tokenizer import Tokenizer
+from optimist.data.tokenizing import token_batches
+from optimist.errors import RunError
 
-FORMAT_VERSION = 1
-BATCH_CHARACTERS = 1 << 21
-BATCH_CHUNKS = 1 << 13
-OFFSET_DTYPE = np.dtype("<i8")
-MAX_CHUNK_CHARACTERS = 1 << 18
-CONTEXT_CHARACTERS = 64
-SEARCH_CHARACTERS = 2048
-MAX_SPLIT_ATTEMPTS = 12
-_WORD_END = re.compile(r"(?<=\w)(?=\W)")
+SHARD_SOURCE_BYTES, SHARD_FILES = 1 << 24, 4096
+FEWEST_SHARDS_FOR_WORKERS = 6  # with fewer, the tokenizer's own threads use the cores better
+DIGEST_TOKENS = 1 << 22
 
 
 class TokenCache:
+    """A cache of version 1: one array for a whole corpus."""
+
     def __init__(self, folder: Path) -> None:
         """Raises `OSError`, `ValueError` or `KeyError` if the cache is incomplete."""
         manifest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
-        files.check_format_version(folder, manifest["format_version"], FORMAT_VERSION)
+        files.check_format_version(folder, manifest["format_version"], 1)
         self.folder = folder
         self.digest: str = manifest["sha256"]
         self.max_token_id: int | None = manifest["largest_id"]
@@ -45,112 +49,190 @@ class TokenCache:
     def read(self, start: int, stop: int) -> np.ndarray:
         return self.tokens[start:stop]
 
+    def is_intact(self, eos_id: int) -> bool:
+        """It has one checksum, so this reads it all."""
+        with (self.folder / "tokens.bin").open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != self.digest:
+                return False
+        ends = self.document_ends
+        is_ordered = ends[0] > 0 and ends[-1] == len(self) and (ends[1:] > ends[:-1]).all()
+        return bool(is_ordered and (self.tokens[ends - 1] == eos_id).all())
 
-def tokenize(sources: list[SourceFile], tokenizer: Tokenizer, cache: Path) -> TokenCache:
-    """Returns the corpus's token cache, rebuilding it only if a file or the tokenizer has changed."""
-    key = files.fingerprint([FORMAT_VERSION, tokenizer.fingerprint, [source.stamp() for source in sources]])
-    folder = cache / "tokens" / key
-    return TokenCache(files.cached_folder(folder, lambda staging: _build(staging, sources, tokenizer), _is_valid))
+
+class ShardedCache:
+    """A corpus's tokens, from whichever shards have its files. A damaged shard is rebuilt when it is read."""
+
+    def __init__(self, sources: list[SourceFile], tokenizer: Tokenizer | None, cache: Path) -> None:
+        self.sources, self.tokenizer, self.reader = sources, tokenizer, RangeReader()
+        self.folder = cache / "shards" / (tokenizer.fingerprint if tokenizer else "ids")
+        self.stamps = [source.stamp() for source in sources]
+        self.keys = [files.fingerprint(stamp) for stamp in self.stamps]
+        self.places = self._find_or_build()
+        entries = [entry for _, entry in self.places]
+        self.parts = Concatenation([entry.tokens for entry in entries])
+        self.document_ends: Any = DocumentEnds(self.parts, [entry.documents for entry in entries], self._document_end)
+        if not len(self.document_ends):
+            raise UsageError(f"there is no text in {sources[0].path}{' or the other files' if sources[1:] else ''}.")
+        self.max_token_id: int | None = max(entry.largest_id for entry in entries)
+        hashes = [entry.sha256 for entry in entries if entry.tokens]
+        self.fingerprint = files.fingerprint(hashes) if hashes[1:] else hashes[0][:24]
+
+    def __len__(self) -> int:
+        return len(self.parts)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.parts.read(start, stop, self._read_ids)
+
+    @property
+    def tokens(self) -> np.ndarray:
+        return self.read(0, len(self))
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all its ids, by which version 1 identified a corpus. For several files, it reads them all."""
+        if len(self.places) == 1:
+            return self.places[0][1].sha256
+        digest = hashlib.sha256()
+        for start in range(0, len(self), DIGEST_TOKENS):
+            for piece in self.parts.pieces(start, min(len(self), start + DIGEST_TOKENS)):
+                digest.update(self._read_ids(*piece).data)
+        return digest.hexdigest()
+
+    def _read_ids(self, index: int, start: int, stop: int) -> np.ndarray:
+        dtype = self.places[index][0].dtype
+        return np.frombuffer(self._read(index, start * dtype.itemsize, (stop - start) * dtype.itemsize), dtype)
+
+    def _document_end(self, index: int, document: int) -> int:
+        holder, entry = self.places[index]
+        start = entry.tokens * holder.dtype.itemsize + document * OFFSET_DTYPE.itemsize
+        return int(np.frombuffer(self._read(index, start, OFFSET_DTYPE.itemsize), OFFSET_DTYPE)[0])
+
+    def _read(self, index: int, start: int, size: int) -> bytes:
+        """After a failure it first looks again, since another process may have rebuilt or pruned the shard."""
+        for attempt in range(3):
+            holder, entry = self.places[index]
+            try:
+                return holder.read(self.reader, entry.offset + start, size)
+            except (DamagedShardError, FileNotFoundError) as error:
+                if attempt:
+                    _discard(holder.path, error)
+            self.reader.close()
+            before, self.places = self.places, self._find_or_build()
+            for source, (_, old), (_, new) in zip(self.sources, before, self.places, strict=True):
+                if old.sha256 != new.sha256:
+                    raise RunError(f"the cache of {source.path} cannot be rebuilt: the file has changed since.")
+        raise RunError(f"the token cache in {self.folder} is damaged again after it was rebuilt. Check the disk.")
+
+    def _find_or_build(self) -> list[tuple[Shard, Entry]]:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            found, seen = dict[str, tuple[Shard, Entry]](), set[Path]()
+            if self._look(found, seen):
+                self._build_missing(found, seen)
+        except OSError as error:
+            raise UsageError(f"cannot write the cache {self.folder}: {error}. Set --data.cache_dir.") from error
+        places = [found[key] for key in self.keys]
+        for path in {holder.path for holder, _ in places}:
+            files.mark_as_used(path)
+        return places
+
+    def _look(self, found: dict[str, tuple[Shard, Entry]], seen: set[Path]) -> bool:
+        """Adds the shards that it has not seen yet. Returns whether a file is still in none."""
+        wanted = set(self.keys)
+        for path in sorted(set(self.folder.glob(f"*{shard.SUFFIX}")) - seen):
+            try:
+                holder = Shard(path)
+                found |= {entry.key: (holder, entry) for entry in holder.entries if entry.key in wanted}
+                seen.add(path)
+            except DamagedShardError as error:
+                _discard(path, error)
+            except FileNotFoundError:
+                continue
+        return len(found) < len(wanted)
+
+    def _build_missing(self, found: dict[str, tuple[Shard, Entry]], seen: set[Path]) -> None:
+        """Processes share the work: each takes the shards that no other has begun, and then waits for the rest."""
+        for waits in (False, True):
+            groups = [
+                missing for group in self._groups() if (missing := [i for i in group if self.keys[i] not in found])
+            ]
+            first = len(groups) * _share_of_job()[0] // _share_of_job()[1]
+            self._build_groups(groups[first:] + groups[:first], waits)
+            if not self._look(found, seen):
+                return
+        raise RunError(f"the token cache in {self.folder} lost shards while it was built. Is it being pruned?")
+
+    def _groups(self) -> Iterator[list[int]]:
+        group, size = list[int](), 0
+        for index, stamp in enumerate(self.stamps):
+            if group and (size + _size(stamp) > SHARD_SOURCE_BYTES or len(group) == SHARD_FILES):
+                yield group
+                group, size = [], 0
+            group.append(index)
+            size += _size(stamp)
+        yield group
+
+    def _build_groups(self, groups: list[list[int]], waits: bool) -> None:
+        sizes, done = [sum(_size(self.stamps[index]) for index in group) for group in groups], 0
+        with console.ProgressBar("Tokenizing", sum(sizes), as_percentage=True) as bar:
+
+            def build_here(group: list[int]) -> None:
+                self._build(group, waits, lambda position: bar.show(done + position))
+
+            built: Iterator[None] = map(build_here, groups)
+            if len(groups) >= FEWEST_SHARDS_FOR_WORKERS:
+                built = map_in_order(lambda group: self._build(group, waits, lambda _: None), groups, len(groups))
+            for _, size in zip(built, sizes, strict=True):
+                bar.show(done := done + size)
+
+    def _build(self, group: list[int], waits: bool, on_position: Callable[[int], None]) -> None:
+        path = self.folder / (files.fingerprint([self.keys[index] for index in group]) + shard.SUFFIX)
+        dtype = np.dtype("<u2" if self.tokenizer and self.tokenizer.vocab_size <= 1 << 16 else "<u4")
+        with suppress(Timeout), FileLock(path.with_name(f".{path.name}.lock"), timeout=-1 if waits else 0):
+            if path.exists():
+                return
+            with shard.writing_shard(path, dtype) as writer:
+                before = 0
+                for index in group:
+                    batches = token_batches(self.sources[index], self.tokenizer, lambda at: on_position(before + at))  # noqa: B023
+                    writer.add(self.keys[index], self.stamps[index], batches)
+                    before += _size(self.stamps[index])
 
 
-def _is_valid(folder: Path) -> bool:
+def tokenize(sources: list[SourceFile], tokenizer: Tokenizer | None, cache: Path) -> TokenCache | ShardedCache:
+    """Tokenizes the files that are not cached yet. Without a tokenizer, their records hold the ids."""
+    if tokenizer and (cache / "tokens").is_dir():
+        key = files.fingerprint([1, tokenizer.fingerprint, [source.stamp() for source in sources]])
+        if (folder := cache / "tokens" / key).exists():
+            with suppress(OSError, KeyError, TypeError, json.JSONDecodeError):
+                if (stored := _open_version_1(folder)) and stored.is_intact(tokenizer.eos_id):
+                    files.mark_as_used(folder)
+                    return stored
+            console.warn(f"the token cache {folder} is damaged, so the corpus is tokenized again.")
+            files.remove_folder(folder)
+    return ShardedCache(sources, tokenizer, cache)
+
+
+def _open_version_1(folder: Path) -> TokenCache | None:
     try:
-        TokenCache(folder)
+        return TokenCache(folder)
     except UsageError:
         raise
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
-    return True
+    except ValueError:  # a file is shorter than its manifest says
+        return None
 
 
-def _build(folder: Path, sources: list[SourceFile], tokenizer: Tokenizer) -> None:
-    dtype = np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4")
-    digest = hashlib.sha256()
-    tokens = documents = largest_id = 0
-    in_document = False
-    with (folder / "tokens.bin").open("wb") as token_file, (folder / "documents.bin").open("wb") as document_file:
-        for batch in _batched(_read_chunks(sources, tokenizer)):
-            encoded = tokenizer.encode_all([chunk for chunk in batch if chunk is not None])
-            ids: list[int] = []
-            ends = []
-            for chunk in batch:
-                if chunk is None:
-                    ids.append(tokenizer.eos_id)
-                    ends.append(tokens + len(ids))
-                else:
-                    ids += [] if in_document else tokenizer.prefix
-                    ids += next(encoded)
-                in_document = chunk is not None
-            array = np.array(ids, dtype)
-            token_file.write(array.data)
-            digest.update(array.data)
-            document_file.write(np.array(ends, OFFSET_DTYPE).data)
-            tokens, documents = tokens + len(ids), documents + len(ends)
-            largest_id = max(largest_id, int(array.max(initial=0)))
-    if not documents:
-        raise UsageError(f"there is no text in {sources[0].path}{' or the other files' if sources[1:] else ''}.")
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "dtype": dtype.str,
-        "tokens": tokens,
-        "documents": documents,
-        "largest_id": largest_id,
-        "sha256": digest.hexdigest(),
-    }
-    (folder / "manifest.json").write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+def _discard(path: Path, error: Exception) -> None:
+    if isinstance(error, DamagedShardError):
+        console.warn(f"the token cache's shard {path} is damaged, and is rebuilt: {error}.")
+    path.unlink(missing_ok=True)
 
 
-def _read_chunks(sources: list[SourceFile], tokenizer: Tokenizer) -> Iterator[str | None]:
-    """Yields each document's chunks, followed by None. Skips empty documents."""
-    sizes = [source.path.stat().st_size for source in sources]
-    bytes_before = 0
-    with console.ProgressBar("Tokenizing", sum(sizes), as_percentage=True) as bar:
-        for source, size in zip(sources, sizes, strict=True):
-            for document in read_documents(source, lambda position: bar.show(bytes_before + position)):  # noqa: B023
-                chunk = None
-                for chunk in split_into_chunks(document, tokenizer.encode):
-                    yield chunk
-                if chunk is not None:
-                    yield None
-            bytes_before += size
+def _size(stamp: list[Any]) -> int:
+    return stamp[1]
 
 
-def _batched(items: Iterator[str | None]) -> Iterator[list[str | None]]:
-    batch: list[str | None] = []
-    characters = 0
-    for item in items:
-        batch.append(item)
-        characters += len(item or "")
-        if characters >= BATCH_CHARACTERS or len(batch) >= BATCH_CHUNKS:
-            yield batch
-            batch, characters = [], 0
-    yield batch
-
-
-def split_into_chunks(document: Document, encode: Callable[[str], list[int]]) -> Iterator[str]:
-    """Yields chunks that tokenize like the full text, unless `MAX_CHUNK_CHARACTERS` pass with no safe split."""
-    pending = ""
-    for block in document:
-        if pending and (halves := _split_safely(pending, encode)):
-            chunk, pending = halves
-            yield chunk
-        elif len(pending) >= MAX_CHUNK_CHARACTERS:
-            yield pending
-            pending = ""
-        pending += block
-    if pending:
-        yield pending
-
-
-def _split_safely(text: str, encode: Callable[[str], list[int]]) -> tuple[str, str] | None:
-    """Splits near the end, at a word boundary where the surrounding text keeps its tokens."""
-    first, last = max(CONTEXT_CHARACTERS, len(text) - SEARCH_CHARACTERS), len(text) - CONTEXT_CHARACTERS
-    for match in itertools.islice(_WORD_END.finditer(text, first, last), MAX_SPLIT_ATTEMPTS):
-        end = match.start()
-        left, right = text[end - CONTEXT_CHARACTERS : end], text[end : end + CONTEXT_CHARACTERS]
-        full_ids, left_ids = encode(left + right), encode(left)
-        if left_ids + encode(right) == full_ids:
-            return text[:end], text[end:]
-        if right[0] == " " and left_ids + encode(right[1:]) == full_ids:  # the tokenizer prepends its own space
-            return text[:end], text[end + 1 :]
-    return None
+def _share_of_job() -> tuple[int, int]:
+    """This process's rank under torchrun or srun, and their number. Each starts at another part of the corpus."""
+    rank, ranks = ("RANK", "WORLD_SIZE") if "RANK" in os.environ else ("SLURM_PROCID", "SLURM_NTASKS")
+    return int(os.environ.get(rank, 0)), max(1, int(os.environ.get(ranks, 1)))

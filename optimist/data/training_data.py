@@ -2,14 +2,21 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from args import UsageError
+from optimist.data.bytes_per_token import bytes_per_token
 from optimist.data.examples import MultipleChoiceSet
 from optimist.data.sampler import Mixture
+from optimist.data.token_files.source import TokenFiles
 from optimist.data.tokenizer import Tokenizer
 from optimist.protocols import Dataset
+
+CHECKED_AT_START = 256
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,8 @@ class TrainingData:
         sample_prompt: The ids that the sample at the end of a run starts from.
         sample_stop_id: The id that ends that sample, if not the end of text.
         save_files: Adds any other files to a checkpoint.
+        token_files: The sources that are read in place.
+        measures_bits_per_byte: Whether validation also gives `val_bpb`, which needs the tokenizer.
     """
 
     train: Dataset | Mixture
@@ -43,6 +52,20 @@ class TrainingData:
     sample_prompt: Sequence[int] = ()
     sample_stop_id: int | None = None
     save_files: Callable[[Path], None] | None = None
+    token_files: Sequence[TokenFiles] = ()
+    measures_bits_per_byte: bool = False
+
+    @cached_property
+    def token_bytes(self) -> np.ndarray | None:
+        return bytes_per_token(self.tokenizer) if self.tokenizer and self.measures_bits_per_byte else None
+
+    def check_vocabulary(self, rows: int) -> None:
+        """Refuses ids beyond a model's embedding: now where the largest is known, and otherwise as they are read."""
+        if self.tokenizer and self.max_token_id is not None:
+            self.tokenizer.check_token_id(self.max_token_id, rows)
+        for source in self.token_files:
+            source.id_limit = rows
+            source.read(0, min(len(source), CHECKED_AT_START))
 
     def new_tokens(self) -> dict[int, list[int]]:
         """The ids of `data.special_tokens`, each with the ids that spelled it before if it is new."""

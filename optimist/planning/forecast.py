@@ -15,19 +15,19 @@ from optimist import console, hub, processor
 from optimist.causal_lm import CausalLM
 from optimist.console import plural
 from optimist.data.examples.reading import read_examples
-from optimist.data.sources import COMPRESSIONS, training_files
 from optimist.data.splits import find_splits
 from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE
 from optimist.distributed.topology import GPUS, Topology, count_gpus
 from optimist.errors import RunError
 from optimist.model.definition import ModelDefinition, sample_length
 from optimist.model.lora import Adapter
-from optimist.model.native.catalog import is_known
+from optimist.model.native.catalog import is_known, is_published_tied
 from optimist.model.native.definition import NativeDefinition
 from optimist.model.native.tensor_parallel import split_problems
 from optimist.model.requested import request_model
 from optimist.model.state_dict import WeightSource
 from optimist.planning import time_budget
+from optimist.planning.data_sizes import corpus_sizes, data_lines, describe_corpora
 from optimist.planning.defaults import Derived, derive_defaults, with_derived, without_optimizer
 from optimist.planning.memory import MemoryModel
 from optimist.planning.report import describe_derived, describe_schedule, describe_strategy, schedule_warnings
@@ -35,8 +35,6 @@ from optimist.planning.schedule import Epochs, TrainingSchedule
 from optimist.planning.size import count_parameters, size_precision, size_recipe
 from optimist.protocols import Batch
 
-BYTES_PER_TOKEN = 4
-COMPRESSION_RATIO = 3
 ASSUMED_EXAMPLES = 10_000
 
 
@@ -68,8 +66,9 @@ def forecast(
     length = sample_length(definition, args.train.max_seq_length)
     model = _build_empty(args, definition, length)
 
-    sizes = [] if corpus_tokens or isinstance(args, FinetuneArgs) else guess_corpus_sizes(args)
-    corpus_tokens = corpus_tokens or sum(sizes) or None
+    sizes, problems = corpus_sizes(args)
+    sizes = [] if corpus_tokens or isinstance(args, FinetuneArgs) else sizes
+    corpus_tokens = corpus_tokens or sum(size.tokens for size in sizes) or None
     derived |= derive_defaults(args, model, _make_schedule(without_optimizer(args), length, corpus_tokens)[0])
     args = with_derived(args, derived)
     schedule, notes = _make_schedule(args, length, corpus_tokens)
@@ -87,9 +86,8 @@ def forecast(
     ids = np.zeros((1, length), np.int64)
     flops = round(model.flops(Batch(ids, ids, length))) * schedule.total_samples * args.optim.passes_per_step()
     hours = None if on_cpu else flops / (GPUS[gpu].peak_flops(precision) * topology.ranks * mfu) / 3600
-    mixture = args.data.mixture()
-    shares = [weight / sum(weight for _, weight in mixture) for _, weight in mixture]
-    epochs = {str(path): tokens * share / size for (path, _), share, size in zip(mixture, shares, sizes, strict=False)}
+    corpora = describe_corpora(args, sizes, tokens)
+    epochs = {str(corpus["path"]): corpus["epochs"] for corpus in corpora}
     warnings = notes or schedule_warnings(
         schedule, args.optim, topology.data_ranks, epochs if len(epochs) > 1 else None
     )
@@ -110,6 +108,7 @@ def forecast(
         )
     has_adapter = isinstance(args, FinetuneArgs) and args.lora.r
     parameters = memory.model.parameters - (memory.model.trainable if has_adapter else 0)
+    warnings += problems + _time_and_tying_notes(args, hours, definition, parameters)
     figures: dict[str, Any] = {
         "parameters": parameters,
         "trainable_parameters": memory.model.trainable,
@@ -133,12 +132,14 @@ def forecast(
         "hours": hours,
         "at": {str(step): _at(schedule, step) for step in steps},
         "warnings": warnings,
+        "data": corpora,
         "derived": {option: each._asdict() for option, each in derived.items() if each.reason},
     }
     lines = {
         "Model": f"{model.description()}, {precision}",
         **({"Backend": backend} if (backend := model.backend_description()) else {}),
         **describe_schedule(schedule, args.optim, topology, micro),
+        **data_lines(corpora),
         **describe_strategy(args, topology, sharding),
         **_describe_costs(figures, f"{plural(topology.ranks, gpu)} at {mfu:.0%} MFU"),
         **describe_derived(derived, with_reasons=True),
@@ -161,7 +162,7 @@ def estimate_size(
     def step_seconds(trial: PretrainArgs) -> float:
         return 6 * count_parameters(trial.model_config or {}, is_tied=True) * time_budget.step_tokens(trial) / flops
 
-    data_tokens = corpus_tokens or sum(guess_corpus_sizes(args)) or math.inf
+    data_tokens = corpus_tokens or sum(size.tokens for size in corpus_sizes(args)[0]) or math.inf
     largest_size = device_bytes / time_budget.BYTES_PER_PARAMETER
     return time_budget.choose_run(
         args, time_budget.Budget(lambda: 0.0, step_seconds, largest_size, data_tokens, ranks=ranks)
@@ -199,7 +200,10 @@ def _make_schedule(args: RunArgs, length: int, corpus_tokens: int | None) -> tup
     counts_epochs = train.epochs or not (train.max_steps or train.max_tokens or train.max_samples)
     if not isinstance(args, FinetuneArgs):
         if samples is None and counts_epochs:
-            raise UsageError("the run's length depends on the data. Give --corpus_tokens, or --train.max_tokens.")
+            cause = "".join(f" As it is, {problem}" for problem in corpus_sizes(args)[1])
+            raise UsageError(
+                f"the run's length depends on the data. Give --corpus_tokens, or --train.max_tokens.{cause}"
+            )
         return TrainingSchedule(train, args.optim, length, samples), notes
     if not (samples := samples or _count_examples(args)) and counts_epochs:
         samples = ASSUMED_EXAMPLES
@@ -261,21 +265,24 @@ def plot_schedule(schedule: TrainingSchedule, path: Path) -> None:
         raise UsageError(f"--plot: cannot write {path}: {error}") from error
 
 
-def guess_corpus_sizes(args: RunArgs) -> list[int]:
-    """A guess at the training tokens of each corpus in the mixture, from its files' sizes, where they are at hand."""
-    if args.data.path is None and args.model_name != "optimist-tiny" and not getattr(args, "size", None):
-        return []  # a preset whose corpus is yet to be named
-    try:
-        with console.muted():
-            corpora = [[source.path for source in sources] for sources in training_files(args.data)]
-        sizes = [
-            sum(path.stat().st_size * (COMPRESSION_RATIO if path.suffix in COMPRESSIONS else 1) for path in paths)
-            for paths in corpora
-        ]
-    except (UsageError, OSError):
-        return []
-    weights = args.data.split_weights()
-    return [max(1, round(size / BYTES_PER_TOKEN * weights[0] / sum(weights))) for size in sizes]
+def _time_and_tying_notes(
+    args: RunArgs, hours: float | None, definition: ModelDefinition, parameters: int
+) -> list[str]:
+    notes = []
+    if hours and args.train.max_time and hours * 3600 > args.train.max_time:
+        launches = math.ceil(hours * 3600 / args.train.max_time)
+        notes.append(
+            f"the estimate of {_duration(hours)} is above train.max_time, so the run takes {launches} launches."
+        )
+    is_open = args.train.tie_embeddings is None and "tie_embeddings" not in (args.model_config or ())
+    if is_open and isinstance(definition, NativeDefinition) and not args.starting_weights():
+        config = definition.config
+        if not config.tie_embeddings and is_published_tied(config.name):
+            tied = console.count(parameters - config.padded_vocab_size * config.n_embd)
+            notes.append(
+                f"{config.name}'s head is untied here. --train.tie_embeddings true gives the published {tied}."
+            )
+    return notes
 
 
 def _topology_warnings(args: RunArgs, definition: ModelDefinition, topology: Topology, micro: int) -> list[str]:

@@ -60,9 +60,14 @@ class StudyContext:
         corpora = [load_corpus(args, vocab_size, request.tokenizer_folder) for args in (base, self.held_out(base))]
         if not all(corpus.validation for corpus in corpora):
             raise UsageError("a study needs validation and test data. Give data.split three weights, such as 90,5,5.")
+        for corpus in corpora:
+            corpus.identify_by_digest()
         self.epoch_samples = len(corpora[0].training_samples(self.length))
         self.inputs: Any = [
-            [[corpus.identity(), [cache.digest for cache in corpus.caches]] for corpus in corpora],
+            [
+                [corpus.identity(), [getattr(each, "digest", each.fingerprint) for each in corpus.sources]]
+                for corpus in corpora
+            ],
             request.fingerprint(),
             find_topology(base).accelerator,
         ]

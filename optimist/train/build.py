@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +21,7 @@ from optimist.callbacks.base import Callback, TrainerView
 from optimist.callbacks.diagnostics import Diagnostics
 from optimist.callbacks.early_stopping import EarlyStopping
 from optimist.callbacks.loggers import Loggers
+from optimist.callbacks.mirroring import Mirroring
 from optimist.callbacks.spike_guard import SpikeGuard
 from optimist.callbacks.throughput import Throughput
 from optimist.causal_lm import CausalLM, Role
@@ -43,6 +44,7 @@ from optimist.distributed.fsdp import FSDP
 from optimist.distributed.launch import launch
 from optimist.distributed.strategy import Strategy
 from optimist.distributed.topology import device_memory, find_topology
+from optimist.mirror import restore_from_mirror
 from optimist.objectives.cross_entropy import CrossEntropy
 from optimist.planning.auto import AutoDecision, resolve_auto_settings
 from optimist.planning.defaults import Derived, derive_defaults, fixed_defaults, with_derived, without_optimizer
@@ -53,6 +55,7 @@ from optimist.planning.size import size_precision
 from optimist.protocols import Batch, Objective, Stateful, TrainState
 from optimist.train import kernels, summary
 from optimist.train.optimizer import TrainOptimizer
+from optimist.train.prefetch import Prefetch
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,8 @@ def start_run(args: RunArgs, recipe: str, strategy: type[Strategy] | None = None
     args = with_derived(args, derived)
     with launch(args, strategy_class.process_group_backend) as fabric:
         instance = strategy_class(fabric, args)
+        with sync_errors(fabric):
+            restore_from_mirror(args)
         with open_run_directory(instance, args, recipe) as directory:
             if directory.checkpoint:
                 _replace_in_place(args, derived_options(directory.checkpoint, args))
@@ -248,6 +253,10 @@ def find_code(run: Run) -> tuple[Code, list[str]]:
         return code, check_code(run.directory, run.args, code)
 
 
+def make_prefetch(data: TrainingData, sampler: Sampler, schedule: Callable[[], TrainingSchedule]) -> list[Callback]:
+    return [Prefetch(data, sampler, schedule)] if any(source.is_remote for source in data.token_files) else []
+
+
 def make_callbacks(trainer: TrainerView, watch: Callback, given: Sequence[Callback]) -> list[Callback]:
     """The caller's come after the built-in ones, so they see their metrics."""
     args, callbacks = trainer.args, [watch]
@@ -261,6 +270,8 @@ def make_callbacks(trainer: TrainerView, watch: Callback, given: Sequence[Callba
     callbacks += given
     if trainer.fabric.is_global_zero:
         callbacks.append(Loggers(trainer.run_dir.path))
+        if args.mirror:
+            callbacks.append(Mirroring(args.mirror))
     return callbacks
 
 

@@ -15,6 +15,7 @@ from optimist.config.schema import FINETUNE, PRETRAIN
 from optimist.data.sources import check_paths_exist
 from optimist.distributed.topology import find_topology
 from optimist.exit_status import exit_status
+from optimist.mirror import restore_from_mirror
 from optimist.process import keep_freed_memory
 from optimist.signals import EXIT_STOPPED, SCHEDULER_SIGNALS, exit_for_requeueing
 
@@ -45,7 +46,11 @@ class TrainCommand:
             parser.add_argument("--preview", type=bounded(int, 1), nargs="?", const=3)
             options, words = parser.parse_known_args(words)
             preview = options.preview
-        args = parse(words, recipe, HELP[recipe], FINETUNE if recipe == "finetune" else PRETRAIN)
+        schema = FINETUNE if recipe == "finetune" else PRETRAIN
+        args = parse(words, recipe, HELP[recipe], schema)
+        if restore_from_mirror(args):  # its saved options are among the arguments
+            with console.muted():
+                args = parse(words, recipe, HELP[recipe], schema)
         if not args.has_data_per_rank():  # a rank's own files may be on its machine only
             check_paths_exist(args.data)
         return cls(args, preview)

@@ -21,8 +21,8 @@ from optimist.model.loss import cross_entropy
 from optimist.model.requested import request_model
 from optimist.planning import time_budget
 from optimist.planning.auto import select_kernel
+from optimist.planning.data_sizes import corpus_sizes
 from optimist.planning.defaults import Derived, derive_defaults, with_derived, without_optimizer
-from optimist.planning.forecast import guess_corpus_sizes
 from optimist.planning.memory import MemoryModel
 from optimist.planning.schedule import TrainingSchedule
 from optimist.planning.size import size_recipe
@@ -69,7 +69,7 @@ def _choose_for_time(run: Run, args: PretrainArgs, load_data: LoadData) -> dict[
         seconds_used=lambda: max(all_gather(fabric, time.monotonic() - run.started)),
         step_seconds=step_seconds,
         largest_size=min(all_gather(fabric, device_memory(topology))) / time_budget.BYTES_PER_PARAMETER,
-        data_tokens=fabric.broadcast(sum(guess_corpus_sizes(args)) or math.inf),
+        data_tokens=fabric.broadcast(sum(size.tokens for size in corpus_sizes(args)[0]) or math.inf),
         ranks=topology.data_ranks,
     )
     # The tokenizer depends on the size, and the number of tokens on the tokenizer. So a first choice settles that.

@@ -112,7 +112,9 @@ def print_how_to_resume(args: RunArgs, outcome: Outcome, recipe: str, needs_pyth
     if needs_python:
         return console.say(f"  make the same call with out_dir={str(outcome.out_dir)!r} and resume=True")
     hardware = {name: getattr(args, name) for name in HARDWARE_OPTIONS if getattr(args, name) != getattr(RunArgs, name)}
-    options = {"out_dir": outcome.out_dir, "resume": "true", **hardware}
+    options = {"out_dir": outcome.out_dir, "resume": "true", **hardware} | (
+        {"mirror": args.mirror} if args.mirror else {}
+    )
     options |= users_code(args.optim.name, args.optim.hint_method, args.optim.groups)
     flags = [f"--{name} {shlex.quote(str(value))}" for name, value in options.items()]
     console.say(f"  optimist {recipe} {' '.join(flags)}{_model_code_flags(args)}")
@@ -135,6 +137,8 @@ def print_results(outcome: Outcome) -> None:
     if (loss := outcome.val_loss) is not None:
         perplexity = math.exp(min(loss, 700))
         console.say(f"\nValidation loss {loss:.4f} (perplexity {perplexity:,.4g}){from_start('val_loss', '.4f')}")
+    if (bits := outcome.validation.get("val_bpb")) is not None:
+        console.say(f"That is {bits:.4f} bits per byte, which compares between tokenizers")
     if (accuracy := outcome.validation.get("val_accuracy")) is not None:
         console.say(f"Validation accuracy {accuracy:.1%}{from_start('val_accuracy', '.1%')}")
     if (best := outcome.best) and best.value is not None:

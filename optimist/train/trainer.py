@@ -74,8 +74,7 @@ class Trainer:
         with sync_errors(self.fabric):
             callbacks = checks.validate_callbacks(callbacks)
             checks.check_objective(self.objective, model)
-            if data.tokenizer and data.max_token_id is not None:
-                data.tokenizer.check_token_id(data.max_token_id, model.vocab_size)
+            data.check_vocabulary(model.vocab_size)
             self.identity = build.run_identity(run, model, data, self.objective, identity or {})
             self.state = starting_state(self.run_dir, args, self.identity, best_metric)
         run.strategy.check_ranks_agree(self.identity)
@@ -92,7 +91,8 @@ class Trainer:
         self.loss_scaler = LossScaler(args.loss_scale if args.precision == "16-mixed" else None)
         self._code, self._code_changes = build.find_code(run)
         self._watch = DivergenceWatch(self.train_optimizer, may_roll_back=args.guard.enabled or bool(callbacks))
-        self.callbacks = build.make_callbacks(self, self._watch, callbacks)
+        prefetch = build.make_prefetch(data, self.sampler, lambda: self.schedule)
+        self.callbacks = build.make_callbacks(self, self._watch, [*prefetch, *callbacks])
 
         self.requests = Requests(self.fabric, args.train.max_time and run.started + args.train.max_time)
         self.stop: Stop | None = None

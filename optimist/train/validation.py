@@ -1,24 +1,36 @@
 """Validation: on a fixed subset of the samples, the same for every seed and topology."""
 
+import math
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from args import UsageError, micro_batches
+from optimist.causal_lm import to_device
 from optimist.data.examples import MultipleChoiceSet
 from optimist.data.sampler import Sampler
 from optimist.data.training_data import TrainingData
 from optimist.distributed.strategy import Strategy
 from optimist.objectives.cross_entropy import loss_per_target, summed_loss
-from optimist.protocols import Dataset
+from optimist.protocols import Batch, Dataset, Head
 
 
 def validate(strategy: Strategy, data: TrainingData, max_samples: int) -> dict[str, float]:
     """The cross-entropy per token and the accuracy, over all sets and for each named one."""
     sums = []
     for name, dataset in data.validation.items():
-        sampler, positions = select_subset(dataset, max_samples)
-        sums.append(("val_loss", name, *strategy.evaluate_sum(sampler.batch, positions, summed_loss)))
+        sampler, positions = select_subset(dataset, max_samples, strategy.args.eval.shuffle)
+        if data.token_bytes is None:
+            sums.append(("val_loss", name, *strategy.evaluate_sum(sampler.batch, positions, summed_loss)))
+            continue
+        results = strategy.evaluate(sampler.batch, positions, partial(_loss_and_bytes, data.token_bytes))
+        own = sum((values.cpu().double() for values, _ in results), torch.zeros(3, dtype=torch.float64))
+        loss, text_loss, size, targets = strategy.sum(*own.tolist(), sum(count for _, count in results))
+        sums.append(("val_loss", name, loss, targets))
+        sums.append(("val_bpb", name, text_loss / math.log(2), size))
     for name, questions in data.multiple_choice.items():
         counts = confusion_matrix(strategy, questions, max_samples)
         sums.append(("val_accuracy", name, counts.trace(), counts.sum()))
@@ -27,9 +39,16 @@ def validate(strategy: Strategy, data: TrainingData, max_samples: int) -> dict[s
     for metric, name, total, count in (row for rows in strategy.gather_datasets(sums) for row in rows):
         for key in _metric_names(metric, name):
             totals[key] += total, count
-    if empty := [key for key, (_, count) in totals.items() if not count]:
+    if empty := [key for key, (_, count) in totals.items() if not (count or key.startswith("val_bpb"))]:
         raise UsageError(f"{empty[0]} cannot be computed: the validation samples have no targets.")
-    return {key: float(total / count) for key, (total, count) in totals.items()}
+    return {key: float(total / count) for key, (total, count) in totals.items() if count}
+
+
+def _loss_and_bytes(token_bytes: np.ndarray, hidden: Tensor, head: Head, batch: Batch) -> Tensor:
+    """The summed loss, the part of it on tokens that stand for text, and their bytes."""
+    losses, targets = loss_per_target(hidden, head, batch), batch.targets[batch.targets >= 0]
+    sizes = to_device(token_bytes.take(targets, mode="clip") * (targets < len(token_bytes)), losses.device)
+    return torch.stack([losses.sum(), losses[sizes > 0].sum(), sizes.sum()])
 
 
 def validation_metrics(strategy: Strategy, data: TrainingData) -> set[str]:
@@ -51,13 +70,13 @@ def select_metric(requested: str | None, available: set[str]) -> str | None:
     raise UsageError(f"eval.keep_best is {requested}, but this run computes only {', '.join(sorted(available))}.")
 
 
-def select_subset(dataset: Dataset, max_samples: int) -> tuple[Sampler, range]:
-    return Sampler(dataset, seed=0, name="validation"), range(min(max_samples, len(dataset)))
+def select_subset(dataset: Dataset, max_samples: int, shuffled: bool = True) -> tuple[Sampler, range]:
+    return Sampler(dataset, seed=0, name="validation", shuffled=shuffled), range(min(max_samples, len(dataset)))
 
 
 def confusion_matrix(strategy: Strategy, questions: MultipleChoiceSet, max_samples: int) -> np.ndarray:
     """How often each option was chosen (columns) when each was correct (rows)."""
-    sampler, positions = select_subset(questions, max_samples)
+    sampler, positions = select_subset(questions, max_samples, strategy.args.eval.shuffle)
     counts = np.zeros((questions.max_options(),) * 2)
     parts = micro_batches(positions, strategy.data_rank, strategy.data_ranks, strategy.micro_batch_size)
     for part, (losses, _) in zip(parts, strategy.evaluate(sampler.batch, positions, loss_per_target), strict=False):

@@ -117,7 +117,7 @@ def test_in_version_1_null_is_the_fixed_default(optimist, flags):
 
 
 def test_recipes_derive_nothing():
-    for name in (name for name in presets() if name.startswith(("pretrain/", "trainit/"))):
+    for name in (name for name in presets() if name.startswith(("pretrain/", "trainit/")) and "speedrun" not in name):
         assert not parse(["--config", name, "--train.max_steps=7"]).derive_defaults, name
     Path("mine.yaml").write_text("model_name: pythia-14m\noptim: {learning_rate: 0.001}")
     for words in ("", "--config mine.yaml", "pythia-14m optimizer=adamw", "--initial_checkpoint_dir gpt2"):

@@ -1,6 +1,6 @@
 # What users may rely on. Add to it; never remove or rename.
 check-optimizer: [--help, --compile]
-pretrain: [--size, --derive_defaults, --kernel, --bf16_activations, --fp8,
+pretrain: [--mirror, --eval.shuffle, --data.token_dtype, --size, --derive_defaults, --kernel, --bf16_activations, --fp8,
   --optim.hint_args, --optim.groups, --optim.cooldown_steps, --optim.cooldown_shape, --allow_code_change,
   --log.diagnostics_per_layer, --model_backend, --model_factory, --revision, --trust_remote_code, --data.special_tokens,
   --help, --config, --print_config, --model_name, --model_config, --tokenizer_dir, --out_dir, --resume, --fresh_optimizer,
@@ -21,7 +21,7 @@ pretrain: [--size, --derive_defaults, --kernel, --bf16_activations, --fp8,
   --loss_scale.initial, --loss_scale.floor, --loss_scale.window, --loss_scale.applies_to, --guard.enabled, --guard.window,
   --guard.threshold, --guard.patience, --guard.max_rollbacks, --guard.lr_factor, --federated.weighting, --federated.outer_optimizer,
   --federated.outer_learning_rate, --federated.outer_momentum]
-finetune: [--kernel, --bf16_activations, --fp8,
+finetune: [--mirror, --eval.shuffle, --data.token_dtype, --kernel, --bf16_activations, --fp8,
   --optim.hint_args, --optim.groups, --optim.cooldown_steps, --optim.cooldown_shape, --allow_code_change,
   --log.diagnostics_per_layer, --data.chat_template, --data.template_date, --data.parse_special_tokens,
   --model_backend, --model_factory, --revision, --trust_remote_code, --data.special_tokens,
@@ -46,7 +46,7 @@ finetune: [--kernel, --bf16_activations, --fp8,
   --federated.outer_momentum, --lora.r, --lora.alpha, --lora.dropout, --lora.query, --lora.key, --lora.value,
   --lora.projection, --lora.mlp, --lora.head]
 plan: [--help, --json, --at, --gpu, --mfu, --corpus_tokens, --plot, --gpu_memory]
-prepare: [--size, --derive_defaults, --kernel, --bf16_activations, --fp8,
+prepare: [--mirror, --eval.shuffle, --data.token_dtype, --size, --derive_defaults, --kernel, --bf16_activations, --fp8,
   --optim.hint_args, --optim.groups, --optim.cooldown_steps, --optim.cooldown_shape, --allow_code_change,
   --log.diagnostics_per_layer, --model_backend, --model_factory, --revision, --trust_remote_code, --data.special_tokens,
   --help, --config, --print_config, --model_name, --model_config, --tokenizer_dir, --out_dir, --resume, --fresh_optimizer,
@@ -77,8 +77,10 @@ generate: [--model_backend, --model_factory, --revision, --trust_remote_code,
   --temperature, --top_k, --top_p, --seed]
 export: [--model_backend, --model_factory, --revision, --trust_remote_code,
   --help, --tokenizer_dir, --base, --model_name, --format, --dtype]
+cache: [--help, --data.cache_dir, --prune]
 presets: [--help]
-preset names: [finetune/default, finetune/gpt2-mcq-federated, finetune/gpt2-mcq, finetune/qwen2.5-7b-instruct-full, finetune/qwen2.5-7b-instruct-lora, finetune/qwen2.5-7b-instruct-qlora,
+preset names: [pretrain/speedrun-optimizer-track,
+  finetune/default, finetune/gpt2-mcq-federated, finetune/gpt2-mcq, finetune/qwen2.5-7b-instruct-full, finetune/qwen2.5-7b-instruct-lora, finetune/qwen2.5-7b-instruct-qlora,
   finetune/qwen2.5-7b-full, finetune/qwen2.5-7b-lora,
   finetune/qwen2.5-7b-qlora, finetune/smollm2-135m-full, finetune/smollm2-135m-lora, finetune/smollm2-135m-qlora, pretrain/bigscience-tr10,
   pretrain/default, pretrain/opt-1.3b, pretrain/opt-125m, pretrain/opt-175b, pretrain/opt-6.7b, pretrain/pythia-14m, pretrain/tinyllama,

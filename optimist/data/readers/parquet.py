@@ -3,7 +3,7 @@
 import io
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from args import UsageError
@@ -23,23 +23,32 @@ def read_parquet(source: SourceFile, stream: Any, only: str | None) -> Iterator[
             stream = decompressed
         try:
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            schema = table.schema_arrow
-            column = only and find_column(schema.names, only, str(source.path))
-            wanted = [schema.field(column)] if column else schema
-            skipped = {
-                field.name: _placeholder(field.type)
-                for field in wanted
-                if _is_time(field.type) or _is_bytes(field.type)
-            }
-            kept = pyarrow.schema([_without_times(field) for field in wanted if field.name not in skipped])
-            if not kept.names:
-                raise UsageError(f"{source.path} has no column of text, only {format_names(skipped)}.")
-            batches = table.iter_batches(BATCH_ROWS, columns=kept.names, use_threads=False)
-            rows = (fields for batch in batches for fields in pyarrow.table(batch).cast(kept).to_pylist())
-            for row, fields in enumerate(rows, start=1):
-                yield Record(f"{source.path}, row {row}", fields | skipped)
+
+            def read_columns(names: list[str]) -> Iterator[Any]:
+                return table.iter_batches(BATCH_ROWS, columns=names, use_threads=False)
+
+            yield from records_of(source, table.schema_arrow, read_columns, only)
         except pyarrow.ArrowException as error:
             raise UsageError(f"{source.path} is not a readable Parquet file: {error}") from error
+
+
+def records_of(
+    source: SourceFile, schema: Any, read_columns: Callable[[list[str]], Iterator[Any]], only: str | None
+) -> Iterator[Record]:
+    """Of an Arrow schema, and a function that yields batches of its rows."""
+    import pyarrow
+
+    column = only and find_column(schema.names, only, str(source.path))
+    wanted = [schema.field(column)] if column else schema
+    skipped = {
+        field.name: _placeholder(field.type) for field in wanted if _is_time(field.type) or _is_bytes(field.type)
+    }
+    kept = pyarrow.schema([_without_times(field) for field in wanted if field.name not in skipped])
+    if not kept.names:
+        raise UsageError(f"{source.path} has no column of text, only {format_names(skipped)}.")
+    rows = (fields for batch in read_columns(kept.names) for fields in pyarrow.table(batch).cast(kept).to_pylist())
+    for row, fields in enumerate(rows, start=1):
+        yield Record(f"{source.path}, row {row}", fields | skipped)
 
 
 def _placeholder(kind: Any) -> object:

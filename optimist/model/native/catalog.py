@@ -1,6 +1,7 @@
 """The named model configs: litgpt's, plus GPT-2, OPT and optimist-tiny."""
 
 import difflib
+import re
 from typing import Any
 
 import litgpt.config
@@ -28,6 +29,14 @@ EXTRA_MODELS: dict[str, dict[str, Any]] = {
     # It sets no vocab_size, so it takes the tokenizer's.
     DEFAULT_MODEL: dict(LLAMA, n_layer=3, n_head=4, n_embd=128, intermediate_size=352, block_size=256),
 }
+
+
+# litgpt's configs do not say which models tie their head to their embedding.
+_PUBLISHED_TIED = r"(code)?gemma|Llama-3\.2-[13]B|Qwen2\.5-(Coder-|Math-)?(0\.5|1\.5|3)B|Qwen3-(0\.6|1\.7|4)B|SmolLM2"
+
+
+def is_published_tied(name: str) -> bool:
+    return bool(re.match(_PUBLISHED_TIED, name, re.IGNORECASE))
 
 
 def is_known(name: str) -> bool:

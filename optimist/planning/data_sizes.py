@@ -1,0 +1,72 @@
+"""How many tokens a run's corpora have, as far as that can be told without tokenizing."""
+
+from typing import NamedTuple
+
+from args import RunArgs, UsageError
+from optimist import console
+from optimist.data.corpus import split_corpus
+from optimist.data.sources import COMPRESSIONS, SourceFile, exclude_validation_files, training_files, validation_files
+from optimist.data.token_files.source import TokenFiles
+from optimist.errors import RunError
+
+BYTES_PER_TOKEN = 4
+COMPRESSION_RATIO = 3
+
+
+class CorpusSize(NamedTuple):
+    tokens: int
+    """To train on."""
+    is_exact: bool
+
+
+def corpus_sizes(args: RunArgs) -> tuple[list[CorpusSize], list[str]]:
+    """Of each corpus in the mixture, or else a warning that says why they are unknown."""
+    if args.data.path is None and args.model_name != "optimist-tiny" and not getattr(args, "size", None):
+        return [], []  # a preset whose corpus is yet to be named
+    if args.has_data_per_rank():
+        return _guess(args)[0], []  # its paths may be on other machines
+    return _guess(args)
+
+
+def _guess(args: RunArgs) -> tuple[list[CorpusSize], list[str]]:
+    try:
+        with console.muted():
+            held_out = validation_files(args.data)
+            corpora = [exclude_validation_files(sources, held_out) for sources in training_files(args.data)]
+            return [_size(args, sources) for sources in corpora], []
+    except (UsageError, RunError, OSError) as error:
+        return [], [f"the run would fail: {error}"]
+
+
+def _size(args: RunArgs, sources: list[SourceFile]) -> CorpusSize:
+    if all(source.format == "tokens" for source in sources):
+        corpus = split_corpus(args, None, {"": TokenFiles(sources, args.data.token_dtype)}, {})
+        return CorpusSize(max(1, len(corpus.train[""])), is_exact=True)
+    paths, weights = [source.path for source in sources], args.data.split_weights()
+    size = sum(path.stat().st_size * (COMPRESSION_RATIO if path.suffix in COMPRESSIONS else 1) for path in paths)
+    return CorpusSize(max(1, round(size / BYTES_PER_TOKEN * weights[0] / sum(weights))), is_exact=False)
+
+
+def describe_corpora(args: RunArgs, sizes: list[CorpusSize], run_tokens: int) -> list[dict]:
+    mixture = args.data.mixture()
+    total = sum(weight for _, weight in mixture)
+    return [
+        {
+            "path": path,
+            "tokens": size.tokens,
+            "is_exact": size.is_exact,
+            "share": weight / total,
+            "epochs": run_tokens * weight / total / size.tokens,
+        }
+        for (path, weight), size in zip(mixture, sizes, strict=False)
+    ]
+
+
+def data_lines(corpora: list[dict]) -> dict[str, str]:
+    rows = [
+        f"{corpus['path'] or 'the default corpus'}: {'' if corpus['is_exact'] else 'about '}"
+        f"{console.count(corpus['tokens'])} tokens, {corpus['share']:.0%} of the samples, "
+        f"{corpus['epochs']:,.2f} epochs"
+        for corpus in corpora
+    ]
+    return {"Data": f"\n{'':<10}".join(rows)} if rows else {}

@@ -1,0 +1,169 @@
+"""Data and checkpoints on a real S3 server, behind a proxy that counts bytes and drops connections."""
+
+import contextlib
+import http.client
+import http.server
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import pytest
+from conftest import ROOT, assert_same_run, instructions, sentences, write_jsonl, write_rows
+from helpers import ONE_STEP, parquet, written
+
+import optimist as api
+from optimist import remote
+from optimist.config.parse import parse
+from optimist.errors import RunError
+from optimist.train import prefetch
+
+SERVER = Path(sys.prefix, "s3-server/bin/moto_server")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not SERVER.exists(), reason="`make test` installs the server")]
+
+
+class Proxy(http.server.BaseHTTPRequestHandler):
+    protocol_version, wbufsize = "HTTP/1.1", -1
+    upstream, sent, drops = 0, 0, 0
+
+    def forward(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.upstream)) as connection:
+            headers = {name: value for name, value in self.headers.items() if name != "Expect"}
+            connection.request(self.command, self.path, body, headers)
+            response = connection.getresponse()
+            content = response.read()
+        self.send_response_only(response.status)
+        for name, value in response.getheaders():
+            self.send_header(name, value)
+        self.end_headers()
+        if "Range" in self.headers:
+            Proxy.sent += len(content)
+            if Proxy.drops > 0:
+                Proxy.drops -= 1
+                content, self.close_connection = content[: len(content) // 2], True
+        self.wfile.write(content)
+
+    def handle_expect_100(self):
+        super().handle_expect_100()
+        self.wfile.flush()
+        return True
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
+
+
+class ProxyServer(http.server.ThreadingHTTPServer):
+    request_queue_size = 128
+
+
+@pytest.fixture(scope="module")
+def server():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        Proxy.upstream = probe.getsockname()[1]
+    command = [SERVER, "-H", "127.0.0.1", "-p", str(Proxy.upstream)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            while process.poll() is None:
+                with socket.socket() as probe:
+                    if not probe.connect_ex(("127.0.0.1", Proxy.upstream)):
+                        break
+                time.sleep(0.05)
+            with ProxyServer(("127.0.0.1", 0), Proxy) as proxy:
+                threading.Thread(target=proxy.serve_forever, daemon=True).start()
+                yield f"http://127.0.0.1:{proxy.server_port}"
+                proxy.shutdown()
+        finally:
+            process.kill()
+
+
+@pytest.fixture
+def s3(server, monkeypatch):
+    """Holds an empty bucket named data."""
+    for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(f"AWS_{name}", "test")
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": server})
+    monkeypatch.setattr(remote, "RETRY_SECONDS", (0.01,) * 4)
+    monkeypatch.setattr(remote, "_listed", {})
+    system = fsspec.filesystem("s3")
+    system.mkdir("data")
+    Proxy.sent = Proxy.drops = 0
+    yield system
+    system.rm("data", recursive=True)
+
+
+def upload(s3, folder):
+    s3.put(str(folder), f"data/{Path(folder).name}", recursive=True)
+
+
+def write_tokens(seed=0):
+    for index in range(3):
+        ids = np.random.default_rng([seed, index]).integers(300, size=500_000).astype("<u2")
+        written(f"tokens/{index}.bin", ids.tobytes())
+
+
+BARE = "--data.token_dtype uint16 --train.max_seq_length 32 --eval.max_iters 1"
+
+
+def test_token_files_are_fetched_by_range_and_dropped_connections_are_retried(s3, run):
+    write_tokens()
+    upload(s3, "tokens")
+    run("local", f"--data.path tokens {BARE}")
+    Proxy.drops = 3
+    run("remote", f"--data.path s3://data/tokens/ {BARE}")
+    assert_same_run("local", "remote")
+    trained = 6 * 10 * 32 * 2
+    assert trained < Proxy.sent <= 2 * trained and Proxy.drops <= 0
+
+
+def test_a_changed_object_is_noticed(s3, tiny, monkeypatch):
+    class Replace(api.Callback):
+        def on_step_end(self, trainer, metrics):
+            if trainer.state.step == 1:
+                write_tokens(seed=1)
+                s3.put("tokens/*", "data/tokens/")
+
+    monkeypatch.setattr(prefetch, "SAMPLES_AHEAD", 0)
+    write_tokens()
+    upload(s3, "tokens")
+    args = parse(["--config", str(tiny), "--data.path=s3://data/tokens/*.bin", *BARE.split()])
+    with pytest.raises(RunError, match=r"s3://data/tokens/\d\.bin has changed"):
+        api.pretrain(args, callbacks=[Replace()])
+
+
+def test_text_and_indexed_files_are_read_as_local_ones(s3, run, tune, optimist):
+    write_jsonl(written("text/a.jsonl", ""), sentences(60))
+    written("text/more/b.parquet", parquet({"text": sentences(30, seed=1)}))
+    write_rows(written("examples/rows.jsonl", ""), instructions(30))
+    for folder in ("text", "examples", ROOT / "tests/stored/token-files/megatron"):
+        upload(s3, folder)
+    shutil.copytree(ROOT / "tests/stored/token-files/megatron", "megatron")
+    for index, (train, path) in enumerate([(run, "text"), (run, "megatron/1"), (tune, "examples")]):
+        train(f"local-{index}", f"--data.path {path} --train.max_steps 2")
+        train(f"remote-{index}", f"--data.path s3://data/{path} --train.max_steps 2")
+        assert_same_run(f"local-{index}", f"remote-{index}")
+    assert "no file or folder s3://data/missing" in run("run", "--data.path s3://data/missing", status=2)
+    assert "cannot open nosuch://a" in run("run", "--data.path nosuch://a", status=2)
+
+
+def test_a_run_resumes_from_its_mirror_on_a_machine_that_has_nothing(s3, run, optimist):
+    flags = "--train.save_interval 1 --train.keep_checkpoints 2 --train.save_in_background false"
+    run("whole", flags)
+    for _ in range(4):
+        run("first", f"{flags} --mirror s3://data/run --resume auto {ONE_STEP}", status=75)
+    assert [name for name in s3.ls("data/run", refresh=True) if "step-" in name] == [
+        f"data/run/step-0000000{n}" for n in (3, 4)
+    ]
+    assert "already holds a run" in run("other", "--mirror s3://data/run", status=2)
+    shutil.rmtree("first")
+    s3.pipe("data/run/step-00000005/lit_model.pth", b"an upload that was cut off")
+    output = optimist("pretrain", "--out_dir=second", "--mirror=s3://data/run", "--resume=true")
+    assert "after step 4" in output and s3.exists("data/run/final/checkpoint.json")
+    assert_same_run("whole", "second")
