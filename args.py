@@ -620,7 +620,7 @@ class RunArgs:
             check.that("mirror", lambda _: False, "left out under strategy federated, whose ranks save separately")
         if self.devices != "auto":
             self.check_ranks(self.devices * self.num_nodes)
-        if self.train.global_batch_size is None and not getattr(self, "size", None):
+        if getattr(self.train, "global_batch_size", 1) is None and not getattr(self, "size", None):
             raise UsageError("train.global_batch_size is null, but must be at least 1.", "train.global_batch_size")
 
     def check_ranks(self, ranks: int) -> None:

@@ -1,7 +1,7 @@
 """Start-up, resuming and reading speed on a corpus of a trillion tokens: 10,000 sparse Megatron files.
 
 It needs a file system with sparse files, and about 100 MB of real space. The commands run under a limit of 1,024 open
-files. The reading speed is also given for a token cache and for real data, since the holes of a sparse file cost no I/O.
+files. The reading speed is also given for a token cache and for real data, since a sparse file's holes cost no I/O.
 """
 
 import argparse

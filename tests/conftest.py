@@ -55,9 +55,10 @@ def records(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
-def metrics(folder):
-    """A run's metrics, without those that depend on the clock."""
-    return [{k: v for k, v in row.items() if k not in TIMINGS} for row in records(Path(folder) / "metrics.jsonl")]
+def metrics(folder, without=()):
+    """A run's metrics, without those that depend on the clock, and those whose names start with any of `without`."""
+    rows = records(Path(folder) / "metrics.jsonl")
+    return [{k: v for k, v in row.items() if not k.startswith((*TIMINGS, *without))} for row in rows]
 
 
 def losses(folder, name="loss"):
@@ -71,10 +72,10 @@ def weights(folder, checkpoint="final"):
     return torch.load(path, weights_only=True)
 
 
-def assert_same_run(one, other):
+def assert_same_run(one, other, without=()):
     import torch
 
-    assert metrics(one) == metrics(other)
+    assert metrics(one, without) == metrics(other, without)
     torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=0)
 
 

@@ -113,6 +113,8 @@ def shrunk(name, tiny):
     )
     flags += " --model_config.intermediate_size 48 --model_config.vocab_size 300 --train.max_seq_length 16"
     flags += " --train.global_batch_size 6 --train.max_steps 4 --train.lr_warmup_steps 1 --eval.initial_validation"
+    if preset.data.val_path:
+        flags += " --data.val_path null"
     if preset.train.batch_ramp:
         flags += " --train.batch_ramp [2,2,6]"
     if preset.tensor_parallel > 1:

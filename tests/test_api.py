@@ -165,11 +165,11 @@ def test_a_token_source_and_a_dataset_train_as_the_corpus_does_and_are_not_resum
     args = api.load_config("pretrain", tiny, overrides={"resume": "auto", "out_dir": "source"})
     corpus = api.prepare(args)
     api.pretrain(args, dataset=corpus.caches[0])
-    assert_same_run("file", "source")
+    assert_same_run("file", "source", without=["val_bpb"])  # it has no tokenizer
 
     args.out_dir, validation = "dataset", corpus.validation_samples(16)[""]
     api.pretrain(args, dataset=corpus.training_samples(16), val_dataset=validation)
-    assert_same_run("file", "dataset")
+    assert_same_run("file", "dataset", without=["val_bpb"])
     with pytest.raises(api.UsageError, match="the corpus has changed"):
         api.pretrain(args, dataset=Windows(next(iter(corpus.train.values()))[:][::-1], 16))
 

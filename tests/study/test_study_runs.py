@@ -70,7 +70,8 @@ def test_optimizer_class_that_cannot_be_imported_is_a_usage_error(package):
 
 
 def test_run_names_equal_those_of_version_1():
-    flags = runpy.run_path(ROOT / "scripts/compare_with_release.py")["STUDY_RUNS"]
+    script = runpy.run_path(ROOT / "scripts/compare_with_release.py")
+    flags = [" ".join([line, *script["as_released"]("pretrain")]) for line in script["STUDY_RUNS"]]
     expected = json.loads((ROOT / "tests/stored/version-1-runs/study-runs.json").read_text())
     assert [run_name(parse(line.split()), "data") for line in flags] == expected, (
         f"Cached study runs would be renamed. The source of optim/ now hashes to {hash_optim_source()}. If you edited "
