@@ -575,6 +575,11 @@ class RunArgs:
     """Number of data-parallel ranks over which hsdp shards the model. Defaults to those of one node."""
     tensor_parallel: int = 1
     """Number of devices over which each layer is split. They process the same samples."""
+    pipeline_parallel: int = field(default=1, kw_only=True)
+    """Number of devices over which the layers are divided, in stages. They process the same samples. It covers the
+    pretraining of native models."""
+    pipeline_schedule: Literal["1f1b", "interleaved"] = field(default="1f1b", kw_only=True)
+    """interleaved gives each device two stages. That halves its idle time, and doubles the activations it sends."""
     gradient_predivide: float | None = None
     """Divides gradients by this before summing them over ranks, and by ranks / this afterwards, to avoid overflow."""
     compile: bool | Literal["auto"] = "auto"
@@ -603,7 +608,7 @@ class RunArgs:
 
     def __post_init__(self) -> None:
         check = _Checks(self, "")
-        check.at_least(1, "num_nodes", "shard_size", "tensor_parallel", "gradient_predivide")
+        check.at_least(1, "num_nodes", "shard_size", "tensor_parallel", "pipeline_parallel", "gradient_predivide")
         check.that("seed", lambda seed: 0 <= seed < 2**32, "from 0 to 4294967295")
         check.that("devices", lambda count: count == "auto" or count >= 1, "at least 1, or auto")
         for name in ("model_name", "tokenizer_dir", "out_dir", "resume", "revision", "mirror"):
@@ -616,7 +621,8 @@ class RunArgs:
         if self.strategy == "federated":
             if self.train.round_steps is None:
                 raise UsageError("strategy federated needs train.round_steps, the local steps per round.", "strategy")
-            check.that("tensor_parallel", lambda ranks: ranks == 1, "1 under strategy federated")
+            for name in ("tensor_parallel", "pipeline_parallel"):
+                check.that(name, lambda ranks: ranks == 1, "1 under strategy federated")
             check.that("mirror", lambda _: False, "left out under strategy federated, whose ranks save separately")
         if self.devices != "auto":
             self.check_ranks(self.devices * self.num_nodes)
@@ -627,8 +633,16 @@ class RunArgs:
         if ranks % self.tensor_parallel:
             message = f"tensor_parallel is {self.tensor_parallel}, but must divide devices x num_nodes ({ranks})."
             raise UsageError(message, "tensor_parallel")
+        if ranks % self.model_parallel():
+            available = f"devices x num_nodes{' / tensor_parallel' if self.tensor_parallel > 1 else ''}"
+            message = f"pipeline_parallel is {self.pipeline_parallel}, but must divide {available}"
+            raise UsageError(f"{message} ({ranks // self.tensor_parallel}).", "pipeline_parallel")
         if self.train.global_batch_size is not None:
-            self.train.batch_size(ranks // self.tensor_parallel)
+            self.train.batch_size(ranks // self.model_parallel())
+
+    def model_parallel(self) -> int:
+        """The number of ranks that process the same samples."""
+        return self.tensor_parallel * self.pipeline_parallel
 
     def validation_samples(self) -> int:
         return self.eval.max_samples or self.eval.max_iters * self.train.global_batch_size
@@ -686,6 +700,7 @@ class FinetuneArgs(RunArgs):
         super().__post_init__()
         check = _Checks(self, "")
         check.that("checkpoint_dir", bool, "set or left out")
+        check.that("pipeline_parallel", lambda ranks: ranks == 1, "1 in finetuning. strategy fsdp shards it")
         for name in ("learning_rate", "weight_decay", "schedule", "name"):
             if (value := getattr(self.optim, name)) in (None, "auto"):
                 raise UsageError(

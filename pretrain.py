@@ -25,7 +25,7 @@ from optimist.model.requested import request_model
 from optimist.protocols import Objective, Outcome
 from optimist.train import deprecated, summary
 from optimist.train.build import start_run
-from optimist.train.checks import check_own_model
+from optimist.train.checks import check_own_model, check_pipeline
 from optimist.train.sizing import apply_size
 from optimist.train.trainer import Trainer
 
@@ -83,6 +83,7 @@ def load_model_and_data(
     # A checkpoint supplies the architecture and the tokenizer where the arguments do not.
     request = request_model(args, resumed)
     request.definition.check_run(args.tensor_parallel, find_topology(args).ranks)  # now: tokenizing may take hours
+    check_pipeline(args, request.definition)
 
     # The data comes before the model: a model that states no vocabulary takes the size of the data's.
     vocab_size = request.definition.vocab_size

@@ -124,6 +124,10 @@ class CausalLM(nn.Module):
         """Splits the layers over a `DeviceMesh`. Returns the new row order of each parameter that it regrouped."""
         raise UsageError(f"tensor_parallel cannot apply: {type(self).__name__} does not define apply_tensor_parallel.")
 
+    def pipeline_stage(self, blocks: range) -> nn.Module:
+        """A module that computes those blocks, for `pipeline_parallel`. Only the native model has one."""
+        raise UsageError("pipeline_parallel needs the native backend. Use strategy fsdp.", "pipeline_parallel")
+
     def generate_ids(self, prompt: Tensor, count: int, pick: PickToken, eos_id: int) -> list[int]:
         """Up to `count` more ids, ending with any `eos_id`. By default each step runs the whole sequence again."""
         ids = prompt

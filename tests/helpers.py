@@ -118,7 +118,7 @@ def shrunk(name, tiny):
     if preset.train.batch_ramp:
         flags += " --train.batch_ramp [2,2,6]"
     if preset.tensor_parallel > 1:
-        flags += " --tensor_parallel 2 --devices 4 --num_nodes 1"
+        flags += f" --tensor_parallel 2 --devices {4 * preset.pipeline_parallel} --num_nodes 1"
     return flags
 
 

@@ -86,7 +86,7 @@ class CheckpointManager:
                 raise DivergedError(f"the weights are not finite after step {step}. Try a lower optim.learning_rate.")
             states = self.collect_states()
 
-        weights = {key: value for key, value in model.state_dict(keep_vars=True).items() if model.is_saved(key)}
+        weights = self.strategy.saved_weights()
         tensors: dict[str, Any] = {STATE_FILE: states}
         sharded = rank_state = None
         if shards := self.strategy.shards:

@@ -27,6 +27,7 @@ def settings_to_dict(settings: AutoSettings) -> dict[str, Any]:
     topology = settings.topology
     return {
         "layout": [topology.accelerator, topology.devices, topology.nodes, topology.tensor_parallel],
+        **({"pipeline_parallel": topology.pipeline_parallel} if topology.pipeline_parallel > 1 else {}),
         "strategy": settings.strategy,
         "shard_size": settings.shard_size,
         "micro_batch_size": settings.micro_batch_size,
@@ -41,7 +42,7 @@ def settings_to_dict(settings: AutoSettings) -> dict[str, Any]:
 def settings_from_dict(stored: dict[str, Any]) -> AutoSettings:
     accelerator, devices, nodes, tensor_parallel = stored["layout"]
     return AutoSettings(
-        topology=Topology(accelerator=accelerator, devices=devices, nodes=nodes, tensor_parallel=tensor_parallel),
+        topology=Topology(accelerator, devices, nodes, tensor_parallel, stored.get("pipeline_parallel", 1)),
         strategy=stored["strategy"],
         shard_size=stored["shard_size"],
         micro_batch_size=stored["micro_batch_size"],

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from optimist.checkpoint.format import Checkpoint
@@ -30,27 +31,36 @@ def take_sharded(shards: Shards, weights: dict[str, Any], states: dict[str, Any]
     for key, tensor in weights.items():
         name = names.get(id(tensor))
         sharded[WEIGHTS_PREFIX + key] = shards.for_saving(name, tensor.detach().to_local()) if name else tensor
-    for part, name, entries in list(_per_parameter(states, shards)):
-        keys = [key for key, value in entries.items() if _has_shape(value, shards.local[name])]
-        sharded |= {f"{part}/{name}/{key}": shards.for_saving(name, entries[key]) for key in keys}
-        rest = {key: value for key, value in entries.items() if key not in keys}
-        states[part] = states[part] | {"state": states[part]["state"] | {name: rest}}  # a copy: it may be in use
+    rests: dict[str, dict[str, Any]] = {}
+    for part, name, entries in _per_parameter(states, shards):
+        if shards.holds(name):
+            keys = [key for key, value in entries.items() if _has_shape(value, shards.local[name])]
+            sharded |= {f"{part}/{name}/{key}": shards.for_saving(name, entries[key]) for key in keys}
+            rests.setdefault(part, {})[name] = {key: value for key, value in entries.items() if key not in keys}
+    for each in [rests, *shards.from_other_stages(apply_to_collection(rests, Tensor, Tensor.cpu))]:
+        for part, rest in each.items():
+            state = states.get(part, {})
+            states[part] = state | {"state": state.get("state", {}) | rest}  # a copy: it may be in use
     return sharded
 
 
 def load_states(checkpoint: Checkpoint, shards: Shards | None) -> dict[str, Any]:
     """Each part's state, sharded for this rank."""
-    states = checkpoint.load(STATE_FILE)
-    if is_sharded(checkpoint.folder):
-        stored = ShardFiles(checkpoint.folder)
-        for key in (key for key in stored.entries if not key.startswith(WEIGHTS_PREFIX)):
-            part, name, entry = key.split("/", 2)
-            states[part]["state"][name][entry] = _read_local(stored, key, name, shards)
-    elif shards:
-        for _, name, entries in _per_parameter(states, shards):
-            for key, value in entries.items():
-                if _has_shape(value, shards.sharded[name]):
-                    entries[key] = shards.local_part(name, value)
+    # Mapped, so that a rank reads only what it keeps of an unsharded checkpoint.
+    states = checkpoint.load(STATE_FILE, mmap=shards is not None)
+    stored = ShardFiles(checkpoint.folder) if is_sharded(checkpoint.folder) else None
+    for _, name, entries in _per_parameter(states, shards) if shards else ():
+        assert shards
+        for key, value in entries.items():
+            if torch.is_tensor(value) and value.ndim and not shards.holds(name):
+                entries[key] = _empty(shards, name, value.dtype)
+            elif torch.is_tensor(value):
+                is_full = not stored and _has_shape(value, shards.sharded.get(name, shards.local[name]))
+                entries[key] = shards.local_part(name, value) if is_full else value.clone()
+    for key in (key for key in (stored.entries if stored else ()) if not key.startswith(WEIGHTS_PREFIX)):
+        assert stored
+        part, name, entry = key.split("/", 2)
+        states[part]["state"][name][entry] = _read_local(stored, key, name, shards)
     return states
 
 
@@ -60,7 +70,7 @@ def load_weights(checkpoint: Checkpoint, strategy: Strategy) -> None:
     model, shards = strategy.model, strategy.shards
     stored = ShardFiles(checkpoint.folder) if is_sharded(checkpoint.folder) else None
     full = {} if stored else checkpoint.load(model.weights_file, mmap=True)
-    params = shards.local if shards else dict(model.named_parameters())
+    params = {name: shards.local[name] for name in shards.sharded} if shards else dict(model.named_parameters())
     for name, param in params.items():
         if model.is_saved(name) and stored:
             param.copy_(_read_local(stored, WEIGHTS_PREFIX + name, name, shards))
@@ -88,8 +98,15 @@ def _has_shape(value: Any, like: Tensor) -> bool:
 def _read_local(stored: ShardFiles, key: str, name: str, shards: Shards | None) -> Tensor:
     if shards is None:
         return stored.read(key)
+    if not shards.holds(name):
+        return _empty(shards, name, stored.entries[key].properties.dtype)
     if name in shards.row_orders:
         return shards.local_part(name, stored.read(key))
     target = shards.empty_like(name, stored.entries[key].properties.dtype)
     stored.read_into(key, target)
     return target.to_local()
+
+
+def _empty(shards: Shards, name: str, dtype: torch.dtype) -> Tensor:
+    """For another pipeline stage's parameter."""
+    return torch.empty_like(shards.local[name], dtype=dtype, requires_grad=False)

@@ -44,7 +44,10 @@ _ALTERNATIVES = [
 ]
 _LIMITS = [f"train.{name}" for name in LENGTH_LIMITS]
 # These belong to one launch of a run, so resuming does not take them from the saved config.
-HARDWARE_OPTIONS = ("accelerator", "devices", "num_nodes", "strategy", "shard_size", "tensor_parallel")
+HARDWARE_OPTIONS = (
+    *("accelerator", "devices", "num_nodes", "strategy", "shard_size"),
+    *("tensor_parallel", "pipeline_parallel", "pipeline_schedule"),
+)
 _PER_LAUNCH = {*HARDWARE_OPTIONS, "out_dir", "resume", "fresh_optimizer", "reset_data_position", "train.max_time"}
 _PER_LAUNCH |= {"trust_remote_code", "allow_code_change", "optim.cooldown_steps", "optim.cooldown_shape"}
 _KEPT_IF_FEDERATED = {"strategy", "devices", "num_nodes"}

@@ -27,6 +27,8 @@ class FSDP(Strategy):
     Gradients are reduced after every micro-batch: to accumulate them first, each rank would need room for all of them.
     """
 
+    reshards_after_forward = True  # the root too, since validation has no backward pass
+
     def __init__(self, fabric: Fabric, args: RunArgs, shard_size: int) -> None:
         super().__init__(fabric, args)
         self.shard_size = shard_size
@@ -35,50 +37,64 @@ class FSDP(Strategy):
         """Each rank allocates only its own shards, and reads one full tensor at a time."""
         self.model, is_meta = model, next(model.parameters()).is_meta
         given = {} if is_meta else {name: param.detach().clone() for name, param in model.named_parameters()}
-        row_orders = self._shard(self.fabric.strategy.precision.convert_module(model))
-        if is_meta:
-            model.allocate(self.fabric.device)
+        self.fabric.strategy.precision.convert_module(model)
+        roots, (mesh, data_mesh) = self._roots(model), self._make_meshes()
+        row_orders = model.apply_tensor_parallel(mesh[mesh.mesh_dim_names[-1]]) if self.args.tensor_parallel > 1 else {}
+        for root in roots:
+            self._shard(root, data_mesh)
+            if is_meta:
+                root.allocate(self.fabric.device)
         model.to(next(model.parameters()).dtype)  # allocating may have made buffers again, in fp32
         buffers = dict(model.named_buffers())
-        shards = self.shards = Shards(model, row_orders)
+        shards = self.shards = self._make_shards(model, mesh, row_orders)
 
         with sync_errors(self.fabric), torch.no_grad():
             if initialize:
-                for name, full in model.initial_weights(self.args.seed) if is_meta else self._from_rank_0(given):
+                initial = (weights for root in roots for weights in root.initial_weights(self.args.seed))
+                for name, full in initial if is_meta else self._from_rank_0(given):
                     if name in buffers:
                         buffers[name].copy_(full)
-                    else:
+                    elif shards.holds(name):
                         shards.local[name].copy_(shards.local_part(name, full))
         return shards.local
 
-    def _shard(self, model: Any) -> dict[str, Tensor]:
-        """Returns the row orders that tensor parallelism changed."""
-        args, precision = self.args, self.fabric.strategy.precision.precision
-        sizes = {"replicate": self.data_ranks // self.shard_size, "shard": self.shard_size}
-        sizes = {name: size for name, size in sizes.items() if size > 1 or name == "shard"}
-        if args.tensor_parallel > 1:
-            sizes["tensor"] = args.tensor_parallel
+    def _roots(self, model: CausalLM) -> list[Any]:
+        """The modules that this rank calls."""
+        return [model]
+
+    def _make_shards(self, model: CausalLM, mesh: Any, row_orders: dict[str, Tensor]) -> Shards:
+        return Shards(dict(model.named_parameters()), row_orders)
+
+    def _make_meshes(self) -> tuple[Any, Any]:
+        """That of all ranks, and its data-parallel part. Neighboring ranks, which share a node, talk the most."""
+        sizes = {
+            "pipeline": self.args.pipeline_parallel,
+            "replicate": self.data_ranks // self.shard_size,
+            "shard": self.shard_size,
+            "tensor": self.args.tensor_parallel,
+        }
         # DTensor's caches would take an equal mesh for an earlier run's, whose process groups are gone.
         number = next(_mesh_numbers)
-        names = tuple(f"{name}-{number}" for name in sizes)
-        data_dimensions = names[:-1] if args.tensor_parallel > 1 else names
-        mesh = init_device_mesh(self.fabric.device.type, tuple(sizes.values()), mesh_dim_names=names)
+        named = {f"{name}-{number}": size for name, size in sizes.items() if size > 1 or name == "shard"}
+        mesh = init_device_mesh(self.fabric.device.type, tuple(named.values()), mesh_dim_names=tuple(named))
         for group in mesh.get_all_groups():  # they do not inherit the job's timeout
-            dist.distributed_c10d._set_pg_timeout(collective_timeout(args), group)
+            dist.distributed_c10d._set_pg_timeout(collective_timeout(self.args), group)
+        return mesh, mesh[tuple(name for name in named if name.startswith(("replicate", "shard")))]
 
-        row_orders = model.apply_tensor_parallel(mesh[names[-1]]) if args.tensor_parallel > 1 else {}
-        half = self.compute_dtype if precision.endswith("mixed") else None
+    def _shard(self, root: Any, mesh: Any) -> None:
+        """Each block by itself, and then the rest, which keeps a tied embedding and head together."""
+        half = self.compute_dtype if self.fabric.strategy.precision.precision.endswith("mixed") else None
         policy = MixedPrecisionPolicy(param_dtype=half, reduce_dtype=half and torch.float32, cast_forward_inputs=False)
-        divisor = args.gradient_predivide if self.shard_size > 1 else None  # with nothing to scatter, FSDP averages
-        # The root, which keeps a tied embedding and head together, reshards too: validation has no backward pass.
-        for module in (*model.blocks, model):
-            unit: Any = fully_shard(module, mesh=mesh[data_dimensions], reshard_after_forward=True, mp_policy=policy)
+        divisor = self.args.gradient_predivide if self.shard_size > 1 else None  # with nothing to scatter, it averages
+        for module in (*root.blocks, root):
+            unit: Any = fully_shard(
+                module, mesh=mesh, reshard_after_forward=self.reshards_after_forward, mp_policy=policy
+            )
             if divisor:
                 unit.set_gradient_divide_factor(1.0)
                 unit.set_force_sum_reduction_for_comms(True)
                 unit.set_custom_reduce_scatter(_DivideAndScatter(divisor))
                 self._reduction_gain = self.data_ranks / divisor
-        return row_orders
 
     def _from_rank_0(self, tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors.items():

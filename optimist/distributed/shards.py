@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,31 +16,44 @@ from optim.shards import Unsharded, tensor_norms
 class Shards(Unsharded):
     are_whole = False
 
-    def __init__(self, model: nn.Module, row_orders: dict[str, Tensor]) -> None:
-        """`row_orders` says, of each parameter whose rows were regrouped, which of the original rows each one is."""
-        self.row_orders = row_orders
-        self.sharded: dict[str, DTensor] = dict(model.named_parameters())  # type: ignore[arg-type]
-        self.local = {name: nn.Parameter(_local(param), param.requires_grad) for name, param in self.sharded.items()}
+    def __init__(self, sharded: dict[str, Any], row_orders: dict[str, Tensor], group: Any = None) -> None:
+        """`row_orders` says, of each parameter whose rows were regrouped, which of the original rows each one is.
+
+        `group` has the ranks that share these parameters, if not all do.
+        """
+        self.sharded: dict[str, DTensor] = sharded
+        self.row_orders, self.group = row_orders, group
+        self.local = {name: nn.Parameter(local_tensor(param), param.requires_grad) for name, param in sharded.items()}
         self.names: dict[Tensor, str] = {param: name for name, param in self.local.items()}
+
+    def holds(self, name: str) -> bool:
+        """False for a parameter of another pipeline stage."""
+        return name in self.sharded
+
+    def from_other_stages(self, own: Any) -> list[Any]:
+        """All ranks call it. Rank 0 gets the value of one rank of each other pipeline stage."""
+        return []
 
     def take_gradients(self) -> None:
         """Moves the gradients to the local parameters, after a step's last backward pass."""
         for name, param in self.sharded.items():
             local = self.local[name]
-            local.data = _local(param)  # FSDP may have moved it, to pad it
-            local.grad, param.grad = None if param.grad is None else _local(param.grad), None
+            local.data = local_tensor(param)  # FSDP may have moved it, to pad it
+            local.grad, param.grad = None if param.grad is None else local_tensor(param.grad), None
 
     def weight_in_sums(self, param: Tensor) -> float:
         """One over the number of ranks that hold this same part, so that a sum over all ranks counts it once."""
-        sharded = self.sharded[self.names[param]]
+        if (sharded := self.sharded.get(self.names[param])) is None:
+            return 0.0
         sizes = zip(sharded.device_mesh.shape, sharded.placements, strict=True)
-        return math.prod(size for size, placement in sizes if not placement.is_replicate()) / dist.get_world_size()
+        parts = math.prod(size for size, placement in sizes if not placement.is_replicate())
+        return parts / dist.get_world_size(self.group)
 
     def norm(self, tensors: dict[Tensor, Tensor]) -> float:
-        if not tensors:
-            return 0.0
-        norms = torch.stack(tensor_norms(list(tensors.values()))).double()
-        squares = norms.square() @ norms.new_tensor([self.weight_in_sums(param) for param in tensors])
+        squares = next(iter(self.local.values())).new_zeros((), dtype=torch.float64)
+        if tensors:  # one stage may have none
+            norms = torch.stack(tensor_norms(list(tensors.values()))).double()
+            squares = norms.square() @ norms.new_tensor([self.weight_in_sums(param) for param in tensors])
         dist.all_reduce(squares)
         return squares.sqrt().item()
 
@@ -54,19 +68,20 @@ class Shards(Unsharded):
         replicated: dict[Tensor, list[Tensor]],
     ) -> Iterator[tuple[Tensor, list[Tensor]]]:
         """In rounds in which every rank works on one parameter, of about the same size."""
+        rank, ranks = dist.get_rank(self.group), dist.get_world_size(self.group)
         pending = iter(sorted(tensors, key=lambda param: self.full_shape(param).numel()))
-        while params := list(itertools.islice(pending, dist.get_world_size())):
+        while params := list(itertools.islice(pending, ranks)):
             own = None
             for owner, param in enumerate(params):
                 inputs = [self.gather(self.names[param], tensor) for tensor in tensors[param]]
-                own = (param, *inputs) if owner == dist.get_rank() else own
+                own = (param, *inputs) if owner == rank else own
             computed = [result.contiguous() for result in function(*own)] if own else []
             for owner, param in enumerate(params):
                 results = computed
-                if owner != dist.get_rank():
+                if owner != rank:
                     results = [tensors[param][0].new_empty(self.full_shape(param)) for _ in range(outputs)]
                 for tensor in (*results, *replicated.get(param, ())):
-                    dist.broadcast(tensor, owner)
+                    dist.broadcast(tensor, group=self.group, group_src=owner)
                 yield param, [self.local_part(self.names[param], result) for result in results]
 
     def gather(self, name: str, local: Tensor) -> Tensor:
@@ -87,7 +102,7 @@ class Shards(Unsharded):
 
     def _shard(self, name: str, full: Tensor) -> Tensor:
         like = self.sharded[name]
-        return _local(distribute_tensor(full, like.device_mesh, like.placements, src_data_rank=None)).clone()
+        return local_tensor(distribute_tensor(full, like.device_mesh, like.placements, src_data_rank=None)).clone()
 
     def _as_dtensor(self, name: str, local: Tensor) -> DTensor:
         like = self.sharded[name]
@@ -96,5 +111,5 @@ class Shards(Unsharded):
         )
 
 
-def _local(tensor: Tensor) -> Tensor:
+def local_tensor(tensor: Tensor) -> Tensor:
     return detached.to_local() if isinstance(detached := tensor.detach(), DTensor) else detached

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -41,8 +41,8 @@ class Strategy:
 
     def __init__(self, fabric: Fabric, args: RunArgs) -> None:
         self.fabric, self.args = fabric, args
-        self.data_rank = fabric.global_rank // args.tensor_parallel
-        self.data_ranks = fabric.world_size // args.tensor_parallel
+        self.data_ranks = fabric.world_size // args.model_parallel()
+        self.data_rank = fabric.global_rank // args.tensor_parallel % self.data_ranks
         self.shards: Shards | None = None
         self.checkpoint_subdir: str | None = None
         self.sync_interval = 1
@@ -74,24 +74,7 @@ class Strategy:
     def forward_backward(self, batches: list[Batch], objective: Objective, weight: float) -> Metrics:
         """Accumulates the gradient of `weight` times the summed loss. Returns this rank's sums, with the loss's."""
         sums: Metrics = {"loss": self._zero()}
-
-        def compute_loss(hidden: Tensor, head: Head, batch: Batch) -> Tensor:
-            result = objective.loss(hidden, head, batch, weight)
-            if not (isinstance(result, tuple) and len(result) == 2):
-                raise RankError(f"{type(objective).__name__}.loss must return a pair: the loss, and a dict of metrics.")
-            loss, metrics = result
-            if loss.ndim:
-                raise RankError(f"{type(objective).__name__}.loss must return a sum, not a shape {tuple(loss.shape)}.")
-            metrics = {**metrics, "loss": loss}
-            if head.aux_loss is not None:  # logged apart, so that the loss stays comparable between models
-                shares = batch.targets_per_sample() * objective.count(batch) / max(1, batch.target_count())
-                metrics["aux_loss"] = (head.aux_loss * head.aux_loss.new_tensor(shares)).sum()
-                loss = loss + metrics["aux_loss"]
-            if batch.tokens:
-                for name, value in metrics.items():
-                    sums[name] = sums.get(name, self._zero()) + (value.detach() if torch.is_tensor(value) else value)
-            return loss
-
+        compute_loss = self._loss_function(objective, weight, sums)
         for batch in batches:
             with self.accumulating(is_last=batch is batches[-1]):
                 loss = self.forward(batch, compute_loss)
@@ -143,13 +126,8 @@ class Strategy:
     ) -> list[tuple[Tensor, int]]:
         """Without dropout or gradients: `batch_fn`'s result and the targets of each of this rank's micro-batches."""
         batches = self._read_batches(read, positions, micro_batch_size or self.micro_batch_size)
-        was_training = self.model.training
-        self.model.eval()
-        try:
-            with torch.no_grad():
-                return [(self.forward(batch, batch_fn), batch.target_count()) for batch in batches]
-        finally:
-            self.model.train(was_training)
+        with self._evaluating():
+            return [(self.forward(batch, batch_fn), batch.target_count()) for batch in batches]
 
     def evaluate_sum(
         self, read: ReadBatch, positions: range, batch_fn: BatchFn, micro_batch_size: int | None = None
@@ -161,8 +139,8 @@ class Strategy:
 
     def sum(self, *values: float | Tensor) -> list[float]:
         """Sums over the ranks that divide the global batch."""
-        # The ranks of a tensor-parallel group hold equal values.
-        return [total / self.args.tensor_parallel for total in sum_over_ranks(self.fabric, *values)]
+        # The ranks that share a copy of the model hold equal values.
+        return [total / self.args.model_parallel() for total in sum_over_ranks(self.fabric, *values)]
 
     def gather_datasets(self, value: T) -> list[T]:
         """The values of all ranks that have a data set of their own. Where they share one, just this value."""
@@ -186,6 +164,10 @@ class Strategy:
     def check_start(self, step: int, total_steps: int) -> None:
         """Called once the weights and the state are in place, before the first step."""
 
+    def saved_weights(self) -> dict[str, Tensor]:
+        """The model's tensors that this rank has, and that checkpoints hold."""
+        return {name: each for name, each in self.model.state_dict(keep_vars=True).items() if self.model.is_saved(name)}
+
     def state_dict(self) -> dict[str, Any]:
         """What checkpoints should hold."""
         return {}
@@ -198,6 +180,38 @@ class Strategy:
         """The dtype of matrix products."""
         dtypes = {"32-true": torch.float32, "16-mixed": torch.float16}
         return dtypes.get(self.fabric.strategy.precision.precision, torch.bfloat16)
+
+    def _loss_function(self, objective: Objective, weight: float, sums: Metrics) -> BatchFn:
+        """It returns a micro-batch's summed loss, and adds its metrics to `sums`."""
+
+        def compute_loss(hidden: Tensor, head: Head, batch: Batch) -> Tensor:
+            result = objective.loss(hidden, head, batch, weight)
+            if not (isinstance(result, tuple) and len(result) == 2):
+                raise RankError(f"{type(objective).__name__}.loss must return a pair: the loss, and a dict of metrics.")
+            loss, metrics = result
+            if loss.ndim:
+                raise RankError(f"{type(objective).__name__}.loss must return a sum, not a shape {tuple(loss.shape)}.")
+            metrics = {**metrics, "loss": loss}
+            if head.aux_loss is not None:  # logged apart, so that the loss stays comparable between models
+                shares = batch.targets_per_sample() * objective.count(batch) / max(1, batch.target_count())
+                metrics["aux_loss"] = (head.aux_loss * head.aux_loss.new_tensor(shares)).sum()
+                loss = loss + metrics["aux_loss"]
+            if batch.tokens:
+                for name, value in metrics.items():
+                    sums[name] = sums.get(name, self._zero()) + (value.detach() if torch.is_tensor(value) else value)
+            return loss
+
+        return compute_loss
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        was_training = self.model.training
+        self.model.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.model.train(was_training)
 
     def _sum_by_name(self, sums: Metrics) -> dict[str, float]:
         """An objective may return other metrics for other batches, so the ranks' names may differ."""

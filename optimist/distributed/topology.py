@@ -15,6 +15,7 @@ class Topology(NamedTuple):
     devices: int
     nodes: int
     tensor_parallel: int = 1
+    pipeline_parallel: int = 1
 
     @property
     def ranks(self) -> int:
@@ -22,7 +23,7 @@ class Topology(NamedTuple):
 
     @property
     def data_ranks(self) -> int:
-        return self.ranks // self.tensor_parallel
+        return self.ranks // (self.tensor_parallel * self.pipeline_parallel)
 
     def validate(self, args: RunArgs) -> "Topology":
         if args.accelerator == "mps":
@@ -114,7 +115,8 @@ def find_topology(args: RunArgs) -> Topology:
         topology = Topology("mps", devices, nodes).validate(args)
         _check_mps_is_available()
         return topology
-    return Topology("cuda" if gpus else "cpu", devices, nodes, args.tensor_parallel).validate(args)
+    accelerator = "cuda" if gpus else "cpu"
+    return Topology(accelerator, devices, nodes, args.tensor_parallel, args.pipeline_parallel).validate(args)
 
 
 class GPU(NamedTuple):

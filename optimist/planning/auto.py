@@ -43,6 +43,7 @@ def resolve_auto_settings(
         micro_batch_size = saved.micro_batch_size
     else:
         micro_batch_size, needs_probe = memory.largest_micro_batch(sharding.shard_size), gpu_bytes is not None
+        needs_probe &= topology.pipeline_parallel == 1  # one micro-batch says nothing about a full pipeline
 
     if args.compile and topology.accelerator != "mps" and (compiler := missing_compiler()):
         console.warn(f"there is no C++ compiler ({compiler}), so nothing is compiled and long runs are slower.")

@@ -51,8 +51,9 @@ def forecast(
     args: RunArgs, gpu: str, mfu: float, corpus_tokens: int | None, steps: list[int], gpu_gigabytes: float | None = None
 ) -> Forecast:
     on_cpu = args.accelerator in ("cpu", "mps")  # a Mac's GPU shares the machine's memory
-    devices = args.devices if args.devices != "auto" else max(args.tensor_parallel, 0 if on_cpu else count_gpus())
-    topology = Topology("cpu" if on_cpu else "cuda", devices, args.num_nodes, args.tensor_parallel).validate(args)
+    devices = args.devices if args.devices != "auto" else max(args.model_parallel(), 0 if on_cpu else count_gpus())
+    splits = args.tensor_parallel, args.pipeline_parallel
+    topology = Topology("cpu" if on_cpu else "cuda", devices, args.num_nodes, *splits).validate(args)
     precision = args.precision or ("32-true" if on_cpu else "bf16-mixed" if GPUS[gpu].has_bf16 else "32-true")
     device_bytes = psutil.virtual_memory().total / devices if on_cpu else (gpu_gigabytes or GPUS[gpu].gigabytes) * 2**30
     derived = size_precision(args, "cpu" if args.accelerator == "cpu" else "cuda")

@@ -54,6 +54,8 @@ def describe_strategy(args: RunArgs, topology: Topology, sharding: Sharding) -> 
     line = f"{strategy}: {copies}" + (f" in {shard_size:,} shards" if shard_size > 1 else "")
     if topology.tensor_parallel > 1:
         line += f", each layer split over {topology.tensor_parallel} devices"
+    if topology.pipeline_parallel > 1:
+        line += f", in a pipeline of {topology.pipeline_parallel} devices ({args.pipeline_schedule})"
     return {"Strategy": line + (f" (auto: {reason})" if reason else "")}
 
 
@@ -124,6 +126,7 @@ def resuming_warnings(
 def _describe_accumulation(batch: int, length: int, topology: Topology, micro_batch_size: int) -> str:
     ranks, worker = topology.data_ranks, "CPU process" if topology.accelerator == "cpu" else "GPU"
     worker = worker if topology.tensor_parallel == 1 else "tensor-parallel group"
+    worker = worker if topology.pipeline_parallel == 1 else "pipeline"
     shares = [
         [len(part) for part in micro_batches(range(batch), rank, ranks, micro_batch_size)] for rank in range(ranks)
     ]

@@ -113,9 +113,10 @@ def start_run(args: RunArgs, recipe: str, strategy: type[Strategy] | None = None
     started, args = time.monotonic(), validate_args(args, recipe)
     if strategy and not (isinstance(strategy, type) and issubclass(strategy, Strategy)):
         raise UsageError(f"strategy must be a subclass of optimist.Strategy, not {strategy!r}.")
-    if strategy and (args.strategy not in ("auto", "ddp") or args.tensor_parallel > 1):
+    if strategy and (args.strategy not in ("auto", "ddp") or args.model_parallel() > 1):
         raise UsageError(
-            f"the strategy {strategy.__name__} takes the place of the options strategy and tensor_parallel."
+            f"the strategy {strategy.__name__} takes the place of the options strategy, tensor_parallel and "
+            "pipeline_parallel."
         )
     strategy_class = strategy or default_strategy(args)
     derived = size_precision(args, find_topology(args).accelerator)
@@ -210,7 +211,11 @@ def place_model(run: Run, model: CausalLM, settings: AutoSettings) -> tuple[Stra
     with sync_errors(run.fabric):
         precision = run.fabric.strategy.precision.precision
         kernels.apply_to_model(model, run.args, settings.kernel, settings.compile_blocks, precision)
-    if settings.shard_size * run.args.tensor_parallel > 1:
+    if run.args.pipeline_parallel > 1:
+        from optimist.distributed.pipeline import Pipeline  # torch's pipelining is slow to import
+
+        strategy = Pipeline(run.fabric, run.args, settings.shard_size)
+    elif settings.shard_size * run.args.tensor_parallel > 1:
         strategy = FSDP(run.fabric, run.args, settings.shard_size)
     strategy.micro_batch_size, strategy.kernel = settings.micro_batch_size, settings.kernel
 
@@ -233,6 +238,8 @@ def make_optimizer(
         kernels.apply_to_optimizer(optimizer, settings.kernel, strategy.compute_dtype)
         if strategy.shards:
             topology = f"{strategy.fabric.world_size} ranks, shards of {settings.shard_size} x {args.tensor_parallel}"
+            if args.pipeline_parallel > 1:
+                topology += f", {args.pipeline_parallel} stages, {args.pipeline_schedule}"
             optimizer.use_shards(strategy.shards, topology, checks_custom_rules=is_current)
         if optimizer.with_modes and strategy.sync_interval > 1 and is_current:
             raise UsageError(

@@ -8,7 +8,11 @@ from args import FinetuneArgs, RunArgs, UsageError
 from optimist import console
 from optimist.callbacks.base import Callback
 from optimist.causal_lm import CausalLM
+from optimist.distributed.stages import check_stages
 from optimist.errors import RankError
+from optimist.model.definition import ModelDefinition
+from optimist.model.native.definition import NativeDefinition
+from optimist.model.native.stage import check_has_stages
 from optimist.model.custom import check_model
 from optimist.model.native.catalog import DEFAULT_MODEL
 from optimist.protocols import Batch, Objective
@@ -29,6 +33,16 @@ def check_own_model(args: RunArgs, model: CausalLM) -> int:
     if (length := args.train.max_seq_length or model.max_seq_length) > model.max_seq_length:
         raise UsageError(f"train.max_seq_length is {length}, beyond the model's context of {model.max_seq_length}.")
     return length
+
+
+def check_pipeline(args: RunArgs, definition: ModelDefinition) -> None:
+    if args.pipeline_parallel == 1:
+        return
+    if not isinstance(definition, NativeDefinition):
+        message = f"pipeline_parallel needs the native backend, which does not run {definition.label}"
+        raise UsageError(f"{message}. Use strategy fsdp.", "pipeline_parallel")
+    check_has_stages(definition.config)
+    check_stages(definition.config.n_layer, args.pipeline_parallel, args.pipeline_schedule)
 
 
 def check_objective(objective: Objective, model: CausalLM) -> None:

@@ -76,7 +76,7 @@ class TrainOptimizer:
             if (checks_custom_rules or not isinstance(part, O2NC)) and (reason := why_not_elementwise(group.args)):
                 raise UsageError(
                     f"{self.label} does not work element by element, so on shards it would be silently wrong: "
-                    f"{reason}. Use --strategy ddp without tensor_parallel."
+                    f"{reason}. Use --strategy ddp without tensor_parallel or pipeline_parallel."
                 )
             if isinstance(part, O2NC):
                 part.shards = shards

@@ -143,7 +143,7 @@ class Trainer:
                 break
             except (RuntimeError, MemoryError) as error:
                 # No other rank can be told, since it would be waiting in a collective.
-                is_alone = self.strategy.data_ranks * self.args.tensor_parallel == 1
+                is_alone = self.strategy.data_ranks == 1 and not self.strategy.shards
                 largest = min(self.strategy.micro_batch_size, len(positions))
                 may_shrink = self.args.train.micro_batch_size == "auto" and is_alone and largest > 1
                 if not (may_shrink and is_out_of_memory(error)):

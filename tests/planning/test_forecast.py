@@ -150,7 +150,12 @@ def test_opt_has_megatrons_initial_scales():
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in presets() if name.startswith(("pretrain", "trainit")) and name not in SPLIT_PRESETS]
+    "name",
+    [
+        name
+        for name in presets()
+        if name.startswith(("pretrain", "trainit")) and name not in SPLIT_PRESETS and "pipeline" not in name
+    ],
 )
 def test_each_preset_trains(optimist, tiny, name):
     optimist("pretrain", *shrunk(name, tiny).split(), "--out_dir", "run")

@@ -26,6 +26,7 @@ from optimist.model.loss import cross_entropy
 from optimist.model.native.attention import Attention
 from optimist.model.native.config import Config
 from optimist.model.native.fused_layers import fuse_layers
+from optimist.model.native.stage import Stage, check_has_stages
 from optimist.model.native.tensor_parallel import check_splits, split_model
 from optimist.model.packing import Packing
 from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
@@ -97,27 +98,34 @@ class GPT(litgpt.model.GPT, CausalLM):
             packing = None if sequences is None else Packing.from_sequences(sequences, idx.device)
             hidden = self.hidden_states(idx, packing)
         aux_loss = self._aux_loss(router_logits, idx, sequences) if router_logits else None
-        head = Head(self.lm_head, self.config.final_logit_softcapping, self.compiles_loss, aux_loss=aux_loss)
+        head = self.head(aux_loss)
         if targets is not None:
             return cross_entropy(hidden, head, targets, packed=sequences is not None, **loss_options)
         return head_fn(hidden, head) if head_fn else head(hidden)
 
     def hidden_states(self, idx: Tensor, packing: Packing | None = None) -> Tensor:
         """The head's input. litgpt's `forward` cannot stop there."""
+        return self.transformer.ln_f(self.run_blocks(self.embed(idx, packing), range(len(self.blocks)), packing))
+
+    def embed(self, idx: Tensor, packing: Packing | None) -> Tensor:
         if packing and self.config.latent_attention:
             raise UsageError("a model with latent attention cannot take packed examples, so it cannot be finetuned.")
         x = self._add_positions(self.transformer.wte(idx), packing.positions if packing else None)
-        if self.config.scale_embeddings:
-            x = x * torch.tensor(self.config.n_embd**0.5, dtype=x.dtype)
-        rows = packing.positions if packing else slice(idx.size(1))
+        return x * torch.tensor(self.config.n_embd**0.5, dtype=x.dtype) if self.config.scale_embeddings else x
+
+    def run_blocks(self, x: Tensor, indices: range, packing: Packing | None) -> Tensor:
+        rows = packing.positions if packing else slice(x.size(1))
         rope, bases = (self.cos[rows][None], self.sin[rows][None]), self.config.rope_indices
-        for index, block in enumerate(self.blocks):
+        for index in indices:
             cos, sin = rope if bases is None else [table[..., bases[index]] for table in rope]
             if self.checkpoints_activations:
-                x = checkpoint(block, x, cos, sin, packing, use_reentrant=False)
+                x = checkpoint(self.blocks[index], x, cos, sin, packing, use_reentrant=False)
             else:
-                x = block(x, cos, sin, packing)
-        return self.transformer.ln_f(x)
+                x = self.blocks[index](x, cos, sin, packing)
+        return x
+
+    def head(self, aux_loss: Tensor | None = None) -> Head:
+        return Head(self.lm_head, self.config.final_logit_softcapping, self.compiles_loss, aux_loss=aux_loss)
 
     def _aux_loss(self, router_logits: list[Tensor], idx: Tensor, sequences: list[np.ndarray] | None) -> Tensor:
         loss = functools.partial(load_balancing_loss, top_k=self.config.n_expert_per_token)
@@ -163,7 +171,7 @@ class GPT(litgpt.model.GPT, CausalLM):
                 tensors[name].data = tensor.to(compute_dtype, copy=True)
         self.weight_source = self.weight_source.released()
 
-    def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
+    def initial_weights(self, seed: int, is_wanted: Callable[[str], bool] = bool) -> Iterator[tuple[str, Tensor]]:
         shapes = {name: tensor.shape for name, tensor in self.state_dict().items()}
         names = [name for name, _ in (*self.named_parameters(), *self.named_buffers()) if name in shapes]
         base, adapter = self.weight_source.weights, self.weight_source.adapter
@@ -175,7 +183,7 @@ class GPT(litgpt.model.GPT, CausalLM):
                 )
         if adapter:
             adapter.check_shapes({name: shape for name, shape in shapes.items() if is_adapter(name)})
-        for name in names:
+        for name in filter(is_wanted, names):
             if stored := adapter if is_adapter(name) else base:
                 yield name, stored.read(lora.base_name(name))
             elif base and self.adapter and name.endswith(".lora_rows"):
@@ -234,6 +242,10 @@ class GPT(litgpt.model.GPT, CausalLM):
     def apply_tensor_parallel(self, mesh: Any) -> dict[str, Tensor]:
         check_splits(self.config, mesh.size())
         return split_model(self, mesh)
+
+    def pipeline_stage(self, blocks: range) -> nn.Module:
+        check_has_stages(self.config)
+        return Stage(self, blocks)
 
     def flops(self, batch: Batch) -> float:
         """Counted as PaLM's MFU is: 6 for each weight used (4 if it is frozen), and attention without its mask."""
