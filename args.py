@@ -101,7 +101,8 @@ class TrainArgs:
     skip_steps: str | int | list | None = None
     """Steps whose batches are consumed without training, such as 1200-1250,1400. Ranges include both ends."""
     stall_timeout: float | None = 1800.0
-    """Exits with status 1 if no forward-backward pass finishes for this many seconds. null disables the timeout."""
+    """Exits with status 1 if no forward-backward pass finishes for this many seconds, or if no rank does any work for
+    as long while the run starts or saves. null disables the timeout."""
     max_skipped_steps: int = 20
     """Fails the run after this many consecutive steps skipped for a gradient that is not finite or above max_norm."""
 

@@ -96,17 +96,27 @@ def plan(
     corpus_tokens: float | None = None,
     at: Sequence[int] = (),
     gpu_memory: float | None = None,
+    simulate: bool = False,
+    layouts: bool = False,
+    network_gbps: float = 400,
 ) -> Forecast:
     """What a run would be, without data or a GPU. The keywords are the options of `optimist plan`."""
     if gpu not in GPUS or not 0 < mfu <= 1 or min([1, *at, corpus_tokens or 1, gpu_memory or 1]) < 1:
         raise UsageError(
             f"gpu must be one of {', '.join(GPUS)}; mfu in (0, 1]; corpus_tokens, at and gpu_memory from 1."
         )
+    if not network_gbps > 0:
+        raise UsageError("network_gbps must be above 0.")
     args = validate_args(args, "finetune" if isinstance(args, FinetuneArgs) else "pretrain")
-    from optimist.planning.forecast import forecast
+    from optimist.planning.forecast import forecast, with_layouts
 
     with preserve_process_state():
-        return forecast(args, gpu, mfu, int(corpus_tokens) if corpus_tokens else None, list(at), gpu_memory)
+        result = forecast(args, gpu, mfu, int(corpus_tokens) if corpus_tokens else None, list(at), gpu_memory)
+        if simulate:
+            from optimist.train.simulation import with_simulation
+
+            result = with_simulation(result)
+        return with_layouts(result, gpu, mfu, network_gbps) if layouts else result
 
 
 def prepare(args: PretrainArgs) -> Corpus:

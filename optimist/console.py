@@ -1,9 +1,12 @@
 """Console messages and progress bars. All but one process of a run are muted."""
 
+import errno
+import os
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from typing import TextIO
 
 from tqdm import tqdm
 
@@ -29,13 +32,22 @@ def stdout_to_stderr(enabled: bool = True) -> AbstractContextManager[object]:
 
 def say(message: str = "") -> None:
     if not _muted:
-        tqdm.write(message, file=sys.stdout)
-        sys.stdout.flush()
+        _write(message, sys.stdout)
 
 
 def warn(message: str) -> None:
     if not _muted:
-        tqdm.write(f"warning: {message}", file=sys.stderr)
+        _write(f"warning: {message}", sys.stderr)
+
+
+def _write(message: str, stream: TextIO) -> None:
+    try:
+        tqdm.write(message, file=stream)
+        stream.flush()
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # its terminal has closed, and the run must save
 
 
 def printable(text: str) -> str:

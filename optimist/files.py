@@ -1,43 +1,95 @@
-"""Atomic writes of files and folders, fingerprints, and the on-disk cache."""
+"""Atomic writes of files and folders, locks, fingerprints, and the on-disk cache."""
 
+import errno
+import glob
 import hashlib
 import json
+import math
 import os
+import platform
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+import psutil
+from filelock import FileLock, Timeout
 
 from args import UsageError
+from optimist import console
+from optimist.errors import RunError
+
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK, errno.ENOSYS)
+_HOST = hashlib.sha256(platform.node().encode()).hexdigest()[:8]
+_devices_without_locks: set[int] = set()
 
 
 def sync(path: Path) -> None:
-    """Flushes a file, or a folder's entries, to disk."""
+    """Flushes a file to disk, or a folder's entries where the file system can."""
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED or not path.is_dir():
+                raise
         finally:
             os.close(descriptor)
 
 
 @contextmanager
-def staged_folder(target: Path) -> Iterator[Path]:
-    """Yields a staging folder that atomically replaces `target` if the block succeeds. Hold a lock around it."""
-    staging, replaced = (target.with_name(f".{target.name}.{suffix}") for suffix in ("partial", "old"))
-    for leftover in (staging, replaced):
-        shutil.rmtree(leftover, ignore_errors=True)
+def locked(path: Path, timeout: float = math.inf) -> Iterator[None]:
+    """Raises `filelock.Timeout`. On a file system without locks it warns, and goes on."""
+    lock, deadline = FileLock(path), time.monotonic() + timeout
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=min(timeout, 0.25))  # briefly, so that the watchdog sees that it is not stuck
+        except Timeout:
+            if time.monotonic() >= deadline:
+                raise
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+            if (device := path.parent.stat().st_dev) not in _devices_without_locks:
+                _devices_without_locks.add(device)
+                console.warn(f"{path.parent} has no file locks, so nothing keeps two runs out of one run directory.")
+            break
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def staging_path(target: Path, suffix: str = "partial") -> Path:
+    """A hidden name beside it that no other process uses, since locks may be missing or hold on one node only.
+
+    What killed processes of this machine have left under such names is removed.
+    """
+    for leftover in target.parent.glob(f".{glob.escape(target.name)}.{_HOST}-*.{suffix}"):
+        pid = leftover.suffixes[-2].rpartition("-")[2]
+        if pid.isdigit() and (int(pid) == os.getpid() or not psutil.pid_exists(int(pid))):
+            shutil.rmtree(leftover, ignore_errors=True) if leftover.is_dir() else leftover.unlink(missing_ok=True)
+    return target.with_name(f".{target.name}.{_HOST}-{os.getpid()}.{suffix}")
+
+
+@contextmanager
+def staged_folder(target: Path, is_valid: Callable[[Path], bool] = lambda _: False) -> Iterator[Path]:
+    """Yields a folder that atomically replaces `target` if the block succeeds, unless that `is_valid` by then."""
+    staging, replaced = staging_path(target), staging_path(target, "old")
     try:
         staging.mkdir(parents=True)
         yield staging
         for path in (*staging.iterdir(), staging):
             sync(path)
-        if target.exists():
-            target.rename(replaced)
-        staging.rename(target)
+        try:
+            if target.exists() and not is_valid(target):
+                target.rename(replaced)
+            staging.rename(target)
+        except OSError:
+            if not is_valid(target):
+                raise
         sync(target.parent)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
@@ -45,7 +97,7 @@ def staged_folder(target: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    staging = path.with_name(f".{path.name}.partial")
+    staging = staging_path(path)
     staging.write_text(text, encoding="utf-8")
     sync(staging)
     staging.replace(path)
@@ -105,9 +157,15 @@ def cached_folder(folder: Path, build: Callable[[Path], None], is_valid: Callabl
     with ExitStack() as stack:
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(folder.with_name(f".{folder.name}.lock")))
+            stack.enter_context(locked(folder.with_name(f".{folder.name}.lock")))
         except OSError as error:
             raise UsageError(f"cannot write the cache {folder.parent}: {error}. Set --data.cache_dir.") from error
-        if not is_valid(folder):
-            build(stack.enter_context(staged_folder(folder)))
+        try:
+            if not is_valid(folder):
+                with staged_folder(folder, is_valid) as staging:
+                    build(staging)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise RunError(f"cannot write the cache {folder}: {error.strerror}. Set --data.cache_dir.") from error
     return folder

@@ -4,8 +4,6 @@ import re
 import shutil
 from pathlib import Path
 
-from filelock import FileLock
-
 from args import RunArgs, UsageError
 from optimist import console, files, remote
 
@@ -55,7 +53,7 @@ def restore_from_mirror(args: RunArgs) -> bool:
     older = [name for name in stored if name.startswith("step-")][:-RESTORED_CHECKPOINTS]
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
-        with FileLock(run_dir / ".restoring"):  # the ranks of a machine start together
+        with files.locked(run_dir / ".restoring"):  # the ranks of a machine start together
             if not _has_checkpoint(run_dir):
                 console.say(f"Restoring the run from {mirror.url}")
                 _restore(mirror, {name: names for name, names in stored.items() if name not in older}, run_dir)

@@ -9,6 +9,8 @@ from typing import Any
 
 EXIT_STOPPED = 75  # EX_TEMPFAIL: try again later
 SCHEDULER_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+    SCHEDULER_SIGNALS.append(signal.SIGHUP)
 STOP_SIGNALS = [*SCHEDULER_SIGNALS, signal.SIGINT]
 
 

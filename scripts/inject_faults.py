@@ -5,6 +5,7 @@
 
 By default each rank is forked from one process that has done the imports, and gets torchrun's variables. A full disk
 is a limit on the size of files. It needs Linux, and writes only in a temporary folder.
+inject_node_faults.py does the same under real torchrun agents.
 """
 
 import argparse
@@ -48,6 +49,10 @@ LAYOUTS = {
     "one": (1, PRETRAIN),
     "ddp": (2, f"{PRETRAIN} --strategy ddp"),
     "fsdp": (2, f"{PRETRAIN} --strategy fsdp"),
+    "tensor": (2, f"{PRETRAIN} --tensor_parallel 2"),
+    "hsdp": (4, f"{PRETRAIN} --strategy hsdp --shard_size 2"),
+    "pipeline": (2, f"{PRETRAIN} --pipeline_parallel 2 --train.tie_embeddings"),
+    "interleaved": (2, f"{PRETRAIN} --pipeline_parallel 2 --pipeline_schedule interleaved --model_config.n_layer 4"),
     "guarded": (
         1,
         f"{PRETRAIN} --data.path ../poisoned.jsonl --data.shuffle false --model_config.vocab_size 257 {GUARD}",
@@ -167,8 +172,8 @@ class Trial:
         delay = self.rng.uniform(0, 8 if self.cold else 0.1)
         moments = {
             "start-up": lambda: time.monotonic() > started + delay,
-            "tokenizing": lambda: any(path.parts[-3] == "cache" for path, _ in self._unfinished() - leftovers),
-            "mid-save": lambda: any(path.parts[-3] != "cache" for path, _ in self._unfinished() - leftovers),
+            "tokenizing": lambda: any("cache" in path.parts[-4:] for path, _ in self._unfinished() - leftovers),
+            "mid-save": lambda: any("cache" not in path.parts[-4:] for path, _ in self._unfinished() - leftovers),
         }
         if not job.wait(lambda: moments.get(fault, bool)() or (fault != "mid-save" and self._steps_begun() > steps)):
             assert job.status == 0, job.printed()
@@ -181,7 +186,7 @@ class Trial:
         if fault == "killed rank":
             return fault
         if unfinished := self._unfinished() - leftovers:
-            return "tokenizing" if any(path.parts[-3] == "cache" for path, _ in unfinished) else "mid-save"
+            return "tokenizing" if any("cache" in path.parts[-4:] for path, _ in unfinished) else "mid-save"
         return "mid-step" if fault in ("mid-step", "mid-save") or self._steps_begun() > steps else "start-up"
 
     def finish(self) -> tuple[list[dict], dict[str, bytes]]:
@@ -221,7 +226,7 @@ class Trial:
     def _unfinished(self) -> set[tuple[Path, int]]:
         """The folders that are being written, or that a kill left, and when each last changed."""
         found = set()
-        for path in (*self.folder.glob("cache/*/.*.partial"), *self.folder.glob("run/.*[pd][as]*/")):
+        for path in (*self.folder.glob("cache/**/.*.partial"), *self.folder.glob("run/.*[pd][as]*/")):
             try:
                 found.add((path, path.stat().st_mtime_ns))
             except FileNotFoundError:
@@ -247,7 +252,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cold", action="store_true", help="start each attempt as `python -m optimist`")
     options = parser.parse_args()
-    for module in ("pretrain", "finetune", "matplotlib.figure", "torch._dynamo"):
+    for module in ("pretrain", "finetune", "matplotlib.figure", "torch._dynamo", "optimist.distributed.pipeline"):
         importlib.import_module(module)
 
     with tempfile.TemporaryDirectory() as temporary:

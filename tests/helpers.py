@@ -97,6 +97,7 @@ def assert_same_curve(one, other):
 
 def assert_agree(one, other):
     for ours, theirs in zip(metrics(one), metrics(other), strict=True):
+        assert ours.pop("skipped", None) == theirs.pop("skipped", None), (one, other)
         ours, theirs = ({name: value for name, value in row.items() if value is not None} for row in (ours, theirs))
         assert ours == pytest.approx(theirs, abs=1e-4, rel=1e-3), (one, other)
         for name in {"loss", "val_loss"} & ours.keys():

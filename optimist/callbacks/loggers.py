@@ -1,16 +1,14 @@
 """Sends metrics to TensorBoard, CSV or Weights & Biases, and draws loss.png."""
 
-import dataclasses
-import uuid
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from lightning.fabric.loggers import CSVLogger, Logger, TensorBoardLogger
 
-from args import RunArgs, UsageError
 from optimist import console
 from optimist.callbacks.base import Callback, TrainerView
+from optimist.callbacks.wandb_logger import WandbLogger
 from optimist.checkpoint.logs import EVENTS_FILE, METRICS_FILE, read_records, truncate_after
 from optimist.protocols import Metrics
 
@@ -20,7 +18,7 @@ class Loggers(Callback):
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
-        self.loggers: list[Logger] = []
+        self.loggers: list[Logger | WandbLogger] = []
 
     def on_train_start(self, trainer: TrainerView) -> None:
         name = trainer.args.logger_name
@@ -29,7 +27,7 @@ class Loggers(Callback):
         if name == "csv":
             self.loggers.append(CSVLogger(self.directory, "csv"))
         if name == "wandb":
-            self.loggers.append(_wandb_logger(self.directory, trainer.args))
+            self.loggers.append(WandbLogger(self.directory, trainer.args))
 
     def on_log(self, trainer: TrainerView, metrics: Metrics) -> None:
         numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
@@ -51,41 +49,12 @@ class Loggers(Callback):
     def close(self) -> None:
         for logger in self.loggers:
             logger.finalize("success")
-            if finish := getattr(logger.experiment, "finish", None):  # type: ignore[attr-defined]
-                finish()
         plot_losses(self.directory)
 
     def _tensorboard(self, step: int) -> Logger:
         """It drops what metrics.jsonl has dropped, so that curves do not double back."""
         last = truncate_after(self.directory / METRICS_FILE, step)
         return TensorBoardLogger(self.directory, "tensorboard", version="", purge_step=last["step"] + 1 if last else 0)
-
-
-def _wandb_logger(folder: Path, args: RunArgs) -> Logger:
-    try:
-        import wandb
-    except ImportError as error:
-        raise UsageError("logger_name is wandb, which is not installed: pip install wandb", "logger_name") from error
-    from lightning.pytorch.loggers import WandbLogger
-
-    id_file = folder / "wandb-id.txt"  # a resumed run continues the same W&B run
-    if not id_file.exists():
-        id_file.write_text(uuid.uuid4().hex[:12], encoding="utf-8")
-    options: dict[str, Any] = dict(
-        project=args.log.project or "optimist",
-        name=args.log.run,
-        group=args.log.group,
-        id=id_file.read_text(encoding="utf-8").strip(),
-        dir=folder.resolve(),
-        config=dataclasses.asdict(args),
-        resume="allow",
-    )
-    try:
-        run = wandb.init(**options)
-    except wandb.errors.Error as error:
-        console.warn(f"Weights & Biases logs offline, for `wandb sync` to upload later: {error}")
-        run = wandb.init(**options, mode="offline")
-    return WandbLogger(experiment=run)
 
 
 MAX_POINTS = 200

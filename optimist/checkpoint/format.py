@@ -73,6 +73,9 @@ class Checkpoint:
             _write_manifest(staging, self.manifest, self.manifest["files"])
 
 
+OpenCheckpoint = Callable[[Path], Checkpoint]
+
+
 def write_checkpoint(
     folder: Path, manifest: dict[str, Any], tensors: dict[str, Any], write_others: Callable[[Path], dict[str, str]]
 ) -> Checkpoint:

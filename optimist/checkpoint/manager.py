@@ -4,6 +4,7 @@ import shutil
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,12 @@ from optimist.checkpoint.format import Checkpoint, checksums_of, save_tensors, w
 from optimist.checkpoint.run_dir import CONFIG_FILE, FINAL, RunDirectory
 from optimist.checkpoint.sharded import ShardFiles, is_sharded, write_shards
 from optimist.checkpoint.state import STATE_FILE, load_states, rank_state_file, take_sharded
+from optimist.checkpoint.streaming import stream_state_dict
+from optimist.checkpoint.verification import checkpoint_opener
 from optimist.config.sources import dump_config
 from optimist.distributed.collectives import all_gather, collective_timeout, sum_over_ranks, sync_errors
 from optimist.distributed.strategy import Strategy
+from optimist.distributed.watchdog import watch_work
 from optimist.errors import DivergedError
 from optimist.protocols import Stateful
 
@@ -114,7 +118,7 @@ class CheckpointManager:
         if self.pending is None:
             return
         (future, target, kept_steps), self.pending = self.pending, None
-        with sync_errors(self.fabric):
+        with self._watching("saving"), sync_errors(self.fabric):
             written = future.result()
         with sync_errors(self.fabric):
             if written and target == self.run_dir.step_folder(written.step):
@@ -131,10 +135,10 @@ class CheckpointManager:
             path = staging / self.strategy.model.weights_file
             if is_sharded(staging) and not path.exists():
                 stored = ShardFiles(staging)
-                save_tensors({name: stored.weight(name) for name in stored.weight_shapes()}, path)
+                stream_state_dict(((name, stored.weight(name)) for name in stored.weight_shapes()), path)
 
         self.wait()
-        with sync_errors(self.fabric):
+        with self._watching("saving"), sync_errors(self.fabric):
             if self.run_dir.is_writer and self.newest is not None:
                 self.newest.copy_to(self.run_dir.path / FINAL, consolidate)
         self.has_final = True
@@ -143,7 +147,9 @@ class CheckpointManager:
     def roll_back(self, step: int) -> RunDirectory | None:
         """The run directory as it would resume from its newest valid checkpoint up to that step, if it has one."""
         self.wait()
-        earlier = self.strategy.broadcast(self.run_dir.rolled_back_to(step) if self.run_dir.is_writer else None)
+        with self._watching("rolling back"), checkpoint_opener(self.strategy) as open_checkpoint:
+            found = self.run_dir.rolled_back_to(step, open_checkpoint) if self.run_dir.is_writer else None
+        earlier = self.strategy.broadcast(found)
         if earlier and earlier.checkpoint:
             self.newest, self.saved_step, self.has_final = earlier.checkpoint, earlier.checkpoint.step, False
         return earlier
@@ -153,6 +159,13 @@ class CheckpointManager:
         if self.group is not None:
             dist.destroy_process_group(self.group)
             self.group = None
+
+    def _watching(self, what: str) -> AbstractContextManager[None]:
+        def record() -> None:
+            if self.run_dir.is_writer:
+                self.run_dir.record_event("stall", self.saved_step or 0)
+
+        return watch_work(self.args.train.stall_timeout, what, record)
 
     def _warn_of_unsaved_shards(self, states: dict[str, Any]) -> None:
         """What is left in `states` is saved from rank 0 alone."""

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from args import LENGTH_LIMITS, WARMUP_UNITS, RunArgs, UsageError
-from optimist.checkpoint.format import Checkpoint
+from optimist.checkpoint.format import Checkpoint, OpenCheckpoint
 from optimist.checkpoint.logs import EVENTS_FILE, METRICS_FILE, read_records
 from optimist.checkpoint.records import state_from_dict
 from optimist.checkpoint.run_dir import (
@@ -22,10 +22,12 @@ from optimist.checkpoint.run_dir import (
     newest_valid,
     step_of,
 )
+from optimist.checkpoint.verification import checkpoint_opener
 from optimist.config.access import get_option
 from optimist.config.derivable import DERIVED_OPTIONS
 from optimist.distributed.collectives import all_gather, sync_errors
 from optimist.distributed.strategy import Strategy
+from optimist.distributed.watchdog import watch_work
 from optimist.protocols import Best, Cooldown, TrainState
 from optimist.text import differences
 
@@ -51,9 +53,11 @@ def open_run_directory(strategy: Strategy, args: RunArgs, recipe: str) -> Iterat
         path = source
     with ExitStack() as stack:
         found = None
-        with sync_errors(fabric):
+        watch = watch_work(args.train.stall_timeout, "looking for a checkpoint")
+        with watch, sync_errors(fabric), checkpoint_opener(strategy) as open_checkpoint:
             if fabric.is_global_zero:
-                found = _find_checkpoint(stack.enter_context(lock_directory(path, recipe)), args.resume, source)
+                locked = stack.enter_context(lock_directory(path, recipe))
+                found = _find_checkpoint(locked, args.resume, source, open_checkpoint=open_checkpoint)
                 if args.fresh_optimizer and not found.is_branch:
                     raise UsageError("fresh_optimizer is for a branch: --resume CHECKPOINT --out_dir NEW_FOLDER.")
                 check_identity(found, {"recipe": recipe, STRATEGY_KEY: strategy.identity()})
@@ -76,7 +80,13 @@ def open_run_directory(strategy: Strategy, args: RunArgs, recipe: str) -> Iterat
         yield run_dir
 
 
-def _find_checkpoint(path: Path, resume: bool | str, source: Path | None, latest: float = math.inf) -> RunDirectory:
+def _find_checkpoint(
+    path: Path,
+    resume: bool | str,
+    source: Path | None,
+    latest: float = math.inf,
+    open_checkpoint: OpenCheckpoint = Checkpoint.open,
+) -> RunDirectory:
     own = checkpoint_folders(path)
     has_events = (path / EVENTS_FILE).exists()
     holds_a_run = own or has_events or any((path / name).exists() for name in (METRICS_FILE, CONFIG_FILE))
@@ -103,7 +113,7 @@ def _find_checkpoint(path: Path, resume: bool | str, source: Path | None, latest
             raise occupied
         return RunDirectory(path, superseded=tuple(own))
 
-    checkpoint, damaged = newest_valid(candidates)
+    checkpoint, damaged = newest_valid(candidates, open_checkpoint)
     if RunDirectory(path, checkpoint).is_branch:
         if own or (holds_a_run and not _is_unsaved_branch(path)):
             raise occupied

@@ -6,18 +6,20 @@ import re
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from args import UsageError
-from optimist import console
-from optimist.checkpoint.format import MANIFEST_FILE, Checkpoint, DamagedCheckpointError
+from optimist import console, files
+from optimist.checkpoint.format import MANIFEST_FILE, Checkpoint, DamagedCheckpointError, OpenCheckpoint
 from optimist.checkpoint.logs import EVENTS_FILE
+from optimist.distributed.cluster import may_be_restarted
 
+RESTART_SECONDS = 120  # for the last attempt's first rank to be killed, which may be on another node
 CONFIG_FILE = "config.yaml"
 LOCK_FILE = ".lock"
 FINAL = "final"
@@ -57,14 +59,14 @@ class RunDirectory:
             target.parent.mkdir(exist_ok=True)
             folder.rename(target)
             console.warn(f"moved {folder} to {target}.")
-        for leftover in (*self.path.glob(".step-*"), *self.path.glob(".*.shards")):
+        for leftover in (each for name in (".step-*", ".*.shards", ".*.partial") for each in self.path.glob(name)):
             shutil.rmtree(leftover, ignore_errors=True)
 
-    def rolled_back_to(self, step: int) -> "RunDirectory | None":
+    def rolled_back_to(self, step: int, open_checkpoint: OpenCheckpoint = Checkpoint.open) -> "RunDirectory | None":
         """This directory as it would resume from its newest valid checkpoint up to that step."""
         own = checkpoint_folders(self.path)
         try:
-            checkpoint, damaged = newest_valid([folder for folder in own if step_of(folder) <= step])
+            checkpoint, damaged = newest_valid([folder for folder in own if step_of(folder) <= step], open_checkpoint)
         except UsageError:
             return None
         return RunDirectory(self.path, checkpoint, (*(folder for folder in own if step_of(folder) > step), *damaged))
@@ -93,11 +95,13 @@ def step_of(folder: Path) -> int:
     return 0
 
 
-def newest_valid(candidates: list[Path]) -> tuple[Checkpoint, list[Path]]:
+def newest_valid(
+    candidates: list[Path], open_checkpoint: OpenCheckpoint = Checkpoint.open
+) -> tuple[Checkpoint, list[Path]]:
     problems: dict[Path, str] = {}
     for folder in sorted(candidates, key=step_of, reverse=True):
         try:
-            checkpoint = Checkpoint.open(folder)
+            checkpoint = open_checkpoint(folder)
         except DamagedCheckpointError as error:
             problems[folder] = f"{folder} ({error})"
             continue
@@ -113,12 +117,11 @@ def newest_valid(candidates: list[Path]) -> tuple[Checkpoint, list[Path]]:
 @contextmanager
 def lock_directory(path: Path | None, recipe: str) -> Iterator[Path]:
     """Without a path it makes a new directory under out/. One that it made and that stayed empty is removed."""
-    is_new = path is None or not path.exists()
+    is_new, lock = path is None or not path.exists(), ExitStack()
     try:
         path = path or _new_directory(Path("out") / recipe)
         path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path / LOCK_FILE, timeout=0)
-        lock.acquire()
+        lock.enter_context(files.locked(path / LOCK_FILE, RESTART_SECONDS if may_be_restarted() else 0))
     except Timeout as error:
         raise UsageError(f"another run is writing {path}. Wait for it, or choose another --out_dir.") from error
     except OSError as error:
@@ -126,7 +129,7 @@ def lock_directory(path: Path | None, recipe: str) -> Iterator[Path]:
     try:
         yield path
     finally:
-        lock.release()
+        lock.close()
         if is_new and {entry.name for entry in path.iterdir()} <= {LOCK_FILE}:
             shutil.rmtree(path, ignore_errors=True)
 

@@ -9,7 +9,7 @@ from optimist import api, console
 from optimist.config.options import Parser, bounded
 from optimist.config.parse import optimizer_options, parse, parse_either, split_words
 from optimist.distributed.topology import GPUS
-from optimist.errors import StoppedError
+from optimist.errors import RunError, StoppedError
 from optimist.process import importing_torch, preserve_process_state
 from optimist.signals import EXIT_STOPPED, SCHEDULER_SIGNALS, exit_for_requeueing, handle_signals
 from optimist.train.command import HELP, TrainCommand
@@ -61,6 +61,18 @@ def plan(words: list[str]) -> int:
         help="The corpus's size. By default an estimate from its files.",
     )
     option("--plot", type=Path, metavar="PNG", help="Draws the learning rate and the batch against steps.")
+    option(
+        "--simulate",
+        action="store_true",
+        help="Runs two steps as one rank of the job, on fake tensors. Exits with 1 if they would not fit.",
+    )
+    option("--layouts", action="store_true", help="Ranks the layouts that fit these devices, by an estimate.")
+    option(
+        "--network_gbps",
+        type=bounded(float, 0.001),
+        default=400,
+        help="For --layouts, the Gbit/s of each node's network. By default 400.",
+    )
     options, others = parser.parse_known_args(words)
     args = parse_either(others)
 
@@ -75,6 +87,9 @@ def plan(words: list[str]) -> int:
             corpus_tokens=options.corpus_tokens,
             at=options.at,
             gpu_memory=options.gpu_memory,
+            simulate=options.simulate,
+            layouts=options.layouts,
+            network_gbps=options.network_gbps,
         )
     if options.json:
         print(json.dumps(result.figures, indent=2))
@@ -84,6 +99,8 @@ def plan(words: list[str]) -> int:
         console.warn(warning)
     if options.plot:
         plot_schedule(result.plan, options.plot)
+    if not result.figures.get("simulated_fits", True):
+        raise RunError("the job would run out of memory. --layouts lists the ways in which it is estimated to fit.")
     return 0
 
 

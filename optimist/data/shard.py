@@ -5,7 +5,6 @@ import json
 import os
 import struct
 import tempfile
-import uuid
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -108,7 +107,7 @@ class ShardWriter:
 @contextmanager
 def writing_shard(path: Path, dtype: np.dtype) -> Iterator[ShardWriter]:
     """It appears whole or not at all, even if two processes write it at once."""
-    staging = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    staging = files.staging_path(path)
     try:
         with staging.open("wb") as file:
             yield (writer := ShardWriter(file, dtype))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from args import UsageError
 from optimist import console, files
@@ -188,7 +189,7 @@ class ShardedCache:
     def _build(self, group: list[int], waits: bool, on_position: Callable[[int], None]) -> None:
         path = self.folder / (files.fingerprint([self.keys[index] for index in group]) + shard.SUFFIX)
         dtype = np.dtype("<u2" if self.tokenizer and self.tokenizer.vocab_size <= 1 << 16 else "<u4")
-        with suppress(Timeout), FileLock(path.with_name(f".{path.name}.lock"), timeout=-1 if waits else 0):
+        with suppress(Timeout), files.locked(path.with_name(f".{path.name}.lock"), math.inf if waits else 0):
             if path.exists():
                 return
             with shard.writing_shard(path, dtype) as writer:

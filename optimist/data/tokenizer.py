@@ -259,7 +259,7 @@ def train_tokenizer(sources: list[SourceFile], vocab_size: int, cache: Path) -> 
             show_progress=False,
         )
         backend.train_from_iterator(list(_sample_text(sources, max(2_000_000, 500 * vocab_size))), trainer)
-        backend.save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer.json").write_text(backend.to_str(pretty=True), encoding="utf-8")  # `save` has no OSError
 
     key = files.fingerprint([TRAINING_VERSION, vocab_size, [source.stamp() for source in sources]])
     return Tokenizer(files.cached_folder(cache / "tokenizers" / key, build))

@@ -14,13 +14,15 @@ import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
+from lightning.fabric.plugins.environments import SLURMEnvironment
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment, find_free_network_port
 from lightning.fabric.strategies import DDPStrategy
 
 from args import FinetuneArgs, RunArgs, UsageError
 from optimist import console
+from optimist.distributed.cluster import launcher_job, reporting_a_long_wait, select_gloo_interface
 from optimist.distributed.collectives import collective_timeout
-from optimist.distributed.topology import Topology, find_topology, launcher_job
+from optimist.distributed.topology import Topology, find_topology
 from optimist.distributed.watchdog import abort, exit_with_launcher, kill_other_ranks
 from optimist.errors import ALSO_ON_RANK_0, RankError, RunError
 from optimist.process import preserve_process_state
@@ -91,7 +93,10 @@ def _connect(args: RunArgs, topology: Topology, backend: str | None, is_forked: 
     fabric = _make_fabric(args, topology, backend, is_forked)
     if topology.ranks > 1 and not _job:
         exit_with_launcher()
-    fabric.launch()
+    if topology.nodes > 1 and (environment := getattr(fabric.strategy, "cluster_environment", None)):
+        select_gloo_interface(environment.main_address)
+    with reporting_a_long_wait():
+        fabric.launch()
     if owns_group and not (_job or is_forked):
         variables = {name: os.environ[name] for name in _RANK_VARIABLES if name in os.environ}
         _job = _Job(variables, dist.distributed_c10d._get_default_store(), fabric.global_rank, fabric.world_size)
@@ -154,15 +159,13 @@ def _fork_ranks(topology: Topology) -> Iterator[None]:
 
 def _make_fabric(args: RunArgs, topology: Topology, backend: str | None, is_forked: bool) -> Fabric:
     has_bf16 = topology.accelerator == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    precision: Any = args.precision or ("bf16-mixed" if has_bf16 else "32-true")
-    plugins: list[Any] = []
-    if precision == "16-mixed":
-        # The trainer keeps the loss scale: torch's has no minimum, and cannot span a lookahead's two passes.
-        no_scaler = torch.amp.GradScaler(topology.accelerator, enabled=False)
-        precision, plugins = None, [MixedPrecision("16-mixed", topology.accelerator, no_scaler)]
-    if "SLURM_NTASKS" in os.environ and launcher_job():
-        os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(topology.devices))  # Fabric refuses --ntasks alone
-    elif "SLURM_NTASKS" in os.environ:  # Fabric would expect SLURM to have started every process
+    precision, plugins = precision_plugin(
+        args.precision or ("bf16-mixed" if has_bf16 else "32-true"), topology.accelerator
+    )
+    if (job := launcher_job()) and job[0] == "srun":  # Fabric would go by the job's name
+        os.environ["SLURM_NTASKS_PER_NODE"] = str(topology.devices)  # it refuses --ntasks alone
+        plugins.append(SLURMEnvironment(auto_requeue=False))
+    elif "SLURM_NTASKS" in os.environ and not job:  # Fabric would expect Slurm to have started every process
         plugins.append(LightningEnvironment())
     strategy: Any = "auto"
     if topology.ranks > 1:
@@ -185,6 +188,14 @@ def _make_fabric(args: RunArgs, topology: Topology, backend: str | None, is_fork
     except ValueError as error:
         raise UsageError(f"devices and num_nodes do not match the job: {error}") from error
     return fabric
+
+
+def precision_plugin(precision: str, accelerator: str) -> tuple[Any, list[Any]]:
+    """Fabric's arguments `precision` and `plugins`."""
+    if precision != "16-mixed":
+        return precision, []
+    # The trainer keeps the loss scale: torch's has no minimum, and cannot span a lookahead's two passes.
+    return None, [MixedPrecision("16-mixed", accelerator, torch.amp.GradScaler(accelerator, enabled=False))]
 
 
 class _ForkedDDPStrategy(DDPStrategy):

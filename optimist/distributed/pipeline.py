@@ -29,8 +29,8 @@ class Pipeline(FSDP):
 
     A stage's weights are gathered once per step, and its gradients reduced once, after its last micro-batch.
 
-    A tied embedding belongs to the last stage. The first fetches it before each step, and returns its gradient. So there
-    is one copy to optimize, clip and save.
+    A tied embedding belongs to the last stage. The first fetches it before each step, and returns its gradient. So
+    there is one copy to optimize, clip and save.
     """
 
     reshards_after_forward = False
@@ -111,7 +111,7 @@ class Pipeline(FSDP):
 
         def run_stage(stage: nn.Module, inputs: Tensor, batch: Batch) -> Tensor:
             def head_fn(hidden: Tensor, head: Head) -> Tensor:
-                return batch_fn(hidden, dataclasses.replace(head, kernel=self.kernel), batch).reshape(1).float()
+                return torch.stack([batch_fn(hidden, dataclasses.replace(head, kernel=self.kernel), batch).float()])
 
             self.forward_passes += 1
             with self.fabric.autocast():

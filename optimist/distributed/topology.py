@@ -1,13 +1,11 @@
 """Which devices a run gets, and the GPUs that one can be planned for. torch is imported only where it is needed."""
 
-import os
 from typing import NamedTuple
 
 import psutil
 
 from args import RunArgs, UsageError
-
-FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0
+from optimist.distributed.cluster import launcher_job
 
 
 class Topology(NamedTuple):
@@ -79,23 +77,6 @@ def device_memory(topology: Topology) -> float:
     return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
 
 
-def launcher_job() -> tuple[str, int, int] | None:
-    """The launcher that started this run's processes, their number per node, and their total."""
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        return "torchrun", int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["WORLD_SIZE"])
-    # A batch script and an interactive shell have the job's variables too, but no step's.
-    is_step = int(os.environ.get("SLURM_STEP_ID", FIRST_SPECIAL_SLURM_STEP)) < FIRST_SPECIAL_SLURM_STEP
-    is_shell = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
-    tasks, nodes = int(os.environ.get("SLURM_NTASKS", 1)), int(os.environ.get("SLURM_NNODES", 1))
-    if not is_step or is_shell or tasks == 1:
-        return None
-    if tasks % nodes:
-        raise UsageError(
-            f"srun started {tasks} tasks on {nodes} nodes. Give each node the same number: --ntasks-per-node."
-        )
-    return "srun", tasks // nodes, tasks
-
-
 def find_topology(args: RunArgs) -> Topology:
     gpus = 0 if args.accelerator in ("cpu", "mps") else count_gpus()
     if args.accelerator == "cuda" and not gpus:
@@ -107,6 +88,7 @@ def find_topology(args: RunArgs) -> Topology:
             raise UsageError(
                 f"{launcher} started {ranks} processes, {per_node} per node. "
                 f"Say so with --devices {per_node} --num_nodes {ranks // per_node}."
+                + (" To run this one alone: env -u SLURM_NTASKS optimist ..." if launcher == "srun" else "")
             )
         devices, nodes = per_node, ranks // per_node
     if devices > gpus > 0:

@@ -1,7 +1,6 @@
 """Ends a process that has stalled, failed, or lost its launcher, so that it does not hold its machine."""
 
 import faulthandler
-import math
 import os
 import sys
 import threading
@@ -12,24 +11,33 @@ from typing import NoReturn
 
 import psutil
 
+from optimist.distributed.activity import job_activity
+
 TICK_SECONDS = 0.5
 _LAUNCHER_VARIABLE = "OPTIMIST_LAUNCHER_PID"
+_watches: list[threading.Event] = []
 
 
 @contextmanager
 def watch_for_stalls(
-    seconds: float | None, progress: Callable[[], object], record: Callable[[], None]
+    seconds: float | None,
+    progress: Callable[[], object],
+    record: Callable[[], None] = lambda: None,
+    problem: str = "no forward pass ended",
 ) -> Iterator[None]:
-    """Exits with status 1 when `progress` has not changed for that long."""
+    """Exits with status 1 when `progress` has not changed for that long. A watch within this one suspends it."""
+    if seconds is None:
+        yield
+        return
     done = threading.Event()
 
-    def watch(limit: float) -> None:
-        last, idle = progress(), 0.0
+    def watch() -> None:
+        last, idle = None, 0.0
         while not done.wait(TICK_SECONDS):
             # Ticks are counted and the clock is not read, so that time asleep or suspended is no stall.
-            idle = idle + TICK_SECONDS if progress() == last else 0.0
-            last = progress()
-            if idle >= limit:
+            now = progress()
+            last, idle = now, idle + TICK_SECONDS if now == last and _watches[-1:] == [done] else 0.0
+            if idle >= seconds:
                 # In a thread that is not waited for long, since it may be the disk that hangs.
                 recorder = threading.Thread(target=record, daemon=True)
                 recorder.start()
@@ -37,17 +45,29 @@ def watch_for_stalls(
                 with suppress(OSError, ValueError, AttributeError):
                     faulthandler.dump_traceback(sys.stderr)
                 abort(
-                    f"the run has stalled: no forward pass ended in {limit:g} s (train.stall_timeout). Above is "
+                    f"the run has stalled: {problem} in {seconds:g} s (train.stall_timeout). Above is "
                     "where this process was. Resume from the last checkpoint with --resume auto."
                 )
 
-    thread = threading.Thread(target=watch, args=(seconds or math.inf,), daemon=True)
+    _watches.append(done)
+    thread = threading.Thread(target=watch, daemon=True)
     thread.start()
     try:
         yield
     finally:
         done.set()
         thread.join()  # or it may free the run's tensors while Python exits, which aborts the process
+        _watches.remove(done)
+
+
+@contextmanager
+def watch_work(seconds: float | None, what: str, record: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """For starting and saving, which may take any time, as long as some rank is at work."""
+    with (
+        job_activity(seconds) as activity,
+        watch_for_stalls(seconds, activity, record, f"while it was {what}, no rank did any work"),
+    ):
+        yield
 
 
 def abort(message: str) -> NoReturn:

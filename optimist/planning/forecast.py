@@ -17,6 +17,7 @@ from optimist.console import plural
 from optimist.data.examples.reading import read_examples
 from optimist.data.splits import find_splits
 from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE
+from optimist.distributed.stages import bubble, scheduled_micro_batches
 from optimist.distributed.topology import GPUS, Topology, count_gpus
 from optimist.errors import RunError
 from optimist.model.definition import ModelDefinition, sample_length
@@ -29,7 +30,8 @@ from optimist.model.state_dict import WeightSource
 from optimist.planning import time_budget
 from optimist.planning.data_sizes import corpus_sizes, data_lines, describe_corpora
 from optimist.planning.defaults import Derived, derive_defaults, with_derived, without_optimizer
-from optimist.planning.memory import MemoryModel
+from optimist.planning.layouts import Cluster, describe_layouts, rank_layouts
+from optimist.planning.memory import MemoryModel, Sharding
 from optimist.planning.report import describe_derived, describe_schedule, describe_strategy, schedule_warnings
 from optimist.planning.schedule import Epochs, TrainingSchedule
 from optimist.planning.size import count_parameters, size_precision, size_recipe
@@ -39,12 +41,32 @@ ASSUMED_EXAMPLES = 10_000
 
 
 @dataclass(frozen=True)
+class ResolvedRun:
+    """A run with its derived and `auto` settings decided."""
+
+    args: RunArgs
+    definition: ModelDefinition
+    memory: MemoryModel
+    sharding: Sharding
+    micro_batch_size: int
+    step_flops: float
+
+    @property
+    def recipe(self) -> str:
+        return "finetune" if isinstance(self.args, FinetuneArgs) else "pretrain"
+
+    def build_model(self) -> CausalLM:
+        return _build_empty(self.args, self.definition, self.memory.length)
+
+
+@dataclass(frozen=True)
 class Forecast:
     """What a run would be: its `figures` as `--json` prints them, its summary's `lines`, and its schedule as `plan`."""
 
     plan: TrainingSchedule
     figures: dict[str, Any]
     lines: dict[str, str]
+    run: ResolvedRun | None = None
 
 
 def forecast(
@@ -147,7 +169,26 @@ def forecast(
     }
     device = "this machine" if on_cpu else "the GPU" if gpu_gigabytes else gpu
     lines["Memory"] += f". It {'fits' if fits else 'does not fit'} in the {device_bytes / 1e9:,.0f} GB of {device}"
-    return Forecast(schedule, figures, lines)
+    step_flops = flops / schedule.total_samples * args.train.global_batch_size
+    return Forecast(schedule, figures, lines, ResolvedRun(args, definition, memory, sharding, micro, step_flops))
+
+
+def with_layouts(forecast: Forecast, gpu: str, mfu: float, network_gbps: float) -> Forecast:
+    run = forecast.run
+    assert run is not None
+    if run.memory.topology.accelerator != "cuda" or run.args.has_data_per_rank():
+        raise UsageError("--layouts is for GPUs that share one data set.")
+    config = run.definition.config if isinstance(run.definition, NativeDefinition) else None
+
+    def can_split(tensor: int, pipeline: int) -> bool:
+        if config is None:
+            return tensor == pipeline == 1
+        return not split_problems(config, tensor) and not (pipeline > 1 and config.router_aux_loss_coef)
+
+    cluster = Cluster(GPUS[gpu].peak_flops(run.memory.precision) * mfu, network_gbps)
+    layouts = rank_layouts(run.memory, run.step_flops, cluster, can_split)
+    lines = forecast.lines | describe_layouts(layouts, cluster)
+    return dataclasses.replace(forecast, figures=forecast.figures | {"layouts": layouts}, lines=lines)
 
 
 def estimate_size(
@@ -300,6 +341,13 @@ def _topology_warnings(args: RunArgs, definition: ModelDefinition, topology: Top
         warnings.append(
             f"ranks idle for {idle:.0%} of each step, as {ranks} does not divide the batch. {nearest} would."
         )
+    if (stages := topology.pipeline_parallel) > 1:
+        count = scheduled_micro_batches(passes, stages, args.pipeline_schedule)
+        if (idle := 1 - passes / count / (1 + bubble(stages, count, args.pipeline_schedule))) > 0.1:
+            warnings.append(
+                f"the pipeline idles for {idle:.0%} of each step, with {plural(passes, 'micro-batch')} for {stages} "
+                "devices. More micro-batches, or the interleaved schedule, would lower that."
+            )
     if not isinstance(definition, NativeDefinition):
         return warnings
     if (config := definition.config).head_size % 64:

@@ -4,10 +4,11 @@ import dataclasses
 import json
 import re
 import statistics
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from tqdm import tqdm
 
 from args import UsageError
@@ -30,10 +31,11 @@ def compare(
     study: Study, out_dir: Path, runs_dir: Path, workers: int | None = None, estimate_only: bool = False
 ) -> dict[str, Any] | None:
     """Returns the contents of results.json. A signal raises `StoppedError`, after which the same call resumes."""
+    lock = ExitStack()
     try:
         for directory in (out_dir, runs_dir):
             directory.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(out_dir / ".lock").acquire(timeout=0)
+        lock.enter_context(files.locked(out_dir / ".lock", timeout=0))
     except Timeout as error:
         raise UsageError(f"another study is writing {out_dir}. Wait for it, or choose another --out_dir.") from error
     except OSError as error:

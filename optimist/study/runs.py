@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock
 
 from args import PretrainArgs, UsageError
 from optim import plugins
@@ -178,7 +177,7 @@ def load_result(run_dir: Path) -> Result | None:
 def execute(args: PretrainArgs, run_dir: Path) -> None:
     """Trains or resumes a run, stores its result, and deletes its checkpoints, of which a study would have hundreds."""
     run_dir.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(run_dir.with_name(f".{run_dir.name}.lock")):  # studies share their runs
+    with files.locked(run_dir.with_name(f".{run_dir.name}.lock")):  # studies share their runs
         if (earlier := load_result(run_dir)) and earlier.failed:  # the cause may have passed, as a lack of memory does
             shutil.rmtree(run_dir)
         if load_result(run_dir) is None:

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,7 @@ from optimist.data.in_memory import UserData, with_rows_as_files
 from optimist.data.sampler import Sampler
 from optimist.data.sources import FILE_RULES_VERSION, file_rules, rank_data
 from optimist.data.training_data import TrainingData
+from optimist.distributed.cluster import fit_to_restarted_job
 from optimist.distributed.collectives import sync_errors
 from optimist.distributed.data_parallel import DataParallel
 from optimist.distributed.federated import Federated
@@ -44,6 +45,7 @@ from optimist.distributed.fsdp import FSDP
 from optimist.distributed.launch import launch
 from optimist.distributed.strategy import Strategy
 from optimist.distributed.topology import device_memory, find_topology
+from optimist.distributed.watchdog import watch_work
 from optimist.mirror import restore_from_mirror
 from optimist.objectives.cross_entropy import CrossEntropy
 from optimist.planning.auto import AutoDecision, resolve_auto_settings
@@ -93,6 +95,10 @@ class Run:
         self.derived.update(derived)
         _replace_in_place(self.args, {option: each.value for option, each in derived.items()})
 
+    def starting(self) -> AbstractContextManager[None]:
+        """Wraps work before the first step, so that `train.stall_timeout` covers it."""
+        return watch_work(self.args.train.stall_timeout, "starting")
+
     @contextmanager
     def loading(self, dataset: UserData | None = None, val_dataset: UserData | None = None) -> Iterator[Any]:
         """Wraps the loading of the model and the data: an error on one rank is raised on all.
@@ -100,7 +106,7 @@ class Run:
         It yields the arguments with this rank's data paths, which include any strings or rows given here.
         """
         args = self.args
-        with sync_errors(self.fabric), file_rules(file_rules_version(self.directory)):
+        with self.starting(), sync_errors(self.fabric), file_rules(file_rules_version(self.directory)):
             if args.has_data_per_rank() and dataset is None:
                 ranks = self.fabric.global_rank, self.fabric.world_size, find_topology(args).devices
                 args = dataclasses.replace(args, data=rank_data(args.data, *ranks))
@@ -110,7 +116,7 @@ class Run:
 @contextmanager
 def start_run(args: RunArgs, recipe: str, strategy: type[Strategy] | None = None) -> Iterator[Run]:
     """Checks the arguments, starts the other ranks, and locks the run directory. On exit it undoes all that."""
-    started, args = time.monotonic(), validate_args(args, recipe)
+    started, args = time.monotonic(), fit_to_restarted_job(validate_args(args, recipe))
     if strategy and not (isinstance(strategy, type) and issubclass(strategy, Strategy)):
         raise UsageError(f"strategy must be a subclass of optimist.Strategy, not {strategy!r}.")
     if strategy and (args.strategy not in ("auto", "ddp") or args.model_parallel() > 1):
@@ -123,7 +129,7 @@ def start_run(args: RunArgs, recipe: str, strategy: type[Strategy] | None = None
     args = with_derived(args, derived)
     with launch(args, strategy_class.process_group_backend) as fabric:
         instance = strategy_class(fabric, args)
-        with sync_errors(fabric):
+        with watch_work(args.train.stall_timeout, "restoring"), sync_errors(fabric):
             restore_from_mirror(args)
         with open_run_directory(instance, args, recipe) as directory:
             if directory.checkpoint:

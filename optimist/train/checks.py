@@ -10,11 +10,11 @@ from optimist.callbacks.base import Callback
 from optimist.causal_lm import CausalLM
 from optimist.distributed.stages import check_stages
 from optimist.errors import RankError
+from optimist.model.custom import check_model
 from optimist.model.definition import ModelDefinition
+from optimist.model.native.catalog import DEFAULT_MODEL
 from optimist.model.native.definition import NativeDefinition
 from optimist.model.native.stage import check_has_stages
-from optimist.model.custom import check_model
-from optimist.model.native.catalog import DEFAULT_MODEL
 from optimist.protocols import Batch, Objective
 from optimist.text import did_you_mean
 

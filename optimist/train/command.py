@@ -13,6 +13,7 @@ from optimist.config.options import Parser, bounded
 from optimist.config.parse import parse
 from optimist.config.schema import FINETUNE, PRETRAIN
 from optimist.data.sources import check_paths_exist
+from optimist.distributed.cluster import fit_to_restarted_job
 from optimist.distributed.topology import find_topology
 from optimist.exit_status import exit_status
 from optimist.mirror import restore_from_mirror
@@ -53,7 +54,7 @@ class TrainCommand:
                 args = parse(words, recipe, HELP[recipe], schema)
         if not args.has_data_per_rank():  # a rank's own files may be on its machine only
             check_paths_exist(args.data)
-        return cls(args, preview)
+        return cls(fit_to_restarted_job(args), preview)
 
     def run(self, train: Callable[[Any], Any], preview: Callable[[Any, int], str] | None = None) -> int:
         """Returns the exit status."""

@@ -64,6 +64,19 @@ class Trainer:
         callbacks: Sequence[Callback] = (),
         identity: dict[str, Any] | None = None,
     ) -> None:
+        self._starting = run.starting
+        with run.starting():
+            self._build(run, model, data, objective, callbacks, identity)
+
+    def _build(
+        self,
+        run: build.Run,
+        model: CausalLM,
+        data: TrainingData,
+        objective: Objective | None,
+        callbacks: Sequence[Callback],
+        identity: dict[str, Any] | None,
+    ) -> None:
         build.derive_options(run, model, data)
         args, self._derived = run.args, run.derived
         self.args = args
@@ -229,7 +242,15 @@ class Trainer:
     def fit(self) -> Outcome:
         """Trains to the end, or until a signal, `train.max_time` or a callback stops the run."""
         with ExitStack() as stack:
-            self._start(stack)
+            with self._starting():
+                self._start(stack)
+            stack.enter_context(
+                watch_for_stalls(
+                    self.args.train.stall_timeout,
+                    progress=lambda: (self.state.step, self.strategy.forward_passes),
+                    record=lambda: self.record_event("stall"),
+                )
+            )
             try:
                 self._catch_up()
                 with console.ProgressBar("step", self.total_steps, self.state.step) as bar:
@@ -289,13 +310,6 @@ class Trainer:
         )
 
         stack.enter_context(signals.handle_signals(signals.STOP_SIGNALS, self.requests.on_signal))
-        stack.enter_context(
-            watch_for_stalls(
-                args.train.stall_timeout,
-                progress=lambda: (self.state.step, self.strategy.forward_passes),
-                record=lambda: self.record_event("stall"),
-            )
-        )
         with sync_errors(self.fabric):
             build.record_start(run_dir, args, self.state, self.schedule, self._code, self._code_changes)
             if self.fabric.is_global_zero:

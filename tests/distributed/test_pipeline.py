@@ -14,12 +14,13 @@ from optimist.distributed.stages import divide_blocks
 # Five layers divide into neither two nor four stages, and nothing divides the batch.
 BASE = "--model_config.n_layer 5 --train.global_batch_size 11 --train.micro_batch_size 2 --eval.interval 3"
 CASES = {
-    "adamw": "--optim.name adamw --train.tie_embeddings --optim.max_norm 0.5 --gradient_predivide 32",
+    "adamw": "--optim.name adamw --train.tie_embeddings --optim.max_norm 0.5 --gradient_predivide 32 "
+    "--train.batch_ramp [1,5,10] --data.val_path one.txt",
     "hint": "--optim.hint_method 19 --log.diagnostics_interval 3 --log.diagnostics_per_layer "
     "--train.activation_checkpointing --optim.groups.embeddings.hint_method 19 --optim.groups.embeddings.lr_ratio 2",
     "cheating": "--optim.hint_method cheating --model_name opt-125m --model_config.n_head 4 --model_config.dropout 0 "
     "--model_config.attention_dropout 0 --optim.eps 1e-5",
-    "osoap": "--optim.name osoap --train.tie_embeddings --train.batch_ramp [1,5,10] --data.val_path one.txt",
+    "osoap": "--optim.name osoap --train.tie_embeddings",
 }
 PIPELINE = "--pipeline_parallel 2"
 INTERLEAVED = f"{PIPELINE} --pipeline_schedule interleaved"

@@ -45,7 +45,7 @@ finetune: [--mirror, --eval.shuffle, --data.token_dtype, --kernel, --bf16_activa
   --guard.max_rollbacks, --guard.lr_factor, --federated.weighting, --federated.outer_optimizer, --federated.outer_learning_rate,
   --federated.outer_momentum, --lora.r, --lora.alpha, --lora.dropout, --lora.query, --lora.key, --lora.value,
   --lora.projection, --lora.mlp, --lora.head]
-plan: [--help, --json, --at, --gpu, --mfu, --corpus_tokens, --plot, --gpu_memory]
+plan: [--simulate, --layouts, --network_gbps, --help, --json, --at, --gpu, --mfu, --corpus_tokens, --plot, --gpu_memory]
 prepare: [--mirror, --eval.shuffle, --data.token_dtype, --size, --derive_defaults, --kernel, --bf16_activations, --fp8,
   --optim.hint_args, --optim.groups, --optim.cooldown_steps, --optim.cooldown_shape, --allow_code_change,
   --log.diagnostics_per_layer, --model_backend, --model_factory, --revision, --trust_remote_code, --data.special_tokens,

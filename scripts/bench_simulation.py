@@ -1,0 +1,102 @@
+"""`plan --simulate` beside the peak of the tensors in real CPU processes, which torch's profiler records.
+
+With --resident it instead shows the largest process's peak memory in a whole run, as ranks are added. That includes
+saving, writing final/ and resuming.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+import optimist
+from optimist import console
+from optimist.config.parse import parse
+from optimist.distributed.collectives import all_gather
+from pretrain import load_model_and_data
+
+MODEL = (
+    "--model_name pythia-14m --model_config.vocab_size 2048 --model_config.padded_vocab_size 2048 --optim.name adamw "
+    "--train.max_seq_length 128 --train.global_batch_size 8 --train.micro_batch_size 2 --train.max_steps 2 "
+    "--accelerator cpu --compile false --kernel torch --logger_name none"
+)
+LAYOUTS = (
+    "--strategy ddp",
+    "--strategy fsdp --optim.name omuon",
+    "--strategy fsdp --train.activation_checkpointing --precision bf16-mixed",
+    "--tensor_parallel 2",
+    "--pipeline_parallel 2",
+    "--pipeline_parallel 2 --pipeline_schedule interleaved --train.tie_embeddings",
+)
+LARGE = (
+    "--model_name pythia-160m --model_config.vocab_size 2048 --model_config.padded_vocab_size 2048 --optim.name adamw "
+    "--train.max_seq_length 8 --train.global_batch_size 4 --eval.max_samples 4 --strategy fsdp --accelerator cpu "
+    "--eval.max_new_tokens 0 --compile false --logger_name none --resume auto"
+)
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+
+
+def real_peak(flags: str, folder: Path) -> int:
+    """The largest of any rank."""
+    args = parse([*f"{MODEL} {flags}".split(), "--out_dir", str(folder)])
+    with console.muted(), optimist.start_run(args, "pretrain") as run:
+        model, data = load_model_and_data(run.args, None)
+        with torch.profiler.profile(profile_memory=True, activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+            trainer = optimist.Trainer(run, model, data)
+            for _ in range(2):
+                trainer.train_step()
+        events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+        sizes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+        return max(all_gather(run.fabric, max(itertools.accumulate(sizes))))
+
+
+def compare(folder: Path, more: list[str]) -> list[tuple[str, float, float]]:
+    """Each layout's simulated and real peak, in bytes."""
+    subprocess.run(
+        [*TORCHRUN, "--nproc-per-node=2", __file__, "--worker", folder, *more], check=True, capture_output=True
+    )
+    plans = (optimist.plan(parse([*f"{MODEL} {flags} --devices 2".split(), *more]), simulate=True) for flags in LAYOUTS)
+    simulated = (plan.figures["simulated_memory_gb"] * 1e9 for plan in plans)
+    return list(zip(LAYOUTS, simulated, json.loads((folder / "peaks.json").read_text()), strict=True))
+
+
+def print_resident_memory(folder: Path) -> None:
+    for ranks in (1, 2, 4):
+        peaks = []
+        for steps in (1, 2):
+            command = [*TORCHRUN, f"--nproc-per-node={ranks}", "-m", "optimist", "pretrain", *LARGE.split()]
+            command += [f"--train.max_steps={steps}", f"--out_dir={folder / str(ranks)}"]
+            _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+            if status:
+                raise SystemExit("the run failed")
+            peaks.append(usage.ru_maxrss / 1e3)
+        print(f"{ranks} ranks: {peaks[0]:,.0f} MB in a new run, and {peaks[1]:,.0f} MB in a resumed one", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--resident", action="store_true")
+    parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
+    options, more = parser.parse_known_args()
+    if folder := options.worker:
+        peaks = [real_peak(" ".join([flags, *more]), folder / str(index)) for index, flags in enumerate(LAYOUTS)]
+        if os.environ["RANK"] == "0":
+            (folder / "peaks.json").write_text(json.dumps(peaks))
+        return
+    with tempfile.TemporaryDirectory() as name:
+        if options.resident:
+            return print_resident_memory(Path(name))
+        for flags, simulated, real in compare(Path(name), more):
+            print(
+                f"{flags:<80}simulated {simulated / 1e6:.1f} MB, real {real / 1e6:.1f} MB, {simulated / real - 1:+.1%}"
+            )
+
+
+if __name__ == "__main__":
+    main()
