@@ -1,19 +1,21 @@
-"""`plan --simulate` beside the peak of the tensors in real CPU processes, which torch's profiler records.
+"""`plan --simulate` beside the peak memory of two real CPU processes, sampled from glibc's allocator.
+
+torch's profiler would miss the tensors that Gloo's threads free.
 
 With --resident it instead shows the largest process's peak memory in a whole run, as ranks are added. That includes
 saving, writing final/ and resuming.
 """
 
 import argparse
-import itertools
+import ctypes
+import gc
 import json
 import os
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
-
-import torch
 
 import optimist
 from optimist import console
@@ -22,14 +24,14 @@ from optimist.distributed.collectives import all_gather
 from pretrain import load_model_and_data
 
 MODEL = (
-    "--model_name pythia-14m --model_config.vocab_size 2048 --model_config.padded_vocab_size 2048 --optim.name adamw "
-    "--train.max_seq_length 128 --train.global_batch_size 8 --train.micro_batch_size 2 --train.max_steps 2 "
+    "--model_name pythia-31m --model_config.vocab_size 2048 --model_config.padded_vocab_size 2048 --optim.name adamw "
+    "--train.max_seq_length 256 --train.global_batch_size 8 --train.micro_batch_size 2 --train.max_steps 2 "
     "--accelerator cpu --compile false --kernel torch --logger_name none"
 )
 LAYOUTS = (
     "--strategy ddp",
     "--strategy fsdp --optim.name omuon",
-    "--strategy fsdp --train.activation_checkpointing --precision bf16-mixed",
+    "--strategy fsdp --train.activation_checkpointing",
     "--tensor_parallel 2",
     "--pipeline_parallel 2",
     "--pipeline_parallel 2 --pipeline_schedule interleaved --train.tie_embeddings",
@@ -42,18 +44,34 @@ LARGE = (
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
 
+class MallocInfo(ctypes.Structure):
+    _fields_ = tuple((f"field{index}", ctypes.c_size_t) for index in range(10))
+
+
+def allocated_bytes() -> int:
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = MallocInfo
+    return (info := mallinfo()).field4 + info.field7  # mapped, and in use on the heap
+
+
 def real_peak(flags: str, folder: Path) -> int:
-    """The largest of any rank."""
-    args = parse([*f"{MODEL} {flags}".split(), "--out_dir", str(folder)])
+    """The largest of any rank, above what the process had before the model."""
+    args, samples, done = parse([*f"{MODEL} {flags}".split(), "--out_dir", str(folder)]), [], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.001):
+            samples.append(allocated_bytes())
+
     with console.muted(), optimist.start_run(args, "pretrain") as run:
         model, data = load_model_and_data(run.args, None)
-        with torch.profiler.profile(profile_memory=True, activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
-            trainer = optimist.Trainer(run, model, data)
-            for _ in range(2):
-                trainer.train_step()
-        events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-        sizes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
-        return max(all_gather(run.fabric, max(itertools.accumulate(sizes))))
+        gc.collect()
+        before = allocated_bytes()
+        threading.Thread(target=sample, daemon=True).start()
+        trainer = optimist.Trainer(run, model, data)
+        for _ in range(2):
+            trainer.train_step()
+        done.set()
+        return max(all_gather(run.fabric, max(samples) - before))
 
 
 def compare(folder: Path, more: list[str]) -> list[tuple[str, float, float]]:
@@ -85,6 +103,7 @@ def main() -> None:
     parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
     options, more = parser.parse_known_args()
     if folder := options.worker:
+        real_peak("--pipeline_parallel 2 --model_config.n_layer 2", folder / "warmup")  # for imports and caches
         peaks = [real_peak(" ".join([flags, *more]), folder / str(index)) for index, flags in enumerate(LAYOUTS)]
         if os.environ["RANK"] == "0":
             (folder / "peaks.json").write_text(json.dumps(peaks))

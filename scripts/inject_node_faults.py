@@ -18,12 +18,13 @@ from pathlib import Path
 
 import psutil
 import torch
-from inject_faults import PATIENCE_SECONDS, PRETRAIN, TIMINGS, write_corpora
+from inject_faults import PRETRAIN, TIMINGS, write_corpora
 
 from optimist.checkpoint.logs import read_records
 
 # Without dropout, whose masks depend on the layout, and with a learning rate at which rounding errors do not grow.
-RUN = f"{PRETRAIN} --model_config.dropout 0 --optim.learning_rate 3e-4 --train.max_steps 150 --train.tie_embeddings"
+RUN = f"{PRETRAIN} --model_config.dropout 0 --optim.learning_rate 3e-4 --train.max_steps 80 --train.tie_embeddings"
+PATIENCE_SECONDS = 90
 LAYOUTS = {"ddp": "--strategy ddp", "fsdp": "--strategy fsdp", "pipeline": "--pipeline_parallel 2"}
 
 

@@ -1,9 +1,27 @@
-extends: 10-osoap-medium.yaml
+# As 10-osoap-medium.yaml, with fewer arms, seeds and steps.
 title: osoap at 5.3M parameters
 seeds: 3
+hint_quality: false
+match_baseline: primary
+tune: {max_trials: 3, rate_factor: 1.6}
 base:
-  model_config: {n_layer: 6, n_head: 4, n_embd: 256, intermediate_size: 688}
-  train.max_steps: 100
+  model_name: optimist-tiny
+  model_config: {n_layer: 6, n_head: 4, n_embd: 256, intermediate_size: 688, block_size: 64, vocab_size: 1024}
+  derive_defaults: true
+  seed: 100
+  data: {path: corpora/dictionary.jsonl, split: "90,5,5"}
+  train: {global_batch_size: 32, micro_batch_size: 32, max_steps: 100}
+  eval: {max_iters: 16}
+  compile: false
+  logger_name: none
 arms:
-  SOAP: {optim.learning_rate: 0.0062, optim.beta1: 0.65, model_config.init_std: 0.0188, optim.weight_decay: 0.048,
-    optim.init_args.max_precondition_dim: 1000}
+  adamw: {optim.name: adamw}
+  muon: {optim.name: muon}
+  SOAP:
+    optim: {name: pytorch_optimizer.SOAP, learning_rate: 0.0062, embedding_lr_ratio: 14, head_lr_ratio: 3.5, beta1: 0.65,
+      beta2: 0.95, weight_decay: 0.048, schedule: wsd, decay_fraction: 0.6, min_lr: 0,
+      init_args: {precondition_frequency: 2, max_precondition_dim: 1000}}
+    train.lr_warmup_fraction: 0.05
+    model_config.init_std: 0.0188
+  osoap: {optim.name: osoap}
+primary: [osoap, [osoap, muon], [osoap, SOAP]]

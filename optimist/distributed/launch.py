@@ -4,7 +4,9 @@ import gc
 import inspect
 import os
 import sys
+import time
 import traceback
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -20,7 +22,7 @@ from lightning.fabric.strategies import DDPStrategy
 
 from args import FinetuneArgs, RunArgs, UsageError
 from optimist import console
-from optimist.distributed.cluster import launcher_job, reporting_a_long_wait, select_gloo_interface
+from optimist.distributed.cluster import launcher_job, may_be_restarted, reporting_a_long_wait, select_gloo_interface
 from optimist.distributed.collectives import collective_timeout
 from optimist.distributed.topology import Topology, find_topology
 from optimist.distributed.watchdog import abort, exit_with_launcher, kill_other_ranks
@@ -96,6 +98,9 @@ def _connect(args: RunArgs, topology: Topology, backend: str | None, is_forked: 
     if topology.nodes > 1 and (environment := getattr(fabric.strategy, "cluster_environment", None)):
         select_gloo_interface(environment.main_address)
     with reporting_a_long_wait():
+        if owns_group and not _job and may_be_restarted() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            rank = int(os.environ["RANK"])
+            _init_group(_store_of_this_attempt(args, rank, topology.ranks), rank, args, topology, backend)
         fabric.launch()
     if owns_group and not (_job or is_forked):
         variables = {name: os.environ[name] for name in _RANK_VARIABLES if name in os.environ}
@@ -118,9 +123,36 @@ def _rejoin(job: _Job, args: RunArgs, topology: Topology, backend: str | None) -
     os.environ.update(job.variables)
     job.runs += 1
     store = dist.PrefixStore(f"run-{job.runs}", job.store)  # or ranks would find the last group's addresses
+    _init_group(store, job.rank, args, topology, backend)
+
+
+def _init_group(store: Any, rank: int, args: RunArgs, topology: Topology, backend: str | None) -> None:
     backend = backend or ("nccl" if topology.accelerator == "cuda" else "gloo")
     timeout = collective_timeout(args)
-    dist.init_process_group(backend, store=store, rank=job.rank, world_size=job.world_size, timeout=timeout)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=topology.ranks, timeout=timeout)
+
+
+def _store_of_this_attempt(args: RunArgs, rank: int, ranks: int) -> Any:
+    """torchrun's store outlives a restart, so ranks would find the addresses of dead ones in it, and hang.
+
+    Each node counts its own restarts, so rank 0 makes up a prefix instead. It answers each rank under a name which that
+    rank has made up, and goes on answering until all have confirmed, since the first names that it reads may be old.
+    """
+    address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    store, own = dist.TCPStore(*address, timeout=collective_timeout(args)), uuid.uuid4().hex
+    if rank:
+        store.set(f"name-of-rank-{rank}", own)
+        prefix = store.get(f"answer-to-{own}").decode()
+        store.add(f"confirmed-{prefix}", 1)
+        return dist.PrefixStore(prefix, store)
+    deadline = time.monotonic() + collective_timeout(args).total_seconds()
+    while store.add(f"confirmed-{own}", 0) < ranks - 1:
+        if time.monotonic() > deadline:
+            raise RunError("the other ranks did not start.")
+        for other in range(1, ranks):
+            store.set(f"answer-to-{store.get(f'name-of-rank-{other}').decode()}", own)
+        time.sleep(0.1)
+    return dist.PrefixStore(own, store)
 
 
 @contextmanager

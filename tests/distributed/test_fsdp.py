@@ -152,8 +152,8 @@ def test_two_torchrun_nodes(run, tiny):
 
 
 def srun(*commands):
-    """One task a node."""
-    job = dict(SLURM_NTASKS="2", SLURM_NNODES="2", SLURM_LOCALID="0", SLURM_JOB_NAME="job", SLURM_STEP_ID="0")
+    """One task a node, inside salloc."""
+    job = dict(SLURM_NTASKS="2", SLURM_NNODES="2", SLURM_LOCALID="0", SLURM_JOB_NAME="interactive", SLURM_STEP_ID="0")
     job |= dict(os.environ, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
     ranks = zip("01", commands, strict=True)
     return [start(*command, env=job | {"SLURM_PROCID": n, "SLURM_NODEID": n}) for n, command in ranks]
