@@ -37,4 +37,7 @@ $(VENV)/.has-dev: $(VENV)/.has-optimist
 # The tests' S3 server, whose dependencies would conflict with s3fs's.
 	$(PYTHON) -m venv $(VENV)/s3-server
 	$(VENV)/s3-server/bin/python -m pip install --quiet --no-compile "moto[s3]==5.2.7" flask flask-cors
+# For the tests of the GGUF export, which otherwise look for llama.cpp on the PATH, or are skipped.
+	if command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix $(abspath $(VENV))/llama.cpp --channel conda-forge "llama.cpp=*=cpu*"; fi
 	touch $@

@@ -474,16 +474,45 @@ class EvalArgs:
     """Stops early after this many validations without improvement in keep_best, which then defaults to val_loss."""
     shuffle: bool = field(default=True, kw_only=True)
     """Spreads the validation samples over the whole set. false takes its first ones."""
+    tasks: str | list[str] | None = field(default=None, kw_only=True)
+    """Tasks of lm-evaluation-harness to run at each validation, as in hellaswag,arc_easy. It needs the extra eval."""
+    include_path: str | None = field(default=None, kw_only=True)
+    """A folder with your own tasks' YAML files. They may run code, so it must be given again to resume."""
+    task_limit: int | None = field(default=None, kw_only=True)
+    """Scores only this many of each task's examples."""
 
     def __post_init__(self) -> None:
         check = _Checks(self, "eval.")
-        check.at_least(1, "interval", "max_iters", "max_samples", "patience")
+        check.at_least(1, "interval", "max_iters", "max_samples", "patience", "task_limit")
         check.at_least(0, "max_new_tokens")
         metrics = ("val_loss", "val_accuracy")
         check.that("keep_best", lambda name: name.partition("/")[0] in metrics, " or ".join(metrics))
 
+    def task_names(self) -> list[str]:
+        return split_names(self.tasks or [])
+
     def best_metric(self) -> str | None:
         return self.keep_best or ("val_loss" if self.patience else None)
+
+
+@dataclass
+class ObjectiveArgs:
+    """What finetuning minimizes."""
+
+    name: Literal["cross_entropy", "dpo", "simpo"] = "cross_entropy"
+    """dpo and simpo learn from pairs of a chosen and a rejected reply. A pair then counts as one sample."""
+    beta: float | None = None
+    """The factor on the log-probabilities. Defaults to 0.1 for dpo, and to 2 for simpo."""
+    gamma: float = 0.5
+    """The margin between the two rewards that simpo aims at."""
+
+    def __post_init__(self) -> None:
+        check = _Checks(self, "objective.")
+        check.positive("beta")
+        check.at_least(0, "gamma")
+
+    def beta_or_default(self) -> float:
+        return self.beta or (2.0 if self.name == "simpo" else 0.1)
 
 
 @dataclass
@@ -625,6 +654,10 @@ class RunArgs:
             for name in ("tensor_parallel", "pipeline_parallel"):
                 check.that(name, lambda ranks: ranks == 1, "1 under strategy federated")
             check.that("mirror", lambda _: False, "left out under strategy federated, whose ranks save separately")
+        if getattr(self.eval, "tasks", None):
+            check.that(
+                "pipeline_parallel", lambda ranks: ranks == 1, "1 with eval.tasks. Evaluate its checkpoints instead"
+            )
         if self.devices != "auto":
             self.check_ranks(self.devices * self.num_nodes)
         if getattr(self.train, "global_batch_size", 1) is None and not getattr(self, "size", None):
@@ -650,6 +683,9 @@ class RunArgs:
 
     def starting_weights(self) -> str | None:
         raise NotImplementedError
+
+    def trains_on_pairs(self) -> bool:
+        return False
 
     def has_data_per_rank(self) -> bool:
         """Whether each rank trains on files of its own, which other ranks may not be able to read."""
@@ -696,6 +732,7 @@ class FinetuneArgs(RunArgs):
     quantize: Literal["bnb.nf4", "bnb.nf4-dq", "bnb.fp4", "bnb.fp4-dq"] | None = None
     """Quantizes the blocks' frozen weights to 4 bits (QLoRA). The -dq variants also quantize the scales."""
     lora: LoraArgs = field(default_factory=LoraArgs)
+    objective: ObjectiveArgs = field(default_factory=ObjectiveArgs, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -717,6 +754,9 @@ class FinetuneArgs(RunArgs):
         if self.strategy == "federated" and self.train.max_tokens:
             message = "train.max_tokens cannot apply: participants do not share example lengths. Use train.max_samples."
             raise UsageError(message, "train.max_tokens")
+
+    def trains_on_pairs(self) -> bool:
+        return self.objective.name != "cross_entropy"
 
     def starting_weights(self) -> str | None:
         return self.checkpoint_dir
@@ -740,6 +780,11 @@ def micro_batches(samples: range, rank: int, ranks: int, micro_batch_size: int) 
     """Splits a rank's share of a step evenly into as few micro-batches as possible. An idle rank has none."""
     share = split_evenly(samples, ranks)[rank]
     return split_evenly(share, ceil_div(len(share), micro_batch_size)) if share else []
+
+
+def split_names(names: str | list[str]) -> list[str]:
+    """From a list, or from text with commas."""
+    return [name.strip() for name in (names.split(",") if isinstance(names, str) else names) if name.strip()]
 
 
 def parse_size(size: str) -> int:

@@ -21,6 +21,7 @@ from optimist.data.examples import first_release
 from optimist.data.examples.dataset import PREVIEW_CHARACTERS, ExampleData, load_example_data
 from optimist.data.examples.encoder import ExampleEncoder
 from optimist.data.examples.loader import ExampleLoader
+from optimist.data.examples.pairs import PairEncoder
 from optimist.data.examples.template_source import with_chat_template
 from optimist.data.examples.templates import PromptSettings
 from optimist.data.in_memory import UserData, is_tokenized, tokenized_data
@@ -35,8 +36,10 @@ from optimist.model.requested import RequestedModel, request_model
 from optimist.model.vocabulary import warn_of_untrained_token
 from optimist.protocols import Objective, Outcome
 from optimist.train import deprecated, summary
+from optimist.train.benchmarks import benchmark_callbacks
 from optimist.train.build import start_run
-from optimist.train.checks import check_own_model
+from optimist.train.checks import check_own_model, validate_callbacks
+from optimist.train.preference_tuning import preference_tuning
 from optimist.train.trainer import Trainer
 
 
@@ -66,6 +69,12 @@ def finetune(
                 data = load_data(
                     args, check_own_model(args, model), run.checkpoint, run.checkpoint, dataset, val_dataset
                 )
+            if args.trains_on_pairs():
+                if objective is not None:
+                    raise UsageError("the run was given both an objective and objective.name. Keep one.")
+                objective, data, reference = preference_tuning(args, model, data)
+                callbacks = [*reference, *callbacks]
+            callbacks = [*benchmark_callbacks(args, data), *validate_callbacks(callbacks)]
 
         # The trainer loads the weights, quantizing them if asked, and restores the state of a resumed run.
         trainer = Trainer(run, model, data, objective, callbacks, method_identity(args, model))
@@ -120,7 +129,9 @@ def load_examples(args: FinetuneArgs, length: int, folder: Path | None, resumed:
     if (tokenizer := load_tokenizer(args, folder, resumed)) is None:
         raise UsageError(f"{folder or 'the model'} has no tokenizer.json. Name a tokenizer with --tokenizer_dir.")
     saved = PromptSettings.from_checkpoint(folder) if folder else PromptSettings()
-    encoder = ExampleEncoder(args.data, tokenizer, length, saved)
+    if args.trains_on_pairs() and args.data.path is None:
+        raise UsageError(f"{args.objective.name} needs pairs of a chosen and a rejected reply: give --data.path.")
+    encoder = (PairEncoder if args.trains_on_pairs() else ExampleEncoder)(args.data, tokenizer, length, saved)
     if resumed and (data := first_release.resume_data(resumed, encoder, args.eval.part)):
         return data
     return load_example_data(ExampleLoader(encoder), args.eval.part)
@@ -138,7 +149,7 @@ def preview(args: FinetuneArgs, count: int = 3) -> str:
 
 def report(trainer: Trainer, outcome: Outcome, can_be_loaded: bool) -> None:
     args, model, data = trainer.args, trainer.model, trainer.data
-    summary.print_results(outcome)
+    summary.print_results(outcome, is_cross_entropy=not args.trains_on_pairs())
     if not ((tokenizer := data.tokenizer) and can_be_loaded):
         return summary.print_files(outcome, "the model", [])
     prompt = list(data.sample_prompt)
@@ -148,7 +159,11 @@ def report(trainer: Trainer, outcome: Outcome, can_be_loaded: bool) -> None:
         reply = continue_ids(model, prompt, args.eval.max_new_tokens, **options)
         sample = f"…{tokenizer.decode(prompt)[-PREVIEW_CHARACTERS:]}⟦{tokenizer.decode(reply)}⟧"
         console.say(f"\nA sample, with the model's reply between ⟦ and ⟧:\n{console.quoted(sample)}")
-    commands = ["generate {} --prompt 'A question'", *([] if args.model_factory else ["export {} exported/"])]
+    commands = [
+        "generate {} --prompt 'A question'",
+        "chat {}",
+        *([] if args.model_factory else ["export {} exported/"]),
+    ]
     summary.print_files(outcome, "the adapter" if getattr(model, "adapter", None) else "the model", commands, args)
 
 

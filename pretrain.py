@@ -24,8 +24,9 @@ from optimist.model.generation import continue_ids
 from optimist.model.requested import request_model
 from optimist.protocols import Objective, Outcome
 from optimist.train import deprecated, summary
+from optimist.train.benchmarks import benchmark_callbacks
 from optimist.train.build import start_run
-from optimist.train.checks import check_own_model, check_pipeline
+from optimist.train.checks import check_own_model, check_pipeline, validate_callbacks
 from optimist.train.sizing import apply_size
 from optimist.train.trainer import Trainer
 
@@ -65,6 +66,7 @@ def pretrain(
             else:
                 length = check_own_model(args, model)
                 data = load_data(args, length, model.vocab_size, run.checkpoint, dataset, val_dataset)
+            callbacks = [*benchmark_callbacks(args, data), *validate_callbacks(callbacks)]
 
         # The trainer shards the model if it must, fills in its weights, and restores the state of a resumed run.
         trainer = Trainer(run, model, data, objective, callbacks)

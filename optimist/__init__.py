@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from optimist.errors import DivergedError as DivergedError
     from optimist.errors import RunError as RunError
     from optimist.errors import StoppedError as StoppedError
+    from optimist.inference.chat import Chat as Chat
     from optimist.inference.model import TrainedModel as TrainedModel
     from optimist.objectives.cross_entropy import CrossEntropy as CrossEntropy
     from optimist.process import keep_freed_memory as keep_freed_memory
@@ -51,6 +52,7 @@ _NAMES_BY_MODULE = {
     "pretrain": "pretrain",
     "finetune": "finetune preview",
     "optimist.inference.model": "TrainedModel",
+    "optimist.inference.chat": "Chat",
     "optimist.callbacks.base": "Callback TrainerView",
     "optimist.protocols": "Outcome TrainState GradStats Metrics Objective Head TokenSource Dataset Batch IGNORE_INDEX",
     "optimist.objectives.cross_entropy": "CrossEntropy",

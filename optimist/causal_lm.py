@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
@@ -40,6 +40,13 @@ class Footprint:
     """Those that tensor parallelism splits."""
     attention_scores: int = 0
     """Only where attention cannot use a kernel that stores none."""
+
+
+class KVCache(Protocol):
+    def next_logits(self, ids: Tensor, known: int) -> Tensor:
+        """Those after a sequence, whose first `known` ids are as in the last call."""
+
+    def clear(self) -> None: ...
 
 
 class CausalLM(nn.Module):
@@ -137,6 +144,18 @@ class CausalLM(nn.Module):
             if token.item() == eos_id:
                 break
         return ids[len(prompt) :].tolist()
+
+    def kv_cache(self) -> KVCache | None:
+        """For `chat` and for tasks that generate. Without one, each token runs the whole sequence again."""
+        return None
+
+    def context_length(self) -> int:
+        """The longest that `max_seq_length` may be set to."""
+        return self.max_seq_length
+
+    def generation_settings(self) -> dict[str, Any]:
+        """The content of the generation_config.json that it came with."""
+        return {}
 
     def flops(self, batch: Batch) -> float:
         """Of the forward and backward pass, for MFU. By default 6 for each parameter and token."""

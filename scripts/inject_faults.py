@@ -226,7 +226,8 @@ class Trial:
     def _unfinished(self) -> set[tuple[Path, int]]:
         """The folders that are being written, or that a kill left, and when each last changed."""
         found = set()
-        for path in (*self.folder.glob("cache/**/.*.partial"), *self.folder.glob("run/.*[pd][as]*/")):
+        patterns = ("cache/*/.*.partial", "cache/shards/*/.*.partial", "run/.*[pd][as]*/")
+        for path in (path for pattern in patterns for path in self.folder.glob(pattern)):
             try:
                 found.add((path, path.stat().st_mtime_ns))
             except FileNotFoundError:

@@ -75,7 +75,9 @@ def plot_losses(folder: Path) -> None:
     from matplotlib.ticker import MaxNLocator
 
     curves: dict[str, list[tuple[int, float]]] = {}
+    unit = "token"
     for record in read_records(folder / METRICS_FILE):
+        unit = "pair" if "reward_margin" in record else unit
         for name, value in record.items():
             if value is not None and (name == "loss" or name.startswith("val_loss")):
                 curves.setdefault(name, []).append((record["step"], value))
@@ -95,7 +97,7 @@ def plot_losses(folder: Path) -> None:
             parts = np.array_split(np.array(points), MAX_POINTS // 4)
             axes.plot(*np.array([part.mean(0) for part in parts]).T, color="C0", label="training")
     _mark_divergences(axes, folder)
-    axes.set(xlabel="step", ylabel="loss (nats per token)")
+    axes.set(xlabel="step", ylabel=f"loss (nats per {unit})")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)

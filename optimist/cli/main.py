@@ -19,6 +19,7 @@ COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "check-optimizer": train_commands.check_optimizer,
     "evaluate": model_commands.evaluate,
     "generate": model_commands.generate,
+    "chat": model_commands.chat,
     "export": model_commands.export,
     "presets": train_commands.list_presets,
 }

@@ -9,8 +9,11 @@ from typing import NoReturn
 from args import UsageError
 
 BACKENDS = ("auto", "native", "transformers")
-EXPORT_FORMATS = ("transformers", "peft", "litgpt")
+EXPORT_FORMATS = ("transformers", "peft", "litgpt", "gguf")
 EXPORT_DTYPES = ("float32", "bfloat16", "float16")
+GGUF_DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"} | {
+    name: name for name in ("f32", "f16", "bf16", "q8_0")
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -36,6 +39,17 @@ def boolean(text: str) -> bool:
     if text.lower() not in ("true", "false"):
         raise argparse.ArgumentTypeError("must be true or false. Put the checkpoint before it")
     return text.lower() == "true"
+
+
+def check_export(path: Path, form: str, dtype: str | None) -> None:
+    if form not in EXPORT_FORMATS or dtype not in (None, *GGUF_DTYPES):
+        raise UsageError(f"format must be {' or '.join(EXPORT_FORMATS)}, and dtype {' or '.join(GGUF_DTYPES)}.")
+    if form != "gguf" and dtype not in (None, *EXPORT_DTYPES):
+        raise UsageError(f"dtype {dtype} is for --format gguf. This format takes {' or '.join(EXPORT_DTYPES)}.")
+    if form != "gguf":
+        check_is_new_folder(path)
+    elif path.expanduser().exists():
+        raise UsageError(f"{path} exists. Name a new file, such as model.gguf.")
 
 
 def check_is_new_folder(path: Path) -> None:

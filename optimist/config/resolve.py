@@ -29,6 +29,7 @@ RECIPE_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 SIZE_DEFAULTS = {"train.global_batch_size": None, "train.micro_batch_size": "auto"}
 LORA_LEARNING_RATE = 3e-4  # the option's own default suits full finetuning, and is too low for adapters
+PREFERENCE_LEARNING_RATES = {False: 1e-6, True: 1e-5}  # TRL's, and ten times that for an adapter
 UNTUNED_LEARNING_RATE = 3e-3  # for a preset that is tuned for omuon and run with another optimizer
 _BETAS_AND_EPS = {"optim.beta1", "optim.beta2", "optim.beta3", "optim.eps", "optim.eps_root"}
 _TUNED_OPTIONS = _BETAS_AND_EPS | {
@@ -151,6 +152,8 @@ def _resolve(
     for source in sources:
         merged.add(source)
 
+    if merged.values.get("objective.name", "cross_entropy") != "cross_entropy":
+        merged.values.setdefault("optim.learning_rate", PREFERENCE_LEARNING_RATES[bool(merged.values.get("lora.r"))])
     if merged.values.get("lora.r"):
         merged.values.setdefault("optim.learning_rate", LORA_LEARNING_RATE)
     merged.values |= translator.finish(merged.values)
@@ -283,8 +286,7 @@ def _check_code_is_trusted(saved: dict[str, Any], requested: _MergedSettings) ->
         if key.startswith("optim.groups.") and key.count(".") == 3:
             groups.setdefault(key.split(".")[2], {})[key.split(".")[3]] = str(value) if value else None
     code = users_code(saved.get("optim.name"), saved.get("optim.hint_method"), groups)
-    if saved.get("model_factory"):
-        code["model_factory"] = saved["model_factory"]
+    code |= {option: saved[option] for option in ("model_factory", "eval.include_path") if saved.get(option)}
     if unnamed := {option: value for option, value in code.items() if option not in requested.origins}:
         raise UsageError(
             f"this run uses the code {' and '.join(map(repr, unnamed.values()))}, which is never imported just "

@@ -121,6 +121,8 @@ def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
         yield "data.text_column", "data.format is text"
     if args.resume in (True, False, "auto"):
         yield "fresh_optimizer", "resume names no checkpoint"
+    if not args.eval.tasks:
+        yield from ((f"eval.{name}", "eval.tasks is not set") for name in ("include_path", "task_limit"))
     if args.resume is False:
         yield "reset_data_position", "nothing is resumed"
     if not args.guard.enabled:
@@ -128,6 +130,12 @@ def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
     yield from _unused_federated_options(args)
     if isinstance(args, FinetuneArgs):
         yield "data.token_dtype", "only pretraining reads token files"
+        if args.objective.name != "simpo":
+            yield "objective.gamma", "objective.name is not simpo"
+        if not args.trains_on_pairs():
+            yield "objective.beta", "objective.name is cross_entropy"
+        for name in ("data.mask_prompt", "train.goldfish_k", "lora.dropout") if args.trains_on_pairs() else ():
+            yield name, f"{args.objective.name} scores whole replies, without dropout"
         if not args.lora.r:
             yield from _all_of(args, "lora", "lora.r is 0")
         adds_tokens = args.data.special_tokens or args.data.chat_template

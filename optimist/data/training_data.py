@@ -38,6 +38,8 @@ class TrainingData:
         save_files: Adds any other files to a checkpoint.
         token_files: The sources that are read in place.
         measures_bits_per_byte: Whether validation also gives `val_bpb`, which needs the tokenizer.
+        measure: Validates in place of the cross-entropy. From the strategy, a sampler and positions, it gives the sum
+            and the count of `val_loss`, `val_accuracy` and any others.
     """
 
     train: Dataset | Mixture
@@ -54,6 +56,7 @@ class TrainingData:
     save_files: Callable[[Path], None] | None = None
     token_files: Sequence[TokenFiles] = ()
     measures_bits_per_byte: bool = False
+    measure: Callable[..., dict[str, tuple[float, float]]] | None = None
 
     @cached_property
     def token_bytes(self) -> np.ndarray | None:

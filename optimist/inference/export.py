@@ -14,6 +14,7 @@ from optimist import console, files
 from optimist.data.examples.templates import PromptTemplate
 from optimist.errors import RunError
 from optimist.inference import readback
+from optimist.inference.generation_settings import generation_settings
 from optimist.inference.verification import ExportCheck, ExportMismatchError, check_tokenizer
 from optimist.model import loading, locating
 from optimist.model.backends import has_definition
@@ -40,7 +41,7 @@ def export_checkpoint(saved: SavedModel, template: PromptTemplate, target: Path,
         with files.staged_folder(target) as staging:
             dataclasses.replace(template.settings, style=template.style).save(staging)
             tokenizer.save(staging, template.chat.source if template.style == "chat" else None, form == "litgpt")
-            files.write_json(staging / GENERATION_FILE, _generation_settings(saved, template))
+            files.write_json(staging / GENERATION_FILE, generation_settings(saved, template))
             if form == "peft":
                 result = _export_adapter(saved, check, staging, dtype)
             else:
@@ -140,14 +141,3 @@ def _export_adapter(saved: SavedModel, check: ExportCheck, staging: Path, dtype:
         found = readback.transformers_logits(base, check.ids, saved.options, staging, expected.size(-1))
     check.compare(found, expected, "peft")
     return check.report(found, expected, "peft")
-
-
-def _generation_settings(saved: SavedModel, template: PromptTemplate) -> dict[str, Any]:
-    """The base's, with the tokens that end a reply added to those that stop generation."""
-    tokenizer, settings = template.tokenizer, saved.definition.origin.generation
-    if not settings and saved.adapter and saved.source.weights:  # the first release's checkpoints did not keep them
-        settings = Origin.from_checkpoint(saved.source.weights.folder).generation
-    stated = settings.get("eos_token_id")
-    stop_ids = [*(stated if isinstance(stated, list) else [stated]), *sorted({tokenizer.eos_id, *template.stop_ids})]
-    stop_ids = [token for token in dict.fromkeys(stop_ids) if token is not None]
-    return {"bos_token_id": tokenizer.bos_id, **settings, "eos_token_id": stop_ids}

@@ -1,15 +1,18 @@
 """A checkpoint with its tokenizer and its prompt style, ready to use."""
 
+import dataclasses
+import importlib.util
 import math
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from args import ExampleArgs, UsageError
+from args import ExampleArgs, UsageError, split_names
+from optimist import console
 from optimist.causal_lm import CausalLM
 from optimist.checkpoint.format import MANIFEST_FILE
-from optimist.config.options import EXPORT_DTYPES, EXPORT_FORMATS, check_is_new_folder
+from optimist.config.options import GGUF_DTYPES, check_export
 from optimist.config.parse import evaluation_data, read_overrides
 from optimist.data.examples.encoder import ExampleEncoder
 from optimist.data.examples.loader import ExampleLoader
@@ -17,7 +20,9 @@ from optimist.data.examples.templates import PromptSettings, PromptTemplate
 from optimist.data.examples.tokenize import encode_prompt
 from optimist.data.tokenizer import Tokenizer
 from optimist.distributed.topology import count_gpus
+from optimist.inference.chat import Chat
 from optimist.inference.evaluate import load_samples, measure
+from optimist.inference.generation_settings import default_sampling
 from optimist.model.backends import LoadOptions
 from optimist.model.definition import sample_length
 from optimist.model.generation import continue_ids
@@ -81,8 +86,7 @@ class TrainedModel:
         _check_range(0, math.inf, temperature=temperature, seed=seed)
         _check_range(0, 1, top_p=top_p)
         tokenizer = self.tokenizer
-        style = self.prompt_style if prompt_style in (None, "auto") else str(prompt_style)
-        template = PromptTemplate(tokenizer, style, self._prompts)
+        template = self._template(prompt_style)
         ids = encode_prompt(template, template.prompt(prompt, input, system)) or [tokenizer.eos_id]
         length = len(ids) + max_new_tokens
         model = self.module(min(self._saved.definition.context_length or length, length))
@@ -121,17 +125,80 @@ class TrainedModel:
         return measure(model, samples, samples.multiple_choice(), max_samples, micro_batch_size)
 
     @preserve_process_state()
-    def export(self, out_dir: str | Path, format: str = "transformers", dtype: str = "float32") -> Path:
-        """Writes a new folder for transformers, peft or litgpt, and returns it. All but peft merge an adapter."""
-        if format not in EXPORT_FORMATS or dtype not in EXPORT_DTYPES:
-            raise UsageError(f"format must be {' or '.join(EXPORT_FORMATS)}, and dtype {' or '.join(EXPORT_DTYPES)}.")
-        check_is_new_folder(Path(out_dir))
-        target = Path(out_dir).expanduser().resolve()
-        template = PromptTemplate(self.tokenizer, self.prompt_style, self._prompts)
-        from optimist.inference.export import export_checkpoint  # it imports transformers, which takes seconds
+    def evaluate_tasks(
+        self,
+        tasks: str | list[str],
+        *,
+        include_path: str | Path | None = None,
+        limit: int | None = None,
+        num_fewshot: int | None = None,
+        apply_chat_template: bool = False,
+        max_seq_length: int | None = None,
+    ) -> dict[str, Any]:
+        """What lm-evaluation-harness's `simple_evaluate` returns, whose options these are. It needs the extra eval."""
+        from optimist.model.harness import HarnessModel, Tasks
 
-        export_checkpoint(self._saved, template, target, format, dtype)
+        _check_range(1, math.inf, limit=limit, max_seq_length=max_seq_length)
+        found = Tasks(split_names(tasks), None if include_path is None else str(include_path))
+        found.load()
+        template = self._template()
+        if apply_chat_template and not (self.tokenizer.chat_template or template.style == "chat"):
+            raise UsageError("apply_chat_template cannot apply: the model has no chat template.")
+        model = self.module(max_seq_length or self._saved.definition.context_length)
+        adapter = HarnessModel(model, self.tokenizer, default_sampling(self._saved, template), template.chat.render)
+        return found.run(adapter, limit=limit, num_fewshot=num_fewshot, apply_chat_template=apply_chat_template)
+
+    def chat(
+        self,
+        *,
+        system: str = "",
+        prompt_style: str | None = None,
+        max_new_tokens: int = 512,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 42,
+    ) -> Chat:
+        """Starts a conversation. Sampling defaults to the model's generation settings, or else to `generate`'s."""
+        _check_range(1, math.inf, max_new_tokens=max_new_tokens, top_k=top_k)
+        _check_range(0, math.inf, temperature=temperature, seed=seed)
+        _check_range(0, 1, top_p=top_p)
+        template = self._template(prompt_style)
+        if template.style == "plain":
+            console.warn("this model was not tuned on chats or instructions, so it will only continue your text.")
+        given: dict[str, Any] = dict(temperature=temperature, top_k=top_k, top_p=top_p)
+        sampling = dataclasses.replace(
+            default_sampling(self._saved, template),
+            **{name: value for name, value in given.items() if value is not None},
+        )
+        return Chat(
+            self.module(self._saved.definition.context_length), template, sampling, system, max_new_tokens, seed
+        )
+
+    @preserve_process_state()
+    def export(self, out_dir: str | Path, format: str = "transformers", dtype: str | None = None) -> Path:
+        """Writes a new folder for transformers, peft or litgpt, or a file for gguf. All but peft merge an adapter.
+
+        `dtype` defaults to float32. For gguf it is f16, bf16, q8_0 or f32, and defaults to f16.
+        """
+        check_export(Path(out_dir), format, dtype)
+        target = Path(out_dir).expanduser().resolve()
+        if format == "gguf":
+            if not importlib.util.find_spec("gguf"):
+                raise UsageError("--format gguf needs the package gguf: pip install 'optimist[gguf]'")
+            from optimist.inference.gguf.export import export_gguf
+
+            export_gguf(self._saved, self._template(), target, GGUF_DTYPES[dtype or "f16"])
+        else:
+            from optimist.inference.export import export_checkpoint  # it imports transformers, which takes seconds
+
+            export_checkpoint(self._saved, self._template(), target, format, dtype or "float32")
         return target
+
+    def _template(self, style: str | None = None) -> PromptTemplate:
+        return PromptTemplate(
+            self.tokenizer, self.prompt_style if style in (None, "auto") else str(style), self._prompts
+        )
 
 
 def _check_range(low: float, high: float, **values: float | None) -> None:

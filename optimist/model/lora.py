@@ -1,6 +1,7 @@
 """Low-rank adapters (Hu et al., 2021): y = W x + (alpha / r) B A x, with litgpt's layers and names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -165,6 +166,26 @@ def add_adapters(model: Any, args: LoraArgs, token_ids: Sequence[int] = ()) -> N
         embedding.register_forward_hook(partial(_replace_rows, ids))
         if not args.head:  # an adapter on the head already changes its rows
             model.lm_head = HeadWithRows(model.lm_head, ids, embedding if model.config.tie_embeddings else None)
+
+
+def has_new_adapter(model: Any) -> bool:
+    """Whether all that a model trains is factors that start at zero. Ask before its weights are loaded."""
+    adapter = getattr(model, "adapter", None)
+    return adapter is not None and not adapter.tokens and model.weight_source.adapter is None
+
+
+@contextmanager
+def adapter_off(model: nn.Module) -> Iterator[None]:
+    """Scales the factors' product by 0, in our layers and in peft's. peft's own switch would freeze the parameters."""
+    layers: list[Any] = [module for module in model.modules() if hasattr(module, "lora_A")]
+    scalings = [layer.scaling for layer in layers]
+    for layer in layers:
+        layer.scaling = dict.fromkeys(layer.scaling, 0.0) if isinstance(layer.scaling, dict) else 0.0
+    try:
+        yield
+    finally:
+        for layer, scaling in zip(layers, scalings, strict=True):
+            layer.scaling = scaling
 
 
 def is_adapter(name: str) -> bool:

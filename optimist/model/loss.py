@@ -36,21 +36,27 @@ def cross_entropy(
     """Summed over the targets that are not negative, or else each one's loss, which has no gradient."""
     if packed:  # prompts are long enough to repay a GPU's wait for the count
         hidden, targets = hidden[targets >= 0], targets[targets >= 0]
+    if (product := as_linear(hidden, head)) is None:
+        terms = unfused_losses(hidden, head, targets)
+        return terms.sum() if summed else terms.detach()
+    options = dict(softcap=head.softcap, gradient_scale=gradient_scale, compiled=head.compiled and summed)
+    total, terms = head_losses(*product, targets, kernel=head.kernel, **options)  # type: ignore[arg-type]
+    return total if summed else terms
+
+
+def as_linear(hidden: Tensor, head: Head) -> tuple[Tensor, LinearWeights] | None:
+    """Inputs and weights whose product is the logits before any soft cap. None if the head is no linear layer."""
     linear: Any = head.linear
     if hasattr(linear, "as_one_product"):  # a head with an adapter
         hidden, linear = linear.as_one_product(hidden)
     elif type(linear).forward is not nn.Linear.forward:
-        terms = _unfused_losses(hidden, head, targets)
-        return terms.sum() if summed else terms.detach()
-    if head.scale != 1:
-        bias = None if linear.bias is None else linear.bias * head.scale
-        hidden, linear = hidden * head.scale, LinearWeights(linear.weight, bias)
-    options = dict(softcap=head.softcap, gradient_scale=gradient_scale, compiled=head.compiled and summed)
-    total, terms = _losses(hidden, linear, targets, kernel=head.kernel, **options)  # type: ignore[arg-type]
-    return total if summed else terms
+        return None
+    if head.scale == 1:
+        return hidden, LinearWeights(linear.weight, linear.bias)
+    return hidden * head.scale, LinearWeights(linear.weight, None if linear.bias is None else linear.bias * head.scale)
 
 
-def _unfused_losses(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
+def unfused_losses(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
     """For a head that is not a plain linear layer. Each chunk's logits are computed again in the backward pass."""
 
     def chunk_losses(rows: Tensor, row_targets: Tensor) -> Tensor:
@@ -61,11 +67,11 @@ def _unfused_losses(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
 
 
 def head_loss(hidden: Tensor, head: nn.Linear | LinearWeights, targets: Tensor, **options: Any) -> Tensor:
-    """The cross-entropy of `head(hidden)`, summed over the targets that are not negative. `_losses` has the options."""
-    return _losses(hidden, head, targets, **options)[0]
+    """The cross-entropy of `head(hidden)`, summed over the targets that are not negative. `head_losses` has more."""
+    return head_losses(hidden, head, targets, **options)[0]
 
 
-def _losses(
+def head_losses(
     hidden: Tensor,
     head: nn.Linear | LinearWeights,
     targets: Tensor,

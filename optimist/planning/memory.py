@@ -81,7 +81,7 @@ class MemoryModel:
         trained = held * (model.trainable / max(1, model.parameters))
         is_sharded = shard_size * args.model_parallel() > 1
 
-        tokens = micro_batch_size * self.length
+        tokens = micro_batch_size * self.length * (2 if args.trains_on_pairs() else 1)
         # FSDP gathers weights in 16 bits, so the residual stream is in 16 too. Under autocast alone it stays fp32.
         stream_bytes = compute_bytes if is_sharded else weight_bytes
         block: float = stream_bytes * model.replicated_activations

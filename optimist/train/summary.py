@@ -116,6 +116,7 @@ def print_how_to_resume(args: RunArgs, outcome: Outcome, recipe: str, needs_pyth
         {"mirror": args.mirror} if args.mirror else {}
     )
     options |= users_code(args.optim.name, args.optim.hint_method, args.optim.groups)
+    options |= {"eval.include_path": args.eval.include_path} if args.eval.include_path else {}
     flags = [f"--{name} {shlex.quote(str(value))}" for name, value in options.items()]
     console.say(f"  optimist {recipe} {' '.join(flags)}{_model_code_flags(args)}")
 
@@ -127,7 +128,7 @@ def _model_code_flags(args: RunArgs) -> str:
     return " --trust_remote_code" if args.trust_remote_code else ""
 
 
-def print_results(outcome: Outcome) -> None:
+def print_results(outcome: Outcome, is_cross_entropy: bool = True) -> None:
     first = next(read_records(outcome.out_dir / METRICS_FILE), {})
     initial = first if first.get("step") == 0 else {}
 
@@ -135,8 +136,8 @@ def print_results(outcome: Outcome) -> None:
         return "" if initial.get(metric) is None else f", from {initial[metric]:{form}} at the start"
 
     if (loss := outcome.val_loss) is not None:
-        perplexity = math.exp(min(loss, 700))
-        console.say(f"\nValidation loss {loss:.4f} (perplexity {perplexity:,.4g}){from_start('val_loss', '.4f')}")
+        perplexity = f" (perplexity {math.exp(min(loss, 700)):,.4g})" if is_cross_entropy else ""
+        console.say(f"\nValidation loss {loss:.4f}{perplexity}{from_start('val_loss', '.4f')}")
     if (bits := outcome.validation.get("val_bpb")) is not None:
         console.say(f"That is {bits:.4f} bits per byte, which compares between tokenizers")
     if (accuracy := outcome.validation.get("val_accuracy")) is not None:

@@ -23,6 +23,9 @@ def validate(strategy: Strategy, data: TrainingData, max_samples: int) -> dict[s
     sums = []
     for name, dataset in data.validation.items():
         sampler, positions = select_subset(dataset, max_samples, strategy.args.eval.shuffle)
+        if data.measure:
+            sums += [(metric, name, *each) for metric, each in data.measure(strategy, sampler, positions).items()]
+            continue
         if data.token_bytes is None:
             sums.append(("val_loss", name, *strategy.evaluate_sum(sampler.batch, positions, summed_loss)))
             continue
@@ -53,7 +56,7 @@ def _loss_and_bytes(token_bytes: np.ndarray, hidden: Tensor, head: Head, batch: 
 
 def validation_metrics(strategy: Strategy, data: TrainingData) -> set[str]:
     """The names of the metrics that `validate` will return."""
-    sets = {"val_loss": data.validation, "val_accuracy": data.multiple_choice}
+    sets = {"val_loss": data.validation, "val_accuracy": data.validation if data.measure else data.multiple_choice}
     own = {key for metric, names in sets.items() for name in names for key in _metric_names(metric, name)}
     return set().union(*strategy.gather_datasets(own))
 

@@ -1,10 +1,12 @@
 # What users may rely on. Add to it; never remove or rename.
 check-optimizer: [--help, --compile]
-pretrain: [--mirror, --eval.shuffle, --data.token_dtype, --size, --derive_defaults, --kernel, --bf16_activations, --fp8,
+pretrain: [--eval.tasks, --eval.include_path, --eval.task_limit,
+  --mirror, --eval.shuffle, --data.token_dtype, --size, --derive_defaults, --kernel, --bf16_activations, --fp8,
   --optim.hint_args, --optim.groups, --optim.cooldown_steps, --optim.cooldown_shape, --allow_code_change,
   --log.diagnostics_per_layer, --model_backend, --model_factory, --revision, --trust_remote_code, --data.special_tokens,
   --help, --config, --print_config, --model_name, --model_config, --tokenizer_dir, --out_dir, --resume, --fresh_optimizer,
-  --reset_data_position, --precision, --accelerator, --devices, --num_nodes, --strategy, --shard_size, --tensor_parallel, --pipeline_parallel, --pipeline_schedule,
+  --reset_data_position, --precision, --accelerator, --devices, --num_nodes, --strategy, --shard_size, --tensor_parallel,
+  --pipeline_parallel, --pipeline_schedule,
   --gradient_predivide, --compile, --seed, --deterministic, --logger_name, --initial_checkpoint_dir, --train.save_interval,
   --train.log_interval, --train.global_batch_size, --train.micro_batch_size, --train.lr_warmup_steps, --train.epochs,
   --train.max_tokens, --train.max_steps, --train.max_seq_length, --train.tie_embeddings, --train.max_samples, --train.max_time,
@@ -21,12 +23,14 @@ pretrain: [--mirror, --eval.shuffle, --data.token_dtype, --size, --derive_defaul
   --loss_scale.initial, --loss_scale.floor, --loss_scale.window, --loss_scale.applies_to, --guard.enabled, --guard.window,
   --guard.threshold, --guard.patience, --guard.max_rollbacks, --guard.lr_factor, --federated.weighting, --federated.outer_optimizer,
   --federated.outer_learning_rate, --federated.outer_momentum]
-finetune: [--mirror, --eval.shuffle, --data.token_dtype, --kernel, --bf16_activations, --fp8,
+finetune: [--eval.tasks, --eval.include_path, --eval.task_limit, --objective.name, --objective.beta, --objective.gamma,
+  --mirror, --eval.shuffle, --data.token_dtype, --kernel, --bf16_activations, --fp8,
   --optim.hint_args, --optim.groups, --optim.cooldown_steps, --optim.cooldown_shape, --allow_code_change,
   --log.diagnostics_per_layer, --data.chat_template, --data.template_date, --data.parse_special_tokens,
   --model_backend, --model_factory, --revision, --trust_remote_code, --data.special_tokens,
   --help, --config, --print_config, --model_name, --model_config, --tokenizer_dir, --out_dir, --resume, --fresh_optimizer,
-  --reset_data_position, --precision, --accelerator, --devices, --num_nodes, --strategy, --shard_size, --tensor_parallel, --pipeline_parallel, --pipeline_schedule,
+  --reset_data_position, --precision, --accelerator, --devices, --num_nodes, --strategy, --shard_size, --tensor_parallel,
+  --pipeline_parallel, --pipeline_schedule,
   --gradient_predivide, --compile, --seed, --deterministic, --logger_name, --checkpoint_dir, --quantize, --train.save_interval,
   --train.log_interval, --train.global_batch_size, --train.micro_batch_size, --train.lr_warmup_steps, --train.epochs,
   --train.max_tokens, --train.max_steps, --train.max_seq_length, --train.tie_embeddings, --train.max_samples, --train.max_time,
@@ -46,11 +50,13 @@ finetune: [--mirror, --eval.shuffle, --data.token_dtype, --kernel, --bf16_activa
   --federated.outer_momentum, --lora.r, --lora.alpha, --lora.dropout, --lora.query, --lora.key, --lora.value,
   --lora.projection, --lora.mlp, --lora.head]
 plan: [--simulate, --layouts, --network_gbps, --help, --json, --at, --gpu, --mfu, --corpus_tokens, --plot, --gpu_memory]
-prepare: [--mirror, --eval.shuffle, --data.token_dtype, --size, --derive_defaults, --kernel, --bf16_activations, --fp8,
+prepare: [--eval.tasks, --eval.include_path, --eval.task_limit,
+  --mirror, --eval.shuffle, --data.token_dtype, --size, --derive_defaults, --kernel, --bf16_activations, --fp8,
   --optim.hint_args, --optim.groups, --optim.cooldown_steps, --optim.cooldown_shape, --allow_code_change,
   --log.diagnostics_per_layer, --model_backend, --model_factory, --revision, --trust_remote_code, --data.special_tokens,
   --help, --config, --print_config, --model_name, --model_config, --tokenizer_dir, --out_dir, --resume, --fresh_optimizer,
-  --reset_data_position, --precision, --accelerator, --devices, --num_nodes, --strategy, --shard_size, --tensor_parallel, --pipeline_parallel, --pipeline_schedule,
+  --reset_data_position, --precision, --accelerator, --devices, --num_nodes, --strategy, --shard_size, --tensor_parallel,
+  --pipeline_parallel, --pipeline_schedule,
   --gradient_predivide, --compile, --seed, --deterministic, --logger_name, --initial_checkpoint_dir, --train.save_interval,
   --train.log_interval, --train.global_batch_size, --train.micro_batch_size, --train.lr_warmup_steps, --train.epochs,
   --train.max_tokens, --train.max_steps, --train.max_seq_length, --train.tie_embeddings, --train.max_samples, --train.max_time,
@@ -68,7 +74,8 @@ prepare: [--mirror, --eval.shuffle, --data.token_dtype, --size, --derive_default
   --guard.threshold, --guard.patience, --guard.max_rollbacks, --guard.lr_factor, --federated.weighting, --federated.outer_optimizer,
   --federated.outer_learning_rate, --federated.outer_momentum]
 compare: [--help, --config, --out_dir, --runs_dir, --workers, --estimate]
-evaluate: [--model_backend, --model_factory, --revision, --trust_remote_code,
+evaluate: [--tasks, --include_path, --num_fewshot, --apply_chat_template,
+  --model_backend, --model_factory, --revision, --trust_remote_code,
   --help, --data.path, --data.split,
   --tokenizer_dir, --base, --model_name, --json, --eval.part, --eval.max_samples, --train.max_seq_length,
   --train.micro_batch_size]
@@ -77,6 +84,8 @@ generate: [--model_backend, --model_factory, --revision, --trust_remote_code,
   --temperature, --top_k, --top_p, --seed]
 export: [--model_backend, --model_factory, --revision, --trust_remote_code,
   --help, --tokenizer_dir, --base, --model_name, --format, --dtype]
+chat: [--model_backend, --model_factory, --revision, --trust_remote_code, --help, --tokenizer_dir, --base, --model_name,
+  --system, --prompt_style, --max_new_tokens, --temperature, --top_k, --top_p, --seed]
 cache: [--help, --data.cache_dir, --prune]
 presets: [--help]
 preset names: [pretrain/speedrun-optimizer-track,

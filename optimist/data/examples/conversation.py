@@ -52,6 +52,7 @@ class Conversation(NamedTuple):
         options: For multiple choice, each reply that could follow the prompt.
         rejected: For a preference pair, the turns that were rejected in favor of the trained ones.
         has_wrong_reply: Whether the data marks a reply as not to be learned.
+        chosen_turns: For a preference pair, how many of the last messages `rejected` is the alternative to.
     """
 
     kind: Kind
@@ -61,6 +62,7 @@ class Conversation(NamedTuple):
     options: tuple[str, ...] = ()
     rejected: tuple[Message, ...] = ()
     has_wrong_reply: bool = False
+    chosen_turns: int = 0
 
 
 class Segment(NamedTuple):

@@ -12,6 +12,7 @@ from optimist import console
 from optimist.data.examples import Examples
 from optimist.data.examples.cache import SampleRange
 from optimist.data.examples.loader import ExampleLoader
+from optimist.data.examples.pairs import Pairs
 from optimist.data.examples.preview import mark_targets
 from optimist.data.examples.templates import PromptSettings
 from optimist.data.sampler import Mixture
@@ -43,19 +44,23 @@ class ExampleData:
     validation: dict[str, SampleRange]
     fingerprint: str
     description: str
+    has_pairs: bool = False
 
     def parts(self) -> list[SampleRange]:
         return [*self.train.values(), *self.validation.values()]
 
     def training_data(self, goldfish_k: int | None) -> TrainingData:
-        datasets: dict[str, Dataset] = {name: Examples(samples, goldfish_k) for name, samples in self.train.items()}
+        def dataset(samples: SampleRange, goldfish_k: int | None = None) -> Dataset:
+            return Pairs(samples) if self.has_pairs else Examples(samples, goldfish_k)
+
+        datasets = {name: dataset(samples, goldfish_k) for name, samples in self.train.items()}
         questions = {name: samples.multiple_choice() for name, samples in self.validation.items()}
         lengths = [part.longest() for part in self.train.values()]
         lengths += [part.longest(with_scoring=True) for part in self.validation.values()]
         first = mark_targets(self.parts()[0][0], self.tokenizer, PREVIEW_CHARACTERS)
         return TrainingData(
             train=Mixture(datasets, self.weights) if len(datasets) > 1 else next(iter(datasets.values())),
-            validation={name: Examples(samples) for name, samples in self.validation.items()},
+            validation={name: dataset(samples) for name, samples in self.validation.items()},
             max_seq_length=max(lengths),
             identity={"tokenizer": self.tokenizer.fingerprint, "corpus": self.fingerprint},
             description={
@@ -73,8 +78,14 @@ class ExampleData:
 
     def preview(self, count: int) -> str:
         parts = [f"{self.description}. Targets are between ⟦ and ⟧."]
-        for number, sample in enumerate(itertools.islice(itertools.chain(*self.parts()), count), start=1):
-            parts.append(f"Sample {number}, of {sample.length:,} tokens:\n{mark_targets(sample, self.tokenizer)}")
+        shown = itertools.islice(itertools.chain(*self.parts()), 2 * count if self.has_pairs else count)
+        for number, sample in enumerate(shown, start=1):
+            title = (
+                f"Pair {(number + 1) // 2}, {'chosen' if number % 2 else 'rejected'}"
+                if self.has_pairs
+                else f"Sample {number}"
+            )
+            parts.append(f"{title}, of {sample.length:,} tokens:\n{mark_targets(sample, self.tokenizer)}")
         return "\n\n".join(parts)
 
     def _sample_prompt(self) -> list[int]:
@@ -114,16 +125,26 @@ def load_example_data(loader: ExampleLoader, part: str = "val") -> ExampleData:
 
     tokens = sum(int(samples.lengths().sum()) for samples in train.values())
     targets = sum(int(samples.table["targets"].sum()) for samples in train.values())
+    together = loader.encoder.samples_per_example
+    sizes = [sum(map(len, part.values())) // together for part in (train, validation)]
     description = (
         f"{', '.join(names)}: {loader.report.description()}. "
-        f"{console.plural(sum(map(len, train.values())), 'sample')} to train on, with {console.count(tokens)} tokens "
-        f"and {console.count(targets)} targets, and {sum(map(len, validation.values())):,} to validate on"
+        f"{console.plural(sizes[0], 'pair' if together > 1 else 'sample')} to train on, with "
+        f"{console.count(tokens)} tokens and {console.count(targets)} targets, and {sizes[1]:,} to validate on"
     )
     weights, encoder = [weight for _, weight in data.mixture()], loader.encoder
     prompts = dataclasses.replace(encoder.settings, style=style, by_kind=loader.report.style_by_kind())
     fingerprint = loader.fingerprint(train.values(), weights)
     return ExampleData(
-        encoder.tokenizer, prompts, loader.stop_ids[style], train, weights, validation, fingerprint, description
+        encoder.tokenizer,
+        prompts,
+        loader.stop_ids[style],
+        train,
+        weights,
+        validation,
+        fingerprint,
+        description,
+        together > 1,
     )
 
 

@@ -23,6 +23,9 @@ _APART = (
 class ExampleEncoder:
     """`saved` has the styles that the checkpoint was trained with."""
 
+    samples_per_example = 1
+    """That must stay together."""
+
     def __init__(self, data: ExampleArgs, tokenizer: Tokenizer, length: int, saved: PromptSettings) -> None:
         self.data, self.tokenizer, self.length = data, tokenizer, length
         date = data.template_date or saved.date
@@ -120,6 +123,6 @@ def _warnings_about_turns(conversation: Conversation, keeps_mask: bool) -> Itera
     if any(message.trained and message.is_empty for message in messages):
         yield "did not train on an empty reply in {}"
     if conversation.rejected:
-        yield "trained on the chosen reply and left out the rejected one in {}"
+        yield "trained on the chosen reply and left out the rejected one in {} | --objective.name dpo learns from both."
     if keeps_mask:
         yield "masked the prompts of {} despite data.mask_prompt, since they hold a tool's result or a wrong reply"

@@ -73,7 +73,8 @@ class ExampleLoader:
         """Consecutive parts. Dropped examples count, so that the parts are the same for every model and length."""
         weights = self.data.split_weights()
         ends: Any
-        for ends in (samples.cache.examples, range(1, len(samples) + 1)):
+        together = self.encoder.samples_per_example
+        for ends in (samples.cache.examples, range(together, len(samples) + 1, together)):
             bounds = [0, *(max(1, round(len(ends) * total / sum(weights))) for total in itertools.accumulate(weights))]
             if all(
                 stop > start or not weight

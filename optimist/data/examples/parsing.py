@@ -72,9 +72,10 @@ class _Dialogue:
         self.kind: Kind = "completion"
 
     def read(self) -> Conversation:
-        turns, rejected = self._prompt(), list[Message]()
+        turns, chosen, rejected = self._prompt(), list[Message](), list[Message]()
         if self.schema == "preference":
-            turns, rejected = self._with_chosen(turns)
+            turns, chosen, rejected = self._pair(turns)
+            turns += chosen
         elif self.schema != "chat":
             turns = _untrained(turns) + self._reply("output" if self.schema == "instruction" else "completion")
         elif "completion" in self.columns and not (turns and turns[-1].role == "assistant"):
@@ -91,7 +92,9 @@ class _Dialogue:
             messages = _untrained(messages)
         tools = self.reader.read_tools(self.columns["tools"]) if self._is_list("tools") else ()
         has_wrong_reply = is_wrong or self.reader.has_wrong_reply
-        return Conversation(self.kind, tuple(messages), tools, self._variables(), (), tuple(rejected), has_wrong_reply)
+        return Conversation(
+            self.kind, tuple(messages), tools, self._variables(), (), tuple(rejected), has_wrong_reply, len(chosen)
+        )
 
     def _text(self, role: str) -> str:
         is_required = role in SCHEMAS[self.schema].required
@@ -132,14 +135,14 @@ class _Dialogue:
             return messages
         return [reply(self._text(role))._replace(reasoning=self._text("reasoning"))]
 
-    def _with_chosen(self, prompt: list[Message]) -> tuple[list[Message], list[Message]]:
-        """The prompt and the chosen turns, and the rejected ones. Both sides may repeat the prompt."""
+    def _pair(self, prompt: list[Message]) -> tuple[list[Message], list[Message], list[Message]]:
+        """The prompt, the chosen turns and the rejected ones. Both sides may repeat the prompt."""
         chosen, rejected = self._reply("chosen"), self._reply("rejected")
         if not prompt and self.kind != "chat":
             texts = [chosen[0].content, rejected[0].content]
             shared = os.path.commonprefix(texts)
             end = len(shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)].rstrip())
-            return [request(shared[:end]), reply(texts[0][end:])], [reply(texts[1][end:])]
+            return [request(shared[:end])], [reply(texts[0][end:])], [reply(texts[1][end:])]
         if (
             prompt
             and prompt[-1].role == "assistant"
@@ -153,7 +156,7 @@ class _Dialogue:
         shared_turns = 0
         while shared_turns < min(len(chosen), len(rejected)) - 1 and chosen[shared_turns] == rejected[shared_turns]:
             shared_turns += 1
-        return _untrained(prompt + chosen[:shared_turns]) + chosen[shared_turns:], rejected[shared_turns:]
+        return _untrained(prompt + chosen[:shared_turns]), chosen[shared_turns:], rejected[shared_turns:]
 
     def _is_marked_wrong(self) -> bool:
         """A value that is not taken as a mark is reported as unread."""

@@ -18,6 +18,7 @@ from optimist.data.examples.conversation import (
     Segment,
     join_paragraphs,
     map_strings,
+    reply,
     request,
     strings_in,
 )
@@ -126,6 +127,14 @@ class PromptTemplate:
         return self._with_bos(
             self._styled(conversation.messages[-1], conversation.messages[0].content if system else "")
         )
+
+    def prompt_after(self, messages: list[Message]) -> str:
+        """The text before the reply to a whole conversation."""
+        conversation, _ = self._escaped(Conversation("chat", tuple(messages)))
+        if self.style == "chat":
+            return self.chat.prompt(conversation)
+        (segments,) = self._render_in_style(conversation._replace(messages=(*conversation.messages, reply("..."))))
+        return "".join(segment.text for segment in segments[:-1])
 
     def render(self, conversation: Conversation, is_too_long: Callable[[str], bool] = lambda _: False) -> RenderedChat:
         """The sequences to train on: one for each option of a question, or for each piece of a split chat."""

@@ -16,13 +16,14 @@ from transformers.pytorch_utils import Conv1D
 
 from args import UsageError
 from optimist import console
-from optimist.causal_lm import WEIGHTS_FILE, Footprint, PickToken, Role
+from optimist.causal_lm import WEIGHTS_FILE, Footprint, KVCache, PickToken, Role
 from optimist.model import quantization
 from optimist.model.definition import Origin
 from optimist.model.hf import adapters
 from optimist.model.hf.config import quiet
 from optimist.model.hf.forward import generate_with_cache
 from optimist.model.hf.fused_layers import fuse_layers
+from optimist.model.hf.kv_cache import TransformersCache
 from optimist.model.hf.network import decoder_blocks, initialized_weights
 from optimist.model.hf.probe import Traits, vocabulary
 from optimist.model.lora import Adapter
@@ -40,6 +41,8 @@ class Definition(Protocol):
     def traits(self) -> Traits: ...
     @property
     def origin(self) -> Origin: ...
+    @property
+    def context_length(self) -> int | None: ...
     def empty_network(self) -> Any: ...
     def architecture(self) -> dict[str, Any]: ...
     def save(self, folder: Path) -> None: ...
@@ -120,6 +123,15 @@ class TransformersLM(WrappedLM):
             if (logits - cached).abs().max() <= (1e-3 if is_exact else 0.1) * (logits.max() - logits.min()):
                 return ids[len(prompt) :].tolist()
         return super().generate_ids(prompt, count, pick, eos_id)
+
+    def kv_cache(self) -> KVCache | None:
+        return cache if (cache := TransformersCache(self)).works() else None
+
+    def context_length(self) -> int:
+        return self.definition.context_length or self.max_seq_length
+
+    def generation_settings(self) -> dict[str, Any]:
+        return self.definition.origin.generation
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "TransformersLM":
         """Rotary frequencies stay in fp32, as in `from_pretrained`. In 16 bits, distant positions would be wrong."""

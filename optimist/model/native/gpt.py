@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from args import UsageError
 from optimist import console
-from optimist.causal_lm import ROLES, WEIGHTS_FILE, CausalLM, Footprint, PickToken, Role
+from optimist.causal_lm import ROLES, WEIGHTS_FILE, CausalLM, Footprint, KVCache, PickToken, Role
 from optimist.model import lora, quantization
 from optimist.model.definition import Origin
 from optimist.model.experts import load_balancing_loss, loss_per_sample
@@ -26,6 +26,7 @@ from optimist.model.loss import cross_entropy
 from optimist.model.native.attention import Attention
 from optimist.model.native.config import Config
 from optimist.model.native.fused_layers import fuse_layers
+from optimist.model.native.kv_cache import NativeCache
 from optimist.model.native.stage import Stage, check_has_stages
 from optimist.model.native.tensor_parallel import check_splits, split_model
 from optimist.model.packing import Packing
@@ -144,6 +145,15 @@ class GPT(litgpt.model.GPT, CausalLM):
         finally:
             self.clear_kv_cache()
         return new
+
+    def kv_cache(self) -> KVCache:
+        return NativeCache(self)
+
+    def context_length(self) -> int:
+        return self.config.block_size
+
+    def generation_settings(self) -> dict[str, Any]:
+        return self.origin.generation
 
     def _add_positions(self, x: Tensor, positions: Tensor | None) -> Tensor:
         if self.config.learned_positions:

@@ -1,0 +1,73 @@
+"""`optimist chat`: a conversation with a model."""
+
+from collections.abc import Iterator
+
+import torch
+
+from args import UsageError
+from optimist import console
+from optimist.causal_lm import CausalLM
+from optimist.data.examples.conversation import Message, reply, request
+from optimist.data.examples.templates import PromptTemplate
+from optimist.data.examples.tokenize import encode_prompt
+from optimist.model.decoding import Decoder, Sampling
+
+
+class Chat:
+    """A conversation, from `TrainedModel.chat`. It keeps the model's KV cache from one turn to the next.
+
+    Attributes:
+        messages: The turns so far, each with a `role` and a `content`.
+    """
+
+    def __init__(
+        self, model: CausalLM, template: PromptTemplate, sampling: Sampling, system: str, max_new_tokens: int, seed: int
+    ) -> None:
+        self._model, self._template, self._sampling = model, template, sampling
+        self._decoder, self._context = Decoder(model, template.tokenizer.vocab_size), model.max_seq_length
+        self._max_new_tokens, self._seed, self._turns = max_new_tokens, seed, 0
+        self._opening = [Message("system", (system,))] if system else []
+        self.messages: list[Message] = list(self._opening)
+
+    def send(self, text: str) -> str:
+        """The reply to a user's turn."""
+        return "".join(self.stream(text))
+
+    def stream(self, text: str) -> Iterator[str]:
+        """Yields the reply in pieces, as it is generated. A reply that is cut short is kept as far as it got."""
+        tokenizer, (messages, prompt) = self._template.tokenizer, self._fitting([*self.messages, request(text)])
+        tokenizer.check_token_id(max(prompt), self._model.vocab_size)
+        self._model.max_seq_length = self._context  # `generate` may have shortened it since the last turn
+        ids, shown, room = list[int](), "", min(self._max_new_tokens, self._context + 1 - len(prompt))
+        self._turns += 1
+        try:
+            with torch.random.fork_rng(range(torch.cuda.device_count())):
+                torch.manual_seed(self._seed + self._turns - 1)
+                for token in self._decoder.stream(prompt, room, self._sampling):
+                    ids.append(token)
+                    so_far = tokenizer.decode(ids).rstrip("\ufffd")  # a character may span several tokens
+                    if piece := so_far[len(shown) :]:
+                        shown = so_far
+                        yield piece
+            if rest := tokenizer.decode(ids)[len(shown) :]:
+                yield rest
+        finally:
+            self.messages = [*messages, reply(tokenizer.decode(ids))]
+
+    def reset(self) -> None:
+        """Forgets every turn but the system message."""
+        self.messages = list(self._opening)
+
+    def _fitting(self, messages: list[Message]) -> tuple[list[Message], list[int]]:
+        """The conversation without its oldest turns, if it leaves too little room for a reply, and its ids."""
+        room, first = min(self._max_new_tokens, self._context // 4), len(self._opening)
+        for start in range(first, len(messages), 2):
+            kept = messages[:first] + messages[start:]
+            ids = encode_prompt(self._template, self._template.prompt_after(kept))
+            if len(ids) + room <= self._context:
+                break
+        if len(ids) > self._context:
+            raise UsageError(f"this turn takes {len(ids):,} tokens, and the model's context is {self._context:,}.")
+        if start > first:
+            console.warn(f"the model's context of {self._context:,} tokens is full, so it forgets the oldest turns.")
+        return kept, ids

@@ -1,0 +1,30 @@
+"""How a checkpoint generates, as the content of its export's generation_config.json."""
+
+from optimist import console
+from optimist.data.examples.templates import PromptTemplate
+from optimist.model.decoding import Sampling
+from optimist.model.definition import Origin, with_stop_ids
+from optimist.model.weights import SavedModel
+
+_NOT_APPLIED = ("min_p", "typical_p", "no_repeat_ngram_size", "suppress_tokens", "bad_words_ids", "num_beams")
+
+
+def generation_settings(saved: SavedModel, template: PromptTemplate) -> dict:
+    """The base's, with the tokens that end a reply added to those that stop generation."""
+    tokenizer = template.tokenizer
+    settings = with_stop_ids(_base_settings(saved), sorted({tokenizer.eos_id, *template.stop_ids}))
+    return {"bos_token_id": tokenizer.bos_id, **settings}
+
+
+def default_sampling(saved: SavedModel, template: PromptTemplate) -> Sampling:
+    settings = generation_settings(saved, template)
+    if ignored := [name for name in _NOT_APPLIED if settings.get(name) not in (None, 0, 1, [])]:
+        console.warn(f"the model's generation settings have {' and '.join(ignored)}, which Optimist does not apply.")
+    return Sampling.from_generation_config(settings, is_stated=bool(_base_settings(saved)))
+
+
+def _base_settings(saved: SavedModel) -> dict:
+    settings = saved.definition.origin.generation
+    if not settings and saved.adapter and saved.source.weights:  # the first release's checkpoints did not keep them
+        return Origin.from_checkpoint(saved.source.weights.folder).generation
+    return settings

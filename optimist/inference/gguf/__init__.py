@@ -1,0 +1,1 @@
+"""`export --format gguf`: one file that llama.cpp runs."""

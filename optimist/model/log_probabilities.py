@@ -1,0 +1,83 @@
+"""Each sequence's log-probability, with a gradient, and without the full logits.
+
+The fused loss forms its gradients in the forward pass, as those of a plain sum. Here each sequence gets a weight that
+is known only later.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optimist.model.loss import LinearWeights, as_linear, head_losses, unfused_losses
+from optimist.protocols import Head
+
+HeadLosses = Callable[[Tensor, LinearWeights, Tensor], tuple[Tensor, Tensor]]
+
+
+def sequence_log_probabilities(
+    hidden: Tensor, head: Head, targets: Tensor, counts: list[int], gradient_scale: float = 1.0
+) -> Tensor:
+    """In float64, or float32 on MPS. `counts` has each sequence's number of targets, in the order of `targets`."""
+    hidden, targets = hidden[targets >= 0], targets[targets >= 0]
+    if (product := as_linear(hidden, head)) is None:
+        return -_sums(unfused_losses(hidden, head, targets), counts)
+    hidden, linear = product
+    device = hidden.device.type
+    autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+
+    def losses(rows: Tensor, weights: LinearWeights, row_targets: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.autocast(device, *autocast):  # also in the backward pass
+            options: Any = dict(softcap=head.softcap, gradient_scale=gradient_scale, kernel=head.kernel)
+            return head_losses(rows, weights, row_targets, **options)
+
+    if not torch.is_grad_enabled():
+        return -_sums(losses(hidden, linear, targets)[1], counts)
+    return -_SequenceLosses.apply(hidden, linear.weight, linear.bias, targets, counts, losses)
+
+
+class _SequenceLosses(torch.autograd.Function):
+    """A frozen head's gradients are formed at once, and weighted later. A trained one's logits are computed again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        counts: list[int],
+        losses: HeadLosses,
+    ) -> Tensor:
+        ctx.counts, ctx.losses, ctx.trains_head = counts, losses, any(ctx.needs_input_grad[1:3])
+        if ctx.trains_head:
+            ctx.save_for_backward(hidden, weight, bias, targets)
+            return _sums(losses(hidden, LinearWeights(weight, bias), targets)[1], counts)
+        with torch.enable_grad():
+            total, terms = losses(rows := hidden.detach().requires_grad_(), LinearWeights(weight, bias), targets)
+            ctx.save_for_backward(*torch.autograd.grad(total, rows))
+        return _sums(terms, counts)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
+        if not ctx.trains_head:
+            (grad,) = ctx.saved_tensors
+            by_row = weights.float().repeat_interleave(torch.tensor(ctx.counts, device=weights.device))
+            return (grad * by_row[:, None]).to(grad.dtype), *[None] * 5
+        hidden, *head, targets = ctx.saved_tensors
+        head = [None if each is None else each.detach().requires_grad_() for each in head]
+        hidden_grads = []
+        for rows, row_targets, weight in zip(hidden.split(ctx.counts), targets.split(ctx.counts), weights, strict=True):
+            with torch.enable_grad():
+                total, _ = ctx.losses(rows := rows.detach().requires_grad_(), LinearWeights(*head), row_targets)
+            total.backward(weight.to(total.dtype))
+            hidden_grads.append(rows.grad)
+        return torch.cat(hidden_grads), *(None if each is None else each.grad for each in head), *[None] * 3
+
+
+def _sums(terms: Tensor, counts: list[int]) -> Tensor:
+    """Sums of hundreds are subtracted from each other later, so fp32 would round away small margins."""
+    wide = terms if terms.is_mps else terms.double()
+    return torch.stack([part.sum() for part in wide.split(counts)])

@@ -1,0 +1,71 @@
+"""`eval.tasks`: runs lm-evaluation-harness at each validation."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from args import RunArgs, UsageError
+from optimist import console
+from optimist.callbacks.base import Callback, TrainerView
+from optimist.causal_lm import CausalLM
+from optimist.data.training_data import TrainingData
+from optimist.distributed.watchdog import watch_work
+from optimist.model.decoding import Sampling
+from optimist.model.definition import with_stop_ids
+from optimist.protocols import Metrics
+
+
+def benchmark_callbacks(args: RunArgs, data: TrainingData) -> list[Callback]:
+    return [Benchmarks(args, data)] if args.eval.tasks else []
+
+
+class Benchmarks(Callback):
+    """Every rank runs every request, so that those of a sharded model stay in step."""
+
+    def __init__(self, args: RunArgs, data: TrainingData) -> None:
+        if data.tokenizer is None:
+            raise UsageError("eval.tasks needs a tokenizer. Give --tokenizer_dir.", "eval.tasks")
+        if not data.validation:
+            raise UsageError(
+                "eval.tasks run at each validation, which needs data.split or data.val_path.", "eval.tasks"
+            )
+        from optimist.model.harness import Tasks  # it takes seconds, and is an extra
+
+        self.tokenizer, self.tasks = data.tokenizer, Tasks(args.eval.task_names(), args.eval.include_path)
+        self.stop_ids = sorted({data.tokenizer.eos_id, data.sample_stop_id or data.tokenizer.eos_id})
+        self.tasks.load()
+
+    def on_validation_end(self, trainer: TrainerView, metrics: Metrics) -> None:
+        from optimist.model.harness import HarnessModel
+
+        model, args = trainer.model, trainer.args
+        settings = with_stop_ids(model.generation_settings(), self.stop_ids)
+        sampling = Sampling.from_generation_config(settings, is_stated=True)
+        watch = watch_work(args.train.stall_timeout, "running eval.tasks")
+        with watch, _as_exported(model), trainer.fabric.autocast():
+            adapter = HarnessModel(model, self.tokenizer, sampling, uses_cache=not trainer.strategy.shards)
+            results = self.tasks.run(adapter, limit=args.eval.task_limit, bootstrap_iters=0).get("results", {})
+        scores = {
+            f"tasks/{task}/{name.removesuffix(',none')}": float(value)
+            for task, values in results.items()
+            for name, value in values.items()
+            if "," in name and "_stderr" not in name and isinstance(value, int | float)
+        }
+        metrics.update(scores)
+        console.say(", ".join(f"{name.removeprefix('tasks/')} {value:.4g}" for name, value in scores.items()))
+
+
+@contextmanager
+def _as_exported(model: CausalLM) -> Iterator[None]:
+    """Without dropout, and with its whole context, where a run may have built it for shorter samples."""
+    was_training, length = model.training, model.max_seq_length
+    tables: dict[str, Any] = dict(model.named_buffers(recurse=False))  # the rotary ones follow the length
+    model.eval()
+    model.max_seq_length = model.context_length()
+    try:
+        yield
+    finally:
+        model.train(was_training)
+        model.max_seq_length = length
+        for name, table in tables.items():
+            setattr(model, name, table)
