@@ -24,7 +24,7 @@ class Chat:
         self, model: CausalLM, template: PromptTemplate, sampling: Sampling, system: str, max_new_tokens: int, seed: int
     ) -> None:
         self._model, self._template, self._sampling = model, template, sampling
-        self._decoder, self._context = Decoder(model, template.tokenizer.vocab_size), model.max_seq_length
+        self._decoder, self._context = Decoder(model), model.max_seq_length
         self._max_new_tokens, self._seed, self._turns = max_new_tokens, seed, 0
         self._opening = [Message("system", (system,))] if system else []
         self.messages: list[Message] = list(self._opening)

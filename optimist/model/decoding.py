@@ -40,9 +40,8 @@ class Sampling:
 class Decoder:
     """For a model in evaluation mode. Only the part of a prompt that it has not seen before is computed."""
 
-    def __init__(self, model: CausalLM, vocab_size: int, uses_cache: bool = True) -> None:
-        """`vocab_size` is the tokenizer's. The head's other rows stand for no text."""
-        self.model, self.vocab_size, self.device = model, vocab_size, next(model.parameters()).device
+    def __init__(self, model: CausalLM, uses_cache: bool = True) -> None:
+        self.model, self.device = model, next(model.parameters()).device
         self.cache: KVCache | None = model.kv_cache() if uses_cache else None
         self.cached_ids: list[int] = []
 
@@ -50,7 +49,7 @@ class Decoder:
         """Up to `count` more ids, without the one that stops it."""
         ids = list(prompt)
         for _ in range(count):
-            logits = self._next_logits(ids)[: self.vocab_size].to(torch.float32, copy=True)
+            logits = self._next_logits(ids).to(torch.float32, copy=True)
             if not logits.isfinite().all():
                 raise FloatingPointError("the model's logits are not finite: its training has diverged.")
             if (penalty := sampling.repetition_penalty) != 1:

@@ -80,7 +80,7 @@ class HarnessModel(TemplateLM):
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         texts = []
         with (
-            closing(Decoder(self.model, self.ours.vocab_size, self.uses_cache)) as decoder,
+            closing(Decoder(self.model, self.uses_cache)) as decoder,
             console.ProgressBar("Generating", len(requests), as_percentage=True) as bar,
         ):
             for request in requests:

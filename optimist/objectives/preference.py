@@ -12,6 +12,7 @@ from optimist.model.log_probabilities import sequence_log_probabilities
 from optimist.protocols import Batch, Head, Metrics, Objective
 
 REFERENCE = "reference"
+TIE = 1e-4  # in log-probability. Otherwise rounding would decide the first step's accuracy
 
 
 def log_probabilities(hidden: Tensor, head: Head, batch: Batch, grad_scale: float = 1.0) -> Tensor:
@@ -53,7 +54,7 @@ class Preference(Objective):
         chosen, rejected = rewards[0::2], rewards[1::2]
         margins = chosen - rejected
         metrics = {
-            "reward_accuracy": (margins > 0).sum(),
+            "reward_accuracy": (margins > TIE * self.beta).sum(),
             "reward_margin": margins.sum(),
             "reward_chosen": chosen.sum(),
             "reward_rejected": rejected.sum(),

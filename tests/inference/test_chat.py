@@ -6,10 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 import transformers
 from conftest import instructions, write_rows
-from model_helpers import amend, build
+from model_helpers import amend, build, loaded
 
 import optimist as api
 
@@ -17,7 +16,7 @@ TURNS = ["the cat sees a dog", "naïve café", "and then"]
 
 
 def replies_of_transformers(folder, system=None):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = loaded(folder)
     tokenizer, messages = transformers.AutoTokenizer.from_pretrained(folder), []
     messages += [{"role": "system", "content": system}] if system else []
     for turn in TURNS:
@@ -30,7 +29,8 @@ def replies_of_transformers(folder, system=None):
 
 @pytest.fixture
 def chat_model(tune, optimist):
-    tune("tuned", "--data.chat_template chatml --lora.r 4 --lora.head true --train.max_steps 30")
+    write_rows("rows.jsonl", [row | {"output": "the cat " + row["output"]} for row in instructions(30)])
+    tune("tuned", "--data.path rows.jsonl --data.chat_template chatml --lora.r 4 --lora.head true --train.max_steps 30")
     optimist("export", "tuned", "exported")
 
 

@@ -52,13 +52,15 @@ def assert_same_ids(file, tokenizer):
 def assert_same_perplexity(file, model, text=TEXT, length=64, tolerance=0.01):
     """llama.cpp scores the second half of each chunk."""
     Path("text.txt").write_text(text)
-    output = llama("llama-perplexity", "-m", file, "-f", "text.txt", "-c", length, "-b", length, "--chunks", 3, "-t", 1)
+    words = ["-m", file, "-f", "text.txt", "-c", length, "-b", length, "--chunks", 6, "-t", 1]
+    outputs = (llama("llama-perplexity", *words) for _ in range(20))  # it may exit before its log is written
+    found = next(filter(None, (re.search(r"\[3\]([\d.]+),", output) for output in outputs)))
     ids = torch.tensor((model.tokenizer.prefix + model.tokenizer.encode(text))[: 3 * length]).view(3, length)
     ids[:, : len(model.tokenizer.prefix)] = torch.tensor(model.tokenizer.prefix)
     with torch.no_grad():
         logits = model.module(length)(ids)[:, length // 2 : -1]
     expected = math.exp(torch.nn.functional.cross_entropy(logits.mT, ids[:, length // 2 + 1 :]))
-    assert float(re.search(r"Final estimate: PPL = ([\d.]+)", output)[1]) == pytest.approx(expected, rel=tolerance)
+    assert float(found[1]) == pytest.approx(expected, rel=tolerance)
 
 
 @contextmanager
@@ -137,10 +139,11 @@ def test_a_model_that_was_trained_here(run, finetune, optimist):
 
 
 LLAMA_3 = dict(rope_type="llama3", rope_theta=100.0, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
+NO_WINDOW = dict(use_sliding_window=False, layer_types=["full_attention"] * 2)
 FAMILIES = [
     ("llama", dict(rope_parameters=LLAMA_3 | dict(original_max_position_embeddings=16)), "native"),
-    ("qwen2", {}, "native"),
-    ("qwen3", {}, "transformers"),
+    ("qwen2", NO_WINDOW, "native"),
+    ("qwen3", NO_WINDOW, "transformers"),
     ("gpt_neox", {}, "native"),
     ("gpt_neox", dict(use_parallel_residual=False), "native"),
     ("gpt2", {}, "native"),
@@ -205,7 +208,7 @@ def test_a_published_chat_model():
     assert_same_replies(file, model, ["What is the capital of France?", "And of Spain?"])
 
 
-@pytest.mark.parametrize("model_type", ["gemma2", "mamba"])
+@pytest.mark.parametrize("model_type", ["gemma2", "mamba", "qwen2"])
 def test_another_family_is_sent_to_llama_cpps_converter(optimist, model_type):
     assert "convert_hf_to_gguf.py" in optimist("export", build(model_type), "model.gguf", "--format=gguf", status=2)
     assert not any(Path().glob("*gguf*"))
