@@ -53,7 +53,7 @@ def stream_state_dict(tensors: Iterable[tuple[str, Tensor]], path: Path) -> None
     """The tensors are contiguous, on the CPU, and fill their storages."""
     stored, index = dict[str, _Stored](), io.BytesIO()
     try:
-        archive = torch.PyTorchFileWriter(str(path))
+        archive: Any = torch.PyTorchFileWriter(str(path))  # whose type stubs are outdated
         for name, tensor in tensors:
             record = _Record(str(len(stored)), tensor.to("meta"))
             archive.write_record(f"data/{record.key}", tensor.untyped_storage(), tensor.nbytes)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.fabric import Fabric
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
 from args import RunArgs
@@ -128,7 +129,7 @@ class Pipeline(FSDP):
             raise error.__cause__ or error from None
         for stage in self._stages:
             for unit in (*stage.blocks, stage):
-                unit.reshard()
+                cast(FSDPModule, unit).reshard()
 
     def _schedule_for(self, shape: "_Shape") -> Any:
         """torch fixes the number and the shape of the micro-batches, so another batch size needs a new schedule."""

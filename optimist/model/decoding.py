@@ -27,10 +27,10 @@ class Sampling:
         stop_ids = tuple(settings["eos_token_id"])
         if not is_stated:
             return cls(stop_ids)
-        given = {"temperature": 1.0} | {key: value for key, value in settings.items() if value is not None}
+        given = {key: value for key, value in settings.items() if value is not None}
         return cls(
             stop_ids,
-            given["temperature"] if given.get("do_sample") else 0.0,
+            given.get("temperature", 1.0) if given.get("do_sample") else 0.0,
             given.get("top_k", 50) or None,
             given.get("top_p", 1.0),
             given.get("repetition_penalty", 1.0),
@@ -69,7 +69,7 @@ class Decoder:
         inputs = torch.tensor(ids, device=self.device)
         if self.cache is None:
             return self.model(inputs[None], head_fn=lambda hidden, head: head(hidden[0, -1]))
-        known = len(os.path.commonprefix([self.cached_ids, ids[:-1]]))  # type: ignore[list-item]
+        known = len(os.path.commonprefix([self.cached_ids, ids[:-1]]))
         self.cached_ids = []  # in case it is interrupted
         logits = self.cache.next_logits(inputs, known)
         self.cached_ids = list(ids)

@@ -153,7 +153,7 @@ class Tasks:
             raise UsageError(f"include_path: there is no folder {include_path}.")
         self.names = list(names)
         # Listing the harness's own tasks takes seconds.
-        self.manager = TaskManager(include_path=folder, include_defaults=False) if folder else None
+        self.manager: Any = TaskManager(include_path=folder, include_defaults=False) if folder else None
         if self.manager is None or not set(names) <= set(self.manager.all_tasks) or self._has_groups():
             self.manager = TaskManager(include_path=folder)
         for name in (name for name in names if name not in self.manager.all_tasks):

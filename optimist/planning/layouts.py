@@ -70,8 +70,14 @@ def _candidates(memory: MemoryModel, can_split: Callable[[int, int], bool]) -> I
         for pipeline in (each for each in _divisors(topology.ranks // tensor) if can_split(tensor, each)):
             schedules = stages.STAGES_PER_RANK if pipeline > 1 else ["1f1b"]
             for strategy, schedule, recomputes in itertools.product(strategies, schedules, (False, True)):
-                options = {"strategy": strategy, "shard_size": None, "train.activation_checkpointing": recomputes}
-                options |= {"tensor_parallel": tensor, "pipeline_parallel": pipeline, "pipeline_schedule": schedule}
+                options = {
+                    "strategy": strategy,
+                    "shard_size": None,
+                    "tensor_parallel": tensor,
+                    "pipeline_parallel": pipeline,
+                    "pipeline_schedule": schedule,
+                    "train.activation_checkpointing": recomputes,
+                }
                 try:
                     args = with_options(memory.args, options)
                     split = topology._replace(tensor_parallel=tensor, pipeline_parallel=pipeline).validate(args)

@@ -120,7 +120,8 @@ def test_a_model_that_was_trained_here(run, finetune, optimist):
     Path("corpus.txt").write_text(TEXT * 3 + "".join(TEXTS) * 20 + (ROOT / "args.py").read_text())
     run(
         "base",
-        "--data.path corpus.txt --model_config.vocab_size 900 --model_config.block_size 256 --model_config.intermediate_size 64",
+        "--data.path corpus.txt --model_config.vocab_size 900 --model_config.block_size 256 "
+        "--model_config.intermediate_size 64",
     )
     write_rows("rows.jsonl", [row | {"output": "the cat"} for row in instructions(30)])
     finetune(

@@ -39,7 +39,8 @@ class PairEncoder(ExampleEncoder):
             if not own:  # the report says why
                 return TokenizedExample([])
             samples += own
-        if np.array_equal(*(sample.ids[: sample.stop] for sample in samples)):
+        chosen, rejected = (sample.ids[: sample.stop] for sample in samples)
+        if np.array_equal(chosen, rejected):
             report.warn("kept {} whose chosen and rejected replies have the same tokens, which teaches nothing", where)
         return TokenizedExample(samples)
 

@@ -11,7 +11,8 @@ from optimist.model.hf.config import quiet
 class TransformersCache:
     def __init__(self, model: Any) -> None:
         self.model = model
-        self.clear()
+        self.past: Any = None
+        self.length = 0
 
     def next_logits(self, ids: Tensor, known: int) -> Tensor:
         """A recurrent state or a full window cannot be cut back, so only a sequence that goes on reuses it."""
