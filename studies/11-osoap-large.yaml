@@ -1,9 +1,8 @@
-# As 10-osoap-medium.yaml, with fewer arms, seeds and steps.
+# As 10-osoap-medium.yaml, with fewer arms, seeds and steps, and no search for the learning rate.
 title: osoap at 5.3M parameters
 seeds: 3
 hint_quality: false
-match_baseline: primary
-tune: {max_trials: 3, rate_factor: 1.6}
+tune: {min_trials: 1, max_trials: 1}
 base:
   model_name: optimist-tiny
   model_config: {n_layer: 6, n_head: 4, n_embd: 256, intermediate_size: 688, block_size: 64, vocab_size: 1024}

@@ -1,7 +1,9 @@
 """The docs: their examples run, what they name exists, and their references cover the code."""
 
 import ast
+import io
 import json
+import math
 import re
 import runpy
 import shlex
@@ -68,6 +70,10 @@ def follow(optimist, base, monkeypatch):
 
     def run_command(words):
         match words:
+            case ["optimist", "pretrain" | "finetune" as recipe, *rest] if "world/" in " ".join(rest):
+                optimist(recipe, *rest, "--train.max_steps=3", "--eval.max_iters=1")  # each starts from the last
+            case ["optimist", "chat", *rest]:
+                optimist("chat", *rest, "--max_new_tokens", 4)
             case ["optimist", "pretrain" | "finetune" as recipe, *rest]:
                 options = shortened(recipe, "--resume" in rest)
                 optimist(recipe, *rest, *(f"--{name}={value}" for name, value in options.items()))
@@ -78,6 +84,12 @@ def follow(optimist, base, monkeypatch):
                 optimist("generate", *rest, "--max_new_tokens", 2)
             case ["optimist", *rest]:
                 optimist(*rest)
+            case ["python", script]:
+                runpy.run_path(str(ROOT / script))
+            case ["printf", "%s\\n", *rest]:
+                pipe = rest.index("|")
+                monkeypatch.setattr(sys, "stdin", io.StringIO("".join(f"{line}\n" for line in rest[:pipe])))
+                run_command(rest[pipe + 1 :])
             case ["make", target]:
                 assert re.search(f"^{target}:", read(ROOT / "Makefile"), re.MULTILINE), target
             case ["source", script]:
@@ -100,6 +112,8 @@ def follow(optimist, base, monkeypatch):
                     run_command(words)
             elif language == "python" and not file_name:
                 exec(compile(body, page.name, "exec"), scope)
+            elif language == "text":  # a command's output
+                continue
             elif file_name and file_name[1] in text[block.end() :]:  # a file that a later command reads
                 written(file_name[1], body)
             else:
@@ -121,6 +135,13 @@ def test_the_quickstart_runs(follow):
     assert [row["step"] for row in records("out/first/metrics.jsonl")] == [1, 2, 3, 4]
     assert yaml.safe_load(Path("out/books/config.yaml").read_text())["optim"]["name"] == "adamw"
     assert Path("exported/model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_the_walkthrough_runs(follow):
+    follow(DOCS / "walkthrough.md")
+    assert losses("out/aligned")[0] == pytest.approx(math.log(2))
+    assert Path("animals.gguf").read_bytes().startswith(b"GGUF")
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ from lightning.fabric.strategies import DDPStrategy
 from torch import Tensor, nn
 from torch._subclasses import fake_tensor
 
-from args import RunArgs, UsageError
+from args import RunArgs, UsageError, ceil_div
 from optimist import console
 from optimist.causal_lm import CausalLM
 from optimist.checkpoint.run_dir import RunDirectory
@@ -38,6 +38,7 @@ from optimist.train.checks import check_pipeline
 from optimist.train.trainer import Trainer
 
 SMALL_TENSOR = 4096
+MOST_BLOCK_PASSES = 2048  # each takes a few tenths of a second
 _NEEDS_VALUES = (
     fake_tensor.DynamicOutputShapeException,
     fake_tensor.DataDependentOutputException,
@@ -63,6 +64,7 @@ def with_simulation(forecast: Forecast) -> Forecast:
         raise UsageError("--simulate cannot apply to a federated run. Simulate one participant, on one device.")
     if dist.is_initialized():
         raise UsageError("--simulate cannot run in a process that has a process group.")
+    _check_length(run)
     results = [_simulate_rank(run, rank) for rank in _distinct_ranks(run)]
     rank, memory, moved = max(results, key=lambda result: sum(result.memory.values()))
     total, device_bytes = sum(memory.values()), run.memory.device_bytes
@@ -78,6 +80,17 @@ def with_simulation(forecast: Forecast) -> Forecast:
     if moved:
         lines["Traffic"] = f"GB per step on that rank: {', '.join(f'{k} {v / 1e9:,.2f}' for k, v in moved.items())}"
     return dataclasses.replace(forecast, figures=forecast.figures | figures, lines=forecast.lines | lines)
+
+
+def _check_length(run: ResolvedRun) -> None:
+    micro_batches = ceil_div(run.args.train.batch_size(run.memory.topology.data_ranks), run.micro_batch_size)
+    blocks = max(load.blocks for load in run.memory.loads(run.micro_batch_size))
+    if micro_batches * blocks > MOST_BLOCK_PASSES:
+        raise UsageError(
+            f"--simulate would take too long: a rank runs {micro_batches:,} micro-batches through {blocks} layers, "
+            f"and the limit is {MOST_BLOCK_PASSES:,} for their product. Give the job's --num_nodes, or lower "
+            "--train.global_batch_size."
+        )
 
 
 def _distinct_ranks(run: ResolvedRun) -> list[int]:

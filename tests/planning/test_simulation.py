@@ -46,6 +46,7 @@ def test_the_bytes_of_each_collective(optimist):
         ("--tensor_parallel 3", 2, "does not divide n_head"),
         ("--pipeline_parallel 3", 2, "has only 2 layers"),
         ("--devices 2 --strategy fsdp --optim.name torch.optim.Adafactor", 2, "silently wrong"),
+        ("--devices 1 --train.global_batch_size 1025 --train.micro_batch_size 1", 2, "1,025 micro-batches through 2"),
         ("--gpu_memory 1 --train.global_batch_size 2048 --train.micro_batch_size 2048", 1, "would run out of memory"),
     ],
 )

@@ -88,7 +88,7 @@ chat: [--model_backend, --model_factory, --revision, --trust_remote_code, --help
   --system, --prompt_style, --max_new_tokens, --temperature, --top_k, --top_p, --seed]
 cache: [--help, --data.cache_dir, --prune]
 presets: [--help]
-preset names: [pretrain/speedrun-optimizer-track,
+preset names: [pretrain/speedrun-optimizer-track, pretrain/bigscience-tr10-pipeline,
   finetune/default, finetune/gpt2-mcq-federated, finetune/gpt2-mcq, finetune/qwen2.5-7b-instruct-full, finetune/qwen2.5-7b-instruct-lora, finetune/qwen2.5-7b-instruct-qlora,
   finetune/qwen2.5-7b-full, finetune/qwen2.5-7b-lora,
   finetune/qwen2.5-7b-qlora, finetune/smollm2-135m-full, finetune/smollm2-135m-lora, finetune/smollm2-135m-qlora, pretrain/bigscience-tr10,
