@@ -140,7 +140,7 @@ def test_the_quickstart_runs(follow):
 @pytest.mark.slow
 def test_the_walkthrough_runs(follow):
     follow(DOCS / "walkthrough.md")
-    assert losses("out/aligned")[0] == pytest.approx(math.log(2))
+    assert losses("out/aligned", "val_loss")[0] == pytest.approx(math.log(2))
     assert Path("animals.gguf").read_bytes().startswith(b"GGUF")
 
 

@@ -28,9 +28,9 @@ def config(tiny):
 
 
 def test_each_file_is_tested():
-    """`factory` in test_factory.py, and the others here."""
+    """`factory` in test_factory.py, `walkthrough_data` in test_docs.py, and the others here."""
     names = {path.stem for path in ROOT.glob("examples/*.py")}
-    assert names == {"callback", "objective", "model", "token_source", "strategy", "factory"}
+    assert names == {"callback", "objective", "model", "token_source", "strategy", "factory", "walkthrough_data"}
 
 
 def test_the_callback_stops_at_its_target_and_resumes_its_average(config):

@@ -150,7 +150,8 @@ def test_a_stalled_run_ends_and_can_be_resumed(run, tiny):
 
 
 WITH_LITTLE_MEMORY = """
-import resource, sys, psutil, pretrain
+import resource, sys, threading, psutil, pretrain
+threading.stack_size(2**20)  # a stack takes addresses too
 from optimist.cli.main import main
 from optimist.train import command
 command.keep_freed_memory = bool  # or the failed pass's heap would leave no addresses for a thread's stack
