@@ -7,6 +7,7 @@ Every other kill falls in a save. It needs Linux, and writes only in a temporary
 
 import argparse
 import contextlib
+import os
 import random
 import socket
 import subprocess
@@ -43,8 +44,12 @@ class Cluster:
         command = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={self.nodes}", "--max-restarts=50"]
         command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{self.port}", f"--rdzv-conf={rendezvous}"]
         command += ["--local-addr=127.0.0.1", "-m", "optimist", *f"{RUN} {LAYOUTS[self.layout]}".split()]
+        # With torchrun's shared store, a replacement node waits for an address that only the first round announces.
+        variables = os.environ | ({"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if self.nodes == "2" else {})
         with (self.folder / "output").open("ab") as output:
-            return psutil.Popen([*command, "--out_dir=run"], cwd=self.folder, stdout=output, stderr=subprocess.STDOUT)
+            return psutil.Popen(
+                [*command, "--out_dir=run"], cwd=self.folder, env=variables, stdout=output, stderr=subprocess.STDOUT
+            )
 
     def wait(self, until: Callable[[], object]) -> None:
         deadline = time.monotonic() + PATIENCE_SECONDS
