@@ -36,6 +36,7 @@ LAYOUTS = (
     "--pipeline_parallel 2",
     "--pipeline_parallel 2 --pipeline_schedule interleaved --train.tie_embeddings",
 )
+TRAIN = "import sys, optimist; from optimist.config.parse import parse; optimist.pretrain(parse(sys.argv[1:]))"
 LARGE = (
     "--model_name pythia-160m --model_config.vocab_size 2048 --model_config.padded_vocab_size 2048 --optim.name adamw "
     "--train.max_seq_length 8 --train.global_batch_size 4 --eval.max_samples 4 --strategy fsdp --accelerator cpu "
@@ -85,12 +86,15 @@ def compare(folder: Path, more: list[str]) -> list[tuple[str, float, float]]:
 
 
 def print_resident_memory(folder: Path) -> None:
+    # So that freed tensors go back to the system. glibc's heap would fragment, and grow by more than the shards save.
+    variables = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536", "OMP_NUM_THREADS": "1"}
     for ranks in (1, 2, 4):
         peaks = []
         for steps in (1, 2):
-            command = [*TORCHRUN, f"--nproc-per-node={ranks}", "-m", "optimist", "pretrain", *LARGE.split()]
+            command = [*TORCHRUN, f"--nproc-per-node={ranks}", "--no-python", sys.executable, "-c", TRAIN]
+            command += LARGE.split()
             command += [f"--train.max_steps={steps}", f"--out_dir={folder / str(ranks)}"]
-            _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+            _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL, env=variables).pid, 0)
             if status:
                 raise SystemExit("the run failed")
             peaks.append(usage.ru_maxrss / 1e3)
