@@ -12,6 +12,7 @@ import torch
 from bench_memory import built_trainer
 
 from optim import FTRL, OFTRL, OMuon, OSoap
+from optim.soap import EARLY_STEPS, REFRESH_INTERVAL
 from optimist import keep_freed_memory
 from optimist.model.native.catalog import named_fields
 from optimist.model.native.config import make_config
@@ -31,6 +32,7 @@ def orthogonalizing(optimizer_class: type[OMuon], model: GPT) -> OMuon:
     return optimizer
 
 
+STUDIED_SHAPES = ((2, 3, 96, 256), (4, 4, 176, 464), (6, 4, 256, 688))  # layers, heads, width and MLP width
 OPTIMIZERS = {
     "torch's fused AdamW": lambda model: torch.optim.AdamW(model.parameters(), fused=True),
     "OFTRL, hint 0": lambda model: OFTRL(model.parameters(), hint_method=0, weight_decay=0.01),
@@ -81,10 +83,32 @@ def print_share_of_a_training_step() -> None:
     print(f"{name} takes {own * 1e3:.0f} of the {step * 1e3:.0f} ms of a step of 16,384 tokens: {own / step:.1%}")
 
 
+def print_osoap_beside_omuon() -> None:
+    """After the early steps, in turns that each have one refresh of the eigenbasis."""
+    for layers, heads, width, mlp in STUDIED_SHAPES:
+        shape = dict(n_layer=layers, n_head=heads, n_embd=width, intermediate_size=mlp, vocab_size=1024)
+        flags = " ".join(f"--model_config.{name} {value}" for name, value in shape.items())
+        flags += " --train.max_seq_length 64 --train.global_batch_size 32 --train.micro_batch_size 32"
+        flags += " --train.max_steps 100 --optim.name"
+        with built_trainer(f"{flags} osoap") as osoap, built_trainer(f"{flags} omuon") as omuon:
+            for trainer, steps in ((osoap, EARLY_STEPS), (omuon, 1)):
+                for _ in range(steps):
+                    trainer.train_step()
+            turns = [
+                [sum(timed(trainer.train_step) for _ in range(REFRESH_INTERVAL)) for trainer in (osoap, omuon)]
+                for _ in range(3)
+            ]
+        ratio = statistics.median(own / other for own, other in turns)
+        print(f"Width {width}: a step of 2,048 tokens takes {ratio:.3f} times as long with osoap", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=15)
-    print_steps(parser.parse_args().turns)
+    parser.add_argument("--whole-steps", action="store_true", help="instead compares osoap with omuon in training")
+    if (options := parser.parse_args()).whole_steps:
+        return print_osoap_beside_omuon()
+    print_steps(options.turns)
     print_share_of_a_training_step()
 
 

@@ -1,8 +1,9 @@
-# As 10-osoap-medium.yaml, with fewer arms, seeds and steps, and no search for the learning rate.
+# As 10-osoap-medium.yaml, with fewer arms, seeds and steps.
 title: osoap at 5.3M parameters
 seeds: 3
 hint_quality: false
-tune: {min_trials: 1, max_trials: 1}
+match_baseline: primary
+tune: {max_trials: 3, rate_factor: 1.6}
 base:
   model_name: optimist-tiny
   model_config: {n_layer: 6, n_head: 4, n_embd: 256, intermediate_size: 688, block_size: 64, vocab_size: 1024}
@@ -22,5 +23,6 @@ arms:
       init_args: {precondition_frequency: 2, max_precondition_dim: 1000}}
     train.lr_warmup_fraction: 0.05
     model_config.init_std: 0.0188
+  omuon: {optim.name: omuon}
   osoap: {optim.name: osoap}
-primary: [osoap, [osoap, muon], [osoap, SOAP]]
+primary: [osoap, [osoap, muon], [osoap, SOAP], [osoap, omuon]]

@@ -46,7 +46,7 @@ FEWEST_STEPS = 75  # the shortest runs that were tuned
 SATURATING_TOKENS = 1024  # far above this, a larger batch allows no larger learning rate
 LARGEST_WEIGHT_DECAY = 0.1
 # Where osoap has been measured to reach a loss sooner than omuon. Its extra cost grows with width / tokens per step.
-WIDEST_FOR_OSOAP, TOKENS_PER_WIDTH_FOR_OSOAP = 256, 8
+WIDEST_FOR_OSOAP, TOKENS_PER_WIDTH_FOR_OSOAP = 176, 8
 
 
 def optimizer_rule(name: str, width: int, tokens: int, steps: int) -> dict[str, Derived]:
@@ -87,7 +87,7 @@ def optimizer_rule(name: str, width: int, tokens: int, steps: int) -> dict[str, 
 
 def default_optimizer(width: int, tokens: int) -> Derived:
     if width > WIDEST_FOR_OSOAP:
-        return Derived("omuon", f"osoap has not been timed above width {WIDEST_FOR_OSOAP}")
+        return Derived("omuon", f"osoap has not been compared with it above width {WIDEST_FOR_OSOAP}")
     if tokens < TOKENS_PER_WIDTH_FOR_OSOAP * width:
         return Derived("omuon", f"osoap's step would cost too much at {tokens:,} tokens per step")
     return Derived("osoap", f"the fastest to a given loss at width {width} and {tokens:,} tokens per step")
