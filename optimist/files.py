@@ -137,6 +137,14 @@ def cache_root(chosen: str | None = None) -> Path:
     return Path(chosen or os.environ.get("OPTIMIST_CACHE") or default).expanduser()
 
 
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """A hard link, where the file system allows it."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
 def mark_as_used(path: Path) -> None:
     """For pruning the cache, which may be another user's and read-only."""
     with suppress(OSError):

@@ -1,13 +1,12 @@
 """Copies each checkpoint to the URL in the option `mirror`, while training continues."""
 
-import os
 import shutil
 import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from args import UsageError
-from optimist import console
+from optimist import console, files
 from optimist.callbacks.base import Callback, TrainerView
 from optimist.errors import RunError
 from optimist.mirror import RUN_FILES, Mirror
@@ -61,15 +60,8 @@ class Mirroring(Callback):
 
 def _snapshot(checkpoint: Path) -> Path:
     """Links keep its files if the checkpoint is removed during the upload."""
-
-    def link(source: str, target: str) -> None:
-        try:
-            os.link(source, target)
-        except OSError:
-            shutil.copyfile(source, target)
-
     snapshot = Path(tempfile.mkdtemp(prefix=".mirror-", dir=checkpoint.parent))
-    shutil.copytree(checkpoint, snapshot / checkpoint.name, copy_function=link)
+    shutil.copytree(checkpoint, snapshot / checkpoint.name, copy_function=files.link_or_copy)
     for name in RUN_FILES:
         shutil.copyfile(checkpoint.with_name(name), snapshot / name)
     return snapshot

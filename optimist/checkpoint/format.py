@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import pickle
 import shutil
 from collections.abc import Callable
@@ -64,11 +63,8 @@ class Checkpoint:
         """The large files are linked where the file system allows it."""
         with files.staged_folder(target) as staging:
             for name in self.manifest["files"]:
-                copy = os.link if name.endswith((".pth", ".pt", ".lora", ".distcp")) else shutil.copyfile
-                try:
-                    copy(self.folder / name, staging / name)
-                except OSError:
-                    shutil.copyfile(self.folder / name, staging / name)
+                copy = files.link_or_copy if name.endswith((".pth", ".pt", ".lora", ".distcp")) else shutil.copyfile
+                copy(self.folder / name, staging / name)
             amend(staging)
             _write_manifest(staging, self.manifest, self.manifest["files"])
 

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from args import ceil_div
 from optimist import files
 from optimist.data.ranges import RangeReader
 
@@ -59,7 +60,7 @@ class Shard:
 
     def read(self, reader: RangeReader, start: int, size: int) -> bytes:
         """Checks the blocks that the range lies in."""
-        first, end = start // BLOCK_BYTES, -(-(start + size) // BLOCK_BYTES)
+        first, end = start // BLOCK_BYTES, ceil_div(start + size, BLOCK_BYTES)
         content = reader.read(
             self.path, first * BLOCK_BYTES, min(end * BLOCK_BYTES, self.data_bytes) - first * BLOCK_BYTES
         )

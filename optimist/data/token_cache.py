@@ -153,11 +153,12 @@ class ShardedCache:
 
     def _build_missing(self, found: dict[str, tuple[Shard, Entry]], seen: set[Path]) -> None:
         """Processes share the work: each takes the shards that no other has begun, and then waits for the rest."""
+        rank, ranks = _share_of_job()
         for waits in (False, True):
             groups = [
                 missing for group in self._groups() if (missing := [i for i in group if self.keys[i] not in found])
             ]
-            first = len(groups) * _share_of_job()[0] // _share_of_job()[1]
+            first = len(groups) * rank // ranks
             self._build_groups(groups[first:] + groups[:first], waits)
             if not self._look(found, seen):
                 return

@@ -122,9 +122,9 @@ def _add_sizes(writer: gguf.GGUFWriter, config: Config, architecture: str) -> No
 def _tensors(weights: LazyStateDict, config: Config, architecture: str) -> Iterator[tuple[str, Tensor]]:
     for name in weights.shapes:
         index, layer, kind = re.fullmatch(r"(?:transformer\.)?(?:h\.(\d+)\.)?(.+)\.(\w+)", name).groups()  # type: ignore[union-attr]
-        prefix, tensor = "" if index is None else f"blk.{index}.", weights.read(name)
         if layer == "lm_head" and config.tie_embeddings and architecture != "gptneox":
             continue
+        prefix, tensor = "" if index is None else f"blk.{index}.", weights.read(name)
         if layer != "attn.qkv" or architecture in _WITH_LAYER_NORM:
             yield f"{prefix}{_LAYERS[layer]}.{kind}", tensor
             continue

@@ -16,10 +16,9 @@ class TransformersCache:
 
     def next_logits(self, ids: Tensor, known: int) -> Tensor:
         """A recurrent state or a full window cannot be cut back, so only a sequence that goes on reuses it."""
-        if known != self.length:
-            self.clear()
-        network, (past, start) = self.model.network, (self.past, self.length)
-        self.clear()
+        network = self.model.network
+        past, start = (self.past, known) if known == self.length else (None, 0)
+        self.clear()  # in case it is interrupted
         self.model.traits.runner.select_kernels(network, ids.device)
         with quiet(), network.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0][:, -1:]):
             output = network(input_ids=ids[None, start:], past_key_values=past, use_cache=True)
