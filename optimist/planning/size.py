@@ -13,11 +13,13 @@ from optimist.model.native.config import validate_fields
 from optimist.planning.defaults import Derived
 
 TOLERANCE = 0.15
+DEPTH_TOLERANCE = 1.35  # as a factor, for `--size auto`
 TOKENS_PER_PARAMETER = 20  # Hoffmann et al. (2022)
 LARGEST_BATCH_TOKENS = 1 << 22
 SHAPE = ("n_layer", "n_embd", "n_head")
 _VOCABULARY_PADDING = 64
-_CONTEXT_BELOW = ((5e5, 64), (5e6, 128), (2e7, 256), (6e7, 512), (5e8, 1024), (math.inf, 2048))
+_FEWEST_TOKENS_BELOW = ((1e5, 512), (3e5, 1024), (math.inf, 2048))
+_CONTEXT_BELOW = ((3e5, 64), (5e6, 128), (2e7, 256), (6e7, 512), (5e8, 1024), (math.inf, 2048))
 
 
 def size_recipe(args: PretrainArgs, parameters: int | None = None, tokens: int | None = None) -> dict[str, Derived]:
@@ -57,16 +59,30 @@ def count_parameters(fields: dict[str, Any], is_tied: bool) -> int:
 
 
 def nearest_size(args: PretrainArgs, parameters: float) -> int:
-    """Of a shape that there is, with the tokenizer and the fields that `args` give."""
-    return _best_shape(args, parameters, _vocabulary(args, parameters).value)[0]
+    """Of a shape that there is, with the tokenizer and the fields that `args` give.
+
+    Unless those fix the width or the depth, it has about the usual depth: a narrower model is slower, and learns less.
+    """
+    if {"n_layer", "n_embd"} & set(args.model_config or ()):
+        return _best_shape(args, parameters, _vocabulary(args, parameters).value)[0]
+    usual = [
+        count
+        for vocab_size in {_vocabulary(args, factor * parameters).value for factor in (0.5, 1, 2)}
+        for count, shape in _shapes(args, vocab_size)
+        if _off_depth(shape) < math.log(DEPTH_TOLERANCE) and _vocabulary(args, count).value == vocab_size
+    ]
+    return min(usual, key=lambda count: abs(math.log(count / parameters)), default=round(parameters))
+
+
+def _off_depth(shape: dict[str, int]) -> float:
+    usual_depth = max(2, 0.075 * shape["n_embd"] ** 0.75)  # 11 layers at width 768, and 38 at 4,096
+    return abs(math.log(shape["n_layer"] / usual_depth))
 
 
 def _best_shape(args: PretrainArgs, parameters: float, vocab_size: int) -> tuple[int, dict[str, int]]:
     def badness(count: int, shape: dict[str, int]) -> float:
-        usual_depth = max(2, 0.075 * shape["n_embd"] ** 0.75)  # 11 layers at width 768, and 38 at 4,096
-        if (off_size := abs(count / parameters - 1)) > TOLERANCE:
-            return 100 + off_size
-        return off_size + 0.3 * abs(math.log(shape["n_layer"] / usual_depth))
+        off_size = abs(count / parameters - 1)
+        return 100 + off_size if off_size > TOLERANCE else off_size + 0.3 * _off_depth(shape)
 
     if not (shapes := list(_shapes(args, vocab_size))):
         raise UsageError("size cannot apply: no width suits the heads in model_config.", "size")
@@ -96,8 +112,9 @@ def _vocabulary(args: PretrainArgs, parameters: float) -> Derived:
         return Derived(stated, "as given")
     if args.tokenizer_dir:
         return Derived(_tokenizer_size(args.tokenizer_dir, *args.data.added_tokens()), "the tokenizer's")
-    tokens = min(32768, max(512, _power_of_two(2048 * (parameters / 1e6) ** 0.6)))
-    return Derived(tokens, "for a new tokenizer, so that the embedding and the head are under half of the model")
+    fewest = next(tokens for below, tokens in _FEWEST_TOKENS_BELOW if parameters < below)
+    tokens = min(32768, max(fewest, _power_of_two(2048 * (parameters / 1e6) ** 0.6)))
+    return Derived(tokens, f"for a new tokenizer: the usual vocabulary for {console.count(parameters)} parameters")
 
 
 @functools.cache

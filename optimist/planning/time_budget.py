@@ -10,8 +10,8 @@ from optimist.planning.defaults import Derived, with_derived
 from optimist.planning.report import MANY_EPOCHS
 from optimist.planning.size import SHAPE, nearest_size, size_recipe
 
-# Below a fixed size's 20, because a larger model also uses the hardware better.
-TOKENS_PER_PARAMETER = 10
+# Tokens per parameter. They are below a fixed size's 20, because a larger model also uses the hardware better.
+SMALLEST_RATIO, LARGEST_RATIO = 5, 10
 PLANNED_SHARE = 0.85  # of the time: the rest is a margin for a machine that slows down
 FINISHING_SECONDS = 3  # to save, plot and generate a sample
 VALIDATION_COST = 0.4  # of a sample, relative to training on it
@@ -48,14 +48,19 @@ def is_chosen(args: PretrainArgs) -> bool:
     return False
 
 
+def tokens_per_parameter(size: float) -> float:
+    """The smallest ratio up to 1M parameters, and the largest from 100M."""
+    return min(LARGEST_RATIO, SMALLEST_RATIO * max(1.0, size / 1e6) ** 0.15)
+
+
 def choose_size(args: PretrainArgs, budget: Budget, size: int = FIRST_SIZE) -> int:
     """The size for which there are enough tokens per parameter. The tokens in a given time fall as 1 / size."""
     for rounds_left in reversed(range(SEARCH_ROUNDS)):
         size = nearest_size(args, min(size, budget.largest_size))
         trial = with_derived(args, _recipe(args, size, budget))
         in_time = max(1, _steps_in_time(trial, budget)) * step_tokens(trial)
-        most = MANY_EPOCHS * budget.data_tokens
-        best = min(math.sqrt(size * in_time / TOKENS_PER_PARAMETER), most / TOKENS_PER_PARAMETER, budget.largest_size)
+        most, ratio = MANY_EPOCHS * budget.data_tokens, tokens_per_parameter(size)
+        best = min(math.sqrt(size * in_time / ratio), most / LARGEST_RATIO, budget.largest_size)
         if not rounds_left or 1 / CLOSE_ENOUGH < nearest_size(args, best) / size < CLOSE_ENOUGH:
             break
         size = round(min(best, 30 * size))  # a small model's speed says little about a far larger one's
@@ -80,7 +85,7 @@ def choose_run(args: PretrainArgs, budget: Budget, size: int = FIRST_SIZE) -> di
 
 
 def _recipe(args: PretrainArgs, size: int, budget: Budget) -> dict[str, Derived]:
-    derived = size_recipe(args, size, TOKENS_PER_PARAMETER * size)
+    derived = size_recipe(args, size, round(tokens_per_parameter(size) * size))
     if (batch := derived.get("train.global_batch_size")) and batch.value < budget.ranks:
         derived["train.global_batch_size"] = Derived(budget.ranks, "one sample for each rank")
     return derived

@@ -107,9 +107,16 @@ def test_auto_fills_the_time_of_a_machine_of_known_speed(flops, seconds):
         return args, args.train.max_steps * time_budget.step_tokens(args), count_parameters(args.model_config, False)
 
     args, tokens, parameters = chosen(math.inf)
-    assert 0.7 < args.train.max_steps * step_seconds(args) / seconds < 0.86 and 5 < tokens / parameters < 20
+    assert 0.7 < args.train.max_steps * step_seconds(args) / seconds < 0.86 and 3 < tokens / parameters < 20
     _, fewer, smaller = chosen(tokens / 20)
     assert 0.18 * tokens < fewer <= 0.2 * tokens and smaller < parameters / 2
+
+
+def test_auto_takes_no_shape_that_is_too_deep_for_its_width():
+    budget = time_budget.Budget(lambda: 0.0, lambda args: 1e-6, largest_size=185_000)
+    chosen = time_budget.choose_run(parse(["--size=auto", "--train.max_time=60"]), budget)
+    # Three layers of width 48 are nearer, with 181,584 parameters.
+    assert [chosen[f"model_config.{name}"].value for name in ("n_layer", "n_embd")] == [2, 48]
 
 
 def test_auto_chooses_once_and_resumes_to_the_same_end(optimist):
