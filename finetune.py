@@ -69,12 +69,13 @@ def finetune(
                 data = load_data(
                     args, check_own_model(args, model), run.checkpoint, run.checkpoint, dataset, val_dataset
                 )
+            callbacks = validate_callbacks(callbacks)
             if args.trains_on_pairs():
                 if objective is not None:
                     raise UsageError("the run was given both an objective and objective.name. Keep one.")
                 objective, data, reference = preference_tuning(args, model, data)
                 callbacks = [*reference, *callbacks]
-            callbacks = [*benchmark_callbacks(args, data), *validate_callbacks(callbacks)]
+            callbacks = [*benchmark_callbacks(args, data), *callbacks]
 
         # The trainer loads the weights, quantizing them if asked, and restores the state of a resumed run.
         trainer = Trainer(run, model, data, objective, callbacks, method_identity(args, model))

@@ -2,8 +2,8 @@
 
     python scripts/bench_size_auto.py corpora/kernel-manual.jsonl --seconds 60
 
-Each other size gets the recipe of `--size`, and as many tokens as it can train on in auto's training time. The sizes have
-different tokenizers, so they are compared in bits per byte, on the whole validation split. Keep the machine idle.
+Each other size gets the recipe of `--size`, and as many tokens as fit in auto's training time. The sizes have different
+tokenizers, so they are compared in bits per byte, on the whole validation split. Keep the machine idle.
 """
 
 import argparse

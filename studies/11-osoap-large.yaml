@@ -3,7 +3,7 @@ title: osoap at 5.3M parameters
 seeds: 3
 hint_quality: false
 match_baseline: primary
-tune: {max_trials: 3, rate_factor: 1.6}
+tune: {max_trials: 4, rate_factor: 1.6}
 base:
   model_name: optimist-tiny
   model_config: {n_layer: 6, n_head: 4, n_embd: 256, intermediate_size: 688, block_size: 64, vocab_size: 1024}

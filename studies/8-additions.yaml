@@ -16,3 +16,7 @@ arms:
   look-ahead: {optim.init_args.look_ahead: 0.3}
   cautious decay: {optim.init_args.cautious_decay: true, optim.weight_decay: 0.05}
   averaging: {optim.init_args.average_from: 170, optim.min_lr: 0.004}
+  both sides: {optim.name: "studies/preconditioners.py:TwoSided"}
+  preconditioned embedding: {optim.name: "studies/preconditioners.py:WithEmbedding"}
+  QK norm: {model_config.norm_qk: true}
+  soft cap: {model_config.final_logit_softcapping: 15}

@@ -4,7 +4,7 @@ title: osoap at 0.42M parameters
 seeds: 5
 hint_quality: false
 match_baseline: primary
-tune: {max_trials: 3, rate_factor: 1.6}
+tune: {max_trials: 5, rate_factor: 1.6}
 base:
   model_name: optimist-tiny
   model_config: {n_layer: 2, n_head: 3, n_embd: 96, intermediate_size: 256, block_size: 64, vocab_size: 1024}

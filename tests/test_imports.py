@@ -79,4 +79,4 @@ def test_no_modules_import_each_other_in_a_circle():
 
 def test_only_a_studys_runs_import_a_recipe():
     importers = [module for module, others in GRAPH.items() if part_of(module) == "study" and "pretrain" in others]
-    assert importers == ["optimist.study.runs"]
+    assert importers == ["optimist.study.execution"]

@@ -58,6 +58,7 @@ class CheckpointManager:
         self.saved_step = self.newest.step if self.newest else None
         self.has_final = False
         self.writer = ThreadPoolExecutor(1, "checkpoint")
+        self.writer.submit(int).result()  # starts its thread now: a run that is short of memory could not later
         self.group: Any = dist.new_group(None, collective_timeout(self.args), "gloo") if strategy.shards else None
         """The writer threads' own, so that their collectives never meet those of training."""
         self.pending: tuple[Future[Checkpoint | None], Path, set[int]] | None = None

@@ -1,15 +1,19 @@
 """The names, types and help texts of a recipe's options, read from the dataclasses in `args` with jsonargparse."""
 
 import argparse
+import ast
 import dataclasses
 import difflib
 import functools
+import inspect
+import itertools
 import typing
 from typing import Any
 
 import jsonargparse
 
-from args import DataArgs, FinetuneArgs, PretrainArgs, RunArgs
+import args
+from args import FinetuneArgs, PretrainArgs
 from optimist.config.sources import Setting
 
 _TYPE_NAMES = {
@@ -97,7 +101,6 @@ class Schema:
 
 @functools.cache
 def _parser(kind: type, with_help: bool) -> jsonargparse.ArgumentParser:
-    jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=with_help)
     parser = jsonargparse.ArgumentParser(exit_on_error=False, usage="%(prog)s [--config FILE] [--OPTION VALUE ...]")
     if with_help:
         about_config = "A YAML file or a preset's name. Later files override earlier ones, and flags override files."
@@ -105,17 +108,30 @@ def _parser(kind: type, with_help: bool) -> jsonargparse.ArgumentParser:
         parser.add_argument("--print_config", action="store_true", help="Prints the resolved config and exits.")
     parser.add_class_arguments(kind)
     if with_help:
-        inherited = _descriptions(RunArgs) | _descriptions(DataArgs, "data.")  # jsonargparse misses these
+        descriptions = _descriptions(kind)
         for action in parser._actions:
             is_group = dataclasses.is_dataclass(_fields(kind).get(action.dest))  # hides --train FILE
-            action.help = argparse.SUPPRESS if is_group else inherited.get(action.dest) or action.help
+            action.help = argparse.SUPPRESS if is_group else descriptions.get(action.dest) or action.help
     return parser
 
 
-def _descriptions(kind: type, prefix: str = "") -> dict[str, str | None]:
-    import docstring_parser
+def _descriptions(kind: type, prefix: str = "") -> dict[str, str]:
+    """The docstring under each option. jsonargparse misses inherited ones, and parses args.py anew for each class."""
+    found = {}
+    for base in reversed(kind.__mro__):
+        for field, below in itertools.pairwise(_class_bodies().get(base.__name__, ())):
+            match field, below:
+                case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    found[prefix + name] = text
+    for name, group in _fields(kind).items():
+        found |= _descriptions(group, f"{name}.") if isinstance(group, type) and dataclasses.is_dataclass(group) else {}
+    return found
 
-    return {prefix + field.arg_name: field.description for field in docstring_parser.parse_from_object(kind).params}
+
+@functools.cache
+def _class_bodies() -> dict[str, list[ast.stmt]]:
+    module = ast.parse(inspect.getsource(args))
+    return {node.name: node.body for node in module.body if isinstance(node, ast.ClassDef)}
 
 
 def _fields(kind: Any) -> dict[str, Any]:

@@ -19,7 +19,8 @@ from optimist import console
 from optimist.errors import RunError, StoppedError
 from optimist.process import keep_freed_memory
 from optimist.signals import STOP_SIGNALS, handle_signals
-from optimist.study.runs import Result, execute, hash_class_source, hash_users_code, load_result, run_name
+from optimist.study.execution import execute
+from optimist.study.runs import Result, hash_class_source, hash_users_code, load_result, run_name
 
 Job = tuple[str, PretrainArgs]  # a label and the run's arguments
 

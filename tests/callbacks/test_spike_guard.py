@@ -153,8 +153,6 @@ WITH_LITTLE_MEMORY = """
 import resource, sys, threading, psutil, pretrain
 threading.stack_size(2**20)  # a stack takes addresses too
 from optimist.cli.main import main
-from optimist.train import command
-command.keep_freed_memory = bool  # or the failed pass's heap would leave no addresses for a thread's stack
 assert main([*sys.argv[1:], "--out_dir", "small", "--train.micro_batch_size", "8"]) == 0
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 300 * 2**20, -1))
 assert main([*sys.argv[1:], "--out_dir", "auto", "--train.micro_batch_size", "auto"]) == 0

@@ -1,0 +1,72 @@
+"""Trains one run of a study, and stores its result."""
+
+import errno
+import itertools
+import json
+import shutil
+import traceback
+from pathlib import Path
+
+from args import PretrainArgs, UsageError
+from optimist import console, files
+from optimist.callbacks.diagnostics import PREFIX
+from optimist.checkpoint.logs import METRICS_FILE, read_records
+from optimist.checkpoint.run_dir import FINAL
+from optimist.config.access import with_options
+from optimist.errors import DivergedError, RunError, StoppedError
+from optimist.study.runs import COSTS, FORMAT_VERSION, HINT_METRICS, RESULT_FILE, Result, load_result
+from pretrain import pretrain
+
+ERROR_FILE = "error.log"
+
+
+def execute(args: PretrainArgs, run_dir: Path) -> None:
+    """Trains or resumes a run, stores its result, and deletes its checkpoints, of which a study would have hundreds."""
+    run_dir.parent.mkdir(parents=True, exist_ok=True)
+    with files.locked(run_dir.with_name(f".{run_dir.name}.lock")):  # studies share their runs
+        if (earlier := load_result(run_dir)) and earlier.failed:  # the cause may have passed, as a lack of memory does
+            shutil.rmtree(run_dir)
+        if load_result(run_dir) is None:
+            stored = {"format_version": FORMAT_VERSION, **_train(args, run_dir).to_dict()}
+            files.write_atomically(run_dir / RESULT_FILE, json.dumps(stored))
+            for checkpoint in (*run_dir.glob("step-*"), run_dir / FINAL):
+                shutil.rmtree(checkpoint, ignore_errors=True)
+
+
+def _train(args: PretrainArgs, run_dir: Path) -> Result:
+    loss, diverged, failed = None, None, False
+    try:
+        with console.muted():
+            outcome = pretrain(with_options(args, {"out_dir": str(run_dir), "resume": "auto"}))
+        if outcome.stopped_by:
+            raise StoppedError
+        loss = outcome.val_loss
+    except DivergedError as error:
+        diverged = str(error).partition(". ")[0]
+    except Exception as error:
+        is_disk_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        if is_disk_full or isinstance(error, UsageError | RunError | StoppedError):  # every run would meet these
+            raise
+        run_dir.mkdir(exist_ok=True)
+        (run_dir / ERROR_FILE).write_text(traceback.format_exc(), encoding="utf-8")
+        message = " ".join(str(error).split())[:120]
+        diverged, failed = f"{type(error).__name__}: {message} (see {run_dir / ERROR_FILE})", True
+
+    rows = list(read_records(run_dir / METRICS_FILE))
+    times = sorted(row["step_time_s"] for row in rows if "step_time_s" in row) or [0.0]
+    cap = times[-1 - len(times) // 100]  # the slowest 1% of steps include compilation
+    seconds = sum(min(time, cap) for time in times)
+    columns = {"val_loss": "val_loss", **{name: PREFIX + name for name in HINT_METRICS}}
+    curves = {
+        name: [(row["step"], row[column]) for row in rows if row.get(column) is not None]
+        for name, column in columns.items()
+    }
+    elapsed = itertools.accumulate(min(row.get("step_time_s", 0), cap) for row in rows)
+    validated = [
+        row | {"seconds": so_far} for row, so_far in zip(rows, elapsed, strict=True) if row.get("val_loss") is not None
+    ]
+    curves |= {name: [(row["step"], row[name]) for row in validated] for name in COSTS}
+    steps, tokens, grad_evals = (rows[-1][name] if rows else 0 for name in ("step", "tokens", "grad_evals"))
+    return Result(
+        run_dir.name, loss, diverged, steps, tokens, grad_evals, seconds, times[len(times) // 2], curves, failed
+    )
