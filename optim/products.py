@@ -15,7 +15,7 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     is_fp32_on_cpu = x.dtype == weight.dtype == torch.float32 and x.is_cpu
     if not is_fp32_on_cpu or min(*weight.shape, x.numel() // max(1, x.size(-1))) < SMALLEST_SIDE:
         return torch.nn.functional.linear(x, weight, bias)
-    return torch.ops.mkldnn._linear_pointwise(x.detach(), weight.detach(), bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(_by_rows(x.detach()), weight.detach(), bias, "none", [], "")
 
 
 def onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -23,3 +23,11 @@ def onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
     if left.ndim == 2:
         return onednn_linear(left, right.T)
     return torch.stack([onednn_matmul(*pair) for pair in zip(left, right, strict=True)])
+
+
+def _by_rows(x: Tensor) -> Tensor:
+    """oneDNN copies a transposed input. A channel shuffle is the same copy, in parallel and about four times as fast."""
+    if x.ndim != 2 or x.is_contiguous() or not x.T.is_contiguous():
+        return x
+    channels_last = x.T.view(1, 1, 1, -1).permute(0, 3, 1, 2)
+    return torch.channel_shuffle(channels_last, x.size(1)).view(x.shape)

@@ -16,16 +16,19 @@ BLOCK_SIZE = 1024
 REFRESH_INTERVAL = 5
 EARLY_STEPS = 20  # the eigenbasis starts as the identity, so it is refreshed at each of these
 GRAM_BETA = 0.9
-# Relative to the mean. Without it, directions that have no gradient would get a basis and a step from rounding errors.
-DAMPING = 1e-4
+# All relative to the mean. With much less, the basis and the steps of directions that have little gradient come from
+# rounding errors, and runs on different layouts drift apart.
+SHIFT, DAMPING = 0.3, 0.1
+ROW_DAMPING = 1e-4  # the head's rows are not rotated, and those of rare tokens need their full step
 
 
 class OSoap(OMuon):
     """`OMuon` with the second moment of each matrix kept in the eigenbasis Q of its gradients' Gram matrix.
 
-    C ← 0.9 C + 0.1 GᵀG;  Q ← QR(C Q), one step of orthogonal iteration
+    C ← 0.9 C + 0.1 GᵀG;  Q ← QR(C Q / mean(diag C) + 0.3 Q), one step of orthogonal iteration
     m ← β1 m + (1−β1) G;  m̃ = β1 m + (1−β1) h;  v ← β2 v + (1−β2) (G Q)²
-    U = (m̃ Q / root(v)) Qᵀ, with Adam's bias corrections;  Δ = −η · 0.2 · sqrt(max(rows, columns)) · orthogonalize(U)
+    U = (m̃ Q / root(v + 0.1 mean(v))) Qᵀ, with Adam's bias corrections
+    Δ = −η · 0.2 · sqrt(max(rows, columns)) · orthogonalize(U)
 
     Q is on the shorter side of the matrix. Give the output head a parameter group with `"orthogonalize": False` and
     `"precondition": True`. Then Δ = −η U, and v is the product of each row's mean of G² and the diagonal of Qᵀ C Q,
@@ -117,7 +120,7 @@ class OSoap(OMuon):
         update, grad, variance = (_as_blocks(x.mT if is_wide else x, basis) for x in (update, grad, variance))
         self._update_basis(grad, state)
         variance.lerp_((grad @ basis).square_(), 1 - group["betas"][1])
-        result = _from_blocks((update @ basis).div_(_root(variance, state["step"], group)) @ basis.mT)
+        result = _from_blocks((update @ basis).div_(_root(variance, DAMPING, state["step"], group)) @ basis.mT)
         return result.mT if is_wide else result
 
     def _precondition_head(self, update: Tensor, grad: Tensor, state: dict[str, Any], group: Group) -> Tensor:
@@ -128,14 +131,14 @@ class OSoap(OMuon):
         columns = ((gram @ basis) * basis).sum(-2, keepdim=True).clamp(min=0)
         columns = columns / columns.mean().clamp(min=torch.finfo(columns.dtype).tiny) + DAMPING
         result = _from_blocks(_as_blocks(update, basis) @ ((basis * columns.rsqrt()) @ basis.mT))
-        return result.div_(_root(rows, state["step"], group)[:, None]).mul_(group["lr"])
+        return result.div_(_root(rows, ROW_DAMPING, state["step"], group)[:, None]).mul_(group["lr"])
 
     def _update_basis(self, grad: Tensor, state: dict[str, Any]) -> None:
         gram, basis, step = state["gram"], state["basis"], state["step"]
         gram.lerp_(grad.mT @ grad, 1 - GRAM_BETA)
         if step <= EARLY_STEPS or step % self.refresh_interval == 0:
             scale = gram.diagonal(0, -2, -1).mean(-1)[..., None, None].clamp(min=torch.finfo(gram.dtype).tiny)
-            basis.copy_(torch.linalg.qr((gram / scale) @ basis + DAMPING * basis).Q)
+            basis.copy_(torch.linalg.qr((gram / scale) @ basis + SHIFT * basis).Q)
 
     def _check_hint(self, group: Group) -> None:
         super()._check_hint(group)
@@ -163,6 +166,6 @@ def _from_blocks(blocks: Tensor) -> Tensor:
     return blocks.transpose(-2, -3).flatten(-2)
 
 
-def _root(variance: Tensor, step: int, group: Group) -> Tensor:
-    damped = (variance + DAMPING * variance.mean()).div_(1 - group["betas"][1] ** step)
+def _root(variance: Tensor, damping: float, step: int, group: Group) -> Tensor:
+    damped = (variance + damping * variance.mean()).div_(1 - group["betas"][1] ** step)
     return damped.add_(group["eps_root"]).sqrt_().add_(group["eps"] or torch.finfo(variance.dtype).tiny)

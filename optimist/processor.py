@@ -15,7 +15,11 @@ def features() -> Mapping[str, Any]:
 
 def has_bf16() -> bool:
     """On x86. Arm's bf16 is left out, since nothing has been timed on it."""
-    return bool(features().get("avx512_bf16") or features().get("amx_bf16"))
+    return bool(features().get("avx512_bf16") or has_amx())
+
+
+def has_amx() -> bool:
+    return bool(features().get("amx_bf16"))
 
 
 def is_amd_with_avx512() -> bool:

@@ -283,21 +283,23 @@ def _tiled_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tens
 
 
 def _onednn_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tensor | None) -> Tensor | None:
-    """`_tiled_chunk` with oneDNN's products, which cannot accumulate. In bf16, all that is summed is in fp32."""
+    """`_tiled_chunk` with oneDNN's products, which cannot accumulate. In bf16, tiles are added up in fp32."""
     weight, bias, wide = head.weight, head.bias, torch.promote_types(inputs.dtype, torch.float32)
-    target_weights = weight[targets].to(wide)
-    shift = (inputs * target_weights).sum(1) + (0 if bias is None else bias[targets])
+    target_weights, to_bits = weight[targets].to(wide), math.log2(math.e)
+    scaled_inputs = to_bits * inputs
+    target_bits = (scaled_inputs * target_weights).sum(1) + (0 if bias is None else to_bits * bias[targets].to(wide))
+    shift = -target_bits.to(inputs.dtype)  # the product adds it as a bias, before it rounds to bf16
 
     width = max(1, LOGITS_PER_TILE // len(inputs))
     tiles = [slice(start, start + width) for start in range(0, len(weight), width)]
-    kept, normalizer, expected_weights = [], torch.zeros_like(shift), torch.zeros_like(target_weights)
+    kept, normalizer, expected_weights = [], torch.zeros_like(target_bits), torch.zeros_like(target_weights)
     for tile in tiles:
-        odds = onednn_linear(weight[tile], inputs).to(wide).sub_(shift)
-        odds = odds.exp_() if bias is None else odds.add_(bias[tile, None]).exp_()
-        normalizer += odds.sum(0)
-        odds = odds.to(inputs.dtype)
+        odds = onednn_linear(weight[tile], scaled_inputs, shift)
+        if bias is not None:
+            odds.add_(bias[tile, None], alpha=to_bits)
+        normalizer += odds.exp2_().sum(0)
         if inputs_grad is not None:
-            expected_weights += onednn_matmul(weight[tile].T, odds).T
+            expected_weights += onednn_matmul(weight[tile].T, odds).T if weight.dtype == wide else odds.T @ weight[tile]
         if head.weight_grad is not None or head.bias_grad is not None:
             kept.append((tile, odds))
     if not (normalizer < LARGEST_NORMALIZER).all():
@@ -305,7 +307,7 @@ def _onednn_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Ten
 
     if inputs_grad is not None:
         inputs_grad.copy_(expected_weights / normalizer[:, None] - target_weights)
-    normalized_inputs = (inputs / normalizer[:, None]).to(inputs.dtype)
+    normalized_inputs = (inputs / normalizer[:, None]).to(inputs.dtype).T.contiguous().T  # as oneDNN reads it
     for tile, odds in reversed(kept):
         if head.weight_grad is not None:
             head.weight_grad[tile] += onednn_matmul(odds, normalized_inputs)
@@ -314,5 +316,5 @@ def _onednn_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Ten
     if head.weight_grad is not None:
         head.weight_grad.index_add_(0, targets, inputs.to(wide), alpha=-1)
     if head.bias_grad is not None:
-        head.bias_grad.index_add_(0, targets, torch.ones_like(shift), alpha=-1)
-    return normalizer.log()
+        head.bias_grad.index_add_(0, targets, torch.ones_like(normalizer), alpha=-1)
+    return normalizer.log() - (target_bits + shift) / to_bits

@@ -108,8 +108,8 @@ def test_random_scaling_scales_the_move_and_not_the_state(case):
 @pytest.mark.filterwarnings("error:.*unfused")
 @pytest.mark.parametrize("case", [*OURS, *(case for case in CASES if "-" in case and "8bit" not in case), "oftrl-8bit"])
 def test_fused_and_plain_forms_agree(case):
-    dtype = torch.float64 if "osoap" in case else torch.float32  # its first eigenbases amplify rounding
-    fused, plain = (make_problem(case, dtype, fused).train(1 if "8bit" in case else 4) for fused in (True, False))
+    steps = 1 if "8bit" in case else 4
+    fused, plain = (make_problem(case, torch.float32, fused).train(steps) for fused in (True, False))
     assert fused.optimizer.inner.fused and not plain.optimizer.inner.fused
     torch.testing.assert_close(fused.weights(), plain.weights(), rtol=0, atol=2e-5)
 

@@ -10,7 +10,7 @@ from torch import nn
 import optim
 from optim.soap import blocks_of
 
-LR, BETA1, BETA2, DAMPING = 0.1, 0.8, 0.9, 1e-4
+LR, BETA1, BETA2 = 0.1, 0.8, 0.9
 
 
 def gradients(shape, steps=26):
@@ -32,15 +32,15 @@ def by_the_equations(grads, is_head):
     for step, grad in enumerate(grads, start=1):
         gram = 0.9 * gram + 0.1 * grad.T @ grad
         if step <= 20 or step % 5 == 0:
-            basis = np.linalg.qr((gram * width / gram.trace() + DAMPING * np.eye(width)) @ basis)[0]
+            basis = np.linalg.qr((gram * width / gram.trace() + 0.3 * np.eye(width)) @ basis)[0]
         momentum = BETA1 * momentum + (1 - BETA1) * grad
         hinted = (BETA1 * momentum + (1 - BETA1) * grad) / (1 - BETA1**step)
         squares = (grad**2).mean(1, keepdims=True) if is_head else (grad @ basis) ** 2
         variance = BETA2 * variance + (1 - BETA2) * squares
-        root = np.sqrt((variance + DAMPING * variance.mean()) / (1 - BETA2**step))
+        root = np.sqrt((variance + (1e-4 if is_head else 0.1) * variance.mean()) / (1 - BETA2**step))
         if is_head:
             columns = np.diag(basis.T @ gram @ basis)
-            root = root * np.sqrt(columns / columns.mean() + DAMPING)
+            root = root * np.sqrt(columns / columns.mean() + 0.1)
         update = (hinted @ basis / root) @ basis.T
         weights = weights - LR * (update if is_head else 0.2 * np.sqrt(len(grad)) * newton_schulz(update))
     return weights
@@ -65,24 +65,25 @@ def test_it_follows_its_equations():
     np.testing.assert_allclose(trained(grads, HEAD), by_the_equations(grads, is_head=True), atol=1e-9)
 
 
-def test_with_blocks_of_one_it_is_close_to_omuon_without_a_hint():
+def test_with_blocks_of_one_and_no_damping_it_is_omuon_without_a_hint(monkeypatch):
+    monkeypatch.setattr(optim.soap, "DAMPING", 0)
     grads = gradients((9, 4))
     weight = nn.Parameter(torch.zeros(9, 4, dtype=torch.float64))
     omuon = optim.OMuon([weight], LR, (BETA1, BETA2), hint_method="none")
     for grad in grads:
         weight.grad = torch.tensor(grad)
         omuon.step()
-    np.testing.assert_allclose(trained(grads, block_size=1, hint_method="none"), weight.detach(), atol=0.02)
+    np.testing.assert_allclose(trained(grads, block_size=1, hint_method="none"), weight.detach(), atol=1e-6)
     assert np.abs(trained(grads, block_size=2, hint_method="none") - weight.detach().numpy()).max() > 0.05
     assert [blocks_of(side) for side in (768, 2048, 2560, 1031)] == [(1, 768), (2, 1024), (4, 640), (1031, 1)]
 
 
-def test_a_direction_without_gradient_gets_no_step_from_rounding():
+def test_rounding_errors_do_not_grow_in_a_direction_without_gradient():
     """As behind a LayerNorm, whose outputs sum to zero."""
-    grads = [(grad - grad.mean(1, keepdims=True)).astype(np.float32).astype(np.float64) for grad in gradients((9, 4))]
+    exact = [grad - grad.mean(1, keepdims=True) for grad in gradients((9, 4))]
+    rounded = [grad.astype(np.float32).astype(np.float64) for grad in exact]
     for group in (None, HEAD):
-        weights = trained(grads, group)
-        assert np.abs(weights.sum(1)).max() < 0.2 * np.abs(weights).max()
+        np.testing.assert_allclose(trained(rounded, group), trained(exact, group), rtol=0, atol=1e-5)
     assert not trained([np.zeros((9, 4))] * 3).any() and not trained([np.zeros((9, 4))] * 3, HEAD).any()
 
 

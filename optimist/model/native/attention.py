@@ -18,6 +18,8 @@ class Attention(litgpt.model.CausalSelfAttention):
     packing: Packing | None = None
     tensor_rank: int | None = None
     """Tensor-parallel ranks share a random state, but each needs a different dropout mask for its heads."""
+    longest_in_fp32 = 0
+    """Sequences up to this length are attended in fp32 even under autocast."""
 
     def __init__(self, config: litgpt.Config, block_idx: int) -> None:
         super().__init__(config, block_idx)
@@ -58,6 +60,9 @@ class Attention(litgpt.model.CausalSelfAttention):
         return (masked.triu(1) + masked.tril(-self.window))[None, None]
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        if q.size(2) <= self.longest_in_fp32 and mask is None and torch.is_autocast_enabled(q.device.type):
+            with torch.autocast(q.device.type, enabled=False):
+                return self._attend(q.float(), k.float(), v.float(), None)
         dropout = self.config.attention_dropout
         if not (self.training and dropout):
             return super().scaled_dot_product_attention(q, k, v, mask)
