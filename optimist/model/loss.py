@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from optim.products import onednn_linear, onednn_matmul
+from optim.products import onednn_matmul, repeated_linear
 from optimist.protocols import Head
 
 # Logits per chunk, and the fewest and most rows. A GPU wants few, large kernels.
@@ -289,12 +289,13 @@ def _onednn_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Ten
     scaled_inputs = to_bits * inputs
     target_bits = (scaled_inputs * target_weights).sum(1) + (0 if bias is None else to_bits * bias[targets].to(wide))
     shift = -target_bits.to(inputs.dtype)  # the product adds it as a bias, before it rounds to bf16
+    shifted_logits = repeated_linear(scaled_inputs, shift)
 
-    width = max(1, LOGITS_PER_TILE // len(inputs))
+    width = max(1, 2 * LOGITS_PER_TILE // len(inputs))  # oneDNN has a larger cost per call
     tiles = [slice(start, start + width) for start in range(0, len(weight), width)]
     kept, normalizer, expected_weights = [], torch.zeros_like(target_bits), torch.zeros_like(target_weights)
     for tile in tiles:
-        odds = onednn_linear(weight[tile], scaled_inputs, shift)
+        odds = shifted_logits(weight[tile])
         if bias is not None:
             odds.add_(bias[tile, None], alpha=to_bits)
         normalizer += odds.exp2_().sum(0)
@@ -307,10 +308,10 @@ def _onednn_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Ten
 
     if inputs_grad is not None:
         inputs_grad.copy_(expected_weights / normalizer[:, None] - target_weights)
-    normalized_inputs = (inputs / normalizer[:, None]).to(inputs.dtype).T.contiguous().T  # as oneDNN reads it
+    expected_inputs = repeated_linear((inputs / normalizer[:, None]).to(inputs.dtype).T)
     for tile, odds in reversed(kept):
         if head.weight_grad is not None:
-            head.weight_grad[tile] += onednn_matmul(odds, normalized_inputs)
+            head.weight_grad[tile] += expected_inputs(odds)
         if head.bias_grad is not None:
             head.bias_grad[tile].addmv_(odds.to(wide), 1 / normalizer)
     if head.weight_grad is not None:

@@ -12,7 +12,7 @@ from conftest import assert_same_run, losses, weights
 from helpers import LORA, ONE_STEP, assert_agree, under_torchrun
 
 from optim.muon import orthogonalize
-from optim.products import has_onednn
+from optim.products import has_onednn, onednn_matmul, repeated_linear
 from optimist import processor
 from optimist.model import loss
 from optimist.model.loss import head_loss
@@ -35,7 +35,7 @@ def kernel_of(folder):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
 def test_onednns_loss_is_torchs_cross_entropy(dtype, tolerance, monkeypatch):
-    monkeypatch.setattr(loss, "LOGITS_PER_TILE", 128 * 200)
+    monkeypatch.setattr(loss, "LOGITS_PER_TILE", 128 * 100)
     torch.manual_seed(0)
     head, hidden = torch.nn.Linear(64, 500), torch.randn(300, 64, requires_grad=True)
     targets = torch.randint(500, (300,)).masked_fill(torch.arange(300) % 7 == 0, -100)
@@ -53,6 +53,24 @@ def test_orthogonalizing(products, tolerance):
     matrices = torch.randn(2, 96, 64, generator=torch.Generator().manual_seed(0))
     found, expected = orthogonalize(matrices, cpu_products=products), orthogonalize(matrices.double())
     assert found.dtype == torch.float32 and 0 < (found - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize("transposed", [(False, False), (True, False), (False, True), (True, True)])
+def test_products_of_any_layout(transposed):
+    torch.manual_seed(0)
+    shapes = zip([(70, 90), (90, 65)], transposed, strict=True)
+    left, right = (torch.randn(shape[::-1]).T if flip else torch.randn(shape) for shape, flip in shapes)
+    for found in (onednn_matmul(left, right), repeated_linear(right.T)(left)):
+        torch.testing.assert_close(found, (left.double() @ right.double()).float(), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(("features", "dtype"), [(ZEN_4, "float"), ({"amx_bf16": True}, "c10::BFloat16")])
+def test_short_attention_is_in_fp32_unless_the_cpu_has_amx(run, monkeypatch, features, dtype):
+    monkeypatch.setattr(processor, "features", lambda: features)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        run("bf16", f"{WIDE} --precision bf16-mixed --eval.max_new_tokens 0")
+    attentions = [event for event in profile.events() if event.name.endswith("flash_attention_for_cpu_backward")]
+    assert {event.input_dtypes[1] for event in attentions} == {dtype}
 
 
 def test_onednn_trains_the_same_run(run, tune):
