@@ -1,4 +1,4 @@
-# As 10-osoap-medium.yaml, with fewer arms, seeds and steps.
+# As 10-osoap-medium.yaml, with fewer arms, seeds and steps. On a CPU without bf16 instructions, use 32-true.
 title: osoap at 5.3M parameters
 seeds: 3
 hint_quality: false
@@ -12,6 +12,7 @@ base:
   data: {path: corpora/dictionary.jsonl, split: "90,5,5"}
   train: {global_batch_size: 32, micro_batch_size: 32, max_steps: 100}
   eval: {max_iters: 16}
+  precision: bf16-mixed
   compile: false
   logger_name: none
 arms:

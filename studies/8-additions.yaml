@@ -18,5 +18,6 @@ arms:
   averaging: {optim.init_args.average_from: 170, optim.min_lr: 0.004}
   both sides: {optim.name: "studies/preconditioners.py:TwoSided"}
   preconditioned embedding: {optim.name: "studies/preconditioners.py:WithEmbedding"}
+  three Newton-Schulz steps: {optim.init_args.ns_steps: 3}
   QK norm: {model_config.norm_qk: true}
   soft cap: {model_config.final_logit_softcapping: 15}
