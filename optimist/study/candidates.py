@@ -130,9 +130,10 @@ class StudyContext:
     def _derive(self, args: PretrainArgs) -> dict[str, Derived]:
         """A run's name must cover every value, so none is left for the run to choose."""
         kernel: str = "torch" if args.kernel == "auto" else args.kernel  # as in the studies that have been stored
+        if any(arm.args.derive_defaults for arm in self.study.arms.values()):  # all alike, so that times compare
+            kernel = select_kernel(args, find_topology(args).accelerator, args.precision or "32-true", saved=None)
         if not args.derive_defaults:
             return fixed_defaults(args) | {"kernel": Derived(kernel, ""), "size": Derived(None, "")}
-        kernel = select_kernel(args, find_topology(args).accelerator, args.precision or "32-true", saved=None)
         schedule = self.schedule(without_optimizer(with_steps(args, self.steps)))
         settled = {"kernel": kernel, "size": None, "derive_defaults": False}
         derived = derive_defaults(args, self._empty_model(args), schedule)

@@ -157,3 +157,6 @@ def test_a_study_names_its_runs_by_the_derived_values_and_the_kernel(flags, monk
     second = names("--derive_defaults")
     monkeypatch.setattr(defaults, "REFERENCE_WIDTH", 7)
     assert len(fixed | first | second | names("--derive_defaults")) == 8 and names() == fixed
+
+    Path("study.yaml").write_text("arms: {adamw: {optim.name: adamw}, sgd: {optim.name: sgd}}")
+    assert [args.kernel for args in arms("--derive_defaults").values()] == ["onednn", "onednn"]
