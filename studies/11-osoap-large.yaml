@@ -1,4 +1,5 @@
 # As 10-osoap-medium.yaml, with fewer arms, seeds and steps. On a CPU without bf16 instructions, use 32-true.
+# Each search starts below the derived learning rate, which is its third trial. SOAP's starts at AdamW's derived one.
 title: osoap at 5.3M parameters
 seeds: 3
 hint_quality: false
@@ -16,14 +17,14 @@ base:
   compile: false
   logger_name: none
 arms:
-  adamw: {optim.name: adamw}
-  muon: {optim.name: muon}
+  adamw: {optim.name: adamw, optim.learning_rate: 0.0015}
+  muon: {optim.name: muon, optim.learning_rate: 0.012126}
   SOAP:
-    optim: {name: pytorch_optimizer.SOAP, learning_rate: 0.0062, embedding_lr_ratio: 14, head_lr_ratio: 3.5, beta1: 0.65,
+    optim: {name: pytorch_optimizer.SOAP, learning_rate: 0.0024, embedding_lr_ratio: 14, head_lr_ratio: 3.5, beta1: 0.65,
       beta2: 0.95, weight_decay: 0.048, schedule: wsd, decay_fraction: 0.6, min_lr: 0,
       init_args: {precondition_frequency: 2, max_precondition_dim: 1000}}
     train.lr_warmup_fraction: 0.05
     model_config.init_std: 0.0188
-  omuon: {optim.name: omuon}
-  osoap: {optim.name: osoap}
+  omuon: {optim.name: omuon, optim.learning_rate: 0.014376}
+  osoap: {optim.name: osoap, optim.learning_rate: 0.014376}
 primary: [osoap, [osoap, muon], [osoap, SOAP], [osoap, omuon]]
