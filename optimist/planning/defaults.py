@@ -46,7 +46,7 @@ FEWEST_STEPS = 75  # the shortest runs that were tuned
 SATURATING_TOKENS = 1024  # far above this, a larger batch allows no larger learning rate
 LARGEST_WEIGHT_DECAY = 0.1
 # Where osoap has been measured to reach a loss sooner than omuon. Its extra cost grows with width / tokens per step.
-WIDEST_FOR_OSOAP, TOKENS_PER_WIDTH_FOR_OSOAP = 176, 8
+WIDEST_FOR_OSOAP, TOKENS_PER_WIDTH_FOR_OSOAP = 256, 8
 
 
 def optimizer_rule(name: str, width: int, tokens: int, steps: int) -> dict[str, Derived]:
