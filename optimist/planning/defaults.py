@@ -90,7 +90,7 @@ def default_optimizer(width: int, tokens: int) -> Derived:
         return Derived("omuon", f"osoap has not been compared with it above width {WIDEST_FOR_OSOAP}")
     if tokens < TOKENS_PER_WIDTH_FOR_OSOAP * width:
         return Derived("omuon", f"osoap's step would cost too much at {tokens:,} tokens per step")
-    return Derived("osoap", f"the fastest to a given loss at width {width} and {tokens:,} tokens per step")
+    return Derived("osoap", f"faster than omuon to a given loss at width {width} and {tokens:,} tokens per step")
 
 
 def derive_defaults(args: RunArgs, model: CausalLM, schedule: TrainingSchedule) -> dict[str, Derived]:
