@@ -202,7 +202,8 @@ def test_what_is_odd_is_said(run, monkeypatch):
 def test_the_compiled_run_is_the_plain_one(run):
     flags = "--model_config.final_logit_softcapping 5.0"  # which takes the loss that a GPU compiles
     run("plain", flags)
-    assert "compiled blocks, compiled optimizer" in run("compiled", f"{flags} --compile true")
+    output = run("compiled", f"{flags} --compile true")
+    assert "compiled blocks" in output and "compiled optimizer" in output
     assert losses("compiled") == pytest.approx(losses("plain"), abs=1e-5)
     assert weights("compiled").keys() == weights("plain").keys()
 
