@@ -17,6 +17,7 @@ from optim.products import onednn_matmul
 # Muon's quintic iteration. It maximizes the slope at zero, so singular values end up near 1 without converging to it.
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_STEPS = 5
+PAIR_STEPS_FROM_ROWS = 384
 ADAM_UPDATE_RMS = 0.2
 ELEMENTS_IN_A_STACK = 1 << 26
 
@@ -38,15 +39,38 @@ def orthogonalize(
         cpu_products == "bf16" and x.dtype == torch.float32
     ):
         x = x.bfloat16()
-    a, b, c = NEWTON_SCHULZ
-    for _ in range(steps or NEWTON_SCHULZ_STEPS):
-        if cpu_products == "onednn":
-            gram = onednn_matmul(x, x.mT)
-            x = onednn_matmul(onednn_matmul(gram, gram).mul_(c).add_(gram, alpha=b), x).add_(x, alpha=a)
-        else:
-            gram = x @ x.mT
-            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    steps = steps or NEWTON_SCHULZ_STEPS
+    rows, columns = x.shape[1:]
+    pairs = steps // 2 if cpu_products != "torch" and rows >= PAIR_STEPS_FROM_ROWS and columns >= 2 * rows else 0
+    for is_pair in [True] * pairs + [False] * (steps - 2 * pairs):
+        x = _newton_schulz(x, is_pair, cpu_products)
     return (x.mT if tall else x).contiguous().to(matrices.dtype).reshape(matrices.shape)
+
+
+def _newton_schulz(x: Tensor, is_pair: bool, cpu_products: str) -> Tensor:
+    """One step, x ← (a + Z) x with Z = b G + c G² and G = x xᵀ, or a pair of them.
+
+    A pair gets its second G from the first, as (a + Z) G (a + Z). That takes three square products instead of two with
+    the long side. More than two steps at once would amplify bf16's rounding too much.
+    """
+
+    def addmm(term: Tensor, left: Tensor, right: Tensor, beta: float, alpha: float = 1) -> Tensor:
+        if cpu_products == "onednn":
+            product = onednn_matmul(left, right)
+            return (product if alpha == 1 else product.mul_(alpha)).add_(term, alpha=beta)
+        if cpu_products == "bf16" and not term.is_contiguous():  # keeps a tall matrix's layout, which saves two copies
+            return torch.baddbmm(term.mT, right.mT, left.mT, beta=beta, alpha=alpha).mT
+        return torch.baddbmm(term, left, right, beta=beta, alpha=alpha)
+
+    a, b, c = NEWTON_SCHULZ
+    gram = onednn_matmul(x, x.mT) if cpu_products == "onednn" else x @ x.mT
+    first = addmm(gram, gram, gram, b, c)
+    if not is_pair:
+        return addmm(x, first, x, a)
+    half = addmm(gram, first, gram, a)
+    gram = addmm(half, half, first, a)
+    second = addmm(gram, gram, gram, b, c)
+    return addmm(x, addmm(first, second, first, a).add_(second, alpha=a), x, a * a)
 
 
 def check_whole_number(name: str, value: int) -> int:

@@ -308,14 +308,13 @@ def _onednn_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Ten
 
     if inputs_grad is not None:
         inputs_grad.copy_(expected_weights / normalizer[:, None] - target_weights)
-    expected_inputs = repeated_linear((inputs / normalizer[:, None]).to(inputs.dtype).T)
-    for tile, odds in reversed(kept):
-        if head.weight_grad is not None:
-            head.weight_grad[tile] += expected_inputs(odds)
-        if head.bias_grad is not None:
-            head.bias_grad[tile].addmv_(odds.to(wide), 1 / normalizer)
     if head.weight_grad is not None:
+        expected_inputs = repeated_linear((inputs / normalizer[:, None]).to(inputs.dtype).T)
+        for tile, odds in reversed(kept):
+            head.weight_grad[tile] += expected_inputs(odds)
         head.weight_grad.index_add_(0, targets, inputs.to(wide), alpha=-1)
     if head.bias_grad is not None:
+        for tile, odds in kept:
+            head.bias_grad[tile].addmv_(odds.to(wide), 1 / normalizer)
         head.bias_grad.index_add_(0, targets, torch.ones_like(normalizer), alpha=-1)
     return normalizer.log() - (target_bits + shift) / to_bits

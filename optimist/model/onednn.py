@@ -1,4 +1,4 @@
-"""Linear layers whose fp32 products go through oneDNN."""
+"""The blocks under oneDNN's kernel: linear layers whose fp32 products go through it, and short attention in fp32."""
 
 from typing import Any
 
@@ -7,6 +7,10 @@ from torch import Tensor, nn
 from torch.autograd.function import Function, once_differentiable
 
 from optim.products import onednn_linear, onednn_matmul
+from optimist.model.native.attention import Attention
+from optimist.processor import has_amx
+
+LONGEST_FP32_ATTENTION = 256  # without AMX, torch's attention is faster in fp32 than in bf16 up to this length
 
 
 class OneDNNLinear(nn.Linear):
@@ -37,5 +41,8 @@ class _Linear(Function):
 
 
 def use_onednn(blocks: Any) -> None:
-    for module in (module for block in blocks for module in block.modules() if type(module) is nn.Linear):
-        module.__class__ = OneDNNLinear
+    for module in (module for block in blocks for module in block.modules()):
+        if type(module) is nn.Linear:
+            module.__class__ = OneDNNLinear
+        elif isinstance(module, Attention) and not has_amx():
+            module.longest_in_fp32 = LONGEST_FP32_ATTENTION

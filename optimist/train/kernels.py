@@ -6,12 +6,9 @@ from args import RunArgs, UsageError
 from optim.muon import Orthogonalizing
 from optimist.causal_lm import CausalLM
 from optimist.model import low_precision
-from optimist.model.native.attention import Attention
 from optimist.model.onednn import use_onednn
-from optimist.processor import has_amx, has_bf16
+from optimist.processor import has_bf16
 from optimist.train.optimizer import TrainOptimizer
-
-LONGEST_FP32_ATTENTION = 256  # without AMX, torch's attention is faster in fp32 than in bf16 up to this length
 
 
 def apply_to_model(model: CausalLM, args: RunArgs, kernel: str, is_compiled: bool, precision: str) -> None:
@@ -26,9 +23,6 @@ def apply_to_model(model: CausalLM, args: RunArgs, kernel: str, is_compiled: boo
         low_precision.compute_in_fp8(model, has_fp8)
     if kernel == "onednn" and not is_compiled:  # the compiler chooses its own
         use_onednn(model.blocks)
-        for module in (module for block in model.blocks for module in block.modules()):
-            if isinstance(module, Attention) and not has_amx():
-                module.longest_in_fp32 = LONGEST_FP32_ATTENTION
 
 
 def apply_to_optimizer(optimizer: TrainOptimizer, kernel: str, compute_dtype: torch.dtype) -> None:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from conftest import assert_same_run, losses, weights
 from helpers import LORA, ONE_STEP, assert_agree, under_torchrun
 
+from optim import muon
 from optim.muon import orthogonalize
 from optim.products import has_onednn, onednn_matmul, repeated_linear
 from optimist import processor
@@ -53,6 +54,23 @@ def test_orthogonalizing(products, tolerance):
     matrices = torch.randn(2, 96, 64, generator=torch.Generator().manual_seed(0))
     found, expected = orthogonalize(matrices, cpu_products=products), orthogonalize(matrices.double())
     assert found.dtype == torch.float32 and 0 < (found - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize(("products", "tolerance"), [("onednn", 1e-4), ("bf16", 0.1)])
+@pytest.mark.parametrize(("steps", "is_tall"), [(2, False), (5, False), (5, True)])
+def test_pairs_of_newton_schulz_steps_map_each_singular_value(products, tolerance, steps, is_tall, monkeypatch):
+    monkeypatch.setattr(muon, "PAIR_STEPS_FROM_ROWS", 64)
+    torch.manual_seed(0)
+    left, right = (torch.linalg.qr(torch.randn(rows, 64, dtype=torch.float64)).Q for rows in (64, 192))
+    values = 1 / torch.arange(1, 65, dtype=torch.float64)
+    mapped = values / values.norm()
+    for _ in range(steps):
+        mapped = 3.4445 * mapped - 4.7750 * mapped**3 + 2.0315 * mapped**5
+    matrix, expected = ((right * s) @ left.T if is_tall else (left * s) @ right.T for s in (values, mapped))
+    found = orthogonalize(matrix.float(), steps=steps, cpu_products=products)
+    assert (found - expected).norm() < tolerance * expected.norm()
+    monkeypatch.setattr(muon, "PAIR_STEPS_FROM_ROWS", 65)
+    assert not torch.equal(found, orthogonalize(matrix.float(), steps=steps, cpu_products=products))
 
 
 @pytest.mark.parametrize("transposed", [(False, False), (True, False), (False, True), (True, True)])
