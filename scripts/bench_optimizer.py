@@ -21,13 +21,13 @@ from optimist.model.weights import build_model
 from optimist.processor import has_bf16, is_amd_with_avx512
 
 
-def orthogonalizing(optimizer_class: type[OMuon], model: GPT) -> OMuon:
+def orthogonalizing(optimizer_class: type[OMuon], model: GPT, **options: int) -> OMuon:
     """With the products that a run takes on this CPU at its faster precision."""
     groups = [
         group | {"orthogonalize": group["kind"] == "matrices", "precondition": group["kind"] == "head"}
         for group in model.parameter_groups()
     ]
-    optimizer = optimizer_class(groups, weight_decay=0.01)
+    optimizer = optimizer_class(groups, weight_decay=0.01, **options)
     optimizer.cpu_products = "bf16" if has_bf16() else "onednn" if is_amd_with_avx512() else "torch"
     return optimizer
 
@@ -39,6 +39,8 @@ OPTIMIZERS = {
     "OFTRL, hint 1 (stored)": lambda model: OFTRL(model.parameters(), hint_method=1, weight_decay=0.01),
     "FTRL": lambda model: FTRL(model.parameters(), weight_decay=0.01),
     "omuon": lambda model: orthogonalizing(OMuon, model),
+    "omuon, ns_steps 3": lambda model: orthogonalizing(OMuon, model, ns_steps=3),
+    "omuon, ns_steps 2": lambda model: orthogonalizing(OMuon, model, ns_steps=2),
     "osoap": lambda model: orthogonalizing(OSoap, model),
     "OFTRL, hint 0, unfused": lambda model: OFTRL(model.parameters(), weight_decay=0.01, fused=False),
 }
