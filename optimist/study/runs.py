@@ -28,7 +28,7 @@ HINT_METRICS = ("hint_cosine", "hint_relative_error")
 # Any edit of optim/*.py changes its hash, and would rename cached runs. This maps a hash to that of the release which
 # trains identically. Add an entry only when scripts/compare_with_release.py finds all training runs equal bit for bit.
 EQUIVALENT_OPTIM_HASHES = {
-    "e67e2b969290140a1397192b": "7dd1e0900da65eed66e27186",
+    "cbf94dcbae97050ce632387f": "7dd1e0900da65eed66e27186",
 }
 
 # Where things are stored or logged does not change a result. Data is identified by its content.
