@@ -20,6 +20,7 @@ from optimist.study.pool import Pool
 from optimist.study.search import Search
 
 LENGTH, VOCABULARY, SEEDS, TRIALS = 64, 1024, (201, 202, 203), 12
+STANDARD_LIBRARY = "python"  # the data of a run with no data.path
 
 
 class Setup(NamedTuple):
@@ -38,6 +39,8 @@ SETUPS = {
         # Their rule was also fitted on the setup above.
         *(Setup(160, 16, 100, name) for name in ("adamw", "oftrl")),
     ],
+    # No part of the rule was fitted on this corpus or at this width.
+    STANDARD_LIBRARY: [Setup(192, 16, 100, name) for name in ("omuon", "muon", "adamw", "oftrl")],
 }
 
 
@@ -46,7 +49,7 @@ def derived_args(corpus: str, setup: Setup) -> PretrainArgs:
     overrides = {
         "model_name": "optimist-tiny",
         "model_config": dict(shape, block_size=LENGTH, vocab_size=VOCABULARY),
-        "data": {"path": f"corpora/{corpus}.jsonl", "split": "90,5,5"},
+        "data": {"path": None if corpus == STANDARD_LIBRARY else f"corpora/{corpus}.jsonl", "split": "90,5,5"},
         "train": {"global_batch_size": setup.batch, "micro_batch_size": setup.batch, "max_steps": setup.steps},
         "eval": {"max_samples": 512, "interval": None, "max_new_tokens": 0},
         "optim.name": setup.optimizer,
@@ -110,10 +113,11 @@ def check(corpus: str, runs_dir: Path) -> list[dict]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--corpora", nargs="+", choices=SETUPS, default=list(SETUPS))
     parser.add_argument("--runs_dir", type=Path, default=Path("out/studies/runs"))
     parser.add_argument("--json", type=Path, default=Path("out/studies/defaults.json"))
     options = parser.parse_args()
-    rows = [row for corpus in SETUPS for row in check(corpus, options.runs_dir)]
+    rows = [row for corpus in options.corpora for row in check(corpus, options.runs_dir)]
     options.json.write_text(json.dumps(rows, indent=1) + "\n")
     print("| Corpus | Width | Tokens per step | Steps | Optimizer | Derived | Tuned | Difference |")
     for row in rows:
