@@ -1,4 +1,4 @@
-# Whether a wide model can do with fewer Newton-Schulz steps. On a CPU without bf16 instructions, use 32-true.
+# Whether a wide model can do with fewer Newton-Schulz steps.
 title: Newton-Schulz steps at width 512
 seeds: 3
 hint_quality: false
@@ -12,7 +12,6 @@ base:
   train: {global_batch_size: 32, micro_batch_size: 32, max_steps: 100}
   eval: {max_iters: 16}
   optim.name: omuon
-  precision: bf16-mixed
   compile: false
   logger_name: none
 arms:
