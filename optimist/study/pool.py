@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -131,7 +131,13 @@ def _exit_with_parent() -> None:
 
 
 def _work(args: PretrainArgs, run_dir: Path) -> None:
-    with suppress(StoppedError):
-        if not _stopping.value:  # a run in its last step can absorb the signal and finish normally
-            return execute(args, run_dir)
-    os._exit(0)  # otherwise this worker would start the next run
+    try:
+        if not _stopping.value:
+            execute(args, run_dir)
+    except StoppedError:
+        os._exit(0)  # otherwise this worker would start the next run
+    finally:
+        # A run in its last step can absorb the signal. Its worker must not return to the queue of jobs, whose lock a
+        # terminated worker may hold forever.
+        if _stopping.value:
+            os._exit(0)
