@@ -110,9 +110,12 @@ def estimate(context: StudyContext, pool: Pool) -> None:
     runs = [trials * len(candidates) + study.seeds * confirmed for trials in (fewest, study.max_trials)]
     times = [tqdm.format_interval(count * statistics.fmean(seconds) / pool.workers) for count in runs]
     excluded = "validation and matching the baseline" if study.match_baseline else "validation"
+    cost = f"{runs[0]} to {runs[1]} runs, depending on how far the grids extend, or {times[0]} to {times[1]}"
+    if runs[0] == runs[1]:
+        cost = f"{runs[0]} runs, or {times[0]}"
     console.say(
-        f"Estimate: {runs[0]} to {runs[1]} runs, depending on how far the grids extend, or {times[0]} to {times[1]} on "
-        f"{console.plural(pool.workers, 'worker')}, not counting {excluded}. Reused runs take no time."
+        f"Estimate: {cost} on {console.plural(pool.workers, 'worker')}, not counting {excluded}. "
+        "Reused runs take no time."
     )
 
 

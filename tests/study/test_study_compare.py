@@ -85,5 +85,6 @@ def test_study_stops_resumes_and_reports(optimist, tiny):
     assert [source[:18] for source in re.findall(r'(?:src|href)="([^"]*)', page)] == ["data:image/svg+xml"] * 6
 
     shutil.rmtree("study/runs/" + steps["twin"]["seeds"][0]["run"])
-    assert "Estimate" in optimist(*command, "--estimate")
+    # Three trials and three seeds for each of five arms, and for the cheating arm at half the steps.
+    assert "Estimate: 36 runs, or " in optimist(*command, "--estimate", "--tune.max_trials", 3)
     assert not Path("study/runs", steps["twin"]["seeds"][0]["run"]).exists()
