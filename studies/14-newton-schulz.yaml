@@ -2,7 +2,7 @@
 title: Newton-Schulz steps at width 512
 seeds: 3
 hint_quality: false
-tune: {max_trials: 3, rate_factor: 1.6}
+tune: {max_trials: 4, rate_factor: 1.6}
 base:
   model_name: optimist-tiny
   model_config: {n_layer: 2, n_head: 8, n_embd: 512, intermediate_size: 1376, block_size: 64, vocab_size: 1024}
