@@ -125,7 +125,10 @@ def test_a_closed_terminal_saves_and_wandb_neither_asks_nor_fails_the_run(tiny):
     os.set_blocking(controller, False)
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
     process = subprocess.Popen(
-        [*command, "--train.max_steps=99999", "--train.log_interval=5"], env=variables, **streams
+        [*command, "--train.max_steps=99999", "--train.log_interval=5"],
+        env=variables,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # pytest itself may run under nohup
+        **streams,
     )
     os.close(terminal)
     try:
