@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from conftest import start
+from conftest import finish, start
 
 from optimist.study.compare import PROBE_STEPS
 
@@ -32,9 +32,5 @@ def test_a_study_stops_while_one_worker_is_idle_and_another_is_in_its_last_step(
     Path("study.yaml").write_text(yaml.safe_dump(dict(config=str(tiny), base=base, arms=arms)))
 
     process = start("compare", "--config", "study.yaml", "--out_dir", "study", "--workers", 2)
-    try:
-        output, _ = process.communicate(timeout=120)
-    finally:
-        process.kill()
-    assert process.returncode == 75, output
+    finish(process, 75, timeout=120)
     assert len(list(Path("study").glob("runs/*/result.json"))) == 2
