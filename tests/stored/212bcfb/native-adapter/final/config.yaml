@@ -1,0 +1,157 @@
+format_version: 2
+model_name: null
+model_config: null
+model_backend: auto
+model_factory: null
+revision: null
+tokenizer_dir: null
+out_dir: native-adapter
+resume: false
+mirror: null
+fresh_optimizer: false
+reset_data_position: false
+allow_code_change: false
+precision: null
+accelerator: auto
+devices: auto
+num_nodes: 1
+strategy: auto
+shard_size: null
+tensor_parallel: 1
+pipeline_parallel: 1
+pipeline_schedule: 1f1b
+gradient_predivide: null
+compile: auto
+kernel: auto
+bf16_activations: false
+fp8: false
+seed: 42
+deterministic: false
+logger_name: none
+train:
+  save_interval: 2
+  log_interval: 1
+  global_batch_size: 4
+  micro_batch_size: auto
+  lr_warmup_steps: 1
+  epochs: null
+  max_tokens: null
+  max_steps: 4
+  max_seq_length: null
+  tie_embeddings: null
+  max_samples: null
+  max_time: null
+  lr_warmup_fraction: null
+  lr_warmup_samples: null
+  lr_decay_steps: null
+  lr_decay_samples: null
+  batch_ramp: null
+  activation_checkpointing: false
+  goldfish_k: null
+  round_steps: null
+  keep_checkpoints: 1
+  save_in_background: true
+  skip_steps: null
+  stall_timeout: 1800.0
+  max_skipped_steps: 20
+optim:
+  name: adamw
+  learning_rate: 0.02
+  min_lr: null
+  embedding_lr_ratio: null
+  head_lr_ratio: null
+  weight_decay: 0.02
+  beta1: null
+  beta2: null
+  max_norm: 1.0
+  skip_above_max_norm: false
+  schedule: cosine
+  decay_power: null
+  decay_fraction: null
+  beta3: null
+  eps: null
+  eps_root: null
+  hint_method: null
+  cheat_batch: null
+  random_scaling: null
+  state_bits: null
+  lr_scaling: null
+  reference_batch_size: null
+  init_args: null
+  hint_args: null
+  groups: null
+  cooldown_steps: null
+  cooldown_shape: null
+data:
+  path: examples-0.jsonl
+  val_path: null
+  split: 3,1
+  format: auto
+  text_column: text
+  encoding: utf-8
+  quoted: true
+  shuffle: true
+  cache_dir: null
+  token_dtype: null
+  special_tokens: null
+  shape: auto
+  columns: null
+  answer_form: auto
+  prompt_style: auto
+  mask_prompt: true
+  chat_template: null
+  template_date: null
+  parse_special_tokens: false
+eval:
+  interval: 2
+  max_iters: 2
+  initial_validation: true
+  final_validation: true
+  max_samples: null
+  part: val
+  max_new_tokens: 0
+  keep_best: null
+  patience: null
+  shuffle: true
+  tasks: null
+  include_path: null
+  task_limit: null
+log:
+  project: null
+  run: null
+  group: null
+  diagnostics_interval: null
+  diagnostics_per_layer: false
+loss_scale:
+  initial: 65536.0
+  floor: 1.0
+  window: 2000
+  applies_to: mean
+guard:
+  enabled: false
+  window: 50
+  threshold: 6.0
+  patience: 5
+  max_rollbacks: 3
+  lr_factor: 1.0
+federated:
+  weighting: tokens
+  outer_optimizer: null
+  outer_learning_rate: 0.7
+  outer_momentum: 0.9
+checkpoint_dir: run
+quantize: null
+lora:
+  r: 2
+  alpha: 16.0
+  dropout: 0.0
+  query: true
+  key: false
+  value: true
+  projection: false
+  mlp: false
+  head: false
+objective:
+  name: cross_entropy
+  beta: null
+  gamma: 0.5

@@ -1,0 +1,141 @@
+format_version: 2
+model_name: optimist-tiny
+model_config:
+  n_layer: 1
+  n_head: 2
+  n_embd: 4
+  intermediate_size: 8
+  vocab_size: 257
+model_backend: auto
+model_factory: null
+revision: null
+tokenizer_dir: null
+out_dir: study/runs/996d587a37b12397
+resume: auto
+mirror: null
+fresh_optimizer: false
+reset_data_position: false
+allow_code_change: false
+precision: null
+accelerator: auto
+devices: 1
+num_nodes: 1
+strategy: auto
+shard_size: null
+tensor_parallel: 1
+pipeline_parallel: 1
+pipeline_schedule: 1f1b
+gradient_predivide: null
+compile: auto
+kernel: torch
+bf16_activations: false
+fp8: false
+seed: 43
+deterministic: false
+logger_name: none
+train:
+  save_interval: 1000
+  log_interval: 1
+  global_batch_size: 4
+  micro_batch_size: 4
+  lr_warmup_steps: 100
+  epochs: null
+  max_tokens: null
+  max_steps: 2
+  max_seq_length: 16
+  tie_embeddings: null
+  max_samples: null
+  max_time: null
+  lr_warmup_fraction: null
+  lr_warmup_samples: null
+  lr_decay_steps: null
+  lr_decay_samples: null
+  batch_ramp: null
+  activation_checkpointing: false
+  goldfish_k: null
+  round_steps: null
+  keep_checkpoints: 2
+  save_in_background: true
+  skip_steps: null
+  stall_timeout: 1800.0
+  max_skipped_steps: 20
+optim:
+  name: sgd
+  learning_rate: 0.0012
+  min_lr: null
+  embedding_lr_ratio: null
+  head_lr_ratio: null
+  weight_decay: 0.1
+  beta1: null
+  beta2: null
+  max_norm: 1.0
+  skip_above_max_norm: false
+  schedule: cosine
+  decay_power: null
+  decay_fraction: null
+  beta3: null
+  eps: null
+  eps_root: null
+  hint_method: null
+  cheat_batch: null
+  random_scaling: null
+  state_bits: null
+  lr_scaling: null
+  reference_batch_size: null
+  init_args: null
+  hint_args: null
+  groups: null
+  cooldown_steps: null
+  cooldown_shape: null
+data:
+  path: text-0.jsonl
+  val_path: null
+  split: 80,10,10
+  format: auto
+  text_column: text
+  encoding: utf-8
+  quoted: true
+  shuffle: true
+  cache_dir: null
+  token_dtype: null
+  special_tokens: null
+eval:
+  interval: 1
+  max_iters: 100
+  initial_validation: false
+  final_validation: true
+  max_samples: 400
+  part: test
+  max_new_tokens: 0
+  keep_best: null
+  patience: null
+  shuffle: true
+  tasks: null
+  include_path: null
+  task_limit: null
+log:
+  project: null
+  run: null
+  group: null
+  diagnostics_interval: null
+  diagnostics_per_layer: false
+loss_scale:
+  initial: 65536.0
+  floor: 1.0
+  window: 2000
+  applies_to: mean
+guard:
+  enabled: false
+  window: 50
+  threshold: 6.0
+  patience: 5
+  max_rollbacks: 3
+  lr_factor: 1.0
+federated:
+  weighting: tokens
+  outer_optimizer: null
+  outer_learning_rate: 0.7
+  outer_momentum: 0.9
+initial_checkpoint_dir: null
+size: null
+derive_defaults: false

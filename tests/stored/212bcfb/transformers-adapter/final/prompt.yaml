@@ -1,0 +1,2 @@
+completion: plain
+style: plain
