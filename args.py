@@ -282,7 +282,8 @@ class DataArgs:
 
     path: str | list | None = None
     """A file, directory, glob, URL or list of them, optionally compressed. A list of {path, weight} is a weighted
-    mixture. Defaults to the source of Python's standard library, or in finetuning to a few model-written examples."""
+    mixture, whose entries may have a name for their metrics. Defaults to the source of Python's standard library, or in
+    finetuning to a few model-written examples."""
     val_path: str | dict | None = None
     """Validation data: a path, or a mapping from names to paths. Defaults to a split of the training data."""
     split: str | list[float] | None = None
@@ -326,6 +327,12 @@ class DataArgs:
         if isinstance(self.path, list) and isinstance(self.path[0], dict):
             return [(entry["path"], entry["weight"]) for entry in self.path]
         return [(self.path, 1.0)]
+
+    def mixture_names(self) -> list[str | None]:
+        """The name that each corpus was given, if any."""
+        if isinstance(self.path, list) and isinstance(self.path[0], dict):
+            return [entry.get("name") and str(entry["name"]) for entry in self.path]
+        return [None]
 
     def split_weights(self) -> tuple[float, ...]:
         """The relative sizes of the training, validation and test splits."""
@@ -581,9 +588,9 @@ class RunArgs:
     resume: bool | Literal["auto"] | str = False
     """true resumes from the latest checkpoint in out_dir, auto does so if there is one, and a path names a
     checkpoint."""
-    mirror: str | None = field(default=None, kw_only=True)
+    mirror: str | bool | None = field(default=None, kw_only=True)
     """A URL, such as s3://bucket/run, to which checkpoints are copied in the background. A run that resumes with no
-    checkpoint in out_dir restores them from there."""
+    checkpoint in out_dir restores them from there. A mirrored run needs it at each launch, or false to turn it off."""
     fresh_optimizer: bool = False
     """Resets the optimizer state when resuming a checkpoint into a new out_dir, which allows another optimizer."""
     reset_data_position: bool = False
@@ -643,6 +650,7 @@ class RunArgs:
         check.that("devices", lambda count: count == "auto" or count >= 1, "at least 1, or auto")
         for name in ("model_name", "tokenizer_dir", "out_dir", "resume", "revision", "mirror"):
             check.that(name, lambda text: text != "", "set or left out")
+        check.that("mirror", lambda mirror: mirror is not True, "a URL, a folder or false")
         check.that("model_factory", lambda name: re.fullmatch(r".+\.py:\w+|\w+(\.\w+)+(?<!\.py)", name), "file.py:name")
         if self.resume in (True, "auto") and self.out_dir is None:
             raise UsageError("resume needs --out_dir, the run directory, or a checkpoint's path", "resume")
@@ -653,7 +661,7 @@ class RunArgs:
                 raise UsageError("strategy federated needs train.round_steps, the local steps per round.", "strategy")
             for name in ("tensor_parallel", "pipeline_parallel"):
                 check.that(name, lambda ranks: ranks == 1, "1 under strategy federated")
-            check.that("mirror", lambda _: False, "left out under strategy federated, whose ranks save separately")
+            check.that("mirror", lambda url: not url, "left out under strategy federated, whose ranks save separately")
         if getattr(self.eval, "tasks", None):
             check.that(
                 "pipeline_parallel", lambda ranks: ranks == 1, "1 with eval.tasks. Evaluate its checkpoints instead"
@@ -814,7 +822,7 @@ def _parse_steps(steps: str | int | list) -> list[range]:
 
 def _is_corpus(path: Any, may_mix: bool = True) -> bool:
     entries = path if isinstance(path, list) and path else [path]
-    if may_mix and all(isinstance(entry, dict) and set(entry) == {"path", "weight"} for entry in entries):
+    if may_mix and all(isinstance(entry, dict) and set(entry) - {"name"} == {"path", "weight"} for entry in entries):
         weights_are_numbers = all(type(entry["weight"]) in (int, float) for entry in entries)
         return weights_are_numbers and all(0 < e["weight"] < math.inf and _is_corpus(e["path"], False) for e in entries)
     return all(isinstance(entry, str | os.PathLike) and entry for entry in entries)

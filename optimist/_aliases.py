@@ -15,7 +15,10 @@ MOVED: dict[str, dict[str, str]] = {
     "engine.gpus": {"GPUS": "distributed.topology"},
     "engine.launch": {"keep_freed_memory": "process", "launched": "train.deprecated"},
     "engine.loop": {"Loop": "train.deprecated"},
-    "engine.records": dict.fromkeys(("read_records", "METRICS_FILE", "EVENTS_FILE"), "checkpoint.logs"),
+    "engine.records": {
+        "read_records": "checkpoint.logs",
+        **dict.fromkeys(("METRICS_FILE", "EVENTS_FILE"), "storage.layout"),
+    },
     "engine.speed": {"peak_memory": "callbacks.throughput"},
     "engine.task": {"Outcome": "protocols"},
     "model.catalog": {"named_fields": "model.native.catalog"},

@@ -175,7 +175,8 @@ def run_study(
 
     runs_dir = runs_dir or (out_dir or STUDIES_FOLDER) / "runs"
     with preserve_process_state():
-        return compare_arms(study, out_dir or STUDIES_FOLDER / Path(configs[-1]).stem, runs_dir, workers, estimate)
+        folder = out_dir or STUDIES_FOLDER / Path(configs[-1]).stem
+        return compare_arms(study, folder, runs_dir, workers, estimate, may_rename=out_dir is None)
 
 
 def presets() -> dict[str, str]:

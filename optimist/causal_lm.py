@@ -1,9 +1,10 @@
 """What the trainer needs of a model."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from args import UsageError
 from optimist import console, files
-from optimist.protocols import Batch
+from optimist.protocols import BaseFolder, Batch
 
 WEIGHTS_FILE = "lit_model.pth"
 Role = Literal["matrices", "embeddings", "head", "vectors"]
@@ -72,6 +73,10 @@ class CausalLM(nn.Module):
     supports_packing = False
     find_unused_parameters = False
     weights_file = WEIGHTS_FILE
+
+    # The recipes set these two: the record of the weights that the run started from, and what its adapter needs.
+    starting_weights: dict[str, str] | None = None
+    base_folders: Mapping[str, BaseFolder] = MappingProxyType({})
 
     def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
         """For a model on the meta device: each parameter and stored buffer, unsharded, one at a time."""

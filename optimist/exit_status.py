@@ -8,6 +8,7 @@ from collections.abc import Callable
 from args import UsageError
 from optimist import console
 from optimist.errors import ALSO_ON_RANK_0, RunError
+from optimist.urls import hide_credentials_in
 
 
 def exit_status(command: Callable[[], int | None]) -> int:
@@ -22,7 +23,7 @@ def exit_status(command: Callable[[], int | None]) -> int:
     except (UsageError, RunError, OSError, FloatingPointError) as error:
         if ALSO_ON_RANK_0 in getattr(error, "__notes__", ()):
             return 0  # if another rank exits non-zero, Fabric kills rank 0 before it can report the error
-        print(f"error: {console.printable(str(error))}", file=sys.stderr)
+        print(f"error: {console.printable(hide_credentials_in(str(error)))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

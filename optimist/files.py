@@ -62,21 +62,29 @@ def locked(path: Path, timeout: float = math.inf) -> Iterator[None]:
         lock.release()
 
 
-def staging_path(target: Path, suffix: str = "partial") -> Path:
-    """A hidden name beside it that no other process uses, since locks may be missing or hold on one node only.
-
-    What killed processes of this machine have left under such names is removed.
-    """
+def abandoned(target: Path, suffix: str = "partial") -> list[Path]:
+    """What killed processes of this machine have left under a `staging_path` of the target."""
+    found = []
     for leftover in target.parent.glob(f".{glob.escape(target.name)}.{_HOST}-*.{suffix}"):
         pid = leftover.suffixes[-2].rpartition("-")[2]
         if pid.isdigit() and (int(pid) == os.getpid() or not psutil.pid_exists(int(pid))):
-            shutil.rmtree(leftover, ignore_errors=True) if leftover.is_dir() else leftover.unlink(missing_ok=True)
+            found.append(leftover)
+    return found
+
+
+def staging_path(target: Path, suffix: str = "partial") -> Path:
+    """A hidden name beside it that no other process uses, since locks may be missing or hold on one node only.
+
+    What is `abandoned` there is removed.
+    """
+    for leftover in abandoned(target, suffix):
+        shutil.rmtree(leftover, ignore_errors=True) if leftover.is_dir() else leftover.unlink(missing_ok=True)
     return target.with_name(f".{target.name}.{_HOST}-{os.getpid()}.{suffix}")
 
 
 @contextmanager
-def staged_folder(target: Path, is_valid: Callable[[Path], bool] = lambda _: False) -> Iterator[Path]:
-    """Yields a folder that atomically replaces `target` if the block succeeds, unless that `is_valid` by then."""
+def _staged_folder(target: Path, is_valid: Callable[[Path], bool]) -> Iterator[Path]:
+    """Yields a folder that atomically replaces the cache's `target`, unless that `is_valid` by then."""
     staging, replaced = staging_path(target), staging_path(target, "old")
     try:
         staging.mkdir(parents=True)
@@ -97,10 +105,29 @@ def staged_folder(target: Path, is_valid: Callable[[Path], bool] = lambda _: Fal
 
 
 def write_atomically(path: Path, text: str) -> None:
+    """For the cache. What a run or a study writes goes through its `Owner`."""
     staging = staging_path(path)
     staging.write_text(text, encoding="utf-8")
     sync(staging)
     staging.replace(path)
+
+
+def link_without_replacing(source: Path, target: Path) -> None:
+    """The first half of a move that raises `FileExistsError`, where a rename would replace the target.
+
+    A folder, or a file on a file system without links, is moved at once.
+    """
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:
+        if os.path.lexists(target):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(target)) from None
+        source.rename(target)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -117,7 +144,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def check_format_version(path: Path, version: int, newest_known: int) -> None:
+def check_format_version(path: Path | str, version: int, newest_known: int) -> None:
     if version > newest_known:
         raise UsageError(f"{path} has format {version}, and this Optimist reads up to {newest_known}. Upgrade it.")
 
@@ -137,10 +164,10 @@ def cache_root(chosen: str | None = None) -> Path:
     return Path(chosen or os.environ.get("OPTIMIST_CACHE") or default).expanduser()
 
 
-def link_or_copy(source: str | Path, target: str | Path) -> None:
+def link_or_copy(source: Path, target: Path) -> None:
     """A hard link, where the file system allows it."""
     try:
-        os.link(source, target)
+        os.link(source.resolve(), target)
     except OSError:
         shutil.copyfile(source, target)
 
@@ -170,7 +197,7 @@ def cached_folder(folder: Path, build: Callable[[Path], None], is_valid: Callabl
             raise UsageError(f"cannot write the cache {folder.parent}: {error}. Set --data.cache_dir.") from error
         try:
             if not is_valid(folder):
-                with staged_folder(folder, is_valid) as staging:
+                with _staged_folder(folder, is_valid) as staging:
                     build(staging)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

@@ -7,7 +7,10 @@ import os
 import platform
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+
+from optimist.errors import RunError
 
 # Their notices are for the authors of Lightning and torch.
 _QUIET_LOGGERS = {
@@ -55,6 +58,16 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 2**31 - 1)
         libc.mallopt(mmap_max, 0)
+
+
+def start_thread(name: str) -> ThreadPoolExecutor:
+    """An executor whose one thread starts now. A run that is short of memory could not start it later."""
+    executor = ThreadPoolExecutor(1, name)
+    try:
+        executor.submit(int).result()
+    except RuntimeError as error:
+        raise RunError(f"cannot start the {name} thread: {error}. Check the limits on processes and memory.") from error
+    return executor
 
 
 @contextmanager

@@ -204,6 +204,13 @@ class GradStats(NamedTuple):
         return math.isfinite(self.loss) and math.isfinite(self.norm)
 
 
+class BaseFolder(NamedTuple):
+    """A model that an adapter needs, and the checksum of its manifest when it was read, if it has one."""
+
+    path: Path
+    checksum: str | None
+
+
 @dataclass
 class Best:
     """The best validation so far: its `metric`'s name, its `value` and its `step`."""

@@ -11,8 +11,9 @@ import psutil
 
 import optimist
 from optimist import console
-from optimist.checkpoint.logs import METRICS_FILE, read_records
+from optimist.checkpoint.logs import read_records
 from optimist.config.parse import parse
+from optimist.storage.layout import METRICS_FILE
 
 QUIET = "--eval.final_validation false --eval.max_new_tokens 0 --compile false"
 TINY = (

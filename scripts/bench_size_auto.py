@@ -17,8 +17,9 @@ from typing import NamedTuple
 
 import optimist
 from args import PretrainArgs
-from optimist.checkpoint.logs import METRICS_FILE, read_records
+from optimist.checkpoint.logs import read_records
 from optimist.planning.size import count_parameters, nearest_size
+from optimist.storage.layout import METRICS_FILE
 
 FACTORS = (1 / 3, 3)
 TIMED_STEPS = 60

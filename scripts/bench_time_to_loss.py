@@ -14,8 +14,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from optimist.checkpoint.logs import METRICS_FILE, read_records
+from optimist.checkpoint.logs import read_records
 from optimist.config.parse import parse
+from optimist.storage.layout import METRICS_FILE
 
 BATCH, MICRO_BATCH, LENGTH, VALIDATION_SAMPLES = 16, 8, 256, 64
 

@@ -93,6 +93,7 @@ class Job:
             for stream in (1, 2):
                 os.dup2(self.output, stream)
             os.environ.update({name: str(value) for name, value in variables.items()})
+            sys.dont_write_bytecode = True  # the limit would cut it short, for every later run
             resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
             if cold:
                 os.execv(sys.executable, [sys.executable, "-m", "optimist", *words])
@@ -226,7 +227,7 @@ class Trial:
     def _unfinished(self) -> set[tuple[Path, int]]:
         """The folders that are being written, or that a kill left, and when each last changed."""
         found = set()
-        patterns = ("cache/*/.*.partial", "cache/shards/*/.*.partial", "run/.*[pd][as]*/")
+        patterns = ("cache/*/.*.partial", "cache/shards/*/.*.partial", "run/**/.*.optimist.*/")
         for path in (path for pattern in patterns for path in self.folder.glob(pattern)):
             try:
                 found.add((path, path.stat().st_mtime_ns))

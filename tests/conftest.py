@@ -4,7 +4,9 @@ import os
 import random
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
@@ -100,6 +102,19 @@ def finish(process, status=0, timeout=600):
         process.kill()
     assert process.returncode == status, output
     return output
+
+
+@contextmanager
+def full_disk(largest_file):
+    """Python would store a module that it imports meanwhile cut short, and fail on that in every later run."""
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with mock.patch.object(sys, "dont_write_bytecode", True):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, limits[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -216,6 +231,32 @@ def finetune(optimist):
         return optimist("finetune", model, "--out_dir", out_dir, *quick.split(), *flags.split(), status=status)
 
     return call
+
+
+@pytest.fixture(scope="session")
+def s3_address():
+    import s3_server
+
+    if not s3_server.SERVER.exists():
+        pytest.skip("`make test` installs the server")
+    with s3_server.running(), s3_server.proxied() as address:
+        yield address
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    monkeypatch.setattr("optimist.storage.stores.RETRY_SECONDS", (0.01,) * 4)
+    monkeypatch.setattr("optimist.storage.remote._listed", {})
+
+
+@pytest.fixture
+def s3(s3_address, quick_retries):
+    """Holds an empty bucket named data."""
+    import s3_server
+
+    with s3_server.bucket(s3_address) as system:
+        system.retries = 1
+        yield system
 
 
 def from_the_hub(name):

@@ -5,7 +5,7 @@ import graphlib
 
 from conftest import ROOT
 
-BASE = {"args", "base"}
+BASE = {"args", "base", "storage"}
 BELOW_TRAIN = BASE | {"optim", "distributed", "config", "checkpoint", "data", "model", "objectives", "planning"}
 BELOW_RECIPES = BELOW_TRAIN | {"callbacks", "train"}
 TOP = BELOW_RECIPES | {"recipes", "inference", "study", "api"}
@@ -15,6 +15,7 @@ ALLOWED = {
     "args": set(),
     "optim": set(),
     "base": {"args"},
+    "storage": BASE,
     "distributed": BASE | {"optim.shards"},
     "config": BASE | {"optim.catalog", "optim.hints", "optim.plugins", "optimist.distributed.topology"},
     "checkpoint": BASE | {"distributed", "config"},
@@ -22,7 +23,7 @@ ALLOWED = {
     "model": BASE | {"optim.plugins", "optim.products", "optimist.checkpoint.format", "optimist.checkpoint.sharded"},
     "objectives": BASE | {"model"},
     "planning": BELOW_TRAIN - {"objectives"},
-    "callbacks": BASE | {"optim", "distributed", "checkpoint"},
+    "callbacks": BASE | {"optim", "distributed", "checkpoint", "optimist.config.sources"},
     "train": BELOW_TRAIN | {"callbacks"},
     "recipes": BELOW_RECIPES,
     "inference": BELOW_RECIPES,

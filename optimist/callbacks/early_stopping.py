@@ -3,8 +3,8 @@
 import math
 
 from optimist.callbacks.base import Callback, TrainerView
-from optimist.checkpoint.run_dir import BEST
 from optimist.protocols import Metrics
+from optimist.storage.layout import BEST
 
 
 class EarlyStopping(Callback):

@@ -1,5 +1,6 @@
 """Sends metrics to TensorBoard, CSV or Weights & Biases, and draws loss.png."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,19 @@ from lightning.fabric.loggers import CSVLogger, Logger, TensorBoardLogger
 from optimist import console
 from optimist.callbacks.base import Callback, TrainerView
 from optimist.callbacks.wandb_logger import WandbLogger
-from optimist.checkpoint.logs import EVENTS_FILE, METRICS_FILE, read_records, truncate_after
-from optimist.protocols import Metrics
+from optimist.checkpoint.logs import read_records, truncate_after
+from optimist.checkpoint.run_dir import RunDirectory
+from optimist.errors import RunError
+from optimist.protocols import Metrics, Outcome
+from optimist.storage.layout import EVENTS_FILE, METRICS_FILE, PLOT_FILE
 
 
 class Loggers(Callback):
     """Only rank 0 has one."""
 
-    def __init__(self, directory: Path) -> None:
-        self.directory = directory
+    def __init__(self, run_dir: RunDirectory) -> None:
+        self.run_dir, self.directory = run_dir, run_dir.path
+        self.status = "failed"
         self.loggers: list[Logger | WandbLogger] = []
 
     def on_train_start(self, trainer: TrainerView) -> None:
@@ -27,7 +32,7 @@ class Loggers(Callback):
         if name == "csv":
             self.loggers.append(CSVLogger(self.directory, "csv"))
         if name == "wandb":
-            self.loggers.append(WandbLogger(self.directory, trainer.args))
+            self.loggers.append(WandbLogger(self.run_dir, trainer.args))
 
     def on_log(self, trainer: TrainerView, metrics: Metrics) -> None:
         numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
@@ -46,10 +51,17 @@ class Loggers(Callback):
             logger.save()
         return {}
 
+    def on_train_end(self, trainer: TrainerView, outcome: Outcome) -> None:
+        self.status = "stopped" if outcome.stopped_by else "success"
+
     def close(self) -> None:
         for logger in self.loggers:
-            logger.finalize("success")
-        plot_losses(self.directory)
+            logger.finalize(self.status)
+        try:
+            if plot := plot_losses(self.directory):
+                self.run_dir.owner.write(PLOT_FILE, plot)
+        except (OSError, RunError) as error:  # it must not hide why the run ended
+            console.warn(f"cannot write {self.directory / PLOT_FILE}: {error}")
 
     def _tensorboard(self, step: int) -> Logger:
         """It drops what metrics.jsonl has dropped, so that curves do not double back."""
@@ -69,7 +81,8 @@ def _mark_divergences(axes: Any, folder: Path) -> None:
         axes.axvline(event["step"], color="C3", linestyle="--", linewidth=1, label=label)
 
 
-def plot_losses(folder: Path) -> None:
+def plot_losses(folder: Path) -> bytes:
+    """As a PNG file."""
     from matplotlib.colors import TABLEAU_COLORS
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
@@ -103,7 +116,6 @@ def plot_losses(folder: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     if axes.get_legend_handles_labels()[0]:
         axes.legend(frameon=False)
-    try:
-        figure.savefig(folder / "loss.png")
-    except OSError as error:  # it must not hide why the run ended
-        console.warn(f"cannot write {folder / 'loss.png'}: {error}")
+    image = io.BytesIO()
+    figure.savefig(image, format="png")
+    return image.getvalue()

@@ -1,67 +1,71 @@
-"""Copies each checkpoint to the URL in the option `mirror`, while training continues."""
+"""Keeps the mirror up to date in the background, while training continues."""
 
-import shutil
-import tempfile
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 
 from args import UsageError
-from optimist import console, files
+from optimist import console
 from optimist.callbacks.base import Callback, TrainerView
 from optimist.errors import RunError
-from optimist.mirror import RUN_FILES, Mirror
+from optimist.process import start_thread
 from optimist.protocols import Outcome
+from optimist.storage.mirror import Mirror
+from optimist.storage.ownership import Owner
 
 
 class Mirroring(Callback):
-    """For the rank that writes the run directory. A failed upload is a warning, since the local copy is whole."""
+    """For the rank that writes the run directory. A failed update is repeated by the next, and the last must succeed.
 
-    def __init__(self, url: str) -> None:
-        self.mirror, self.uploader = Mirror(url), ThreadPoolExecutor(1, "mirror")
-        self.waiting: dict[str, tuple[Future[None], Path]] = {}
+    Args:
+        kept_steps: Gives the steps that `train.keep_checkpoints` must not remove.
+    """
+
+    def __init__(self, mirror: Mirror, run: Owner, kept_steps: Callable[[], set[int]]) -> None:
+        self.mirror, self.run, self.kept_steps = mirror, run, kept_steps
+        self.uploader = start_thread("mirror")
+        self.waiting: Future[None] | None = None
+        self.requests = 0
+        self.outcome: Outcome | None = None
 
     def on_train_start(self, trainer: TrainerView) -> None:
-        run_dir = trainer.run_dir
-        if self.mirror.checkpoints() and (run_dir.checkpoint is None or run_dir.is_branch):
-            raise UsageError(
-                f"the mirror {self.mirror.url} already holds a run. Continue it with --resume true and an empty "
-                "--out_dir, or choose another URL."
-            )
-        for leftover in run_dir.path.glob(".mirror-*"):
-            shutil.rmtree(leftover, ignore_errors=True)
+        self.keep = trainer.args.train.keep_checkpoints
+        self._request_update()
 
     def on_checkpoint_saved(self, trainer: TrainerView, path: Path) -> None:
-        # An upload that has not begun gives way to a later one of its kind, so a slow link cannot fill the disk.
-        kind = "step" if path.name.startswith("step-") else path.name
-        if (earlier := self.waiting.get(kind)) and earlier[0].cancel():
-            shutil.rmtree(earlier[1], ignore_errors=True)
-        snapshot = _snapshot(path)
-        self.waiting[kind] = self.uploader.submit(self._upload, snapshot, path), snapshot
+        self._request_update()
+
+    def on_rollback(self, trainer: TrainerView) -> None:
+        self._request_update()
 
     def on_train_end(self, trainer: TrainerView, outcome: Outcome) -> None:
-        if any(not upload.done() for upload, _ in self.waiting.values()):
-            console.say(f"Waiting for the upload to {self.mirror.url}")
+        self.outcome = outcome
+        self.requests += 1
 
     def close(self) -> None:
-        self.uploader.shutdown()
-
-    def _upload(self, snapshot: Path, checkpoint: Path) -> None:
+        """The wait is here, since it may take longer than `train.stall_timeout`."""
+        if self.outcome is None:  # the run has failed, and that error is the one to report
+            return self.uploader.shutdown()
+        console.say(f"Finishing the upload to {self.mirror.folder}")
+        self.uploader.shutdown(cancel_futures=True)
+        is_stopping = self.outcome.stopped_by is not None  # a scheduler will not wait long
         try:
-            self.mirror.upload(snapshot, checkpoint.name)
-            # What is gone here is old, or was rolled back. The one just uploaded stays in any case.
-            for name in self.mirror.checkpoints() if checkpoint.name.startswith("step-") else ():
-                if name.startswith("step-") and name != checkpoint.name and not checkpoint.with_name(name).exists():
-                    self.mirror.remove(name)
+            self.mirror.update(self.run, self.keep, self.kept_steps(), is_hurried=lambda: is_stopping)
+            self.mirror.check_is_complete(self.run)
         except (RunError, UsageError, OSError) as error:
-            console.warn(f"{checkpoint} was not mirrored: {error}")
-        finally:
-            shutil.rmtree(snapshot, ignore_errors=True)
+            raise RunError(
+                f"the run is saved in {self.outcome.out_dir}, but its mirror is not up to date: {error} "
+                "Keep that folder, and resume the run to upload it again."
+            ) from error
 
+    def _request_update(self) -> None:
+        if self.waiting:
+            self.waiting.cancel()  # if it has not begun
+        self.requests += 1
+        self.waiting = self.uploader.submit(self._update, self.requests, self.kept_steps())
 
-def _snapshot(checkpoint: Path) -> Path:
-    """Links keep its files if the checkpoint is removed during the upload."""
-    snapshot = Path(tempfile.mkdtemp(prefix=".mirror-", dir=checkpoint.parent))
-    shutil.copytree(checkpoint, snapshot / checkpoint.name, copy_function=files.link_or_copy)
-    for name in RUN_FILES:
-        shutil.copyfile(checkpoint.with_name(name), snapshot / name)
-    return snapshot
+    def _update(self, request: int, kept_steps: set[int]) -> None:
+        try:
+            self.mirror.update(self.run, self.keep, kept_steps, is_hurried=lambda: self.requests > request)
+        except (RunError, UsageError, OSError) as error:
+            console.warn(f"an upload to the mirror failed, and will be tried again: {error}")

@@ -1,6 +1,5 @@
-"""Checkpoints, written atomically and checksummed. docs/formats.md describes their files."""
+"""Checkpoints and their checksums. docs/formats.md describes their files."""
 
-import hashlib
 import json
 import pickle
 import shutil
@@ -14,10 +13,10 @@ import torch
 
 from args import UsageError
 from optimist import files
-from optimist.errors import RunError
+from optimist.storage import layout
+from optimist.storage.ownership import MANIFEST_FILE
 
 FORMAT_VERSION = 1
-MANIFEST_FILE = "checkpoint.json"
 
 
 class DamagedCheckpointError(Exception):
@@ -60,36 +59,40 @@ class Checkpoint:
             raise UsageError(f"{self.folder / name} holds objects that only running code could restore.") from error
 
     def copy_to(self, target: Path, amend: Callable[[Path], None]) -> None:
-        """The large files are linked where the file system allows it."""
-        with files.staged_folder(target) as staging:
-            for name in self.manifest["files"]:
-                copy = files.link_or_copy if name.endswith((".pth", ".pt", ".lora", ".distcp")) else shutil.copyfile
-                copy(self.folder / name, staging / name)
-            amend(staging)
-            _write_manifest(staging, self.manifest, self.manifest["files"])
+        """Into an empty folder. The large files are linked where the file system allows it."""
+        for name in self.manifest["files"]:
+            link_tensors_or_copy(self.folder / name, target / name)
+        amend(target)
+        write_manifest(target, self.manifest, self.manifest["files"])
 
 
 OpenCheckpoint = Callable[[Path], Checkpoint]
 
 
+def link_tensors_or_copy(source: Path, target: Path) -> None:
+    """A small file is copied, since a user who edits one means only that one."""
+    if layout.is_tensor_file(source.name):
+        files.link_or_copy(source, target)
+    else:
+        shutil.copyfile(source, target)
+
+
 def write_checkpoint(
     folder: Path, manifest: dict[str, Any], tensors: dict[str, Any], write_others: Callable[[Path], dict[str, str]]
-) -> Checkpoint:
-    """`write_others` adds files, and returns the checksums of any for which it has them."""
-    try:
-        with files.staged_folder(folder) as staging:
-            known = write_others(staging)
-            for name, content in tensors.items():
-                save_tensors(content, staging / name)
-            manifest = _write_manifest(staging, {"format_version": FORMAT_VERSION, **manifest}, known)
-    except OSError as error:
-        raise RunError(f"cannot save {folder}: {error}. Earlier checkpoints are untouched.") from error
-    return Checkpoint(folder, manifest)
+) -> dict[str, Any]:
+    """Fills an empty folder, and returns the manifest as stored.
+
+    `write_others` adds files, and returns the checksums of any for which it has them.
+    """
+    known = write_others(folder)
+    for name, content in tensors.items():
+        save_tensors(content, folder / name)
+    return write_manifest(folder, manifest, known)
 
 
-def _write_manifest(folder: Path, manifest: dict[str, Any], known: dict[str, str]) -> dict[str, Any]:
+def write_manifest(folder: Path, manifest: dict[str, Any], known: dict[str, str]) -> dict[str, Any]:
     others = [path for path in sorted(folder.iterdir()) if path.name not in known]
-    manifest = manifest | {"files": known | checksums_of(others)}
+    manifest = {"format_version": FORMAT_VERSION} | manifest | {"files": known | checksums_of(others)}
     text = json.dumps({**manifest, "checksum": files.fingerprint(manifest)}, indent=2)
     (folder / MANIFEST_FILE).write_text(text, encoding="utf-8")
     return manifest
@@ -104,10 +107,9 @@ def save_tensors(content: Any, path: Path) -> None:
 
 
 def checksums_of(paths: list[Path]) -> dict[str, str]:
-    with ThreadPoolExecutor() as pool:
-        return dict(zip((path.name for path in paths), pool.map(_checksum, paths), strict=True))
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    try:
+        with ThreadPoolExecutor() as pool:
+            checksums = list(pool.map(files.sha256, paths))
+    except RuntimeError:  # the process can start no more threads
+        checksums = list(map(files.sha256, paths))
+    return dict(zip((path.name for path in paths), checksums, strict=True))

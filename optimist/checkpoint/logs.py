@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from args import UsageError
-
-EVENTS_FILE = "events.jsonl"
-METRICS_FILE = "metrics.jsonl"
+from optimist.storage.layout import METRICS_FILE
 
 
 class MetricsFile:

@@ -1,10 +1,9 @@
 """Saves and loads a run's checkpoints. They are written from a copy, while training continues."""
 
-import shutil
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,8 @@ from torch import Tensor
 
 from args import UsageError
 from optimist import console
-from optimist.checkpoint.format import Checkpoint, checksums_of, save_tensors, write_checkpoint
-from optimist.checkpoint.run_dir import CONFIG_FILE, FINAL, RunDirectory
+from optimist.checkpoint.format import Checkpoint, DamagedCheckpointError, checksums_of, save_tensors, write_checkpoint
+from optimist.checkpoint.run_dir import RunDirectory
 from optimist.checkpoint.sharded import ShardFiles, is_sharded, write_shards
 from optimist.checkpoint.state import STATE_FILE, load_states, rank_state_file, take_sharded
 from optimist.checkpoint.streaming import stream_state_dict
@@ -26,7 +25,10 @@ from optimist.distributed.collectives import all_gather, collective_timeout, sum
 from optimist.distributed.strategy import Strategy
 from optimist.distributed.watchdog import watch_work
 from optimist.errors import DivergedError
+from optimist.process import start_thread
 from optimist.protocols import Stateful
+from optimist.storage.folders import staging_name
+from optimist.storage.layout import CONFIG_FILE, FINAL
 
 Checksums = dict[str, str]
 
@@ -53,12 +55,11 @@ class CheckpointManager:
         self.run_dir, self.strategy, self.fabric, self.args = run_dir, strategy, strategy.fabric, strategy.args
         self.parts, self.optimizer_per_rank = parts, optimizer_per_rank
         self.save_files, self.on_saved = save_files, on_saved
-        self.newest = None if run_dir.is_branch else run_dir.checkpoint
+        self.newest = run_dir.own_checkpoint
         """The newest step-* folder. Only the ranks that write keep it current."""
         self.saved_step = self.newest.step if self.newest else None
         self.has_final = False
-        self.writer = ThreadPoolExecutor(1, "checkpoint")
-        self.writer.submit(int).result()  # starts its thread now: a run that is short of memory could not later
+        self.writer = start_thread("checkpoint")
         self.group: Any = dist.new_group(None, collective_timeout(self.args), "gloo") if strategy.shards else None
         """The writer threads' own, so that their collectives never meet those of training."""
         self.pending: tuple[Future[Checkpoint | None], Path, set[int]] | None = None
@@ -125,8 +126,10 @@ class CheckpointManager:
             if written and target == self.run_dir.step_folder(written.step):
                 self.newest = written
                 self.run_dir.record_event("checkpoint", written.step)
-                for old in self.run_dir.retire(self.args.train.keep_checkpoints, kept_steps):
-                    self.writer.submit(shutil.rmtree, old, ignore_errors=True)
+                if self.args.train.keep_checkpoints:
+                    self.run_dir.prune(self.args.train.keep_checkpoints, kept_steps)
+            if written:
+                self.writer.submit(self.run_dir.owner.empty_trash)
         self.on_saved(target)
 
     def save_final(self) -> None:
@@ -140,8 +143,9 @@ class CheckpointManager:
 
         self.wait()
         with self._watching("saving"), sync_errors(self.fabric):
-            if self.run_dir.is_writer and self.newest is not None:
-                self.newest.copy_to(self.run_dir.path / FINAL, consolidate)
+            if self.run_dir.is_writer and self.newest is not None and not self._is_final(self.newest):
+                with self.run_dir.writing(FINAL) as staging:
+                    self.newest.copy_to(staging, consolidate)
         self.has_final = True
         self.on_saved(self.run_dir.path / FINAL)
 
@@ -155,11 +159,23 @@ class CheckpointManager:
             self.newest, self.saved_step, self.has_final = earlier.checkpoint, earlier.checkpoint.step, False
         return earlier
 
-    def close(self) -> None:
+    def finish_writing(self) -> None:
         self.writer.shutdown()
+
+    def close(self) -> None:
+        self.finish_writing()
         if self.group is not None:
             dist.destroy_process_group(self.group)
             self.group = None
+
+    def _is_final(self, checkpoint: Checkpoint) -> bool:
+        """Whether an earlier launch has made final/ from it, and final/ still has its weights."""
+        final = self.run_dir.owner.manifest(FINAL)
+        if final is None or not checkpoint.manifest["files"].items() <= final["files"].items():
+            return False
+        with suppress(DamagedCheckpointError):
+            return bool(Checkpoint.open(self.run_dir.path / FINAL, self.strategy.model.weights_file.__eq__))
+        return False
 
     def _watching(self, what: str) -> AbstractContextManager[None]:
         def record() -> None:
@@ -197,7 +213,7 @@ class CheckpointManager:
         self, target: Path, manifest: dict[str, Any], tensors: dict[str, Any], sharded: Any, rank_state: Any
     ) -> Checkpoint | None:
         """Runs in the writer thread."""
-        shard_folder = target.with_name(f".{target.name}.shards")
+        shard_folder = target.with_name(staging_name(f"{target.name}.shards"))
 
         def write_others(staging: Path) -> Checksums:
             self.save_files(staging)
@@ -208,10 +224,14 @@ class CheckpointManager:
 
         try:
             checksums = self._write_shards(shard_folder, sharded, rank_state) if sharded else {}
-            return write_checkpoint(target, manifest, tensors, write_others) if self.run_dir.is_writer else None
+            if not self.run_dir.is_writer:
+                return None
+            with self.run_dir.writing(target.name) as staging:
+                stored = write_checkpoint(staging, manifest, tensors, write_others)
+            return Checkpoint(target, stored)
         finally:
             if self.run_dir.is_writer:
-                shutil.rmtree(shard_folder, ignore_errors=True)
+                self.run_dir.owner.discard_staging(f"{target.name}.shards")
 
     def _write_shards(self, folder: Path, sharded: dict[str, Tensor], rank_state: Any) -> Checksums:
         """Writes this rank's files, and returns the checksums of all ranks' files."""

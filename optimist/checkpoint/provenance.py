@@ -16,11 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from args import RunArgs, UsageError
-from optimist import files
 from optimist._version import __version__
 from optimist.checkpoint.run_dir import RunDirectory
+from optimist.storage.layout import CODE_FOLDER, PROVENANCE_FILE
 
-PROVENANCE_FILE, CODE_FOLDER = "provenance.jsonl", "code"
 _PACKAGES = ("torch", "lightning", "litgpt", "transformers", "peft", "tokenizers", "numpy")
 _OWN_MODULES = ("torch", "bitsandbytes", "optim", "optimist", "args", "pretrain", "finetune")
 
@@ -93,14 +92,16 @@ def check_code(run_dir: RunDirectory, args: RunArgs, code: Code) -> list[str]:
     return changes
 
 
-def record_provenance(directory: Path, step: int, code: Code) -> None:
+def record_provenance(run_dir: RunDirectory, step: int, code: Code) -> None:
     """Adds a line for this launch, and a copy of each version of each file."""
     described: dict[str, list[dict[str, Any]]] = {}
     for option, found in code.items():
         for path, content in found.items():
             copy = Path(CODE_FOLDER, _sha256(content)[:12], path.name)
-            (directory / copy).parent.mkdir(parents=True, exist_ok=True)
-            (directory / copy).write_bytes(content)
+            if not (run_dir.path / copy).exists():
+                with run_dir.owner.staging(CODE_FOLDER) as staging:
+                    (staging / copy.name).write_bytes(content)
+                    run_dir.owner.install_files(staging, copy.parent.as_posix(), [copy.name])
             entry = {"path": str(path), "sha256": _sha256(content), "copy": str(copy), "git": git_state(path.parent)}
             described.setdefault(option, []).append(entry)
     paths = [path for found in code.values() for path in found]
@@ -111,8 +112,8 @@ def record_provenance(directory: Path, step: int, code: Code) -> None:
         "git": {"working_directory": git_state(Path.cwd()), "optimist": _own_git_state()},
         "code": described,
     }
-    path = directory / PROVENANCE_FILE
-    files.write_atomically(path, (path.read_text(encoding="utf-8") if path.exists() else "") + json.dumps(line) + "\n")
+    earlier = run_dir.owner.folder.read(PROVENANCE_FILE) or b""
+    run_dir.owner.write(PROVENANCE_FILE, earlier + json.dumps(line).encode() + b"\n")
 
 
 def git_state(folder: Path) -> dict[str, Any] | None:

@@ -11,25 +11,22 @@ import yaml
 
 from args import LENGTH_LIMITS, WARMUP_UNITS, RunArgs, UsageError
 from optimist.checkpoint.format import Checkpoint, OpenCheckpoint
-from optimist.checkpoint.logs import EVENTS_FILE, METRICS_FILE, read_records
+from optimist.checkpoint.logs import read_records
 from optimist.checkpoint.records import state_from_dict
-from optimist.checkpoint.run_dir import (
-    BEST,
-    CONFIG_FILE,
-    RunDirectory,
-    checkpoint_folders,
-    lock_directory,
-    newest_valid,
-    step_of,
-)
+from optimist.checkpoint.run_dir import RunDirectory, lock_directory, newest_valid, own_checkpoint_folders, step_of
 from optimist.checkpoint.verification import checkpoint_opener
 from optimist.config.access import get_option
 from optimist.config.derivable import DERIVED_OPTIONS
+from optimist.config.sources import public_options, read_file
 from optimist.distributed.collectives import all_gather, sync_errors
 from optimist.distributed.strategy import Strategy
 from optimist.distributed.watchdog import watch_work
 from optimist.protocols import Best, Cooldown, TrainState
+from optimist.storage import run_owner
+from optimist.storage.layout import BEST, CONFIG_FILE, EVENTS_FILE, METRICS_FILE, checkpoint_folders, step_in
+from optimist.storage.mirror import Mirror
 from optimist.text import differences
+from optimist.urls import without_credentials
 
 STRATEGY_KEY = "federation"  # in a checkpoint's identity
 _NEW_RUN = "start a new run from its weights with --{option} {checkpoint} --out_dir NEW_FOLDER"
@@ -57,10 +54,11 @@ def open_run_directory(strategy: Strategy, args: RunArgs, recipe: str) -> Iterat
         with watch, sync_errors(fabric), checkpoint_opener(strategy) as open_checkpoint:
             if fabric.is_global_zero:
                 locked = stack.enter_context(lock_directory(path, recipe))
-                found = _find_checkpoint(locked, args.resume, source, open_checkpoint=open_checkpoint)
+                found = _find_checkpoint(locked, args, source, open_checkpoint=open_checkpoint)
                 if args.fresh_optimizer and not found.is_branch:
                     raise UsageError("fresh_optimizer is for a branch: --resume CHECKPOINT --out_dir NEW_FOLDER.")
                 check_identity(found, {"recipe": recipe, STRATEGY_KEY: strategy.identity()})
+                open_mirror(found, args)
         run_dir: RunDirectory = fabric.broadcast(found)  # type: ignore[assignment]
         if subdir is None:
             yield dataclasses.replace(run_dir, is_writer=fabric.is_global_zero)
@@ -72,31 +70,69 @@ def open_run_directory(strategy: Strategy, args: RunArgs, recipe: str) -> Iterat
                 path = stack.enter_context(lock_directory((path or run_dir.path) / subdir, recipe))
                 if source:
                     source = source / subdir if (source / subdir).exists() else source.parent / subdir / source.name
-                run_dir = _find_checkpoint(path, args.resume, source)
+                run_dir = _find_checkpoint(path, args, source)
         while len(steps := set(all_gather(fabric, run_dir.checkpoint.step if run_dir.checkpoint else 0))) > 1:
             with sync_errors(fabric):
                 if run_dir.checkpoint and run_dir.checkpoint.step > min(steps):
-                    run_dir = _find_checkpoint(run_dir.path, args.resume, source, latest=min(steps))
+                    run_dir = _find_checkpoint(run_dir.path, args, source, latest=min(steps))
         yield run_dir
+
+
+def open_mirror(run_dir: RunDirectory, args: RunArgs) -> Mirror | None:
+    """The run's mirror, if it may write there. A run that had one must name it again, or turn it off."""
+    resumed = run_dir.own_checkpoint
+    if args.mirror:
+        mirror = Mirror(str(args.mirror))
+        mirror.check(run_dir.owner, run_dir.id, resumed.manifest if resumed else None, args.resume == "auto")
+        return mirror
+    if args.mirror is None and resumed and not run_owner.is_copy(run_dir.owner):
+        has_config = (run_dir.path / CONFIG_FILE).exists()
+        saved = read_file((run_dir.path if has_config else resumed.folder) / CONFIG_FILE)
+        if url := next((setting.value for setting in saved if setting.key == "mirror"), None):
+            raise UsageError(
+                f"this run is mirrored to {without_credentials(url)}. Name that again with --mirror, or turn it off "
+                "with --mirror false.",
+                "mirror",
+            )
+    return None
 
 
 def _find_checkpoint(
     path: Path,
-    resume: bool | str,
+    args: RunArgs,
     source: Path | None,
     latest: float = math.inf,
     open_checkpoint: OpenCheckpoint = Checkpoint.open,
 ) -> RunDirectory:
-    own = checkpoint_folders(path)
+    owner = run_owner.open_owner(path)
+    empty = RunDirectory(path, owner, run_owner.id_for_this_launch(owner))
+    if not owner.written:  # it holds no run, so whatever it holds is the user's
+        run_owner.check_nothing_is_in_the_way(owner, None, (), [BEST])
+    run_dir = _select_checkpoint(empty, args.resume, source, latest, open_checkpoint)
+    step, checkpoint_files = None, ()
+    if run_dir.own_checkpoint:
+        step, checkpoint_files = run_dir.own_checkpoint.step, run_dir.own_checkpoint.manifest["files"]
+    if not run_dir.superseded or step is not None:
+        run_owner.check_nothing_is_in_the_way(owner, step, checkpoint_files, [BEST] if args.eval.best_metric() else [])
+    return run_dir
+
+
+def _select_checkpoint(
+    run_dir: RunDirectory, resume: bool | str, source: Path | None, latest: float, open_checkpoint: OpenCheckpoint
+) -> RunDirectory:
+    path = run_dir.path
+    own = own_checkpoint_folders(path, run_dir.owner)
     has_events = (path / EVENTS_FILE).exists()
     holds_a_run = own or has_events or any((path / name).exists() for name in (METRICS_FILE, CONFIG_FILE))
     occupied = UsageError(f"{path} already holds a run. Continue it with --resume true, or choose another --out_dir.")
-    if source is not None:
-        if not source.is_dir():
-            raise UsageError(f"resume: there is no folder {source}. Give true, false, auto or a checkpoint.", "resume")
-        candidates = checkpoint_folders(source) if (source / EVENTS_FILE).exists() else [source]
-    else:
+    if source is None:
         candidates = own if resume else []
+    elif not source.is_dir():
+        raise UsageError(f"resume: there is no folder {source}. Give true, false, auto or a checkpoint.", "resume")
+    elif source.samefile(path) and own:
+        candidates = own
+    else:
+        candidates = checkpoint_folders(source) if (source / EVENTS_FILE).exists() else [source]
     candidates = [folder for folder in candidates if step_of(folder) <= latest]
 
     if not candidates:
@@ -111,17 +147,19 @@ def _find_checkpoint(
             raise UsageError(f"{path} already holds a run, which saved nothing. --resume auto starts it again.")
         if holds_a_run and not (resume and has_events):
             raise occupied
-        return RunDirectory(path, superseded=tuple(own))
+        return dataclasses.replace(run_dir, superseded=tuple(own))
 
     checkpoint, damaged = newest_valid(candidates, open_checkpoint)
-    if RunDirectory(path, checkpoint).is_branch:
+    run_dir = dataclasses.replace(run_dir, checkpoint=checkpoint)
+    if run_dir.is_branch:
         if own or (holds_a_run and not _is_unsaved_branch(path)):
             raise occupied
-        return RunDirectory(path, checkpoint)
+        return run_dir
     later = [other for other in own if other not in damaged and step_of(other) > checkpoint.step]
-    if source is not None and later and step_of(path / BEST) > checkpoint.step:  # this run may never reach it again
+    best = run_dir.owner.manifest(BEST)
+    if source is not None and later and best and step_in(best) > checkpoint.step:  # this run may never reach it again
         later.append(path / BEST)
-    return RunDirectory(path, checkpoint, (*damaged, *later))
+    return dataclasses.replace(run_dir, superseded=(*damaged, *later))
 
 
 def _is_unsaved_branch(path: Path) -> bool:
@@ -151,7 +189,7 @@ def check_identity(run_dir: RunDirectory, identity: dict[str, Any]) -> None:
 
 
 def starting_state(
-    run_dir: RunDirectory, args: RunArgs, identity: dict[str, Any], best_metric: str | None
+    run_dir: RunDirectory, args: RunArgs, identity: dict[str, Any], best_metric: str | None, resets_best: bool
 ) -> TrainState:
     """A new state, or the checkpoint's if the run is the same one."""
     state = TrainState()
@@ -162,10 +200,16 @@ def starting_state(
             state.data_position = 0
         check_identity(run_dir, identity)
     state.cooldown = _select_cooldown(run_dir, args, state)
-    has_lost_best = run_dir.is_branch or run_dir.path / BEST in run_dir.superseded
+    has_lost_best = resets_best or run_dir.is_branch or run_dir.path / BEST in run_dir.superseded
     if has_lost_best or state.best is None or state.best.metric != best_metric:
         state.best = Best(best_metric) if best_metric else None
     return state
+
+
+def has_other_validation(run_dir: RunDirectory, fingerprint: str) -> bool:
+    """Whether the run's earlier validation losses were measured on other samples. A release did not record them."""
+    checkpoint = run_dir.own_checkpoint
+    return checkpoint is not None and checkpoint.manifest.get("validation", fingerprint) != fingerprint
 
 
 def _select_cooldown(run_dir: RunDirectory, args: RunArgs, state: TrainState) -> Cooldown | None:
@@ -213,7 +257,7 @@ def derived_options(checkpoint: Checkpoint, args: RunArgs) -> dict[str, Any]:
 
 
 def changed_arguments(checkpoint: Checkpoint, args: RunArgs) -> list[str]:
-    before, now = _saved_arguments(checkpoint), dataclasses.asdict(args)
+    before, now = _saved_arguments(checkpoint), public_options(args)
     compared = [
         key
         for key in now

@@ -1,9 +1,8 @@
 """The run directory: its lock, and the checkpoints in it."""
 
+import dataclasses
 import itertools
 import json
-import re
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,21 +14,22 @@ from filelock import Timeout
 
 from args import UsageError
 from optimist import console, files
-from optimist.checkpoint.format import MANIFEST_FILE, Checkpoint, DamagedCheckpointError, OpenCheckpoint
-from optimist.checkpoint.logs import EVENTS_FILE
+from optimist.checkpoint.format import Checkpoint, DamagedCheckpointError, OpenCheckpoint
 from optimist.distributed.cluster import may_be_restarted
+from optimist.errors import RunError
+from optimist.storage import layout, run_owner
+from optimist.storage.layout import EVENTS_FILE, FINAL, LOCK_FILE
+from optimist.storage.ownership import ANY_CONTENT, MANIFEST_FILE, RECORD_FILE, Owner
 
 RESTART_SECONDS = 120  # for the last attempt's first rank to be killed, which may be on another node
-CONFIG_FILE = "config.yaml"
-LOCK_FILE = ".lock"
-FINAL = "final"
-BEST = "best"
-DISCARDED = "discarded"
 
 
 @dataclass(frozen=True)
 class RunDirectory:
     path: Path
+    owner: Owner
+    """It makes every change to the checkpoints, on the rank that writes."""
+    id: str
     checkpoint: Checkpoint | None = None
     """The one that the run resumes from."""
     superseded: tuple[Path, ...] = ()
@@ -41,8 +41,22 @@ class RunDirectory:
     def is_branch(self) -> bool:
         return self.checkpoint is not None and self.checkpoint.folder.parent.resolve() != self.path.resolve()
 
+    @property
+    def own_checkpoint(self) -> Checkpoint | None:
+        return None if self.is_branch else self.checkpoint
+
     def step_folder(self, step: int) -> Path:
-        return self.path / f"step-{step:08d}"
+        return self.path / layout.step_name(step)
+
+    def claim(self) -> None:
+        """The first change that a launch makes."""
+        is_copy = run_owner.is_copy(self.owner)
+        if is_copy:
+            console.say(f"{self.path} is a copy of {self.owner.path}, and from here on a run of its own.")
+        self.owner.written |= dict.fromkeys(run_owner.LOGS, ANY_CONTENT)
+        self.owner.claim("run", self.id)
+        if is_copy:  # or both would log to one run of Weights & Biases
+            self.owner.delete_files([layout.WANDB_ID_FILE])
 
     def record_event(self, event: str, step: int, **details: Any) -> None:
         record = {"event": event, "step": step, **details, "time": time.strftime("%Y-%m-%dT%H:%M:%S%z")}
@@ -51,45 +65,58 @@ class RunDirectory:
             separator = b"" if file.read(1) in (b"", b"\n") else b"\n"  # a full disk may have cut the last line short
             file.write(separator + json.dumps(record).encode() + b"\n")
 
-    def discard_superseded(self) -> None:
-        """Moves superseded checkpoints to discarded/, and removes what a killed save left."""
-        for folder in self.superseded:
-            targets = (self.path / DISCARDED / f"{folder.name}-{number}" for number in itertools.count(1))
-            target = next(target for target in targets if not target.exists())
-            target.parent.mkdir(exist_ok=True)
-            folder.rename(target)
-            console.warn(f"moved {folder} to {target}.")
-        for leftover in (each for name in (".step-*", ".*.shards", ".*.partial") for each in self.path.glob(name)):
-            shutil.rmtree(leftover, ignore_errors=True)
+    @contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        """Yields a folder that becomes the checkpoint of that name. The weights that were final/ before are kept."""
+        try:
+            with self.owner.staging(name) as staging:
+                yield staging
+                finished = self.owner.manifest(FINAL) if name == FINAL else None
+                kept = layout.earlier_final_name(self.owner, layout.step_in(finished)) if finished else None
+                self.owner.install(staging, name, keep_old_as=kept)
+        except OSError as error:
+            raise RunError(f"cannot save {self.path / name}: {error}. Earlier checkpoints are untouched.") from error
+        if kept:
+            console.say(f"The model that was {FINAL}/ until now is kept in {self.path / kept}")
+
+    def set_aside(self, folders: tuple[Path, ...]) -> None:
+        for folder in folders:
+            self.owner.set_aside(folder.name)
 
     def rolled_back_to(self, step: int, open_checkpoint: OpenCheckpoint = Checkpoint.open) -> "RunDirectory | None":
         """This directory as it would resume from its newest valid checkpoint up to that step."""
-        own = checkpoint_folders(self.path)
+        own = own_checkpoint_folders(self.path, self.owner)
         try:
             checkpoint, damaged = newest_valid([folder for folder in own if step_of(folder) <= step], open_checkpoint)
         except UsageError:
             return None
-        return RunDirectory(self.path, checkpoint, (*(folder for folder in own if step_of(folder) > step), *damaged))
+        later = [folder for folder in own if step_of(folder) > step]
+        return dataclasses.replace(self, checkpoint=checkpoint, superseded=(*later, *damaged))
 
-    def retire(self, keep: int | None, kept_steps: set[int]) -> list[Path]:
-        """Hides the old checkpoints for the caller to remove, so that a half-removed one is never visible."""
-        old = [folder for folder in _step_folders(self.path)[keep:] if keep and step_of(folder) not in kept_steps]
-        return [folder.rename(folder.with_name(f".{folder.name}.retired")) for folder in old]
-
-
-def _step_folders(path: Path) -> list[Path]:
-    """The newest first."""
-    folders = [folder for folder in path.glob("step-*") if folder.name[5:].isdigit()]
-    return sorted(folders, key=lambda folder: int(folder.name[5:]), reverse=True)
+    def prune(self, keep: int, kept_steps: set[int]) -> None:
+        present = [name for name in self.owner.written if (self.path / name / MANIFEST_FILE).exists()]
+        for name in layout.steps_newest_first(present)[keep:]:
+            if layout.step_named(name) not in kept_steps:
+                self.owner.delete(name)
 
 
-def checkpoint_folders(path: Path) -> list[Path]:
-    return _step_folders(path) + [folder for folder in [path / FINAL] if folder.exists()]
+def check_checkpoint_name(name: str) -> None:
+    """A named checkpoint must not take a name that the run directory uses for something else."""
+    if not layout.is_free_for_a_checkpoint(name):
+        raise UsageError(f"a checkpoint cannot be called {name!r}. Choose another name, of letters, digits and -.")
+
+
+def own_checkpoint_folders(path: Path, owner: Owner) -> list[Path]:
+    """Those that the run may resume from, or else set aside."""
+    if not owner.written:
+        return []
+    folders = layout.checkpoint_folders(path)
+    return [each for each in folders if owner.manifest(each.name) or layout.is_damaged_step(owner.folder, each.name)]
 
 
 def step_of(folder: Path) -> int:
-    with suppress(ValueError):
-        return int(folder.name.removeprefix("step-"))
+    if layout.is_step(folder.name):
+        return layout.step_named(folder.name)
     with suppress(OSError, ValueError, KeyError, TypeError):
         return int(json.loads((folder / MANIFEST_FILE).read_text(encoding="utf-8"))["progress"]["step"])
     return 0
@@ -116,11 +143,12 @@ def newest_valid(
 
 @contextmanager
 def lock_directory(path: Path | None, recipe: str) -> Iterator[Path]:
-    """Without a path it makes a new directory under out/. One that it made and that stayed empty is removed."""
+    """Without a path it makes a new directory under out/. A run that is refused leaves nothing behind."""
     is_new, lock = path is None or not path.exists(), ExitStack()
     try:
         path = path or _new_directory(Path("out") / recipe)
         path.mkdir(parents=True, exist_ok=True)
+        had_lock_file = (path / LOCK_FILE).exists()
         lock.enter_context(files.locked(path / LOCK_FILE, RESTART_SECONDS if may_be_restarted() else 0))
     except Timeout as error:
         raise UsageError(f"another run is writing {path}. Wait for it, or choose another --out_dir.") from error
@@ -129,9 +157,11 @@ def lock_directory(path: Path | None, recipe: str) -> Iterator[Path]:
     try:
         yield path
     finally:
-        lock.close()
-        if is_new and {entry.name for entry in path.iterdir()} <= {LOCK_FILE}:
-            shutil.rmtree(path, ignore_errors=True)
+        with lock, suppress(OSError):
+            if not (had_lock_file or (path / RECORD_FILE).exists()):
+                (path / LOCK_FILE).unlink()
+            if is_new:
+                path.rmdir()
 
 
 def _new_directory(parent: Path) -> Path:
@@ -142,10 +172,3 @@ def _new_directory(parent: Path) -> Path:
             path.mkdir(parents=True)
             return path
     raise AssertionError
-
-
-def check_checkpoint_name(name: str) -> None:
-    """A named checkpoint must not replace anything else in the run directory."""
-    is_taken = name in (FINAL, DISCARDED, "tensorboard", "csv", "wandb")
-    if is_taken or not re.fullmatch(r"(?!step-|participant-)\w[\w-]*", name):
-        raise UsageError(f"a checkpoint cannot be called {name!r}. Choose another name, of letters, digits and -.")

@@ -122,7 +122,7 @@ def export(words: list[str]) -> int:
     """Writes a model as a folder that transformers loads, or a GGUF file. An adapter is merged, or written for PEFT."""
     parser = _parser("export", export.__doc__)
     option = parser.add_argument
-    option("out_dir", type=Path, help="A folder that is new or empty, or for gguf a new file.")
+    option("out_dir", type=Path, help="A folder that holds no model yet, or for gguf a new file.")
     formats = "peft writes the adapter alone, and gguf is for llama.cpp. By default transformers."
     option("--format", choices=EXPORT_FORMATS, default="transformers", help=formats)
     option("--dtype", choices=GGUF_DTYPES, help="By default float32, and for gguf f16. The last four are for gguf.")

@@ -2,11 +2,13 @@
 
 import argparse
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
 from args import UsageError
+from optimist.storage.publishing import check_target_folder
 
 BACKENDS = ("auto", "native", "transformers")
 EXPORT_FORMATS = ("transformers", "peft", "litgpt", "gguf")
@@ -47,12 +49,6 @@ def check_export(path: Path, form: str, dtype: str | None) -> None:
     if form != "gguf" and dtype not in (None, *EXPORT_DTYPES):
         raise UsageError(f"dtype {dtype} is for --format gguf. This format takes {' or '.join(EXPORT_DTYPES)}.")
     if form != "gguf":
-        check_is_new_folder(path)
-    elif path.expanduser().exists():
+        check_target_folder(path.expanduser())
+    elif os.path.lexists(path.expanduser()):
         raise UsageError(f"{path} exists. Name a new file, such as model.gguf.")
-
-
-def check_is_new_folder(path: Path) -> None:
-    target = path.expanduser()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UsageError(f"{path} exists and is not an empty folder. Choose another.")

@@ -10,6 +10,7 @@ from args import CONFIG_FORMAT_VERSION, DECAY_UNITS, LENGTH_LIMITS, WARMUP_UNITS
 from optim.catalog import users_code
 from optimist import console, files
 from optimist.config import derivable
+from optimist.config.saved_paths import with_original_paths, with_run_of_config
 from optimist.config.schema import FINETUNE, PRETRAIN, Schema
 from optimist.config.sources import Setting, from_mapping, presets, read_file
 from optimist.config.translate import Translator
@@ -101,7 +102,7 @@ def resolve(sources: list[Source], schema: Schema = PRETRAIN) -> Any:
 
     An unused option is an error in a flag and a warning in a file.
     """
-    return _resolve(sources, 0, schema, _without_tuning, derives_by_default=True)[0]
+    return _resolve(with_run_of_config(sources), 0, schema, _without_tuning, derives_by_default=True)[0]
 
 
 def merge(source: Source, schema: Schema) -> dict[str, Any]:
@@ -156,6 +157,8 @@ def _resolve(
         merged.values.setdefault("optim.learning_rate", PREFERENCE_LEARNING_RATES[bool(merged.values.get("lora.r"))])
     if merged.values.get("lora.r"):
         merged.values.setdefault("optim.learning_rate", LORA_LEARNING_RATE)
+    if "mirror" in requested.origins and _turns_off(requested.origins["mirror"]):
+        merged.values["mirror"] = False
     merged.values |= translator.finish(merged.values)
     try:
         unused = [(setting, "Optimist has no such setting") for setting in translator.unsupported]
@@ -175,6 +178,11 @@ def _resolve(
             raise UsageError(f"--{setting.key} cannot apply: {reason}.")
     warn_unused([f"{setting.key} ({setting.origin}: {reason})" for setting, reason in unused])
     return args, merged.origins
+
+
+def _turns_off(setting: Setting) -> bool:
+    """In a file, null is only what --print_config writes for an option that is not set."""
+    return (setting.value is None and setting.is_flag) or str(setting.text).lower() == "none"
 
 
 def _without_version(source: Source) -> Source:
@@ -219,15 +227,13 @@ def _peft_adapters_settings(checkpoint_dir: str | None) -> Source:
 
 
 def _read_saved_config(path: Path, requested: _MergedSettings) -> Source:
-    settings = _without_version(read_file(path))
+    settings = with_original_paths(_without_version(read_file(path)), path.parent)
     saved = {setting.key: setting.value for setting in settings}
     recipe = "finetune" if "checkpoint_dir" in saved else "pretrain"
     if recipe != requested.schema.recipe:
         raise UsageError(f"{path.parent} is a run of `optimist {recipe}`. Resume it with that command.")
     _check_code_is_trusted(saved, requested)
     per_launch = _PER_LAUNCH - _KEPT_IF_FEDERATED if saved.get("strategy") == "federated" else _PER_LAUNCH
-    if saved.get("mirror") and "mirror" not in requested.values:
-        console.warn(f"this run was mirrored to {saved['mirror']}. To go on with that, give --mirror again.")
     # A branch must not write to its parent's mirror, and a checkpoint from elsewhere must not choose where to upload.
     inherited = [setting for setting in settings if setting.key not in (*per_launch, "mirror")]
     if not requested.values.get("fresh_optimizer"):

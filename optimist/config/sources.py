@@ -13,6 +13,7 @@ import yaml
 import config_hub
 from args import CONFIG_FORMAT_VERSION, RunArgs, UsageError
 from optimist.text import as_text, did_you_mean, first_invalid_character
+from optimist.urls import without_credentials
 
 MAX_FILE_CHARACTERS = 1 << 20
 MAX_VALUES = 50_000
@@ -31,6 +32,8 @@ class Setting:
     from_preset: bool = False
     is_implied: bool = False
     """Whether it follows from another setting, and was not typed."""
+    file: Path | None = None
+    """The config that the user named, if it is from one."""
 
     @property
     def key(self) -> str:
@@ -193,10 +196,15 @@ def find_config(name: str, beside: Path = Path()) -> Path:
 def read_config(name: str, beside: Path = Path()) -> list[Setting]:
     path = find_config(name, beside)
     is_preset = path.resolve().is_relative_to(_PRESETS_DIR.resolve())
-    return [dataclasses.replace(setting, from_preset=is_preset) for setting in read_file(path, name)]
+    return [dataclasses.replace(setting, from_preset=is_preset, file=path) for setting in read_file(path, name)]
+
+
+def public_options(args: RunArgs) -> dict[str, Any]:
+    """The options as they may be printed, stored or logged."""
+    return without_credentials(dataclasses.asdict(args))
 
 
 def dump_config(args: RunArgs) -> str:
-    fields = {"format_version": CONFIG_FORMAT_VERSION, **dataclasses.asdict(args)}
+    fields = {"format_version": CONFIG_FORMAT_VERSION, **public_options(args)}
     del fields["trust_remote_code"]  # only the user may say so, never a run's files
     return yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from optimist import files, remote
+from optimist import files, urls
 from optimist.data import shard
 from optimist.data.shard import DamagedShardError, Shard
 
@@ -56,7 +56,7 @@ def _describe_shard(path: Path) -> tuple[str, bool]:
 def _has_changed(stamp: list) -> bool:
     """A file that cannot be seen from here may be on another node, so that does not count."""
     path = Path(stamp[0])
-    return not remote.is_url(stamp[0]) and path.exists() and files.stamp(path) != stamp[:4]
+    return not urls.is_url(stamp[0]) and path.exists() and files.stamp(path) != stamp[:4]
 
 
 def _unused_days(path: Path) -> float:

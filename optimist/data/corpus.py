@@ -136,6 +136,9 @@ class Corpus:
             measures_bits_per_byte=True,
             max_token_id=max(max_ids) if len(max_ids) == len(self.sources) else None,
             sample_prompt=[*self.validation.values(), *self.train.values()][0][:PROMPT_TOKENS].tolist(),
+            validation_fingerprint=" ".join(
+                f"{tokens.source.fingerprint}:{tokens.start}:{tokens.stop}" for tokens in self.validation.values()
+            ),
         )
 
 

@@ -59,21 +59,31 @@ def tokenized_data(
 
     if args.train.goldfish_k or args.data.split:
         raise UsageError("train.goldfish_k and data.split cannot apply to a Dataset, which makes its own samples.")
-    probe = dataset.batch(sorted({index * (len(dataset) - 1) // 7 for index in range(8)}))
-    if not isinstance(probe, Batch):
-        raise UsageError(f"{name}.batch must return an optimist.Batch, not a {type(probe).__name__}.")
+    probe = _probe(dataset)
     if not np.any(np.asarray(probe.targets) != IGNORE_INDEX):
         console.warn(f"the samples that were checked in {name} have no targets: all are IGNORE_INDEX.")
-    content = getattr(dataset, "fingerprint", None) or _digest(np.asarray([probe.inputs, probe.targets]).tobytes())
     return TrainingData(
         train=dataset,
         validation=validation,
         max_seq_length=length,
-        identity={"tokenizer": tokenizer.fingerprint if tokenizer else None, "corpus": f"{content}:{len(dataset)}"},
+        identity={"tokenizer": tokenizer.fingerprint if tokenizer else None, "corpus": _fingerprint(dataset, probe)},
         description={"Data": f"{name}: {console.plural(len(dataset), 'sample')} to train on"},
         tokenizer=tokenizer,
         variable_length=probe.sequences is not None or probe.tokens != len(probe.inputs) * length,
+        validation_fingerprint="" if val_dataset is None else _fingerprint(val_dataset, _probe(val_dataset)),
     )
+
+
+def _probe(dataset: Dataset) -> Batch:
+    probe = dataset.batch(sorted({index * (len(dataset) - 1) // 7 for index in range(8)}))
+    if not isinstance(probe, Batch):
+        raise UsageError(f"{type(dataset).__name__}.batch must return an optimist.Batch, not a {type(probe).__name__}.")
+    return probe
+
+
+def _fingerprint(dataset: Dataset, probe: Batch) -> str:
+    content = getattr(dataset, "fingerprint", None) or _digest(np.asarray([probe.inputs, probe.targets]).tobytes())
+    return f"{content}:{len(dataset)}"
 
 
 def _write_rows(rows: Any, argument: str, args: RunArgs) -> str:

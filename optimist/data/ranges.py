@@ -6,7 +6,7 @@ from collections import OrderedDict
 from concurrent.futures import Future
 from pathlib import Path
 
-from optimist.remote import RemotePath
+from optimist.storage.remote import RemotePath
 
 MAX_OPEN_FILES = 128
 MAX_CACHED_BYTES = 1 << 28
@@ -55,5 +55,8 @@ class RangeReader:
             try:
                 own.set_result(path.read_range(start, start + size))
             except BaseException as error:
+                with self._lock:  # the next read tries again, since the outage may be over by then
+                    if self._fetches.pop(key, None):  # type: ignore[arg-type]
+                        self._cached_bytes -= size
                 own.set_exception(error)
         return fetch.result()

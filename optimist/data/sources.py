@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from args import DataArgs, UsageError
-from optimist import console, remote
+from optimist import console, urls
 from optimist.data.token_files import listing
 from optimist.files import stamp
+from optimist.storage import remote
 
 FILE_RULES_VERSION = 2
 RANK_PLACEHOLDER = "{rank}"
@@ -93,8 +94,14 @@ def find_files(location: str | list[str], data: DataArgs, option: str) -> list[S
     displaced_tables: set[Path] = set()
     listed: set[Path] = set()
     for entry in [location] if isinstance(location, str) else location:
+        if urls.has_lost_credentials(entry):
+            raise UsageError(
+                f"{option}: the credentials of {entry} were not stored. Give the URL again with --{option}. "
+                "Its signature may be a new one.",
+                option,
+            )
         if not (matches := _expand(entry)):
-            raise UsageError(f"{option}: there is no file or folder {entry}.", option)
+            raise UsageError(f"{option}: there is no file or folder {urls.without_credentials(entry)}.", option)
         for match, visible in matches:
             if visible is None:
                 paths.append(match)
@@ -110,11 +117,11 @@ def find_files(location: str | list[str], data: DataArgs, option: str) -> list[S
                 displaced_tables.update(_displaced_tables(visible, selected))
 
     # A file that one directory skips may be named by another entry or match.
-    if table := min(displaced_tables.difference(paths), default=None):
+    if table := min(displaced_tables.difference(paths), key=str, default=None):
         advice = f"Choose with --data.format {_format_by_name(table)} or --data.format text, or give a glob"
         raise UsageError(f"{option}: {table} is a table in a folder that also has text files. {advice}.", option)
     if skipped := skipped.difference(paths):
-        examples = ", ".join(map(str, sorted(skipped)[:3]))
+        examples = ", ".join(sorted(map(str, skipped))[:3])
         console.warn(
             f"{option}: skipped {console.plural(len(skipped), 'file')} by name, such as {examples}. "
             "To read them, give a glob or --data.format."
@@ -128,7 +135,7 @@ def find_files(location: str | list[str], data: DataArgs, option: str) -> list[S
         if other := next((path for path in formats if formats[path] != "tokens" and path.name != "index.json"), None):
             raise UsageError(f"{option} has token ids in {token_files[0]}, and text in {other}. Mix them by weight.")
         folders = {path.parent for path in listed}
-        indexes = listing.with_indexes(token_files, lambda p: p in listed if p.parent in folders else p.is_file())
+        indexes = listing.with_indexes(token_files, lambda p: p in listed if p.parent in folders else _is_there(p))
         return [SourceFile(path, "tokens", index=index) for path, index in indexes.items()]
     return [SourceFile(path, kind, *reading, is_by_name and kind == "text") for path, kind in formats.items()]
 
@@ -137,7 +144,7 @@ def _expand(entry: str) -> list[tuple[Path, list[Path] | None]]:
     """Each file or folder that it names, and a folder's visible files. It may be the prefix of Megatron's two files."""
     root = remote.as_path(entry)
     if isinstance(root, remote.RemotePath):
-        found: Any = root.files() or remote.RemotePath(f"{root}.bin").files()
+        found: Any = root.files() or root.with_name(f"{root.name}.bin").files()
         is_folder = found and root in found[0].parents
         return [(root, found)] if is_folder else [(path, None) for path in found]
     matches = [root] if root.exists() else sorted(_glob(root)) or [*filter(Path.is_file, [Path(f"{root}.bin")])]
@@ -201,8 +208,8 @@ def check_paths_exist(data: DataArgs) -> None:
 
 def exclude_validation_files(sources: list[SourceFile], validation: dict[str, list[SourceFile]]) -> list[SourceFile]:
     """Removes the validation files from the training files, unless none would be left."""
-    held_out = {os.path.realpath(source.path) for group in validation.values() for source in group}
-    kept = [source for source in sources if os.path.realpath(source.path) not in held_out]
+    held_out = {_real_path(source.path) for group in validation.values() for source in group}
+    kept = [source for source in sources if _real_path(source.path) not in held_out]
     if kept != sources:
         outcome = "and are not trained on" if kept else "so they are trained on"
         console.warn(f"data.val_path's files are also in data.path, {outcome}.")
@@ -210,10 +217,14 @@ def exclude_validation_files(sources: list[SourceFile], validation: dict[str, li
 
 
 def mixture_names(data: DataArgs, unnamed: str) -> list[str]:
+    """What messages and metrics call each corpus."""
     paths = [unnamed if path is None else path for path, _ in data.mixture()]
-    names = [path if isinstance(path, str) else " + ".join(path) for path in paths]
-    if len(set(names)) < len(names):
+    if any(paths.count(path) > 1 for path in paths):
         raise UsageError("data.path lists a corpus twice. List it once, with the sum of its weights.", "data.path")
+    names: list[str] = []
+    for path, given in zip(urls.without_credentials(paths), data.mixture_names(), strict=True):
+        name = given or (path if isinstance(path, str) else " + ".join(path))
+        names.append(f"{name} ({len(names) + 1})" if name in names else name)  # URLs may differ only in what is hidden
     return names
 
 
@@ -245,7 +256,7 @@ def rank_data(data: Data, rank: int, ranks: int, ranks_here: int) -> Data:
                     f"folder or glob of {ranks} files, or a path with {RANK_PLACEHOLDER} in it.",
                     "data.path",
                 )
-            path = str(sources[rank].path)
+            path = remote.as_name(sources[rank].path)
     return dataclasses.replace(data, path=path, val_path=val_path)
 
 
@@ -255,6 +266,19 @@ def _fill_rank(paths: Any, rank: int) -> Any:
     if isinstance(paths, dict):
         return {key: _fill_rank(path, rank) for key, path in paths.items()}
     return paths.replace(RANK_PLACEHOLDER, str(rank)) if isinstance(paths, str) else paths
+
+
+def _is_there(index: Path) -> bool:
+    """A URL that was signed for one file gives no access to the files beside it."""
+    if isinstance(index, remote.RemotePath) and index.query:
+        with suppress(UsageError):
+            return index.is_file()
+        return False
+    return index.is_file()
+
+
+def _real_path(path: Path) -> str:
+    return path.url if isinstance(path, remote.RemotePath) else os.path.realpath(path)
 
 
 def _without_compression(path: Path) -> Path:
@@ -312,7 +336,7 @@ def _deduplicate(paths: list[Path], option: str) -> list[Path]:
     """Keeps the first path to each file. Otherwise a copy of the validation split would be trained on."""
     paths = list(dict.fromkeys(paths))
     first_paths: dict[str, Path] = {}
-    repeats = [path for path in paths if first_paths.setdefault(os.path.realpath(path), path) != path]
+    repeats = [path for path in paths if first_paths.setdefault(_real_path(path), path) != path]
     if not repeats:
         return paths
     problem = f"{option} lists {console.plural(len(repeats), 'file')} again under another path, such as {repeats[0]}"

@@ -40,6 +40,7 @@ class TrainingData:
         measures_bits_per_byte: Whether validation also gives `val_bpb`, which needs the tokenizer.
         measure: Validates in place of the cross-entropy. From the strategy, a sampler and positions, it gives the sum
             and the count of `val_loss`, `val_accuracy` and any others.
+        validation_fingerprint: It changes when the validation sets do. A resumed run then resets its best value.
     """
 
     train: Dataset | Mixture
@@ -57,6 +58,7 @@ class TrainingData:
     token_files: Sequence[TokenFiles] = ()
     measures_bits_per_byte: bool = False
     measure: Callable[..., dict[str, tuple[float, float]]] | None = None
+    validation_fingerprint: str = ""
 
     @cached_property
     def token_bytes(self) -> np.ndarray | None:

@@ -1,7 +1,6 @@
 """`optimist export`: a folder for another tool. It appears only once that tool has read it back correctly."""
 
 import dataclasses
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +11,23 @@ from torch import Tensor
 from args import UsageError
 from optimist import console, files
 from optimist.data.examples.templates import PromptTemplate
+from optimist.data.tokenizer import Tokenizer, has_tokenizer
 from optimist.errors import RunError
 from optimist.inference import readback
 from optimist.inference.generation_settings import generation_settings
 from optimist.inference.verification import ExportCheck, ExportMismatchError, check_tokenizer
 from optimist.model import loading, locating
-from optimist.model.backends import has_definition
+from optimist.model.backends import LoadOptions, has_definition
 from optimist.model.definition import GENERATION_FILE, Origin
 from optimist.model.hf import adapter_files
 from optimist.model.hf.config import quiet
+from optimist.model.lora import PEFT_CONFIG_FILE
 from optimist.model.native import export as native
 from optimist.model.native.definition import NativeDefinition
 from optimist.model.native.peft_export import save_for_peft
 from optimist.model.state_dict import WeightSource, as_lazy
 from optimist.model.weights import SavedModel, load_model
+from optimist.storage.publishing import BASE_FOLDER, check_target_folder, publishing
 
 SHARD_SIZE = "5GB"  # safetensors copies a whole file's tensors as it writes them
 
@@ -38,12 +40,12 @@ def export_checkpoint(saved: SavedModel, template: PromptTemplate, target: Path,
         raise UsageError(f"{what} needs an adapter, and {saved.folder} is a full model.")
     tokenizer, dtype, check = template.tokenizer, getattr(torch, dtype_name), ExportCheck(saved, template.tokenizer)
     try:
-        with files.staged_folder(target) as staging:
+        with publishing(target) as staging:
             dataclasses.replace(template.settings, style=template.style).save(staging)
             tokenizer.save(staging, template.chat.source if template.style == "chat" else None, form == "litgpt")
             files.write_json(staging / GENERATION_FILE, generation_settings(saved, template))
             if form == "peft":
-                result = _export_adapter(saved, check, staging, dtype)
+                result = _export_adapter(saved, check, staging, target, dtype)
             else:
                 result = _export_model(saved, check, staging, form, dtype, template)
             check_tokenizer(staging, template, form)
@@ -112,20 +114,22 @@ def _write_model(saved: SavedModel, staging: Path, form: str, dtype: torch.dtype
     return definition, network.state_dict()
 
 
-def _export_adapter(saved: SavedModel, check: ExportCheck, staging: Path, dtype: torch.dtype) -> str:
+def _export_adapter(saved: SavedModel, check: ExportCheck, staging: Path, target: Path, dtype: torch.dtype) -> str:
     adapter, source, definition = saved.adapter, saved.source, saved.definition
     assert adapter and source.adapter
-    base_name = locating.pinned(saved.base, saved.options) if saved.base else adapter.base
+    base_name = locating.pinned(saved.base or loading.locate_base(saved.folder, adapter, saved.options), saved.options)
     base = locating.locate_files(base_name, "its base", saved.options)
     is_checkpoint = has_definition(base)
+    if is_checkpoint:
+        check_target_folder(target, with_base=True)
     if isinstance(definition, NativeDefinition):
-        save_for_peft(saved.folder, staging, adapter, base_name, dtype)
+        save_for_peft(saved.folder, staging, adapter, str(base) if is_checkpoint else base_name, dtype)
     else:
         model: Any = definition.build(1, source, adapter)
         base_config = {} if is_checkpoint else Origin.from_checkpoint(base).config
         adapter_files.write_adapter(model, source.adapter, base_name, base_config, dtype, staging)
     if is_checkpoint:
-        console.warn(f"peft cannot load the base {base_name} as it is. Export that too.")
+        base = _export_base(base, saved.options, staging, target)
     if adapter.quantize:
         console.warn(f"the adapter was trained on {adapter.quantize} weights, and fits those best.")
     if not check.fits_in_memory:
@@ -135,9 +139,23 @@ def _export_adapter(saved: SavedModel, check: ExportCheck, staging: Path, dtype:
     factors = as_lazy(staging, {name: source.adapter.read(name).to(dtype) for name in source.adapter.shapes})
     as_exported = dataclasses.replace(source, adapter=factors, quantize=None)
     expected = check.logits(load_model(definition, as_exported, adapter, check.length))
-    with tempfile.TemporaryDirectory(dir=staging) as scratch:
-        if is_checkpoint:
-            _write_model(SavedModel(base, None, saved.options), base := Path(scratch), "transformers", torch.float32)
-        found = readback.transformers_logits(base, check.ids, saved.options, staging, expected.size(-1))
+    found = readback.transformers_logits(base, check.ids, saved.options, staging, expected.size(-1))
     check.compare(found, expected, "peft")
     return check.report(found, expected, "peft")
+
+
+def _export_base(checkpoint: Path, options: LoadOptions, staging: Path, target: Path) -> Path:
+    """peft cannot load a checkpoint, and its run may replace it. So the adapter gets a base of its own."""
+    folder, saved = staging / BASE_FOLDER, SavedModel(checkpoint, None, options)
+    folder.mkdir()
+    if has_tokenizer(checkpoint):
+        Tokenizer(checkpoint).save(folder)
+    _write_model(saved, folder, "transformers", torch.float32)
+    settings = files.read_json(staging / PEFT_CONFIG_FILE)
+    settings |= {"base_model_name_or_path": str(target / BASE_FOLDER), "revision": None}
+    files.write_json(staging / PEFT_CONFIG_FILE, settings)
+    size = sum(path.stat().st_size for path in folder.iterdir())
+    console.say(
+        f"Its base is a checkpoint, so a copy for transformers goes in {target / BASE_FOLDER}: {size / 1e6:,.1f} MB."
+    )
+    return folder

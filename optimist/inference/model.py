@@ -11,7 +11,6 @@ import torch
 from args import ExampleArgs, UsageError, split_names
 from optimist import console
 from optimist.causal_lm import CausalLM
-from optimist.checkpoint.format import MANIFEST_FILE
 from optimist.config.options import GGUF_DTYPES, check_export
 from optimist.config.parse import evaluation_data, read_overrides
 from optimist.data.examples.encoder import ExampleEncoder
@@ -29,6 +28,7 @@ from optimist.model.generation import continue_ids
 from optimist.model.loading import find_model
 from optimist.model.weights import SavedModel
 from optimist.process import preserve_process_state
+from optimist.storage.ownership import MANIFEST_FILE
 
 FP32_SHARE = 0.6  # of a GPU's memory. A larger model is loaded in bf16
 
@@ -177,7 +177,7 @@ class TrainedModel:
 
     @preserve_process_state()
     def export(self, out_dir: str | Path, format: str = "transformers", dtype: str | None = None) -> Path:
-        """Writes a new folder for transformers, peft or litgpt, or a file for gguf. All but peft merge an adapter.
+        """Writes into a folder for transformers, peft or litgpt, or a file for gguf. All but peft merge an adapter.
 
         `dtype` defaults to float32. For gguf it is f16, bf16, q8_0 or f32, and defaults to f16.
         """

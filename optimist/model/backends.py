@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from args import RunArgs, UsageError
 from optimist import console, files
-from optimist._version import __version__
 from optimist.model.custom import FactoryDefinition
 from optimist.model.definition import BACKEND_FILE, ModelDefinition, Origin, stored_backend
 from optimist.model.native import families
@@ -95,8 +94,13 @@ def _native_fields(source: dict[str, Any], options: LoadOptions) -> Selection:
             found = Selection(None, str(error).removesuffix("."))
         files.write_json(folder / "selection.json", dataclasses.asdict(found))
 
-    key = files.fingerprint([CONVERSION_VERSION, __version__, importlib.metadata.version("transformers"), source])
+    key = files.fingerprint([*conversion_versions(), source])
     return Selection(**files.read_json(files.cached_folder(options.models_cache / key, decide) / "selection.json"))
+
+
+def conversion_versions() -> list[Any]:
+    """For the keys of cached conversions. transformers reads the model, and its reading changes between versions."""
+    return [CONVERSION_VERSION, importlib.metadata.version("transformers")]
 
 
 def text_model(source: dict[str, Any]) -> dict[str, Any]:

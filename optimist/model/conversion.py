@@ -12,7 +12,7 @@ from args import UsageError
 from optimist import console, files
 from optimist.causal_lm import WEIGHTS_FILE
 from optimist.checkpoint.format import save_tensors
-from optimist.model.backends import CONVERSION_VERSION, LoadOptions, select_backend, transformers_definition
+from optimist.model.backends import LoadOptions, conversion_versions, select_backend, transformers_definition
 from optimist.model.definition import ModelDefinition, Origin
 from optimist.model.native import families, naming
 from optimist.model.native.config import make_config
@@ -37,7 +37,7 @@ def cached_conversion(
             raise UsageError(f"cannot write the cache {staging.parent}: {error}. Set --data.cache_dir.") from error
 
     stamps = [files.stamp(path) for path in sorted(source.iterdir()) if path.is_file() and _is_read(path)]
-    name = files.fingerprint([CONVERSION_VERSION, label, key, stamps])
+    name = files.fingerprint([*conversion_versions(), label, key, stamps])
     folder = files.cached_folder(options.models_cache / name, build)
     for warning in files.read_json(folder / _WARNINGS_FILE)["warnings"]:
         console.warn(f"{label}: {warning}")

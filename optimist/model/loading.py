@@ -11,9 +11,9 @@ import torch
 from args import UsageError
 from optimist import console, files, hub
 from optimist.causal_lm import WEIGHTS_FILE
-from optimist.checkpoint.format import MANIFEST_FILE, save_tensors
+from optimist.checkpoint.format import save_tensors
 from optimist.checkpoint.sharded import ShardFiles, is_sharded
-from optimist.model import conversion
+from optimist.model import bases, conversion
 from optimist.model.backends import (
     LoadOptions,
     has_definition,
@@ -39,6 +39,7 @@ from optimist.model.native.config import MODEL_CONFIG_FILE, saved_fields
 from optimist.model.native.definition import NativeDefinition
 from optimist.model.native.merging import merged_weights
 from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, LazyStateDict, WeightSource, as_lazy, load_tensors
+from optimist.storage.ownership import MANIFEST_FILE
 
 _MODEL_FILES = ("model*.safetensors", "pytorch_model*.bin")
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -187,12 +188,30 @@ def open_base(
 ) -> LazyStateDict:
     """The model that the adapter in `folder` was trained on. `name` is where it is now."""
     try:
-        base = find_base(folder, adapter, name or adapter.base, "its base", options)
+        base = find_base(folder, adapter, name or locate_base(folder, adapter, options), "its base", options)
     except UsageError as error:
         raise UsageError(f"{folder} is an adapter, and needs {error} If it has moved, see --base.") from error
     if base is None or base.fingerprint() != adapter.base_fingerprint:
         raise UsageError(f"{folder} is an adapter for other weights than those now in {name or adapter.base}.")
     return base
+
+
+def locate_base(folder: Path, adapter: Adapter, options: LoadOptions, hint: str | None = None) -> str:
+    """The name under which the base of the adapter in `folder` is now. `hint` is a name that it may have."""
+    if kept := bases.kept_base(folder, adapter):
+        return str(kept)
+    if not Path(adapter.base).is_absolute():  # it is on the Hub, at a fixed commit
+        return adapter.base
+    names = [adapter.base, *([hub.absolute_name(hint)] if hint else [])]
+    names += [str(place) for name in names for place in bases.places_in_its_run(name)]
+    existing = [name for name in dict.fromkeys(names) if Path(name).is_dir()]
+    if len(existing) > 1:
+        for name in existing:
+            with suppress(UsageError), console.muted():
+                base = find_base(folder, adapter, name, "its base", options)
+                if base and base.fingerprint() == adapter.base_fingerprint:
+                    return name
+    return existing[0] if existing else adapter.base
 
 
 def find_base(folder: Path, adapter: Adapter, name: str, option: str, options: LoadOptions) -> LazyStateDict | None:

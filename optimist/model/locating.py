@@ -8,11 +8,13 @@ from pathlib import Path
 from args import FinetuneArgs, RunArgs, UsageError
 from optimist import console, files, hub
 from optimist.causal_lm import WEIGHTS_FILE
-from optimist.checkpoint.format import MANIFEST_FILE, Checkpoint, DamagedCheckpointError
+from optimist.checkpoint.format import Checkpoint, DamagedCheckpointError
 from optimist.checkpoint.sharded import is_sharded
 from optimist.model.backends import LoadOptions, has_definition
 from optimist.model.lora import ADAPTER_FILE, PEFT_CONFIG_FILE
 from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE
+from optimist.storage.ownership import MANIFEST_FILE
+from optimist.storage.publishing import BASE_FOLDER
 
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "prompt*.yaml", "model_*.yaml")
 
@@ -58,6 +60,8 @@ def peft_base(folder: Path) -> str:
     settings = files.read_json(folder / PEFT_CONFIG_FILE)
     if not isinstance(name := settings.get("base_model_name_or_path"), str):
         raise UsageError(f"{folder / PEFT_CONFIG_FILE} names no base model. Set its base_model_name_or_path.")
+    if Path(name).name == BASE_FOLDER and (folder / BASE_FOLDER).is_dir():  # it was exported with its base
+        return str(folder / BASE_FOLDER)
     return name if Path(name).is_dir() else hub.with_revision(name, settings.get("revision"))
 
 
@@ -96,7 +100,7 @@ def _warn_of_later_steps(chosen: Path, run: Path) -> None:
     """A finished run that was extended and then stopped still has its old final/."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         step = json.loads((chosen / MANIFEST_FILE).read_text(encoding="utf-8"))["progress"]["step"]
-        if (newest := max(run.glob("step-*"))).name > f"step-{step:08d}":
+        if (newest := max(run.glob(f"step-*/{MANIFEST_FILE}")).parent).name > f"step-{step:08d}":
             console.warn(f"using {chosen}, from step {step:,}. The run continued to {newest}.")
 
 

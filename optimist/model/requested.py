@@ -9,7 +9,7 @@ from typing import Any
 from args import FinetuneArgs, RunArgs, UsageError
 from optimist import console, files, hub
 from optimist.causal_lm import CausalLM
-from optimist.model import loading, locating
+from optimist.model import loading, locating, starting_weights
 from optimist.model.backends import (
     LoadOptions,
     define_from_config,
@@ -24,7 +24,7 @@ from optimist.model.lora import Adapter
 from optimist.model.native.catalog import DEFAULT_MODEL, is_known, named_fields
 from optimist.model.native.config import make_config, validate_fields
 from optimist.model.native.definition import NativeDefinition
-from optimist.model.run_adapter import build_with_adapter
+from optimist.model.run_adapter import resume_adapter, start_adapter
 from optimist.model.state_dict import WeightSource
 
 _SHAPE = ("n_layer", "n_head", "n_embd")
@@ -60,15 +60,23 @@ class RequestedModel:
         args, definition, checkpoint = self.args, self.definition, self.checkpoint
         if vocab_size:
             definition = definition.with_vocabulary(vocab_size, args.tensor_parallel)
-        if checkpoint and isinstance(args, FinetuneArgs) and args.lora.r:
-            return build_with_adapter(args, definition, checkpoint, self.is_resumed, length, tokens)
-        if self.is_resumed or checkpoint is None:
+        if checkpoint is None:
             return definition.build(length, WeightSource())
+        if isinstance(args, FinetuneArgs) and args.lora.r:
+            if self.is_resumed:
+                return resume_adapter(args, definition, checkpoint, length)
+            return start_adapter(args, definition, checkpoint, length, tokens)
+        if self.is_resumed:
+            model = definition.build(length, WeightSource())
+            model.starting_weights = starting_weights.stored_record(checkpoint)
+            return model
         if locating.is_peft_adapter(checkpoint) and (adapter := Adapter.from_checkpoint(checkpoint)):
             alone = f"`finetune --lora.r {adapter.lora.r}` trains it alone"
             console.warn(f"the adapter is merged, and all weights are trained. {alone}.")
         weights = loading.open_weights(checkpoint, None, LoadOptions.from_args(args))
-        return definition.build(length, WeightSource(weights, tokens=tokens))
+        model = definition.build(length, WeightSource(weights, tokens=tokens))
+        model.starting_weights = starting_weights.describe(args, weights)
+        return model
 
 
 def request_model(args: RunArgs, resumed: Path | None = None, with_weights: bool = True) -> RequestedModel:
@@ -101,6 +109,8 @@ def _resume(args: RunArgs, checkpoint: Path, options: LoadOptions) -> RequestedM
         raise UsageError(f"cannot resume {checkpoint} on another backend than its own, {backend}.")
     options = dataclasses.replace(options, backend=backend)
     definition = saved_definition(checkpoint, options)  # it refuses one that needs code which the user has not named
+    if Adapter.from_checkpoint(checkpoint) is None:
+        starting_weights.check_unchanged(args, checkpoint, options)
     if args.starting_weights() or args.model_factory or not (args.model_name or args.model_config):
         definition = _from_checkpoint(args, checkpoint, options)
     elif not _names_a_config(args, is_resumed=True):

@@ -5,61 +5,99 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from args import FinetuneArgs, LoraArgs, UsageError
-from optimist import console, hub
+from optimist import console
 from optimist.causal_lm import CausalLM
-from optimist.model import loading, locating
+from optimist.model import bases, loading, locating, starting_weights
 from optimist.model.backends import LoadOptions
 from optimist.model.definition import ModelDefinition
 from optimist.model.lora import Adapter
 from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
+from optimist.protocols import BaseFolder
+from optimist.storage import layout
 
 _MERGE_FIRST = "To start a new adapter from it, merge it first with `optimist export`."
 
 
-def build_with_adapter(
-    args: FinetuneArgs,
-    definition: ModelDefinition,
-    checkpoint: Path,
-    is_resumed: bool,
-    length: int,
-    tokens: Mapping[int, Sequence[int]],
+def start_adapter(
+    args: FinetuneArgs, definition: ModelDefinition, checkpoint: Path, length: int, tokens: Mapping[int, Sequence[int]]
 ) -> CausalLM:
-    """An adapter's checkpoints do not hold the frozen weights, so a resumed run reads its base again."""
-    options, (name, option) = LoadOptions.from_args(args), locating.starting_name(args)
+    """A new adapter on that checkpoint, or the PEFT adapter that it is."""
+    options, (name, _) = LoadOptions.from_args(args), locating.starting_name(args)
     stored = Adapter.from_checkpoint(checkpoint)
-    if is_resumed and stored is None:
-        raise UsageError(
-            f"cannot resume {checkpoint}: the method has changed. It was trained in full, so unset lora.r."
-        )
-    if stored and is_resumed and hub.split_revision(stored.base)[0] == hub.split_revision(hub.absolute_name(name))[0]:
-        name = stored.base  # the same commit, wherever the branch is now
-    start = locating.locate_files(name, option, options) if is_resumed else checkpoint
-    if stored and locating.is_peft_adapter(start):
+    if stored and locating.is_peft_adapter(checkpoint):
         if tokens:
             option = "data.special_tokens" if args.data.special_tokens else "data.chat_template"
             raise UsageError(f"{option} cannot apply to the existing adapter {name}. {_MERGE_FIRST}")
-        adapter = _continued(args, stored, name)
-        base = loading.open_base(checkpoint, stored, None, options)
-        factors = loading.open_file(checkpoint, ADAPTER_WEIGHTS_FILE)
-        return definition.build(length, WeightSource(base, factors, args.quantize), adapter)
-
-    if stored and is_resumed:
-        weights, tokens = loading.find_base(checkpoint, stored, name, option, options), stored.tokens
+        _check_settings(args, stored, name)
+        adapter, name = _with_run_settings(args, stored), stored.base
+        weights = loading.open_base(checkpoint, stored, None, options)
+        source = WeightSource(weights, loading.open_file(checkpoint, ADAPTER_WEIGHTS_FILE), args.quantize)
     else:
         weights = loading.open_weights(checkpoint, None, options)
+        adapter = Adapter(args.lora, args.quantize, locating.pinned(name, options), weights.fingerprint(), tokens)
+        definition, adapter = definition.new_adapter(adapter)
+        source = WeightSource(weights, None, args.quantize, tokens)
+    model = definition.build(length, source, adapter)
+    model.base_folders = _folders_to_keep(name, adapter, options)
+    return model
+
+
+def resume_adapter(args: FinetuneArgs, definition: ModelDefinition, checkpoint: Path, length: int) -> CausalLM:
+    """An adapter's checkpoints do not hold the frozen weights, so a resumed run reads its base again."""
+    options, (name, option) = LoadOptions.from_args(args), locating.starting_name(args)
+    stored = Adapter.from_checkpoint(checkpoint)
+    if stored is None:
+        raise UsageError(
+            f"cannot resume {checkpoint}: the method has changed. It was trained in full, so unset lora.r."
+        )
+    adapter = _with_run_settings(args, stored)
+    if starting_weights.has_the_same_name(args, checkpoint):
+        is_peft = locating.is_peft_adapter(Path(name).expanduser())
+        hint = locating.peft_base(Path(name).expanduser()) if is_peft else name
+        name = loading.locate_base(checkpoint, stored, options, hint)
+    elif locating.is_peft_adapter(start := locating.locate_files(name, option, options)):
+        name = locating.peft_base(start)
+    # Under a new name, it has moved, or else it is another model, which the trainer refuses by its fingerprint.
+    if Path(name) != bases.kept_base(checkpoint, stored):
+        adapter = dataclasses.replace(adapter, base=locating.pinned(name, options))
+    weights = loading.find_base(checkpoint, stored, name, option, options)
     if weights is None:
         raise UsageError(f"{option} must name the adapter's base model, not the adapter itself.", option)
-    adapter = Adapter(args.lora, args.quantize, locating.pinned(name, options), weights.fingerprint(), tokens)
-    definition, adapter = definition.new_adapter(adapter)
-    return definition.build(length, WeightSource(weights, None, args.quantize, tokens), adapter)
+    adapter = dataclasses.replace(adapter, base_fingerprint=weights.fingerprint())
+    if args.lora.head and args.train.tie_embeddings:  # the option has tied again what the adapter had untied
+        definition, _ = definition.new_adapter(adapter)
+    # An adapter from peft did not start at zero, and may train other tensors too. Only such a one has this key.
+    is_from_peft = "peft_type" in (stored.peft or {})
+    factors = loading.open_file(checkpoint, ADAPTER_WEIGHTS_FILE) if is_from_peft else None
+    model = definition.build(length, WeightSource(weights, factors, args.quantize, stored.tokens), adapter)
+    model.base_folders = _folders_to_keep(name, adapter, options)
+    return model
 
 
-def _continued(args: FinetuneArgs, stored: Adapter, name: str) -> Adapter:
-    """A PEFT adapter keeps its own settings, except for dropout and the base's precision."""
+def _folders_to_keep(base: str, adapter: Adapter, options: LoadOptions) -> dict[str, BaseFolder]:
+    """The base, and if that is an adapter too, its base in turn."""
+    if not Path(base).expanduser().is_dir():
+        return {}
+    with console.muted():
+        folder = locating.locate_files(base, "its base", options)
+    if not bases.must_be_kept(folder, options):
+        return {}
+    kept = {layout.base_name(adapter.base_fingerprint): BaseFolder(folder, layout.manifest_of(folder).get("checksum"))}
+    if inner := Adapter.from_checkpoint(folder):
+        kept |= _folders_to_keep(loading.locate_base(folder, inner, options), inner, options)
+    return kept
+
+
+def _check_settings(args: FinetuneArgs, stored: Adapter, name: str) -> None:
     if args.lora.r != stored.lora.r:
         raise UsageError(f"lora.r is {args.lora.r}, but {name} has rank {stored.lora.r}. {_MERGE_FIRST}", "lora.r")
     given = {key: value for key, value in vars(args.lora).items() if value != getattr(LoraArgs, key)}
     if ignored := [key for key, value in given.items() if key != "dropout" and value != getattr(stored.lora, key)]:
         console.warn(f"lora.{' and lora.'.join(ignored)} cannot change an existing adapter. Its own settings hold.")
-    settings = {**(stored.peft or {}), "lora_dropout": args.lora.dropout}
-    return dataclasses.replace(stored, quantize=args.quantize, peft=settings)
+
+
+def _with_run_settings(args: FinetuneArgs, stored: Adapter) -> Adapter:
+    """An adapter keeps its own settings, except for dropout and the base's precision."""
+    lora = dataclasses.replace(stored.lora, dropout=args.lora.dropout)
+    peft = stored.peft and {**stored.peft, "lora_dropout": args.lora.dropout}
+    return dataclasses.replace(stored, lora=lora, quantize=args.quantize, peft=peft)

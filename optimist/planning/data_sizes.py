@@ -8,6 +8,7 @@ from optimist.data.corpus import split_corpus
 from optimist.data.sources import COMPRESSIONS, SourceFile, exclude_validation_files, training_files, validation_files
 from optimist.data.token_files.source import TokenFiles
 from optimist.errors import RunError
+from optimist.urls import without_credentials
 
 BYTES_PER_TOKEN = 4
 COMPRESSION_RATIO = 3
@@ -52,7 +53,7 @@ def describe_corpora(args: RunArgs, sizes: list[CorpusSize], run_tokens: int) ->
     total = sum(weight for _, weight in mixture)
     return [
         {
-            "path": path,
+            "path": without_credentials(path),
             "tokens": size.tokens,
             "is_exact": size.is_exact,
             "share": weight / total,

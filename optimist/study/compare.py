@@ -4,19 +4,18 @@ import dataclasses
 import json
 import re
 import statistics
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from filelock import Timeout
 from tqdm import tqdm
 
 from args import UsageError
-from optimist import console, files
+from optimist import console
 from optimist.config.access import with_options
 from optimist.distributed.topology import count_gpus
 from optimist.study.candidates import Candidate, StudyContext
 from optimist.study.design import Study, rescale_schedule
+from optimist.study.folder import StudyFolder, open_study_folder
 from optimist.study.pool import Job, Pool
 from optimist.study.report import write_report
 from optimist.study.results import RESULTS_FILE, collect_results, collect_sizes, match_interval
@@ -28,35 +27,39 @@ DOUBLINGS = 2  # in a study of sizes, an arm that loses still needs a multiplier
 
 
 def compare(
-    study: Study, out_dir: Path, runs_dir: Path, workers: int | None = None, estimate_only: bool = False
+    study: Study,
+    out_dir: Path,
+    runs_dir: Path,
+    workers: int | None = None,
+    estimate_only: bool = False,
+    may_rename: bool = False,
 ) -> dict[str, Any] | None:
-    """Returns the contents of results.json. A signal raises `StoppedError`, after which the same call resumes."""
-    lock = ExitStack()
-    try:
-        for directory in (out_dir, runs_dir):
-            directory.mkdir(parents=True, exist_ok=True)
-        lock.enter_context(files.locked(out_dir / ".lock", timeout=0))
-    except Timeout as error:
-        raise UsageError(f"another study is writing {out_dir}. Wait for it, or choose another --out_dir.") from error
-    except OSError as error:
-        raise UsageError(f"cannot write {error.filename}: {error.strerror}.") from error
-    with lock:
-        # Every size is checked before the first run of any.
-        contexts = {name: StudyContext(each) for name, each in (study.sizes or {"": study}).items()}
+    """Returns the contents of results.json. A signal raises `StoppedError`, after which the same call resumes.
+
+    With `may_rename`, an `out_dir` that holds another study gives way to the same name with a number.
+    """
+    # Every size is checked before the first run of any.
+    sizes = {size_folder(name, index): name for index, name in enumerate(study.sizes, 1)}
+    contexts = {subfolder: StudyContext(study.sizes[name]) for subfolder, name in sizes.items()}
+    contexts = contexts or {"": StudyContext(study)}
+    with open_study_folder(out_dir, study, contexts, may_rename) as folder:
+        try:
+            runs_dir.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"cannot write {error.filename}: {error.strerror}.") from error
         first = next(iter(contexts.values()))
         console.say(f"\n{format_table(differences_table(first.differences(is_tuned=False), 'Before tuning.'))}\n")
-        folders = {
-            name: out_dir / size_folder(name, index) if name else out_dir for index, name in enumerate(contexts, 1)
-        }
-        doublings = DOUBLINGS if study.sizes else 0
-        by_size = {
-            name: _run(contexts[name], folders[name], runs_dir, workers, estimate_only, doublings) for name in contexts
-        }
-        if estimate_only or not study.sizes:
-            return by_size.get("")
-        parameters = {name: context.count_parameters() for name, context in contexts.items()}
-        results = collect_sizes(study, by_size, parameters, {name: folder.name for name, folder in folders.items()})
-        _write(results, out_dir)
+        found = {}
+        for subfolder, context in contexts.items():
+            found[subfolder] = _run(context, runs_dir, workers, estimate_only, DOUBLINGS if sizes else 0)
+            if not estimate_only:
+                _write(found[subfolder], folder, subfolder)
+        if estimate_only or not sizes:
+            return found.get("")
+        by_size = {name: found[subfolder] for subfolder, name in sizes.items()}
+        parameters = {name: contexts[subfolder].count_parameters() for subfolder, name in sizes.items()}
+        results = collect_sizes(study, by_size, parameters, {name: subfolder for subfolder, name in sizes.items()})
+        _write(results, folder, "")
         return results
 
 
@@ -64,9 +67,7 @@ def size_folder(name: str, index: int) -> str:
     return f"{index}-{re.sub(r'[^A-Za-z0-9._-]+', '-', name)[:60]}"
 
 
-def _run(
-    context: StudyContext, out_dir: Path, runs_dir: Path, workers: int | None, estimate_only: bool, doublings: int
-) -> Any:
+def _run(context: StudyContext, runs_dir: Path, workers: int | None, estimate_only: bool, doublings: int) -> Any:
     study = context.study
     gpus = 0 if study.arms[study.baseline].args.accelerator == "cpu" else count_gpus()
     with Pool(runs_dir, context.inputs, workers, gpus) as pool:
@@ -78,14 +79,13 @@ def _run(
         matches = match_baseline(context, pool, confirmed, doublings) if study.match_baseline else {}
     results = collect_results(context, confirmed, matches, pool.workers, pool.threads, gpus)
     results["longest_match"] = 1 << doublings
-    _write(results, out_dir)
     return results
 
 
-def _write(results: dict[str, Any], out_dir: Path) -> None:
-    out_dir.mkdir(exist_ok=True)
-    files.write_atomically(out_dir / RESULTS_FILE, json.dumps(results, indent=1, allow_nan=False))
-    report = write_report(results, out_dir)
+def _write(results: dict[str, Any], folder: StudyFolder, subfolder: str) -> None:
+    with folder.writing(subfolder) as staging:
+        (staging / RESULTS_FILE).write_text(json.dumps(results, indent=1, allow_nan=False), encoding="utf-8")
+        report = folder.path / subfolder / write_report(results, staging).name
     console.say(
         f"\n{format_tables(results)}\n\nThe report is {report}. Beside it are {RESULTS_FILE}, CSV files, table.tex, "
         "and each figure as PDF and PNG in figures/.\n"

@@ -3,17 +3,18 @@
 import errno
 import itertools
 import json
-import shutil
 import traceback
 from pathlib import Path
 
 from args import PretrainArgs, UsageError
 from optimist import console, files
 from optimist.callbacks.diagnostics import PREFIX
-from optimist.checkpoint.logs import METRICS_FILE, read_records
-from optimist.checkpoint.run_dir import FINAL
+from optimist.checkpoint.logs import read_records
 from optimist.config.access import with_options
 from optimist.errors import DivergedError, RunError, StoppedError
+from optimist.storage.layout import FINAL, METRICS_FILE, is_step
+from optimist.storage.ownership import ANY_CONTENT, Owner
+from optimist.storage.run_owner import LOGS, id_for_this_launch, open_owner
 from optimist.study.runs import COSTS, FORMAT_VERSION, HINT_METRICS, RESULT_FILE, Result, load_result
 from pretrain import pretrain
 
@@ -25,12 +26,28 @@ def execute(args: PretrainArgs, run_dir: Path) -> None:
     run_dir.parent.mkdir(parents=True, exist_ok=True)
     with files.locked(run_dir.with_name(f".{run_dir.name}.lock")):  # studies share their runs
         if (earlier := load_result(run_dir)) and earlier.failed:  # the cause may have passed, as a lack of memory does
-            shutil.rmtree(run_dir)
+            owner = _claim(run_dir)
+            _delete_checkpoints(owner)
+            owner.delete_files([RESULT_FILE, ERROR_FILE, *LOGS])
         if load_result(run_dir) is None:
             stored = {"format_version": FORMAT_VERSION, **_train(args, run_dir).to_dict()}
-            files.write_atomically(run_dir / RESULT_FILE, json.dumps(stored))
-            for checkpoint in (*run_dir.glob("step-*"), run_dir / FINAL):
-                shutil.rmtree(checkpoint, ignore_errors=True)
+            owner = _claim(run_dir)
+            owner.write(RESULT_FILE, json.dumps(stored).encode())
+            _delete_checkpoints(owner)
+
+
+def _claim(run_dir: Path) -> Owner:
+    owner = open_owner(run_dir)
+    owner.written |= dict.fromkeys((RESULT_FILE, ERROR_FILE), ANY_CONTENT)
+    owner.claim("run", id_for_this_launch(owner))
+    return owner
+
+
+def _delete_checkpoints(owner: Owner) -> None:
+    for name in owner.checkpoints():
+        if name == FINAL or is_step(name):
+            owner.delete(name)
+    owner.empty_trash()
 
 
 def _train(args: PretrainArgs, run_dir: Path) -> Result:
@@ -47,8 +64,7 @@ def _train(args: PretrainArgs, run_dir: Path) -> Result:
         is_disk_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
         if is_disk_full or isinstance(error, UsageError | RunError | StoppedError):  # every run would meet these
             raise
-        run_dir.mkdir(exist_ok=True)
-        (run_dir / ERROR_FILE).write_text(traceback.format_exc(), encoding="utf-8")
+        _claim(run_dir).write(ERROR_FILE, traceback.format_exc().encode())
         message = " ".join(str(error).split())[:120]
         diverged, failed = f"{type(error).__name__}: {message} (see {run_dir / ERROR_FILE})", True
 

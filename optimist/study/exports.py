@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from optimist import files
 from optimist.study.results import EQUAL_COST, EQUAL_STEPS
 from optimist.study.tables import Results, Table, seed_curve
 
@@ -34,14 +33,14 @@ def write_csv_files(results: Results, folder: Path) -> None:
 
 
 def write_csv(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    """Without rows there is no file, also none from an earlier run of the study."""
+    """Without rows there is no file."""
     if not (rows := list(rows)):
-        return path.unlink(missing_ok=True)
+        return
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
     writer.writeheader()
     writer.writerows({key: _cell(value) for key, value in row.items()} for row in rows)
-    files.write_atomically(path, text.getvalue())
+    path.write_text(text.getvalue(), encoding="utf-8")
 
 
 def write_latex(path: Path, tables: list[Table]) -> None:
@@ -57,7 +56,7 @@ def write_latex(path: Path, tables: list[Table]) -> None:
             header,
         ]
         lines += [r"\midrule", *rows, r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""]
-    files.write_atomically(path, "\n".join(lines))
+    path.write_text("\n".join(lines), encoding="utf-8")
 
 
 def _latex(text: str) -> str:

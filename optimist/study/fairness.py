@@ -12,6 +12,7 @@ from optim.catalog import MATRICES_ONLY
 from optim.hints import find_hint
 from optimist import console
 from optimist.config.access import get_option, with_options
+from optimist.config.sources import public_options
 from optimist.study.design import Arm, Study
 from optimist.study.runs import flatten_options
 from optimist.train.optimizer_factory import (
@@ -143,7 +144,7 @@ def differences(arms: dict[str, tuple[Arm, PretrainArgs, set[str]]]) -> list[dic
 def _settings(arm: Arm, args: PretrainArgs, tuned: set[str]) -> dict[str, tuple[Any, str]]:
     defaults = optimizer_defaults(args)
     settings = {}
-    for key, value in _leaves(flatten_options(dataclasses.asdict(args))).items():
+    for key, value in _leaves(flatten_options(public_options(args))).items():
         if value is not None:
             origin = TUNED if key in tuned else arm.origins.get(key, OPTIONS_DEFAULT)
             settings[key] = defaults.get(key, value) if key.endswith(".hint_method") else value, origin

@@ -21,6 +21,7 @@ from optimist.process import keep_freed_memory
 from optimist.signals import STOP_SIGNALS, handle_signals
 from optimist.study.execution import execute
 from optimist.study.runs import Result, hash_class_source, hash_users_code, load_result, run_name
+from optimist.urls import without_credentials
 
 Job = tuple[str, PretrainArgs]  # a label and the run's arguments
 
@@ -73,7 +74,7 @@ class Pool:
         return [result for path in run_dirs if (result := load_result(path))]
 
     def run_dir(self, args: PretrainArgs) -> Path:
-        return self.runs_dir / run_name(args, [self.inputs, args.data.val_path])
+        return self.runs_dir / run_name(args, [self.inputs, without_credentials(args.data.val_path)])
 
     def _is_missing(self, run_dir: Path) -> bool:
         """A run that failed gets one more try in each launch of the study."""

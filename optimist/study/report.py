@@ -7,7 +7,6 @@ from pathlib import Path
 import jinja2
 import yaml
 
-from optimist import files
 from optimist.study import figures
 from optimist.study.exports import write_csv, write_csv_files, write_latex
 from optimist.study.results import EQUAL_STEPS
@@ -24,6 +23,14 @@ FIGURES = {
 }
 SIZE_FIGURES = {"Token multipliers": figures.token_multipliers}
 PNG_DPI = 200
+REPORT_FILES = [
+    REPORT_FILE,
+    LATEX_FILE,
+    *(f"{name}.csv" for name in ("trials", "seeds", "curves", "comparisons", "matches", "settings", "sizes")),
+    *(f"{FIGURES_FOLDER}/{draw.__name__}.pdf" for draw in (FIGURES | SIZE_FIGURES).values()),
+    *(f"{FIGURES_FOLDER}/{draw.__name__}.png" for draw in (FIGURES | SIZE_FIGURES).values()),
+]
+"""All that a report may have."""
 
 
 def write_report(results: Results, folder: Path) -> Path:
@@ -50,7 +57,7 @@ def write_report(results: Results, folder: Path) -> Path:
     }
     template = jinja2.Template(Path(__file__).with_name("report.html.j2").read_text(encoding="utf-8"), autoescape=True)
     page = template.render(results=results, tables=build_tables(results), figures=images, configs=configs)
-    files.write_atomically(folder / REPORT_FILE, page)
+    (folder / REPORT_FILE).write_text(page, encoding="utf-8")
     return folder / REPORT_FILE
 
 
@@ -62,8 +69,6 @@ def _write_figures(results: Results, folder: Path) -> list[dict[str, str | None]
         for title, draw in (SIZE_FIGURES if "sizes" in results else FIGURES).items():
             pdf, png = (folder / f"{draw.__name__}.{suffix}" for suffix in ("pdf", "png"))
             if (figure := draw(results)) is None:
-                pdf.unlink(missing_ok=True)
-                png.unlink(missing_ok=True)
                 continue
             figure.savefig(png, dpi=PNG_DPI)
             figure.set_layout_engine("none")  # the layout is the slow part, and is done

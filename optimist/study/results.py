@@ -1,6 +1,5 @@
 """Computes a study's statistics and builds results.json, from which the tables and the report are made."""
 
-import dataclasses
 import math
 import statistics
 from dataclasses import dataclass
@@ -9,7 +8,9 @@ from typing import Any
 import torch
 from scipy import optimize, stats
 
+from optimist import files
 from optimist._version import __version__
+from optimist.config.sources import public_options
 from optimist.study.candidates import Candidate, StudyContext
 from optimist.study.design import Study, rescale_schedule
 from optimist.study.runs import COSTS, HINT_METRICS
@@ -34,6 +35,7 @@ def collect_results(
         "format_version": FORMAT_VERSION,
         "title": study.title,
         "baseline": study.baseline,
+        "inputs": files.fingerprint(context.inputs),
         "trials_per_arm": len(base.trials),
         "tuning_seed": base.args.seed,
         "seeds": [args.seed for args in context.confirmation_args(base)],
@@ -89,7 +91,7 @@ def _describe(context: StudyContext, candidate: Candidate) -> dict[str, Any]:
         "mean": statistics.fmean(losses) if complete else None,
         "deviation": statistics.stdev(losses) if complete else None,
         "seconds": statistics.fmean(result.seconds for result in candidate.seeds) if complete else None,
-        "config": dataclasses.asdict(context.confirmation_args(candidate)[0]),
+        "config": public_options(context.confirmation_args(candidate)[0]),
     }
 
 

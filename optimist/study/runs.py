@@ -32,8 +32,8 @@ EQUIVALENT_OPTIM_HASHES = {
 }
 
 # Where things are stored or logged does not change a result. Data is identified by its content.
-_NOT_IN_NAME = {"out_dir", "resume", "logger_name", "tokenizer_dir", "log.project", "log.run", "log.group"}
-_NOT_IN_NAME |= {"data.path", "data.val_path", "data.cache_dir", "train.save_interval", "train.keep_checkpoints"}
+NOT_IN_NAME = {"out_dir", "resume", "logger_name", "tokenizer_dir", "log.project", "log.run", "log.group"}
+NOT_IN_NAME |= {"data.path", "data.val_path", "data.cache_dir", "train.save_interval", "train.keep_checkpoints"}
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def run_name(args: PretrainArgs, inputs: Any) -> str:
     # Options at their defaults are left out, so that adding an option renames no run.
     defaults = flatten_options(dataclasses.asdict(PretrainArgs())) | _frozen_defaults()
     options = flatten_options(dataclasses.asdict(args))
-    settings = {key: value for key, value in options.items() if value != defaults[key] and key not in _NOT_IN_NAME}
+    settings = {key: value for key, value in options.items() if value != defaults[key] and key not in NOT_IN_NAME}
     for key in ("optim.name", "optim.hint_method", "model_factory"):
         if plugins.names_a_file(str(options[key])):
             path, _, name = options[key].rpartition(":")

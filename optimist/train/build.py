@@ -16,22 +16,19 @@ from torch import nn
 from args import RunArgs, UsageError
 from optim import plugins
 from optim.catalog import users_code
-from optimist import console, files
 from optimist.callbacks.base import Callback, TrainerView
 from optimist.callbacks.diagnostics import Diagnostics
 from optimist.callbacks.early_stopping import EarlyStopping
 from optimist.callbacks.loggers import Loggers
-from optimist.callbacks.mirroring import Mirroring
 from optimist.callbacks.spike_guard import SpikeGuard
 from optimist.callbacks.throughput import Throughput
 from optimist.causal_lm import CausalLM, Role
-from optimist.checkpoint.provenance import Code, check_code, read_code, record_provenance
+from optimist.checkpoint.provenance import Code, check_code, read_code
 from optimist.checkpoint.records import AutoSettings, settings_from_dict
-from optimist.checkpoint.resume import STRATEGY_KEY, changed_arguments, derived_options, open_run_directory
-from optimist.checkpoint.run_dir import CONFIG_FILE, RunDirectory
+from optimist.checkpoint.resume import STRATEGY_KEY, derived_options, open_run_directory
+from optimist.checkpoint.run_dir import RunDirectory
 from optimist.checkpoint.state import load_weights
 from optimist.config.access import with_options
-from optimist.config.sources import dump_config
 from optimist.config.validate import validate_args
 from optimist.data.in_memory import UserData, with_rows_as_files
 from optimist.data.sampler import Sampler
@@ -46,16 +43,15 @@ from optimist.distributed.launch import launch
 from optimist.distributed.strategy import Strategy
 from optimist.distributed.topology import device_memory, find_topology
 from optimist.distributed.watchdog import watch_work
-from optimist.mirror import restore_from_mirror
 from optimist.objectives.cross_entropy import CrossEntropy
 from optimist.planning.auto import AutoDecision, resolve_auto_settings
 from optimist.planning.defaults import Derived, derive_defaults, fixed_defaults, with_derived, without_optimizer
 from optimist.planning.memory import MemoryModel
-from optimist.planning.report import resuming_warnings
 from optimist.planning.schedule import Epochs, TrainingSchedule
 from optimist.planning.size import size_precision
 from optimist.protocols import Batch, Objective, Stateful, TrainState
-from optimist.train import kernels, summary
+from optimist.storage.restore import restore_from_mirror
+from optimist.train import kernels
 from optimist.train.optimizer import TrainOptimizer
 from optimist.train.prefetch import Prefetch
 
@@ -282,34 +278,8 @@ def make_callbacks(trainer: TrainerView, watch: Callback, given: Sequence[Callba
         callbacks.append(EarlyStopping())
     callbacks += given
     if trainer.fabric.is_global_zero:
-        callbacks.append(Loggers(trainer.run_dir.path))
-        if args.mirror:
-            callbacks.append(Mirroring(args.mirror))
+        callbacks.append(Loggers(trainer.run_dir))
     return callbacks
-
-
-def record_start(
-    run_dir: RunDirectory,
-    args: RunArgs,
-    state: TrainState,
-    schedule: TrainingSchedule,
-    code: Code,
-    code_changes: list[str],
-) -> None:
-    """Writes the run's first event, config and code, and sets aside what a resumed run is about to replace."""
-    event = "start"
-    details: dict[str, Any] = {}
-    if checkpoint := run_dir.checkpoint:
-        event = "branch" if run_dir.is_branch else "resume"
-        details = {"source": str(checkpoint.folder), "changes": changed_arguments(checkpoint, args) + code_changes}
-        summary.print_resuming(checkpoint, details["changes"])
-        for warning in resuming_warnings(schedule, state, checkpoint.manifest["metrics"].get("lr"), details["changes"]):
-            console.warn(warning)
-    if run_dir.is_writer:
-        run_dir.record_event(event, state.step, **details)
-        record_provenance(run_dir.path, state.step, code)
-        run_dir.discard_superseded()
-        files.write_atomically(run_dir.path / CONFIG_FILE, dump_config(args))
 
 
 def by_state_key(callbacks: Sequence[Callback]) -> dict[str, Stateful]:

@@ -16,9 +16,9 @@ from optimist.data.sources import check_paths_exist
 from optimist.distributed.cluster import fit_to_restarted_job
 from optimist.distributed.topology import find_topology
 from optimist.exit_status import exit_status
-from optimist.mirror import restore_from_mirror
 from optimist.process import keep_freed_memory
 from optimist.signals import EXIT_STOPPED, SCHEDULER_SIGNALS, exit_for_requeueing
+from optimist.storage.restore import restore_from_mirror
 
 HELP = {
     "pretrain": """Trains a model on text. With no arguments, runs a small example that needs no download.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -39,7 +39,8 @@ class Finding(NamedTuple):
 class DivergenceWatch(Callback):
     """It reads the weights and the optimizer state once after each step.
 
-    A non-finite loss or gradient only skips its step. Non-finite weights end the run, unless `may_roll_back`.
+    A non-finite loss or gradient only skips its step. Non-finite weights end the run, unless the guard is on
+    (`may_roll_back`) or a callback asks for a rollback in that step.
     """
 
     state_key = "divergence"
@@ -50,6 +51,7 @@ class DivergenceWatch(Callback):
         """Of the trouble that the run is in."""
         self.overflow: HintOverflowError | None = None
         self._watches_state, self._judged_step = True, 0
+        self._lost: Finding | None = None
 
     def should_skip_step(self, trainer: TrainerView, grads: GradStats) -> None:
         is_lookahead, self._judged_step = self._judged_step == trainer.state.step, trainer.state.step
@@ -75,11 +77,26 @@ class DivergenceWatch(Callback):
         is_fatal = any(all_gather(trainer.fabric, self.overflow is not None))
         is_lost = any(all_gather(trainer.fabric, bool(_not_finite(self.optimizer.params.items()))))
         finding = self._record(trainer, finding)
-        if is_fatal or (is_lost and not self.may_roll_back):
-            cause, self.cause = self.cause, None
-            raise DivergedError(f"{cause}. {self._advice(finding)}")
+        if is_fatal:
+            self._end_the_run(finding)
+        if is_lost and not self.may_roll_back:
+            self._lost = finding
+            return
         self._watches_state = is_lost  # otherwise training goes on, and would warn at each step
         console.warn(f"{self.cause}." + ("" if is_lost else " Those weights may no longer move."))
+
+    def check_weights(self, trainer: TrainerView, has_rollback: bool) -> None:
+        """All ranks call it, once every callback has seen the step."""
+        finding, self._lost = self._lost, None
+        if finding is None:
+            return
+        if not any(all_gather(trainer.fabric, has_rollback)):
+            self._end_the_run(finding)
+        console.warn(f"{self.cause}.")
+
+    def _end_the_run(self, finding: Finding) -> NoReturn:
+        cause, self.cause = self.cause, None
+        raise DivergedError(f"{cause}. {self._advice(finding)}")
 
     def on_rollback(self, trainer: TrainerView) -> None:
         self.cause, self._judged_step = None, 0

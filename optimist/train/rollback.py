@@ -32,7 +32,7 @@ def roll_back(
             skipped = [saved.data_position, current.data_position]
             details = {"to_step": saved.step, "passed_over": skipped, "rate_factor": lr_factor}
             checkpoints.run_dir.record_event("rollback", current.step, **details)
-            run_dir.discard_superseded()
+            checkpoints.run_dir.set_aside(run_dir.superseded)
         if metrics_file:
             metrics_file.rewind(saved.step)
     console.warn(f"{request.reason}. Rolled back to step {saved.step}, and continuing after those samples.")

@@ -33,6 +33,7 @@ from optimist.planning.fake_tensors import FakeExecution, local_tensors
 from optimist.planning.forecast import Forecast, ResolvedRun
 from optimist.process import preserve_process_state
 from optimist.protocols import Batch, GradStats, Metrics
+from optimist.storage.run_owner import open_owner
 from optimist.train import build
 from optimist.train.checks import check_pipeline
 from optimist.train.trainer import Trainer
@@ -120,7 +121,8 @@ def _simulate_rank(run: ResolvedRun, rank: int) -> RankResult:
     attention = _attention_as_on_a_gpu() if topology.accelerator == "cuda" else nullcontext()
     with _fake_job(args, rank, topology.ranks) as fabric, tempfile.TemporaryDirectory() as folder, console.muted():
         strategy = _Replica(fabric, args)
-        started = build.Run(args, run.recipe, strategy, RunDirectory(Path(folder)), time.monotonic())
+        directory = RunDirectory(Path(folder), open_owner(Path(folder)), "simulated")
+        started = build.Run(args, run.recipe, strategy, directory, time.monotonic())
         try:
             with execution.running(), attention:
                 _train(Trainer(started, model, data), execution)

@@ -1,5 +1,6 @@
 """What a run prints at its start, after each step and at its end."""
 
+import json
 import math
 import shlex
 from collections.abc import Mapping
@@ -11,8 +12,7 @@ from optim import O2NC
 from optim.catalog import OPTIMIZERS, users_code
 from optimist import console, processor
 from optimist.checkpoint.format import Checkpoint
-from optimist.checkpoint.logs import METRICS_FILE, read_records
-from optimist.checkpoint.run_dir import BEST, FINAL
+from optimist.checkpoint.logs import read_records
 from optimist.config.resolve import HARDWARE_OPTIONS
 from optimist.data.sampler import Mixture
 from optimist.data.training_data import TrainingData
@@ -22,7 +22,9 @@ from optimist.planning.defaults import Derived
 from optimist.planning.report import describe_derived, describe_schedule, describe_strategy, schedule_warnings
 from optimist.planning.schedule import TrainingSchedule
 from optimist.protocols import Metrics, Outcome
+from optimist.storage.layout import BEST, FINAL, METRICS_FILE
 from optimist.train.optimizer import TrainOptimizer
+from optimist.urls import HIDDEN, without_credentials
 
 MAX_VOCABULARY_PADDING = 512
 MIN_FLOPS_TO_SUGGEST_BF16 = 5e13  # several minutes on a few cores
@@ -113,12 +115,17 @@ def print_how_to_resume(args: RunArgs, outcome: Outcome, recipe: str, needs_pyth
         return console.say(f"  make the same call with out_dir={str(outcome.out_dir)!r} and resume=True")
     hardware = {name: getattr(args, name) for name in HARDWARE_OPTIONS if getattr(args, name) != getattr(RunArgs, name)}
     options = {"out_dir": outcome.out_dir, "resume": "true", **hardware} | (
-        {"mirror": args.mirror} if args.mirror else {}
+        {"mirror": without_credentials(args.mirror)} if args.mirror else {}
     )
     options |= users_code(args.optim.name, args.optim.hint_method, args.optim.groups)
     options |= {"eval.include_path": args.eval.include_path} if args.eval.include_path else {}
+    for option, path in {"data.path": args.data.path, "data.val_path": args.data.val_path}.items():
+        if (shown := without_credentials(path)) != path:
+            options[option] = shown if isinstance(shown, str) else json.dumps(shown)
     flags = [f"--{name} {shlex.quote(str(value))}" for name, value in options.items()]
     console.say(f"  optimist {recipe} {' '.join(flags)}{_model_code_flags(args)}")
+    if any(HIDDEN in flag for flag in flags):
+        console.say(f"Credentials are not stored. Put them, or a new signature, in the place of {HIDDEN}.")
 
 
 def _model_code_flags(args: RunArgs) -> str:

@@ -14,13 +14,14 @@ from args import UsageError
 from optim import ContractError, HintOverflowError, random_scale
 from optimist import console, signals
 from optimist.callbacks.base import Callback
+from optimist.callbacks.mirroring import Mirroring
 from optimist.causal_lm import CausalLM
 from optimist.checkpoint.logs import MetricsFile, to_json_values
 from optimist.checkpoint.manager import CheckpointManager
 from optimist.checkpoint.provenance import code_hashes
 from optimist.checkpoint.records import settings_to_dict, state_to_dict
-from optimist.checkpoint.resume import check_identity, starting_state
-from optimist.checkpoint.run_dir import FINAL, check_checkpoint_name
+from optimist.checkpoint.resume import check_identity, has_other_validation, starting_state
+from optimist.checkpoint.run_dir import check_checkpoint_name
 from optimist.data.sampler import Sampler
 from optimist.data.training_data import TrainingData
 from optimist.distributed.collectives import sync_errors
@@ -32,13 +33,14 @@ from optimist.objectives.cross_entropy import CrossEntropy, summed_loss
 from optimist.planning.probe import probe_micro_batch
 from optimist.protocols import GradStats, Metrics, Objective, Outcome, Stateful
 from optimist.seeds import derive_seed
-from optimist.train import build, checks, summary
+from optimist.storage.layout import FINAL
+from optimist.train import build, checks, launch_record, summary
 from optimist.train.divergence import DivergenceWatch
 from optimist.train.interrupts import Requests, Rollback, Save, Stop
 from optimist.train.loss_scale import LossScaler
 from optimist.train.rollback import roll_back
 from optimist.train.skipping import LISTED, NOT_FINITE, OVERFLOW, check_not_diverged, count_skip, select_skip_reason
-from optimist.train.validation import select_metric, validate, validation_metrics
+from optimist.train.validation import select_metric, validate, validation_fingerprint, validation_metrics
 
 COUNTS = ("step", "samples", "tokens", "grad_evals")
 
@@ -84,12 +86,14 @@ class Trainer:
         self.model, self.data, self.objective = model, data, objective or CrossEntropy()
 
         best_metric = select_metric(args.eval.best_metric(), validation_metrics(run.strategy, data))
+        self._validated_on = validation_fingerprint(run.strategy, data)
+        self._has_other_validation = has_other_validation(self.run_dir, self._validated_on)
         with sync_errors(self.fabric):
             callbacks = checks.validate_callbacks(callbacks)
             checks.check_objective(self.objective, model)
             data.check_vocabulary(model.vocab_size)
             self.identity = build.run_identity(run, model, data, self.objective, identity or {})
-            self.state = starting_state(self.run_dir, args, self.identity, best_metric)
+            self.state = starting_state(self.run_dir, args, self.identity, best_metric, self._has_other_validation)
         run.strategy.check_ranks_agree(self.identity)
         self.sampler = Sampler(data.train, args.seed, shuffled=args.data.shuffle)
         self.schedule = build.make_schedule(run.strategy, data, self.sampler, self.state)
@@ -103,7 +107,7 @@ class Trainer:
         self.optimizer, self.parameters = self.train_optimizer.inner, self.train_optimizer.params
         self.loss_scaler = LossScaler(args.loss_scale if args.precision == "16-mixed" else None)
         self._code, self._code_changes = build.find_code(run)
-        self._watch = DivergenceWatch(self.train_optimizer, may_roll_back=args.guard.enabled or bool(callbacks))
+        self._watch = DivergenceWatch(self.train_optimizer, may_roll_back=args.guard.enabled)
         prefetch = build.make_prefetch(data, self.sampler, lambda: self.schedule)
         self.callbacks = build.make_callbacks(self, self._watch, [*prefetch, *callbacks])
 
@@ -280,6 +284,11 @@ class Trainer:
     def _is_finished(self) -> bool:
         return self.state.step >= self.total_steps or (self.stop is not None and self.stop.finished)
 
+    @property
+    def _is_in_sync(self) -> bool:
+        """Whether all ranks hold the same weights."""
+        return self.state.step % self.strategy.sync_interval == 0 or self.state.step >= self.total_steps
+
     def _is_due(self, interval: int | None, within: int = 1) -> bool:
         return interval is not None and self.state.step % interval < within
 
@@ -309,16 +318,23 @@ class Trainer:
             self._derived,
         )
 
-        stack.enter_context(signals.handle_signals(signals.STOP_SIGNALS, self.requests.on_signal))
         with sync_errors(self.fabric):
-            build.record_start(run_dir, args, self.state, self.schedule, self._code, self._code_changes)
+            if run_dir.is_writer and (mirror := launch_record.claim_places(run_dir, args, self.model.base_folders)):
+                self.callbacks.append(Mirroring(mirror, run_dir.owner, self._kept_steps))
+            launch_record.record_start(run_dir, args, self.state, self.schedule, self._code, self._code_changes)
+            if self._has_other_validation:
+                launch_record.record_other_validation(run_dir, self.state, self._validated_on)
             if self.fabric.is_global_zero:
                 self.metrics_file = stack.enter_context(closing(MetricsFile(run_dir.path, self.checkpoints.saved_step)))
+        # A callback may work for long here, as DPO's reference does. Until it is done, a signal has nothing to save.
+        handlers = stack.enter_context(ExitStack())
         with sync_errors(self.fabric):
             for callback in self.callbacks:
                 stack.callback(callback.close)
                 callback.on_train_start(self)
             self.checkpoints.collect_states()  # a state that cannot be saved should not wait for the first checkpoint
+        stack.callback(self.checkpoints.finish_writing)  # callbacks write to the run directory as they close
+        handlers.enter_context(signals.handle_signals(signals.STOP_SIGNALS, self.requests.on_signal))
 
     def _catch_up(self) -> None:
         """Does what is due before the next step. A killed run may have saved a step, and not validated or logged it."""
@@ -334,7 +350,10 @@ class Trainer:
         metrics, is_validated = checkpoint.manifest["metrics"], checkpoint.manifest.get("validated", False)
         last: Any = self.fabric.broadcast(self.metrics_file.last if self.metrics_file else None)
         was_logged = last is not None and last["step"] == self.state.step
-        if was_logged:
+        if was_logged and self._has_other_validation:  # the line keeps the figures of the earlier data
+            if self._is_in_sync:
+                self._validate(metrics)
+        elif was_logged:
             self.validation = {k: math.nan if v is None else v for k, v in last.items() if k.startswith("val_")}
             if self.validation and not is_validated:  # the callbacks' saved state has not seen it
                 for callback in self.callbacks:
@@ -357,6 +376,7 @@ class Trainer:
         try:
             for callback in self.callbacks:
                 callback.on_step_end(self, metrics)
+            self._watch.check_weights(self, self.requests.has_rollback)
             count_skip(self.state, reason)
             if reason and not self.requests.has_rollback:
                 check_not_diverged(self.state, reason, self.args.train.max_skipped_steps, self._is_finished)
@@ -387,19 +407,21 @@ class Trainer:
         return True
 
     def _validate_and_log(self, metrics: Metrics) -> None:
-        args, step, sync_interval = self.args, self.state.step, self.strategy.sync_interval
-        is_in_sync = step % sync_interval == 0 or step >= self.total_steps  # all ranks hold the same weights
-        is_due = is_in_sync and self._is_due(args.eval.interval, within=sync_interval)
-        if not (step == 0 or is_due or (self._is_finished and args.eval.final_validation)):
+        is_due = self._is_in_sync and self._is_due(self.args.eval.interval, within=self.strategy.sync_interval)
+        if not (self.state.step == 0 or is_due or (self._is_finished and self.args.eval.final_validation)):
             return self._log(metrics)
+        self._log(self._validate(metrics))
+        self._serve_requests(metrics, is_validated=True)
+
+    def _validate(self, metrics: Metrics) -> Metrics:
+        """Returns the step's metrics with the validation's, and with what callbacks have added."""
         with self.train_optimizer.evaluation_mode():
-            self.validation = validate(self.strategy, self.data, args.validation_samples())
+            self.validation = validate(self.strategy, self.data, self.args.validation_samples())
             logged = metrics | self.validation
             for callback in self.callbacks if self.validation else ():
                 callback.on_validation_end(self, logged)
         self.validation = {name: float(value) for name, value in logged.items() if name.startswith("val_")}
-        self._log(logged)
-        self._serve_requests(metrics, is_validated=True)
+        return logged
 
     def _log(self, metrics: Metrics, is_notable: bool = False) -> None:
         is_notable = is_notable or self._is_finished or "val_loss" in metrics or "skipped" in metrics
@@ -424,12 +446,18 @@ class Trainer:
             "choices": settings_to_dict(settings),
             "metrics": dict(metrics),
             "validated": is_validated,
+            "validation": self._validated_on,
+            "run": self.run_dir.id,
+            "launch": launch_record.where_launched(self.run_dir),
+            **({"starting_weights": self.model.starting_weights} if self.model.starting_weights else {}),
             "file_rules": build.file_rules_version(self.run_dir),
             **({"code": code_hashes(self._code)} if self._code else {}),
         }
-        kept_steps = {step for callback in self.callbacks for step in callback.kept_checkpoints()}
         with self.train_optimizer.evaluation_mode():
-            self.checkpoints.save(manifest, kept_steps, name)
+            self.checkpoints.save(manifest, self._kept_steps(), name)
+
+    def _kept_steps(self) -> set[int]:
+        return {step for callback in self.callbacks for step in callback.kept_checkpoints()}
 
     def _save_files(self, folder: Path) -> None:
         self.model.save_config(folder)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from args import UsageError, micro_batches
+from optimist import files
 from optimist.causal_lm import to_device
 from optimist.data.examples import MultipleChoiceSet
 from optimist.data.sampler import Sampler
@@ -59,6 +60,16 @@ def validation_metrics(strategy: Strategy, data: TrainingData) -> set[str]:
     sets = {"val_loss": data.validation, "val_accuracy": data.validation if data.measure else data.multiple_choice}
     own = {key for metric, names in sets.items() for name in names for key in _metric_names(metric, name)}
     return set().union(*strategy.gather_datasets(own))
+
+
+def validation_fingerprint(strategy: Strategy, data: TrainingData) -> str:
+    """Of the samples that `validate` scores. Two losses compare only if it is the same."""
+    args = strategy.args
+    subsets = [
+        [min(len(dataset), args.validation_samples()), args.eval.shuffle or len(dataset) <= args.validation_samples()]
+        for dataset in data.validation.values()
+    ]
+    return files.fingerprint(strategy.gather_datasets([data.validation_fingerprint, subsets]))
 
 
 def select_metric(requested: str | None, available: set[str]) -> str | None:

@@ -11,6 +11,7 @@ from conftest import (
     assert_same_run,
     claim_version,
     finish,
+    full_disk,
     losses,
     metrics,
     records,
@@ -210,15 +211,10 @@ def test_a_checkpoint_imports_no_code_unless_it_is_named_again(run, optimist):
 
 
 def test_a_failed_save_keeps_the_last_checkpoint(run):
-    resource = pytest.importorskip("resource")
     flags = "--train.save_interval 1 --train.keep_checkpoints 1 --resume auto"
     run("run", f"{flags} {ONE_STEP}", status=75)
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
-    try:
+    with full_disk(200_000):
         output = run("run", flags, status=1)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "cannot save run/step-00000002" in output and "too large" in output
     assert [path.name for path in Path("run").glob("*step-*")] == ["step-00000001"]
     run("run", flags)

@@ -1,102 +1,20 @@
 """Data and checkpoints on a real S3 server, behind a proxy that counts bytes and drops connections."""
 
-import contextlib
-import http.client
-import http.server
 import shutil
-import socket
-import subprocess
-import sys
-import threading
-import time
 from pathlib import Path
 
-import fsspec
 import numpy as np
 import pytest
 from conftest import ROOT, assert_same_run, instructions, sentences, write_jsonl, write_rows
 from helpers import ONE_STEP, parquet, written
+from s3_server import Proxy
 
 import optimist as api
-from optimist import remote
 from optimist.config.parse import parse
 from optimist.errors import RunError
 from optimist.train import prefetch
 
-SERVER = Path(sys.prefix, "s3-server/bin/moto_server")
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not SERVER.exists(), reason="`make test` installs the server")]
-
-
-class Proxy(http.server.BaseHTTPRequestHandler):
-    protocol_version, wbufsize = "HTTP/1.1", -1
-    upstream, sent, drops = 0, 0, 0
-
-    def forward(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.upstream)) as connection:
-            headers = {name: value for name, value in self.headers.items() if name != "Expect"}
-            connection.request(self.command, self.path, body, headers)
-            response = connection.getresponse()
-            content = response.read()
-        self.send_response_only(response.status)
-        for name, value in response.getheaders():
-            self.send_header(name, value)
-        self.end_headers()
-        if "Range" in self.headers:
-            Proxy.sent += len(content)
-            if Proxy.drops > 0:
-                Proxy.drops -= 1
-                content, self.close_connection = content[: len(content) // 2], True
-        self.wfile.write(content)
-
-    def handle_expect_100(self):
-        super().handle_expect_100()
-        self.wfile.flush()
-        return True
-
-    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
-
-
-class ProxyServer(http.server.ThreadingHTTPServer):
-    request_queue_size = 128
-
-
-@pytest.fixture(scope="module")
-def server():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        Proxy.upstream = probe.getsockname()[1]
-    command = [SERVER, "-H", "127.0.0.1", "-p", str(Proxy.upstream)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            while process.poll() is None:
-                with socket.socket() as probe:
-                    if not probe.connect_ex(("127.0.0.1", Proxy.upstream)):
-                        break
-                time.sleep(0.05)
-            with ProxyServer(("127.0.0.1", 0), Proxy) as proxy:
-                threading.Thread(target=proxy.serve_forever, daemon=True).start()
-                yield f"http://127.0.0.1:{proxy.server_port}"
-                proxy.shutdown()
-        finally:
-            process.kill()
-
-
-@pytest.fixture
-def s3(server, monkeypatch):
-    """Holds an empty bucket named data."""
-    for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY"):
-        monkeypatch.setenv(f"AWS_{name}", "test")
-    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": server})
-    monkeypatch.setattr(remote, "RETRY_SECONDS", (0.01,) * 4)
-    monkeypatch.setattr(remote, "_listed", {})
-    system = fsspec.filesystem("s3")
-    system.mkdir("data")
-    Proxy.sent = Proxy.drops = 0
-    yield system
-    system.rm("data", recursive=True)
+pytestmark = pytest.mark.slow
 
 
 def upload(s3, folder):

@@ -5,7 +5,6 @@ import errno
 import fcntl
 import os
 import pty
-import resource
 import signal
 import socket
 import stat
@@ -17,7 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from conftest import ROOT, assert_same_run, finish, metrics, records, start
+from conftest import ROOT, assert_same_run, finish, full_disk, metrics, records, start
 from helpers import wait_for_steps
 
 from optimist import files
@@ -155,13 +154,9 @@ def test_under_nohup_a_hangup_changes_nothing(tiny):
 
 
 def test_a_full_disk_is_a_message_and_leaves_nothing(run, optimist, base):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
-    try:
+    with full_disk(3000):
         tokenizer = run("run", "--data.cache_dir cache", status=1)
         export = optimist("export", base, "exported", status=1)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "cannot write the cache cache/tokenizers/" in tokenizer and "exported: [Errno 27] File too large" in export
     assert all(path.name.endswith(".lock") for path in Path().rglob("*") if path.is_file())
 

@@ -132,7 +132,7 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_overwritten(run, opti
     run("capped", "--model_config.final_logit_softcapping 5")
     assert "can be exported with --format litgpt" in optimist("export", "capped", "out", status=2)
     assert "needs an adapter" in optimist("export", base, "out", "--format", "peft", status=2)
-    assert "not an empty folder" in optimist("export", base, "capped", status=2) and not Path("out").exists()
+    assert "holds a run" in optimist("export", base, "capped", status=2) and not Path("out").exists()
 
 
 def test_opts_older_files_load_and_a_pickle_that_would_run_code_does_not(saved, optimist, base):

@@ -148,6 +148,9 @@ class SampleRange(Sequence[Sample]):
     def table(self) -> np.ndarray:
         return self.cache.samples[self.start : self.stop]
 
+    def digest(self) -> str:
+        return hashlib.sha256(self.table["hash"].tobytes()).hexdigest()
+
     def lengths(self) -> np.ndarray:
         return self.table["stop"] - self.table["start"] - 1
 

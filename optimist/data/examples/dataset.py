@@ -74,6 +74,7 @@ class ExampleData:
             sample_prompt=self._sample_prompt(),
             sample_stop_id=self.stop_id,
             save_files=self.prompts.save,
+            validation_fingerprint=" ".join(samples.digest() for samples in self.validation.values()),
         )
 
     def preview(self, count: int) -> str:

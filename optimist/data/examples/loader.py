@@ -1,6 +1,5 @@
 """Tokenizes files of examples into the cache, once, and splits them."""
 
-import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,7 +7,6 @@ from typing import Any
 
 from args import UsageError
 from optimist import console, files
-from optimist._version import __version__
 from optimist.data.examples import cache
 from optimist.data.examples.cache import Chunk, ExampleCache, SampleRange
 from optimist.data.examples.encoder import ExampleEncoder, prompt_ids_change
@@ -21,6 +19,7 @@ from optimist.errors import RunError
 
 # Raise it with any change to what a file's examples become, so that no cache of the old reading is used.
 READING_VERSION = 2
+_KEY_SALT = "0.1.0"  # it is in the names of stored caches
 CHUNK_EXAMPLES, CHUNK_CHARACTERS = 512, 1 << 20
 _CHANGED_PROMPT = (
     "this tokenizer gives the end of the generation prompt other ids once a reply follows it. "
@@ -47,7 +46,7 @@ class ExampleLoader:
 
     def load(self, sources: list[SourceFile]) -> SampleRange:
         stamps = [[str(source.path), *source.stamp()] for source in sources]
-        key = [cache.FORMAT_VERSION, self.reading_version, __version__, self.encoder.cache_key(), stamps]
+        key = [cache.FORMAT_VERSION, self.reading_version, _KEY_SALT, self.encoder.cache_key(), stamps]
         loaded = self._open(key, sources)
         # The checkpoint's styles are not in the key, or a run's first resume would tokenize again.
         styles = {kind: self.encoder.select_style(kind) for kind in loaded.report.style_by_kind()}
@@ -86,7 +85,7 @@ class ExampleLoader:
 
     def fingerprint(self, parts: Iterable[SampleRange], weights: list[float]) -> str:
         """Of the training samples. Moving the files, or saving them in another format, does not change it."""
-        digests = [hashlib.sha256(part.table["hash"].tobytes()).hexdigest() for part in parts]
+        digests = [part.digest() for part in parts]
         return files.fingerprint([digests, [weight / sum(weights) for weight in weights]])
 
     def tokenize(self, sources: list[SourceFile]) -> Iterator[Chunk]:

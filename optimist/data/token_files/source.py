@@ -13,7 +13,7 @@ from optimist.data.ranges import RangeReader
 from optimist.data.sources import SourceFile
 from optimist.data.token_files.layouts import LayoutReader
 from optimist.errors import RankError
-from optimist.remote import RemotePath
+from optimist.storage.remote import RemotePath
 
 SAMPLED_BLOCKS, MOST_SAMPLED_BLOCKS, SAMPLED_TOKENS = 32, 512, 16
 REMOTE_THREADS = 32

@@ -64,7 +64,9 @@ def export_gguf(saved: SavedModel, template: PromptTemplate, target: Path, dtype
         writer.write_tensors_to_file()
         writer.close()
         files.sync(staging)
-        staging.rename(target)
+        files.link_without_replacing(staging, target)
+    except FileExistsError as error:
+        raise UsageError(f"{target} has appeared during the export. Name another file.") from error
     except OSError as error:
         raise RunError(f"cannot write {target}: {error}. Nothing was left there.") from error
     finally:

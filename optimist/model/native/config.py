@@ -14,7 +14,7 @@ from torch import Tensor
 from args import UsageError
 from optimist import files
 from optimist.causal_lm import WEIGHTS_FILE
-from optimist.checkpoint.format import MANIFEST_FILE
+from optimist.storage.ownership import MANIFEST_FILE
 from optimist.text import did_you_mean
 
 MODEL_CONFIG_FILE = "model_config.yaml"
