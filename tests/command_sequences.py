@@ -25,13 +25,10 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
-import hypothesis
 import s3_server
 import torch
 import torch.nn.functional as F
 from conftest import instructions, sentences, write_jsonl, write_rows
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 import optimist
 from optimist import console
@@ -55,6 +52,7 @@ USERS_FOLDERS = {
     "with-plot": ["loss.png"],
     "with-config": ["config.yaml", "tokenizer.json"],
 }
+WEIGHTS = dict(train=3, adapt=3, extend=6, branch=2, restore=2, export=2, rearrange=3, leave_a_note=2)
 FILE_CHANGES = {"os.rename", "os.link", "os.remove", "os.rmdir", "os.mkdir", "shutil.copyfile"}
 IDS = torch.arange(40, 48)[None]
 KILLED, REFUSED, STOPPED = -signal.SIGKILL, 2, 75
@@ -123,17 +121,15 @@ def kill_before_change(number):
     stores.retrying = lambda action, url: count() or retrying(action, url)
 
 
-class Workspace(RuleBasedStateMachine):
-    """Hypothesis chooses the commands and a seed. The details follow from that seed and from what exists."""
+class Workspace:
+    """A state machine in the working directory, whose commands and their details follow from a seed.
 
-    s3 = None
-    outcomes = collections.Counter()  # noqa: RUF012
+    It is not Hypothesis's, which repeats a few rules by design, and could not shrink a sequence with kills anyway.
+    """
 
-    @initialize(seed=st.integers(0, 2**32))
-    def start(self, seed):
-        self.rng, self.names, self.history = random.Random(f"{seed} {self.outcomes.total()}"), itertools.count(), []
-        self.stack = contextlib.ExitStack()
-        self.stack.enter_context(contextlib.chdir(self.stack.enter_context(tempfile.TemporaryDirectory())))
+    def __init__(self, seed, s3, outcomes):
+        self.rng, self.names, self.history = random.Random(seed), itertools.count(), []
+        self.s3, self.outcomes = s3, outcomes
         self.bucket = f"s3://data/{Path.cwd().name}"
         self.runs, self.mirrors, self.exports, self.users_files, self.checked_mirrors = {}, {}, {}, {}, {}
         for path in (write_jsonl("text.jsonl", sentences(60)), write_rows("examples.jsonl", instructions(12))):
@@ -143,20 +139,21 @@ class Workspace(RuleBasedStateMachine):
                 self.write_users_file(f"{folder}/{name}")
                 if self.s3:
                     self.write_users_file(f"{self.bucket}/{folder}/{name}")
-        self.start_run("pretrain", f"{MODEL} --seed 0", self.new_name(), None, may_kill=False)
 
-    def teardown(self):
-        if hasattr(self, "stack"):
-            self.stack.close()
+    def run(self, length):
+        self.start_run("pretrain", f"{MODEL} --seed 0", self.new_name(), None, may_kill=False)
+        for action in self.rng.choices(list(WEIGHTS), list(WEIGHTS.values()), k=length):
+            getattr(self, action)()
+            self.the_users_files_are_unchanged()
+            self.finished_models_give_their_losses()
+            self.so_do_the_mirrored_ones()
 
     # What the user does
 
-    @rule()
     def train(self):
         out_dir = self.sometimes([*USERS_FOLDERS, *self.exports], self.new_name())
         self.start_run("pretrain", f"{MODEL} --seed {next(self.names)}", out_dir, self.some_mirror())
 
-    @rule()
     def adapt(self):
         if base := self.some_checkpoint():
             out_dir = self.sometimes([*USERS_FOLDERS, base], self.new_name())
@@ -164,7 +161,6 @@ class Workspace(RuleBasedStateMachine):
             flags = f"{ADAPTER} --checkpoint_dir {base} --model_backend {backend} --seed {next(self.names)}"
             self.start_run("finetune", flags, out_dir, self.some_mirror())
 
-    @rule()
     def extend(self):
         if not self.runs:
             return
@@ -175,12 +171,12 @@ class Workspace(RuleBasedStateMachine):
         if way == "config":
             way = f"--config {name}/config.yaml --resume true"
         elif way == "back":
-            way = f"--out_dir {name} --resume {steps[0].parent if steps else 'true'} --optim.weight_decay {self.rng.random()}"
+            way = f"--out_dir {name} --resume {steps[0].parent if steps else 'true'}"
+            way += f" --optim.weight_decay {self.rng.random()}"
         mirror = self.sometimes([self.some_mirror(), self.some_mirror()], run.mirror)
         line = f"{run.recipe} {way} --train.max_steps {run.steps} --mirror {mirror or 'false'}"
         self.train_command("extend", line, name, run, mirror, must_work=run.is_sound and mirror in (None, run.mirror))
 
-    @rule()
     def branch(self):
         if source := self.some_checkpoint():
             parent, name = self.runs[Path(source).parts[0]], self.sometimes(list(self.runs), self.new_name())
@@ -189,7 +185,6 @@ class Workspace(RuleBasedStateMachine):
                 line = f"{run.recipe} --resume {source} --out_dir {name} --train.max_steps {run.steps}"
                 self.train_command("branch", line, name, run, None, must_work=name not in self.runs)
 
-    @rule()
     def restore(self):
         """From a mirror, as on a new machine. The folder that it was trained in may still be there."""
         if not self.mirrors:
@@ -199,7 +194,6 @@ class Workspace(RuleBasedStateMachine):
         line = f"{recipe} --out_dir {name} --resume true --mirror {mirror} --train.max_steps {run.steps}"
         self.train_command("restore", line, name, run, mirror, must_work=name not in USERS_FOLDERS)
 
-    @rule()
     def export(self):
         if not (source := self.some_checkpoint()):
             return
@@ -223,8 +217,8 @@ class Workspace(RuleBasedStateMachine):
             assert is_there or status == KILLED
             self.exports[target] = loss_of(source) if is_there else None
 
-    @rule(how=st.sampled_from(["copy", "move", "delete"]))
-    def rearrange(self, how):
+    def rearrange(self):
+        how = self.rng.choice(["copy", "copy", "move", "move", "delete"])
         names = sorted(set(self.runs) - set(USERS_FOLDERS))
         if not names:
             return
@@ -242,7 +236,6 @@ class Workspace(RuleBasedStateMachine):
             del self.runs[old]
             self.users_files = {path: content for path, content in self.users_files.items() if path not in inside}
 
-    @rule()
     def leave_a_note(self):
         """In a run or a mirror, and mostly in one of its checkpoints."""
         places = [*self.runs, *self.mirrors]
@@ -254,20 +247,17 @@ class Workspace(RuleBasedStateMachine):
 
     # What must hold
 
-    @invariant()
     def the_users_files_are_unchanged(self):
         for path, content in self.users_files.items():
-            found = self.s3.cat_file(path, 0, 1000) if path.startswith("s3://") else Path(path).read_bytes()
+            found = self.s3.cat_file(path, max_concurrency=1) if path.startswith("s3://") else Path(path).read_bytes()
             assert found == content, path
 
-    @invariant()
     def finished_models_give_their_losses(self):
         for name, run in self.runs.items():
             assert_holds(name, run.finished)
         for name, loss in self.exports.items():
             assert loss is None or abs(loss_of(name) - loss) < 1e-4, name
 
-    @invariant()
     def so_do_the_mirrored_ones(self):
         for url, (_, _, finished) in self.mirrors.items():
             if not url.startswith("s3://"):
@@ -326,7 +316,6 @@ class Workspace(RuleBasedStateMachine):
         outcome = {0: "done", STOPPED: "stopped", KILLED: "killed", REFUSED: "refused"}.get(status, "failed")
         self.outcomes[kind, outcome] += 1
         self.history.append(f"{line}: {outcome}")
-        hypothesis.note(self.history[-1])
 
     # Choices
 
@@ -334,7 +323,7 @@ class Workspace(RuleBasedStateMachine):
         return f"new-{next(self.names)}"
 
     def sometimes(self, rare, usual):
-        return self.rng.choice(rare) if rare and self.rng.random() < 0.25 else usual
+        return self.rng.choice(rare) if rare and self.rng.random() < 0.15 else usual
 
     def some_mirror(self):
         folder = self.sometimes([name for name in USERS_FOLDERS if name != "project"], self.new_name())
@@ -359,19 +348,18 @@ class Workspace(RuleBasedStateMachine):
 
 def run_sequences(commands, seed, s3=None, length=30):
     """Returns how many commands of each kind ended in each way."""
-    Workspace.s3, Workspace.outcomes = s3, collections.Counter()
-    settings = hypothesis.settings(
-        max_examples=3,
-        stateful_step_count=length,
-        phases=[hypothesis.Phase.generate],  # a kill's moment is not exact, so a failure cannot be shrunk
-        suppress_health_check=list(hypothesis.HealthCheck),
-        derandomize=False,
-    )
+    outcomes = collections.Counter()
     with mock.patch("optimist.callbacks.loggers.plot_losses", lambda folder: json.dumps(os.listdir(folder)).encode()):
-        for round_ in itertools.count():
-            if Workspace.outcomes.total() >= commands:
-                return Workspace.outcomes
-            run_state_machine_as_test(hypothesis.seed(f"{seed} {round_}")(Workspace), settings=settings)
+        for sequence in itertools.count():
+            if outcomes.total() >= commands:
+                return outcomes
+            with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+                workspace = Workspace(f"{seed} {sequence}", s3, outcomes)
+                try:
+                    workspace.run(length)
+                except Exception as error:
+                    error.add_note("\n".join([f"Sequence {sequence} of seed {seed}:", *workspace.history]))
+                    raise
 
 
 def main():

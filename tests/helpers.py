@@ -186,3 +186,16 @@ def mean_loss(model, tokenizer, rows):
     pairs = [(Alpaca().apply(row["instruction"]), row["output"]) for row in rows]
     ids = [(tokenizer.encode(prompt), [*tokenizer.encode(reply), tokenizer.eos_id]) for prompt, reply in pairs]
     return torch.cat([reply_losses(model, *pair) for pair in ids]).mean()
+
+
+def contents(folder):
+    """Every file under it, hidden ones too."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def names_in(folder, pattern="*"):
+    return sorted(path.name for path in Path(folder).glob(pattern))
+
+
+def run_id(folder):
+    return json.loads(Path(folder, "owner.json").read_text())["id"]

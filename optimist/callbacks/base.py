@@ -49,12 +49,16 @@ class TrainerView(Protocol):
         """Saves and stops. With `finished` the run counts as complete: it writes final/, and has no `stopped_by`."""
 
     def request_checkpoint(self, name: str | None = None) -> None:
-        """Saves step-N/, or else a folder of that name, which replaces the last of its name and is never removed."""
+        """Saves step-N/, or else a folder of that name, which replaces the last of its name and is never removed.
+
+        The name cannot be one that the run directory uses for something else, such as `final` or `code`.
+        """
 
     def request_rollback(self, step: int, reason: str, lr_factor: float = 1.0) -> None:
         """Returns to the newest checkpoint up to that step, and continues with the data that follows this step's.
 
-        Callbacks' saved state returns too, so limit your rollbacks by `state.rollbacks`, which does not.
+        Callbacks' saved state returns too, so limit your rollbacks by `state.rollbacks`, which does not. A step
+        that makes the weights NaN or infinite ends the run, unless this is called in that step.
         """
 
     def record_event(self, event: str, **details: Any) -> None:

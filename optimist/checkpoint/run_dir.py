@@ -19,7 +19,7 @@ from optimist.distributed.cluster import may_be_restarted
 from optimist.errors import RunError
 from optimist.storage import layout, run_owner
 from optimist.storage.layout import EVENTS_FILE, FINAL, LOCK_FILE
-from optimist.storage.ownership import ANY_CONTENT, MANIFEST_FILE, RECORD_FILE, Owner
+from optimist.storage.ownership import ANY_CONTENT, MANIFEST_FILE, Owner
 
 RESTART_SECONDS = 120  # for the last attempt's first rank to be killed, which may be on another node
 
@@ -158,7 +158,7 @@ def lock_directory(path: Path | None, recipe: str) -> Iterator[Path]:
         yield path
     finally:
         with lock, suppress(OSError):
-            if not (had_lock_file or (path / RECORD_FILE).exists()):
+            if not (had_lock_file or layout.is_run_directory(path)):
                 (path / LOCK_FILE).unlink()
             if is_new:
                 path.rmdir()

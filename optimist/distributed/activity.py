@@ -46,7 +46,8 @@ def job_activity(timeout: float | None) -> Iterator[Callable[[], object]]:
 
     if timeout and dist.is_initialized() and dist.get_world_size() > 1:
         arguments = min(LONGEST_SHARING_SECONDS, timeout / 4), dist.distributed_c10d._get_default_store()
-        threading.Thread(target=share, args=arguments, daemon=True).start()
+        with suppress(RuntimeError):  # the work goes on, even if the process can start no more threads
+            threading.Thread(target=share, args=arguments, daemon=True).start()
     try:
         yield lambda: (own.look(), shared[0])
     finally:

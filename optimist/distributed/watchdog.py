@@ -51,12 +51,14 @@ def watch_for_stalls(
 
     _watches.append(done)
     thread = threading.Thread(target=watch, daemon=True)
-    thread.start()
+    with suppress(RuntimeError):  # if the process can start no more threads, a save matters more than its watch
+        thread.start()
     try:
         yield
     finally:
         done.set()
-        thread.join()  # or it may free the run's tensors while Python exits, which aborts the process
+        if thread.is_alive():
+            thread.join()  # or it may free the run's tensors while Python exits, which aborts the process
         _watches.remove(done)
 
 

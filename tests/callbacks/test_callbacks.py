@@ -156,3 +156,23 @@ def test_mfu_counts_each_examples_own_length_and_only_the_targets_at_the_head(ti
     flops = 6 * in_blocks * (8 + 12) + 12 * 2 * 32 * (8**2 + 12**2) + 6 * 320 * 32 * (4 + 4)
     (row,) = records("run/metrics.jsonl")
     assert row["mfu"] * row["step_time_s"] * 1e9 == pytest.approx(flops)
+
+
+@pytest.mark.parametrize("rolls_back", [False, True])
+def test_weights_that_are_not_finite_end_the_run_unless_a_callback_rolls_back(train, rolls_back):
+    def spoil(trainer, metrics):
+        if trainer.state.step == 3 and not trainer.state.rollbacks:
+            next(iter(trainer.parameters.values())).data[0] = math.nan
+
+    def react(trainer, metrics):
+        if rolls_back and trainer.state.step == 3 and not trainer.state.rollbacks:
+            trainer.request_rollback(2, "not finite")
+
+    callback = hooks(on_before_optimizer_step=spoil, on_step_end=react)
+    if rolls_back:
+        train("run", callback, train={"save_interval": 1})
+        assert all(tensor.isfinite().all() for tensor in weights("run").values())
+    else:
+        with pytest.raises(api.RunError, match="at step 3, the update of"):
+            train("run", callback, train={"save_interval": 1})
+        assert not Path("run/step-00000003").exists()

@@ -1,5 +1,6 @@
 """Data and checkpoints on a real S3 server, behind a proxy that counts bytes and drops connections."""
 
+import collections
 import shutil
 from pathlib import Path
 
@@ -85,3 +86,31 @@ def test_a_run_resumes_from_its_mirror_on_a_machine_that_has_nothing(s3, run, op
     output = optimist("pretrain", "--out_dir=second", "--mirror=s3://data/run", "--resume=true")
     assert "after step 4" in output and s3.exists("data/run/final/checkpoint.json")
     assert_same_run("whole", "second")
+
+
+def test_a_presigned_url_is_a_data_path(s3, run):
+    s3.put(str(write_jsonl("a.jsonl", sentences(60))), "data/a.jsonl")
+    url = s3.sign("data/a.jsonl")
+    run("local", "--data.path a.jsonl")
+    said = run("remote", f"--data.path {url}")
+    assert_same_run("local", "remote")
+    assert "Signature" in url and "Signature" not in said + Path("remote/config.yaml").read_text()
+
+
+@pytest.mark.parametrize("path", ["tokens/0.bin", "tokens", "tokens/*.bin"])
+def test_an_outage_is_not_a_missing_file(s3, run, path):
+    write_tokens()
+    upload(s3, "tokens")
+    Proxy.fails = lambda *_: True
+    assert "cannot reach s3://data/tokens" in run("run", f"--data.path s3://data/{path} {BARE}", status=1)
+
+
+def test_a_longer_run_makes_no_more_listings(s3, run):
+    write_tokens()
+    upload(s3, "tokens")
+    counts = []
+    for steps in (2, 12):
+        Proxy.requests.clear()
+        run(f"run-{steps}", f"--data.path s3://data/tokens {BARE} --train.max_steps {steps}")
+        counts.append(collections.Counter(is_ranged for _, _, is_ranged in Proxy.requests))
+    assert counts[1][True] >= counts[0][True] + 50 and counts[1][False] <= counts[0][False] < 20

@@ -1,6 +1,7 @@
 """DPO and SimPO against TRL, against transformers' logits, and against one process."""
 
 import math
+import signal
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from model_helpers import build
 import optimist as api
 from optimist.model.log_probabilities import sequence_log_probabilities
 from optimist.model.native import naming
+from optimist.train import preference_tuning
 
 PAIRS = [
     {"prompt": "Which gas do leaves take in? ", "chosen": "Carbon dioxide.", "rejected": "Carbon monoxide, I think."},
@@ -175,3 +177,21 @@ def test_bad_pairs_are_refused_or_named(tune, optimist, tiny_finetune):
     output = optimist("finetune", "--config", tiny_finetune, *DPO.split(), "--data.split=1,1", "--preview")
     assert "dropped 1 example with no reply" in output and "have the same tokens" in output
     assert "Pair 2, rejected" in output and "⟦bark<|endoftext|>⟧" in output and "Carbon" not in output
+
+
+def test_ctrl_c_ends_the_scoring_of_the_reference_at_once(tune, monkeypatch):
+    calls, score = [], preference_tuning._score
+
+    def interrupt(*arguments):
+        calls.append(arguments)
+        signal.raise_signal(signal.SIGINT)
+        return score(*arguments)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+    with monkeypatch.context() as patch:
+        patch.setattr(preference_tuning, "_score", interrupt)
+        tune("run", DPO, status=130)
+    signal.signal(signal.SIGINT, previous)
+    assert len(calls) == 1
+    tune("run", f"{DPO} --resume auto")
+    assert losses("run")[1] == pytest.approx(math.log(2))

@@ -148,7 +148,7 @@ def test_what_a_run_prints_and_writes(optimist, tiny):
         assert expected in output
     assert f"Validation loss {losses(folder, 'val_loss')[0]:.4f}" in output and str(folder) in output
     files = {"config.yaml", "events.jsonl", "metrics.jsonl", "provenance.jsonl", "tensorboard", "loss.png", "final"}
-    assert {path.name for path in folder.glob("[!.]*")} == files | {"step-00000004", "step-00000006"}
+    assert {path.name for path in folder.glob("[!.]*")} == files | {"owner.json", "step-00000004", "step-00000006"}
     rows = records(folder / "metrics.jsonl")
     assert [row["step"] for row in rows] == [4, 6] and min(rows[0]["tokens_per_s"], rows[0]["memory_gb"]) > 0
 
