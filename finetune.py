@@ -35,7 +35,7 @@ from optimist.model.lora import method_identity
 from optimist.model.requested import RequestedModel, request_model
 from optimist.model.vocabulary import warn_of_untrained_token
 from optimist.protocols import Objective, Outcome
-from optimist.train import deprecated, summary
+from optimist.train import summary
 from optimist.train.benchmarks import benchmark_callbacks
 from optimist.train.build import start_run
 from optimist.train.checks import check_own_model, validate_callbacks
@@ -167,8 +167,6 @@ def report(trainer: Trainer, outcome: Outcome, can_be_loaded: bool) -> None:
     ]
     summary.print_files(outcome, "the adapter" if getattr(model, "adapter", None) else "the model", commands, args)
 
-
-build_task = deprecated.task_builder(load_model_and_data)
 
 if __name__ == "__main__":
     raise SystemExit(run_command(finetune, preview))

@@ -23,7 +23,7 @@ from optimist.distributed.topology import find_topology
 from optimist.model.generation import continue_ids
 from optimist.model.requested import request_model
 from optimist.protocols import Objective, Outcome
-from optimist.train import deprecated, summary
+from optimist.train import summary
 from optimist.train.benchmarks import benchmark_callbacks
 from optimist.train.build import start_run
 from optimist.train.checks import check_own_model, check_pipeline, validate_callbacks
@@ -115,8 +115,6 @@ def report(trainer: Trainer, outcome: Outcome, can_be_loaded: bool) -> None:
         console.say(f"\nA sample, continuing the first {len(prompt)} tokens of the text:\n{console.quoted(sample)}")
     summary.print_files(outcome, "the model", ["generate {} --prompt 'Some text'"], args)
 
-
-build_task = deprecated.task_builder(load_model_and_data)
 
 if __name__ == "__main__":
     raise SystemExit(run_command(pretrain))

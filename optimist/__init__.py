@@ -7,7 +7,7 @@ import importlib.util
 import os
 from typing import TYPE_CHECKING, Any
 
-from optimist import _aliases, lazy_transformers
+from optimist import lazy_transformers
 from optimist._version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -69,7 +69,6 @@ _NAMES_BY_MODULE = {
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 __all__ = list(_MODULES)
 
-_aliases.install()
 lazy_transformers.install()
 
 

@@ -107,8 +107,3 @@ class ProgressBar:
             left = (now - self.started) * (self.total - done) / max(1, done - self.done_at_start)
             amount = f"{done / max(1, self.total):.0%}" if self.as_percentage else f"{done}/{self.total}"
             say(", ".join(filter(None, [f"{self.title} {amount}", details, f"{tqdm.format_interval(left)} left"])))
-
-
-def saying_to_stderr(there: bool = True) -> AbstractContextManager[object]:
-    """The name that earlier releases used for `stdout_to_stderr`."""
-    return stdout_to_stderr(there)

@@ -20,7 +20,7 @@ from optimist import console
 from optimist.checkpoint.logs import read_records
 from optimist.config.parse import parse
 from optimist.data.corpus import Windows
-from optimist.model.loss import head_loss
+from optimist.model.loss import head_losses
 
 STEPS, UNTIMED_STEPS = 14, 4
 TUNED = "--kernel triton --bf16_activations"
@@ -71,7 +71,7 @@ class Benchmarks(Checks):
         expected = (loss, *torch.autograd.grad(loss, inputs))
         for dtype, tolerance in ((torch.float32, 1e-4), (torch.bfloat16, 2e-2)):
             with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
-                loss = head_loss(hidden, head, targets, kernel="triton")
+                loss, _ = head_losses(hidden, head, targets, kernel="triton")
             pairs = zip((loss, *torch.autograd.grad(loss, inputs)), expected, strict=True)
             worst[dtype] = max(((found - wanted).norm() / wanted.norm()).item() for found, wanted in pairs)
             assert worst[dtype] < tolerance, worst

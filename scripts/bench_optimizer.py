@@ -16,17 +16,17 @@ from optim.soap import EARLY_STEPS, REFRESH_INTERVAL
 from optimist import keep_freed_memory
 from optimist.model.native.catalog import named_fields
 from optimist.model.native.config import make_config
+from optimist.model.native.definition import empty_model
 from optimist.model.native.gpt import GPT
-from optimist.model.weights import build_model
 from optimist.processor import has_bf16, is_amd_with_avx512
 
 
 def orthogonalizing(optimizer_class: type[OMuon], model: GPT, **options: int) -> OMuon:
     """With the products that a run takes on this CPU at its faster precision."""
-    groups = [
-        group | {"orthogonalize": group["kind"] == "matrices", "precondition": group["kind"] == "head"}
-        for group in model.parameter_groups()
-    ]
+    roles, groups = model.parameter_roles(), []
+    for role in dict.fromkeys(roles.values()):
+        params = [model.get_parameter(name) for name in roles if roles[name] == role]
+        groups.append({"params": params, "orthogonalize": role == "matrices", "precondition": role == "head"})
     optimizer = optimizer_class(groups, weight_decay=0.01, **options)
     optimizer.cpu_products = "bf16" if has_bf16() else "onednn" if is_amd_with_avx512() else "torch"
     return optimizer
@@ -57,7 +57,8 @@ def timed(step: Callable[[], object]) -> float:
 def print_steps(turns: int) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     keep_freed_memory()
-    model = build_model(make_config(named_fields("pythia-70m")), 8, seed=0).to(device)
+    model = empty_model(make_config(named_fields("pythia-70m")), 8)
+    model.materialize(0, torch.device(device), torch.float32)
     params = list(model.parameters())
     for param in params:
         param.grad = torch.randn_like(param)

@@ -5,7 +5,6 @@ so that both meet the same machine. The first turn is not counted: it holds litg
 """
 
 import argparse
-import dataclasses
 import sys
 import time
 from pathlib import Path
@@ -92,31 +91,12 @@ def run_optimist(turns: Turns, options: argparse.Namespace, folder: Path) -> Non
 
 
 def run_release(turns: Turns, options: argparse.Namespace, folder: Path) -> None:
-    """With the calls that the first release offered for this."""
     extract_release(options.release, folder / "code")
     sys.path.insert(0, str(folder / "code"))
-    from optimist.data.stream import Batch, Windows
-    from optimist.engine.claiming import claimed_folder
-    from optimist.engine.launch import launched
-    from optimist.engine.loop import Loop
+    import optimist
 
-    from optimist.cli import arguments
-    from pretrain import build_task
-
-    assert Path(arguments.__file__).is_relative_to(folder), "this checkout was imported, not the release"
-
-    class TakingTurns(Windows):
-        def batch(self, indices: range) -> Batch:
-            turns()
-            return super().batch(indices)
-
-    (folder / "text.txt").write_text("A stand-in corpus, which random tokens replace. " * options.length)
-    flags = overrides(options, folder) | {"data.path": folder / "text.txt", "data.cache_dir": folder}
-    args = arguments.parse([f"--{key}={value}" for key, value in flags.items()])
-    with launched(args) as fabric, claimed_folder(fabric, args, "pretrain") as run_folder:
-        _, _, task = build_task(args, run_folder)
-        task = dataclasses.replace(task, train=TakingTurns(random_tokens(options), options.length))
-        Loop(fabric, args, run_folder, task).run()
+    assert Path(optimist.__file__).is_relative_to(folder), "this checkout was imported, not the release"
+    run_optimist(turns, options, folder)
 
 
 def large_products_flops() -> float:
@@ -136,9 +116,12 @@ def print_utilization(options: argparse.Namespace, tokens_per_s: float, products
     from optimist.distributed.topology import GPUS
     from optimist.model.native.catalog import named_fields
     from optimist.model.native.config import make_config
-    from optimist.model.weights import empty_model
+    from optimist.model.native.definition import empty_model
+    from optimist.protocols import Batch
 
-    flops = tokens_per_s * empty_model(make_config(named_fields(options.model)), options.length).flops_per_token()
+    model = empty_model(make_config(named_fields(options.model)), options.length)
+    ids = np.zeros((1, options.length), np.int64)
+    flops = tokens_per_s * model.flops(Batch(ids, ids, ids.size)) / ids.size
     if products:
         product = np.median(products)
         print(f"Model GFLOP/s: {flops / 1e9:.0f}, or {flops / product:.0%} of a large product's {product / 1e9:.0f}")
@@ -154,7 +137,7 @@ def main() -> None:
     parser.add_argument("--peer-precision", help="litgpt's, where it is faster at another")
     parser.add_argument("--also", type=yaml.safe_load, default={}, help="Optimist's options, as in '{kernel: triton}'")
     parser.add_argument("--length", type=int, default=256, help="tokens a sample")
-    parser.add_argument("--release", metavar="COMMIT", help="takes that version of Optimist as the peer, not litgpt")
+    parser.add_argument("--release", metavar="COMMIT", help="takes that Optimist, from 212bcfb on, as the peer")
     parser.add_argument("--vocab-size", type=int, help="with --release, for a model that states none")
     options = parse(parser)
     if options.vocab_size and not options.release:

@@ -34,7 +34,7 @@ from optimist import console
 from optimist.checkpoint.logs import read_records
 from optimist.config.parse import parse
 from optimist.config.schema import FINETUNE
-from optimist.model.loss import head_loss
+from optimist.model.loss import head_losses
 from pretrain import pretrain
 
 SHORT_RUN = "--optim.name oftrl --train.max_steps 8 --eval.max_iters 2 --eval.max_new_tokens 4 --logger_name none"
@@ -79,7 +79,7 @@ class Checks:
         expected = torch.autograd.grad(F.cross_entropy(head(hidden), targets, reduction="sum"), inputs)
         for dtype, tolerance in ((torch.float32, 1e-4), (torch.bfloat16, 2e-2), (torch.float16, 1e-2)):
             with torch.autocast(self.device, dtype, enabled=dtype != torch.float32):
-                loss = head_loss(hidden, head, targets, compiled=self.on_gpu)
+                loss, _ = head_losses(hidden, head, targets, compiled=self.on_gpu)
             pairs = zip(torch.autograd.grad(loss, inputs), expected, strict=True)
             worst[dtype] = max(((found - wanted).norm() / wanted.norm()).item() for found, wanted in pairs)
             assert worst[dtype] < tolerance, worst

@@ -1,15 +1,13 @@
 """Checks that this checkout trains exactly as a release does, and finishes the runs that the release left unfinished.
 
-    python scripts/compare_with_release.py fc39351
+    python scripts/compare_with_release.py 212bcfb
 
-Both versions train the same small runs on this machine, under every strategy. Their metrics, weights, optimizer state,
-checkpoint records, events and study run names must be equal bit for bit. New finetuning runs use fused layers on a
-CPU, which round differently, so those are turned off for the runs from the start. So are derived defaults and oneDNN.
-Those runs also hash their examples in another way. It needs git, and takes a few minutes.
+The release trains small runs on this machine, under every strategy. This checkout trains each again from the config
+that the release saved. Their metrics, weights, optimizer state, checkpoint records and events must be equal bit for
+bit. It needs git, and takes a few minutes.
 """
 
 import argparse
-import contextlib
 import json
 import os
 import random
@@ -18,11 +16,9 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 ROOT = Path(__file__).resolve().parent.parent
 TIMINGS = ("tokens_per_s", "step_time_s", "memory_gb", "time")
-NEW_METRICS = ("val_bpb",)
 
 COMMON = (
     "--train.global_batch_size 5 --train.micro_batch_size 2 --train.max_steps 8 --train.lr_warmup_steps 2 "
@@ -65,13 +61,15 @@ RUNS = {
     "federated-text": (2, 4, f"{NOISY} {ROUNDS} --data.path text-{{rank}}.jsonl --optim.hint_method cheating"),
     "ddp-4": (4, 3, f"{NOISY} --strategy ddp"),
     "hsdp": (4, 3, f"{NOISY} --strategy hsdp --shard_size 2 --optim.name adamw"),
+    "pipeline": (2, 3, f"{NOISY} --pipeline_parallel 2 --model_config.n_layer 2"),
+    "transformers": (1, 3, f"{LORA} --model_backend transformers"),
+    "derived": (1, 3, f"{PRETRAIN} --optim.name osoap --optim.learning_rate null"),
     "fsdp-tensor": (
         4,
         3,
         f"{NOISY} --strategy fsdp --tensor_parallel 2 --optim.name omuon --log.diagnostics_interval 2",
     ),
 }
-STUDY_RUNS = ("--optim.name omuon", "--optim.name adamw --seed 1", "--optim.name optim.ftrl.FTRL")
 
 
 def write_data(folder: Path) -> None:
@@ -90,40 +88,19 @@ def write_data(folder: Path) -> None:
     write("poisoned", [{"text": text} for text in ("a cat " * 294, "0123456789" * 24, "a cat " * 400)])
 
 
-def without_fused_layers() -> contextlib.AbstractContextManager:
-    auto = sys.modules.get("optimist.planning.auto")  # the first release has neither that module nor those layers
-    return mock.patch.object(auto, "_may_fuse_layers", return_value=False) if auto else contextlib.nullcontext()
-
-
-def as_released(recipe: str) -> list[str]:
-    """The flags that give a new run the first release's defaults. That release has no such flags."""
-    if "optimist.planning.auto" not in sys.modules:
-        return []
-    return ["--kernel=torch", *(["--derive_defaults=false"] if recipe == "pretrain" else [])]
-
-
 def train(lines: list[str]) -> None:
     """In a worker. It uses only names that every release has."""
     import torch.distributed as dist
 
-    import finetune
-    import pretrain
-    from optimist.cli import arguments, schema
+    from optimist.cli.main import main
 
     # One process group serves all the runs.
     destroy, dist.destroy_process_group = dist.destroy_process_group, lambda group=None: group and destroy(group)
     for line in lines:
-        recipe, *words = line.split()
-        words += as_released(recipe) if "--out_dir finished/" in line else []
-        args = arguments.parse(words, schema=getattr(schema, recipe.upper()))
-        with without_fused_layers() if "--out_dir finished/" in line else contextlib.nullcontext():
-            (finetune.finetune if recipe == "finetune" else pretrain.pretrain)(args)
+        if main(line.split()) not in (0, 75):
+            raise SystemExit(f"optimist {line}")
     if dist.is_initialized():
-        return destroy()
-    from optimist.study.runs import run_name
-
-    names = [run_name(arguments.parse([*flags.split(), *as_released("pretrain")]), "data") for flags in STUDY_RUNS]
-    Path("study-runs.json").write_text(json.dumps(names))
+        destroy()
 
 
 def launch(code: Path, folder: Path, lines: list[tuple[int, str]]) -> None:
@@ -164,11 +141,7 @@ def contents(run: Path) -> dict:
         if isinstance(value, torch.Tensor):
             return str(value.dtype), value.flatten().view(torch.uint8).numpy().tobytes()
         if isinstance(value, dict):
-            return {
-                key: plain(item)
-                for key, item in value.items()
-                if key not in TIMINGS and not str(key).startswith(NEW_METRICS)
-            }
+            return {key: plain(item) for key, item in value.items() if key not in TIMINGS}
         return value
 
     def records(name: str) -> list:
@@ -199,13 +172,13 @@ def main() -> int:
         release, checkout = (options.keep or Path(temporary, "release")).resolve(), Path(temporary, "checkout")
         if not release.exists():
             record_release(options.revision, release)
-        shutil.copytree(release, checkout, ignore=shutil.ignore_patterns("code", "finished", "study-runs.json"))
+        shutil.copytree(release, checkout, ignore=shutil.ignore_patterns("code", "finished"))
         chosen = {name: RUNS[name] for name in options.only}
-        lines = [
-            (processes, f"{line} --out_dir {kind}/{name}")
-            for name, (processes, _, line) in chosen.items()
-            for kind in ("finished", "unfinished")
-        ]
+        lines = []
+        for name, (processes, _, line) in chosen.items():
+            saved = shutil.copy(release / "finished" / name / "config.yaml", checkout / f"{name}.yaml")
+            lines.append((processes, f"{line.split()[0]} --config {saved} --out_dir finished/{name}"))
+            lines.append((processes, f"{line} --out_dir unfinished/{name}"))
         launch(ROOT, checkout, lines)
 
         differences = {}
@@ -213,13 +186,7 @@ def main() -> int:
             expected = contents(release / "finished" / name)
             for kind, label in (("finished", "from the start"), ("unfinished", "resumed")):
                 found = contents(checkout / kind / name)
-                if kind == "finished" and chosen[name][2].startswith("finetune"):
-                    for key in (key for key in expected if key.endswith(" identity") and key in found):
-                        found[key]["corpus"] = expected[key]["corpus"]
                 differences[f"{name}, {label}"] = [key for key in expected if found.get(key) != expected[key]]
-        if (names := checkout / "study-runs.json").exists():
-            is_same = names.read_text() == (release / names.name).read_text()
-            differences["study run names"] = [] if is_same else ["some"]
     for name, keys in differences.items():
         print(f"{name:<34}{'DIFFERS in ' + ', '.join(keys) if keys else 'bit for bit'}")
     return int(any(differences.values()))

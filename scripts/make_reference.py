@@ -25,7 +25,6 @@ import litgpt.config
 import args
 import optim
 import optimist
-from optimist._aliases import MOVED
 from optimist.cli.main import COMMANDS
 from optimist.config.resolve import LORA_LEARNING_RATE, RECIPE_DEFAULTS
 from optimist.config.schema import FINETUNE, PRETRAIN
@@ -53,23 +52,6 @@ API_SECTIONS = {
 SECTION_OF = {"CrossEntropy": "Objectives"}
 ONLY_METHODS = {"Trainer": {"fit"}}
 RETURNED = ("train.build.Run", "planning.forecast.Forecast", "data.corpus.Corpus", "protocols.Best")
-# The first release's names that have not moved. `MOVED` has the others.
-UNMOVED = {
-    "pretrain": "pretrain",
-    "finetune": "finetune",
-    "optimist": "__version__ console",
-    "optimist.cli.arguments": "parse",
-    "optimist.cli.main": "main",
-    "optimist.cli.schema": "PRETRAIN FINETUNE",
-    "optimist.data.corpus": "load_corpus",
-    "optimist.data.examples": "Examples",
-    "optimist.data.sources": "standard_library",
-    "optimist.data.tokenizer": "Tokenizer train_tokenizer",
-    "optimist.errors": "RunError DivergedError",
-    "optimist.model.loss": "head_loss",
-    "optimist.model.weights": "build_model empty_model load_as_trained",
-    "optimist.study": "figures",
-}
 
 
 def page(title, *parts):
@@ -280,21 +262,11 @@ def api_entry(name, thing):
     return parts
 
 
-def kept_names():
-    modules = {module: names.split() for module, names in UNMOVED.items()}
-    for module, names in MOVED.items():
-        if kept := [name for name, target in names.items() if target != "train.deprecated"]:
-            modules[f"optimist.{module}"] = kept
-    for module, names in modules.items():
-        for name in names:
-            pkgutil.resolve_name(f"{module}.{name}")  # raises if it is gone
-    return table(["Module", "Names"], [[code(module), code(*names)] for module, names in sorted(modules.items())])
-
-
 def api_page():
     intro = f"""This page is the list of what is public, together with the modules `args`
     ([the options](options.md)) and `optim` ([the optimizers](optimizers.md#in-your-own-training-loop):
-    {code(*optim.__all__)}) and its submodules. Anything else may change.
+    {code(*optim.__all__)}) and its submodules. `optimist.cli.main.main(words)` runs a command, and returns its exit
+    status. `pretrain.pretrain` and `finetune.finetune` are the two recipes. Anything else may change.
     [The Python guide](python.md) shows how to use these names. Import them from `optimist`."""
     sections, section = defaultdict(list), None
     for name in optimist.__all__:
@@ -303,29 +275,6 @@ def api_page():
     sections["Returned objects"].append("The functions above return these. They are not imported from `optimist`.")
     for path in RETURNED:
         sections["Returned objects"] += api_entry(path.rpartition(".")[2], pkgutil.resolve_name(f"optimist.{path}"))
-    sections["Names kept from the first release"] = ["These imports keep working, with their signatures.", kept_names()]
-    sections["Deprecated"] = [
-        prose(
-            """The first release trained on custom data with this sequence. It still works, and `Loop` gives a
-            `DeprecationWarning`. Pass `dataset=` or `callbacks=` to a recipe instead."""
-        ),
-        code_block(
-            inspect.cleandoc(
-                """
-                import dataclasses
-
-                import pretrain
-                from optimist.engine.claiming import claimed_folder
-                from optimist.engine.launch import launched
-                from optimist.engine.loop import Loop
-
-                with launched(args) as fabric, claimed_folder(fabric, args, "pretrain") as folder:
-                    model, _, task = pretrain.build_task(args, folder)
-                    Loop(fabric, args, folder, dataclasses.replace(task, train=dataset)).run()
-                """
-            )
-        ),
-    ]
     parts = [part for title, entries in sections.items() for part in (f"## {title}", *entries)]
     return page("Python API", prose(intro), *parts)
 

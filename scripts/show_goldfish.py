@@ -7,23 +7,23 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from finetune import finetune
 from optimist import console
 from optimist.config.parse import parse
 from optimist.config.schema import FINETUNE
 from optimist.data.tokenizer import Tokenizer
+from optimist.model.backends import LoadOptions
 from optimist.model.generation import continue_ids
-from optimist.model.loading import find_checkpoint
-from optimist.model.weights import load_as_trained
+from optimist.model.loading import find_model
+from optimist.model.weights import SavedModel
 
 PASSAGES, PROMPT_TOKENS, REST_TOKENS = 8, 16, 64
 
 
 def recited(checkpoint: Path, passages: list[str]) -> list[int]:
     """For each passage, the tokens that greedy decoding gets right before its first mistake."""
-    model, tokenizer, counts = load_as_trained(checkpoint, 128, torch.device("cpu")), Tokenizer(checkpoint), []
+    model, tokenizer, counts = SavedModel(checkpoint).load(128), Tokenizer(checkpoint), []
     for passage in passages:
         ids = tokenizer.prefix + tokenizer.encode(passage)
         options = dict(eos_id=tokenizer.eos_id, vocab_size=tokenizer.vocab_size, temperature=0)
@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="a book")
     parser.add_argument("--model", default="EleutherAI/pythia-14m")
     options = parser.parse_args()
-    base, words = find_checkpoint(options.model, "model"), options.text.read_text(encoding="utf-8").split()
+    base, words = find_model(options.model, "model", LoadOptions()), options.text.read_text(encoding="utf-8").split()
     tokenizer, starts = Tokenizer(base), np.linspace(0, len(words), PASSAGES + 2, dtype=int)[1:-1]
     passages = [" ".join(words[start : start + 100]) for start in starts]
     passages = [tokenizer.decode(tokenizer.encode(text)[: PROMPT_TOKENS + REST_TOKENS]) for text in passages]

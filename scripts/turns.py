@@ -23,7 +23,8 @@ class Turns:
 
     def __call__(self) -> None:
         import torch
-        from optimist.engine.speed import peak_memory  # the name that a release has too
+
+        from optimist.callbacks.throughput import peak_memory
 
         if self.fetched % self.per_turn == 0:
             device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

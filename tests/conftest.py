@@ -263,10 +263,11 @@ def from_the_hub(name):
     """Skips the test on a machine that cannot reach Hugging Face."""
     from args import UsageError
     from optimist.errors import RunError
-    from optimist.model.loading import find_checkpoint
+    from optimist.model.backends import LoadOptions
+    from optimist.model.loading import find_model
 
     try:
-        return find_checkpoint(name, "checkpoint")
+        return find_model(name, "checkpoint", LoadOptions())
     except (UsageError, RunError) as error:
         if any(words in str(error) for words in ("unreachable", "refused it", "is down", "is limiting", "dropped")):
             pytest.skip(str(error))

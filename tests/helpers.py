@@ -27,8 +27,12 @@ from litgpt.prompts import Alpaca
 
 from optimist.config.parse import parse
 from optimist.data.tokenizer import Tokenizer
+from optimist.model.loading import open_weights
+from optimist.model.loss import cross_entropy, head_losses
 from optimist.model.native.config import make_config, saved_fields
-from optimist.model.weights import build_model, load_as_trained
+from optimist.model.native.definition import empty_model
+from optimist.model.state_dict import WeightSource
+from optimist.model.weights import SavedModel
 
 NOISY = "--model_config.dropout 0.1 --optim.random_scaling exponential --train.micro_batch_size 4"
 ONE_STEP = "--train.max_time 1e-9"
@@ -169,12 +173,26 @@ QLORA = f"{LORA} --lora.mlp --quantize bnb.nf4-dq"
 IDS = torch.arange(40)[None]
 
 
+def build_model(config, length, seed, checkpoint=None):
+    model = empty_model(config, length, WeightSource(open_weights(checkpoint) if checkpoint else None))
+    model.materialize(seed, torch.device("cpu"), torch.float32)
+    return model
+
+
+def head_loss(*arguments, **options):
+    return head_losses(*arguments, **options)[0]
+
+
+def fused_loss(model, inputs, targets):
+    return model(inputs, head_fn=lambda hidden, head: cross_entropy(hidden, head, targets, packed=False))
+
+
 def whole(folder):
     return build_model(make_config(saved_fields(Path(folder))), 256, 0, Path(folder)).eval()
 
 
 def as_trained(folder):
-    return load_as_trained(Path(folder), 256, torch.device("cpu"))
+    return SavedModel(Path(folder)).load(256)
 
 
 def reply_losses(model, prompt, reply):

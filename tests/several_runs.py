@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 import torch.distributed as dist
+from helpers import build_model
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import optimist
@@ -21,7 +22,6 @@ from optimist.distributed.collectives import all_gather
 from optimist.errors import ALSO_ON_RANK_0
 from optimist.model.native.catalog import named_fields
 from optimist.model.native.config import make_config
-from optimist.model.weights import build_model
 
 
 class Uneven:

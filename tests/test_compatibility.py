@@ -1,9 +1,5 @@
 """What a release stored or offered must keep working. Nothing in stored/ is ever rewritten; new versions add to it."""
 
-import dataclasses
-import functools
-import importlib
-import inspect
 import json
 import re
 import shutil
@@ -199,45 +195,3 @@ def test_no_option_preset_or_optimizer_goes_and_none_comes_unlisted(optimist):
     assert {name: sorted(names) for name, names in offered.items()} == {
         name: sorted(names) for name, names in listed.items()
     }
-
-
-@pytest.mark.parametrize("module", INTERFACE["python"])
-def test_each_released_python_name_imports_and_keeps_its_parameters(module):
-    for entry in INTERFACE["python"][module]:
-        name, _, parameters = entry.removesuffix(")").partition("(")
-        found = functools.reduce(getattr, name.split("."), importlib.import_module(module))
-        if "(" in entry:
-            now = [p for p in inspect.signature(found).parameters.values() if not str(p).startswith("*")]
-            released, added = now[: len(parameters.split())], now[len(parameters.split()) :]
-            assert [parameter.name for parameter in released] == parameters.split(), entry
-            assert all(parameter.default is not parameter.empty for parameter in added), entry
-
-
-@pytest.mark.parametrize("recipe", ["pretrain", "finetune"])
-def test_the_first_releases_loop_still_trains_on_data_of_ones_own(run, tune, tiny, tiny_finetune, recipe):
-    from optimist.engine.claiming import claimed_folder
-    from optimist.engine.launch import launched
-    from optimist.engine.loop import Loop
-
-    from optimist.cli import arguments, schema
-
-    class Counting:
-        def __init__(self, samples):
-            self.samples, self.seen = samples, set()
-
-        def __len__(self):
-            return len(self.samples)
-
-        def batch(self, indices):
-            self.seen.update(indices)
-            return self.samples.batch(indices)
-
-    command, config = (run, tiny) if recipe == "pretrain" else (tune, tiny_finetune)
-    command("command")
-    args = arguments.parse(["--config", str(config), "--out_dir", "loop"], schema=getattr(schema, recipe.upper()))
-    with launched(args) as fabric, claimed_folder(fabric, args, recipe) as folder, pytest.deprecated_call():
-        _, _, task = importlib.import_module(recipe).build_task(args, folder)
-        samples = Counting(task.train)
-        outcome = Loop(fabric, args, folder, dataclasses.replace(task, train=samples)).run()
-    assert_same_run("command", "loop")
-    assert len(samples.seen) >= 23 and outcome.val_loss == losses("command", "val_loss")[-1]

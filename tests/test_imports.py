@@ -42,7 +42,7 @@ def part_of(module):
     first, _, rest = module.partition(".")
     if first != "optimist":
         return "recipes" if first in ("pretrain", "finetune") else first
-    if rest in ("", "api", "_aliases", "__main__"):
+    if rest in ("", "api", "__main__"):
         return "cli" if rest == "__main__" else "api"
     return rest.partition(".")[0] if (ROOT / "optimist" / rest.partition(".")[0]).is_dir() else "base"
 

@@ -200,9 +200,6 @@ class Tokenizer:
         token = self.settings.get(setting)
         return token["content"] if isinstance(token, dict) else token
 
-    # The names that earlier releases used.
-    named, check_fits, spelling = from_name, check_token_id, special_token
-
     def _from_bpe_files(self, folder: Path) -> str:
         """Builds tokenizer.json from GPT-2's older vocab.json and merges.txt, which are all that OPT ships."""
         if not self.settings.get("tokenizer_class", "GPT2").startswith("GPT2"):  # other families split text otherwise

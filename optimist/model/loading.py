@@ -46,11 +46,6 @@ _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _DEFAULTS = LoadOptions()
 
 
-def find_checkpoint(name: str, option: str, cache: Path | None = None, model_name: str | None = None) -> Path:
-    """`find_model` with the default options."""
-    return find_model(name, option, LoadOptions(cache=cache), model_name)
-
-
 def find_model(name: str, option: str, options: LoadOptions, model_name: str | None = None) -> Path:
     """Hugging Face's are downloaded and converted, once. `model_name` is litgpt's, for one that transformers lacks."""
     folder = locate_files(name, option, options)

@@ -66,11 +66,6 @@ def unfused_losses(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
     return torch.cat([checkpoint(chunk_losses, *chunk, use_reentrant=False) for chunk in chunks])
 
 
-def head_loss(hidden: Tensor, head: nn.Linear | LinearWeights, targets: Tensor, **options: Any) -> Tensor:
-    """The cross-entropy of `head(hidden)`, summed over the targets that are not negative. `head_losses` has more."""
-    return head_losses(hidden, head, targets, **options)[0]
-
-
 def head_losses(
     hidden: Tensor,
     head: nn.Linear | LinearWeights,

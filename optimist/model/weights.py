@@ -9,28 +9,11 @@ import torch
 from optimist.causal_lm import CausalLM
 from optimist.model.backends import LoadOptions, saved_definition
 from optimist.model.definition import ModelDefinition
-from optimist.model.loading import open_source, open_weights
+from optimist.model.loading import open_source
 from optimist.model.lora import Adapter
-from optimist.model.native.config import Config
-from optimist.model.native.definition import empty_model
-from optimist.model.native.gpt import GPT
 from optimist.model.state_dict import WeightSource
 
 CPU = torch.device("cpu")
-
-
-def build_model(config: Config, length: int, seed: int, checkpoint: Path | None = None) -> GPT:
-    """The native model in fp32 on the CPU, initialized from the seed or from a checkpoint. An adapter is merged."""
-    model = empty_model(config, length, WeightSource(open_weights(checkpoint) if checkpoint else None))
-    model.materialize(seed, CPU, torch.float32)
-    return model
-
-
-def load_as_trained(
-    folder: Path, length: int, device: torch.device, dtype: torch.dtype = torch.float32, base: str | None = None
-) -> CausalLM:
-    """In evaluation mode, with an adapter unmerged and its base quantized as in training. `base` is where that is."""
-    return SavedModel(folder, base).load(length, device, dtype)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from helpers import EVERYWHERE, IDS, LORA, QLORA, Trap, as_trained
 
 from optimist import hub
 from optimist.data.tokenizer import Tokenizer
-from optimist.model.loading import find_checkpoint
+from optimist.model.backends import LoadOptions
+from optimist.model.loading import find_model
 
 SIZES = dict(vocab_size=320, hidden_size=32, num_hidden_layers=2, num_attention_heads=4, max_position_embeddings=256)
 GATED = dict(SIZES, intermediate_size=48, num_key_value_heads=2, initializer_range=0.2)
@@ -78,7 +79,7 @@ def test_the_hubs_models_have_transformers_logits_and_ids(name):
 def test_a_model_comes_in_is_finetuned_and_goes_out(saved, tune, optimist, name):
     original = saved(name, max_shard_size="40KB")
     assert "Converting" in tune("whole", f"--checkpoint_dir {name}")
-    assert_same_logits(as_trained(find_checkpoint(name, "")), original)
+    assert_same_logits(as_trained(find_model(name, "", LoadOptions())), original)
     optimist("export", "whole", "whole-out")
     exported = loaded("whole-out")
     assert_same_logits(as_trained("whole/final"), exported)
@@ -106,7 +107,7 @@ def test_a_pretrained_model_exports_with_its_tokenizer(run, optimist, model):
     assert transformers.AutoTokenizer.from_pretrained("out")(text)["input_ids"] == Tokenizer(Path("run/final")).encode(
         text
     )
-    assert_same_logits(as_trained(find_checkpoint("out", "")), loaded("out"))
+    assert_same_logits(as_trained(find_model("out", "", LoadOptions())), loaded("out"))
 
 
 def test_qlora_merges_in_32_or_16_bits_and_reports_its_gap(tune, optimist):
@@ -143,7 +144,7 @@ def test_opts_older_files_load_and_a_pickle_that_would_run_code_does_not(saved, 
     settings = dict(add_bos_token=True, bos_token={"content": "<|endoftext|>"}, eos_token="<|endoftext|>")
     Path("opt/tokenizer_config.json").write_text(json.dumps(settings))
     torch.save(original.model.state_dict(), "opt/pytorch_model.bin", _use_new_zipfile_serialization=False)
-    folder = find_checkpoint("opt", "")
+    folder = find_model("opt", "", LoadOptions())
     assert_same_logits(as_trained(folder), original)
     tokenizer = Tokenizer(folder)
     assert tokenizer.prefix == [tokenizer.eos_id] and tokenizer.encode("the cat") == Tokenizer(base).encode("the cat")
@@ -157,5 +158,5 @@ def test_a_type_that_transformers_lacks_is_refused_unless_litgpts_name_is_given(
     Path("mine/config.json").write_text(Path("mine/config.json").read_text().replace('"qwen2"', '"qwen1"'))
     assert "does not know the model_type 'qwen1'" in optimist("generate", "mine", status=2)
     assert "litgpt's Qwen2.5-tiny, unchecked" in tune("run", f"--checkpoint_dir mine --model_name Qwen2.5-tiny {LORA}")
-    assert_same_logits(as_trained(find_checkpoint("mine", "", model_name="Qwen2.5-tiny")), original)
+    assert_same_logits(as_trained(find_model("mine", "", LoadOptions(), model_name="Qwen2.5-tiny")), original)
     optimist("generate", "run", "--max_new_tokens", 1)

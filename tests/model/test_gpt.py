@@ -8,13 +8,12 @@ import torch
 import torch.nn.functional as F
 import transformers
 from conftest import losses, weights
-from helpers import ARCHITECTURES, SMALL, Trap
+from helpers import ARCHITECTURES, SMALL, Trap, build_model, fused_loss
 
 from optimist.data.tokenizer import Tokenizer
 from optimist.model.generation import continue_ids
 from optimist.model.native.catalog import named_fields
 from optimist.model.native.config import make_config, saved_fields
-from optimist.model.weights import build_model
 
 
 def small_model(name, seed=0, **changes):
@@ -34,7 +33,7 @@ def test_the_fused_loss_is_the_loss_of_litgpts_logits(name, tied):
     if tied:
         theirs.lm_head.weight = theirs.transformer.wte.weight
     inputs, targets = some_ids()
-    found = ours(inputs, targets=targets)
+    found = fused_loss(ours, inputs, targets)
     expected = F.cross_entropy(theirs(inputs).flatten(0, 1), targets.flatten(), reduction="sum")
     torch.testing.assert_close(found, expected)
     gradients = [
@@ -60,7 +59,7 @@ def test_gpt2s_logits_are_transformers():
     inputs, targets = some_ids()
     logits = theirs(inputs).logits
     torch.testing.assert_close(ours(inputs), logits)
-    torch.testing.assert_close(ours(inputs, targets=targets), F.cross_entropy(logits.mT, targets, reduction="sum"))
+    torch.testing.assert_close(fused_loss(ours, inputs, targets), F.cross_entropy(logits.mT, targets, reduction="sum"))
     assert ours.lm_head.weight is ours.transformer.wte.weight
 
 
@@ -69,7 +68,11 @@ def test_each_dropout_acts_in_training_only(kind):
     rates = dict(dropout=0, attention_dropout=0, embedding_dropout=0)
     plain, dropped = small_model("gpt2", **rates), small_model("gpt2", **rates | {kind: 0.5})
     inputs, targets = some_ids()
-    assert dropped(inputs, targets=targets) != plain(inputs, targets=targets) == dropped.eval()(inputs, targets=targets)
+    assert (
+        fused_loss(dropped, inputs, targets)
+        != fused_loss(plain, inputs, targets)
+        == fused_loss(dropped.eval(), inputs, targets)
+    )
 
 
 def test_tensor_parallel_ranks_drop_attention_differently_and_keep_their_shared_draws():

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import head_loss
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from optimist.model import loss as fused
@@ -34,7 +35,7 @@ def with_gradients(loss, hidden, head, factor=0.37):
 def test_value_and_gradients_equal_the_plain_ones(monkeypatch, dtype, tolerance, bias, softcap, spread):
     monkeypatch.setattr(fused, "LOGITS_PER_TILE", 500)
     head, hidden, targets = make_case(dtype, bias, spread)
-    ours = with_gradients(fused.head_loss(hidden, head, targets, softcap=softcap, chunk_rows=8), hidden, head)
+    ours = with_gradients(head_loss(hidden, head, targets, softcap=softcap, chunk_rows=8), hidden, head)
     plain = with_gradients(plain_loss(hidden, head, targets, softcap), hidden, head)
     torch.testing.assert_close(ours, plain, rtol=tolerance, atol=tolerance * spread)
 
@@ -43,7 +44,7 @@ def test_value_and_gradients_equal_the_plain_ones(monkeypatch, dtype, tolerance,
 def test_under_autocast_the_loss_and_its_gradients_follow_fp32(dtype):
     head, hidden, targets = make_case(torch.float32, bias=True, vocabulary=4000)
     with torch.autocast("cpu", dtype):
-        loss = fused.head_loss(hidden, head, targets, gradient_scale=1024.0, chunk_rows=8)
+        loss = head_loss(hidden, head, targets, gradient_scale=1024.0, chunk_rows=8)
     ours, plain = (with_gradients(each, hidden, head, 1024.0) for each in (loss, plain_loss(hidden, head, targets)))
     assert ours[0].dtype == torch.float32
     torch.testing.assert_close(ours[0], plain[0], rtol=2e-3, atol=0)
@@ -59,7 +60,7 @@ def test_the_gradient_scale_saves_fp16_gradients_that_would_underflow():
 
     def error(gradient_scale):
         with torch.autocast("cpu", torch.float16):
-            loss = fused.head_loss(hidden, head, targets, gradient_scale=gradient_scale)
+            loss = head_loss(hidden, head, targets, gradient_scale=gradient_scale)
         return (torch.autograd.grad(loss * 32768, head.weight)[0][1:] - expected).norm() / expected.norm()
 
     assert error(32768.0) < 0.02 and error(1.0) > 0.9
@@ -74,10 +75,10 @@ def test_the_gpus_form_masks_rows_in_place():
 
 def test_no_targets_give_zero_and_a_frozen_head_gets_nothing():
     head, hidden, targets = make_case(torch.float32, bias=True)
-    loss, gradients = with_gradients(fused.head_loss(hidden, head, torch.full_like(targets, -100)), hidden, head)
+    loss, gradients = with_gradients(head_loss(hidden, head, torch.full_like(targets, -100)), hidden, head)
     assert loss == 0 and not any(gradient.any() for gradient in gradients)
     head.requires_grad_(False)
-    ours, plain = (with_gradients(form(hidden, head, targets), hidden, head) for form in (fused.head_loss, plain_loss))
+    ours, plain = (with_gradients(form(hidden, head, targets), hidden, head) for form in (head_loss, plain_loss))
     torch.testing.assert_close(ours, plain)
 
 
@@ -97,8 +98,8 @@ class Watcher(TorchDispatchMode):
 def test_the_full_logits_never_exist_and_validation_forms_no_gradient(softcap):
     head, hidden, targets = make_case(torch.float32, bias=False, rows=(8, 512), vocabulary=2000)
     with Watcher() as training:
-        fused.head_loss(hidden, head, targets, softcap=softcap).backward()
+        head_loss(hidden, head, targets, softcap=softcap).backward()
     assert max(shape.numel() for shape in training.shapes) <= 8 * 512 * 2000 / 4
     with torch.no_grad(), Watcher() as validation:
-        fused.head_loss(hidden, head, targets, softcap=softcap)
+        head_loss(hidden, head, targets, softcap=softcap)
     assert head.weight.shape in training.shapes and head.weight.shape not in validation.shapes

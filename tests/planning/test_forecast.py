@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from conftest import losses, metrics, sentences, write_jsonl
-from helpers import SPLIT_PRESETS, shrunk
+from helpers import SPLIT_PRESETS, build_model, shrunk
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,7 +18,6 @@ from optimist.data.corpus import Windows
 from optimist.data.sampler import Mixture, Sampler
 from optimist.model.native.catalog import named_fields
 from optimist.model.native.config import make_config
-from optimist.model.weights import build_model
 from optimist.planning.probe import fastest_that_fits
 
 

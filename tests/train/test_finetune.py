@@ -22,6 +22,8 @@ from helpers import (
     SMALL,
     as_if_killed_after,
     as_trained,
+    build_model,
+    fused_loss,
     mean_loss,
     reply_losses,
     whole,
@@ -37,7 +39,6 @@ from optimist.model.lora import add_adapters
 from optimist.model.native.catalog import named_fields
 from optimist.model.native.config import make_config, saved_fields
 from optimist.model.packing import Packing
-from optimist.model.weights import build_model
 from optimist.planning.schedule import Epochs, TrainingSchedule
 
 
@@ -134,7 +135,7 @@ def test_the_fused_loss_trains_an_adapted_head(base):
     adapters = [param for param in model.parameters() if param.requires_grad]
     for param in adapters:
         param.data.normal_(std=0.1, generator=torch.Generator().manual_seed(0))
-    fused, plain = model(IDS, targets=IDS + 1), F.cross_entropy(model(IDS)[0], IDS[0] + 1, reduction="sum")
+    fused, plain = fused_loss(model, IDS, IDS + 1), F.cross_entropy(model(IDS)[0], IDS[0] + 1, reduction="sum")
     torch.testing.assert_close(*(torch.autograd.grad(loss, adapters) for loss in (fused, plain)), atol=1e-4, rtol=1e-4)
 
 

@@ -9,14 +9,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import assert_same_run, losses, weights
-from helpers import LORA, ONE_STEP, assert_agree, under_torchrun
+from helpers import LORA, ONE_STEP, assert_agree, head_loss, under_torchrun
 
 from optim import muon
 from optim.muon import orthogonalize
 from optim.products import has_onednn, onednn_matmul, repeated_linear
 from optimist import processor
 from optimist.model import loss
-from optimist.model.loss import head_loss
 
 pytestmark = pytest.mark.skipif(not has_onednn(), reason="this torch has no oneDNN")
 

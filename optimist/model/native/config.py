@@ -71,12 +71,6 @@ class Config(litgpt.config.Config):
         ignored += _OPTIONAL_FIELDS
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in ignored}
 
-    def is_equivalent(self, other: "Config") -> bool:
-        ignored = {"vocab_size", "padding_multiple", "tie_embeddings"}
-        if self.mlp_class_name not in ("GptNeoxMLP", "GemmaMLP"):
-            ignored.add("gelu_approximate")
-        return all(value == getattr(other, name) for name, value in self.architecture().items() if name not in ignored)
-
     def save(self, folder: Path) -> None:
         """litgpt refuses unknown fields, so the extra ones go in a second file."""
         fields = {

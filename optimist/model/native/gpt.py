@@ -17,12 +17,11 @@ from torch.utils.checkpoint import checkpoint
 
 from args import UsageError
 from optimist import console
-from optimist.causal_lm import ROLES, WEIGHTS_FILE, CausalLM, Footprint, KVCache, PickToken, Role
+from optimist.causal_lm import WEIGHTS_FILE, CausalLM, Footprint, KVCache, PickToken, Role
 from optimist.model import lora, quantization
 from optimist.model.definition import Origin
 from optimist.model.experts import load_balancing_loss, loss_per_sample
 from optimist.model.lora import is_adapter
-from optimist.model.loss import cross_entropy
 from optimist.model.native.attention import Attention
 from optimist.model.native.config import Config
 from optimist.model.native.fused_layers import fuse_layers
@@ -85,11 +84,9 @@ class GPT(litgpt.model.GPT, CausalLM):
         *,
         head_fn: Callable[[Tensor, Head], Tensor] | None = None,
         sequences: list[np.ndarray] | None = None,
-        targets: Tensor | None = None,
-        **loss_options: Any,
     ) -> Tensor:
-        """`head_fn(hidden, head)`. Without one, the summed cross-entropy of `targets`, or else the logits."""
-        if head_fn is None and sequences is None and targets is None:
+        """`head_fn(hidden, head)`. Without one, the logits."""
+        if head_fn is None and sequences is None:
             with self.transformer.wte.register_forward_hook(lambda _, __, x: self._add_positions(x, input_pos)):
                 return super().forward(idx, input_pos, input_pos_maxp1)  # litgpt's, which can use the KV cache
         router_logits: list[Tensor] = []
@@ -100,8 +97,6 @@ class GPT(litgpt.model.GPT, CausalLM):
             hidden = self.hidden_states(idx, packing)
         aux_loss = self._aux_loss(router_logits, idx, sequences) if router_logits else None
         head = self.head(aux_loss)
-        if targets is not None:
-            return cross_entropy(hidden, head, targets, packed=sequences is not None, **loss_options)
         return head_fn(hidden, head) if head_fn else head(hidden)
 
     def hidden_states(self, idx: Tensor, packing: Packing | None = None) -> Tensor:
@@ -234,11 +229,6 @@ class GPT(litgpt.model.GPT, CausalLM):
         roles = super().parameter_roles().items()
         return {name: rows.get(name, "matrices") if is_adapter(name) else role for name, role in roles}
 
-    def parameter_groups(self) -> list[dict[str, Any]]:
-        """`parameter_roles` as groups, for an optimizer in a loop of one's own."""
-        roles = self.parameter_roles().items()
-        return [{"kind": kind, "params": [self.get_parameter(n) for n, r in roles if r == kind]} for kind in ROLES]
-
     def enable_activation_checkpointing(self) -> None:
         self.checkpoints_activations = True
 
@@ -264,11 +254,6 @@ class GPT(litgpt.model.GPT, CausalLM):
         attention = 12 * config.n_layer * config.n_head * config.head_size * sum(length**2 for length in lengths)
         head_rows = batch.target_count() if batch.sequences else batch.tokens  # packed prompts skip the head
         return blocks * batch.tokens + attention + head * head_rows
-
-    def flops_per_token(self) -> int:
-        """In samples of `max_seq_length` tokens."""
-        ids = np.zeros((1, self.max_seq_length), np.int64)
-        return round(self.flops(Batch(ids, ids, ids.size)) / ids.size)
 
     @functools.cached_property
     def _flops_of_blocks_and_head(self) -> tuple[float, float]:
