@@ -17,7 +17,6 @@ from optimist.callbacks.base import Callback
 from optimist.causal_lm import CausalLM
 from optimist.config.validate import validate_args
 from optimist.data.corpus import find_tokenizer
-from optimist.data.examples import first_release
 from optimist.data.examples.dataset import PREVIEW_CHARACTERS, ExampleData, load_example_data
 from optimist.data.examples.encoder import ExampleEncoder
 from optimist.data.examples.loader import ExampleLoader
@@ -133,8 +132,6 @@ def load_examples(args: FinetuneArgs, length: int, folder: Path | None, resumed:
     if args.trains_on_pairs() and args.data.path is None:
         raise UsageError(f"{args.objective.name} needs pairs of a chosen and a rejected reply: give --data.path.")
     encoder = (PairEncoder if args.trains_on_pairs() else ExampleEncoder)(args.data, tokenizer, length, saved)
-    if resumed and (data := first_release.resume_data(resumed, encoder, args.eval.part)):
-        return data
     return load_example_data(ExampleLoader(encoder), args.eval.part)
 
 

@@ -4,6 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
+from optimist.migrations.study import upgrade_results
 from optimist.study import figures
 
 
@@ -13,8 +14,9 @@ def main() -> None:
     parser.add_argument("figure", choices=["loss_curves", "rate_sensitivity", "hint_quality"])
     parser.add_argument("image", type=Path)
     options = parser.parse_args()
+    results = upgrade_results(json.loads(options.results.read_text(encoding="utf-8")))
     with figures.styled():
-        figure = getattr(figures, options.figure)(json.loads(options.results.read_text(encoding="utf-8")))
+        figure = getattr(figures, options.figure)(results)
         if figure is None:
             parser.error("this study has nothing for that figure")
         figure.savefig(options.image, dpi=110)

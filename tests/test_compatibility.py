@@ -9,17 +9,19 @@ import litgpt
 import pytest
 import torch
 import yaml
-from conftest import ROOT, assert_same_run, claim_version, losses, metrics, records, sentences, weights, write_jsonl
-from helpers import ONE_STEP, under_torchrun
+from conftest import ROOT, claim_version, losses, metrics, records, sentences, weights, write_jsonl
+from helpers import ONE_STEP, under_torchrun, written
 
 import optim
 from args import DataArgs, UsageError
 from optimist.checkpoint import manager
 from optimist.cli.main import COMMANDS
 from optimist.config.sources import presets
-from optimist.data.sources import find_files
-from optimist.data.token_cache import TokenCache, tokenize
+from optimist.data.sources import READING_VERSION, find_files
+from optimist.data.token_cache import tokenize
 from optimist.data.tokenizer import Tokenizer
+from optimist.migrations.study import upgrade_results
+from optimist.migrations.token_cache import WholeCorpusCache
 from optimist.study.report import write_report
 from optimist.study.runs import load_result
 
@@ -102,39 +104,66 @@ def test_unfinished_runs_of_version_1_on_two_ranks_end_as_they_would_have():
         assert_ends_as_it_would_have(name, 1e-4)
 
 
-def test_a_run_that_version_1_started_on_a_linked_folder_resumes_on_the_same_files(run, monkeypatch):
-    Path("data/v1").mkdir(parents=True)
-    write_jsonl("data/v1/a.jsonl", sentences(100))
+def events(run):
+    return [event["event"] for event in records(Path(run, "events.jsonl"))]
+
+
+def test_a_third_party_optimizer_of_version_1_keeps_its_betas_and_coupled_decay(optimist):
+    shutil.copytree(STORED / "fc39351", ".", dirs_exist_ok=True)
+    resume = ["pretrain", "--resume", "third-party", "--optim.name", "pytorch_optimizer.AdaMax"]
+    optimist(*resume, *ONE_STEP.split(), status=75)
+    optimist(*resume)
+    assert losses("third-party") == pytest.approx(
+        json.loads(Path("expected.json").read_text())["third-party"], abs=1e-6
+    )
+    assert "reading_changed" not in events("third-party")
+
+
+def test_a_run_of_version_1_that_read_a_linked_folder_twice_goes_on_with_it_once(optimist):
+    shutil.copytree(STORED / "fc39351", ".", dirs_exist_ok=True)
     Path("data/latest").symlink_to("v1")
-    assert "100 documents" in run("new", "--data.path data")
-    with monkeypatch.context() as patch:
-        patch.setattr("optimist.train.build.FILE_RULES_VERSION", 1)
-        assert "200 documents" in run("whole", "--data.path data")
-        run("parts", f"--data.path data {ONE_STEP}", status=75)
-    path = Path("parts/step-00000001/checkpoint.json")
-    path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "file_rules"}))
-    claim_version(path.parent, 1)
-    run("parts", f"--data.path data --resume true {ONE_STEP}", status=75)
-    assert "still reads them more than once" in run("parts", "--data.path data --resume true")
-    assert_same_run("whole", "parts")
+    assert "corpus has changed" in optimist(
+        "pretrain", "--resume", "linked", "--data.path", "data/v1/a.jsonl", status=2
+    )
+    said = optimist("pretrain", "--resume", "linked", *ONE_STEP.split(), status=75)
+    assert (
+        "99 documents" in said and "has corrected" in said and "the best val_loss and eval.patience are reset" in said
+    )
+    assert "has corrected" not in optimist("pretrain", "--resume", "linked")
+    assert losses("linked", "step") == [1, 2, 3, 4, 5] and events("linked").count("reading_changed") == 1
 
 
 @pytest.mark.parametrize("name", ["earlier-turns", "tool-list", "reasoning-twice", "folder-of-splits", "unchanged"])
-def test_a_run_of_version_1_ends_on_the_examples_as_it_read_them(optimist, name):
+def test_a_run_of_version_1_goes_on_with_its_examples_as_they_are_read_today(optimist, name):
     shutil.copytree(STORED / "version-1-examples", ".", dirs_exist_ok=True)
     said = optimist("finetune", "--resume", f"{name}-run", "--out_dir", "run", *ONE_STEP.split(), status=75)
-    assert ("A new run would read them differently" in said) == (name != "unchanged")
+    assert ("has corrected" in said) == (name != "unchanged")
     optimist("finetune", "--resume", "true", "--out_dir", "run")
     expected = json.loads(Path("expected.json").read_text())[name]
-    assert losses("run") == pytest.approx(expected["loss"][-3:], abs=1e-4)
-    assert losses("run", "val_loss") == pytest.approx(expected["val_loss"], abs=1e-4)
+    assert (losses("run") == pytest.approx(expected["loss"][-3:], abs=1e-4)) == (name == "unchanged")
 
 
-def test_a_run_of_version_1_reads_other_examples_in_todays_way(optimist):
+def test_a_run_of_version_1_is_refused_other_examples(optimist):
     shutil.copytree(STORED / "version-1-examples", ".", dirs_exist_ok=True)
     words = ["finetune", "--resume", "unchanged-run", "--out_dir", "run", "--data.path", "earlier-turns.jsonl"]
     assert "corpus" in optimist(*words, status=2)
     assert "0 plus 1?" in optimist(*words, "--reset_data_position", "true")
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_later_correction_of_the_reading_is_told_from_an_edit(run, monkeypatch, is_edited):
+    """The later version here reads one file less."""
+    for seed, name in enumerate(["data/a.jsonl", "data/b.jsonl"]):
+        write_jsonl(written(name, ""), sentences(100, seed))
+    run("run", f"--data.path data {ONE_STEP}", status=75)
+    Path("data").rename("moved")
+    if is_edited:
+        write_jsonl("moved/a.jsonl", sentences(99))
+    monkeypatch.setattr("optimist.data.sources._select_files", lambda paths, _: paths[:1])
+    assert "corpus has changed" in run("run", "--data.path moved --resume true", status=2)
+    monkeypatch.setattr("optimist.train.resumed_data.READING_VERSION", READING_VERSION + 1)
+    said = run("run", "--data.path moved --resume true", status=2 if is_edited else 0)
+    assert ("corpus has changed" if is_edited else "has corrected") in said
 
 
 def test_a_config_of_version_1_is_the_same_run(optimist, version_1):
@@ -145,7 +174,7 @@ def test_a_config_of_version_1_is_the_same_run(optimist, version_1):
 
 
 def test_a_token_cache_of_version_1_holds_the_same_tokens(version_1):
-    stored = TokenCache(Path("tokens"))
+    stored = WholeCorpusCache(Path("tokens"))
     fresh = tokenize(find_files("corpus.jsonl", DataArgs(), ""), Tokenizer(Path("whole")), Path("cache"))
     assert stored.tokens.tolist() == fresh.tokens.tolist() and stored.digest == fresh.digest
     assert stored.document_ends.tolist() == fresh.document_ends.tolist()
@@ -157,7 +186,9 @@ def test_a_study_result_of_version_1_opens(version_1):
 
 def test_a_studys_results_of_version_1_make_a_report():
     results = json.loads((ROOT / "studies/results/5-confirm-small.json").read_text())
-    assert results["format_version"] == 1 and "3.3252 ± 0.0" in write_report(results, Path()).read_text()
+    assert (
+        results["format_version"] == 1 and "3.3252 ± 0.0" in write_report(upgrade_results(results), Path()).read_text()
+    )
 
 
 @pytest.mark.parametrize(
@@ -177,7 +208,7 @@ def test_newer_versions_are_refused(optimist, version_1):
     for path in map(Path, ("tokens/manifest.json", "study-run/result.json")):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
     claim_version("whole", 2)
-    for read, folder in ((TokenCache, "tokens"), (load_result, "study-run")):
+    for read, folder in ((WholeCorpusCache, "tokens"), (load_result, "study-run")):
         with pytest.raises(UsageError, match="has format 2, and this Optimist reads up to 1"):
             read(Path(folder))
     Path("new.yaml").write_text("format_version: 3")

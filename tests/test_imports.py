@@ -5,7 +5,7 @@ import graphlib
 
 from conftest import ROOT
 
-BASE = {"args", "base", "storage"}
+BASE = {"args", "base", "storage", "migrations"}
 BELOW_TRAIN = BASE | {"optim", "distributed", "config", "checkpoint", "data", "model", "objectives", "planning"}
 BELOW_RECIPES = BELOW_TRAIN | {"callbacks", "train"}
 TOP = BELOW_RECIPES | {"recipes", "inference", "study", "api"}
@@ -16,6 +16,7 @@ ALLOWED = {
     "optim": set(),
     "base": {"args"},
     "storage": BASE,
+    "migrations": BASE | {"data", "model"},  # each stands beside the package whose files it opens
     "distributed": BASE | {"optim.shards"},
     "config": BASE | {"optim.catalog", "optim.hints", "optim.plugins", "optimist.distributed.topology"},
     "checkpoint": BASE | {"distributed", "config"},
@@ -56,7 +57,7 @@ def imports(module):
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, f"{module} has a relative import"
             found |= {name if (name := f"{node.module}.{a.name}") in MODULES else node.module for a in node.names}
-    assert all(name in MODULES for name in found if name.startswith("optimist")), f"{module} imports an old name"
+    assert all(name in MODULES for name in found if name.startswith("optimist")), f"{module} imports a missing module"
     return found & MODULES.keys()
 
 

@@ -189,15 +189,22 @@ def check_identity(run_dir: RunDirectory, identity: dict[str, Any]) -> None:
 
 
 def starting_state(
-    run_dir: RunDirectory, args: RunArgs, identity: dict[str, Any], best_metric: str | None, resets_best: bool
+    run_dir: RunDirectory,
+    args: RunArgs,
+    identity: dict[str, Any],
+    is_same_corpus: bool,
+    best_metric: str | None,
+    resets_best: bool,
 ) -> TrainState:
     """A new state, or the checkpoint's if the run is the same one."""
     state = TrainState()
     if checkpoint := run_dir.checkpoint:
         state = state_from_dict(checkpoint.manifest["progress"])
-        if _resets_data_position(checkpoint, args, identity["corpus"]):
-            identity = {name: part for name, part in identity.items() if name != "corpus"}
+        resets_position = _resets_data_position(checkpoint, args, is_same_corpus)
+        if resets_position:
             state.data_position = 0
+        if resets_position or is_same_corpus:
+            identity = {name: part for name, part in identity.items() if name != "corpus"}
         check_identity(run_dir, identity)
     state.cooldown = _select_cooldown(run_dir, args, state)
     has_lost_best = resets_best or run_dir.is_branch or run_dir.path / BEST in run_dir.superseded
@@ -229,12 +236,12 @@ def _select_cooldown(run_dir: RunDirectory, args: RunArgs, state: TrainState) ->
     return Cooldown(state.step, steps, learning_rate / state.lr_factor, shape)
 
 
-def _resets_data_position(checkpoint: Checkpoint, args: RunArgs, corpus: str) -> bool:
+def _resets_data_position(checkpoint: Checkpoint, args: RunArgs, is_same_corpus: bool) -> bool:
     """A requeued job repeats its flags, and must not reset again. Naming a checkpoint or new data always does."""
     if not args.reset_data_position:
         return False
-    is_repeat = args.resume in (True, "auto") and _saved_arguments(checkpoint)["reset_data_position"]
-    return not is_repeat or corpus != checkpoint.manifest["identity"]["corpus"]
+    is_repeat = args.resume in (True, "auto") and saved_arguments(checkpoint)["reset_data_position"]
+    return not (is_repeat and is_same_corpus)
 
 
 def derived_options(checkpoint: Checkpoint, args: RunArgs) -> dict[str, Any]:
@@ -242,7 +249,7 @@ def derived_options(checkpoint: Checkpoint, args: RunArgs) -> dict[str, Any]:
     derives, size = getattr(args, "derive_defaults", False), getattr(args, "size", None)
     if not (derives or size):
         return {}
-    saved = _saved_arguments(checkpoint)
+    saved = saved_arguments(checkpoint)
     if size and size != saved.get("size"):
         raise UsageError(f"cannot resume {checkpoint.folder} with another size. Start a new run in another --out_dir.")
     # Each list is taken whole, if `args` set none of it.
@@ -257,7 +264,7 @@ def derived_options(checkpoint: Checkpoint, args: RunArgs) -> dict[str, Any]:
 
 
 def changed_arguments(checkpoint: Checkpoint, args: RunArgs) -> list[str]:
-    before, now = _saved_arguments(checkpoint), public_options(args)
+    before, now = saved_arguments(checkpoint), public_options(args)
     compared = [
         key
         for key in now
@@ -271,5 +278,5 @@ def changed_arguments(checkpoint: Checkpoint, args: RunArgs) -> list[str]:
     return differences({key: before[key] for key in compared}, {key: now[key] for key in compared})
 
 
-def _saved_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
+def saved_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
     return yaml.safe_load((checkpoint.folder / CONFIG_FILE).read_text(encoding="utf-8"))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +15,13 @@ from optimist.data.sampler import Mixture
 from optimist.data.sources import (
     SourceFile,
     exclude_validation_files,
-    follows_first_release,
+    fingerprint_files,
     mixture_names,
     training_files,
     validation_files,
 )
 from optimist.data.splits import warn_of_pooled_splits
-from optimist.data.token_cache import ShardedCache, TokenCache, tokenize
+from optimist.data.token_cache import TokenCache, tokenize
 from optimist.data.token_files.source import TokenFiles
 from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE, SMALLEST_VOCAB_SIZE, Tokenizer, has_tokenizer, train_tokenizer
 from optimist.data.training_data import TrainingData
@@ -93,13 +93,14 @@ class Corpus:
     """By name. A set without a name has the empty one."""
     sources: list[TokenSource]
     description: str
+    files_fingerprint: str = ""
 
     @property
-    def caches(self) -> list[TokenCache | ShardedCache]:
-        return [source for source in self.sources if isinstance(source, TokenCache | ShardedCache)]
+    def caches(self) -> list[TokenCache]:
+        return [source for source in self.sources if isinstance(source, TokenCache)]
 
     def identify_by_digest(self) -> None:
-        """As the first release did, for its runs and for the names of a study's. It reads all the tokens."""
+        """Makes `identity` independent of how the text is divided into files, as a study needs. It reads it all."""
         for cache in self.caches:
             cache.fingerprint = cache.digest[:24]
 
@@ -139,6 +140,7 @@ class Corpus:
             validation_fingerprint=" ".join(
                 f"{tokens.source.fingerprint}:{tokens.start}:{tokens.stop}" for tokens in self.validation.values()
             ),
+            files_fingerprint=self.files_fingerprint,
         )
 
 
@@ -182,9 +184,7 @@ def load_corpus(args: RunArgs, vocab_size: int | None, checkpoint: Path | None) 
 
     training = {name: source_of(group) for name, group in train_files.items()}
     corpus = split_corpus(args, tokenizer, training, {name: source_of(group) for name, group in val_files.items()})
-    if follows_first_release():
-        corpus.identify_by_digest()
-    return corpus
+    return replace(corpus, files_fingerprint=fingerprint_files(train_files.values()))
 
 
 def _find_or_train_tokenizer(

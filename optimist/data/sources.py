@@ -7,19 +7,20 @@ import json
 import os
 import re
 import sysconfig
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from contextvars import ContextVar
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from args import DataArgs, UsageError
 from optimist import console, urls
 from optimist.data.token_files import listing
-from optimist.files import stamp
+from optimist.files import fingerprint, stamp
 from optimist.storage import remote
 
-FILE_RULES_VERSION = 2
+# Raise it with any change to which files are read, or to what they become. A run that started with a lower one then
+# goes on with the new reading, and says so.
+READING_VERSION = 2
 RANK_PLACEHOLDER = "{rank}"
 NAMED_COMPRESSIONS = (".xz", ".lzma", ".bz2")
 COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd", *NAMED_COMPRESSIONS)
@@ -33,9 +34,6 @@ FORMATS = {
 # Read as plain text, these would train the model on their syntax without anyone noticing.
 _UNSUPPORTED_TABLES = (".xlsx", ".xls", ".ods")
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tbz2", ".txz", ".7z", ".rar")
-_UNKNOWN_TO_VERSION_1 = re.compile(
-    r".*\.(arrow|feather|jsonlines|jl|xz|lzma|bz2|\d+)(\.(gz|gzip|zst|zstd))?", re.IGNORECASE
-)
 _STDLIB_EXCLUDED = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
 _DOCUMENTATION_NAMES = ("readme", "license")
 _METADATA_NAME = re.compile(r"((.*[-_.])?(meta(_?data)?|manifest|config)|(dataset_)?infos?|index|stats|schema)[-_\d]*")
@@ -43,7 +41,6 @@ _SPLIT_WORDS = {"train", "training", "test", "val", "valid", "validation", "dev"
 _MAX_SIDECAR_RATIO = 10  # if a.csv is much larger than a.txt, the text describes the table
 _MAX_METADATA_SHARE = 0.05
 
-_rules_version = ContextVar("file_rules_version", default=FILE_RULES_VERSION)
 Data = TypeVar("Data", bound=DataArgs)
 
 
@@ -58,33 +55,22 @@ class SourceFile:
     """Whether it counts as text only for its name."""
     index: Path | None = None
     """For a file of token ids, the one that describes it."""
+    listing: str = dataclasses.field(default="", compare=False)
+    """A hash of the sizes of all files under the path that it was found by, whether or not they are read."""
 
     def stamp(self) -> list[object]:
         """A cache key that changes whenever the documents might, computed without reading them."""
         try:
-            # The first release cached JSON lines under an unknown suffix as text, without the check.
+            # JSON lines under an unknown suffix are refused, unless the format was given. So the two differ.
             checked = ["checked"] if self.may_be_misnamed and _format_by_name(self.path) is None else []
             return [*stamp(self.path), self.format, self.text_column, self.encoding, self.quoted, *checked]
         except OSError as error:
             raise UsageError(f"cannot read {self.path}: {error.strerror}.") from error
 
 
-@contextmanager
-def file_rules(version: int) -> Iterator[None]:
-    """Makes `find_files` follow that version's rules, so that a resumed run reads the files that it started on.
-
-    Version 1 reads a file once for each link to it, always prefers a directory's text files to its tables, and knows
-    fewer suffixes.
-    """
-    token = _rules_version.set(version)
-    try:
-        yield
-    finally:
-        _rules_version.reset(token)
-
-
-def follows_first_release() -> bool:
-    return _rules_version.get() == 1
+def fingerprint_files(groups: Iterable[list[SourceFile]]) -> str:
+    """It outlasts a move of the files and a change in how they are read, and nearly any edit changes it."""
+    return fingerprint(sorted({source.listing for group in groups for source in group}))
 
 
 def find_files(location: str | list[str], data: DataArgs, option: str) -> list[SourceFile]:
@@ -113,7 +99,7 @@ def find_files(location: str | list[str], data: DataArgs, option: str) -> list[S
                 raise UsageError(f"{option}: {problem}. For other names, set --data.format.", option)
             paths += selected
             skipped.update(visible)
-            if data.format == "auto" and _rules_version.get() > 1:
+            if data.format == "auto":
                 displaced_tables.update(_displaced_tables(visible, selected))
 
     # A file that one directory skips may be named by another entry or match.
@@ -127,7 +113,8 @@ def find_files(location: str | list[str], data: DataArgs, option: str) -> list[S
             "To read them, give a glob or --data.format."
         )
     reading = data.text_column, data.encoding, data.quoted
-    is_by_name = data.format == "auto" and _rules_version.get() > 1
+    is_by_name = data.format == "auto"
+    sizes = fingerprint(sorted(_size(path) for path in listed.union(paths)))
     if _reads_token_files(data):  # a glob may match their indexes too
         paths = [listing.tokens_of_index(path) if listing.is_index(path) else path for path in paths]
     formats = {path: _detect_format(path, data) for path in _deduplicate(paths, option)}
@@ -136,8 +123,10 @@ def find_files(location: str | list[str], data: DataArgs, option: str) -> list[S
             raise UsageError(f"{option} has token ids in {token_files[0]}, and text in {other}. Mix them by weight.")
         folders = {path.parent for path in listed}
         indexes = listing.with_indexes(token_files, lambda p: p in listed if p.parent in folders else _is_there(p))
-        return [SourceFile(path, "tokens", index=index) for path, index in indexes.items()]
-    return [SourceFile(path, kind, *reading, is_by_name and kind == "text") for path, kind in formats.items()]
+        return [SourceFile(path, "tokens", index=index, listing=sizes) for path, index in indexes.items()]
+    return [
+        SourceFile(path, kind, *reading, is_by_name and kind == "text", listing=sizes) for path, kind in formats.items()
+    ]
 
 
 def _expand(entry: str) -> list[tuple[Path, list[Path] | None]]:
@@ -153,10 +142,9 @@ def _expand(entry: str) -> list[tuple[Path, list[Path] | None]]:
 
 def _select_in_folder(visible: list[Path], data: DataArgs) -> tuple[list[Path], list[Path]]:
     """The files that might be data, and those that are."""
-    if _rules_version.get() > 1 and (states := [path for path in visible if path.name == "state.json"]):
-        saved = [path for state in states for path in _saved_dataset_files(state)]
-        if saved:  # the other Arrow files there are what `datasets` has cached
-            return saved, saved
+    saved = [path for state in visible if state.name == "state.json" for path in _saved_dataset_files(state)]
+    if saved:  # the other Arrow files there are what `datasets` has cached
+        return saved, saved
     selected = _select_files(visible, data.format)
     token_files = [path for path in visible if listing.is_token_file(path)] if _reads_token_files(data) else []
     stems = {path.with_suffix("") for path in token_files}
@@ -183,7 +171,7 @@ def _saved_dataset_files(state: Path) -> list[Path]:
 
 
 def _reads_token_files(data: DataArgs) -> bool:
-    return data.format in ("auto", "tokens") and _rules_version.get() > 1
+    return data.format in ("auto", "tokens")
 
 
 def validation_files(data: DataArgs) -> dict[str, list[SourceFile]]:
@@ -198,12 +186,10 @@ def training_files(data: DataArgs) -> list[list[SourceFile]]:
 
 
 def check_paths_exist(data: DataArgs) -> None:
-    """A quick check before a run starts. It may be resuming, so any version of the rules may accept the paths."""
-    for version in (1, FILE_RULES_VERSION):
-        with console.muted(), file_rules(version), suppress(UsageError) if version == 1 else nullcontext():
-            training_files(data)
-            validation_files(data)
-            return
+    """A quick check before a run starts."""
+    with console.muted():
+        training_files(data)
+        validation_files(data)
 
 
 def exclude_validation_files(sources: list[SourceFile], validation: dict[str, list[SourceFile]]) -> list[SourceFile]:
@@ -286,8 +272,6 @@ def _without_compression(path: Path) -> Path:
 
 
 def _format_by_name(path: Path) -> str | None:
-    if _rules_version.get() == 1 and _UNKNOWN_TO_VERSION_1.fullmatch(path.name):
-        return None
     path = _without_compression(path)
     if path.suffix[1:].isdigit() and FORMATS.get(path.with_suffix("").suffix.lower()) == "jsonl":  # as in a.jsonl.1
         return "jsonl"
@@ -311,7 +295,7 @@ def _walk(root: Path) -> Iterator[tuple[Path, list[Path]]]:
     seen = set(root.resolve().parents)  # a link to a parent is a cycle too
     for parent, subdirectories, names in os.walk(root, followlinks=True):
         directory = Path(parent)
-        if directory.resolve() in seen and _rules_version.get() > 1:
+        if directory.resolve() in seen:
             console.warn(f"skipped {directory}: through a symbolic link, it repeats files that are already listed.")
             subdirectories.clear()
             continue
@@ -322,7 +306,7 @@ def _walk(root: Path) -> Iterator[tuple[Path, list[Path]]]:
 
 def _glob(pattern: Path) -> Iterator[Path]:
     """Expands `**` with `_walk`, because the glob module follows link cycles."""
-    if "**" not in pattern.parts or _rules_version.get() == 1:
+    if "**" not in pattern.parts:
         yield from map(Path, glob.glob(str(pattern), recursive=True))
         return
     index = pattern.parts.index("**")
@@ -340,9 +324,6 @@ def _deduplicate(paths: list[Path], option: str) -> list[Path]:
     if not repeats:
         return paths
     problem = f"{option} lists {console.plural(len(repeats), 'file')} again under another path, such as {repeats[0]}"
-    if _rules_version.get() == 1:
-        console.warn(f"{problem}. This run started that way, so it still reads them more than once.")
-        return paths
     console.warn(f"{problem}. Each file is read once.")
     return list(first_paths.values())
 
@@ -351,7 +332,7 @@ def _select_files(paths: list[Path], data_format: str) -> list[Path]:
     """Which of a directory's files are data. JSONL, Parquet and text come first, as a table often describes them."""
     without_docs = [path for path in paths if path.stem.lower() not in _DOCUMENTATION_NAMES]
     if data_format != "auto":
-        if data_format != "text" and _rules_version.get() > 1:
+        if data_format != "text":
             paths = [path for path in paths if path.name.lower() not in _DOCUMENTATION_NAMES]
         return _with_format(paths, None, data_format)
     records, tables = _with_format(paths, "jsonl", "parquet"), _with_format(paths, "json", "csv", "tsv")

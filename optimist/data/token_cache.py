@@ -1,7 +1,6 @@
 """The token cache. Each data file is tokenized once, into a shard that it may share with other small files."""
 
 import hashlib
-import json
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -24,40 +23,11 @@ from optimist.data.sources import SourceFile
 from optimist.data.tokenizer import Tokenizer
 from optimist.data.tokenizing import token_batches
 from optimist.errors import RunError
+from optimist.migrations.token_cache import WholeCorpusCache, find_cache
 
 SHARD_SOURCE_BYTES, SHARD_FILES = 1 << 24, 4096
 FEWEST_SHARDS_FOR_WORKERS = 6  # with fewer, the tokenizer's own threads use the cores better
 DIGEST_TOKENS = 1 << 22
-
-
-class TokenCache:
-    """A cache of version 1: one array for a whole corpus."""
-
-    def __init__(self, folder: Path) -> None:
-        """Raises `OSError`, `ValueError` or `KeyError` if the cache is incomplete."""
-        manifest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
-        files.check_format_version(folder, manifest["format_version"], 1)
-        self.folder = folder
-        self.digest: str = manifest["sha256"]
-        self.max_token_id: int | None = manifest["largest_id"]
-        self.tokens = np.memmap(folder / "tokens.bin", manifest["dtype"], "r", shape=manifest["tokens"])
-        self.document_ends: Any = np.memmap(folder / "documents.bin", OFFSET_DTYPE, "r", shape=manifest["documents"])
-        self.fingerprint = self.digest[:24]
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return self.tokens[start:stop]
-
-    def is_intact(self, eos_id: int) -> bool:
-        """It has one checksum, so this reads it all."""
-        with (self.folder / "tokens.bin").open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != self.digest:
-                return False
-        ends = self.document_ends
-        is_ordered = ends[0] > 0 and ends[-1] == len(self) and (ends[1:] > ends[:-1]).all()
-        return bool(is_ordered and (self.tokens[ends - 1] == eos_id).all())
 
 
 class ShardedCache:
@@ -90,7 +60,7 @@ class ShardedCache:
 
     @cached_property
     def digest(self) -> str:
-        """Of all its ids, by which version 1 identified a corpus. For several files, it reads them all."""
+        """Of all its ids, however they are divided into files. For several files, it reads them all."""
         if len(self.places) == 1:
             return self.places[0][1].sha256
         digest = hashlib.sha256()
@@ -201,27 +171,17 @@ class ShardedCache:
                     before += _size(self.stamps[index])
 
 
-def tokenize(sources: list[SourceFile], tokenizer: Tokenizer | None, cache: Path) -> TokenCache | ShardedCache:
+TokenCache = ShardedCache | WholeCorpusCache
+
+
+def tokenize(sources: list[SourceFile], tokenizer: Tokenizer | None, cache: Path) -> TokenCache:
     """Tokenizes the files that are not cached yet. Without a tokenizer, their records hold the ids."""
-    if tokenizer and (cache / "tokens").is_dir():
-        key = files.fingerprint([1, tokenizer.fingerprint, [source.stamp() for source in sources]])
-        if (folder := cache / "tokens" / key).exists():
-            with suppress(OSError, KeyError, TypeError, json.JSONDecodeError):
-                if (stored := _open_version_1(folder)) and stored.is_intact(tokenizer.eos_id):
-                    files.mark_as_used(folder)
-                    return stored
-            console.warn(f"the token cache {folder} is damaged, so the corpus is tokenized again.")
-            files.remove_folder(folder)
+    if tokenizer:
+        stored = find_cache(cache, tokenizer.fingerprint, tokenizer.eos_id, (source.stamp() for source in sources))
+        if stored:
+            files.mark_as_used(stored.folder)
+            return stored
     return ShardedCache(sources, tokenizer, cache)
-
-
-def _open_version_1(folder: Path) -> TokenCache | None:
-    try:
-        return TokenCache(folder)
-    except UsageError:
-        raise
-    except ValueError:  # a file is shorter than its manifest says
-        return None
 
 
 def _discard(path: Path, error: Exception) -> None:

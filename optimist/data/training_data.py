@@ -41,6 +41,7 @@ class TrainingData:
         measure: Validates in place of the cross-entropy. From the strategy, a sampler and positions, it gives the sum
             and the count of `val_loss`, `val_accuracy` and any others.
         validation_fingerprint: It changes when the validation sets do. A resumed run then resets its best value.
+        files_fingerprint: Of the training files, apart from how they are read.
     """
 
     train: Dataset | Mixture
@@ -59,6 +60,7 @@ class TrainingData:
     measures_bits_per_byte: bool = False
     measure: Callable[..., dict[str, tuple[float, float]]] | None = None
     validation_fingerprint: str = ""
+    files_fingerprint: str = ""
 
     @cached_property
     def token_bytes(self) -> np.ndarray | None:

@@ -14,7 +14,7 @@ from optimist.data.examples.cache import SampleRange
 from optimist.data.examples.dataset import held_out_files
 from optimist.data.examples.loader import ExampleLoader
 from optimist.data.examples.multiple_choice import LETTERS
-from optimist.data.splits import check_has_part
+from optimist.data.splits import check_has_part, find_splits
 from optimist.distributed.data_parallel import DataParallel
 from optimist.distributed.strategy import Strategy
 from optimist.objectives.cross_entropy import summed_loss
@@ -28,7 +28,7 @@ def load_samples(loader: ExampleLoader, part: str | None) -> SampleRange:
         check_has_part(loader.data, part)
         samples = loader.load(held_out_files(loader, path, "data.path", part or "val"))
     else:
-        splits = loader.find_splits(path, "data.path")
+        splits = find_splits(path, loader.data, "data.path")
         samples = loader.split(loader.load(splits.train or splits.val))[2 if part == "test" else 1]
     loader.report.print_warnings()
     if not samples:

@@ -25,6 +25,6 @@ def default_sampling(saved: SavedModel, template: PromptTemplate) -> Sampling:
 
 def _base_settings(saved: SavedModel) -> dict:
     settings = saved.definition.origin.generation
-    if not settings and saved.adapter and saved.source.weights:  # the first release's checkpoints did not keep them
+    if not settings and saved.adapter and saved.source.weights:  # an adapter without any has its base's
         return Origin.from_checkpoint(saved.source.weights.folder).generation
     return settings

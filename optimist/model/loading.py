@@ -13,6 +13,7 @@ from optimist import console, files, hub
 from optimist.causal_lm import WEIGHTS_FILE
 from optimist.checkpoint.format import save_tensors
 from optimist.checkpoint.sharded import ShardFiles, is_sharded
+from optimist.migrations import adapter_base
 from optimist.model import bases, conversion
 from optimist.model.backends import (
     LoadOptions,
@@ -35,7 +36,7 @@ from optimist.model.locating import (
 from optimist.model.lora import PEFT_CONFIG_FILE, Adapter
 from optimist.model.native.by_name import amend_fields, convert_by_name
 from optimist.model.native.catalog import is_known, named_fields
-from optimist.model.native.config import MODEL_CONFIG_FILE, saved_fields
+from optimist.model.native.config import MODEL_CONFIG_FILE
 from optimist.model.native.definition import NativeDefinition
 from optimist.model.native.merging import merged_weights
 from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, LazyStateDict, WeightSource, as_lazy, load_tensors
@@ -220,18 +221,15 @@ def find_base(folder: Path, adapter: Adapter, name: str, option: str, options: L
 
 
 def _readings(folder: Path, name: str, option: str, options: LoadOptions) -> Iterator[LazyStateDict]:
-    """Today's reading of a base, and then the first release's, on which an older adapter depends."""
+    """The base's weights, in each form in which the adapter in `folder` may have seen them."""
     located = locate_files(name, option, options)
     if located.resolve() == folder.resolve():
         return
     if options.backend != "native" or has_definition(located) or is_peft_adapter(located):
         yield open_weights(find_model(name, option, options), None, options)
         return
-    if "label" in (fields := saved_fields(folder)):  # only today's conversion sets one
-        yield open_weights(find_model(name, option, options))
-        return
-    with suppress(UsageError):
-        yield (today := open_weights(find_model(name, option, options)))
-        embedding = "transformer.wte.weight"  # it overwrote a head that was flagged as tied
-        yield dataclasses.replace(today, read=lambda key: today.read(embedding if key == "lm_head.weight" else key))
-    yield open_weights(_convert_model(name, located, option, options, None, fields))
+    yield from adapter_base.readings(
+        folder,
+        today=lambda: open_weights(find_model(name, option, options)),
+        with_fields=lambda fields: open_weights(_convert_model(name, located, option, options, None, fields)),
+    )

@@ -23,10 +23,9 @@ def write_csv_files(results: Results, folder: Path) -> None:
     write_csv(folder / "curves.csv", _curves(results))
     write_csv(folder / "comparisons.csv", results["comparisons"])
     write_csv(folder / "matches.csv", ({"arm": arm, **(match or {})} for arm, match in results["matches"].items()))
-    differences = results.get("differences", ())
     settings = (
         {"arm": arm, **{k: row[k] for k in ("setting", "value", "origin")}}
-        for row in differences
+        for row in results["differences"]
         for arm in row["arms"]
     )
     write_csv(folder / "settings.csv", settings)
@@ -94,7 +93,7 @@ def _seeds(results: Results) -> Iterator[dict[str, Any]]:
 def _curves(results: Results) -> Iterator[dict[str, Any]]:
     for key, candidate in _views(results):
         for seed, run in zip(results["seeds"], candidate["seeds"], strict=False):
-            curve = seed_curve(candidate, run)
+            curve = seed_curve(run)
             yield from (
                 key | {"seed": seed} | dict(zip(curve, row, strict=True)) for row in zip(*curve.values(), strict=True)
             )

@@ -67,7 +67,7 @@ def loss_by_cost(results: Results) -> Figure | None:
     figure = Figure(figsize=(10, 6))
     panels = dict(zip(COST_LABELS, figure.subplots(2, 2, sharey=True).flatten(), strict=True))
     for name, view, candidate in lines:
-        curves = [seed_curve(candidate, seed) for seed in candidate["seeds"]]
+        curves = [seed_curve(seed) for seed in candidate["seeds"]]
         length = min(len(curve["step"]) for curve in curves)
         means = {key: np.mean([curve[key][-length:] for curve in curves], axis=0) for key in curves[0]}
         for cost, axes in panels.items():

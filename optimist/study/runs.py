@@ -1,11 +1,14 @@
 """One run of a study: the name under which it is cached, and its stored result."""
 
+import ast
 import dataclasses
 import functools
 import hashlib
+import io
 import json
 import math
 import sys
+import tokenize
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,18 +21,13 @@ from optim.catalog import OPTIMIZERS, Entry, find_optimizer, users_code
 from optimist import files
 from optimist.checkpoint.provenance import code_hashes, read_code
 from optimist.config.schema import PRETRAIN
+from optimist.migrations.study import RELEASED_OPTIM_HASHES, upgrade_run_result
 from optimist.train.optimizer_factory import decoupling, own_betas
 
 FORMAT_VERSION = 1
 RESULT_FILE = "result.json"
 COSTS = ("tokens", "grad_evals", "seconds")
 HINT_METRICS = ("hint_cosine", "hint_relative_error")
-
-# Any edit of optim/*.py changes its hash, and would rename cached runs. This maps a hash to that of the release which
-# trains identically. Add an entry only when scripts/compare_with_release.py finds all training runs equal bit for bit.
-EQUIVALENT_OPTIM_HASHES = {
-    "cbf94dcbae97050ce632387f": "7dd1e0900da65eed66e27186",
-}
 
 # Where things are stored or logged does not change a result. Data is identified by its content.
 NOT_IN_NAME = {"out_dir", "resume", "logger_name", "tokenizer_dir", "log.project", "log.run", "log.group"}
@@ -87,13 +85,13 @@ def run_name(args: PretrainArgs, inputs: Any) -> str:
     class_path = find_optimizer(args.optim.name).class_path
     if class_path.startswith(("torch.", "bitsandbytes.")) and not args.optim.groups:
         return files.fingerprint([settings, inputs, False])[:16]
-    optim_hash = EQUIVALENT_OPTIM_HASHES.get(hash_optim_source(), hash_optim_source())
+    optim_hash = RELEASED_OPTIM_HASHES.get(hash_optim_source(), hash_optim_source())
     class_hashes = [] if plugins.names_a_file(class_path) else hash_class_source(class_path)
     return files.fingerprint([settings, inputs, optim_hash, *class_hashes])[:16]
 
 
 def _hash_other_code(args: PretrainArgs) -> dict[str, Any]:
-    """What the first release left out of a name: groups' code, a user's imported modules, and a class's defaults."""
+    """Groups' code, a user's imported modules, and a class's defaults."""
     optim = args.optim
     references = tuple(users_code(optim.name, optim.hint_method, optim.groups).items())
     others: dict[str, Any] = dict(hash_users_code(references))
@@ -121,7 +119,23 @@ def hash_users_code(references: tuple[tuple[str, str], ...]) -> dict[str, list[s
 @functools.cache
 def hash_optim_source() -> str:
     paths = sorted(Path(plugins.__file__).parent.glob("*.py"))
-    return files.fingerprint([path.read_text(encoding="utf-8") for path in paths])
+    return files.fingerprint([code_only(path.read_text(encoding="utf-8")) for path in paths])
+
+
+def code_only(source: str) -> list[str]:
+    """Its lines without comments and docstrings. Unlike a syntax tree, they are the same in every version of Python."""
+    lines = source.split("\n")
+    for token in tokenize.generate_tokens(io.StringIO(source).readline):
+        if token.type == tokenize.COMMENT:
+            row, column = token.start
+            lines[row - 1] = lines[row - 1][:column]
+    for node in ast.walk(ast.parse(source)):
+        if not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and node.end_lineno):
+            continue
+        if not lines[node.lineno - 1][: node.col_offset].strip():
+            for row in range(node.lineno, node.end_lineno + 1):
+                lines[row - 1] = ""
+    return [line.rstrip() for line in lines if line.strip()]
 
 
 @functools.cache
@@ -155,7 +169,7 @@ def load_result(run_dir: Path) -> Result | None:
     try:
         stored = json.loads((run_dir / RESULT_FILE).read_text(encoding="utf-8"))
         files.check_format_version(run_dir, stored["format_version"], FORMAT_VERSION)
-        return Result.from_dict(stored)
+        return Result.from_dict(upgrade_run_result(stored))
     except FileNotFoundError:
         return None
     except UsageError:

@@ -5,7 +5,6 @@ from typing import Any
 
 from optimist import console
 from optimist.study.results import EQUAL_COST, EQUAL_STEPS, NO_DIFFERENCE
-from optimist.study.runs import flatten_options
 
 Results = dict[str, Any]
 
@@ -22,7 +21,7 @@ def build_tables(results: Results) -> list[Table]:
     if "sizes" in results:
         return main_tables(results)
     note = "With each arm's best trial."
-    options = differences_table(results["differences"], note) if "differences" in results else _options_table(results)
+    options = differences_table(results["differences"], note)
     return [*main_tables(results), _tuning_table(results), options]
 
 
@@ -46,12 +45,9 @@ def candidates(results: Results) -> list[dict[str, Any]]:
     return [arm[EQUAL_STEPS] for arm in arms] + [arm[EQUAL_COST] for arm in arms if arm[EQUAL_COST] != arm[EQUAL_STEPS]]
 
 
-def seed_curve(candidate: dict[str, Any], seed: dict[str, Any]) -> dict[str, list[float]]:
-    """The step, each cost so far and the loss, at each validation. The first release's costs are taken as even."""
-    steps = [step for step, _ in seed["curve"]]
-    totals = {"tokens": candidate["tokens"], "grad_evals": candidate["grad_evals"], "seconds": seed["seconds"]}
-    even = {name: [total * step / candidate["steps"] for step in steps] for name, total in totals.items()}
-    return {"step": steps, **even, **seed.get("costs", {}), "loss": [loss for _, loss in seed["curve"]]}
+def seed_curve(seed: dict[str, Any]) -> dict[str, list[float]]:
+    """The step, each cost so far and the loss, at each validation."""
+    return {"step": [step for step, _ in seed["curve"]], **seed["costs"], "loss": [loss for _, loss in seed["curve"]]}
 
 
 def format_tables(results: Results) -> str:
@@ -160,19 +156,9 @@ def _tuning_notes(candidate: dict[str, Any]) -> str:
     return "; ".join(notes)
 
 
-def _options_table(results: Results) -> Table:
-    """For results of the first release, which do not say where a value came from."""
-    arms = {name: flatten_options(arm[EQUAL_STEPS]["config"]) for name, arm in results["arms"].items()}
-    keys = [key for key in arms[results["baseline"]] if key not in ("optim.learning_rate", "optim.min_lr")]
-    keys = [key for key in keys if len({repr(options[key]) for options in arms.values()}) > 1]
-    rows = [[name, ", ".join(f"{k} {arm[k]}" for k in keys if arm[k] is not None)] for name, arm in arms.items()]
-    note = "After tuning, apart from the learning rate. An option that an arm does not list is unset."
-    return Table("Options that differ between arms", ["arm", "options"], rows, note)
-
-
 def _match_table(results: Results) -> Table:
     full = results["arms"][results["baseline"]][EQUAL_STEPS]["tokens"]
-    rows, longest = [], results.get("longest_match", 1)
+    rows, longest = [], results["longest_match"]
     for name, match in results["matches"].items():
         if match is None:
             rows.append([name, f"more than {longest * results['arms'][name][EQUAL_STEPS]['tokens']:,}", "", "", ""])

@@ -15,7 +15,7 @@ from torch import nn
 
 from args import RunArgs, UsageError
 from optim import plugins
-from optim.catalog import users_code
+from optim.catalog import OPTIMIZERS, users_code
 from optimist.callbacks.base import Callback, TrainerView
 from optimist.callbacks.diagnostics import Diagnostics
 from optimist.callbacks.early_stopping import EarlyStopping
@@ -32,7 +32,7 @@ from optimist.config.access import with_options
 from optimist.config.validate import validate_args
 from optimist.data.in_memory import UserData, with_rows_as_files
 from optimist.data.sampler import Sampler
-from optimist.data.sources import FILE_RULES_VERSION, file_rules, rank_data
+from optimist.data.sources import rank_data
 from optimist.data.training_data import TrainingData
 from optimist.distributed.cluster import fit_to_restarted_job
 from optimist.distributed.collectives import sync_errors
@@ -43,6 +43,7 @@ from optimist.distributed.launch import launch
 from optimist.distributed.strategy import Strategy
 from optimist.distributed.topology import device_memory, find_topology
 from optimist.distributed.watchdog import watch_work
+from optimist.migrations import checkpoint as migration
 from optimist.objectives.cross_entropy import CrossEntropy
 from optimist.planning.auto import AutoDecision, resolve_auto_settings
 from optimist.planning.defaults import Derived, derive_defaults, fixed_defaults, with_derived, without_optimizer
@@ -53,6 +54,7 @@ from optimist.protocols import Batch, Objective, Stateful, TrainState
 from optimist.storage.restore import restore_from_mirror
 from optimist.train import kernels
 from optimist.train.optimizer import TrainOptimizer
+from optimist.train.optimizer_factory import decoupling, own_betas
 from optimist.train.prefetch import Prefetch
 
 
@@ -102,7 +104,7 @@ class Run:
         It yields the arguments with this rank's data paths, which include any strings or rows given here.
         """
         args = self.args
-        with self.starting(), sync_errors(self.fabric), file_rules(file_rules_version(self.directory)):
+        with self.starting(), sync_errors(self.fabric):
             if args.has_data_per_rank() and dataset is None:
                 ranks = self.fabric.global_rank, self.fabric.world_size, find_topology(args).devices
                 args = dataclasses.replace(args, data=rank_data(args.data, *ranks))
@@ -130,7 +132,19 @@ def start_run(args: RunArgs, recipe: str, strategy: type[Strategy] | None = None
         with open_run_directory(instance, args, recipe) as directory:
             if directory.checkpoint:
                 _replace_in_place(args, derived_options(directory.checkpoint, args))
+                with sync_errors(fabric):
+                    _replace_in_place(args, _earlier_optimizer_defaults(directory.checkpoint.manifest, args))
             yield Run(args, recipe, instance, directory, started, derived)
+
+
+def _earlier_optimizer_defaults(manifest: dict[str, Any], args: RunArgs) -> dict[str, Any]:
+    if args.fresh_optimizer or args.optim.name in (*OPTIMIZERS, "auto"):
+        return {}
+    try:
+        optimizer_class = plugins.load(args.optim.name)
+    except ValueError:  # building the optimizer reports it
+        return {}
+    return migration.optimizer_options(manifest, args.optim, own_betas(optimizer_class), decoupling(optimizer_class))
 
 
 def _replace_in_place(args: RunArgs, changes: Mapping[str, Any]) -> None:
@@ -150,11 +164,6 @@ def derive_options(run: Run, model: CausalLM, data: TrainingData) -> None:
 
 def default_strategy(args: RunArgs) -> type[Strategy]:
     return Federated if args.strategy == "federated" else DataParallel
-
-
-def file_rules_version(run_dir: RunDirectory) -> int:
-    """A run keeps the rules by which it first listed its files, or its data might change."""
-    return run_dir.checkpoint.manifest.get("file_rules", 1) if run_dir.checkpoint else FILE_RULES_VERSION
 
 
 def run_identity(run: Run, model: CausalLM, data: TrainingData, objective: Objective, extra: dict) -> dict[str, Any]:
@@ -232,18 +241,18 @@ def place_model(run: Run, model: CausalLM, settings: AutoSettings) -> tuple[Stra
 
 
 def make_optimizer(
-    run: Run, strategy: Strategy, params: dict[str, nn.Parameter], roles: dict[str, Role], settings: AutoSettings
+    strategy: Strategy, params: dict[str, nn.Parameter], roles: dict[str, Role], settings: AutoSettings
 ) -> TrainOptimizer:
-    args, is_current = strategy.args, file_rules_version(run.directory) > 1  # or else the first release started it
+    args = strategy.args
     with sync_errors(strategy.fabric):
-        optimizer = TrainOptimizer(args.optim, params, roles, settings.fuse_optimizer, is_current)
+        optimizer = TrainOptimizer(args.optim, params, roles, settings.fuse_optimizer)
         kernels.apply_to_optimizer(optimizer, settings.kernel, strategy.compute_dtype)
         if strategy.shards:
             topology = f"{strategy.fabric.world_size} ranks, shards of {settings.shard_size} x {args.tensor_parallel}"
             if args.pipeline_parallel > 1:
                 topology += f", {args.pipeline_parallel} stages, {args.pipeline_schedule}"
-            optimizer.use_shards(strategy.shards, topology, checks_custom_rules=is_current)
-        if optimizer.with_modes and strategy.sync_interval > 1 and is_current:
+            optimizer.use_shards(strategy.shards, topology)
+        if optimizer.with_modes and strategy.sync_interval > 1:
             raise UsageError(
                 f"{optimizer.label} keeps weights of its own for evaluation, which rounds would not average."
             )

@@ -53,6 +53,15 @@ def record_start(
         run_dir.owner.write(CONFIG_FILE, dump_config(args).encode())
 
 
+def record_corrected_reading(run_dir: RunDirectory, state: TrainState) -> None:
+    console.say(
+        f"{'Changed':<9} how the data files are read, which this version of Optimist has corrected. The run goes on "
+        "from its weights, optimizer state and step, with the new reading"
+    )
+    if run_dir.is_writer:
+        run_dir.record_event("reading_changed", state.step)
+
+
 def record_other_validation(run_dir: RunDirectory, state: TrainState, fingerprint: str) -> None:
     reset = f", so the best {state.best.metric} and eval.patience are reset" if state.best else ""
     console.say(f"{'Changed':<9} the validation data. Its losses do not compare with the earlier ones{reset}")

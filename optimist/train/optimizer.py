@@ -30,14 +30,7 @@ class TrainOptimizer:
         label: Says which they are. Checkpoints store it.
     """
 
-    def __init__(
-        self,
-        args: OptimArgs,
-        params: dict[str, nn.Parameter],
-        roles: dict[str, Role],
-        fused: bool,
-        is_current: bool = True,
-    ) -> None:
+    def __init__(self, args: OptimArgs, params: dict[str, nn.Parameter], roles: dict[str, Role], fused: bool) -> None:
         self.roles = set(roles.values())
         self.groups = divide_parameters(args, params, roles)
         self.parts: list[torch.optim.Optimizer] = []
@@ -46,7 +39,7 @@ class TrainOptimizer:
             by_role = {role: [params[name] for name in names if roles[name] == role] for role in ROLES}
             own = (args.groups or {}).get(prefix.removeprefix("optim.groups."), {})
             decays_vectors = bool(own.get("weight_decay")) and len(by_role["vectors"]) == len(names)
-            options = OptimizerOptions(fused, is_current, decays_vectors)
+            options = OptimizerOptions(fused, decays_vectors)
             optimizer, label = build_optimizer(settings, by_role, options, prefix)
             self.parts.append(optimizer)
             labels.append(f"{label} for {title}" if title else label)
@@ -71,9 +64,9 @@ class TrainOptimizer:
         found = (part.hint_of(group) for part in hinted for group in part.param_groups)
         return [hint for hint in dict.fromkeys(found) if hint != NONE]
 
-    def use_shards(self, shards: Unsharded, topology: str, checks_custom_rules: bool = True) -> None:
+    def use_shards(self, shards: Unsharded, topology: str) -> None:
         for part, group in zip(self.parts, self.groups, strict=True):
-            if (checks_custom_rules or not isinstance(part, O2NC)) and (reason := why_not_elementwise(group.args)):
+            if reason := why_not_elementwise(group.args):
                 raise UsageError(
                     f"{self.label} does not work element by element, so on shards it would be silently wrong: "
                     f"{reason}. Use --strategy ddp without tensor_parallel or pipeline_parallel."

@@ -26,13 +26,10 @@ class OptimizerOptions:
 
     Attributes:
         fused: Whether the steps of those in `optim` are compiled.
-        is_current: False for a run that the first release started. That gave a third-party class the betas 0.9 and
-            0.95, and left its weight decay coupled if that was its default.
         decays_vectors: For a group that has only vectors, and a weight decay of its own.
     """
 
     fused: bool = False
-    is_current: bool = True
     decays_vectors: bool = False
 
 
@@ -71,7 +68,7 @@ def _construct(args: OptimArgs, groups: dict[Role, list[nn.Parameter]], how: Opt
         raise ValueError("it cannot step on one dense gradient, which is what a run computes")
 
     accepted = argument_defaults(optimizer_class)
-    if how.is_current and entry.settings is None:
+    if entry.settings is None:
         changes = {"betas": own_betas(optimizer_class) or entry.betas, "init_args": decoupling(optimizer_class)}
         entry = dataclasses.replace(entry, **changes)  # type: ignore[arg-type]
     options = _options(args, entry, accepted)

@@ -24,7 +24,7 @@ from optimist.checkpoint.resume import check_identity, has_other_validation, sta
 from optimist.checkpoint.run_dir import check_checkpoint_name
 from optimist.data.sampler import Sampler
 from optimist.data.training_data import TrainingData
-from optimist.distributed.collectives import sync_errors
+from optimist.distributed.collectives import all_gather, sync_errors
 from optimist.distributed.launch import is_out_of_memory
 from optimist.distributed.strategy import BatchFn
 from optimist.distributed.watchdog import watch_for_stalls
@@ -34,7 +34,7 @@ from optimist.planning.probe import probe_micro_batch
 from optimist.protocols import GradStats, Metrics, Objective, Outcome, Stateful
 from optimist.seeds import derive_seed
 from optimist.storage.layout import FINAL
-from optimist.train import build, checks, launch_record, summary
+from optimist.train import build, checks, launch_record, resumed_data, summary
 from optimist.train.divergence import DivergenceWatch
 from optimist.train.interrupts import Requests, Rollback, Save, Stop
 from optimist.train.loss_scale import LossScaler
@@ -87,13 +87,18 @@ class Trainer:
 
         best_metric = select_metric(args.eval.best_metric(), validation_metrics(run.strategy, data))
         self._validated_on = validation_fingerprint(run.strategy, data)
-        self._has_other_validation = has_other_validation(self.run_dir, self._validated_on)
         with sync_errors(self.fabric):
             callbacks = checks.validate_callbacks(callbacks)
             checks.check_objective(self.objective, model)
             data.check_vocabulary(model.vocab_size)
             self.identity = build.run_identity(run, model, data, self.objective, identity or {})
-            self.state = starting_state(self.run_dir, args, self.identity, best_metric, self._has_other_validation)
+            resumed = resumed_data.compare_data(self.run_dir, args, data, self.identity["corpus"])
+        self._is_corrected = any(all_gather(self.fabric, resumed.is_corrected))
+        self._has_other_validation = self._is_corrected or has_other_validation(self.run_dir, self._validated_on)
+        with sync_errors(self.fabric):
+            self.state = starting_state(
+                self.run_dir, args, self.identity, resumed.is_same_corpus, best_metric, self._has_other_validation
+            )
         run.strategy.check_ranks_agree(self.identity)
         self.sampler = Sampler(data.train, args.seed, shuffled=args.data.shuffle)
         self.schedule = build.make_schedule(run.strategy, data, self.sampler, self.state)
@@ -103,7 +108,7 @@ class Trainer:
         self.auto = build.decide_settings(run, model, memory, self.schedule, data.variable_length)
         self._model_description = model.description()  # before sharding or quantizing changes the sizes
         self.strategy, params = build.place_model(run, model, self.auto.settings)
-        self.train_optimizer = build.make_optimizer(run, self.strategy, params, roles, self.auto.settings)
+        self.train_optimizer = build.make_optimizer(self.strategy, params, roles, self.auto.settings)
         self.optimizer, self.parameters = self.train_optimizer.inner, self.train_optimizer.params
         self.loss_scaler = LossScaler(args.loss_scale if args.precision == "16-mixed" else None)
         self._code, self._code_changes = build.find_code(run)
@@ -322,6 +327,8 @@ class Trainer:
             if run_dir.is_writer and (mirror := launch_record.claim_places(run_dir, args, self.model.base_folders)):
                 self.callbacks.append(Mirroring(mirror, run_dir.owner, self._kept_steps))
             launch_record.record_start(run_dir, args, self.state, self.schedule, self._code, self._code_changes)
+            if self._is_corrected:
+                launch_record.record_corrected_reading(run_dir, self.state)
             if self._has_other_validation:
                 launch_record.record_other_validation(run_dir, self.state, self._validated_on)
             if self.fabric.is_global_zero:
@@ -450,7 +457,7 @@ class Trainer:
             "run": self.run_dir.id,
             "launch": launch_record.where_launched(self.run_dir),
             **({"starting_weights": self.model.starting_weights} if self.model.starting_weights else {}),
-            "file_rules": build.file_rules_version(self.run_dir),
+            **resumed_data.manifest_keys(self.data),
             **({"code": code_hashes(self._code)} if self._code else {}),
         }
         with self.train_optimizer.evaluation_mode():

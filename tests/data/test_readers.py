@@ -16,7 +16,6 @@ from args import UsageError
 from optimist.data import readers
 from optimist.data.readers import decoding
 from optimist.data.readers.decoding import zstd
-from optimist.data.sources import file_rules
 
 SAME_RECORDS = {
     "plain.jsonl": JSONL,
@@ -115,12 +114,10 @@ def test_json_lines_are_text_on_request_or_when_prose_follows():
     assert documents(written("a.txt", '{"a": 1}\nis an object.')) == ['{"a": 1}\nis an object.']
 
 
-def test_the_first_releases_runs_keep_their_reading_of_newer_suffixes(optimist, tiny):
+def test_a_folder_has_json_lines_under_their_other_suffixes(optimist, tiny):
     written("old/a.txt", "prose")
     written("old/b.jl", JSONL)
     assert documents("old") == ["prose", *TEXTS]
-    with file_rules(1):
-        assert documents("old") == ["prose"] and documents("old/b.jl") == [JSONL]
     written("new/a.jsonl.xz", lzma.compress(JSONL.encode()))
     assert "3 documents" in optimist("prepare", "--config", tiny, "--data.path", "new")
 

@@ -1,5 +1,6 @@
 """Resolving paths, directories and globs to files."""
 
+import glob
 import os
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from data_helpers import JSONL, TEXTS, documents
 from helpers import table, written
 
 from args import DataArgs, UsageError
-from optimist.data.sources import file_rules, find_files, standard_library
+from optimist.data.sources import find_files, standard_library
 
 CSV = table([["text"], *zip(TEXTS)])
 BOOK = "Once upon a time. " * 1000
@@ -58,8 +59,6 @@ def test_text_files_beside_tables_are_refused(case):
         with pytest.raises(UsageError, match=r"data\.path: .*--data\.format"):
             paths(location)
     assert paths("d", format="text") == texts
-    with file_rules(1):
-        assert paths("d") == texts
 
 
 UNAMBIGUOUS = {
@@ -76,9 +75,7 @@ UNAMBIGUOUS = {
 def test_unambiguous_directories_keep_their_files(case):
     expected, others = UNAMBIGUOUS[case]
     write_all(dict.fromkeys(expected, JSONL) | others)
-    with file_rules(1):
-        before = paths("d")
-    assert paths("d") == before == [f"d/{name}" for name in expected]
+    assert paths("d") == [f"d/{name}" for name in expected]
 
 
 def test_format_option_or_glob_selects_the_tables():
@@ -97,9 +94,6 @@ def test_prepare_refuses_an_ambiguous_directory(optimist):
 def test_linked_directory_is_read_once(capsys, location):
     written("d/v1/a.jsonl", JSONL)
     Path("d/latest").symlink_to("v1")
-    with file_rules(1):
-        assert paths(location) == ["d/latest/a.jsonl", "d/v1/a.jsonl"]
-    assert "more than once" in capsys.readouterr().err
     assert paths(location) == ["d/latest/a.jsonl"]
     assert "d/v1" in capsys.readouterr().err
 
@@ -130,18 +124,9 @@ def test_link_cycles_are_not_followed(capsys, location):
     assert "d/loop" in capsys.readouterr().err
 
 
-def test_version_1_follows_a_cycle_and_is_reset_after_an_error():
-    written("d/a.txt", "a")
-    Path("d/loop").symlink_to(".")
-    with pytest.raises(UsageError), file_rules(1):
-        assert paths("d")[:3] == ["d/a.txt", "d/loop/a.txt", "d/loop/loop/a.txt"]
-        paths("missing")
-    assert paths("d") == ["d/a.txt"]
-
-
 @pytest.mark.parametrize("pattern", ["**", "**/*.txt", "d/**/", "*/**/b/**/*.txt", "d/**/.*.txt", "d/**.txt"])
-def test_globs_without_links_match_version_1(pattern):
+def test_globs_without_links_match_pythons(pattern):
     write_all(dict.fromkeys(["a.txt", ".h.txt", ".git/x.txt", "[b]/c.txt", "b/b/d.txt", "b/e.py", "b-2/f.txt"], "x"))
-    with file_rules(1):
-        before = paths(pattern)
-    assert paths(pattern) == before
+    assert paths(pattern) == paths(
+        [str(path) for path in sorted(map(Path, glob.glob(pattern.rstrip("/"), recursive=True)))]
+    )

@@ -22,7 +22,6 @@ from optimist.config.parse import parse
 from optimist.data import shard, token_cache, tokenizing
 from optimist.data.corpus import load_corpus
 from optimist.data.readers import decoding
-from optimist.data.sources import file_rules
 from optimist.data.tokenizer import Tokenizer, train_tokenizer
 from optimist.data.tokenizing import split_into_chunks
 from optimist.files import fingerprint
@@ -209,11 +208,11 @@ def test_a_cache_of_version_1_is_used_unless_it_is_damaged(tokenizer, tokenized,
     assert tokenized == (["a.jsonl"] if damaged else [])
 
 
-def test_the_first_releases_runs_know_several_files_by_one_digest(tokenizer):
+def test_a_study_knows_several_files_by_one_digest(tokenizer):
     texts = write_files(5)
     tokenizer.save(Path())
-    with file_rules(1):
-        corpus = load_corpus(parse(["--data.path=corpus", "--tokenizer_dir=."]), None, None)
+    corpus = load_corpus(parse(["--data.path=corpus", "--tokenizer_dir=."]), None, None)
+    corpus.identify_by_digest()
     digest = hashlib.sha256(np.array(encoded(tokenizer, texts), "<u2").data).hexdigest()
     assert corpus.identity()["corpus"].startswith(f"{digest[:24]}:")
 

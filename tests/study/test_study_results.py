@@ -7,6 +7,7 @@ import pytest
 from conftest import ROOT
 from scipy import stats
 
+from optimist.migrations.study import upgrade_results
 from optimist.study.results import Difference, paired_difference
 from optimist.study.tables import build_tables
 
@@ -38,6 +39,7 @@ def test_stored_comparison_is_written_back_unchanged():
 
 
 def test_report_lists_the_options_that_differ_between_arms():
-    options = dict(build_tables(STORED_RESULTS)[-1].rows)
-    assert "optim.beta1 0.6" in options["adamw"] and "optim.beta1 0.8" in options["omuon"]
-    assert "embedding_lr_ratio" not in options["adamw"]
+    rows = build_tables(upgrade_results(STORED_RESULTS))[-1].rows
+    assert ["optim.beta1", "0.6"] in [row[:2] for row in rows if "adamw" in row[3].split(", ")]
+    assert "0.8" in [row[1] for row in rows if "omuon" in row[3].split(", ")]
+    assert "seed" not in [row[0] for row in rows]

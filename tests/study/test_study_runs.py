@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import multiprocessing
-import runpy
 import sys
 from pathlib import Path
 from unittest.mock import Mock
@@ -16,7 +15,7 @@ from study_helpers import TWO_ARMS, study_from
 from args import PretrainArgs, UsageError
 from optimist.config.parse import parse
 from optimist.study.pool import Pool, _start_worker
-from optimist.study.runs import hash_optim_source, load_result, run_name
+from optimist.study.runs import code_only, hash_optim_source, load_result, run_name
 
 
 def test_a_run_is_reused_only_for_the_same_settings_data_and_code():
@@ -70,15 +69,17 @@ def test_optimizer_class_that_cannot_be_imported_is_a_usage_error(package):
 
 
 def test_run_names_equal_those_of_version_1():
-    script = runpy.run_path(ROOT / "scripts/compare_with_release.py")
-    flags = [" ".join([line, *script["as_released"]("pretrain")]) for line in script["STUDY_RUNS"]]
-    expected = json.loads((ROOT / "tests/stored/version-1-runs/study-runs.json").read_text())
-    assert [run_name(parse(line.split()), "data") for line in flags] == expected, (
-        f"Cached study runs would be renamed. The source of optim/ now hashes to {hash_optim_source()}. If you edited "
-        "it, run scripts/compare_with_release.py. If every training run is equal bit for bit, map this hash to the "
-        "released one in EQUIVALENT_OPTIM_HASHES (optimist/study/runs.py). Otherwise the new names are right: store "
-        "them for the next version. If you did not edit optim/, check run_name and the presets."
+    lines = ("--optim.name omuon", "--optim.name adamw --seed 1", "--optim.name optim.ftrl.FTRL")
+    names = [run_name(parse(f"{line} --kernel torch --derive_defaults false".split()), "data") for line in lines]
+    assert names == json.loads((ROOT / "tests/stored/version-1-runs/study-runs.json").read_text()), (
+        f"Cached study runs would be renamed. The code in optim/ hashes to {hash_optim_source()}. If you edited it, "
+        "see RELEASED_OPTIM_HASHES in optimist/migrations/study.py. Otherwise check run_name and the presets."
     )
+
+
+def test_comments_and_docstrings_do_not_count_as_code():
+    documented = 'def f():\n    """Two\n    lines."""\n\n    # why\n    return "#"  # not a comment\n'
+    assert code_only(documented) == ["def f():", '    return "#"']
 
 
 def test_changing_a_default_does_not_reuse_runs_of_the_old_default(monkeypatch):
@@ -94,9 +95,15 @@ def test_new_option_renames_only_the_runs_that_set_it(monkeypatch):
     assert run_name(later_args(), "data") == name != run_name(later_args(new_option=1), "data")
 
 
-def test_result_of_version_1_is_written_back_unchanged():
+def test_a_result_of_version_1_keeps_its_values_and_gets_its_costs():
     run_dir = ROOT / "tests/stored/version-1/study-run"
-    assert json.dumps({"format_version": 1, **load_result(run_dir).to_dict()}) == (run_dir / "result.json").read_text()
+    stored, found = json.loads((run_dir / "result.json").read_text()), load_result(run_dir).to_dict()
+    assert found["curves"]["tokens"][-1] == (stored["steps"], stored["tokens"])
+    assert {
+        "format_version": 1,
+        **found,
+        "curves": {name: found["curves"][name] for name in stored["curves"]},
+    } == stored
 
 
 @pytest.mark.parametrize(("gpus", "expected"), [(0, 1), (1, 0)])

@@ -140,17 +140,6 @@ def test_a_schedule_free_run_validates_and_saves_its_evaluation_weights_and_trai
     assert optimist.pretrain(optimist.load_config("pretrain", tiny, overrides=frozen)).val_loss == outcome.val_loss
 
 
-def test_a_run_that_the_first_release_started_keeps_the_betas_that_it_had(run, monkeypatch):
-    flags = f"--optim.name {ADEMAMIX}"
-    run("expected", f"{flags} --optim.beta1 0.9 --optim.beta2 0.95 --optim.init_args.weight_decouple false")
-    with monkeypatch.context() as patch:
-        patch.setattr("optimist.train.build.FILE_RULES_VERSION", 1)
-        run("old", f"{flags} {ONE_STEP}", status=75)
-    run("old", f"{flags} --resume true")
-    run("new", flags)
-    assert losses("old") == losses("expected") != losses("new")
-
-
 @pytest.mark.parametrize(
     ("name", "is_elementwise"),
     [(ADEMAMIX, True), (SCHEDULE_FREE, True), ("pytorch_optimizer.Lion", True), ("optim.OMuon", True)]

@@ -16,7 +16,8 @@ from optimist.data.examples.pairs import Pairs
 from optimist.data.examples.preview import mark_targets
 from optimist.data.examples.templates import PromptSettings
 from optimist.data.sampler import Mixture
-from optimist.data.sources import SourceFile, exclude_validation_files, mixture_names
+from optimist.data.sources import SourceFile, exclude_validation_files, fingerprint_files, mixture_names
+from optimist.data.splits import find_splits
 from optimist.data.tokenizer import Tokenizer
 from optimist.data.training_data import TrainingData
 from optimist.protocols import Dataset
@@ -43,6 +44,7 @@ class ExampleData:
     weights: list[float]
     validation: dict[str, SampleRange]
     fingerprint: str
+    files_fingerprint: str
     description: str
     has_pairs: bool = False
 
@@ -75,6 +77,7 @@ class ExampleData:
             sample_stop_id=self.stop_id,
             save_files=self.prompts.save,
             validation_fingerprint=" ".join(samples.digest() for samples in self.validation.values()),
+            files_fingerprint=self.files_fingerprint,
         )
 
     def preview(self, count: int) -> str:
@@ -103,12 +106,13 @@ def load_example_data(loader: ExampleLoader, part: str = "val") -> ExampleData:
         raise UsageError(f"data.shape is {data.shape}. Name your examples with --data.path.")
     paths = {"": data.val_path} if isinstance(data.val_path, str) else data.val_path or {}
     held_out = {name: held_out_files(loader, path, "data.val_path", part) for name, path in paths.items()}
-    val_sources = dict(held_out)
+    val_sources, train_files = dict(held_out), []
     names, train, validation = mixture_names(data, "the built-in examples, which a language model wrote"), {}, {}
     for name, (path, _) in zip(names, data.mixture(), strict=True):
-        splits, val_name = loader.find_splits(path or str(BUILT_IN_EXAMPLES), "data.path"), name if names[1:] else ""
+        splits, val_name = find_splits(path or str(BUILT_IN_EXAMPLES), data, "data.path"), name if names[1:] else ""
         if not splits.train:
             raise UsageError(f"{name} has validation and test files, but none to train on. Name one with --data.path.")
+        train_files.append(splits.train)
         own = [] if held_out or data.split else splits.held_out(part)
         samples = loader.load(exclude_validation_files(splits.train, held_out))
         if own:
@@ -144,6 +148,7 @@ def load_example_data(loader: ExampleLoader, part: str = "val") -> ExampleData:
         weights,
         validation,
         fingerprint,
+        fingerprint_files(train_files),
         description,
         together > 1,
     )
@@ -151,7 +156,7 @@ def load_example_data(loader: ExampleLoader, part: str = "val") -> ExampleData:
 
 def held_out_files(loader: ExampleLoader, location: str | list[str], option: str, part: str) -> list[SourceFile]:
     """The files to measure on. Of a folder with several splits, they are those of `part`, or else of the other one."""
-    splits = loader.find_splits(location, option)
+    splits = find_splits(location, loader.data, option)
     if not (chosen := splits.held_out(part) or splits.val or splits.test):
         return splits.train
     _report_held_out(chosen, [source for group in splits for source in group if source not in chosen])

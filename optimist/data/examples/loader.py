@@ -13,12 +13,9 @@ from optimist.data.examples.encoder import ExampleEncoder, prompt_ids_change
 from optimist.data.examples.reading import RawExample, read_examples
 from optimist.data.examples.report import Report
 from optimist.data.parallel import map_in_order
-from optimist.data.sources import SourceFile
-from optimist.data.splits import Splits, find_splits
+from optimist.data.sources import READING_VERSION, SourceFile
 from optimist.errors import RunError
 
-# Raise it with any change to what a file's examples become, so that no cache of the old reading is used.
-READING_VERSION = 2
 _KEY_SALT = "0.1.0"  # it is in the names of stored caches
 CHUNK_EXAMPLES, CHUNK_CHARACTERS = 512, 1 << 20
 _CHANGED_PROMPT = (
@@ -35,18 +32,13 @@ class ExampleLoader:
         stop_ids: For each prompt style in that, the id that ends a reply.
     """
 
-    reading_version = READING_VERSION
-
     def __init__(self, encoder: ExampleEncoder) -> None:
         self.encoder, self.data = encoder, encoder.data
         self.report, self.stop_ids = Report(), dict[str, int]()
 
-    def find_splits(self, location: str | list[str], option: str) -> Splits:
-        return find_splits(location, self.data, option)
-
     def load(self, sources: list[SourceFile]) -> SampleRange:
         stamps = [[str(source.path), *source.stamp()] for source in sources]
-        key = [cache.FORMAT_VERSION, self.reading_version, _KEY_SALT, self.encoder.cache_key(), stamps]
+        key = [cache.FORMAT_VERSION, READING_VERSION, _KEY_SALT, self.encoder.cache_key(), stamps]
         loaded = self._open(key, sources)
         # The checkpoint's styles are not in the key, or a run's first resume would tokenize again.
         styles = {kind: self.encoder.select_style(kind) for kind in loaded.report.style_by_kind()}
