@@ -294,7 +294,7 @@ class DataArgs:
     text_column: str = "text"
     """The column or JSON key that holds the text."""
     encoding: str = "utf-8"
-    """Text encoding of files that are not UTF-8 and have no byte-order mark."""
+    """Text encoding of all files that have no byte-order mark."""
     quoted: bool = True
     """Treats quotation marks in CSV and TSV files as enclosing cells. false keeps them as part of the text."""
     shuffle: bool = True

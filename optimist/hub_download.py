@@ -7,26 +7,19 @@ list of a commit's files is stored beside its snapshot, so that a whole snapshot
 import errno
 import json
 import re
-import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from email.utils import parsedate_to_datetime
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
 import httpx
-from huggingface_hub import HfApi, ModelInfo, constants, errors, get_session, hf_hub_download
+from huggingface_hub import HfApi, ModelInfo, constants, errors, hf_hub_download
 
 from args import UsageError
 from optimist import console
 from optimist.errors import RunError
 from optimist.files import write_atomically
-
-MAX_WAIT_SECONDS = 330  # in all. The Hub counts requests in windows of five minutes.
-MAX_RETRIES = 5
-MAX_RECONNECTS = 2
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _DROPPED = (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError)
@@ -34,16 +27,6 @@ _DROPPED = (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError)
 _UNREACHABLE = (httpx.TransportError, errors.OfflineModeIsEnabled, json.JSONDecodeError)
 
 _warned_of: set[Path] = set()
-
-
-class _BusyError(Exception):
-    """The Hub answered 429 or 5xx."""
-
-    def __init__(self, response: httpx.Response) -> None:
-        state = "is limiting requests" if response.status_code == 429 else "is down"
-        super().__init__(f"Hugging Face {state} ({response.status_code})")
-        self.is_limit = response.status_code == 429
-        self.seconds = _requested_wait(response.headers)
 
 
 class Download:
@@ -61,9 +44,9 @@ class Download:
         if commit and self._missing(commit) == []:
             return self._snapshot(commit)
         try:
-            return self._fetch_with_retries(commit)
+            return self._fetch(commit)
         # hf_xet, which transfers large files, raises RuntimeError.
-        except (_BusyError, OSError, httpx.HTTPError, ValueError, RuntimeError) as error:
+        except (OSError, httpx.HTTPError, ValueError, RuntimeError) as error:
             cause = _root_cause(error)
             if commit and self._may_use_as_it_is(commit, cause, is_enough):
                 self._warn_of_partial(commit, cause)
@@ -93,24 +76,6 @@ class Download:
     def _absent(self, commit: str, names: list[str]) -> list[str]:
         wanted = [name for name in names if any(fnmatchcase(name, pattern) for pattern in self.patterns)]
         return [name for name in wanted if not (self._snapshot(commit) / name).is_file()]
-
-    def _fetch_with_retries(self, commit: str | None) -> Path:
-        waited, retries, reconnects = 0.0, 0, 0
-        while True:
-            try:
-                with _raising_when_busy():
-                    return self._fetch(commit)
-            except _DROPPED:
-                if reconnects == MAX_RECONNECTS:
-                    raise
-                reconnects += 1
-            except _BusyError as busy:
-                seconds = 2.0**retries if busy.seconds is None else busy.seconds
-                if retries == MAX_RETRIES or waited + seconds > MAX_WAIT_SECONDS:
-                    raise
-                console.warn(f"{busy}. Trying {self.repository} again in {seconds:.0f} s.")
-                time.sleep(seconds)
-                waited, retries = waited + seconds, retries + 1
 
     def _fetch(self, cached_commit: str | None) -> Path:
         if cached_commit and cached_commit != self.revision:
@@ -168,10 +133,10 @@ class Download:
         """A `RunError` where the same command may work later, and a `UsageError` where the user must act."""
         name, repository, status = self.name, self.repository, _status(cause)
         missing = self._missing(commit) if commit else None
-        if isinstance(cause, _BusyError):
-            problem = f"cannot download {name}: {cause}. Try again "
-            problem += f"in {cause.seconds:,.0f} s." if cause.seconds else "later."
-            if cause.is_limit:
+        if status and (status == 429 or status >= 500):
+            state = "is limiting requests" if status == 429 else "is down"
+            problem = f"cannot download {name}: Hugging Face {state} ({status}). Try again later."
+            if status == 429:
                 problem += " The limit is higher with an HF_TOKEN."
             if commit and missing is None:
                 problem += " HF_HUB_OFFLINE=1 uses the cached copy, which may lack files."
@@ -197,36 +162,6 @@ class Download:
         else:
             return RunError(f"{self.option}: the download of {name} failed: {_first_line(cause)}")
         return UsageError(f"{self.option}: {problem}")
-
-
-@contextmanager
-def _raising_when_busy() -> Iterator[None]:
-    """Takes 429 and 5xx away from huggingface_hub, for this thread's requests.
-
-    It never retries a listing. For a file, it ignores Retry-After or obeys it without bound, depending on its version.
-    """
-    thread, hooks = threading.get_ident(), get_session().event_hooks["response"]
-
-    def check(response: httpx.Response) -> None:
-        if threading.get_ident() == thread and (response.status_code == 429 or response.is_server_error):
-            raise _BusyError(response)
-
-    hooks.append(check)
-    try:
-        yield
-    finally:
-        hooks.remove(check)
-
-
-def _requested_wait(headers: httpx.Headers) -> float | None:
-    """In seconds. Retry-After is a count or a date, and the Hub's own RateLimit says when a used-up quota resets."""
-    retry_after = headers.get("Retry-After", "").strip()
-    if retry_after.isdecimal():
-        return float(retry_after)
-    with suppress(ValueError):
-        return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
-    reset = re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))
-    return float(reset[1]) + 1 if reset else None  # it is rounded down
 
 
 def _remember(path: Path, text: str) -> None:

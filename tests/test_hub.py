@@ -4,8 +4,6 @@ import hashlib
 import http.server
 import json
 import threading
-import time
-from email.utils import formatdate
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
@@ -15,7 +13,7 @@ import pytest
 from huggingface_hub import constants
 
 from args import UsageError
-from optimist import hub, hub_download
+from optimist import hub
 from optimist.errors import RunError
 
 NAME, OLD, NEW = "someone/model", "a" * 40, "b" * 40
@@ -63,10 +61,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch, tmp_path):
-    """`faults` holds the next answers at each stage, and `waits` the seconds that would have been slept."""
+    """`faults` holds the next answers at each stage."""
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.commits, server.refs = {OLD, NEW}, {"main": NEW, "step1": OLD, "refs/pr/1": OLD}
-        server.requests, server.waits, server.faults = [], [], {stage: [] for stage in STAGES}
+        server.requests, server.faults = [], {stage: [] for stage in STAGES}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
@@ -76,7 +74,8 @@ def server(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(hub_download, "time", SimpleNamespace(time=time.time, sleep=server.waits.append))
+        for module in ("utils._http", "file_download"):
+            monkeypatch.setattr(f"huggingface_hub.{module}.time", SimpleNamespace(sleep=lambda seconds: None))
         yield server
         server.shutdown()
 
@@ -153,40 +152,22 @@ def test_offline_a_listed_snapshot_is_known_to_be_whole_or_not(server, go_offlin
         locate(f"{NAME}@step1")
 
 
-@pytest.mark.parametrize("stage", STAGES)
-def test_a_busy_hub_is_waited_for_as_long_as_it_asks(server, stage, capsys):
-    in_a_minute = formatdate(time.time() + 60, usegmt=True)
-    server.faults[stage] = [
-        (429, {"Retry-After": 7}),
-        (502, {}),
-        (429, {"RateLimit": '"api";r=0;t=20'}),
-        (503, {"Retry-After": in_a_minute}),
-    ]
+@pytest.mark.parametrize("stage", ["HEAD", "GET"])
+def test_a_files_download_outlasts_a_busy_hub(server, stage):
+    server.faults[stage] = [(429, {"RateLimit": '"api";r=0;t=20'})] * 2
     assert contents(locate()) == small_files(NEW)
-    assert server.waits == [7, 2, 21, pytest.approx(58, abs=3)]
-    assert f"is limiting requests (429). Trying {NAME} again in 7 s" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize(
-    ("fault", "waits", "message"),
-    [
-        ((503, {}), [1, 2, 4, 8, 16], r"is down \(503\)"),
-        ((429, {"Retry-After": 200}), [200], r"is limiting requests \(429\)\. Try again in 200 s"),
-        ((429, {"Retry-After": 3600}), [], "Try again in 3,600 s"),
-    ],
-)
-def test_the_wait_is_bounded_and_a_partial_snapshot_does_not_hide_the_cause(server, stage, fault, waits, message):
+@pytest.mark.parametrize(("status", "message"), [(503, "is down"), (429, "is limiting requests")])
+def test_a_partial_snapshot_does_not_hide_that_the_hub_is_busy(server, stage, status, message):
     huggingface_hub.hf_hub_download(NAME, "tokenizer.json")
-    server.faults[stage] = [fault] * 50
+    server.faults[stage] = [(status, {})] * 50
     with pytest.raises(RunError, match=message):
         locate(is_enough=lambda folder: True)
-    assert server.waits == waits
 
 
-def test_a_download_that_is_cut_short_is_tried_again(server):
-    server.faults["GET"] = ["cut"]
-    assert contents(locate()) == small_files(NEW)
+def test_a_download_that_is_cut_short_is_not_used(server):
     server.faults["GET"] = ["cut"] * 50
     with pytest.raises(RunError, match="connection to Hugging Face dropped"):
         locate(files=WEIGHTS)

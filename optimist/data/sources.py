@@ -22,8 +22,7 @@ from optimist.storage import remote
 # goes on with the new reading, and says so.
 READING_VERSION = 2
 RANK_PLACEHOLDER = "{rank}"
-NAMED_COMPRESSIONS = (".xz", ".lzma", ".bz2")
-COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd", *NAMED_COMPRESSIONS)
+COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".lzma", ".bz2")
 FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
     **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".jl"), "jsonl"),

@@ -11,11 +11,11 @@ from data_helpers import JSONL, TEXTS, documents, sources
 from helpers import AWKWARD, parquet, table, written
 from hypothesis import given
 from hypothesis import strategies as st
+from xopen import zstd
 
 from args import UsageError
 from optimist.data import readers
 from optimist.data.readers import decoding
-from optimist.data.readers.decoding import zstd
 
 SAME_RECORDS = {
     "plain.jsonl": JSONL,
@@ -40,6 +40,7 @@ SAME_RECORDS = {
     "[é].parquet": parquet({"id": [1, 2, 3], "TEXT": TEXTS}),
     "a.jsonl.xz": lzma.compress(JSONL.encode("utf-16")),
     "a.CSV.BZ2": bz2.compress(table([["id", "text"], *enumerate(TEXTS)]).encode()),
+    "a.jsonl.lzma": lzma.compress(JSONL.encode(), lzma.FORMAT_ALONE),
     "a.parquet.xz": lzma.compress(parquet({"text": TEXTS})),
     "a.jsonlines": JSONL,
     "a.jl.gz": gzip.compress(JSONL.encode()),
@@ -77,7 +78,8 @@ BAD_FILES = {
     "plain.txt.bz2": (JSONL, "damaged"),
     "a.zip": (b"PK", "is an archive"),
     "a.jsonl.tar.gz": (gzip.compress(bytes(512)), "is an archive"),
-    "unnamed-xz": (lzma.compress(JSONL.encode()), "If it is compressed, give it that suffix"),
+    "scrambled.txt.gz": (gzip.compress(JSONL.encode())[:10] + b"\xff" * 40, "damaged"),
+    "plain.jsonl.gz": (JSONL, "or is not compressed as its name says"),
     "records": (JSONL, "Set --data.format jsonl"),
     "records.txt": (json.dumps({"text": "long " * 9000}) + "\n\n" + JSONL, "Set --data.format jsonl"),
     "cut.txt.gz": (gzip.compress(JSONL.encode())[:-12], "truncated"),
@@ -105,7 +107,9 @@ def test_errors_name_the_file_and_line(name):
 def test_encoding_and_text_column_options():
     path = written("a.jsonl", '{"body": "café"}'.encode("cp1252"))
     assert documents(path, encoding="cp1252", text_column="body") == ["café"]
-    assert documents(written("b.txt.gz", gzip.compress("“naïve”".encode())), encoding="cp1252") == ["“naïve”"]
+    assert documents(written("b.txt.gz", gzip.compress("“naïve”".encode("utf-8-sig"))), encoding="cp1252") == [
+        "“naïve”"
+    ]
     assert documents(written("c.txt", "café".encode("utf-16-le")), encoding="utf-16-le") == ["café"]
 
 
@@ -168,18 +172,9 @@ def test_byte_order_mark_overrides_the_encoding_option(encoding):
     assert documents(path) == documents(path, encoding="cp1252") == TEXTS
 
 
-def test_directory_of_mixed_utf8_and_cp1252():
-    texts = ["“naïve” café", "déjà vu", "plain", "long " * 300_000 + "café"]
-    for index, encoding in enumerate(["utf-8", "cp1252", "ascii", "cp1252"]):
-        written(f"mixed/{index}.txt", texts[index].encode(encoding))
-    assert documents("mixed", encoding="cp1252") == texts
-    with pytest.raises(UsageError, match=r"1\.txt, line 1: .*--data\.encoding"):
-        documents("mixed")
-
-
-def test_compression_is_detected_by_content_not_by_name():
-    assert documents(written("a.jsonl", gzip.compress(JSONL.encode()))) == TEXTS
-    assert documents(written("a.jsonl.gz", JSONL)) == TEXTS
+@pytest.mark.parametrize("module", [gzip, zstd, lzma, bz2])
+def test_a_compressed_file_may_have_a_plain_name(module):
+    assert documents(written("a.jsonl", module.compress(JSONL.encode()))) == TEXTS
 
 
 def test_zstd_with_a_long_window():
