@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -26,7 +27,7 @@ from optimist.storage import run_owner
 from optimist.storage.layout import BEST, CONFIG_FILE, EVENTS_FILE, METRICS_FILE, checkpoint_folders, step_in
 from optimist.storage.mirror import Mirror
 from optimist.text import differences
-from optimist.urls import without_credentials
+from optimist.urls import is_url, without_credentials
 
 STRATEGY_KEY = "federation"  # in a checkpoint's identity
 _NEW_RUN = "start a new run from its weights with --{option} {checkpoint} --out_dir NEW_FOLDER"
@@ -89,6 +90,8 @@ def open_mirror(run_dir: RunDirectory, args: RunArgs) -> Mirror | None:
         has_config = (run_dir.path / CONFIG_FILE).exists()
         saved = read_file((run_dir.path if has_config else resumed.folder) / CONFIG_FILE)
         if url := next((setting.value for setting in saved if setting.key == "mirror"), None):
+            if not is_url(url) and not url.startswith(("~", "file://")):
+                url = os.path.join(resumed.manifest.get("launch", {}).get("working_directory", ""), url)
             raise UsageError(
                 f"this run is mirrored to {without_credentials(url)}. Name that again with --mirror, or turn it off "
                 "with --mirror false.",
@@ -105,6 +108,7 @@ def _find_checkpoint(
     open_checkpoint: OpenCheckpoint = Checkpoint.open,
 ) -> RunDirectory:
     owner = run_owner.open_owner(path)
+    run_owner.check_folders_can_be_made(path, args.logger_name)
     empty = RunDirectory(path, owner, run_owner.id_for_this_launch(owner))
     if not owner.written:  # it holds no run, so whatever it holds is the user's
         run_owner.check_nothing_is_in_the_way(owner, None, (), [BEST])
@@ -275,6 +279,8 @@ def changed_arguments(checkpoint: Checkpoint, args: RunArgs) -> list[str]:
     ):
         # An option that was added after the checkpoint was saved had its default then.
         before[group] = dataclasses.asdict(type(getattr(args, group))()) | before[group]
+    if args.optim.cooldown_steps is None:  # a cooldown goes on without being named again
+        before["optim"] |= {"cooldown_steps": None, "cooldown_shape": args.optim.cooldown_shape}
     return differences({key: before[key] for key in compared}, {key: now[key] for key in compared})
 
 

@@ -18,7 +18,7 @@ from optimist.checkpoint.format import Checkpoint, DamagedCheckpointError, OpenC
 from optimist.distributed.cluster import may_be_restarted
 from optimist.errors import RunError
 from optimist.storage import layout, run_owner
-from optimist.storage.layout import EVENTS_FILE, FINAL, LOCK_FILE
+from optimist.storage.layout import EVENTS_FILE, FINAL, LOCK_FILE, METRICS_FILE
 from optimist.storage.ownership import ANY_CONTENT, MANIFEST_FILE, Owner
 
 RESTART_SECONDS = 120  # for the last attempt's first rank to be killed, which may be on another node
@@ -55,6 +55,10 @@ class RunDirectory:
             console.say(f"{self.path} is a copy of {self.owner.path}, and from here on a run of its own.")
         self.owner.written |= dict.fromkeys(run_owner.LOGS, ANY_CONTENT)
         self.owner.claim("run", self.id)
+        for name in (EVENTS_FILE, METRICS_FILE):  # they change in place, and `cp -al` shares them with its copy
+            log = self.path / name
+            if log.exists() and log.stat().st_nlink > 1:
+                self.owner.write(name, log.read_bytes())
         if is_copy:  # or both would log to one run of Weights & Biases
             self.owner.delete_files([layout.WANDB_ID_FILE])
 

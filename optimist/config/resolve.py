@@ -10,7 +10,7 @@ from args import CONFIG_FORMAT_VERSION, DECAY_UNITS, LENGTH_LIMITS, WARMUP_UNITS
 from optim.catalog import users_code
 from optimist import console, files
 from optimist.config import derivable
-from optimist.config.saved_paths import with_original_paths, with_run_of_config
+from optimist.config.saved_paths import with_original_paths, with_run_of_config, without_saved_mirror
 from optimist.config.schema import FINETUNE, PRETRAIN, Schema
 from optimist.config.sources import Setting, from_mapping, presets, read_file
 from optimist.config.translate import Translator
@@ -102,7 +102,8 @@ def resolve(sources: list[Source], schema: Schema = PRETRAIN) -> Any:
 
     An unused option is an error in a flag and a warning in a file.
     """
-    return _resolve(with_run_of_config(sources), 0, schema, _without_tuning, derives_by_default=True)[0]
+    sources = with_run_of_config([without_saved_mirror(source) for source in sources])
+    return _resolve(sources, 0, schema, _without_tuning, derives_by_default=True)[0]
 
 
 def merge(source: Source, schema: Schema) -> dict[str, Any]:

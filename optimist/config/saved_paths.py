@@ -15,16 +15,27 @@ _PATH_OPTIONS = ("data.path", "data.val_path", "data.cache_dir", "data.chat_temp
 _DEFAULT_OUT_DIR = "out/RECIPE/TIME"
 
 
+def without_saved_mirror(source: list[Setting]) -> list[Setting]:
+    """A run's config that is used for another run must not restore from, or write to, the first one's mirror."""
+    return [setting for setting in source if not (setting.key == "mirror" and _run_of_config(setting.file))]
+
+
+def _run_of_config(config: Path | None) -> Path | None:
+    if config is None or config.name != layout.CONFIG_FILE:
+        return None
+    return config.parent if layout.is_run_directory(config.parent) else layout.run_of(config.parent)
+
+
 def with_run_of_config(sources: list[list[Setting]]) -> list[list[Setting]]:
     """`--config RUN/config.yaml` resumes RUN, whatever folder the file names. A new run takes the file as it is."""
     last = {setting.key: setting for source in sources for setting in source if setting.key in ("out_dir", "resume")}
     config = last["out_dir"].file if "out_dir" in last else None
     resume = last.get("resume")
-    if config is None or config.name != layout.CONFIG_FILE or resume is None or not resume.value:
+    run = _run_of_config(config)
+    if run is None or resume is None or not resume.value:
         return sources
-    run = config.parent if layout.is_run_directory(config.parent) else layout.run_of(config.parent)
     names_a_checkpoint = resume.value not in (True, "auto")
-    if run is None or (names_a_checkpoint and resume.file != config and last["out_dir"].value is None):
+    if names_a_checkpoint and resume.file != config and last["out_dir"].value is None:
         return sources
 
     changes: dict[str, Any] = {"out_dir": str(run)}
@@ -43,7 +54,10 @@ def with_run_of_config(sources: list[list[Setting]]) -> list[list[Setting]]:
 def with_original_paths(settings: list[Setting], folder: Path) -> list[Setting]:
     """`folder` is the run, or the checkpoint, whose config they are. A path changes only if it has to."""
     out_dir = next((setting.value for setting in settings if setting.key == "out_dir"), None)
-    roots = _working_directories(folder, str(out_dir or _DEFAULT_OUT_DIR))
+    checkpoint = next(iter(layout.checkpoint_folders(folder)), folder)
+    run = layout.run_of(checkpoint) or checkpoint.resolve().parent
+    launch = layout.manifest_of(checkpoint).get("launch")
+    roots = _working_directories(run, launch, str(out_dir or _DEFAULT_OUT_DIR))
 
     def found(value: Any) -> Any:
         if isinstance(value, list):
@@ -52,8 +66,11 @@ def with_original_paths(settings: list[Setting], folder: Path) -> list[Setting]:
             path = found(value["path"])
             name = value["path"] if isinstance(value["path"], str) else " + ".join(value["path"])
             return value if path == value["path"] else {"name": name, **value, "path": path}
-        if not isinstance(value, str) or urls.is_url(value) or value.startswith(("/", "~", "file://")):
+        if not isinstance(value, str) or urls.is_url(value) or value.startswith(("~", "file://")):
             return value
+        if os.path.isabs(value):
+            moved = _moved_along(value, run, launch) if launch and not _exists(run, value) else value
+            return moved if _exists(run, moved) else value
         root = next((root for root in roots if _exists(root, value)), Path.cwd())
         return value if root == Path.cwd() else os.path.join(root, value)
 
@@ -65,16 +82,17 @@ def with_original_paths(settings: list[Setting], folder: Path) -> list[Setting]:
     return list(map(anchored, settings))
 
 
-def _working_directories(folder: Path, out_dir: str) -> list[Path]:
+def _working_directories(run: Path, launch: dict[str, str] | None, out_dir: str) -> list[Path]:
     """Where relative paths may start from, the likeliest first."""
-    checkpoint = next(iter(layout.checkpoint_folders(folder)), folder)
-    run = layout.run_of(checkpoint) or checkpoint.resolve().parent
-    launch = layout.manifest_of(checkpoint).get("launch")
     if launch is None:  # a release stored only the run's path as it was typed
         return [Path.cwd(), *run.parents[len(Path(out_dir).parts) - 1 :][:1]]
     then = Path(launch["working_directory"])
-    moved_along = Path(os.path.normpath(run / os.path.relpath(then, launch["run_directory"])))
-    return [then] if then == Path.cwd() else [moved_along, then]
+    return [then] if then == Path.cwd() else [Path(_moved_along(str(then), run, launch)), then]
+
+
+def _moved_along(path: str, run: Path, launch: dict[str, str]) -> str:
+    """Where it is if it has moved together with the run."""
+    return os.path.normpath(run / os.path.relpath(path, launch["run_directory"]))
 
 
 def _exists(root: Path, name: str) -> bool:

@@ -23,11 +23,13 @@ from optimist.inference.chat import Chat
 from optimist.inference.evaluate import load_samples, measure
 from optimist.inference.generation_settings import default_sampling
 from optimist.model.backends import LoadOptions
+from optimist.model.bases import places_in_its_run
 from optimist.model.definition import sample_length
 from optimist.model.generation import continue_ids
 from optimist.model.loading import find_model
 from optimist.model.weights import SavedModel
 from optimist.process import preserve_process_state
+from optimist.storage import layout
 from optimist.storage.ownership import MANIFEST_FILE
 
 FP32_SHARE = 0.6  # of a GPU's memory. A larger model is loaded in bf16
@@ -54,12 +56,14 @@ class TrainedModel:
         self._prompts = PromptSettings.from_checkpoint(self.folder)
         self.prompt_style = self._prompts.style or ("chat" if is_chat_model else "plain")
         self._module: CausalLM | None = None
+        self._checksum = layout.manifest_of(self.folder).get("checksum")
 
     @preserve_process_state()
     def module(self, max_seq_length: int | None = None) -> CausalLM:
         """The `nn.Module`, in evaluation mode and on a GPU if there is one. It maps token ids to logits."""
         length = sample_length(self._saved.definition, max_seq_length)
         if self._module is None:
+            self._follow_checkpoint()
             device, dtype = torch.device("cpu"), torch.float32
             if count_gpus():
                 device, size = torch.device("cuda"), 4 * self._saved.parameter_count()
@@ -183,6 +187,7 @@ class TrainedModel:
         """
         check_export(Path(out_dir), format, dtype)
         target = Path(out_dir).expanduser().resolve()
+        self._follow_checkpoint()
         if format == "gguf":
             if not importlib.util.find_spec("gguf"):
                 raise UsageError("--format gguf needs the package gguf: pip install 'optimist[gguf]'")
@@ -194,6 +199,16 @@ class TrainedModel:
 
             export_checkpoint(self._saved, self._template(), target, format, dtype or "float32")
         return target
+
+    def _follow_checkpoint(self) -> None:
+        """Its run may have gone on since it was loaded, and given its name to other weights."""
+        if layout.manifest_of(self.folder).get("checksum") == self._checksum:
+            return
+        places = places_in_its_run(str(self.folder.resolve()))
+        moved = next((place for place in places if layout.manifest_of(place).get("checksum") == self._checksum), None)
+        if moved is None:
+            raise UsageError(f"{self.folder} has been replaced or deleted since it was loaded. Load it again.")
+        self.folder, self._saved = moved, dataclasses.replace(self._saved, folder=moved)
 
     def _template(self, style: str | None = None) -> PromptTemplate:
         return PromptTemplate(

@@ -17,9 +17,9 @@ def kept_base(folder: Path, adapter: Adapter) -> Path | None:
     return next((copy for copy in copies if (copy / MANIFEST_FILE).exists()), None)
 
 
-def places_in_its_run(base: str) -> Iterator[Path]:
-    """Where a base that was a run's final/ or best/ may have gone since. A release's adapters have no copy."""
-    path = Path(base)
+def places_in_its_run(checkpoint: str) -> Iterator[Path]:
+    """Where a checkpoint that was a run's final/ or best/ may have gone since."""
+    path = Path(checkpoint)
     run = next((each for each in (path, path.parent) if path.is_absolute() and layout.is_run_directory(each)), None)
     if run:
         for pattern in (f"{layout.FINAL}-*", f"{DISCARDED}/*", "step-*"):
@@ -30,5 +30,9 @@ def must_be_kept(folder: Path, options: LoadOptions) -> bool:
     """Whether Optimist may replace or prune it, or what it depends on. A Hub model or a user's folder stays."""
     if folder.resolve().parent in (options.models_cache.resolve(), (files.cache_root() / "models").resolve()):
         return True
-    is_checkpoint = (folder / MANIFEST_FILE).exists()
-    return is_checkpoint and (layout.run_of(folder) is not None or (folder / ADAPTER_FILE).exists())
+    if not (folder / MANIFEST_FILE).exists():
+        return False
+    # Under such a name, its parent becomes a run as soon as it is resumed.
+    name = folder.resolve().name
+    has_a_runs_name = layout.is_step(name) or name in (layout.FINAL, layout.BEST)
+    return has_a_runs_name or layout.run_of(folder) is not None or (folder / ADAPTER_FILE).exists()

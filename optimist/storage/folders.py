@@ -36,6 +36,10 @@ class LocalFolder:
         except (FileNotFoundError, NotADirectoryError):
             return {}
 
+    def sizes(self, name: str) -> dict[str, int]:
+        """Of the files in a subfolder."""
+        return {entry: (self.path / name / entry).lstat().st_size for entry in self.list(name)}
+
     def read(self, name: str) -> bytes | None:
         try:
             return (self.path / name).read_bytes()
@@ -86,6 +90,10 @@ class RemoteFolder:
     def list(self, name: str = "") -> dict[str, bool]:
         self.system.invalidate_cache()
         return {entry: found.is_folder for entry, found in stores.list_folder(self._url(name)).items()}
+
+    def sizes(self, name: str) -> dict[str, int]:
+        self.system.invalidate_cache()
+        return {entry: found.size for entry, found in stores.list_folder(self._url(name)).items()}
 
     def read(self, name: str) -> bytes | None:
         self.system.invalidate_cache()

@@ -70,8 +70,12 @@ def is_base(name: str) -> bool:
     return bool(re.fullmatch(r"base-[0-9a-f]{8}", name))
 
 
+def is_taken(name: str) -> bool:
+    return bool(_TAKEN_NAMES.fullmatch(name))
+
+
 def is_free_for_a_checkpoint(name: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w-]*", name)) and not _TAKEN_NAMES.fullmatch(name)
+    return bool(re.fullmatch(r"\w[\w-]*", name)) and not is_taken(name)
 
 
 def is_tensor_file(name: str) -> bool:

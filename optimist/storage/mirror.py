@@ -50,8 +50,8 @@ class Mirror:
             resumed: The manifest of the run's own checkpoint that it resumes from.
             may_restart: Whether a new run may take the place of one that has uploaded no checkpoint.
         """
-        if isinstance(self.folder, LocalFolder) and self.folder.path.resolve() == _path_of(run).resolve():
-            raise UsageError("the mirror is the run directory itself. Choose another --mirror.", "mirror")
+        if isinstance(self.folder, LocalFolder):
+            _check_local_folder(self.folder.path, _path_of(run))
         is_used = bool(self.owner.written)
         if is_used and (resumed or self.can_be_resumed or not may_restart):
             self._check_is_this_runs(run, run_id, resumed)
@@ -102,9 +102,15 @@ class Mirror:
         stored = self.owner.checkpoints()
         self.owner.written = {name: mark for name, mark in self.owner.written.items() if name in (*stored, *RUN_FILES)}
         for name, manifest in stored.items():
-            has_lost_a_file = set(run.own_files(name)) - set(self.owner.own_files(name))
-            if has_lost_a_file and manifest == run.manifest(name):
-                self.owner.delete(name)
+            if manifest == run.manifest(name) and self._is_damaged(name, run):
+                self.owner.set_aside(name)
+
+    def _is_damaged(self, name: str, run: Owner) -> bool:
+        """Whether a file is missing or has another size, and the run has it as it was written."""
+        manifest, ours, theirs = run.manifest(name), run.folder.sizes(name), self.folder.sizes(name)
+        assert manifest
+        differing = [file for file in manifest["files"] if file in ours and ours[file] != theirs.get(file)]
+        return any(files.sha256(_path_of(run) / name / file) == manifest["files"][file] for file in differing)
 
     def update(self, run: Owner, keep: int | None, kept_steps: set[int], is_hurried: Callable[[], bool]) -> None:
         """Uploads what the mirror lacks, and then prunes it as the run prunes itself.
@@ -132,10 +138,12 @@ class Mirror:
 
     def check_is_complete(self, run: Owner) -> None:
         """Asks the store itself, after the last update."""
-        stored, local = self.owner.checkpoints().values(), run.checkpoints()
+        stored, local = self.owner.checkpoints(), run.checkpoints()
         for name in _in_order_of_need(local)[0]:
-            if local[name] not in stored:
+            if local[name] not in stored.values():
                 raise RunError(f"{self.folder}/{name} is missing.")
+            if stored.get(name) == local[name] and self._is_damaged(name, run):
+                raise RunError(f"{self.folder}/{name} is damaged.")
 
     def _set_aside_superseded(self, run: Owner, local: dict[str, Manifest]) -> None:
         """A restore must not take up a line of training that the run has left."""
@@ -170,6 +178,15 @@ class Mirror:
             # If it has changed since it was listed, the save that changed it asks for another update.
             if layout.manifest_of(Path(snapshot)) == run.manifest(name) == manifest:
                 self.owner.upload(Path(snapshot), target, keep_old_as)
+
+
+def _check_local_folder(mirror: Path, run: Path) -> None:
+    if mirror.exists() and not mirror.is_dir():
+        raise UsageError(f"the mirror {mirror} is a file. Name a folder.", "mirror")
+    if mirror.resolve().is_relative_to(run.resolve()):
+        inside = mirror.resolve().relative_to(run.resolve()).parts
+        if not inside or layout.is_taken(inside[0]) or inside[0] == BEST:
+            raise UsageError(f"the mirror {mirror} is a folder of the run itself. Choose another --mirror.", "mirror")
 
 
 def _in_order_of_need(local: dict[str, Manifest]) -> tuple[list[str], list[str]]:

@@ -9,7 +9,7 @@ from args import UsageError
 from optimist.storage import layout
 from optimist.storage.folders import LocalFolder
 from optimist.storage.layout import CONFIG_FILE, EVENTS_FILE, FINAL, METRICS_FILE, PLOT_FILE, PROVENANCE_FILE
-from optimist.storage.ownership import ANY_CONTENT, MANIFEST_FILE, Owner, new_id, read_manifest
+from optimist.storage.ownership import ANY_CONTENT, DISCARDED, MANIFEST_FILE, Owner, new_id, read_manifest
 
 LOGS = (CONFIG_FILE, EVENTS_FILE, METRICS_FILE, PROVENANCE_FILE)
 
@@ -43,6 +43,9 @@ def _adopt_a_run(owner: Owner, path: Path) -> None:
     for name, manifest in manifests.items():
         if resumable and (layout.is_base(name) or layout.same_run(manifest, resumable[-1])):
             owner.written[name] = manifest["checksum"]
+    newest = max(resumable, key=layout.step_in, default={})
+    if "run" in newest:  # its record has been lost, or only some of its files were copied
+        owner.kind, owner.id, owner.path = "run", newest["run"], newest["launch"]["run_directory"]
     if layout.has_events_of_a_run(path):
         owner.written |= dict.fromkeys(LOGS, ANY_CONTENT)
         owner.adopt_file(PLOT_FILE)
@@ -69,6 +72,12 @@ def is_copy(owner: Owner) -> bool:
 def id_for_this_launch(owner: Owner) -> str:
     has_begun = EVENTS_FILE in owner.folder.list() or owner.checkpoints()
     return owner.id if owner.id and has_begun and not is_copy(owner) else new_id()
+
+
+def check_folders_can_be_made(path: Path, logger_name: str) -> None:
+    for name in {DISCARDED, logger_name, *(["tensorboard"] if logger_name == "wandb" else [])} - {"none"}:
+        if (path / name).is_file():
+            raise UsageError(f"the run needs a folder where the file {path / name} is. Move it.")
 
 
 def check_nothing_is_in_the_way(

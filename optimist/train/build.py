@@ -25,7 +25,7 @@ from optimist.callbacks.throughput import Throughput
 from optimist.causal_lm import CausalLM, Role
 from optimist.checkpoint.provenance import Code, check_code, read_code
 from optimist.checkpoint.records import AutoSettings, settings_from_dict
-from optimist.checkpoint.resume import STRATEGY_KEY, derived_options, open_run_directory
+from optimist.checkpoint.resume import STRATEGY_KEY, derived_options, open_run_directory, saved_arguments
 from optimist.checkpoint.run_dir import RunDirectory
 from optimist.checkpoint.state import load_weights
 from optimist.config.access import with_options
@@ -33,6 +33,7 @@ from optimist.config.validate import validate_args
 from optimist.data.in_memory import UserData, with_rows_as_files
 from optimist.data.sampler import Sampler
 from optimist.data.sources import rank_data
+from optimist.data.tokenizer import has_tokenizer
 from optimist.data.training_data import TrainingData
 from optimist.distributed.cluster import fit_to_restarted_job
 from optimist.distributed.collectives import sync_errors
@@ -108,7 +109,16 @@ class Run:
             if args.has_data_per_rank() and dataset is None:
                 ranks = self.fabric.global_rank, self.fabric.world_size, find_topology(args).devices
                 args = dataclasses.replace(args, data=rank_data(args.data, *ranks))
+            if self._has_its_tokenizer():
+                args = dataclasses.replace(args, tokenizer_dir=None)
             yield with_rows_as_files(args, dataset, val_dataset)
+
+    def _has_its_tokenizer(self) -> bool:
+        """Whether the checkpoint has the one that `tokenizer_dir` names. That folder may be gone by now."""
+        checkpoint = self.directory.checkpoint
+        if checkpoint is None or not has_tokenizer(checkpoint.folder):
+            return False
+        return saved_arguments(checkpoint)["tokenizer_dir"] == self.args.tokenizer_dir
 
 
 @contextmanager

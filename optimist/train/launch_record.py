@@ -64,7 +64,7 @@ def record_corrected_reading(run_dir: RunDirectory, state: TrainState) -> None:
 
 def record_other_validation(run_dir: RunDirectory, state: TrainState, fingerprint: str) -> None:
     reset = f", so the best {state.best.metric} and eval.patience are reset" if state.best else ""
-    console.say(f"{'Changed':<9} the validation data. Its losses do not compare with the earlier ones{reset}")
+    console.say(f"{'Changed':<9} the validation samples. Their losses do not compare with the earlier ones{reset}")
     if run_dir.is_writer:
         run_dir.record_event("validation_changed", state.step)
         best = run_dir.owner.manifest(BEST)

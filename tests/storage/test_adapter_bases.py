@@ -90,3 +90,14 @@ def test_peft_loads_an_exported_adapter_once_both_runs_are_gone(pretrained, tune
     shutil.rmtree("run")
     found = peft.AutoPeftModelForCausalLM.from_pretrained("exported")(IDS).logits
     torch.testing.assert_close(found, expected[..., : found.size(-1)], atol=1e-4, rtol=0)
+
+
+def test_a_checkpoint_that_was_fetched_alone_is_kept_too(base, tune, optimist):
+    shutil.copytree(base.with_name("step-00000020"), "fetched/step-00000020")
+    shutil.copy(base / "config.yaml", "fetched")
+    tune("run", "--checkpoint_dir fetched/step-00000020 --lora.r 2")
+    expected = logits("run")
+    optimist(
+        "pretrain", "--resume", "true", "--out_dir", "fetched", "--train.max_steps=21", "--train.keep_checkpoints=1"
+    )
+    assert not Path("fetched/step-00000020").exists() and torch.equal(logits("run"), expected)

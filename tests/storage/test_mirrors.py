@@ -136,3 +136,34 @@ def test_an_unreachable_mirror_is_not_taken_for_an_empty_one(run, s3):
     Proxy.fails = lambda *_: True
     assert "cannot reach s3://data/mirror" in run("second", "--mirror s3://data/mirror --resume auto", status=1)
     assert not Path("second").exists()
+
+
+def test_a_runs_config_starts_another_run_without_its_mirror(run, optimist):
+    run("one", "--mirror mirror --resume auto")
+    before = contents("mirror")
+    said = optimist("pretrain", "--config", "one/config.yaml", "--out_dir", "two", "--optim.learning_rate", 0.001)
+    assert "step 1/6" in said and contents("mirror") == before and run_id("two") != run_id("one")
+
+
+def test_a_damaged_copy_is_uploaded_again_but_never_from_a_damaged_original(run, mirror):
+    run("run", f"--mirror {mirror.url}")
+    good = Path("run/final/lit_model.pth").read_bytes()
+    mirror.put("final/lit_model.pth")
+    run("run", f"--mirror {mirror.url} --resume true")
+    assert mirror.contents()["final/lit_model.pth"] == good
+    written("run/final/tokenizer.json", "")
+    run("run", f"--mirror {mirror.url} --resume true")
+    assert mirror.contents()["final/tokenizer.json"] == Path("run/step-00000006/tokenizer.json").read_bytes()
+
+
+def test_a_run_that_has_lost_its_record_keeps_its_mirror(run):
+    run("run", f"--mirror mirror {ONE_STEP}", status=75)
+    Path("run/owner.json").unlink()
+    run("run", "--mirror mirror --resume true")
+    assert contents("mirror/final") == contents("run/final")
+
+
+@pytest.mark.parametrize("place", ["run", "run/final", "run/best/copy", "file"])
+def test_a_mirror_that_cannot_work_is_refused_at_once(run, place):
+    written("file", "mine")
+    assert "the mirror" in run("run", f"--mirror {place}", status=2)

@@ -1,5 +1,6 @@
 """A run changes only what it wrote, keeps what it finished, and resumes where the user means."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -7,7 +8,8 @@ import threading
 from pathlib import Path
 
 import pytest
-from conftest import assert_same_run, losses, metrics, records, sentences, write_jsonl
+import torch
+from conftest import assert_same_run, losses, metrics, records, sentences, weights, write_jsonl
 from helpers import ONE_STEP, contents, names_in, run_id, written
 
 import optimist as api
@@ -29,6 +31,7 @@ OFTEN = "--train.save_interval 1 --train.keep_checkpoints 1"
         "loss.png",
         "owner.json",
         "model.safetensors",
+        "discarded",
     ],
 )
 @pytest.mark.parametrize("resume", ["false", "auto"])
@@ -160,7 +163,7 @@ def test_changed_validation_data_resets_the_best_value(run):
     write_jsonl("val.jsonl", sentences(30, seed=1))
     flags = "--data.val_path val.jsonl --eval.interval 1 --eval.keep_best val_loss --eval.patience 2"
     run("run", f"{flags} --train.max_steps 4")
-    assert "the validation data" not in run("run", "--resume true --train.max_steps 5")
+    assert "the validation samples" not in run("run", "--resume true --train.max_steps 5")
     earlier = Path("run/best/lit_model.pth").read_bytes()
 
     write_jsonl("val.jsonl", ["QXZ#@ 0917 ~~ KJWQ ||" * 9] * 5)
@@ -197,3 +200,42 @@ def test_a_save_needs_no_new_thread_and_a_run_without_any_says_so(run, tiny, mon
     api.pretrain(api.load_config("pretrain", tiny, overrides={"out_dir": "run"}), callbacks=[RunOutOfThreads()])
     assert_same_run("whole", "run")
     assert "cannot start the checkpoint thread" in run("other", status=1)
+
+
+def test_a_snapshot_of_hard_links_and_its_original_keep_their_own_logs(run):
+    run("run", ONE_STEP, status=75)
+    shutil.copytree("run", "snapshot", copy_function=os.link)
+    before = contents("snapshot")
+    run("run", "--resume true")
+    assert contents("snapshot") == before
+    run("snapshot", f"--resume true {ONE_STEP}", status=75)
+    assert losses("run", "step") == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_project_may_move_after_it_was_resumed_from_outside(run, optimist, monkeypatch):
+    write_jsonl(written("project/a.jsonl", ""), sentences(100))
+    with contextlib.chdir("project"):
+        run("../whole", "--data.path a.jsonl")
+        run("out/run", f"--data.path a.jsonl {ONE_STEP}", status=75)
+    optimist("pretrain", "--resume", "project/out/run", *ONE_STEP.split(), status=75)
+    Path("project").rename("renamed")
+    optimist("pretrain", "--resume", "renamed/out/run")
+    assert_same_run("whole", "renamed/out/run")
+
+
+def test_a_run_resumes_once_its_tokenizers_folder_is_gone(run, optimist, base):
+    shutil.copytree(base, "other/final")
+    run("whole", "--tokenizer_dir other/final")
+    run("run", f"--tokenizer_dir other/final {ONE_STEP}", status=75)
+    shutil.rmtree("other")
+    optimist("pretrain", "--resume", "run")
+    assert_same_run("whole", "run")
+
+
+def test_a_loaded_model_stays_the_same_when_its_run_goes_on(run):
+    run("run", "--train.save_interval 1 --train.keep_checkpoints 2 --train.max_steps 2")
+    expected, model, step = weights("run"), api.load("run"), api.load("run/step-00000001")
+    run("run", "--resume true")
+    torch.testing.assert_close(model.module().state_dict(), expected, atol=0, rtol=0)
+    with pytest.raises(api.UsageError, match="replaced or deleted since it was loaded"):
+        step.module()
