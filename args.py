@@ -13,15 +13,19 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Optional, T
 if TYPE_CHECKING:  # all code that reads such an option runs after it has been derived
     _T = TypeVar("_T")
     Derivable = Annotated[_T, "or None, until the run derives it"]
+    Interval = int | None
 else:
     Derivable = Optional
+    Interval = int | Literal["auto"] | None
 
-CONFIG_FORMAT_VERSION = 2
-DEFAULT_WARMUP_STEPS = 100
+CONFIG_FORMAT_VERSION = 3
+AUTO: Any = "auto"
+NOT_GIVEN: Any = None
 
 WARMUP_UNITS = ("lr_warmup_steps", "lr_warmup_samples", "lr_warmup_fraction")
 DECAY_UNITS = ("lr_decay_steps", "lr_decay_samples")
 LENGTH_LIMITS = ("max_steps", "max_tokens", "max_samples", "epochs")
+FINETUNING_BATCH: dict[str, Any] = {"global_batch_size": 16, "micro_batch_size": "auto"}
 LORA_TARGETS = ("query", "key", "value", "projection", "mlp", "head")
 COLUMN_ROLES: tuple[str, ...] = ("messages", "question", "options", "answer")
 COLUMN_ROLES += ("instruction", "input", "output", "system", "prompt", "completion", "text")
@@ -50,8 +54,8 @@ class UsageError(ValueError):
 class TrainArgs:
     """Batch size, run length, warmup and checkpointing. A step is one optimizer step."""
 
-    save_interval: int | None = 1000
-    """Steps between checkpoints. The last step is always saved."""
+    save_interval: Interval = AUTO
+    """Steps between checkpoints. auto is 1000 in pretraining, and 200 in finetuning. The last step is always saved."""
     log_interval: int = 1
     """Steps between logged metrics."""
     global_batch_size: Derivable[int] = 64
@@ -60,8 +64,8 @@ class TrainArgs:
     micro_batch_size: int | Literal["auto"] = 4
     """Maximum samples per forward pass on one device; gradient accumulation makes up the global batch. It affects
     memory and speed, not the result. auto picks the fastest size that fits."""
-    lr_warmup_steps: int | None = DEFAULT_WARMUP_STEPS
-    """Steps of linear learning-rate warmup."""
+    lr_warmup_steps: int | None = None
+    """Steps of linear learning-rate warmup. By default it is derived from the run's length."""
     epochs: int | None = None
     """Ends the run after this many epochs. A run with no length limit trains for one epoch."""
     max_tokens: int | None = None
@@ -107,10 +111,9 @@ class TrainArgs:
     """Fails the run after this many consecutive steps skipped for a gradient that is not finite or above max_norm."""
 
     def __post_init__(self) -> None:
-        if self.lr_warmup_steps == DEFAULT_WARMUP_STEPS and any(getattr(self, u) is not None for u in WARMUP_UNITS[1:]):
-            self.lr_warmup_steps = None
         check = _Checks(self, "train.")
-        check.at_least(1, "save_interval", "log_interval", "global_batch_size", "max_seq_length", *LENGTH_LIMITS)
+        check.interval("save_interval")
+        check.at_least(1, "log_interval", "global_batch_size", "max_seq_length", *LENGTH_LIMITS)
         check.at_least(1, "keep_checkpoints", "max_skipped_steps", "round_steps", *DECAY_UNITS)
         check.at_least(2, "goldfish_k")
         check.that("skip_steps", _parse_steps, "steps from 1 or ranges of them, such as 1200-1250,1400")
@@ -161,32 +164,33 @@ class TrainArgs:
 class OptimArgs:
     """The optimizer and the learning-rate schedule."""
 
-    name: str = "adamw"
+    name: str = "auto"
     """oftrl, ftrl, aoftrl, omd, oomd, aoomd, ogd, eg, omuon, osoap, muon, adamw (or adam), nadam, sgd, sgdm, adamw8bit,
-    a class path such as torch.optim.RMSprop, or file.py:Class. auto chooses osoap or omuon by the model's width and the
-    batch size. Defaults to auto or omuon in pretraining, and to adamw in finetuning."""
-    learning_rate: Derivable[float] = 1e-5
-    """Peak learning rate, reached at the end of the warmup. See derive_defaults."""
+    a class path such as torch.optim.RMSprop, or file.py:Class. auto is adamw in finetuning. In pretraining it chooses
+    osoap or omuon by the model's width and the batch size."""
+    learning_rate: Derivable[float] = NOT_GIVEN
+    """Peak learning rate, reached at the end of the warmup. By default it is derived: in pretraining from the model,
+    the batch size and the run's length, and in finetuning from the method."""
     min_lr: float | None = None
     """Minimum learning rate, reached at the end of the decay. Defaults to a tenth of the peak."""
     embedding_lr_ratio: float | None = None
     """Learning-rate multiplier for the embeddings. Defaults to 1."""
     head_lr_ratio: float | None = None
     """Learning-rate multiplier for the output head, and for an embedding that is tied to it. Defaults to 1."""
-    weight_decay: Derivable[float] = 0.02
-    """Decoupled weight decay, applied to parameters with two or more dimensions."""
+    weight_decay: Derivable[float] = NOT_GIVEN
+    """Decoupled weight decay, applied to parameters with two or more dimensions. By default it is derived."""
     beta1: float | None = None
     """Decay rate of the first moment (momentum). Defaults to 0.9, or 0.99 for ftrl and eg, or a third-party
     class's own."""
     beta2: float | None = None
     """Decay rate of the second moment (squared gradients). Defaults to 0.95, or 0.9801 for ftrl and eg, or a
     third-party class's own."""
-    max_norm: float | None = None
-    """Clips the gradient to this global L2 norm."""
+    max_norm: float | None = 1.0
+    """Clips the gradient to this global L2 norm. null turns that off."""
     skip_above_max_norm: bool = False
     """Skips a step whose gradient norm exceeds max_norm, instead of clipping the gradient."""
-    schedule: Derivable[Literal["cosine", "linear", "polynomial", "wsd", "constant"]] = "cosine"
-    """Shape of the learning-rate decay after the warmup. wsd is warmup-stable-decay."""
+    schedule: Derivable[Literal["cosine", "linear", "polynomial", "wsd", "constant"]] = NOT_GIVEN
+    """Shape of the learning-rate decay after the warmup. wsd is warmup-stable-decay. By default it is derived."""
     decay_power: float | None = None
     """Exponent of the linear and polynomial schedules. Defaults to 1."""
     decay_fraction: float | None = None
@@ -461,12 +465,12 @@ class GuardArgs:
 class EvalArgs:
     """Validation, early stopping and the best checkpoint."""
 
-    interval: int | None = 1000
-    """Steps between validations."""
+    interval: Interval = AUTO
+    """Steps between validations. auto is 1000 in pretraining, and 200 in finetuning."""
     max_iters: int = 100
     """Maximum global batches per validation. The samples do not depend on the seed or the number of devices."""
-    initial_validation: bool = False
-    """Validates before the first step, and logs the result as step 0."""
+    initial_validation: Derivable[bool] = NOT_GIVEN
+    """Validates before the first step, and logs the result as step 0. By default only finetuning does."""
     final_validation: bool = True
     """Validates after the last step."""
     max_samples: int | None = None
@@ -490,7 +494,8 @@ class EvalArgs:
 
     def __post_init__(self) -> None:
         check = _Checks(self, "eval.")
-        check.at_least(1, "interval", "max_iters", "max_samples", "patience", "task_limit")
+        check.interval("interval")
+        check.at_least(1, "max_iters", "max_samples", "patience", "task_limit")
         check.at_least(0, "max_new_tokens")
         metrics = ("val_loss", "val_accuracy")
         check.that("keep_best", lambda name: name.partition("/")[0] in metrics, " or ".join(metrics))
@@ -712,10 +717,9 @@ class PretrainArgs(RunArgs):
     size: str | None = field(default=None, kw_only=True)
     """The model's parameters, as in 30M or 1.3B. It sets the shape, the batch size, the run's length and the optimizer
     settings, except those that you give. auto measures the machine, and chooses a run that ends by train.max_time."""
-    derive_defaults: bool = field(default=False, kw_only=True)
+    derive_defaults: bool = field(default=True, kw_only=True)
     """Derives the unset learning rates, weight decay, beta1, warmup, schedule and initialization from the model's
-    width, the batch size and the run's length. Pretraining from scratch turns it on, unless a config file without a
-    format_version, or of version 1, has a learning rate."""
+    width, the batch size and the run's length. false gives them fixed values, as a published recipe may assume."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -733,10 +737,11 @@ class PretrainArgs(RunArgs):
 class FinetuneArgs(RunArgs):
     """Finetunes a model on examples. With no arguments, runs a short LoRA example."""
 
+    train: TrainArgs = field(default_factory=lambda: TrainArgs(**FINETUNING_BATCH))
     data: ExampleArgs = field(default_factory=ExampleArgs)
     checkpoint_dir: str | None = None
     """The model to finetune: a Hugging Face name, a Hugging Face or litgpt directory, or a run's checkpoint. A PEFT
-    adapter is trained further."""
+    adapter is trained further. Defaults to HuggingFaceTB/SmolLM2-135M-Instruct."""
     quantize: Literal["bnb.nf4", "bnb.nf4-dq", "bnb.fp4", "bnb.fp4-dq"] | None = None
     """Quantizes the blocks' frozen weights to 4 bits (QLoRA). The -dq variants also quantize the scales."""
     lora: LoraArgs = field(default_factory=LoraArgs)
@@ -747,11 +752,6 @@ class FinetuneArgs(RunArgs):
         check = _Checks(self, "")
         check.that("checkpoint_dir", bool, "set or left out")
         check.that("pipeline_parallel", lambda ranks: ranks == 1, "1 in finetuning. strategy fsdp shards it")
-        for name in ("learning_rate", "weight_decay", "schedule", "name"):
-            if (value := getattr(self.optim, name)) in (None, "auto"):
-                raise UsageError(
-                    f"optim.{name} is {value or 'null'}, but only pretraining derives it.", f"optim.{name}"
-                )
         if self.quantize and not self.lora.r:
             raise UsageError("quantize freezes the weights, so it needs an adapter. Try --lora.r 8.", "quantize")
         if self.quantize:
@@ -882,6 +882,9 @@ class _Checks:
     def at_least(self, low: int, *names: str) -> None:
         for name in names:
             self.that(name, lambda value: low <= value < math.inf, f"at least {low}")
+
+    def interval(self, name: str) -> None:
+        self.that(name, lambda steps: steps == "auto" or steps >= 1, "at least 1")
 
     def positive(self, *names: str) -> None:
         for name in names:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from args import FinetuneArgs, PretrainArgs, UsageError
 from optimist import hub
 from optimist.config import sources
+from optimist.config.defaults import with_derived
 from optimist.config.options import BACKENDS
 from optimist.config.parse import read_overrides
 from optimist.config.resolve import resolve
@@ -128,7 +129,6 @@ def prepare(args: PretrainArgs) -> Corpus:
     if args.tokenizer_dir is not None:
         return load_corpus(args, None, None)
     from optimist.model.requested import request_model
-    from optimist.planning.defaults import with_derived
     from optimist.planning.size import size_recipe
     from optimist.planning.time_budget import is_chosen
 

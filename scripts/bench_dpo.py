@@ -74,6 +74,5 @@ def run_optimist(take_turn: turns.Turns, options: argparse.Namespace, folder: Pa
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--peer-micro-batch", type=int, default=1)
-    parser.set_defaults(steps=1)
+    parser.set_defaults(steps=1, peer_micro_batch=1)
     turns.compare(run_trl, run_optimist, turns.parse(parser), "pairs_per_s", peer_name="trl")

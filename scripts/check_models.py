@@ -293,7 +293,7 @@ def check(model_type: str, folder: Path | str, backend: str = "auto", show_error
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()),
         mock.patch.dict(os.environ, OPTIMIST_CACHE=str(folder / "cache")),
-        mock.patch("optimist.callbacks.loggers.plot_losses"),  # drawing takes longer than these runs
+        mock.patch("optimist.callbacks.loggers.plot_losses", return_value=None),  # drawing takes longer than these runs
     ):
         try:
             tiny_models.build(model_type, folder / "model")

@@ -26,7 +26,6 @@ import args
 import optim
 import optimist
 from optimist.cli.main import COMMANDS
-from optimist.config.resolve import LORA_LEARNING_RATE, RECIPE_DEFAULTS
 from optimist.config.schema import FINETUNE, PRETRAIN
 from optimist.model.native.catalog import EXTRA_MODELS
 from optimist.model.native.families import FAMILIES
@@ -125,11 +124,8 @@ def option_table(group, kinds):
         option = f"{group}.{name}" if group else name
         schemas = [schema for schema in (PRETRAIN, FINETUNE) if option in schema.options]
         defaults = [code(as_yaml(schemas[0].default(option)))]
-        for recipe, values in RECIPE_DEFAULTS.items():
-            if option in values:
-                defaults.append(f"{recipe}: {code(as_yaml(values[option]))}")
-        if option == "optim.learning_rate":
-            defaults.append(f"with LoRA: {code(LORA_LEARNING_RATE)}")
+        if schemas[-1].default(option) != schemas[0].default(option):
+            defaults.append(f"finetune: {code(as_yaml(schemas[-1].default(option)))}")
         if len(schemas) == 1:
             text += f" Only for `{schemas[0].recipe}`."
         rows.append(
@@ -143,7 +139,7 @@ def options_page():
     flag (`--train.max_steps 100`), in a YAML file, or in the `overrides` of `optimist.load_config`.
 
     The first default is the option's own. A default after `pretrain:` or `finetune:` is that recipe's, and replaces it.
-    A run that names no model also takes the values of the preset `pretrain/default` or `finetune/default`.
+    Unset values are [derived](defaults.md).
     [Pretraining](pretraining.md#configuration) gives the order of precedence, and `--print_config` shows the result."""
     parts = [prose(intro), "## General", option_table("", [args.PretrainArgs, args.FinetuneArgs])]
     for group, kind in (FINETUNE.groups | PRETRAIN.groups).items():
@@ -166,7 +162,7 @@ def command_section(name, command):
     parser, rows, positionals = parser_of(command), [], []
     takes_run_options = any(action.dest == "train.max_steps" for action in parser._actions)
     for action in parser._actions:
-        if action.dest == "help" or (takes_run_options and action.dest not in ("config", "print_config")):
+        if action.dest == "help" or (takes_run_options and action.dest not in ("config", "print_config", "help_all")):
             continue
         if not action.option_strings:
             usage = action.dest.upper()
@@ -180,8 +176,7 @@ def command_section(name, command):
     if takes_run_options:
         rows.append([code("--OPTION VALUE"), "Any of [the options](options.md)."])
     usage = " ".join(["optimist", name, *positionals, *(["[OPTIONS]"] if rows else [])])
-    # The paragraph about "the defaults below" refers to the list that --help prints.
-    paragraphs = [text for text in prose(parser.description).split("\n\n") if "defaults below" not in text]
+    paragraphs = prose(parser.description).split("\n\n")
     return [f"## {name}", code(usage), *paragraphs, table(["Argument", "Description"], rows) if rows else ""]
 
 

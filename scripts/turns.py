@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import copy
 import json
 import multiprocessing
 import os
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 
 class Turns:
@@ -54,16 +56,20 @@ class Turns:
 
 
 Trainer = Callable[[Turns, argparse.Namespace, Path], None]
+Timings = dict[str, list[tuple[float, int]]]
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}
 
 
 def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     parser.add_argument("--precision", default="32-true", help="for both trainers")
     parser.add_argument("--global-batch", type=int, default=16, help="samples a step")
     parser.add_argument("--micro-batch", type=int, default=8, help="must divide the global batch")
+    parser.add_argument("--peer-micro-batch", type=int, default=parser.get_default("peer_micro_batch"), help="if other")
     parser.add_argument("--steps", type=int, default=parser.get_default("steps") or 2, help="steps a turn")
     parser.add_argument("--turns", type=int, default=5, help="counted turns of each trainer, after one that is not")
     options = parser.parse_args()
-    if options.global_batch % options.micro_batch:
+    options.peer_micro_batch = options.peer_micro_batch or options.micro_batch
+    if options.global_batch % options.micro_batch or options.global_batch % options.peer_micro_batch:
         parser.error("litgpt needs a micro-batch that divides the global batch")
     return options
 
@@ -77,8 +83,20 @@ def compare(
     after_a_round: Callable[[], object] = lambda: None,
     peer_name: str = "litgpt",
 ) -> float:
-    """Prints each trainer's median speed and peak memory, and the ratios. Returns Optimist's speed."""
-    turns = _take_turns({peer_name: peer, "optimist": optimist}, options, after_a_round)
+    """Prints each trainer's median speed and peak memory, and the ratios. Returns Optimist's speed.
+
+    Optimist has glibc keep freed memory, which anyone can ask of a peer too. So it compares them both ways.
+    """
+    trainers = {peer_name: peer, "optimist": optimist}
+    print("As installed:")
+    speed = _report(_take_turns(trainers, options, after_a_round), options, unit, per_sample, peer_name)
+    print("With", *(f"{name}={value}" for name, value in KEEP_FREED_MEMORY.items()), "for both:")
+    with mock.patch.dict(os.environ, KEEP_FREED_MEMORY):
+        _report(_take_turns(trainers, options, after_a_round), options, unit, per_sample, peer_name)
+    return speed
+
+
+def _report(turns: Timings, options: argparse.Namespace, unit: str, per_sample: int, peer_name: str) -> float:
     work = options.steps * options.global_batch * per_sample
     speeds = {name: [work / seconds for seconds, _ in results[1:]] for name, results in turns.items()}
     ratios = [ours / theirs for ours, theirs in zip(speeds["optimist"], speeds[peer_name], strict=True)]
@@ -104,14 +122,17 @@ def _work(trainer: Trainer, pipe: Connection, options: argparse.Namespace) -> No
 
 def _take_turns(
     trainers: dict[str, Trainer], options: argparse.Namespace, after_a_round: Callable[[], object]
-) -> dict[str, list[tuple[float, int]]]:
+) -> Timings:
     """Each trainer's seconds and peak bytes, turn by turn."""
     context, pipes = multiprocessing.get_context("spawn"), {}
-    turns: dict[str, list[tuple[float, int]]] = {name: [] for name in trainers}
+    turns: Timings = {name: [] for name in trainers}
     with contextlib.ExitStack() as stack:
         for name, trainer in trainers.items():
             pipes[name], theirs = context.Pipe()
-            process = context.Process(target=_work, args=(trainer, theirs, options))
+            own = copy.copy(options)
+            if name != "optimist":
+                own.micro_batch = options.peer_micro_batch
+            process = context.Process(target=_work, args=(trainer, theirs, own))
             process.start()
             stack.callback(process.kill)
             stack.callback(process.join, 10)

@@ -151,6 +151,7 @@ def tiny(tmp_path_factory):
         "data": {"path": str(write_jsonl(folder / "corpus.jsonl", sentences(200)))},
         "train": dict(global_batch_size=10, micro_batch_size=10, max_steps=6, max_seq_length=16, lr_warmup_steps=2),
         "optim": {"name": "oftrl", "learning_rate": 0.01},
+        "derive_defaults": False,
         "eval": {"max_new_tokens": 0},
         "logger_name": "none",
     }

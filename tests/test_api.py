@@ -33,7 +33,7 @@ def test_load_config_gives_the_command_lines_arguments(tiny):
     overrides = {"train.max_tokens": 3e9, "model_config": {"n_layer": np.int64(1)}, "out_dir": Path("007")}
     overrides |= {"data": {"val_path": {"web": "w"}}, "optim": {"beta1": 0.5}}
     assert api.load_config("pretrain", tiny, overrides=overrides) == parse(["--config", str(tiny), *flags.split()])
-    assert api.load_config("pretrain").optim.name == "omuon" and api.load_config("finetune").lora.r
+    assert api.load_config("pretrain").train.max_steps == 600 and api.load_config("finetune").lora.r
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,9 @@ def test_bad_input_raises_before_any_run_exists(call, message):
 
 
 def test_arguments_built_directly_get_the_default_model_and_a_warning_for_what_is_unused(tiny, capsys):
-    args = PretrainArgs(data=DataArgs(tiny.with_name("corpus.jsonl")), optim=OptimArgs(decay_fraction=0.5), **QUICK)
+    args = PretrainArgs(
+        data=DataArgs(tiny.with_name("corpus.jsonl")), optim=OptimArgs(schedule="cosine", decay_fraction=0.5), **QUICK
+    )
     outcome = api.pretrain(args)
     output = capsys.readouterr()
     assert "optimist-tiny" in output.out and "optim.decay_fraction (the schedule is not wsd)" in output.err

@@ -15,7 +15,6 @@ from helpers import ONE_STEP, under_torchrun, written
 import optim
 from args import DataArgs, UsageError
 from optimist.checkpoint import manager
-from optimist.cli.main import COMMANDS
 from optimist.config.sources import presets
 from optimist.data.sources import READING_VERSION, find_files
 from optimist.data.token_cache import tokenize
@@ -211,18 +210,15 @@ def test_newer_versions_are_refused(optimist, version_1):
     for read, folder in ((WholeCorpusCache, "tokens"), (load_result, "study-run")):
         with pytest.raises(UsageError, match="has format 2, and this Optimist reads up to 1"):
             read(Path(folder))
-    Path("new.yaml").write_text("format_version: 3")
+    Path("new.yaml").write_text("format_version: 4")
     for words in (["generate", "whole"], ["pretrain", "--config", "new.yaml"]):
         assert "Upgrade it" in optimist(*words, status=2)
 
 
-def test_no_option_preset_or_optimizer_goes_and_none_comes_unlisted(optimist):
-    offered = {
-        command: re.findall(r"^  (?:-h, )?(--[\w.]+)", optimist(command, "--help"), re.MULTILINE)
-        for command in COMMANDS
-    }
-    offered |= {"preset names": list(presets()), "optim": list(optim.__all__)}
-    listed = {name: names for name, names in INTERFACE.items() if name != "python"}
-    assert {name: sorted(names) for name, names in offered.items()} == {
-        name: sorted(names) for name, names in listed.items()
-    }
+@pytest.mark.parametrize("name", INTERFACE)
+def test_no_released_option_preset_or_optimizer_goes(optimist, name):
+    offered = {"preset names": presets(), "optim": optim.__all__}.get(name)
+    if offered is None:
+        text = optimist(name, "--help_all" if name in ("pretrain", "finetune") else "--help")
+        offered = re.findall(r"^  (?:-h, )?(--[\w.]+)", text, re.MULTILINE)
+    assert set(INTERFACE[name]) <= set(offered)

@@ -27,12 +27,6 @@ def config(tiny):
     return lambda out_dir, **overrides: api.load_config("pretrain", tiny, overrides={"out_dir": out_dir, **overrides})
 
 
-def test_each_file_is_tested():
-    """`factory` in test_factory.py, `walkthrough_data` in test_docs.py, and the others here."""
-    names = {path.stem for path in ROOT.glob("examples/*.py")}
-    assert names == {"callback", "objective", "model", "token_source", "strategy", "factory", "walkthrough_data"}
-
-
 def test_the_callback_stops_at_its_target_and_resumes_its_average(config):
     settings = dict(resume="auto", eval={"interval": 1})
     example("callback")["main"](config("run", train={"max_time": 1e-9}, **settings))

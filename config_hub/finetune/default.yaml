@@ -1,5 +1,5 @@
 # What `optimist finetune` runs with no arguments: LoRA teaches SmolLM2-135M-Instruct a reply format, in two minutes.
-# It also supplies the defaults of any run that names no model.
+# It also supplies the defaults of any run that names neither a model nor data.
 # Source: the 40 built-in examples were written by a language model.
 checkpoint_dir: HuggingFaceTB/SmolLM2-135M-Instruct
 lora:

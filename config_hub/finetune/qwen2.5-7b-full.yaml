@@ -1,5 +1,5 @@
 # Qwen2.5-7B, fully finetuned, for four 80 GB GPUs. Give it examples with --data.path.
-# Source: the usual learning rate for full finetuning. The values are not tuned, and the memory is an estimate.
+# Source: the usual settings for full finetuning. The values are not tuned, and the memory is an estimate.
 checkpoint_dir: Qwen/Qwen2.5-7B
 train:
   global_batch_size: 16
@@ -7,6 +7,4 @@ train:
   epochs: 1
   activation_checkpointing: true
 optim:
-  name: adamw
-  learning_rate: 1e-5
   weight_decay: 0

@@ -16,6 +16,4 @@ train:
   epochs: 1
   activation_checkpointing: true
 optim:
-  name: adamw
-  learning_rate: 2e-4
   weight_decay: 0

@@ -1,11 +1,9 @@
 # SmolLM2-135M, fully finetuned, for a CPU or any GPU. Give it examples with --data.path.
-# Source: the usual learning rate for full finetuning. The values are not tuned.
+# Source: the usual settings for full finetuning. The values are not tuned.
 checkpoint_dir: HuggingFaceTB/SmolLM2-135M
 train:
   global_batch_size: 8
   max_seq_length: 512
   epochs: 1
 optim:
-  name: adamw
-  learning_rate: 5e-5
   weight_decay: 0

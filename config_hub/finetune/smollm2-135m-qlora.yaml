@@ -14,6 +14,4 @@ train:
   max_seq_length: 512
   epochs: 1
 optim:
-  name: adamw
-  learning_rate: 5e-4
   weight_decay: 0

@@ -25,6 +25,7 @@ train:
   max_samples: 300_000_000
   lr_warmup_samples: 216_320
   lr_decay_samples: 126_953_125
+derive_defaults: false
 optim:
   name: adamw
   learning_rate: 1e-4

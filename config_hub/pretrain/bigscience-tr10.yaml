@@ -24,6 +24,7 @@ train:
   max_samples: 300_000_000
   lr_warmup_samples: 216_320
   lr_decay_samples: 126_953_125  # 260B tokens, as in GPT-3. Left unset, the decay would span the run
+derive_defaults: false
 optim:
   name: adamw
   learning_rate: 1e-4  # GPT-3's at this size; the script had 6e-5

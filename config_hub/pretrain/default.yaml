@@ -6,14 +6,6 @@ train:
   micro_batch_size: 16
   max_seq_length: 128
   max_steps: 600
-  lr_warmup_fraction: 0.05
-optim:
-  name: omuon
-  learning_rate: 0.012
-  min_lr: 0
-  schedule: linear
-  beta1: 0.8
-  embedding_lr_ratio: 4
 eval:
   interval: 100
   max_iters: 12

@@ -24,6 +24,7 @@ train:
   activation_checkpointing: true
   save_interval: 250
   log_interval: 1
+derive_defaults: false
 optim:
   name: adamw
   learning_rate: 3e-5

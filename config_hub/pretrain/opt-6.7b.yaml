@@ -9,6 +9,7 @@ train:
   max_seq_length: 2048
   max_tokens: 300e9
   lr_warmup_samples: 183_105  # 375M tokens
+derive_defaults: false
 optim:
   name: adamw
   learning_rate: 1.2e-4  # decays to a tenth of this

@@ -4,7 +4,6 @@
 # track's has ReLU² in place of SwiGLU, biases, a norm after the embedding, another rotary embedding and attention
 # scale, another form of the cap, and output projections that start at zero. The optimizer's settings are derived, and
 # not the track's. So a loss from here cannot be entered as a record. It has not been run at this size.
-format_version: 2
 model_config:
   label: speedrun-optimizer-track
   n_layer: 12

@@ -8,6 +8,7 @@ train:
   max_seq_length: 2048
   max_tokens: 3e12
   lr_warmup_steps: 2000
+derive_defaults: false
 optim:
   name: adamw
   learning_rate: 4e-4

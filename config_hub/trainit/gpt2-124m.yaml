@@ -15,6 +15,7 @@ train:
   max_seq_length: 1024
   max_steps: 50_000
   lr_warmup_steps: 5_000
+derive_defaults: false
 optim:
   name: adamw
   learning_rate: 1e-3

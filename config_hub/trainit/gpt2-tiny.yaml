@@ -19,6 +19,7 @@ train:
   micro_batch_size: 8
   max_steps: 500
   lr_warmup_fraction: 0.1  # as 5,000 of 50,000
+derive_defaults: false
 optim:
   name: adamw
   learning_rate: 1e-3

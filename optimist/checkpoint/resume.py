@@ -16,8 +16,7 @@ from optimist.checkpoint.logs import read_records
 from optimist.checkpoint.records import state_from_dict
 from optimist.checkpoint.run_dir import RunDirectory, lock_directory, newest_valid, own_checkpoint_folders, step_of
 from optimist.checkpoint.verification import checkpoint_opener
-from optimist.config.access import get_option
-from optimist.config.derivable import DERIVED_OPTIONS
+from optimist.config.defaults import is_unset
 from optimist.config.sources import public_options, read_file
 from optimist.distributed.collectives import all_gather, sync_errors
 from optimist.distributed.strategy import Strategy
@@ -248,23 +247,45 @@ def _resets_data_position(checkpoint: Checkpoint, args: RunArgs, is_same_corpus:
     return not (is_repeat and is_same_corpus)
 
 
+def has_new_optimizer(checkpoint: Checkpoint, args: RunArgs) -> bool:
+    return args.fresh_optimizer and args.optim.name not in ("auto", saved_arguments(checkpoint)["optim"]["name"])
+
+
 def derived_options(checkpoint: Checkpoint, args: RunArgs) -> dict[str, Any]:
     """The checkpoint's values of the options that `args` leave to be derived. A run derives them only once."""
-    derives, size = getattr(args, "derive_defaults", False), getattr(args, "size", None)
-    if not (derives or size):
-        return {}
-    saved = saved_arguments(checkpoint)
+    saved, size = saved_arguments(checkpoint), getattr(args, "size", None)
     if size and size != saved.get("size"):
         raise UsageError(f"cannot resume {checkpoint.folder} with another size. Start a new run in another --out_dir.")
+    options = ["optim.name", "optim.schedule", "train.save_interval", "eval.interval", "eval.initial_validation"]
+    if not has_new_optimizer(checkpoint, args):
+        options += ["optim.learning_rate", "optim.weight_decay"]
+    if saved.get("derive_defaults"):
+        options += ["optim.decay_fraction", "model_config.init_std"]
+        if not has_new_optimizer(checkpoint, args):
+            options += ["optim.embedding_lr_ratio", "optim.head_lr_ratio", "optim.beta1", "optim.min_lr"]
+    if size:
+        options += ["train.global_batch_size", *(f"model_config.{name}" for name in saved["model_config"])]
+
     # Each list is taken whole, if `args` set none of it.
-    alternatives = [[option] for option in DERIVED_OPTIONS if not option.startswith("train.")] if derives else []
-    alternatives += [["optim.name"], [f"train.{unit}" for unit in WARMUP_UNITS]] if derives else []
-    alternatives += [["train.global_batch_size"], [f"train.{limit}" for limit in LENGTH_LIMITS]] if size else []
-    fields = saved.get("model_config") or {}
-    alternatives += [[f"model_config.{name}"] for name in fields if size or name == "init_std"]
-    unset = (options for options in alternatives if all(get_option(args, each) in (None, "auto") for each in options))
-    values = {option: saved[option.split(".")[0]].get(option.split(".")[1]) for options in unset for option in options}
-    return values | {"derive_defaults": saved.get("derive_defaults", False)}
+    alternatives = [*([option] for option in options), [f"train.{unit}" for unit in WARMUP_UNITS]]
+    if size:
+        alternatives.append([f"train.{limit}" for limit in LENGTH_LIMITS])
+    values: dict[str, Any] = {}
+    for group in alternatives:
+        if all(is_unset(args, option) for option in group):
+            values |= {option: _saved_value(saved, option) for option in group}
+    if all(values.get(f"train.{unit}", 0) is None for unit in WARMUP_UNITS):
+        values["train.lr_warmup_steps"] = 0
+    if values.get("model_config.init_std", 0) is None:
+        del values["model_config.init_std"]
+    if hasattr(args, "derive_defaults"):
+        values["derive_defaults"] = saved.get("derive_defaults", False)
+    return values
+
+
+def _saved_value(saved: dict[str, Any], option: str) -> Any:
+    group, name = option.split(".")
+    return (saved[group] or {}).get(name)
 
 
 def changed_arguments(checkpoint: Checkpoint, args: RunArgs) -> list[str]:

@@ -1,12 +1,13 @@
 """From a command line, or a Python caller's overrides, to a run's arguments."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from args import ExampleArgs, OptimArgs, UsageError
 from optimist.config import translate
+from optimist.config.defaults import FINETUNING, with_fixed_defaults
 from optimist.config.resolve import merge, resolve
 from optimist.config.schema import FINETUNE, PRETRAIN, Schema
 from optimist.config.sources import COMMAND_LINE, Setting, dump_config, read_config, read_flag
@@ -24,6 +25,7 @@ _EVALUATION_OPTIONS = {
     "answer_form",
 }
 _EVALUATION_OPTIONS |= {"prompt_style", "mask_prompt", "template_date", "parse_special_tokens", "cache_dir"}
+_CHECKED_BY_DEFAULT = {**FINETUNING, "optim.name": "oftrl", "optim.learning_rate": 1e-5, "optim.max_norm": None}
 
 
 @dataclass
@@ -58,18 +60,22 @@ def split_words(words: list[str], schema: Schema = PRETRAIN) -> CommandLine:
 
 
 def parse(
-    words: list[str], command: str = "pretrain", description: str | None = None, schema: Schema = PRETRAIN
+    words: list[str],
+    command: str = "pretrain",
+    description: str | None = None,
+    schema: Schema = PRETRAIN,
+    complete: Callable[[Any], Any] = with_fixed_defaults,
 ) -> Any:
-    """The arguments, of the schema's class. Exits after `--help` and `--print_config`."""
-    if "--help" in words or "-h" in words:
-        parser = schema.parser(with_help=True)
+    """The arguments, of the schema's class. Exits after `--help` and `--print_config`, which shows `complete(args)`."""
+    if {"--help", "-h", "--help_all"} & set(words):
+        parser = schema.parser("all" if "--help_all" in words else "main")
         parser.prog, parser.description = f"optimist {command}", description
         parser.print_help()
         raise SystemExit(0)
     line = split_words(words, schema)
     args = resolve([*map(read_config, line.configs), line.flags], schema=schema)
     if line.print_config:
-        print(dump_config(args), end="")
+        print(dump_config(complete(args)), end="")
         raise SystemExit(0)
     return args
 
@@ -119,7 +125,7 @@ def optimizer_options(settings: list[Setting]) -> OptimArgs:
     """The `optim.*` options of `check-optimizer`."""
     for setting in (setting for setting in settings if setting.path[0] != "optim"):
         raise UsageError(f"--{setting.key} cannot apply to check-optimizer, which takes only --optim.* options.")
-    return PRETRAIN.build(merge(settings, PRETRAIN)).optim
+    return PRETRAIN.build(_CHECKED_BY_DEFAULT | merge(settings, PRETRAIN)).optim
 
 
 def _implied_value(key: str, schema: Schema) -> str:

@@ -1,42 +1,37 @@
 """Merges defaults, presets, files and flags into a run's arguments. Later sources win; mappings merge key by key."""
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from args import CONFIG_FORMAT_VERSION, DECAY_UNITS, LENGTH_LIMITS, WARMUP_UNITS, UsageError
+from args import CONFIG_FORMAT_VERSION, DECAY_UNITS, FINETUNING_BATCH, LENGTH_LIMITS, WARMUP_UNITS, UsageError
 from optim.catalog import users_code
-from optimist import console, files
-from optimist.config import derivable
+from optimist import files
+from optimist.config.defaults import LONGEST_WARMUP_STEPS, PRETRAINING
 from optimist.config.saved_paths import with_original_paths, with_run_of_config, without_saved_mirror
 from optimist.config.schema import FINETUNE, PRETRAIN, Schema
 from optimist.config.sources import Setting, from_mapping, presets, read_file
 from optimist.config.translate import Translator
 from optimist.config.validate import unused_options, warn_unused
+from optimist.migrations import config as migration
 
-RECIPE_DEFAULTS: dict[str, dict[str, Any]] = {
-    "pretrain": {**derivable.FIXED_DEFAULTS, "optim.max_norm": 1.0},
-    "finetune": {
-        "optim.max_norm": 1.0,
-        "train.global_batch_size": 16,
-        "train.micro_batch_size": "auto",
-        "train.lr_warmup_fraction": 0.05,
-        "train.save_interval": 200,
-        "eval.interval": 200,
-        "eval.initial_validation": True,
-    },
-}
+FINETUNING_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZE_DEFAULTS = {"train.global_batch_size": None, "train.micro_batch_size": "auto"}
-LORA_LEARNING_RATE = 3e-4  # the option's own default suits full finetuning, and is too low for adapters
-PREFERENCE_LEARNING_RATES = {False: 1e-6, True: 1e-5}  # TRL's, and ten times that for an adapter
-UNTUNED_LEARNING_RATE = 3e-3  # for a preset that is tuned for omuon and run with another optimizer
-_BETAS_AND_EPS = {"optim.beta1", "optim.beta2", "optim.beta3", "optim.eps", "optim.eps_root"}
-_TUNED_OPTIONS = _BETAS_AND_EPS | {
-    f"optim.{name}" for name in ("min_lr", "schedule", "decay_fraction", "embedding_lr_ratio", "head_lr_ratio")
+# A study derives only on request, since its arms must start alike, also those that the rule does not cover.
+STUDY_DEFAULTS = {**PRETRAINING, "train.lr_warmup_steps": LONGEST_WARMUP_STEPS, "derive_defaults": False}
+STUDY_DEFAULTS_FOR_THE_EXAMPLE = {
+    "optim.learning_rate": 0.012,
+    "optim.min_lr": 0.0,
+    "optim.schedule": "linear",
+    "optim.embedding_lr_ratio": 4.0,
+    "train.lr_warmup_steps": None,
+    "train.lr_warmup_fraction": 0.05,
 }
-_DERIVED_OPTIONS = {"optim.name", *derivable.DERIVED_OPTIONS}
+_BETAS_AND_EPS = {"optim.beta1", "optim.beta2", "optim.beta3", "optim.eps", "optim.eps_root"}
+_TUNED_FOR_AN_OPTIMIZER = _BETAS_AND_EPS | {
+    f"optim.{name}" for name in ("learning_rate", "weight_decay", "embedding_lr_ratio", "head_lr_ratio")
+}
 
 # Groups of mutually exclusive options. Setting one clears the others.
 _ALTERNATIVES = [
@@ -103,7 +98,7 @@ def resolve(sources: list[Source], schema: Schema = PRETRAIN) -> Any:
     An unused option is an error in a flag and a warning in a file.
     """
     sources = with_run_of_config([without_saved_mirror(source) for source in sources])
-    return _resolve(sources, 0, schema, _without_tuning, derives_by_default=True)[0]
+    return _resolve(sources, schema, shared_sources=None)[0]
 
 
 def merge(source: Source, schema: Schema) -> dict[str, Any]:
@@ -112,52 +107,43 @@ def merge(source: Source, schema: Schema) -> dict[str, Any]:
 
 
 def resolve_arm(shared: list[Source], own: list[Source]) -> tuple[Any, dict[str, Setting]]:
-    """Like `resolve`, but the arm keeps a preset's schedule and learning rate, and may leave shared options unused.
+    """Like `resolve`, for a study's arm. It also returns the setting that each value came from.
 
-    It also returns the setting that each value came from. A study derives defaults only on request, so that its stored
-    runs stay valid.
+    The arm may leave shared options unused, and does not take the betas of a preset for another optimizer.
     """
-    return _resolve([*shared, *own], len(shared), PRETRAIN, _without_betas_and_eps, derives_by_default=False)
+    return _resolve([*shared, *own], PRETRAIN, len(shared))
 
 
-def _resolve(
-    sources: list[Source],
-    optional_sources: int,
-    schema: Schema,
-    adapt: Callable[[Source, str], Source],
-    derives_by_default: bool,
-) -> tuple[Any, dict[str, Setting]]:
-    """`adapt` is applied to each preset that names another optimizer than the run's, with that name.
-
-    Unused options in the first `optional_sources` sources are ignored.
-    """
+def _resolve(sources: list[Source], schema: Schema, shared_sources: int | None) -> tuple[Any, dict[str, Setting]]:
+    """`shared_sources` is None outside a study."""
     translator = Translator(schema.recipe)
-    versions = [derivable.config_version(source) for source in sources]
-    sources = [translator.translate(_without_version(source)) for source in sources]
-    has_recipe = any(map(derivable.is_complete_recipe, versions, sources))
-    optimizer = _MergedSettings.from_sources(schema, sources).values.get("optim.name")
-
-    def for_optimizer(source: Source) -> Source:
-        owner = next((s.value for s in source if s.from_preset and s.key == "optim.name"), None)
-        is_own = None in (owner, optimizer) or {owner, optimizer} in ({owner}, {"adam", "adamw"})
-        return source if is_own else adapt(source, str(owner))
-
-    sources = [for_optimizer(source) for source in sources]
+    earlier_defaults = [_earlier_defaults(source, schema) for source in sources]
+    sources = [translator.translate(_upgraded(source, schema)) for source in sources]
     requested = _MergedSettings.from_sources(schema, sources)
+    if shared_sources is not None:
+        sources = [_without_others_betas(source, requested.values.get("optim.name")) for source in sources]
+        requested = _MergedSettings.from_sources(schema, sources)
+
+    # From the lowest to the highest: defaults, the example or the resumed run, and what the user has named.
+    named, saved = sources, _find_saved_config(requested.values)
+    if saved:  # a preset may have changed since the run took its values
+        named = [[setting for setting in source if not setting.from_preset] for source in sources]
+        presets_ = [[setting for setting in source if setting.from_preset] for source in sources]
+        beneath = [*presets_, _read_saved_config(saved, requested, _MergedSettings.from_sources(schema, named).values)]
+    else:
+        beneath = [_model_defaults(requested)]
+    defaults = _batch_defaults(requested)
+    if shared_sources is not None:
+        defaults |= _study_defaults(sources, requested.values)
 
     merged = _MergedSettings(schema)
-    sets_a_limit = any(requested.values.get(limit) is not None for limit in _LIMITS)
-    # A length limit that the user sets replaces those of the default preset or the resumed run.
-    derives = not has_recipe and (derives_by_default or bool(requested.values.get("size")))
-    for source in map(for_optimizer, _fallbacks(requested, derives)):
+    # A length limit that the user sets replaces all those beneath it.
+    sets_a_limit = any(each.key in _LIMITS and each.value is not None for source in named for each in source)
+    for source in (from_mapping(defaults, "the defaults"), *earlier_defaults, *beneath):
         merged.add([setting for setting in source if not (sets_a_limit and setting.key in _LIMITS)])
-    for source in sources:
+    for source in named:
         merged.add(source)
 
-    if merged.values.get("objective.name", "cross_entropy") != "cross_entropy":
-        merged.values.setdefault("optim.learning_rate", PREFERENCE_LEARNING_RATES[bool(merged.values.get("lora.r"))])
-    if merged.values.get("lora.r"):
-        merged.values.setdefault("optim.learning_rate", LORA_LEARNING_RATE)
     if "mirror" in requested.origins and _turns_off(requested.origins["mirror"]):
         merged.values["mirror"] = False
     merged.values |= translator.finish(merged.values)
@@ -172,7 +158,7 @@ def _resolve(
         if error.option in merged.origins:
             raise merged.origins[error.option].error(str(error)) from error
         raise
-    optional = {id(setting) for source in sources[:optional_sources] for setting in source}
+    optional = {id(setting) for source in sources[: shared_sources or 0] for setting in source}
     unused = [(setting, reason) for setting, reason in unused if id(setting) not in optional]
     for setting, reason in unused:
         if setting.is_flag:
@@ -186,36 +172,56 @@ def _turns_off(setting: Setting) -> bool:
     return (setting.value is None and setting.is_flag) or str(setting.text).lower() == "none"
 
 
-def _without_version(source: Source) -> Source:
-    for setting in source:
-        if setting.key == "format_version" and setting.value not in range(1, CONFIG_FORMAT_VERSION + 1):
-            raise setting.error(
-                f"format_version is {setting.value}, and this Optimist reads up to {CONFIG_FORMAT_VERSION}. Upgrade it."
-            )
-    return [setting for setting in source if setting.key != "format_version"]
+def _version(source: Source) -> int:
+    """A file that states none means today's."""
+    setting = next((setting for setting in source if setting.key == "format_version"), None)
+    if setting is None:
+        return CONFIG_FORMAT_VERSION
+    if setting.value not in range(1, CONFIG_FORMAT_VERSION + 1):
+        raise setting.error(
+            f"format_version is {setting.value}, and this Optimist reads up to {CONFIG_FORMAT_VERSION}. Upgrade it."
+        )
+    return setting.value
 
 
-def _fallbacks(requested: _MergedSettings, derives: bool) -> list[Source]:
-    """The sources beneath the user's: the recipe's defaults, then the resumed run's config or the default preset.
+def _earlier_defaults(source: Source, schema: Schema) -> Source:
+    return from_mapping(migration.earlier_defaults(_version(source), schema.recipe), "the defaults of its version")
 
-    `derives` is the default of `derive_defaults`.
-    """
-    recipe, values = requested.schema.recipe, requested.values
-    defaults = from_mapping(RECIPE_DEFAULTS[recipe] | (SIZE_DEFAULTS if values.get("size") else {}), "the defaults")
-    if saved := _find_saved_config(values):
-        return [defaults, _read_saved_config(saved, requested)]
-    has_rule = values.get("optim.name", "auto") in derivable.OPTIMIZERS_WITH_A_RULE
-    may_derive = recipe == "pretrain" and has_rule and not values.get("initial_checkpoint_dir")
-    to_derive = from_mapping(derivable.LEFT_TO_THE_RULE, "the defaults")
+
+def _upgraded(source: Source, schema: Schema) -> Source:
+    values = migration.earlier_nulls(_version(source), schema.recipe, {each.key: each.value for each in source})
+    return [
+        dataclasses.replace(setting, value=values[setting.key], text=None) if setting.key in values else setting
+        for setting in source
+        if setting.key != "format_version"
+    ]
+
+
+def _batch_defaults(requested: _MergedSettings) -> dict[str, Any]:
+    if requested.schema is FINETUNE:
+        return {f"train.{name}": value for name, value in FINETUNING_BATCH.items()}
+    return dict(SIZE_DEFAULTS) if requested.values.get("size") else {}
+
+
+def _study_defaults(sources: list[Source], values: dict[str, Any]) -> dict[str, Any]:
+    if values.get("derive_defaults", bool(values.get("size"))):
+        return {}
+    example = presets()["pretrain/default"]
+    others = [[setting for setting in source if setting.file != example] for source in sources]
+    if _names_a_model(_MergedSettings.from_sources(PRETRAIN, others)):
+        return STUDY_DEFAULTS
+    is_omuon = values.get("optim.name", "omuon") == "omuon"
+    return STUDY_DEFAULTS | STUDY_DEFAULTS_FOR_THE_EXAMPLE | ({"optim.beta1": 0.8} if is_omuon else {})
+
+
+def _model_defaults(requested: _MergedSettings) -> Source:
+    """A command that names too little to be a run of its own modifies the recipe's example."""
     if _names_a_model(requested):
-        if may_derive and values.get("derive_defaults", derives):
-            return [defaults, to_derive]
-        return [defaults, _peft_adapters_settings(values.get("checkpoint_dir"))]
-    name = f"{recipe}/default"  # by its path, since a file in the working directory may have that name
-    preset = [dataclasses.replace(setting, from_preset=True) for setting in read_file(presets()[name], name)]
-    if may_derive and values.get("derive_defaults", derives and derivable.changes_default_run(values)):
-        return [defaults, to_derive, [setting for setting in preset if setting.key not in _DERIVED_OPTIONS]]
-    return [defaults, preset]
+        return _peft_adapters_settings(requested.values.get("checkpoint_dir"))
+    if requested.schema is FINETUNE and requested.values.get("data.path"):
+        return from_mapping({"checkpoint_dir": FINETUNING_MODEL}, "the defaults")
+    name = f"{requested.schema.recipe}/default"  # by its path, since a file in the working directory may have that name
+    return read_file(presets()[name], name)
 
 
 def _peft_adapters_settings(checkpoint_dir: str | None) -> Source:
@@ -227,8 +233,9 @@ def _peft_adapters_settings(checkpoint_dir: str | None) -> Source:
     return from_mapping({option: stored[key] for key, option in names.items() if key in stored}, str(path))
 
 
-def _read_saved_config(path: Path, requested: _MergedSettings) -> Source:
-    settings = with_original_paths(_without_version(read_file(path)), path.parent)
+def _read_saved_config(path: Path, requested: _MergedSettings, named: dict[str, Any]) -> Source:
+    """`named` has the values that outrank it."""
+    settings = with_original_paths(_upgraded(read_file(path), requested.schema), path.parent)
     saved = {setting.key: setting.value for setting in settings}
     recipe = "finetune" if "checkpoint_dir" in saved else "pretrain"
     if recipe != requested.schema.recipe:
@@ -237,29 +244,22 @@ def _read_saved_config(path: Path, requested: _MergedSettings) -> Source:
     per_launch = _PER_LAUNCH - _KEPT_IF_FEDERATED if saved.get("strategy") == "federated" else _PER_LAUNCH
     # A branch must not write to its parent's mirror, and a checkpoint from elsewhere must not choose where to upload.
     inherited = [setting for setting in settings if setting.key not in (*per_launch, "mirror")]
-    if not requested.values.get("fresh_optimizer"):
+    if not named.get("fresh_optimizer"):
         return inherited
-    changes_optimizer = requested.values.get("optim.name") not in (None, saved.get("optim.name"))
-    if changes_optimizer and "optim.learning_rate" not in requested.values:
-        console.warn(f"the new optimizer keeps the learning rate and the settings of {saved.get('optim.name')}.")
-    dropped = [("optim", "init_args")]
-    if requested.values.get("optim.hint_method") not in (None, saved.get("optim.hint_method")):
-        dropped.append(("optim", "hint_args"))
-    return [setting for setting in inherited if setting.path[:2] not in dropped]
+
+    dropped = {"optim.init_args"}
+    if named.get("optim.hint_method") not in (None, saved.get("optim.hint_method")):
+        dropped.add("optim.hint_args")
+    if named.get("optim.name") not in (None, saved.get("optim.name")):
+        dropped |= _TUNED_FOR_AN_OPTIMIZER | ({"optim.min_lr"} if saved.get("optim.min_lr") else set())
+    return [setting for setting in inherited if ".".join(setting.path[:2]) not in dropped]
 
 
-def _without_tuning(preset: Source, optimizer: str) -> Source:
-    if optimizer != "omuon":  # the others are published recipes
-        return preset
-    return [
-        dataclasses.replace(setting, value=UNTUNED_LEARNING_RATE) if setting.key == "optim.learning_rate" else setting
-        for setting in preset
-        if setting.key not in _TUNED_OPTIONS
-    ]
-
-
-def _without_betas_and_eps(preset: Source, optimizer: str) -> Source:
-    return [setting for setting in preset if setting.key not in _BETAS_AND_EPS]
+def _without_others_betas(source: Source, optimizer: str | None) -> Source:
+    owner = next((each.value for each in source if each.from_preset and each.key == "optim.name"), None)
+    if None in (owner, optimizer) or {owner, optimizer} in ({owner}, {"adam", "adamw"}):
+        return source
+    return [setting for setting in source if setting.key not in _BETAS_AND_EPS]
 
 
 def _names_a_model(requested: _MergedSettings) -> bool:

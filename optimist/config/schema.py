@@ -8,7 +8,7 @@ import functools
 import inspect
 import itertools
 import typing
-from typing import Any
+from typing import Any, Literal
 
 import jsonargparse
 
@@ -16,6 +16,14 @@ import args
 from args import FinetuneArgs, PretrainArgs
 from optimist.config.sources import Setting
 
+_MAIN_OPTIONS = (
+    *("out_dir", "resume", "train.max_steps", "train.epochs", "train.global_batch_size", "train.max_seq_length"),
+    *("optim.name", "optim.learning_rate", "devices"),
+)
+MAIN_OPTIONS = {
+    "pretrain": ("data.path", "size", "model_name", "tokenizer_dir", *_MAIN_OPTIONS),
+    "finetune": ("checkpoint_dir", "data.path", "lora.r", "quantize", "objective.name", *_MAIN_OPTIONS),
+}
 _TYPE_NAMES = {
     int: "a whole number",
     float: "a number",
@@ -35,8 +43,8 @@ class Schema:
         for group, members in self.groups.items():
             self.options |= {f"{group}.{name}": annotation for name, annotation in _fields(members).items()}
 
-    def parser(self, with_help: bool = False) -> jsonargparse.ArgumentParser:
-        return _parser(self.kind, with_help)
+    def parser(self, help_for: Literal["main", "all"] | None = None) -> jsonargparse.ArgumentParser:
+        return _parser(self.kind, help_for)
 
     def default(self, option: str) -> Any:
         return functools.reduce(getattr, option.split("."), self.kind())
@@ -53,7 +61,7 @@ class Schema:
             example = self._nearest(setting.key + ".")
             raise setting.error(f"{setting.key} is a group. Set its fields, as in --{example}.")
         name = f"--{setting.key}" if setting.is_flag else setting.key
-        advice = f"Did you mean {near}?" if (near := self._nearest(setting.key)) else "--help lists the options."
+        advice = f"Did you mean {near}?" if (near := self._nearest(setting.key)) else "--help_all lists the options."
         if other := next((schema for schema in (PRETRAIN, FINETUNE) if setting.key in schema.options), None):
             advice = f"It belongs to `optimist {other.recipe}`."
             if near and "checkpoint_dir" in setting.key:
@@ -100,14 +108,23 @@ class Schema:
 
 
 @functools.cache
-def _parser(kind: type, with_help: bool) -> jsonargparse.ArgumentParser:
+def _parser(kind: type, help_for: str | None) -> jsonargparse.ArgumentParser:
     parser = jsonargparse.ArgumentParser(exit_on_error=False, usage="%(prog)s [--config FILE] [--OPTION VALUE ...]")
-    if with_help:
+    if help_for:
         about_config = "A YAML file or a preset's name. Later files override earlier ones, and flags override files."
         parser.add_argument("--config", metavar="FILE", help=about_config)
-        parser.add_argument("--print_config", action="store_true", help="Prints the resolved config and exits.")
+        parser.add_argument(
+            "--print_config", action="store_true", help="Prints the config, with derived values, and exits."
+        )
+        parser.add_argument("--help_all", action="store_true", help="Lists all options, and exits.")
+    if help_for == "main":
+        descriptions, name = _descriptions(kind), "finetune" if kind is FinetuneArgs else "pretrain"
+        group = parser.add_argument_group("the options that most runs need (--help_all lists all)")
+        for option in MAIN_OPTIONS[name]:
+            group.add_argument(f"--{option}", metavar="VALUE", help=descriptions[option], default=argparse.SUPPRESS)
+        return parser
     parser.add_class_arguments(kind)
-    if with_help:
+    if help_for:
         descriptions = _descriptions(kind)
         for action in parser._actions:
             is_group = dataclasses.is_dataclass(_fields(kind).get(action.dest))  # hides --train FILE

@@ -30,8 +30,6 @@ class Setting:
     text: str | None = None
     """The scalar as it was typed, for options that take text: a run may be named `007` or `no`."""
     from_preset: bool = False
-    is_implied: bool = False
-    """Whether it follows from another setting, and was not typed."""
     file: Path | None = None
     """The config that the user named, if it is from one."""
 
@@ -47,7 +45,7 @@ class Setting:
         return dataclasses.replace(self, path=tuple(key.split(".")))
 
     def implies(self, key: str, value: Any) -> "Setting":
-        return Setting(tuple(key.split(".")), value, self.origin, is_implied=True)
+        return Setting(tuple(key.split(".")), value, self.origin)
 
     def error(self, message: str) -> UsageError:
         return UsageError(message if self.is_flag else f"{self.origin}: {message}")

@@ -120,7 +120,12 @@ class Translator:
     def _implied(self, setting: Setting) -> list[Setting]:
         if setting.key in ("optimizer", "optimizer.class_path") and setting.value is not None:
             options = _optimizer_options(str(setting.value))
-            return [setting.implies(f"optim.{name}", value) for name, value in options.items()]
+            implied = {f"optim.{name}": value for name, value in options.items()}
+            if self.recipe == "finetune":  # those learning rates are for pretraining
+                implied.pop("optim.learning_rate", None)
+            elif "optim.learning_rate" in implied:  # the other tool derives nothing
+                implied["derive_defaults"] = False
+            return [setting.implies(option, value) for option, value in implied.items()]
         if setting.key in ("logging.wandb_project", "logging.wandb_name") and setting.value is not None:
             return [setting.implies("logger_name", "wandb")]
         return []

@@ -6,12 +6,12 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-from args import FinetuneArgs, OptimArgs, PretrainArgs, RunArgs, UsageError
+from args import FinetuneArgs, OptimArgs, RunArgs, UsageError
 from optim import plugins
 from optim.catalog import SETTINGS, find_optimizer
 from optim.hints import find_hint
 from optimist import console
-from optimist.config.derivable import OPTIMIZERS_WITH_A_RULE
+from optimist.config.defaults import with_fixed_defaults
 from optimist.config.schema import FINETUNE, PRETRAIN
 from optimist.config.sources import COMMAND_LINE, Setting
 
@@ -65,6 +65,7 @@ def to_plain(value: Any, option: str) -> Any:
 
 def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
     """Yields each option that this run would not read, and why. It refuses an unknown optimizer or hint."""
+    args = with_fixed_defaults(args)
     optim = args.optim
     unused = _unused_settings(optim, "optim")
     for name in sorted(unused):
@@ -99,10 +100,6 @@ def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
             yield name, "model_factory defines the model"
     elif not (args.starting_weights() or args.model_name):
         yield "revision", "no model is named"
-    if isinstance(args, PretrainArgs) and optim.name not in OPTIMIZERS_WITH_A_RULE:
-        yield "derive_defaults", f"there is no rule for {optim.name}"
-    elif isinstance(args, PretrainArgs) and args.initial_checkpoint_dir:
-        yield "derive_defaults", "the rule is for training from scratch"
     if args.precision not in (None, "bf16-mixed"):
         yield "bf16_activations", "precision is not bf16-mixed"
     if args.strategy != "hsdp":

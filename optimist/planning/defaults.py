@@ -1,23 +1,13 @@
 """Optimizer settings from a model's width, the batch size and the run's length. docs/defaults.md has the evidence."""
 
-import dataclasses
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
 
-from args import DEFAULT_WARMUP_STEPS, WARMUP_UNITS, OptimArgs, RunArgs
+from args import RunArgs
 from optimist.causal_lm import CausalLM
-from optimist.config.access import get_option, with_options
-from optimist.config.derivable import FIXED_DEFAULTS
+from optimist.config.access import get_option
+from optimist.config.defaults import Derived, has_warmup
 from optimist.planning.schedule import TrainingSchedule
-
-Args = TypeVar("Args", bound=RunArgs)
-
-
-class Derived(NamedTuple):
-    value: Any
-    reason: str
 
 
 @dataclass(frozen=True)
@@ -93,49 +83,31 @@ def default_optimizer(width: int, tokens: int) -> Derived:
     return Derived("osoap", f"faster than omuon to a given loss at width {width} and {tokens:,} tokens per step")
 
 
-def derive_defaults(args: RunArgs, model: CausalLM, schedule: TrainingSchedule) -> dict[str, Derived]:
-    """The values of the options that a new run leaves unset. Build `schedule` with `without_optimizer(args)`."""
+def rule_defaults(args: RunArgs, model: CausalLM, schedule: TrainingSchedule) -> dict[str, Derived]:
+    """The values of the options that a new run leaves unset. None for a model that does not state its width."""
     optim, width = args.optim, model.footprint("cpu").width
     # With lr_scaling, the learning rate is that of the reference batch size.
     tokens = ((optim.lr_scaling and optim.reference_batch_size) or args.train.global_batch_size) * schedule.length
-    if not (getattr(args, "derive_defaults", False) and width):
-        return fixed_defaults(args)
+    if not width:
+        return {}
     derived = {"optim.name": default_optimizer(width, tokens)} if optim.name == "auto" else {}
     name = derived["optim.name"].value if derived else optim.name
+    # The usual rates for Adam are meant for every parameter.
+    is_one_rate = optim.learning_rate is not None and not REFERENCES["adamw" if name == "adam" else name].orthogonalizes
     does_not_apply = {
         # The schedule's values were tuned together.
         "optim.decay_fraction": optim.schedule is not None,
         "optim.min_lr": optim.schedule is not None,
         "optim.beta1": "betas" in (optim.init_args or ()),
-        "optim.embedding_lr_ratio": "embeddings" not in model.parameter_roles().values(),
-        "train.lr_warmup_fraction": _has_warmup(args),
+        "optim.embedding_lr_ratio": is_one_rate or "embeddings" not in model.parameter_roles().values(),
+        "optim.head_lr_ratio": is_one_rate,
+        "train.lr_warmup_fraction": has_warmup(args),
         "model_config.init_std": not model.takes_init_std(),
     }
     for option, value in optimizer_rule(name, width, tokens, schedule.decay_steps).items():
         if not does_not_apply.get(option) and get_option(args, option) is None:
             derived[option] = value
     return derived
-
-
-def fixed_defaults(args: RunArgs) -> dict[str, Derived]:
-    """For options that were left to a rule which does not apply, as when a script then names another optimizer."""
-    unset = {key: value for key, value in FIXED_DEFAULTS.items() if get_option(args, key) in (None, "auto")}
-    if "optim.learning_rate" in unset and not _has_warmup(args):
-        unset["train.lr_warmup_steps"] = DEFAULT_WARMUP_STEPS
-    return {option: Derived(value, "the fixed default") for option, value in unset.items()}
-
-
-def without_optimizer(args: Args) -> Args:
-    """Enough for a schedule's steps and batch sizes, before the learning rate is known."""
-    return dataclasses.replace(args, optim=OptimArgs())
-
-
-def with_derived(args: Args, derived: Mapping[str, Derived]) -> Args:
-    return with_options(args, {option: each.value for option, each in derived.items()})
-
-
-def _has_warmup(args: RunArgs) -> bool:
-    return any(getattr(args.train, unit) is not None for unit in WARMUP_UNITS)
 
 
 def _rounded(value: float) -> float:

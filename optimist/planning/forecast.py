@@ -13,6 +13,7 @@ import torch
 from args import FinetuneArgs, PretrainArgs, RunArgs, UsageError, ceil_div
 from optimist import console, hub, processor
 from optimist.causal_lm import CausalLM
+from optimist.config.defaults import Derived, with_derived
 from optimist.console import plural
 from optimist.data.examples.reading import read_examples
 from optimist.data.splits import find_splits
@@ -29,10 +30,10 @@ from optimist.model.requested import request_model
 from optimist.model.state_dict import WeightSource
 from optimist.planning import time_budget
 from optimist.planning.data_sizes import corpus_sizes, data_lines, describe_corpora
-from optimist.planning.defaults import Derived, derive_defaults, with_derived, without_optimizer
 from optimist.planning.layouts import Cluster, describe_layouts, rank_layouts
 from optimist.planning.memory import MemoryModel, Sharding
 from optimist.planning.report import describe_derived, describe_schedule, describe_strategy, schedule_warnings
+from optimist.planning.resolve import resolve_run
 from optimist.planning.schedule import Epochs, TrainingSchedule
 from optimist.planning.size import count_parameters, size_precision, size_recipe
 from optimist.protocols import Batch
@@ -92,8 +93,8 @@ def forecast(
     sizes, problems = corpus_sizes(args)
     sizes = [] if corpus_tokens or isinstance(args, FinetuneArgs) else sizes
     corpus_tokens = corpus_tokens or sum(size.tokens for size in sizes) or None
-    derived |= derive_defaults(args, model, _make_schedule(without_optimizer(args), length, corpus_tokens)[0])
-    args = with_derived(args, derived)
+    plan = resolve_run(args, model, lambda args: _make_schedule(args, length, corpus_tokens)[0])
+    args, derived = plan.args, {**derived, **plan.derived}
     schedule, notes = _make_schedule(args, length, corpus_tokens)
     if beyond := [step for step in steps if step > schedule.total_steps]:
         raise UsageError(f"--at {beyond[0]} is past the run's last step, {schedule.total_steps}.")
@@ -171,6 +172,16 @@ def forecast(
     lines["Memory"] += f". It {'fits' if fits else 'does not fit'} in the {device_bytes / 1e9:,.0f} GB of {device}"
     step_flops = flops / schedule.total_samples * args.train.global_batch_size
     return Forecast(schedule, figures, lines, ResolvedRun(args, definition, memory, sharding, micro, step_flops))
+
+
+def derived_without_data(args: PretrainArgs) -> dict[str, Derived]:
+    """For a run whose length is given in steps, samples or tokens."""
+    derived = size_recipe(args) if args.size else {}
+    args = with_derived(args, derived)
+    definition = _define_model(args)
+    length = sample_length(definition, args.train.max_seq_length)
+    model = _build_empty(args, definition, length)
+    return {**derived, **resolve_run(args, model, lambda args: _make_schedule(args, length, None)[0]).derived}
 
 
 def with_layouts(forecast: Forecast, gpu: str, mfu: float, network_gbps: float) -> Forecast:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from itertools import groupby
 
 from args import LENGTH_LIMITS, OptimArgs, RunArgs, micro_batches
+from optimist.config.defaults import Derived
 from optimist.console import count, plural
 from optimist.distributed.federated import describe_rounds
 from optimist.distributed.topology import Topology
-from optimist.planning.defaults import Derived
 from optimist.planning.memory import Sharding
 from optimist.planning.schedule import TrainingSchedule
 from optimist.protocols import TrainState

@@ -7,10 +7,10 @@ from typing import Any
 
 from args import LENGTH_LIMITS, PretrainArgs, RunArgs, UsageError, ceil_div, parse_size
 from optimist import console, processor
+from optimist.config.defaults import Derived
 from optimist.data.tokenizer import Tokenizer
 from optimist.model.native.catalog import LLAMA
 from optimist.model.native.config import validate_fields
-from optimist.planning.defaults import Derived
 
 TOLERANCE = 0.15
 DEPTH_TOLERANCE = 1.35  # as a factor, for `--size auto`

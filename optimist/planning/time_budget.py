@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from args import LENGTH_LIMITS, PretrainArgs, UsageError
 from optimist import console
-from optimist.planning.defaults import Derived, with_derived
+from optimist.config.defaults import Derived, with_derived, with_fixed_defaults
 from optimist.planning.report import MANY_EPOCHS
 from optimist.planning.size import SHAPE, nearest_size, size_recipe
 
@@ -98,6 +98,7 @@ def _steps_in_time(args: PretrainArgs, budget: Budget) -> int:
         args.validation_samples() / args.train.global_batch_size, budget.validation_tokens / step_tokens(args)
     )
     validation = VALIDATION_COST * batches  # in steps
+    args = with_fixed_defaults(args)
     once = validation * (args.eval.initial_validation + args.eval.final_validation)
     return int((seconds / step_seconds - once) / (1 + validation / (args.eval.interval or math.inf)))
 

@@ -10,12 +10,13 @@ from args import PretrainArgs, UsageError
 from optimist import console
 from optimist.causal_lm import CausalLM
 from optimist.config.access import with_options
+from optimist.config.defaults import Derived, with_derived
 from optimist.data.corpus import load_corpus
 from optimist.data.sources import find_files, training_files, validation_files
 from optimist.distributed.topology import find_topology
 from optimist.model.requested import request_model
 from optimist.planning.auto import select_kernel
-from optimist.planning.defaults import Derived, derive_defaults, fixed_defaults, with_derived, without_optimizer
+from optimist.planning.resolve import resolve_run, without_optimizer
 from optimist.planning.schedule import TrainingSchedule
 from optimist.planning.size import size_recipe
 from optimist.study.design import Arm, Study, rescale_schedule, with_learning_rate, with_steps
@@ -132,12 +133,9 @@ class StudyContext:
         kernel: str = "torch" if args.kernel == "auto" else args.kernel  # as in the studies that have been stored
         if any(arm.args.derive_defaults for arm in self.study.arms.values()):  # all alike, so that times compare
             kernel = select_kernel(args, find_topology(args).accelerator, args.precision or "32-true", saved=None)
-        if not args.derive_defaults:
-            return fixed_defaults(args) | {"kernel": Derived(kernel, ""), "size": Derived(None, "")}
-        schedule = self.schedule(without_optimizer(with_steps(args, self.steps)))
         settled = {"kernel": kernel, "size": None, "derive_defaults": False}
-        derived = derive_defaults(args, self._empty_model(args), schedule)
-        return derived | {option: Derived(value, "") for option, value in settled.items()}
+        plan = resolve_run(args, self._empty_model(args), lambda args: self.schedule(with_steps(args, self.steps)))
+        return {**plan.derived, **{option: Derived(value, "") for option, value in settled.items()}}
 
     def _empty_model(self, args: PretrainArgs) -> CausalLM:
         request = request_model(args)

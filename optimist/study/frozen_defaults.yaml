@@ -21,6 +21,7 @@ seed: 42
 deterministic: false
 logger_name: tensorboard
 initial_checkpoint_dir: null
+derive_defaults: false
 train: {save_interval: 1000, log_interval: 1, global_batch_size: 64, micro_batch_size: 4, lr_warmup_steps: 100,
   epochs: null, max_tokens: null, max_steps: null, max_seq_length: null, tie_embeddings: null, max_samples: null,
   max_time: null, lr_warmup_fraction: null, lr_warmup_samples: null, lr_decay_steps: null, lr_decay_samples: null,

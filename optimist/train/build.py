@@ -13,7 +13,7 @@ import numpy as np
 from lightning.fabric import Fabric
 from torch import nn
 
-from args import RunArgs, UsageError
+from args import PretrainArgs, RunArgs, UsageError
 from optim import plugins
 from optim.catalog import OPTIMIZERS, users_code
 from optimist.callbacks.base import Callback, TrainerView
@@ -25,10 +25,17 @@ from optimist.callbacks.throughput import Throughput
 from optimist.causal_lm import CausalLM, Role
 from optimist.checkpoint.provenance import Code, check_code, read_code
 from optimist.checkpoint.records import AutoSettings, settings_from_dict
-from optimist.checkpoint.resume import STRATEGY_KEY, derived_options, open_run_directory, saved_arguments
+from optimist.checkpoint.resume import (
+    STRATEGY_KEY,
+    derived_options,
+    has_new_optimizer,
+    open_run_directory,
+    saved_arguments,
+)
 from optimist.checkpoint.run_dir import RunDirectory
 from optimist.checkpoint.state import load_weights
 from optimist.config.access import with_options
+from optimist.config.defaults import Derived, with_derived
 from optimist.config.validate import validate_args
 from optimist.data.in_memory import UserData, with_rows_as_files
 from optimist.data.sampler import Sampler
@@ -47,8 +54,8 @@ from optimist.distributed.watchdog import watch_work
 from optimist.migrations import checkpoint as migration
 from optimist.objectives.cross_entropy import CrossEntropy
 from optimist.planning.auto import AutoDecision, resolve_auto_settings
-from optimist.planning.defaults import Derived, derive_defaults, fixed_defaults, with_derived, without_optimizer
 from optimist.planning.memory import MemoryModel
+from optimist.planning.resolve import resolve_run
 from optimist.planning.schedule import Epochs, TrainingSchedule
 from optimist.planning.size import size_precision
 from optimist.protocols import Batch, Objective, Stateful, TrainState
@@ -162,12 +169,17 @@ def _replace_in_place(args: RunArgs, changes: Mapping[str, Any]) -> None:
 
 
 def derive_options(run: Run, model: CausalLM, data: TrainingData) -> None:
-    """Gives every option that was left to the rule its value. A resumed run has its checkpoint's already."""
-    if run.checkpoint or not getattr(run.args, "derive_defaults", False):
-        return run.set_options(fixed_defaults(run.args))
-    sampler = Sampler(data.train, run.args.seed, shuffled=run.args.data.shuffle)
-    schedule = make_schedule(run.strategy, data, sampler, TrainState(), without_optimizer(run.args))
-    run.set_options(derived := derive_defaults(run.args, model, schedule))
+    """Gives every unset option its value. A resumed run has its checkpoint's already, unless its optimizer is new."""
+    args, checkpoint = run.args, run.directory.checkpoint
+    if checkpoint and not has_new_optimizer(checkpoint, args) and isinstance(args, PretrainArgs):
+        args = dataclasses.replace(args, derive_defaults=False)  # what the rule left unset then stays so
+
+    def schedule_of(args: RunArgs) -> TrainingSchedule:
+        sampler = Sampler(data.train, args.seed, shuffled=args.data.shuffle)
+        return make_schedule(run.strategy, data, sampler, TrainState(), args)
+
+    derived = resolve_run(args, model, schedule_of, has_weights=checkpoint is not None).derived
+    run.set_options(derived)
     if init_std := derived.get("model_config.init_std"):
         model.set_init_std(init_std.value)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from optimist import console
+from optimist.config.defaults import follows_the_rule, with_derived, with_fixed_defaults
 from optimist.config.options import Parser, bounded
 from optimist.config.parse import parse
 from optimist.config.schema import FINETUNE, PRETRAIN
@@ -22,14 +23,10 @@ from optimist.storage.restore import restore_from_mirror
 
 HELP = {
     "pretrain": """Trains a model on text. With no arguments, runs a small example that needs no download.
-
-    The defaults below are the options' own. Pretraining overrides some of them, which --print_config shows.
     """,
     "finetune": """Finetunes a model on examples: in full, or with LoRA or QLoRA. By default, runs a short example.
 
     --preview [N] prints the first N samples (3) as the model will see them, and exits.
-
-    The defaults below are the options' own. Finetuning overrides some of them, which --print_config shows.
     """,
 }
 
@@ -48,7 +45,7 @@ class TrainCommand:
             options, words = parser.parse_known_args(words)
             preview = options.preview
         schema = FINETUNE if recipe == "finetune" else PRETRAIN
-        args = parse(words, recipe, HELP[recipe], schema)
+        args = parse(words, recipe, HELP[recipe], schema, _as_resolved)
         if restore_from_mirror(args):  # its saved options are among the arguments
             with console.muted():
                 args = parse(words, recipe, HELP[recipe], schema)
@@ -65,6 +62,19 @@ class TrainCommand:
             keep_freed_memory()
         is_first = os.environ.get("LOCAL_RANK", "0") == "0"  # Fabric kills that process if another exits non-zero
         return EXIT_STOPPED if train(self.args).stopped_by and is_first else 0
+
+
+def _as_resolved(args: Any) -> Any:
+    """A value that depends on the size of the data, or on a timing, stays unset."""
+    train = args.train
+    has_a_length = train.max_steps or train.max_tokens or train.max_samples or getattr(args, "size", None)
+    needs_the_run = train.epochs or not has_a_length or getattr(args, "size", None) == "auto"
+    if args.resume or needs_the_run or not follows_the_rule(args):
+        return with_fixed_defaults(args)
+    from optimist.planning.forecast import derived_without_data  # it imports torch
+
+    with console.muted():
+        return with_derived(args, derived_without_data(args))
 
 
 def start_script(recipe: str) -> Callable[..., int]:

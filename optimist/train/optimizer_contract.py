@@ -81,7 +81,7 @@ class Problem:
 
 
 def with_subject(args: OptimArgs, name: str) -> OptimArgs:
-    """The arguments for checking an optimizer, or a hint in `args`' optimizer or else in OFTRL."""
+    """The arguments for checking an optimizer, or a hint in `args`' optimizer."""
     try:
         is_hint = name not in OPTIMIZERS and not isinstance(
             plugins.load(name) if "." in name else find_hint(name), type
@@ -92,7 +92,7 @@ def with_subject(args: OptimArgs, name: str) -> OptimArgs:
         return dataclasses.replace(args, name=name)
     if "." in name and not plugins.names_a_file(name):
         raise UsageError(f"{name} is no optimizer class. Name a hint as file.py:function.")
-    return dataclasses.replace(args, name="oftrl" if args.name == OptimArgs.name else args.name, hint_method=name)
+    return dataclasses.replace(args, hint_method=name)
 
 
 def check_contract(

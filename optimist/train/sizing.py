@@ -14,6 +14,7 @@ from torch import Tensor
 from args import PretrainArgs, ceil_div
 from optimist import console
 from optimist.config.access import with_options
+from optimist.config.defaults import Derived, with_derived
 from optimist.data.training_data import TrainingData
 from optimist.distributed.collectives import all_gather, sync_errors
 from optimist.distributed.topology import device_memory, find_topology
@@ -22,8 +23,8 @@ from optimist.model.requested import request_model
 from optimist.planning import time_budget
 from optimist.planning.auto import select_kernel
 from optimist.planning.data_sizes import corpus_sizes
-from optimist.planning.defaults import Derived, derive_defaults, with_derived, without_optimizer
 from optimist.planning.memory import MemoryModel
+from optimist.planning.resolve import resolve_run
 from optimist.planning.schedule import TrainingSchedule
 from optimist.planning.size import size_recipe
 from optimist.protocols import Head
@@ -93,8 +94,7 @@ def _time_a_step(run: Run, args: PretrainArgs) -> float:
     args = with_options(args, {"train.max_steps": 1000})
     request = request_model(args)
     model = request.build(request.length, None, {})
-    schedule = TrainingSchedule(args.train, without_optimizer(args).optim, request.length, None)
-    args = with_derived(args, derive_defaults(args, model, schedule))
+    args = resolve_run(args, model, lambda args: TrainingSchedule(args.train, args.optim, request.length, None)).args
     precision, footprint = fabric.strategy.precision.precision, model.footprint(topology.accelerator)
     memory = MemoryModel(args, footprint, topology, precision, request.length, device_memory(topology))
     share, stated = args.train.batch_size(topology.data_ranks), args.train.micro_batch_size

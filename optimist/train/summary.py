@@ -13,12 +13,12 @@ from optim.catalog import OPTIMIZERS, users_code
 from optimist import console, processor
 from optimist.checkpoint.format import Checkpoint
 from optimist.checkpoint.logs import read_records
+from optimist.config.defaults import Derived
 from optimist.config.resolve import HARDWARE_OPTIONS
 from optimist.data.sampler import Mixture
 from optimist.data.training_data import TrainingData
 from optimist.distributed.strategy import Strategy
 from optimist.planning.auto import AutoDecision
-from optimist.planning.defaults import Derived
 from optimist.planning.report import describe_derived, describe_schedule, describe_strategy, schedule_warnings
 from optimist.planning.schedule import TrainingSchedule
 from optimist.protocols import Metrics, Outcome

@@ -23,23 +23,20 @@ def parsed(flags="", *files):
     return parse([*words, *flags.split()])
 
 
-def test_dataclass_defaults():
+def test_the_dataclasses_have_a_batch_size_and_leave_the_rest_to_be_derived():
     train, optim = TrainArgs(), OptimArgs()
-    assert (train.save_interval, train.log_interval, train.global_batch_size, train.micro_batch_size) == (
-        1000,
-        1,
-        64,
-        4,
-    )
-    assert (train.lr_warmup_steps, optim.learning_rate, optim.weight_decay) == (100, 1e-5, 0.02)
+    assert (train.log_interval, train.global_batch_size, train.micro_batch_size) == (1, 64, 4)
+    assert (train.lr_warmup_steps, optim.learning_rate, optim.weight_decay, optim.name) == (None, None, None, "auto")
 
 
 @pytest.mark.parametrize("recipe", [schema.PRETRAIN, schema.FINETUNE])
 def test_help_documents_every_option(optimist, recipe):
-    text = " ".join(optimist(recipe.recipe, "--help").split())
+    text = " ".join(optimist(recipe.recipe, "--help_all").split())
     for option in recipe.options:
         description = text.partition(f" --{option} ")[2].partition("(type:")[0]
         assert len(description.split()) > 3, option
+    short = optimist(recipe.recipe, "--help")
+    assert "--data.path" in short and "--help_all" in short and "--loss_scale" not in short
 
 
 @pytest.mark.parametrize(
@@ -89,13 +86,7 @@ def test_later_warmup_unit_replaces_the_earlier_one():
 
 def test_default_preset_applies_only_when_no_model_is_named():
     default = parsed()
-    assert (default.model_name, default.optim.name) == ("optimist-tiny", "omuon")
-    assert parsed("--optim.name omuon").optim == default.optim and default.optim.embedding_lr_ratio == 4
-    other = parsed("--optim.name adamw --derive_defaults false").optim
-    assert (other.learning_rate, other.beta1, other.embedding_lr_ratio) == (3e-3, None, None)
-    assert parsed("--config pretrain/default --optim.name adamw").optim == other
-    other = parsed("--config pretrain/pythia-14m --optim.name adamw").optim
-    assert (other.learning_rate, other.schedule, other.eps, other.head_lr_ratio) == (3e-3, "cosine", None, None)
+    assert (default.model_name, default.train.max_steps, default.optim) == ("optimist-tiny", 600, OptimArgs())
     assert parsed("--optim.name adamw", "optim: {name: omuon, learning_rate: 0.5}").optim.learning_rate == 0.5
     assert parsed("--model_config.n_layer 1").model_name == "optimist-tiny"
     assert parsed("", "model_config: {n_layer: 1, n_head: 2, n_embd: 8}").model_name is None
@@ -135,7 +126,7 @@ def test_default_preset_applies_only_when_no_model_is_named():
         ("", "train:\n\tmax_steps: 1", "line 2: not valid YAML"),
         ("", "- 1", "key: value"),
         ("", b"seed: 1\n# caf\xe9", "line 2: this is not UTF-8"),
-        ("", "format_version: 3", "Upgrade"),
+        ("", "format_version: 4", "Upgrade"),
         ("", "seed: !!python/object/apply:os.getpid []", "not valid YAML"),
         ("", "a: " + "[" * 5000, "nests more than"),
         (

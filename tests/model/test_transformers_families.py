@@ -27,10 +27,6 @@ FAMILIES = {
 def test_a_family_trains_resumes_and_exports_as_transformers_computes(model_type, tmp_path):
     expected = check_models.Result(model_type, "right", *FAMILIES[model_type])
     assert check_models.check(model_type, tmp_path, show_errors=True) == expected
-
-
-def test_the_stored_results_cover_every_type_and_none_is_wrong():
-    results = json.loads(check_models.RESULTS.read_text())["types"]
-    counted = [result["verdict"] for name, result in results.items() if name not in tiny_models.LEFT_OUT]
-    assert list(results) == tiny_models.MODEL_TYPES and counted.count("right") >= 0.9 * len(counted)
-    assert not {result["verdict"] for result in results.values()} & {"wrong", "failed"}
+    published = json.loads(check_models.RESULTS.read_text())["types"]
+    assert list(published) == tiny_models.MODEL_TYPES, "transformers has other types: run scripts/check_models.py"
+    assert (published[model_type]["verdict"], published[model_type]["backend"]) == (expected.verdict, expected.backend)

@@ -27,7 +27,7 @@ every_optimizer = pytest.mark.parametrize("case", CASES)
 
 
 def make_problem(case, dtype=torch.float32, fused=False, **settings):
-    args = OptimArgs(**{"learning_rate": 0.01, **CASES.get(case, {"name": case}), **settings})
+    args = OptimArgs(**{"learning_rate": 0.01, "weight_decay": 0.02, **CASES.get(case, {"name": case}), **settings})
     return optimizer_contract.Problem(args, dtype, fused)
 
 

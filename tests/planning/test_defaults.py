@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 from conftest import assert_same_run, losses, weights
-from helpers import ONE_STEP
+from helpers import ONE_STEP, written
 
 import optimist as api
 from optimist.config.parse import parse
@@ -53,7 +53,9 @@ def test_the_rule_by_hand():
     assert derived(f"{run} --optim.name adamw").items() >= adamw.items()
     assert derived(f"{run} --model_config.n_embd 128")["name"] == "osoap"
     assert derived(f"{run} --model_config.n_embd 128 --train.global_batch_size 1")["name"] == "omuon"
-    assert derived(f"{run} --optim.name sgd") == {}
+    assert derived(f"{run} --optim.name sgd") == dict(
+        learning_rate=6e-4, weight_decay=0.1, schedule="cosine", lr_warmup_steps=100
+    )
 
 
 def test_a_given_value_wins_and_the_others_are_still_derived():
@@ -113,24 +115,52 @@ def test_in_version_1_null_is_the_fixed_default(optimist, flags):
     )
     optimist("pretrain", *flags, *fixed.split(), "--derive_defaults=false", "--train.lr_warmup_steps=1", "--out_dir=x")
     assert losses("1") == pytest.approx(losses("x"), abs=1e-6)
-    assert saved("2")["optim"]["beta1"] == 0.65 and saved("2")["format_version"] == 2
+    assert saved("2")["optim"]["beta1"] == 0.65 and saved("2")["format_version"] == 3
 
 
-def test_recipes_derive_nothing():
-    for name in (name for name in presets() if name.startswith(("pretrain/", "trainit/")) and "speedrun" not in name):
-        assert not parse(["--config", name, "--train.max_steps=7"]).derive_defaults, name
-    Path("mine.yaml").write_text("model_name: pythia-14m\noptim: {learning_rate: 0.001}")
-    for words in ("", "--config mine.yaml", "pythia-14m optimizer=adamw", "--initial_checkpoint_dir gpt2"):
-        assert not parse(words.split()).derive_defaults, words
-    for words in ("pythia-14m", "--train.max_steps 7", "--optim.name adamw", "--config mine.yaml --derive_defaults"):
-        assert parse(words.split()).derive_defaults, words
+def test_only_published_recipes_derive_nothing():
+    ours = {"pretrain/default", "pretrain/pythia-14m", "pretrain/speedrun-optimizer-track"}
+    for name in (name for name in presets() if name.startswith(("pretrain/", "trainit/"))):
+        assert parse(["--config", name]).derive_defaults == (name in ours), name
+    assert not parse(["pythia-14m", "optimizer=adamw"]).derive_defaults
+
+
+def test_a_rate_that_is_given_for_adamw_applies_to_every_parameter():
+    found = derived(f"{MODEL} --train.max_steps 100 --optim.name adamw --optim.learning_rate 6e-4")
+    assert "beta1" in found and not {"embedding_lr_ratio", "head_lr_ratio"} & found.keys()
+
+
+def test_a_new_optimizer_gets_its_own_rate_and_keeps_the_schedule(optimist, flags):
+    optimist("pretrain", *flags, "--out_dir=run", *ONE_STEP.split(), status=75)
+    optimist("pretrain", *flags, "--out_dir=adamw", "--optim.name=adamw")
+    optimist("pretrain", "--resume=run/step-00000001", "--out_dir=branch", "--fresh_optimizer", "--optim.name=adamw")
+    branch, fresh = saved("branch"), saved("adamw")
+    assert (
+        branch["optim"] == fresh["optim"] | {"decay_fraction": 0.75} and branch["train"]["lr_warmup_fraction"] == 0.03
+    )
+
+
+def test_a_preset_that_has_changed_does_not_override_a_resumed_run(optimist, flags, monkeypatch):
+    monkeypatch.setattr("optimist.config.sources._PRESETS_DIR", Path("hub").resolve())
+    written("hub/mine.yaml", "optim: {name: adamw, learning_rate: 0.01}")
+    optimist("pretrain", "--config=mine", *flags, "--out_dir=whole")
+    optimist("pretrain", "--config=mine", *flags, "--out_dir=run", *ONE_STEP.split(), status=75)
+    written("hub/mine.yaml", "optim: {name: omuon, learning_rate: 0.5}")
+    optimist("pretrain", "--config=mine", *flags, "--out_dir=run", "--resume=auto")
+    assert_same_run("whole", "run")
+
+
+def test_print_config_shows_the_values_that_the_run_takes(optimist, flags):
+    printed = yaml.safe_load(optimist("pretrain", *flags, "--out_dir=run", "--print_config"))
+    optimist("pretrain", *flags, "--out_dir=run")
+    assert printed == saved("run") and printed["optim"]["learning_rate"] > 0
 
 
 def test_a_script_may_name_an_optimizer_without_a_rule(flags):
     args = parse([*flags, "--out_dir=run"])
     args.optim.name = "sgd"
     api.pretrain(args)
-    assert (saved("run")["optim"]["learning_rate"], saved("run")["train"]["lr_warmup_steps"]) == (6e-4, 100)
+    assert (saved("run")["optim"]["learning_rate"], saved("run")["train"]["lr_warmup_steps"]) == (6e-4, 1)
 
 
 def test_a_study_names_its_runs_by_the_derived_values_and_the_kernel(flags, monkeypatch):

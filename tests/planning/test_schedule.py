@@ -50,7 +50,9 @@ def test_an_unresolved_micro_batch_has_no_accumulation():
 
 
 def rates(optim=None, **train):
-    plan = TrainingSchedule(TrainArgs(**train), OptimArgs(**{"learning_rate": 1.0} | (optim or {})), 8, 10**6)
+    plan = TrainingSchedule(
+        TrainArgs(**train), OptimArgs(**{"learning_rate": 1.0, "schedule": "cosine"} | (optim or {})), 8, 10**6
+    )
     return [plan.learning_rate(step, plan.samples_after(step)) for step in range(1, plan.total_steps + 1)]
 
 
@@ -89,7 +91,7 @@ def test_a_ramp_and_a_limit_agree_with_counting_step_by_step(start, increment, g
         stages = math.floor(consumed[-1] * Fraction(growth, increment) / ramp_samples)
         consumed.append(consumed[-1] + min(full, start + increment * stages))
     train = TrainArgs(global_batch_size=full, batch_ramp=[start, increment, ramp_samples], max_samples=limit)
-    plan = TrainingSchedule(train, OptimArgs(), 8, 10**6)
+    plan = TrainingSchedule(train, OptimArgs(learning_rate=1.0), 8, 10**6)
     assert plan.total_steps == len(consumed) - 2
     assert [plan.samples_after(step) for step in range(len(consumed))] == consumed
 
@@ -97,7 +99,7 @@ def test_a_ramp_and_a_limit_agree_with_counting_step_by_step(start, increment, g
 def test_bigscience_tr10s_published_stages():
     stages = dict(lr_warmup_samples=216_320, lr_decay_samples=126_953_125, max_samples=300_000_000)
     train = TrainArgs(global_batch_size=2048, batch_ramp=[16, 16, 6_000_000], **stages)
-    plan = TrainingSchedule(train, OptimArgs(), 2048, 10**9)
+    plan = TrainingSchedule(train, OptimArgs(learning_rate=1.0), 2048, 10**9)
     assert (plan.warmup_steps, plan.decay_steps, plan.total_steps) == (6494, 75_081, 159_576)
     sizes = [b - a for a, b in itertools.pairwise(map(plan.samples_after, (6493, 6494, 16_021, 16_022, 16_023)))]
     assert (sizes[0], sizes[2], sizes[3]) == (80, 2032, 2048)
@@ -106,7 +108,7 @@ def test_bigscience_tr10s_published_stages():
 def test_the_first_limit_ends_the_run_and_none_is_exceeded():
     def steps(**limits):
         return TrainingSchedule(
-            TrainArgs(global_batch_size=10, **limits), OptimArgs(), length=8, epoch_samples=95
+            TrainArgs(global_batch_size=10, **limits), OptimArgs(learning_rate=1.0), length=8, epoch_samples=95
         ).total_steps
 
     assert [steps(), steps(epochs=2), steps(max_tokens=799), steps(max_tokens=800)] == [9, 19, 9, 10]
@@ -117,6 +119,10 @@ def test_the_first_limit_ends_the_run_and_none_is_exceeded():
 
 def test_a_batch_changed_on_resume_still_ends_within_the_limit():
     plan = TrainingSchedule(
-        TrainArgs(global_batch_size=20, max_samples=100), OptimArgs(), 8, 10**6, TrainState(step=3, samples=30)
+        TrainArgs(global_batch_size=20, max_samples=100),
+        OptimArgs(learning_rate=1.0),
+        8,
+        10**6,
+        TrainState(step=3, samples=30),
     )
     assert (plan.total_steps, plan.total_samples) == (6, 90)

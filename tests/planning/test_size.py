@@ -12,9 +12,9 @@ from helpers import ONE_STEP
 
 import optimist as api
 from optimist import processor
+from optimist.config.defaults import with_derived
 from optimist.config.parse import parse
 from optimist.planning import time_budget
-from optimist.planning.defaults import with_derived
 from optimist.planning.size import count_parameters, size_recipe
 
 QUIET = ["--eval.max_new_tokens=0", "--logger_name=none"]

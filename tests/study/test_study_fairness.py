@@ -60,7 +60,7 @@ def test_each_difference_is_listed_with_where_it_came_from(tiny):
     assert {row["setting"] for row in rows} == {
         f"optim.{n}" for n in ("name", "beta1", "beta2", "eps", "eps_root", "hint_method")
     }
-    assert found["optim.beta1", "omuon"][1].startswith("pretrain/default, line ")
+    assert found["optim.beta1", "omuon"] == (0.8, "the defaults")
     assert found["optim.beta1", "adamw"] == (0.9, "the optimizer's default")
     assert found["optim.beta1", "sign"] == (0.8, "the optimizer's default")
     assert found["optim.name", "adamw"] == ("adamw", "study.yaml, line 4") and found["optim.beta2", "sign"][0] is None

@@ -12,7 +12,7 @@ from conftest import ROOT
 from helpers import written
 from study_helpers import TWO_ARMS, study_from
 
-from args import PretrainArgs, UsageError
+from args import OptimArgs, PretrainArgs, UsageError
 from optimist.config.parse import parse
 from optimist.study.pool import Pool, _start_worker
 from optimist.study.runs import code_only, hash_optim_source, load_result, run_name
@@ -29,6 +29,7 @@ def test_a_run_is_reused_only_for_the_same_settings_data_and_code():
     assert name() != first
 
 
+ADAMW = OptimArgs(name="adamw")
 PACKAGE = {
     "__init__.py": "from my_optimizers.child import Child\n",
     "child.py": "from my_optimizers.parent import Parent\nclass Child(Parent): pass\n",
@@ -69,8 +70,14 @@ def test_optimizer_class_that_cannot_be_imported_is_a_usage_error(package):
 
 
 def test_run_names_equal_those_of_version_1():
-    lines = ("--optim.name omuon", "--optim.name adamw --seed 1", "--optim.name optim.ftrl.FTRL")
-    names = [run_name(parse(f"{line} --kernel torch --derive_defaults false".split()), "data") for line in lines]
+    """Each has the options that the default preset of that release gave it."""
+    omuon = "--optim.learning_rate 0.012 --optim.min_lr 0 --optim.schedule linear --optim.beta1 0.8"
+    omuon += " --optim.embedding_lr_ratio 4"
+    other = "--optim.learning_rate 3e-3 --optim.schedule cosine"
+    common = "--kernel torch --derive_defaults false --optim.weight_decay 0.1 --train.lr_warmup_fraction 0.05"
+    common += " --eval.initial_validation false"
+    lines = (f"omuon {omuon}", f"adamw --seed 1 {other}", f"optim.ftrl.FTRL {other}")
+    names = [run_name(parse(f"--optim.name {line} {common}".split()), "data") for line in lines]
     assert names == json.loads((ROOT / "tests/stored/version-1-runs/study-runs.json").read_text()), (
         f"Cached study runs would be renamed. The code in optim/ hashes to {hash_optim_source()}. If you edited it, "
         "see RELEASED_OPTIM_HASHES in optimist/migrations/study.py. Otherwise check run_name and the presets."
@@ -83,16 +90,16 @@ def test_comments_and_docstrings_do_not_count_as_code():
 
 
 def test_changing_a_default_does_not_reuse_runs_of_the_old_default(monkeypatch):
-    old, new = (run_name(PretrainArgs(seed=seed), "data") for seed in (42, 43))
+    old, new = (run_name(PretrainArgs(seed=seed, optim=ADAMW), "data") for seed in (42, 43))
     monkeypatch.setattr("optimist.study.runs.PretrainArgs", lambda: PretrainArgs(seed=43))
-    assert [run_name(PretrainArgs(seed=seed), "data") for seed in (42, 43)] == [old, new] and old != new
+    assert [run_name(PretrainArgs(seed=seed, optim=ADAMW), "data") for seed in (42, 43)] == [old, new] and old != new
 
 
 def test_new_option_renames_only_the_runs_that_set_it(monkeypatch):
-    name = run_name(PretrainArgs(), "data")
+    name = run_name(PretrainArgs(optim=ADAMW), "data")
     later_args = dataclasses.make_dataclass("LaterArgs", [("new_option", int, 0)], bases=(PretrainArgs,))
     monkeypatch.setattr("optimist.study.runs.PretrainArgs", later_args)
-    assert run_name(later_args(), "data") == name != run_name(later_args(new_option=1), "data")
+    assert run_name(later_args(optim=ADAMW), "data") == name != run_name(later_args(optim=ADAMW, new_option=1), "data")
 
 
 def test_a_result_of_version_1_keeps_its_values_and_gets_its_costs():

@@ -102,22 +102,17 @@ def test_study_without_config_equals_one_with_the_default_preset(flags):
     assert arm_args(ADAMW_AND_OMUON + "config: no_model.yaml", flags) == expected
 
 
-@pytest.mark.parametrize(
-    ("config", "shared", "omuon_only"),
-    [
-        ("", dict(learning_rate=0.012, schedule="linear", min_lr=0, embedding_lr_ratio=4), dict(beta1=0.8)),
-        (
-            "config: pretrain/pythia-14m",
-            dict(learning_rate=0.048, schedule="wsd", decay_fraction=0.5, head_lr_ratio=0.35),
-            dict(beta1=0.7, eps=2e-6),
-        ),
-    ],
-)
-def test_arms_share_a_preset_except_its_betas_and_eps(config, shared, omuon_only):
-    adamw, omuon = arm_args(ADAMW_AND_OMUON + config)
+def test_arms_on_the_example_start_alike_apart_from_omuons_beta1():
+    adamw, omuon = arm_args(ADAMW_AND_OMUON)
+    shared = dict(learning_rate=0.012, schedule="linear", min_lr=0, embedding_lr_ratio=4, beta1=None)
     assert adamw.train == omuon.train and vars(adamw.optim).items() >= shared.items()
-    assert (adamw.optim.beta1, adamw.optim.eps) == (None, None)
-    assert vars(omuon.optim) == vars(adamw.optim) | omuon_only | {"name": "omuon"}
+    assert vars(omuon.optim) == vars(adamw.optim) | {"name": "omuon", "beta1": 0.8}
+
+
+def test_arms_share_a_preset_except_its_betas_and_eps():
+    adamw, omuon = arm_args(ADAMW_AND_OMUON + "config: pretrain/opt-125m")
+    assert (adamw.optim.beta2, adamw.optim.eps, adamw.optim.learning_rate) == (0.95, 1e-8, 6e-4)
+    assert vars(omuon.optim) == vars(adamw.optim) | {"name": "omuon", "beta1": None, "beta2": None, "eps": None}
 
 
 def test_betas_that_the_user_sets_reach_every_arm():

@@ -78,7 +78,7 @@ def test_max_tokens_is_never_exceeded(tune):
 def test_each_sample_is_used_once_an_epoch_and_the_plan_knows_it(sizes, batch, passes):
     epochs, taken = Epochs(sizes), [[] for _ in sizes]
     plan = TrainingSchedule(
-        TrainArgs(global_batch_size=batch, epochs=passes), OptimArgs(), 8, sum(sizes), epochs=epochs
+        TrainArgs(global_batch_size=batch, epochs=passes), OptimArgs(learning_rate=1.0), 8, sum(sizes), epochs=epochs
     )
     cursor = 0
     for step in range(plan.total_steps):

@@ -51,8 +51,12 @@ def test_onednns_loss_is_torchs_cross_entropy(dtype, tolerance, monkeypatch):
 @pytest.mark.parametrize(("products", "tolerance"), [("onednn", 1e-5), ("bf16", 0.05)])
 def test_orthogonalizing(products, tolerance):
     matrices = torch.randn(2, 96, 64, generator=torch.Generator().manual_seed(0))
-    found, expected = orthogonalize(matrices, cpu_products=products), orthogonalize(matrices.double())
-    assert found.dtype == torch.float32 and 0 < (found - expected).norm() < tolerance * expected.norm()
+    left, values, right = torch.linalg.svd(matrices.double(), full_matrices=False)
+    values = values / values.norm(dim=-1, keepdim=True)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    found, expected = orthogonalize(matrices, cpu_products=products), (left * values[:, None]) @ right
+    assert found.dtype == torch.float32 and (found - expected).norm() < tolerance * expected.norm()
 
 
 @pytest.mark.parametrize(("products", "tolerance"), [("onednn", 1e-4), ("bf16", 0.1)])

@@ -1,6 +1,7 @@
 """Parameter groups, other people's optimizers, and `check-optimizer`."""
 
 import copy
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -18,6 +19,7 @@ from optimist.train.elementwise import why_not_elementwise
 from optimist.train.optimizer_contract import Problem
 
 MUON, SOAP = "torch.optim.Muon", "pytorch_optimizer.SOAP"
+ADAMW = OptimArgs(name="adamw", learning_rate=1e-5, weight_decay=0.02)
 ADEMAMIX, SCHEDULE_FREE = "pytorch_optimizer.AdEMAMix", "schedulefree.AdamWScheduleFree"
 GROUPS = "--optim.groups.vectors.name sgd --optim.groups.mlp.params *.mlp.* --optim.groups.mlp.hint_method cheating"
 
@@ -41,7 +43,7 @@ def by_hand(problem, optimizers, steps=15):
 )
 def test_a_class_trains_as_it_does_alone_with_its_own_betas(name, kind):
     args = OptimArgs(name=name, learning_rate=0.01, weight_decay=0)
-    alone = Problem(OptimArgs())
+    alone = Problem(ADAMW)
     optimizer = kind(alone.model.parameters(), lr=0.01, weight_decay=0)
     getattr(optimizer, "train", lambda: None)()
     torch.testing.assert_close(Problem(args).train(15).weights(), by_hand(alone, [optimizer]), rtol=0, atol=0)
@@ -57,7 +59,7 @@ def test_weight_decay_is_decoupled_in_a_third_party_class_and_reaches_a_group_of
 
 
 def test_torchs_muon_takes_the_blocks_matrices_and_adamw_the_rest():
-    alone = Problem(OptimArgs())
+    alone = Problem(ADAMW)
     matrix, *others = alone.model.parameters()
     options = dict(lr=0.01, weight_decay=0)
     expected = by_hand(
@@ -73,8 +75,8 @@ def test_each_group_gets_its_optimizer_and_inherits_only_what_fits():
         "first": {"params": "0.w*", "lr_ratio": 3, "beta2": 0.5},
         "vectors": {"name": "sgdm", "learning_rate": 0.1},
     }
-    args = OptimArgs(learning_rate=0.01, beta1=0.7, weight_decay=0, groups=groups)
-    alone = Problem(OptimArgs())
+    args = OptimArgs(name="adamw", learning_rate=0.01, beta1=0.7, weight_decay=0, groups=groups)
+    alone = Problem(ADAMW)
     first, first_bias, second, second_bias = alone.model.parameters()
     optimizers = [
         torch.optim.AdamW([first], 0.03, (0.7, 0.5), weight_decay=0),
@@ -146,7 +148,7 @@ def test_a_schedule_free_run_validates_and_saves_its_evaluation_weights_and_trai
     + [(name, False) for name in (MUON, SOAP, "torch.optim.Adafactor", "pytorch_optimizer.Lamb")],
 )
 def test_a_trial_tells_whether_an_optimizer_is_elementwise(name, is_elementwise):
-    assert (why_not_elementwise(OptimArgs(name=name)) is None) == is_elementwise
+    assert (why_not_elementwise(dataclasses.replace(ADAMW, name=name)) is None) == is_elementwise
 
 
 @pytest.mark.slow

@@ -1,0 +1,90 @@
+"""The values of unset options that follow from the method and the length. `planning/defaults.py` has the model's."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from args import WARMUP_UNITS, FinetuneArgs, RunArgs, ceil_div
+from optimist.config.access import get_option, with_options
+
+Args = TypeVar("Args", bound=RunArgs)
+
+OPTIMIZERS_WITH_A_RULE = ("auto", "osoap", "omuon", "muon", "adamw", "adam", "oftrl")
+PRETRAINING: dict[str, Any] = {
+    "optim.name": "omuon",
+    "optim.learning_rate": 6e-4,
+    "optim.weight_decay": 0.1,
+    "optim.schedule": "cosine",
+}
+"""For a run that the rule does not cover."""
+FINETUNING: dict[str, Any] = {"optim.name": "adamw", "optim.weight_decay": 0.02, "optim.schedule": "cosine"}
+LONGEST_WARMUP_STEPS = 100
+FINETUNING_WARMUP_FRACTION = 0.05
+
+
+class Derived(NamedTuple):
+    """A value without a reason is not worth a mention in the run's summary."""
+
+    value: Any
+    reason: str
+
+
+def with_derived(args: Args, derived: Mapping[str, Derived]) -> Args:
+    return with_options(args, {option: each.value for option, each in derived.items()})
+
+
+def is_unset(args: RunArgs, option: str) -> bool:
+    """An interval of null is given: it means never."""
+    value = get_option(args, option)
+    return value == "auto" or (value is None and not option.endswith("interval"))
+
+
+def has_warmup(args: RunArgs) -> bool:
+    return any(getattr(args.train, unit) is not None for unit in WARMUP_UNITS)
+
+
+def follows_the_rule(args: RunArgs) -> bool:
+    """It is for pretraining from scratch, with the optimizers that it was fitted for."""
+    if isinstance(args, FinetuneArgs) or args.starting_weights():
+        return False
+    return getattr(args, "derive_defaults", False) and args.optim.name in OPTIMIZERS_WITH_A_RULE
+
+
+def interval_defaults(args: RunArgs) -> dict[str, Derived]:
+    is_finetuning = isinstance(args, FinetuneArgs)
+    interval = 200 if is_finetuning else 1000
+    values = {"train.save_interval": interval, "eval.interval": interval, "eval.initial_validation": is_finetuning}
+    return {option: Derived(value, "") for option, value in values.items() if is_unset(args, option)}
+
+
+def optimizer_defaults(args: RunArgs, steps: int | None) -> dict[str, Derived]:
+    """Without the run's `steps`, a pretraining run's warmup stays unset."""
+    if isinstance(args, FinetuneArgs):
+        derived = {option: Derived(value, "the default for finetuning") for option, value in FINETUNING.items()}
+        derived["optim.learning_rate"] = _finetuning_learning_rate(args)
+        warmup = {"train.lr_warmup_fraction": Derived(FINETUNING_WARMUP_FRACTION, "the default for finetuning")}
+    else:
+        derived = {option: Derived(value, "the fixed default") for option, value in PRETRAINING.items()}
+        warmup = {}
+        if steps is not None:
+            reason = f"a tenth of the run, up to {LONGEST_WARMUP_STEPS} steps"
+            warmup["train.lr_warmup_steps"] = Derived(min(LONGEST_WARMUP_STEPS, ceil_div(steps, 10)), reason)
+    unset = {option: each for option, each in derived.items() if is_unset(args, option)}
+    return unset if has_warmup(args) else unset | warmup
+
+
+def _finetuning_learning_rate(args: FinetuneArgs) -> Derived:
+    if args.trains_on_pairs() and args.lora.r:
+        return Derived(1e-5, f"for {args.objective.name} with an adapter, ten times TRL's")
+    if args.trains_on_pairs():
+        return Derived(1e-6, f"for {args.objective.name}, as in TRL")
+    if args.lora.r:
+        return Derived(3e-4, "for an adapter")
+    return Derived(1e-5, "for finetuning all weights")
+
+
+def with_fixed_defaults(args: Args) -> Args:
+    """With all that needs neither the model nor the data."""
+    derived = interval_defaults(args)
+    if not follows_the_rule(args):
+        derived |= optimizer_defaults(args, steps=None)
+    return with_derived(args, derived)
