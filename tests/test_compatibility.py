@@ -219,6 +219,6 @@ def test_newer_versions_are_refused(optimist, version_1):
 def test_no_released_option_preset_or_optimizer_goes(optimist, name):
     offered = {"preset names": presets(), "optim": optim.__all__}.get(name)
     if offered is None:
-        text = optimist(name, "--help_all" if name in ("pretrain", "finetune") else "--help")
+        text = optimist(name, "--help_all" if name in ("pretrain", "finetune", "prepare") else "--help")
         offered = re.findall(r"^  (?:-h, )?(--[\w.]+)", text, re.MULTILINE)
     assert set(INTERFACE[name]) <= set(offered)
