@@ -26,6 +26,7 @@ WARMUP_UNITS = ("lr_warmup_steps", "lr_warmup_samples", "lr_warmup_fraction")
 DECAY_UNITS = ("lr_decay_steps", "lr_decay_samples")
 LENGTH_LIMITS = ("max_steps", "max_tokens", "max_samples", "epochs")
 FINETUNING_BATCH: dict[str, Any] = {"global_batch_size": 16, "micro_batch_size": "auto"}
+OBJECTIVES_ON_PAIRS = ("dpo", "simpo")  # the others read examples
 LORA_TARGETS = ("query", "key", "value", "projection", "mlp", "head")
 COLUMN_ROLES: tuple[str, ...] = ("messages", "question", "options", "answer")
 COLUMN_ROLES += ("instruction", "input", "output", "system", "prompt", "completion", "text")
@@ -764,7 +765,7 @@ class FinetuneArgs(RunArgs):
             raise UsageError(message, "train.max_tokens")
 
     def trains_on_pairs(self) -> bool:
-        return self.objective.name != "cross_entropy"
+        return self.objective.name in OBJECTIVES_ON_PAIRS
 
     def starting_weights(self) -> str | None:
         return self.checkpoint_dir

@@ -33,12 +33,12 @@ from optimist.model.generation import continue_ids
 from optimist.model.lora import method_identity
 from optimist.model.requested import RequestedModel, request_model
 from optimist.model.vocabulary import warn_of_untrained_token
+from optimist.objectives.catalog import OBJECTIVES
 from optimist.protocols import Objective, Outcome
 from optimist.train import summary
 from optimist.train.benchmarks import benchmark_callbacks
 from optimist.train.build import start_run
 from optimist.train.checks import check_own_model, validate_callbacks
-from optimist.train.preference_tuning import preference_tuning
 from optimist.train.trainer import Trainer
 
 
@@ -68,13 +68,11 @@ def finetune(
                 data = load_data(
                     args, check_own_model(args, model), run.checkpoint, run.checkpoint, dataset, val_dataset
                 )
-            callbacks = validate_callbacks(callbacks)
-            if args.trains_on_pairs():
-                if objective is not None:
-                    raise UsageError("the run was given both an objective and objective.name. Keep one.")
-                objective, data, reference = preference_tuning(args, model, data)
-                callbacks = [*reference, *callbacks]
-            callbacks = [*benchmark_callbacks(args, data), *callbacks]
+            if objective is None:
+                objective = OBJECTIVES[args.objective.name](args.objective, model)
+            elif args.objective.name != "cross_entropy":
+                raise UsageError("the run was given both an objective and objective.name. Keep one.")
+            callbacks = [*benchmark_callbacks(args, data), *validate_callbacks(callbacks)]
 
         # The trainer loads the weights, quantizing them if asked, and restores the state of a resumed run.
         trainer = Trainer(run, model, data, objective, callbacks, method_identity(args, model))

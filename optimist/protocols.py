@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -136,7 +136,20 @@ class Objective:
     """What a run minimizes: the sum of `loss` over the global batch, divided by the sum of `count`.
 
     Both are sums, so the gradient does not depend on how the batch is divided among devices and micro-batches.
+
+    Attributes:
+        state_key: The name of its state in a checkpoint.
+        validates_accuracy: Whether its `validate` gives `val_accuracy`, which `eval.keep_best` may then name.
     """
+
+    state_key: ClassVar[str] = "objective"
+    validates_accuracy: ClassVar[bool] = False
+
+    def setup(self, trainer: Any, data: Any) -> None:
+        """Runs on every rank before the first step of each launch, once any saved state is loaded.
+
+        It gets the `TrainerView` and the `TrainingData`.
+        """
 
     def prepare(self, model: nn.Module, batches: list[Batch], step: int) -> list[Batch]:
         """Runs without gradients before a step, on this rank's micro-batches. It may fill each one's `extras`.
@@ -156,6 +169,14 @@ class Objective:
         the caller will multiply the loss. Only a loss that forms its own fp16 gradients needs it.
         """
         raise NotImplementedError
+
+    def validate(self, strategy: Any, read: Any, positions: range) -> dict[str, tuple[float, float]] | None:
+        """The sum and the count, over all ranks, of `val_loss` and any other metrics of some validation samples.
+
+        `strategy.evaluate(read, positions, function)` runs the model on this rank's share of them. With None, the
+        default, the run validates by the cross-entropy, so that runs with different objectives compare.
+        """
+        return None
 
     def identity(self) -> Any:
         """What a resumed run must share with its checkpoint, as plain JSON. By default the class's name."""

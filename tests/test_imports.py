@@ -22,7 +22,7 @@ ALLOWED = {
     "checkpoint": BASE | {"distributed", "config"},
     "data": BASE,
     "model": BASE | {"optim.plugins", "optim.products", "optimist.checkpoint.format", "optimist.checkpoint.sharded"},
-    "objectives": BASE | {"model"},
+    "objectives": BASE | {"model", "data", "distributed", "optimist.callbacks.base"},
     "planning": BELOW_TRAIN - {"objectives"},
     "callbacks": BASE | {"optim", "distributed", "checkpoint", "optimist.config.sources"},
     "train": BELOW_TRAIN | {"callbacks"},

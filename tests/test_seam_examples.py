@@ -123,3 +123,17 @@ def test_on_two_ranks_they_agree_with_one(run, config, tiny):
     run("plain")
     gaps = [abs(one / other - 1) for one, other in zip(*(losses(n, "grad_norm") for n in ("compressed", "plain")))]  # noqa: B905
     assert 1e-6 < max(gaps) < 1e-2
+
+
+def test_an_objective_is_set_up_once_a_launch_and_may_validate(config):
+    class Counting(api.CrossEntropy):
+        def setup(self, trainer, data):
+            steps.append(trainer.state.step)
+
+        def validate(self, strategy, read, positions):
+            return {"val_loss": (7.0 * len(positions), len(positions))}
+
+    steps = []
+    api.pretrain(config("run", train={"max_time": 1e-9}), objective=Counting())
+    outcome = api.pretrain(config("run", resume=True), objective=Counting())
+    assert steps == [0, 1] and outcome.val_loss == 7

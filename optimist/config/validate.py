@@ -130,7 +130,7 @@ def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
         if args.objective.name != "simpo":
             yield "objective.gamma", "objective.name is not simpo"
         if not args.trains_on_pairs():
-            yield "objective.beta", "objective.name is cross_entropy"
+            yield "objective.beta", f"{args.objective.name} has no such setting"
         for name in ("data.mask_prompt", "train.goldfish_k", "lora.dropout") if args.trains_on_pairs() else ():
             yield name, f"{args.objective.name} scores whole replies, without dropout"
         if not args.lora.r:

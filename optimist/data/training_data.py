@@ -38,8 +38,6 @@ class TrainingData:
         save_files: Adds any other files to a checkpoint.
         token_files: The sources that are read in place.
         measures_bits_per_byte: Whether validation also gives `val_bpb`, which needs the tokenizer.
-        measure: Validates in place of the cross-entropy. From the strategy, a sampler and positions, it gives the sum
-            and the count of `val_loss`, `val_accuracy` and any others.
         validation_fingerprint: It changes when the validation sets do. A resumed run then resets its best value.
         files_fingerprint: Of the training files, apart from how they are read.
     """
@@ -58,7 +56,6 @@ class TrainingData:
     save_files: Callable[[Path], None] | None = None
     token_files: Sequence[TokenFiles] = ()
     measures_bits_per_byte: bool = False
-    measure: Callable[..., dict[str, tuple[float, float]]] | None = None
     validation_fingerprint: str = ""
     files_fingerprint: str = ""
 

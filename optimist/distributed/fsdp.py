@@ -39,7 +39,7 @@ class FSDP(Strategy):
         given = {} if is_meta else {name: param.detach().clone() for name, param in model.named_parameters()}
         self.fabric.strategy.precision.convert_module(model)
         roots, (mesh, data_mesh) = self._roots(model), self._make_meshes()
-        row_orders = model.apply_tensor_parallel(mesh[mesh.mesh_dim_names[-1]]) if self.args.tensor_parallel > 1 else {}
+        row_orders = model.apply_tensor_parallel(mesh[mesh.mesh_dim_names[-1]]) if self.dims.tensor > 1 else {}
         for root in roots:
             self._shard(root, data_mesh)
             if is_meta:
@@ -66,13 +66,8 @@ class FSDP(Strategy):
         return Shards(dict(model.named_parameters()), row_orders)
 
     def _make_meshes(self) -> tuple[Any, Any]:
-        """That of all ranks, and its data-parallel part. Neighboring ranks, which share a node, talk the most."""
-        sizes = {
-            "pipeline": self.args.pipeline_parallel,
-            "replicate": self.data_ranks // self.shard_size,
-            "shard": self.shard_size,
-            "tensor": self.args.tensor_parallel,
-        }
+        """That of all ranks, and its data-parallel part."""
+        sizes = self.dims.mesh(self.shard_size)
         # DTensor's caches would take an equal mesh for an earlier run's, whose process groups are gone.
         number = next(_mesh_numbers)
         named = {f"{name}-{number}": size for name, size in sizes.items() if size > 1 or name == "shard"}

@@ -38,7 +38,7 @@ class Pipeline(FSDP):
 
     def __init__(self, fabric: Fabric, args: RunArgs, shard_size: int) -> None:
         super().__init__(fabric, args, shard_size)
-        self.stage_rank = fabric.global_rank // (self.data_ranks * args.tensor_parallel)
+        self.stage_rank = self.dims.pipeline_rank(fabric.global_rank)
         self._schedule: tuple[Any, Any] = (None, None)
 
     def forward_backward(self, batches: list[Batch], objective: Objective, weight: float) -> Metrics:
@@ -53,7 +53,7 @@ class Pipeline(FSDP):
         self, read: ReadBatch, positions: range, batch_fn: BatchFn, micro_batch_size: int | None = None
     ) -> list[tuple[Tensor, int]]:
         batches = list(self._read_batches(read, positions, micro_batch_size or self.micro_batch_size))
-        results, at_once = list[Tensor](), VALIDATION_MICRO_BATCHES_PER_RANK * self.args.pipeline_parallel
+        results, at_once = list[Tensor](), VALIDATION_MICRO_BATCHES_PER_RANK * self.dims.pipeline
 
         def record(hidden: Tensor, head: Head, batch: Batch) -> Tensor:
             results.append(batch_fn(hidden, head, batch))
@@ -76,8 +76,7 @@ class Pipeline(FSDP):
         args = self.args
         footprint = model.footprint(self.fabric.device.type)
         stages = [
-            model.pipeline_stage(each)
-            for each in divide_blocks(footprint, args.pipeline_parallel, args.pipeline_schedule)
+            model.pipeline_stage(each) for each in divide_blocks(footprint, self.dims.pipeline, args.pipeline_schedule)
         ]
         self._width, self._stage_count = footprint.width, len(stages)
         self._shapes = {name: param.detach() for name, param in model.named_parameters()}
@@ -85,25 +84,22 @@ class Pipeline(FSDP):
         self._owners_names = {
             name: first_names[param] for name, param in model.named_parameters(remove_duplicate=False)
         }
-        ranks = {
-            module: index % args.pipeline_parallel for index, stage in enumerate(stages) for module in stage.modules()
-        }
+        ranks = {module: index % self.dims.pipeline for index, stage in enumerate(stages) for module in stage.modules()}
         self._rank_of = {name: ranks[model.get_submodule(name.rpartition(".")[0])] for name in model.state_dict()}
-        own = range(self.stage_rank, len(stages), args.pipeline_parallel)
+        own = range(self.stage_rank, len(stages), self.dims.pipeline)
         self._stages = [_PaddedStage(stages[index], index, self.compute_dtype) for index in own]
         return self._stages
 
     def _make_shards(self, model: CausalLM, mesh: Any, row_orders: dict[str, Tensor]) -> Shards:
         self._group = mesh.get_group(0)
-        stage_size = self.data_ranks * self.args.tensor_parallel
-        stage_group = dist.new_subgroups(stage_size, timeout=collective_timeout(self.args))[0]
+        stage_group = dist.new_subgroups(self.dims.ranks_per_stage, timeout=collective_timeout(self.args))[0]
         own = {name: model.get_parameter(name) for name in self._shapes if self._rank_of[name] == self.stage_rank}
         return _StageShards(own, self._shapes, row_orders, stage_group, self._group)
 
     def _run(self, batches: list[Batch], batch_fn: BatchFn) -> None:
         """With a backward pass unless gradients are disabled. `batch_fn` runs on the last stage."""
         args = self.args
-        count = scheduled_micro_batches(len(batches), args.pipeline_parallel, args.pipeline_schedule)
+        count = scheduled_micro_batches(len(batches), self.dims.pipeline, args.pipeline_schedule)
         batches = [*batches, *[batches[-1].as_filler()] * (count - len(batches))]
         rows, length = np.max([batch.inputs.shape for batch in batches], axis=0).tolist()
         ids = np.zeros((count, rows, length), np.int64)
@@ -184,7 +180,7 @@ class Pipeline(FSDP):
                 param.grad = None
 
     def _from_last_stage(self, own: Any) -> Any:
-        everyones = [own] * self.args.pipeline_parallel
+        everyones = [own] * self.dims.pipeline
         dist.all_gather_object(everyones, own, self._group)
         return everyones[-1]
 

@@ -15,6 +15,7 @@ from args import RunArgs, UsageError, ceil_div, micro_batches
 from optim.shards import Unsharded
 from optimist.causal_lm import CausalLM, to_device
 from optimist.distributed.collectives import all_gather, sum_over_ranks
+from optimist.distributed.dims import ParallelDims
 from optimist.distributed.shards import Shards
 from optimist.errors import RankError
 from optimist.protocols import IGNORE_INDEX, Batch, GradStats, Head, Metrics, Objective
@@ -28,6 +29,7 @@ class Strategy:
     """A subclass defines `setup`. The defaults suit ranks that share one data set and one gradient.
 
     Attributes:
+        dims: The number of ranks in each kind of parallelism: `pipeline`, `data` and `tensor`.
         data_rank: This rank's index among those that divide the global batch.
         data_ranks: Their number.
         shards: The parameters' shards, if the model is sharded.
@@ -41,8 +43,8 @@ class Strategy:
 
     def __init__(self, fabric: Fabric, args: RunArgs) -> None:
         self.fabric, self.args = fabric, args
-        self.data_ranks = fabric.world_size // args.model_parallel()
-        self.data_rank = fabric.global_rank // args.tensor_parallel % self.data_ranks
+        self.dims = ParallelDims.from_ranks(fabric.world_size, args.tensor_parallel, args.pipeline_parallel)
+        self.data_rank, self.data_ranks = self.dims.data_rank(fabric.global_rank), self.dims.data
         self.shards: Shards | None = None
         self.checkpoint_subdir: str | None = None
         self.sync_interval = 1
@@ -140,7 +142,7 @@ class Strategy:
     def sum(self, *values: float | Tensor) -> list[float]:
         """Sums over the ranks that divide the global batch."""
         # The ranks that share a copy of the model hold equal values.
-        return [total / self.args.model_parallel() for total in sum_over_ranks(self.fabric, *values)]
+        return [total / self.dims.model for total in sum_over_ranks(self.fabric, *values)]
 
     def gather_datasets(self, value: T) -> list[T]:
         """The values of all ranks that have a data set of their own. Where they share one, just this value."""

@@ -6,6 +6,7 @@ import psutil
 
 from args import RunArgs, UsageError
 from optimist.distributed.cluster import launcher_job
+from optimist.distributed.dims import ParallelDims
 
 
 class Topology(NamedTuple):
@@ -20,8 +21,12 @@ class Topology(NamedTuple):
         return self.devices * self.nodes
 
     @property
+    def dims(self) -> ParallelDims:
+        return ParallelDims.from_ranks(self.ranks, self.tensor_parallel, self.pipeline_parallel)
+
+    @property
     def data_ranks(self) -> int:
-        return self.ranks // (self.tensor_parallel * self.pipeline_parallel)
+        return self.dims.data
 
     def validate(self, args: RunArgs) -> "Topology":
         if args.accelerator == "mps":

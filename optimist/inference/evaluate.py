@@ -17,7 +17,7 @@ from optimist.data.examples.multiple_choice import LETTERS
 from optimist.data.splits import check_has_part, find_splits
 from optimist.distributed.data_parallel import DataParallel
 from optimist.distributed.strategy import Strategy
-from optimist.objectives.cross_entropy import summed_loss
+from optimist.objectives.cross_entropy import validate_cross_entropy
 from optimist.train.validation import confusion_matrix, select_subset
 
 
@@ -50,7 +50,7 @@ def measure(
     total = targets = 0.0
     with console.ProgressBar("Scoring", len(positions), as_percentage=True) as bar:
         for part in split_evenly(positions, ceil_div(len(positions), micro_batch_size)):
-            loss, count = strategy.evaluate_sum(sampler.batch, part, summed_loss)
+            loss, count = validate_cross_entropy(strategy, sampler.batch, part)["val_loss"]
             total, targets = total + loss, targets + count
             bar.show(part.stop)
     if not math.isfinite(loss := total / targets):

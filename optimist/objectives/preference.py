@@ -1,44 +1,62 @@
 """Preference tuning: DPO (Rafailov et al., 2023) and SimPO (Meng et al., 2024). Each pair is one sample."""
 
-from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from args import ObjectiveArgs
-from optimist.causal_lm import to_device
-from optimist.model.log_probabilities import sequence_log_probabilities
+from optimist.callbacks.base import TrainerView
+from optimist.causal_lm import CausalLM
+from optimist.data.training_data import TrainingData
+from optimist.distributed.strategy import ReadBatch, Strategy
+from optimist.model.lora import adapter_off, has_new_adapter
+from optimist.objectives.reference import CachedScores, log_probabilities, score
 from optimist.protocols import Batch, Head, Metrics, Objective
 
 REFERENCE = "reference"
 TIE = 1e-4  # in log-probability. Otherwise rounding would decide the first step's accuracy
-
-
-def log_probabilities(hidden: Tensor, head: Head, batch: Batch, grad_scale: float = 1.0) -> Tensor:
-    """Of each reply: the first pair's chosen one, its rejected one, and so on."""
-    targets, counts = to_device(batch.targets, hidden.device), batch.targets_per_sample().tolist()
-    return sequence_log_probabilities(hidden, head, targets, counts, grad_scale)
+_VALIDATED = {"val_loss": "loss", "val_accuracy": "reward_accuracy", "val_margin": "reward_margin"}
 
 
 class Preference(Objective):
     """The loss is −log σ(r(chosen) − r(rejected) − γ).
 
     For DPO, a reply's reward r is β (log π − log π_ref), and γ is 0. For SimPO, r is β log π / its tokens.
-
-    Args:
-        reference: For DPO, it gives `log_probabilities` under the model as the run began.
     """
 
-    def __init__(self, args: ObjectiveArgs, reference: Callable[[Batch], Tensor] | None) -> None:
-        self.name, self.reference, self.beta = args.name, reference, args.beta_or_default()
+    state_key = "reference"
+    validates_accuracy = True
+
+    def __init__(self, args: ObjectiveArgs, model: CausalLM) -> None:
+        self.name, self.beta = args.name, args.beta_or_default()
         self.gamma = args.gamma if args.name == "simpo" else 0.0
+        self.has_reference = args.name == "dpo"
+        self.has_new_adapter = has_new_adapter(model)
+        self.cached = CachedScores()
+        self.strategy: Strategy | None = None
+
+    def setup(self, trainer: TrainerView, data: TrainingData) -> None:
+        self.strategy = trainer.strategy
+        if self.has_reference and not self.has_new_adapter:
+            self.cached.fill(trainer, data)
 
     def prepare(self, model: nn.Module, batches: list[Batch], step: int) -> list[Batch]:
         model.eval()  # dropout's noise would drown the difference from the reference
-        for batch in batches if self.reference else ():
-            batch.extras[REFERENCE] = self.reference(batch)  # type: ignore[misc]
+        if self.has_reference:
+            for batch in batches:
+                batch.extras[REFERENCE] = self._reference(batch)
         return batches
+
+    def _reference(self, batch: Batch) -> Tensor:
+        if self.strategy is None:  # DDP's warmup pass, whose gradients are dropped
+            return torch.zeros(len(batch.sequences or batch.inputs))
+        if not self.has_new_adapter:
+            return self.cached(batch)
+        # A new adapter starts at zero, so the model without it is the model as the run began.
+        with adapter_off(self.strategy.model):
+            return self.strategy.forward(batch, log_probabilities)
 
     def count(self, batch: Batch) -> float:
         return len(batch.sequences or batch.inputs) // 2
@@ -47,7 +65,7 @@ class Preference(Objective):
         return self.loss_from(log_probabilities(hidden, head, batch, grad_scale * self.beta), batch)
 
     def loss_from(self, policy: Tensor, batch: Batch) -> tuple[Tensor, Metrics]:
-        if self.reference:
+        if self.has_reference:
             rewards = self.beta * (policy - batch.extras[REFERENCE].to(policy))
         else:
             rewards = self.beta * policy / policy.new_tensor(batch.targets_per_sample()).clamp(min=1)
@@ -60,6 +78,25 @@ class Preference(Objective):
             "reward_rejected": rejected.sum(),
         }
         return -F.logsigmoid(margins - self.gamma).sum().float(), metrics
+
+    @torch.no_grad()
+    def validate(self, strategy: Strategy, read: ReadBatch, positions: range) -> dict[str, tuple[float, float]]:
+        sums, pairs = dict.fromkeys(_VALIDATED, 0.0), 0.0
+        for batch, policy in score(strategy, read, positions):
+            loss, metrics = self.loss_from(policy, *self.prepare(strategy.model, [batch], 0))
+            if not batch.tokens:  # a filler, which keeps this rank in step with the others
+                continue
+            pairs += self.count(batch)
+            for name, key in _VALIDATED.items():
+                sums[name] += float((metrics | {"loss": loss})[key])
+        *totals, pairs = strategy.sum(*sums.values(), pairs)
+        return {name: (total, pairs) for name, total in zip(sums, totals, strict=True)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.cached.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.cached.load_state_dict(state)
 
     def identity(self) -> Any:
         return {"name": self.name, "beta": self.beta, "gamma": self.gamma}

@@ -114,7 +114,7 @@ def _seconds(memory: MemoryModel, shard_size: int, micro: int, step_flops: float
     reductions = max(load.blocks for load in loads) * (6 if args.train.activation_checkpointing else 4)
     exposed = 2 * ring(reductions * stream, tensor, 1)
     if pipeline > 1:  # a ring of two moves half
-        exposed += ring(4 * stages.STAGES_PER_RANK[schedule] * stream, 2, topology.data_ranks * tensor)
+        exposed += ring(4 * stages.STAGES_PER_RANK[schedule] * stream, 2, topology.dims.ranks_per_stage)
 
     weights = max(load.parameters for load in loads) / tensor
     gradients = 4 * weights * model.trainable / model.parameters

@@ -99,7 +99,7 @@ def _distinct_ranks(run: ResolvedRun) -> list[int]:
     topology, stages = run.memory.topology, dict[Any, int]()
     for index, load in enumerate(run.memory.loads(run.micro_batch_size)):
         stages.setdefault((load.parameters, load.has_head), index)
-    return [index * topology.data_ranks * topology.tensor_parallel for index in stages.values()]
+    return [index * topology.dims.ranks_per_stage for index in stages.values()]
 
 
 def _simulate_rank(run: ResolvedRun, rank: int) -> RankResult:

@@ -85,11 +85,12 @@ class Trainer:
         self.run_dir, self.fabric = run.directory, run.fabric
         self.model, self.data, self.objective = model, data, objective or CrossEntropy()
 
-        best_metric = select_metric(args.eval.best_metric(), validation_metrics(run.strategy, data))
+        with sync_errors(self.fabric):
+            checks.check_objective(self.objective, model)
+        best_metric = select_metric(args.eval.best_metric(), validation_metrics(run.strategy, data, self.objective))
         self._validated_on = validation_fingerprint(run.strategy, data)
         with sync_errors(self.fabric):
             callbacks = checks.validate_callbacks(callbacks)
-            checks.check_objective(self.objective, model)
             data.check_vocabulary(model.vocab_size)
             self.identity = build.run_identity(run, model, data, self.objective, identity or {})
             resumed = resumed_data.compare_data(self.run_dir, args, data, self.identity["corpus"])
@@ -137,7 +138,7 @@ class Trainer:
         batch_size, self._positions = self.schedule.advance(state, self._dataset_index)
         learning_rate = self.schedule.learning_rate(state.step, state.samples) * state.lr_factor
         self.train_optimizer.set_learning_rate(learning_rate)
-        seed_step(args.seed, state.step, self.fabric.global_rank // args.tensor_parallel, self.fabric.device)
+        seed_step(args.seed, state.step, self.strategy.dims.tensor_group(self.fabric.global_rank), self.fabric.device)
         if args.train.skips(state.step):
             return self._consume_without_training(batch_size, learning_rate)
 
@@ -301,7 +302,7 @@ class Trainer:
         """Loads the checkpoint's state. Only once that has worked does it change anything in the run directory."""
         args, run_dir, checkpoint = self.args, self.run_dir, self.run_dir.checkpoint
         parts: dict[str, Stateful] = {"optimizer": self.train_optimizer, "loss_scale": self.loss_scaler}
-        parts |= {"objective": self.objective, self.strategy.state_key: self.strategy}
+        parts |= {self.objective.state_key: self.objective, self.strategy.state_key: self.strategy}
         parts |= build.by_state_key(self.callbacks)
         per_rank = self.train_optimizer.state_is_per_rank
         self.checkpoints = CheckpointManager(run_dir, self.strategy, parts, per_rank, self._save_files, self._on_saved)
@@ -333,9 +334,10 @@ class Trainer:
                 launch_record.record_other_validation(run_dir, self.state, self._validated_on)
             if self.fabric.is_global_zero:
                 self.metrics_file = stack.enter_context(closing(MetricsFile(run_dir.path, self.checkpoints.saved_step)))
-        # A callback may work for long here, as DPO's reference does. Until it is done, a signal has nothing to save.
+        # An objective may work for long here, as DPO does. Until it is done, a signal has nothing to save.
         handlers = stack.enter_context(ExitStack())
         with sync_errors(self.fabric):
+            self.objective.setup(self, self.data)
             for callback in self.callbacks:
                 stack.callback(callback.close)
                 callback.on_train_start(self)
@@ -423,7 +425,7 @@ class Trainer:
     def _validate(self, metrics: Metrics) -> Metrics:
         """Returns the step's metrics with the validation's, and with what callbacks have added."""
         with self.train_optimizer.evaluation_mode():
-            self.validation = validate(self.strategy, self.data, self.args.validation_samples())
+            self.validation = validate(self.strategy, self.data, self.objective, self.args.validation_samples())
             logged = metrics | self.validation
             for callback in self.callbacks if self.validation else ():
                 callback.on_validation_end(self, logged)

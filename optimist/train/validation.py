@@ -1,40 +1,28 @@
 """Validation: on a fixed subset of the samples, the same for every seed and topology."""
 
-import math
 from collections import defaultdict
-from functools import partial
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from args import UsageError, micro_batches
 from optimist import files
-from optimist.causal_lm import to_device
 from optimist.data.examples import MultipleChoiceSet
 from optimist.data.sampler import Sampler
 from optimist.data.training_data import TrainingData
 from optimist.distributed.strategy import Strategy
-from optimist.objectives.cross_entropy import loss_per_target, summed_loss
-from optimist.protocols import Batch, Dataset, Head
+from optimist.objectives.cross_entropy import loss_per_target, validate_cross_entropy
+from optimist.protocols import Dataset, Objective
 
 
-def validate(strategy: Strategy, data: TrainingData, max_samples: int) -> dict[str, float]:
-    """The cross-entropy per token and the accuracy, over all sets and for each named one."""
+def validate(strategy: Strategy, data: TrainingData, objective: Objective, max_samples: int) -> dict[str, float]:
+    """The objective's metrics and the accuracy on questions, over all sets and for each named one."""
     sums = []
     for name, dataset in data.validation.items():
         sampler, positions = select_subset(dataset, max_samples, strategy.args.eval.shuffle)
-        if data.measure:
-            sums += [(metric, name, *each) for metric, each in data.measure(strategy, sampler, positions).items()]
-            continue
-        if data.token_bytes is None:
-            sums.append(("val_loss", name, *strategy.evaluate_sum(sampler.batch, positions, summed_loss)))
-            continue
-        results = strategy.evaluate(sampler.batch, positions, partial(_loss_and_bytes, data.token_bytes))
-        own = sum((values.cpu().double() for values, _ in results), torch.zeros(3, dtype=torch.float64))
-        loss, text_loss, size, targets = strategy.sum(*own.tolist(), sum(count for _, count in results))
-        sums.append(("val_loss", name, loss, targets))
-        sums.append(("val_bpb", name, text_loss / math.log(2), size))
+        metrics = objective.validate(strategy, sampler.batch, positions)
+        if metrics is None:
+            metrics = validate_cross_entropy(strategy, sampler.batch, positions, data.token_bytes)
+        sums += [(metric, name, total, count) for metric, (total, count) in metrics.items()]
     for name, questions in data.multiple_choice.items():
         counts = confusion_matrix(strategy, questions, max_samples)
         sums.append(("val_accuracy", name, counts.trace(), counts.sum()))
@@ -48,16 +36,10 @@ def validate(strategy: Strategy, data: TrainingData, max_samples: int) -> dict[s
     return {key: float(total / count) for key, (total, count) in totals.items() if count}
 
 
-def _loss_and_bytes(token_bytes: np.ndarray, hidden: Tensor, head: Head, batch: Batch) -> Tensor:
-    """The summed loss, the part of it on tokens that stand for text, and their bytes."""
-    losses, targets = loss_per_target(hidden, head, batch), batch.targets[batch.targets >= 0]
-    sizes = to_device(token_bytes.take(targets, mode="clip") * (targets < len(token_bytes)), losses.device)
-    return torch.stack([losses.sum(), losses[sizes > 0].sum(), sizes.sum()])
-
-
-def validation_metrics(strategy: Strategy, data: TrainingData) -> set[str]:
+def validation_metrics(strategy: Strategy, data: TrainingData, objective: Objective) -> set[str]:
     """The names of the metrics that `validate` will return."""
-    sets = {"val_loss": data.validation, "val_accuracy": data.validation if data.measure else data.multiple_choice}
+    with_accuracy = data.validation if objective.validates_accuracy else data.multiple_choice
+    sets = {"val_loss": data.validation, "val_accuracy": with_accuracy}
     own = {key for metric, names in sets.items() for name in names for key in _metric_names(metric, name)}
     return set().union(*strategy.gather_datasets(own))
 

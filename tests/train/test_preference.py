@@ -14,7 +14,7 @@ from model_helpers import build
 import optimist as api
 from optimist.model.log_probabilities import sequence_log_probabilities
 from optimist.model.native import naming
-from optimist.train import preference_tuning
+from optimist.objectives import reference
 
 PAIRS = [
     {"prompt": "Which gas do leaves take in? ", "chosen": "Carbon dioxide.", "rejected": "Carbon monoxide, I think."},
@@ -180,7 +180,7 @@ def test_bad_pairs_are_refused_or_named(tune, optimist, tiny_finetune):
 
 
 def test_ctrl_c_ends_the_scoring_of_the_reference_at_once(tune, monkeypatch):
-    calls, score = [], preference_tuning._score
+    calls, score = [], reference.score
 
     def interrupt(*arguments):
         calls.append(arguments)
@@ -189,7 +189,7 @@ def test_ctrl_c_ends_the_scoring_of_the_reference_at_once(tune, monkeypatch):
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
     with monkeypatch.context() as patch:
-        patch.setattr(preference_tuning, "_score", interrupt)
+        patch.setattr(reference, "score", interrupt)
         tune("run", DPO, status=130)
     signal.signal(signal.SIGINT, previous)
     assert len(calls) == 1

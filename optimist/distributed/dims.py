@@ -1,0 +1,49 @@
+"""How a job's ranks are divided among the kinds of parallelism. All arithmetic on ranks is here."""
+
+from typing import NamedTuple
+
+
+class ParallelDims(NamedTuple):
+    """The size of each dimension, from the outermost. Neighboring ranks share a node, and so talk the most.
+
+    Attributes:
+        pipeline: Ranks that hold different layers.
+        data: Ranks that divide the global batch.
+        tensor: Ranks that hold different parts of each layer.
+    """
+
+    pipeline: int
+    data: int
+    tensor: int
+
+    @classmethod
+    def from_ranks(cls, ranks: int, tensor: int, pipeline: int) -> "ParallelDims":
+        return cls(pipeline, ranks // (tensor * pipeline), tensor)
+
+    @property
+    def model(self) -> int:
+        """The ranks that process the same samples."""
+        return self.pipeline * self.tensor
+
+    @property
+    def ranks_per_stage(self) -> int:
+        return self.data * self.tensor
+
+    def pipeline_rank(self, rank: int) -> int:
+        return rank // self.ranks_per_stage
+
+    def data_rank(self, rank: int) -> int:
+        return self.tensor_group(rank) % self.data
+
+    def tensor_group(self, rank: int) -> int:
+        """Ranks of one group compute one layer together, so they must draw the same random numbers."""
+        return rank // self.tensor
+
+    def mesh(self, shard_size: int) -> dict[str, int]:
+        """The shape of the device mesh, in which FSDP divides the data dimension."""
+        return {
+            "pipeline": self.pipeline,
+            "replicate": self.data // shard_size,
+            "shard": shard_size,
+            "tensor": self.tensor,
+        }
