@@ -12,34 +12,34 @@ from pathlib import Path
 from typing import Any
 
 from args import FinetuneArgs, UsageError
-from optimist import console
 from optimist.callbacks.base import Callback
+from optimist.callbacks.tasks import benchmark_callbacks
 from optimist.causal_lm import CausalLM
 from optimist.config.validate import validate_args
-from optimist.data.corpus import find_tokenizer
-from optimist.data.examples.dataset import PREVIEW_CHARACTERS, ExampleData, load_example_data
-from optimist.data.examples.encoder import ExampleEncoder
-from optimist.data.examples.loader import ExampleLoader
-from optimist.data.examples.pairs import PairEncoder
-from optimist.data.examples.template_source import with_chat_template
-from optimist.data.examples.templates import PromptSettings
+from optimist.data.finetune.dataset import PREVIEW_CHARACTERS, ExampleData, load_example_data
+from optimist.data.finetune.encoder import ExampleEncoder
+from optimist.data.finetune.loader import ExampleLoader
+from optimist.data.finetune.pairs import PairEncoder
+from optimist.data.finetune.template_source import with_chat_template
+from optimist.data.finetune.templates import PromptSettings
 from optimist.data.in_memory import UserData, is_tokenized, tokenized_data
+from optimist.data.pretrain.corpus import find_tokenizer
 from optimist.data.sources import rank_data
 from optimist.data.tokenizer import Tokenizer
 from optimist.data.training_data import TrainingData
 from optimist.distributed.strategy import Strategy
 from optimist.distributed.topology import find_topology
+from optimist.interfaces import Objective, Outcome
+from optimist.model.adapters.lora import method_identity
 from optimist.model.generation import continue_ids
-from optimist.model.lora import method_identity
-from optimist.model.requested import RequestedModel, request_model
-from optimist.model.vocabulary import warn_of_untrained_token
+from optimist.model.loading.for_training import RequestedModel, request_model
+from optimist.model.loading.vocabulary import warn_of_untrained_token
 from optimist.objectives.catalog import OBJECTIVES
-from optimist.protocols import Objective, Outcome
 from optimist.train import summary
-from optimist.train.benchmarks import benchmark_callbacks
 from optimist.train.build import start_run
 from optimist.train.checks import check_own_model, validate_callbacks
 from optimist.train.trainer import Trainer
+from optimist.utils import console
 
 
 def finetune(

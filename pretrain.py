@@ -12,23 +12,23 @@ from pathlib import Path
 from typing import Any
 
 from args import PretrainArgs
-from optimist import console
 from optimist.callbacks.base import Callback
+from optimist.callbacks.tasks import benchmark_callbacks
 from optimist.causal_lm import CausalLM
-from optimist.data.corpus import find_tokenizer, load_corpus
 from optimist.data.in_memory import UserData, is_tokenized, tokenized_data
+from optimist.data.pretrain.corpus import find_tokenizer, load_corpus
 from optimist.data.training_data import TrainingData
 from optimist.distributed.strategy import Strategy
 from optimist.distributed.topology import find_topology
+from optimist.interfaces import Objective, Outcome
 from optimist.model.generation import continue_ids
-from optimist.model.requested import request_model
-from optimist.protocols import Objective, Outcome
+from optimist.model.loading.for_training import request_model
 from optimist.train import summary
-from optimist.train.benchmarks import benchmark_callbacks
 from optimist.train.build import start_run
 from optimist.train.checks import check_own_model, check_pipeline, validate_callbacks
 from optimist.train.sizing import apply_size
 from optimist.train.trainer import Trainer
+from optimist.utils import console
 
 
 def pretrain(

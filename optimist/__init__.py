@@ -7,8 +7,8 @@ import importlib.util
 import os
 from typing import TYPE_CHECKING, Any
 
-from optimist import lazy_transformers
 from optimist._version import __version__ as __version__
+from optimist.utils import lazy_transformers
 
 if TYPE_CHECKING:
     from args import UsageError as UsageError
@@ -31,20 +31,20 @@ if TYPE_CHECKING:
     from optimist.errors import StoppedError as StoppedError
     from optimist.inference.chat import Chat as Chat
     from optimist.inference.model import TrainedModel as TrainedModel
+    from optimist.interfaces import IGNORE_INDEX as IGNORE_INDEX
+    from optimist.interfaces import Batch as Batch
+    from optimist.interfaces import Dataset as Dataset
+    from optimist.interfaces import GradStats as GradStats
+    from optimist.interfaces import Head as Head
+    from optimist.interfaces import Metrics as Metrics
+    from optimist.interfaces import Objective as Objective
+    from optimist.interfaces import Outcome as Outcome
+    from optimist.interfaces import TokenSource as TokenSource
+    from optimist.interfaces import TrainState as TrainState
     from optimist.objectives.cross_entropy import CrossEntropy as CrossEntropy
-    from optimist.process import keep_freed_memory as keep_freed_memory
-    from optimist.protocols import IGNORE_INDEX as IGNORE_INDEX
-    from optimist.protocols import Batch as Batch
-    from optimist.protocols import Dataset as Dataset
-    from optimist.protocols import GradStats as GradStats
-    from optimist.protocols import Head as Head
-    from optimist.protocols import Metrics as Metrics
-    from optimist.protocols import Objective as Objective
-    from optimist.protocols import Outcome as Outcome
-    from optimist.protocols import TokenSource as TokenSource
-    from optimist.protocols import TrainState as TrainState
     from optimist.train.build import start_run as start_run
     from optimist.train.trainer import Trainer as Trainer
+    from optimist.utils.process import keep_freed_memory as keep_freed_memory
     from pretrain import pretrain as pretrain
 
 _NAMES_BY_MODULE = {
@@ -54,7 +54,7 @@ _NAMES_BY_MODULE = {
     "optimist.inference.model": "TrainedModel",
     "optimist.inference.chat": "Chat",
     "optimist.callbacks.base": "Callback TrainerView",
-    "optimist.protocols": "Outcome TrainState GradStats Metrics Objective Head TokenSource Dataset Batch IGNORE_INDEX",
+    "optimist.interfaces": "Outcome TrainState GradStats Metrics Objective Head TokenSource Dataset Batch IGNORE_INDEX",
     "optimist.objectives.cross_entropy": "CrossEntropy",
     "optimist.causal_lm": "CausalLM",
     "optimist.distributed.strategy": "Strategy",
@@ -62,7 +62,7 @@ _NAMES_BY_MODULE = {
     "optimist.train.build": "start_run",
     "optimist.train.trainer": "Trainer",
     "optimist.data.training_data": "TrainingData",
-    "optimist.process": "keep_freed_memory",
+    "optimist.utils.process": "keep_freed_memory",
     "args": "UsageError",
     "optimist.errors": "RunError DivergedError StoppedError",
 }

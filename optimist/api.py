@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from args import FinetuneArgs, PretrainArgs, UsageError
-from optimist import hub
 from optimist.config import sources
 from optimist.config.defaults import with_derived
 from optimist.config.options import BACKENDS
@@ -21,11 +20,12 @@ from optimist.config.schema import FINETUNE, PRETRAIN
 from optimist.config.validate import validate_args
 from optimist.data.sources import check_paths_exist
 from optimist.distributed.topology import GPUS
-from optimist.process import preserve_process_state
+from optimist.storage import hub
 from optimist.study.spec import read_study
+from optimist.utils.process import preserve_process_state
 
 if TYPE_CHECKING:
-    from optimist.data.corpus import Corpus
+    from optimist.data.pretrain.corpus import Corpus
     from optimist.inference.model import TrainedModel
     from optimist.planning.forecast import Forecast
 
@@ -81,7 +81,7 @@ def load(
         raise UsageError(f"model_backend is {model_backend!r}, but must be {' or '.join(BACKENDS)}.", "model_backend")
     name = hub.with_revision(os.fspath(checkpoint), revision)
     from optimist.inference.model import TrainedModel
-    from optimist.model.backends import LoadOptions
+    from optimist.model.loading.backends import LoadOptions
 
     tokenizer, moved_base = (None if path is None else os.fspath(path) for path in (tokenizer_dir, base))
     with preserve_process_state():
@@ -124,11 +124,11 @@ def prepare(args: PretrainArgs) -> Corpus:
     """Tokenizes a corpus ahead of a run, into the cache that the run will use."""
     args = validate_args(args, "pretrain")
     check_paths_exist(args.data)
-    from optimist.data.corpus import load_corpus
+    from optimist.data.pretrain.corpus import load_corpus
 
     if args.tokenizer_dir is not None:
         return load_corpus(args, None, None)
-    from optimist.model.requested import request_model
+    from optimist.model.loading.for_training import request_model
     from optimist.planning.size import size_recipe
     from optimist.planning.time_budget import is_chosen
 

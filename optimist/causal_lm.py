@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from args import UsageError
-from optimist import console, files
-from optimist.protocols import BaseFolder, Batch
+from optimist.interfaces import BaseFolder, Batch
+from optimist.utils import console, files
 
 WEIGHTS_FILE = "lit_model.pth"
 Role = Literal["matrices", "embeddings", "head", "vectors"]

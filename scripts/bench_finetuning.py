@@ -88,8 +88,8 @@ def main() -> None:
     parser.set_defaults(steps=1)
     options = parse(parser)
 
-    from optimist.model.backends import LoadOptions
-    from optimist.model.loading import find_model
+    from optimist.model.loading.backends import LoadOptions
+    from optimist.model.loading.checkpoints import find_model
 
     options.converted = find_model(options.model, "model", LoadOptions())
     compare(run_litgpt, run_optimist, options, "examples_per_s")

@@ -16,11 +16,11 @@ import torch.nn.functional as F
 from check_gpu import Checks, NotApplicableError, main
 
 import optimist
-from optimist import console
 from optimist.checkpoint.logs import read_records
 from optimist.config.parse import parse
-from optimist.data.corpus import Windows
-from optimist.model.loss import head_losses
+from optimist.data.pretrain.corpus import Windows
+from optimist.kernels.loss import head_losses
+from optimist.utils import console
 
 STEPS, UNTIMED_STEPS = 14, 4
 TUNED = "--kernel triton --bf16_activations"

@@ -10,10 +10,10 @@ from pathlib import Path
 import psutil
 
 import optimist
-from optimist import console
 from optimist.checkpoint.logs import read_records
 from optimist.config.parse import parse
 from optimist.storage.layout import METRICS_FILE
+from optimist.utils import console
 
 QUIET = "--eval.final_validation false --eval.max_new_tokens 0 --compile false"
 TINY = (

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 import torch
 
 import optimist
-from optimist import console
 from optimist.config.parse import parse
+from optimist.utils import console
 from pretrain import load_model_and_data
 
 MODELS = {

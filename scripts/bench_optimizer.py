@@ -18,7 +18,7 @@ from optimist.model.native.catalog import named_fields
 from optimist.model.native.config import make_config
 from optimist.model.native.definition import empty_model
 from optimist.model.native.gpt import GPT
-from optimist.processor import has_bf16, is_amd_with_avx512
+from optimist.utils.cpu import has_bf16, is_amd_with_avx512
 
 
 def orthogonalizing(optimizer_class: type[OMuon], model: GPT, **options: int) -> OMuon:

@@ -18,9 +18,9 @@ import threading
 from pathlib import Path
 
 import optimist
-from optimist import console
 from optimist.config.parse import parse
 from optimist.distributed.collectives import all_gather
+from optimist.utils import console
 from pretrain import load_model_and_data
 
 MODEL = (

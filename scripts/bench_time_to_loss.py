@@ -38,7 +38,7 @@ def train_litgpt(options: argparse.Namespace, folder: Path) -> None:
     from litgpt.data import DataModule
     from torch.utils.data import DataLoader
 
-    from optimist.data.corpus import load_corpus
+    from optimist.data.pretrain.corpus import load_corpus
     from optimist.data.sampler import Sampler
 
     args, config = parse(shared_flags(options.corpus)), Config.from_name("pythia-14m")

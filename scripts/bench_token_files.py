@@ -18,9 +18,9 @@ from pathlib import Path
 import numpy as np
 
 from optimist.config.parse import parse
-from optimist.data.corpus import load_corpus
+from optimist.data.pretrain.corpus import load_corpus
 from optimist.data.sampler import Sampler
-from optimist.files import fingerprint
+from optimist.utils.files import fingerprint
 
 LENGTH, DOCUMENTS = 2048, 100
 

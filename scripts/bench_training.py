@@ -83,7 +83,7 @@ def overrides(options: argparse.Namespace, folder: Path) -> dict:
 
 def run_optimist(turns: Turns, options: argparse.Namespace, folder: Path) -> None:
     import optimist
-    from optimist.data.corpus import Windows
+    from optimist.data.pretrain.corpus import Windows
 
     optimist.keep_freed_memory()  # as the command does
     args = optimist.load_config("pretrain", overrides=overrides(options, folder) | options.also)
@@ -114,10 +114,10 @@ def print_utilization(options: argparse.Namespace, tokens_per_s: float, products
     import torch
 
     from optimist.distributed.topology import GPUS
+    from optimist.interfaces import Batch
     from optimist.model.native.catalog import named_fields
     from optimist.model.native.config import make_config
     from optimist.model.native.definition import empty_model
-    from optimist.protocols import Batch
 
     model = empty_model(make_config(named_fields(options.model)), options.length)
     ids = np.zeros((1, options.length), np.int64)

@@ -30,11 +30,11 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 
 import optim
 from finetune import finetune
-from optimist import console
 from optimist.checkpoint.logs import read_records
 from optimist.config.parse import parse
 from optimist.config.schema import FINETUNE
-from optimist.model.loss import head_losses
+from optimist.kernels.loss import head_losses
+from optimist.utils import console
 from pretrain import pretrain
 
 SHORT_RUN = "--optim.name oftrl --train.max_steps 8 --eval.max_iters 2 --eval.max_new_tokens 4 --logger_name none"

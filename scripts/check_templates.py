@@ -22,13 +22,13 @@ import numpy as np
 import transformers
 
 from args import ExampleArgs, UsageError
-from optimist import console
-from optimist.data.examples.encoder import ExampleEncoder
-from optimist.data.examples.loader import ExampleLoader
-from optimist.data.examples.template_source import with_chat_template
-from optimist.data.examples.templates import PromptSettings
+from optimist.data.finetune.encoder import ExampleEncoder
+from optimist.data.finetune.loader import ExampleLoader
+from optimist.data.finetune.template_source import with_chat_template
+from optimist.data.finetune.templates import PromptSettings
 from optimist.data.sources import find_files
 from optimist.data.tokenizer import Tokenizer
+from optimist.utils import console
 
 
 def turn(role: str, content: str, **more: object) -> dict:

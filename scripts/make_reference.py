@@ -50,7 +50,7 @@ API_SECTIONS = {
 }
 SECTION_OF = {"CrossEntropy": "Objectives"}
 ONLY_METHODS = {"Trainer": {"fit"}}
-RETURNED = ("train.build.Run", "planning.forecast.Forecast", "data.corpus.Corpus", "protocols.Best")
+RETURNED = ("train.build.Run", "planning.forecast.Forecast", "data.pretrain.corpus.Corpus", "interfaces.Best")
 
 
 def page(title, *parts):

@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from finetune import finetune
-from optimist import console
 from optimist.config.parse import parse
 from optimist.config.schema import FINETUNE
 from optimist.data.tokenizer import Tokenizer
-from optimist.model.backends import LoadOptions
 from optimist.model.generation import continue_ids
-from optimist.model.loading import find_model
-from optimist.model.weights import SavedModel
+from optimist.model.loading.backends import LoadOptions
+from optimist.model.loading.checkpoints import find_model
+from optimist.model.loading.saved_model import SavedModel
+from optimist.utils import console
 
 PASSAGES, PROMPT_TOKENS, REST_TOKENS = 8, 16, 64
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from optimist import console
 from optimist.checkpoint.logs import read_records
 from optimist.config.parse import parse
 from optimist.storage.layout import EVENTS_FILE, METRICS_FILE
+from optimist.utils import console
 from pretrain import pretrain
 
 STEPS, BYTES_A_STEP, FIRST_POISONED, POISONED = 300, 16 * 64, 205, 12

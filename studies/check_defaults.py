@@ -15,7 +15,7 @@ from typing import NamedTuple
 import optimist
 from args import PretrainArgs
 from optimist.config.access import get_option, with_options
-from optimist.data.corpus import load_corpus
+from optimist.data.pretrain.corpus import load_corpus
 from optimist.study.pool import Pool
 from optimist.study.search import Search
 

@@ -31,9 +31,9 @@ import torch.nn.functional as F
 from conftest import instructions, sentences, write_jsonl, write_rows
 
 import optimist
-from optimist import console
 from optimist.cli.main import main as command_line
 from optimist.storage import stores
+from optimist.utils import console
 
 COMMON = (
     "--train.global_batch_size 2 --train.save_interval 1 --train.keep_checkpoints 2 --train.lr_warmup_steps 0 "

@@ -82,7 +82,7 @@ def assert_same_run(one, other, without=()):
 
 
 def claim_version(checkpoint, version):
-    from optimist.files import fingerprint
+    from optimist.utils.files import fingerprint
 
     path = Path(checkpoint, "checkpoint.json")
     manifest = json.loads(path.read_text()) | {"format_version": version}
@@ -264,8 +264,8 @@ def from_the_hub(name):
     """Skips the test on a machine that cannot reach Hugging Face."""
     from args import UsageError
     from optimist.errors import RunError
-    from optimist.model.backends import LoadOptions
-    from optimist.model.loading import find_model
+    from optimist.model.loading.backends import LoadOptions
+    from optimist.model.loading.checkpoints import find_model
 
     try:
         return find_model(name, "checkpoint", LoadOptions())

@@ -27,12 +27,12 @@ from litgpt.prompts import Alpaca
 
 from optimist.config.parse import parse
 from optimist.data.tokenizer import Tokenizer
-from optimist.model.loading import open_weights
-from optimist.model.loss import cross_entropy, head_losses
+from optimist.kernels.loss import cross_entropy, head_losses
+from optimist.model.loading.checkpoints import open_weights
+from optimist.model.loading.saved_model import SavedModel
+from optimist.model.loading.state_dict import WeightSource
 from optimist.model.native.config import make_config, saved_fields
 from optimist.model.native.definition import empty_model
-from optimist.model.state_dict import WeightSource
-from optimist.model.weights import SavedModel
 
 NOISY = "--model_config.dropout 0.1 --optim.random_scaling exponential --train.micro_batch_size 4"
 ONE_STEP = "--train.max_time 1e-9"

@@ -16,8 +16,8 @@ import optim
 from args import DataArgs, UsageError
 from optimist.checkpoint import manager
 from optimist.config.sources import presets
+from optimist.data.pretrain.token_cache import tokenize
 from optimist.data.sources import READING_VERSION, find_files
-from optimist.data.token_cache import tokenize
 from optimist.data.tokenizer import Tokenizer
 from optimist.migrations.study import upgrade_results
 from optimist.migrations.token_cache import WholeCorpusCache

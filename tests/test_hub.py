@@ -13,8 +13,8 @@ import pytest
 from huggingface_hub import constants
 
 from args import UsageError
-from optimist import hub
 from optimist.errors import RunError
+from optimist.storage import hub
 
 NAME, OLD, NEW = "someone/model", "a" * 40, "b" * 40
 SMALL, WEIGHTS = ["*.json"], ["model*.safetensors"]

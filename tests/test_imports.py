@@ -5,29 +5,34 @@ import graphlib
 
 from conftest import ROOT
 
-BASE = {"args", "base", "storage", "migrations"}
-BELOW_TRAIN = BASE | {"optim", "distributed", "config", "checkpoint", "data", "model", "objectives", "planning"}
-BELOW_RECIPES = BELOW_TRAIN | {"callbacks", "train"}
-TOP = BELOW_RECIPES | {"recipes", "inference", "study", "api"}
+BASE = {"args", "base", "utils", "storage", "migrations"}
+MODEL = BASE | {"model", "kernels"}
+BELOW_CALLBACKS = MODEL | {"optim", "optimizers", "distributed", "config", "checkpoint", "data", "planning"}
+BELOW_RECIPES = BELOW_CALLBACKS | {"objectives", "callbacks", "train"}
+TOP = BELOW_RECIPES | {"recipes", "inference", "export", "study", "api"}
 
 # Each part, and the parts or single modules that it may import.
 ALLOWED = {
     "args": set(),
     "optim": set(),
-    "base": {"args"},
+    "base": {"args", "utils"},
+    "utils": {"args", "optimist.errors"},
     "storage": BASE,
     "migrations": BASE | {"data", "model"},  # each stands beside the package whose files it opens
     "distributed": BASE | {"optim.shards"},
     "config": BASE | {"optim.catalog", "optim.hints", "optim.plugins", "optimist.distributed.topology"},
     "checkpoint": BASE | {"distributed", "config"},
     "data": BASE,
-    "model": BASE | {"optim.plugins", "optim.products", "optimist.checkpoint.format", "optimist.checkpoint.sharded"},
-    "objectives": BASE | {"model", "data", "distributed", "optimist.callbacks.base"},
-    "planning": BELOW_TRAIN - {"objectives"},
-    "callbacks": BASE | {"optim", "distributed", "checkpoint", "optimist.config.sources"},
-    "train": BELOW_TRAIN | {"callbacks"},
+    "kernels": BASE | {"optim.products"},
+    "model": MODEL | {"optim.plugins", "optimist.checkpoint.format", "optimist.checkpoint.sharded"},
+    "optimizers": BASE | {"optim"},
+    "planning": BELOW_CALLBACKS,
+    "callbacks": BELOW_CALLBACKS,
+    "objectives": MODEL | {"data", "distributed", "optimist.callbacks.base"},
+    "train": BELOW_RECIPES,
     "recipes": BELOW_RECIPES,
-    "inference": BELOW_RECIPES,
+    "export": BELOW_CALLBACKS,
+    "inference": BELOW_RECIPES | {"export"},
     "study": BELOW_RECIPES | {"pretrain"},
     "api": TOP,
     "cli": TOP,

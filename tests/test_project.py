@@ -27,7 +27,7 @@ def test_the_wheel_runs_the_default_outside_the_checkout():
     assert len(list(Path("installed/config_hub").rglob("*.yaml"))) == len(presets())
     for name in ("py.typed", "study/report.html.j2", "study/frozen_defaults.yaml"):
         assert Path("installed/optimist", name).exists()
-    assert Path("installed/optimist/data/examples/model-written-examples.jsonl").exists()
+    assert Path("installed/optimist/data/finetune/model-written-examples.jsonl").exists()
     assert Path("installed/args-stubs/__init__.pyi").read_text() == (ROOT / "args.py").read_text()
     command = [sys.executable, "-v", "installed/pretrain.py", "--train.max_steps", "3", "--eval.max_iters", "1"]
     result = subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)

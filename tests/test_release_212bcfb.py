@@ -10,9 +10,9 @@ from conftest import ROOT, claim_version, losses
 from helpers import contents, names_in, run_id, written
 from store_release_samples import STUDY_FLAGS, WORKSPACE
 
-from optimist.data.examples.cache import ExampleCache, is_intact
+from optimist.data.finetune.cache import ExampleCache, is_intact
+from optimist.data.pretrain.shard import Shard
 from optimist.data.ranges import RangeReader
-from optimist.data.shard import Shard
 
 STORED = ROOT / "tests/stored/212bcfb"
 EXPECTED = json.loads((STORED / "expected.json").read_text())

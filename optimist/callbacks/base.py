@@ -11,7 +11,7 @@ from args import RunArgs
 from optimist.causal_lm import CausalLM
 from optimist.checkpoint.run_dir import RunDirectory
 from optimist.distributed.strategy import BatchFn, Strategy
-from optimist.protocols import GradStats, Metrics, Outcome, TrainState
+from optimist.interfaces import GradStats, Metrics, Outcome, TrainState
 
 
 class TrainerView(Protocol):

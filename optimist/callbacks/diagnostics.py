@@ -13,7 +13,7 @@ from optim.hints import NONE
 from optimist.callbacks.base import Callback, TrainerView
 from optimist.causal_lm import to_device
 from optimist.distributed.collectives import sum_over_ranks
-from optimist.protocols import Batch, Head, Metrics
+from optimist.interfaces import Batch, Head, Metrics
 
 PREFIX = "diagnostics/"
 

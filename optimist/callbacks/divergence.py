@@ -10,12 +10,12 @@ from torch import Tensor
 from optim import HintOverflowError
 from optim.kernel import OWN_STATE_PREFIX
 from optim.shards import tensor_norms
-from optimist import console
 from optimist.callbacks.base import Callback, TrainerView
 from optimist.distributed.collectives import all_gather, sum_over_ranks
 from optimist.errors import DivergedError
-from optimist.protocols import GradStats, Metrics
-from optimist.train.optimizer import TrainOptimizer
+from optimist.interfaces import GradStats, Metrics
+from optimist.optimizers.wrapper import TrainOptimizer
+from optimist.utils import console
 
 _KINDS = ("loss", "gradient", "hint", "state", "update")  # in the order in which a step computes them
 

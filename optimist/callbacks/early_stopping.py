@@ -3,7 +3,7 @@
 import math
 
 from optimist.callbacks.base import Callback, TrainerView
-from optimist.protocols import Metrics
+from optimist.interfaces import Metrics
 from optimist.storage.layout import BEST
 
 

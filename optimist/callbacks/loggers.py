@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from lightning.fabric.loggers import CSVLogger, Logger, TensorBoardLogger
 
-from optimist import console
 from optimist.callbacks.base import Callback, TrainerView
 from optimist.callbacks.wandb_logger import WandbLogger
 from optimist.checkpoint.logs import read_records, truncate_after
 from optimist.checkpoint.run_dir import RunDirectory
 from optimist.errors import RunError
-from optimist.protocols import Metrics, Outcome
+from optimist.interfaces import Metrics, Outcome
 from optimist.storage.layout import EVENTS_FILE, METRICS_FILE, PLOT_FILE
+from optimist.utils import console
 
 
 class Loggers(Callback):

@@ -5,13 +5,13 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from args import UsageError
-from optimist import console
 from optimist.callbacks.base import Callback, TrainerView
 from optimist.errors import RunError
-from optimist.process import start_thread
-from optimist.protocols import Outcome
+from optimist.interfaces import Outcome
 from optimist.storage.mirror import Mirror
 from optimist.storage.ownership import Owner
+from optimist.utils import console
+from optimist.utils.process import start_thread
 
 
 class Mirroring(Callback):

@@ -6,10 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from args import split_evenly
 from optimist.callbacks.base import Callback, TrainerView
-from optimist.data.sampler import Sampler
+from optimist.data.sampler import Sampler, select_subset
 from optimist.data.training_data import TrainingData
 from optimist.planning.schedule import TrainingSchedule
-from optimist.train.validation import select_subset
 
 THREADS = 32
 SAMPLES_AHEAD = 256  # of this rank, and at least two steps

@@ -5,10 +5,10 @@ import statistics
 from typing import Any
 
 from args import GuardArgs
-from optimist import console
 from optimist.callbacks.base import Callback, TrainerView
 from optimist.errors import DivergedError
-from optimist.protocols import GradStats, Metrics
+from optimist.interfaces import GradStats, Metrics
+from optimist.utils import console
 
 LOSS, NORM = "loss", "gradient norm"  # stored in checkpoints and in skip reasons
 MIN_HISTORY = 10

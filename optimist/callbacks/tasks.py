@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from args import RunArgs, UsageError
-from optimist import console
 from optimist.callbacks.base import Callback, TrainerView
 from optimist.causal_lm import CausalLM
 from optimist.data.training_data import TrainingData
 from optimist.distributed.watchdog import watch_work
+from optimist.interfaces import Metrics
 from optimist.model.decoding import Sampling
 from optimist.model.definition import with_stop_ids
-from optimist.protocols import Metrics
+from optimist.utils import console
 
 
 def benchmark_callbacks(args: RunArgs, data: TrainingData) -> list[Callback]:

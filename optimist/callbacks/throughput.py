@@ -10,7 +10,7 @@ from lightning.fabric.utilities.throughput import get_available_flops
 
 from optimist.callbacks.base import Callback, TrainerView
 from optimist.distributed.topology import GPUS
-from optimist.protocols import Metrics
+from optimist.interfaces import Metrics
 
 
 class Throughput(Callback):

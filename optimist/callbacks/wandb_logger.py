@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from args import RunArgs, UsageError
-from optimist import console
 from optimist.checkpoint.run_dir import RunDirectory
 from optimist.config.sources import public_options
-from optimist.signals import EXIT_STOPPED
 from optimist.storage.layout import WANDB_ID_FILE
-from optimist.urls import hide_credentials_in
+from optimist.utils import console
+from optimist.utils.signals import EXIT_STOPPED
+from optimist.utils.urls import hide_credentials_in
 
 _EXIT_CODES = {"success": 0, "failed": 1, "stopped": EXIT_STOPPED}
 

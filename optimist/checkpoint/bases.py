@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from optimist import console
 from optimist.causal_lm import WEIGHTS_FILE
 from optimist.checkpoint.format import link_tensors_or_copy, write_manifest
 from optimist.checkpoint.run_dir import RunDirectory
 from optimist.checkpoint.sharded import INDEX_FILE
 from optimist.errors import RunError
-from optimist.protocols import BaseFolder
+from optimist.interfaces import BaseFolder
 from optimist.storage import layout
 from optimist.storage.ownership import MANIFEST_FILE
+from optimist.utils import console
 
 
 def keep_bases(run_dir: RunDirectory, bases: Mapping[str, BaseFolder]) -> None:

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from args import UsageError
-from optimist import files
 from optimist.storage import layout
 from optimist.storage.ownership import MANIFEST_FILE
+from optimist.utils import files
 
 FORMAT_VERSION = 1
 

@@ -13,7 +13,6 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from args import UsageError
-from optimist import console
 from optimist.checkpoint.format import Checkpoint, DamagedCheckpointError, checksums_of, save_tensors, write_checkpoint
 from optimist.checkpoint.run_dir import RunDirectory
 from optimist.checkpoint.sharded import ShardFiles, is_sharded, write_shards
@@ -25,10 +24,11 @@ from optimist.distributed.collectives import all_gather, collective_timeout, sum
 from optimist.distributed.strategy import Strategy
 from optimist.distributed.watchdog import watch_work
 from optimist.errors import DivergedError
-from optimist.process import start_thread
-from optimist.protocols import Stateful
+from optimist.interfaces import Stateful
 from optimist.storage.folders import staging_name
 from optimist.storage.layout import CONFIG_FILE, FINAL
+from optimist.utils import console
+from optimist.utils.process import start_thread
 
 Checksums = dict[str, str]
 

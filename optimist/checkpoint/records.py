@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from optimist.distributed.topology import Topology
-from optimist.protocols import Best, Cooldown, TrainState
+from optimist.interfaces import Best, Cooldown, TrainState
 
 
 @dataclass(frozen=True)

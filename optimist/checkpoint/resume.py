@@ -21,12 +21,12 @@ from optimist.config.sources import public_options, read_file
 from optimist.distributed.collectives import all_gather, sync_errors
 from optimist.distributed.strategy import Strategy
 from optimist.distributed.watchdog import watch_work
-from optimist.protocols import Best, Cooldown, TrainState
+from optimist.interfaces import Best, Cooldown, TrainState
 from optimist.storage import run_owner
 from optimist.storage.layout import BEST, CONFIG_FILE, EVENTS_FILE, METRICS_FILE, checkpoint_folders, step_in
 from optimist.storage.mirror import Mirror
-from optimist.text import differences
-from optimist.urls import is_url, without_credentials
+from optimist.utils.text import differences
+from optimist.utils.urls import is_url, without_credentials
 
 STRATEGY_KEY = "federation"  # in a checkpoint's identity
 _NEW_RUN = "start a new run from its weights with --{option} {checkpoint} --out_dir NEW_FOLDER"

@@ -13,13 +13,13 @@ from typing import Any
 from filelock import Timeout
 
 from args import UsageError
-from optimist import console, files
 from optimist.checkpoint.format import Checkpoint, DamagedCheckpointError, OpenCheckpoint
 from optimist.distributed.cluster import may_be_restarted
 from optimist.errors import RunError
 from optimist.storage import layout, run_owner
 from optimist.storage.layout import EVENTS_FILE, FINAL, LOCK_FILE, METRICS_FILE
 from optimist.storage.ownership import ANY_CONTENT, MANIFEST_FILE, Owner
+from optimist.utils import console, files
 
 RESTART_SECONDS = 120  # for the last attempt's first rank to be killed, which may be on another node
 

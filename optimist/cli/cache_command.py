@@ -1,7 +1,7 @@
 """`optimist cache`. Its docstring is its help."""
 
-from optimist import console, files
 from optimist.config.options import Parser, bounded
+from optimist.utils import console, files
 
 
 def cache(words: list[str]) -> int:

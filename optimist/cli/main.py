@@ -6,8 +6,8 @@ from collections.abc import Callable
 from args import UsageError
 from optimist._version import __version__
 from optimist.cli import cache_command, model_commands, train_commands
-from optimist.exit_status import exit_status
-from optimist.text import did_you_mean
+from optimist.utils.exit_status import exit_status
+from optimist.utils.text import did_you_mean
 
 COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "pretrain": train_commands.pretrain,

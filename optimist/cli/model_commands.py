@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from args import UsageError, split_names
-from optimist import api, console
+from optimist import api
 from optimist.config.options import BACKENDS, EXPORT_FORMATS, GGUF_DTYPES, Parser, boolean, bounded, check_export
 from optimist.config.parse import evaluation_data, split_words
 from optimist.config.schema import FINETUNE
 from optimist.data.splits import check_has_part
-from optimist.process import keep_freed_memory
+from optimist.utils import console
+from optimist.utils.process import keep_freed_memory
 
 
 def evaluate(words: list[str]) -> int:

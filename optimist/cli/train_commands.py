@@ -5,14 +5,15 @@ import json
 from pathlib import Path
 
 from args import UsageError
-from optimist import api, console
+from optimist import api
 from optimist.config.options import Parser, bounded
 from optimist.config.parse import optimizer_options, parse, parse_either, split_words
 from optimist.distributed.topology import GPUS
 from optimist.errors import RunError, StoppedError
-from optimist.process import importing_torch, preserve_process_state
-from optimist.signals import EXIT_STOPPED, SCHEDULER_SIGNALS, exit_for_requeueing, handle_signals
 from optimist.train.command import HELP, TrainCommand
+from optimist.utils import console
+from optimist.utils.process import importing_torch, preserve_process_state
+from optimist.utils.signals import EXIT_STOPPED, SCHEDULER_SIGNALS, exit_for_requeueing, handle_signals
 
 
 @handle_signals(SCHEDULER_SIGNALS, exit_for_requeueing)
@@ -152,7 +153,7 @@ def check_optimizer(words: list[str]) -> int:
     flags = split_words(others).flags
     args = optimizer_options(flags)
     with importing_torch():
-        from optimist.train import optimizer_contract as contract
+        from optimist.optimizers import contract
 
     is_given = any(flag.key == "optim.learning_rate" for flag in flags)
     rates = (args.learning_rate,) if is_given else contract.LEARNING_RATES

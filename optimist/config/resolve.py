@@ -7,7 +7,6 @@ from typing import Any
 
 from args import CONFIG_FORMAT_VERSION, DECAY_UNITS, FINETUNING_BATCH, LENGTH_LIMITS, WARMUP_UNITS, UsageError
 from optim.catalog import users_code
-from optimist import files
 from optimist.config.defaults import LONGEST_WARMUP_STEPS, PRETRAINING
 from optimist.config.saved_paths import with_original_paths, with_run_of_config, without_saved_mirror
 from optimist.config.schema import FINETUNE, PRETRAIN, Schema
@@ -15,6 +14,7 @@ from optimist.config.sources import Setting, from_mapping, presets, read_file
 from optimist.config.translate import Translator
 from optimist.config.validate import unused_options, warn_unused
 from optimist.migrations import config as migration
+from optimist.utils import files
 
 FINETUNING_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZE_DEFAULTS = {"train.global_batch_size": None, "train.micro_batch_size": "auto"}

@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from optimist import urls
 from optimist.config.sources import Setting
 from optimist.storage import layout
+from optimist.utils import urls
 
 # Code is named again at each launch, and a resumed run does not look for its starting weights by name.
 _PATH_OPTIONS = ("data.path", "data.val_path", "data.cache_dir", "data.chat_template", "tokenizer_dir")

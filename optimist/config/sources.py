@@ -12,8 +12,8 @@ import yaml
 
 import config_hub
 from args import CONFIG_FORMAT_VERSION, RunArgs, UsageError
-from optimist.text import as_text, did_you_mean, first_invalid_character
-from optimist.urls import without_credentials
+from optimist.utils.text import as_text, did_you_mean, first_invalid_character
+from optimist.utils.urls import without_credentials
 
 MAX_FILE_CHARACTERS = 1 << 20
 MAX_VALUES = 50_000

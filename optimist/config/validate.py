@@ -10,10 +10,10 @@ from args import FinetuneArgs, OptimArgs, RunArgs, UsageError
 from optim import plugins
 from optim.catalog import SETTINGS, find_optimizer
 from optim.hints import find_hint
-from optimist import console
 from optimist.config.defaults import with_fixed_defaults
 from optimist.config.schema import FINETUNE, PRETRAIN
 from optimist.config.sources import COMMAND_LINE, Setting
+from optimist.utils import console
 
 Args = TypeVar("Args", bound=RunArgs)
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from optimist import files, urls
-from optimist.data import shard
-from optimist.data.shard import DamagedShardError, Shard
+from optimist.data.pretrain import shard
+from optimist.data.pretrain.shard import DamagedShardError, Shard
+from optimist.utils import files, urls
 
 FOLDER_KINDS = ("tokens", "examples", "tokenizers", "models", "rows")
 DAYS_FOR_AN_UNFINISHED_SHARD = 1

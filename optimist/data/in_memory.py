@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from args import RunArgs, UsageError
-from optimist import console, files
-from optimist.data.corpus import split_corpus
+from optimist.data.pretrain.corpus import split_corpus
 from optimist.data.tokenizer import Tokenizer
 from optimist.data.training_data import TrainingData
-from optimist.protocols import IGNORE_INDEX, Batch, Dataset, TokenSource
+from optimist.interfaces import IGNORE_INDEX, Batch, Dataset, TokenSource
+from optimist.utils import console, files
 
 UserData = Dataset | TokenSource | Iterable[str] | Iterable[Mapping[str, Any]]
 Args = TypeVar("Args", bound=RunArgs)

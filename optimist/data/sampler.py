@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from optimist.protocols import Batch, Dataset
+from optimist.interfaces import Batch, Dataset
 
 
 def concatenate(batches: Sequence[Batch]) -> Batch:
@@ -91,3 +91,8 @@ def permute(index: int, size: int, key: str) -> int:
         index = left << half_bits | right
         if index < size:
             return index
+
+
+def select_subset(dataset: Dataset, max_samples: int, shuffled: bool = True) -> tuple[Sampler, range]:
+    """The samples to validate on. They are the same for every seed."""
+    return Sampler(dataset, seed=0, name="validation", shuffled=shuffled), range(min(max_samples, len(dataset)))

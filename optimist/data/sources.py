@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from args import DataArgs, UsageError
-from optimist import console, urls
-from optimist.data.token_files import listing
-from optimist.files import fingerprint, stamp
+from optimist.data.pretrain.token_files import listing
 from optimist.storage import remote
+from optimist.utils import console, urls
+from optimist.utils.files import fingerprint, stamp
 
 # Raise it with any change to which files are read, or to what they become. A run that started with a lower one then
 # goes on with the new reading, and says so.

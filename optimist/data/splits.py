@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from args import DataArgs, UsageError
-from optimist import console
 from optimist.data.sources import SourceFile, find_files
 from optimist.storage import remote
+from optimist.utils import console
 
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val")

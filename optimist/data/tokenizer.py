@@ -12,9 +12,10 @@ from typing import Any
 import tokenizers
 
 from args import UsageError
-from optimist import console, files, hub
 from optimist.data.readers import read_documents
 from optimist.data.sources import SourceFile
+from optimist.storage import hub
+from optimist.utils import console, files
 
 END_OF_TEXT = "<|endoftext|>"
 DEFAULT_VOCAB_SIZE = 2048

@@ -10,11 +10,11 @@ import numpy as np
 
 from args import UsageError
 from optimist.data.bytes_per_token import bytes_per_token
-from optimist.data.examples import MultipleChoiceSet
+from optimist.data.finetune.samples import MultipleChoiceSet
+from optimist.data.pretrain.token_files.source import TokenFiles
 from optimist.data.sampler import Mixture
-from optimist.data.token_files.source import TokenFiles
 from optimist.data.tokenizer import Tokenizer
-from optimist.protocols import Dataset
+from optimist.interfaces import Dataset
 
 CHECKED_AT_START = 256
 

@@ -14,7 +14,7 @@ from typing import TypeVar
 import psutil
 
 from args import RunArgs, UsageError
-from optimist import console
+from optimist.utils import console
 
 FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0
 SHELLS = ("sh", "bash", "dash", "zsh", "fish", "ksh", "csh", "tcsh")

@@ -12,12 +12,12 @@ from lightning.fabric import Fabric
 from torch import Tensor, nn
 
 from args import FederatedArgs, RunArgs, UsageError
-from optimist import console
 from optimist.causal_lm import CausalLM
 from optimist.distributed.collectives import all_gather, sum_over_ranks, sync_errors
 from optimist.distributed.strategy import Strategy
-from optimist.protocols import GradStats, Metrics
-from optimist.text import differences
+from optimist.interfaces import GradStats, Metrics
+from optimist.utils import console
+from optimist.utils.text import differences
 
 T = TypeVar("T")
 

@@ -21,13 +21,13 @@ from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.strategies import DDPStrategy
 
 from args import FinetuneArgs, RunArgs, UsageError
-from optimist import console
 from optimist.distributed.cluster import launcher_job, may_be_restarted, reporting_a_long_wait, select_gloo_interface
 from optimist.distributed.collectives import collective_timeout
 from optimist.distributed.topology import Topology, find_topology
 from optimist.distributed.watchdog import abort, exit_with_launcher, kill_other_ranks
 from optimist.errors import ALSO_ON_RANK_0, RankError, RunError
-from optimist.process import preserve_process_state
+from optimist.utils import console
+from optimist.utils.process import preserve_process_state
 
 _RANK_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE", "OPTIMIST_LAUNCHER_PID")
 

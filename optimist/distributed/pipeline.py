@@ -20,7 +20,7 @@ from optimist.distributed.fsdp import FSDP
 from optimist.distributed.shards import Shards, local_tensor
 from optimist.distributed.stages import divide_blocks, scheduled_micro_batches
 from optimist.distributed.strategy import BatchFn, ReadBatch
-from optimist.protocols import Batch, Head, Metrics, Objective
+from optimist.interfaces import Batch, Head, Metrics, Objective
 
 VALIDATION_MICRO_BATCHES_PER_RANK = 4  # at once: torch allocates a buffer for each
 

@@ -18,7 +18,7 @@ from optimist.distributed.collectives import all_gather, sum_over_ranks
 from optimist.distributed.dims import ParallelDims
 from optimist.distributed.shards import Shards
 from optimist.errors import RankError
-from optimist.protocols import IGNORE_INDEX, Batch, GradStats, Head, Metrics, Objective
+from optimist.interfaces import IGNORE_INDEX, Batch, GradStats, Head, Metrics, Objective
 
 T = TypeVar("T")
 ReadBatch = Callable[[range], Batch]

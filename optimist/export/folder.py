@@ -9,25 +9,25 @@ import torch
 from torch import Tensor
 
 from args import UsageError
-from optimist import console, files
-from optimist.data.examples.templates import PromptTemplate
+from optimist.data.finetune.templates import PromptTemplate
 from optimist.data.tokenizer import Tokenizer, has_tokenizer
 from optimist.errors import RunError
-from optimist.inference import readback
-from optimist.inference.generation_settings import generation_settings
-from optimist.inference.verification import ExportCheck, ExportMismatchError, check_tokenizer
-from optimist.model import loading, locating
-from optimist.model.backends import LoadOptions, has_definition
+from optimist.export import readback
+from optimist.export.generation_settings import generation_settings
+from optimist.export.verification import ExportCheck, ExportMismatchError, check_tokenizer
+from optimist.model.adapters.lora import PEFT_CONFIG_FILE
 from optimist.model.definition import GENERATION_FILE, Origin
 from optimist.model.hf import adapter_files
 from optimist.model.hf.config import quiet
-from optimist.model.lora import PEFT_CONFIG_FILE
+from optimist.model.loading import checkpoints, locating
+from optimist.model.loading.backends import LoadOptions, has_definition
+from optimist.model.loading.saved_model import SavedModel, load_model
+from optimist.model.loading.state_dict import WeightSource, as_lazy
 from optimist.model.native import export as native
 from optimist.model.native.definition import NativeDefinition
 from optimist.model.native.peft_export import save_for_peft
-from optimist.model.state_dict import WeightSource, as_lazy
-from optimist.model.weights import SavedModel, load_model
 from optimist.storage.publishing import BASE_FOLDER, check_target_folder, publishing
+from optimist.utils import console, files
 
 SHARD_SIZE = "5GB"  # safetensors copies a whole file's tensors as it writes them
 
@@ -89,13 +89,13 @@ def _write_model(saved: SavedModel, staging: Path, form: str, dtype: torch.dtype
     if form == "litgpt" and definition.backend != "native":
         options = dataclasses.replace(saved.options, backend="native")
         try:
-            folder = loading.switch_backend(saved.folder, saved.base, options)
+            folder = checkpoints.switch_backend(saved.folder, saved.base, options)
         except UsageError as error:
             raise UsageError(f"--format litgpt cannot apply: {str(error).partition(' Use --')[0]}") from error
         return _write_model(SavedModel(folder), staging, form, dtype)
     if isinstance(definition, NativeDefinition):
         weights = native.rounded_weights(
-            definition, loading.open_weights(saved.folder, saved.base, saved.options), dtype
+            definition, checkpoints.open_weights(saved.folder, saved.base, saved.options), dtype
         )
         (native.save_for_litgpt if form == "litgpt" else native.save_for_transformers)(definition, weights, staging)
         return definition, weights
@@ -117,7 +117,9 @@ def _write_model(saved: SavedModel, staging: Path, form: str, dtype: torch.dtype
 def _export_adapter(saved: SavedModel, check: ExportCheck, staging: Path, target: Path, dtype: torch.dtype) -> str:
     adapter, source, definition = saved.adapter, saved.source, saved.definition
     assert adapter and source.adapter
-    base_name = locating.pinned(saved.base or loading.locate_base(saved.folder, adapter, saved.options), saved.options)
+    base_name = locating.pinned(
+        saved.base or checkpoints.locate_base(saved.folder, adapter, saved.options), saved.options
+    )
     base = locating.locate_files(base_name, "its base", saved.options)
     is_checkpoint = has_definition(base)
     if is_checkpoint:

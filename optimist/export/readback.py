@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from args import UsageError
-from optimist import console, files
 from optimist.causal_lm import WEIGHTS_FILE
-from optimist.inference.verification import ExportMismatchError
-from optimist.model.backends import LoadOptions
+from optimist.export.verification import ExportMismatchError
 from optimist.model.hf.adapters import import_peft
 from optimist.model.hf.config import auto_class, quiet
 from optimist.model.hf.network import empty_network
+from optimist.model.loading.backends import LoadOptions
+from optimist.model.loading.saved_model import SavedModel
+from optimist.model.loading.state_dict import load_tensors
 from optimist.model.native.config import MODEL_CONFIG_FILE, Config
-from optimist.model.state_dict import load_tensors
-from optimist.model.weights import SavedModel
+from optimist.utils import console, files
 
 
 @torch.no_grad()

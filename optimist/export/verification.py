@@ -9,14 +9,14 @@ import torch
 import transformers
 from torch import Tensor
 
-from optimist import console
 from optimist.causal_lm import CausalLM
-from optimist.data.examples.conversation import Conversation, request
-from optimist.data.examples.templates import PromptTemplate
-from optimist.data.examples.tokenize import encode_prompt
+from optimist.data.finetune.conversation import Conversation, request
+from optimist.data.finetune.segment_ids import encode_prompt
+from optimist.data.finetune.templates import PromptTemplate
 from optimist.data.tokenizer import Tokenizer
 from optimist.model.hf.config import quiet
-from optimist.model.weights import SavedModel
+from optimist.model.loading.saved_model import SavedModel
+from optimist.utils import console
 
 TEXT = "An export should compute what the trained model did,  to within rounding: 1, 22, 333.\n\n\tNaïve café, 東京 🙂"
 MAX_TOKENS = 128

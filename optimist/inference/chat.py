@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import torch
 
 from args import UsageError
-from optimist import console
 from optimist.causal_lm import CausalLM
-from optimist.data.examples.conversation import Message, reply, request
-from optimist.data.examples.templates import PromptTemplate
-from optimist.data.examples.tokenize import encode_prompt
+from optimist.data.finetune.conversation import Message, reply, request
+from optimist.data.finetune.segment_ids import encode_prompt
+from optimist.data.finetune.templates import PromptTemplate
 from optimist.model.decoding import Decoder, Sampling
+from optimist.utils import console
 
 
 class Chat:

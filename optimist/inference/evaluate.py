@@ -7,18 +7,19 @@ from lightning.fabric import Fabric
 from lightning.fabric.plugins.environments import LightningEnvironment
 
 from args import PretrainArgs, UsageError, ceil_div, split_evenly
-from optimist import console
 from optimist.causal_lm import CausalLM
-from optimist.data.examples import Examples, MultipleChoiceSet
-from optimist.data.examples.cache import SampleRange
-from optimist.data.examples.dataset import held_out_files
-from optimist.data.examples.loader import ExampleLoader
-from optimist.data.examples.multiple_choice import LETTERS
+from optimist.data.finetune.cache import SampleRange
+from optimist.data.finetune.dataset import held_out_files
+from optimist.data.finetune.loader import ExampleLoader
+from optimist.data.finetune.multiple_choice import LETTERS
+from optimist.data.finetune.samples import Examples, MultipleChoiceSet
+from optimist.data.sampler import select_subset
 from optimist.data.splits import check_has_part, find_splits
 from optimist.distributed.data_parallel import DataParallel
 from optimist.distributed.strategy import Strategy
 from optimist.objectives.cross_entropy import validate_cross_entropy
-from optimist.train.validation import confusion_matrix, select_subset
+from optimist.train.validation import confusion_matrix
+from optimist.utils import console
 
 
 def load_samples(loader: ExampleLoader, part: str | None) -> SampleRange:

@@ -9,28 +9,28 @@ from typing import Any
 import torch
 
 from args import ExampleArgs, UsageError, split_names
-from optimist import console
 from optimist.causal_lm import CausalLM
 from optimist.config.options import GGUF_DTYPES, check_export
 from optimist.config.parse import evaluation_data, read_overrides
-from optimist.data.examples.encoder import ExampleEncoder
-from optimist.data.examples.loader import ExampleLoader
-from optimist.data.examples.templates import PromptSettings, PromptTemplate
-from optimist.data.examples.tokenize import encode_prompt
+from optimist.data.finetune.encoder import ExampleEncoder
+from optimist.data.finetune.loader import ExampleLoader
+from optimist.data.finetune.segment_ids import encode_prompt
+from optimist.data.finetune.templates import PromptSettings, PromptTemplate
 from optimist.data.tokenizer import Tokenizer
 from optimist.distributed.topology import count_gpus
+from optimist.export.generation_settings import default_sampling
 from optimist.inference.chat import Chat
 from optimist.inference.evaluate import load_samples, measure
-from optimist.inference.generation_settings import default_sampling
-from optimist.model.backends import LoadOptions
-from optimist.model.bases import places_in_its_run
+from optimist.model.adapters.bases import places_in_its_run
 from optimist.model.definition import sample_length
 from optimist.model.generation import continue_ids
-from optimist.model.loading import find_model
-from optimist.model.weights import SavedModel
-from optimist.process import preserve_process_state
+from optimist.model.loading.backends import LoadOptions
+from optimist.model.loading.checkpoints import find_model
+from optimist.model.loading.saved_model import SavedModel
 from optimist.storage import layout
 from optimist.storage.ownership import MANIFEST_FILE
+from optimist.utils import console
+from optimist.utils.process import preserve_process_state
 
 FP32_SHARE = 0.6  # of a GPU's memory. A larger model is loaded in bf16
 
@@ -191,11 +191,11 @@ class TrainedModel:
         if format == "gguf":
             if not importlib.util.find_spec("gguf"):
                 raise UsageError("--format gguf needs the package gguf: pip install 'optimist[gguf]'")
-            from optimist.inference.gguf.export import export_gguf
+            from optimist.export.gguf.writer import export_gguf
 
             export_gguf(self._saved, self._template(), target, GGUF_DTYPES[dtype or "f16"])
         else:
-            from optimist.inference.export import export_checkpoint  # it imports transformers, which takes seconds
+            from optimist.export.folder import export_checkpoint  # it imports transformers, which takes seconds
 
             export_checkpoint(self._saved, self._template(), target, format, dtype or "float32")
         return target

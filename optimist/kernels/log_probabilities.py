@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optimist.model.loss import LinearWeights, as_linear, head_losses, unfused_losses
-from optimist.protocols import Head
+from optimist.interfaces import Head
+from optimist.kernels.loss import LinearWeights, as_linear, head_losses, unfused_losses
 
 HeadLosses = Callable[[Tensor, LinearWeights, Tensor], tuple[Tensor, Tensor]]
 

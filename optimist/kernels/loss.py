@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from optim.products import onednn_matmul, repeated_linear
-from optimist.protocols import Head
+from optimist.interfaces import Head
 
 # Logits per chunk, and the fewest and most rows. A GPU wants few, large kernels.
 CHUNK_SIZES = {"cpu": (1 << 25, 128, 1024), "cuda": (1 << 28, 512, 1 << 15), "mps": (1 << 26, 512, 1 << 15)}
@@ -100,7 +100,7 @@ def head_losses(
     softmax = _compiled_softmax() if compiled else _softmax_loss
     is_plain = softcap is None and group is None
     if kernel == "triton" and is_plain:
-        from optimist.model.softmax_kernel import softmax_loss as softmax  # only torch's GPU builds have Triton
+        from optimist.kernels.softmax_kernel import softmax_loss as softmax  # only torch's GPU builds have Triton
     options = _Options(
         dtype=dtype,
         rows=chunk_rows or chunk_rows_for(len(head.weight), device, compiled or (kernel == "triton" and is_plain)),

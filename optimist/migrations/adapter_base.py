@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from args import UsageError
+from optimist.model.loading.state_dict import LazyStateDict
 from optimist.model.native.config import saved_fields
-from optimist.model.state_dict import LazyStateDict
 
 
 def readings(

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from args import OptimArgs, RunArgs
-from optimist.data.corpus import TokenRange, Windows
-from optimist.data.examples import Examples
+from optimist.data.finetune.samples import Examples
+from optimist.data.pretrain.corpus import TokenRange, Windows
 from optimist.data.sampler import Mixture
 from optimist.data.training_data import TrainingData
 

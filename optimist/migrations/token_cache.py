@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from args import UsageError
-from optimist import console, files
+from optimist.utils import console, files
 
 
 class WholeCorpusCache:

@@ -1,1 +1,1 @@
-"""Model backends, LoRA and quantization, the fused loss, loading and generation."""
+"""The backends, adapters, loading and generation."""

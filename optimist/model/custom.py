@@ -15,14 +15,14 @@ from torch.distributed.fsdp import FSDPModule
 
 from args import UsageError
 from optim import plugins
-from optimist import files
 from optimist.causal_lm import CausalLM, find_blocks
+from optimist.interfaces import Head
+from optimist.model.adapters.lora import Adapter
 from optimist.model.definition import BACKEND_FILE, DEFAULT_LENGTH, Origin
-from optimist.model.lora import Adapter
+from optimist.model.loading.state_dict import WeightSource
 from optimist.model.output_layer import HeadReached, stop_at
-from optimist.model.state_dict import WeightSource
 from optimist.model.wrapper import WrappedLM
-from optimist.protocols import Head
+from optimist.utils import files
 
 PROBE_LENGTH = 8
 STAND_IN_VOCABULARY = 512

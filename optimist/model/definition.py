@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from args import UsageError
-from optimist import files, hub
 from optimist.causal_lm import CausalLM
-from optimist.model.lora import Adapter
+from optimist.model.adapters.lora import Adapter
+from optimist.model.loading.state_dict import WeightSource
 from optimist.model.native.config import SOURCE_CONFIG_FILE
-from optimist.model.state_dict import WeightSource
+from optimist.storage import hub
+from optimist.utils import files
 
 BACKEND_FILE = "backend.json"
 SOURCE_GENERATION_FILE = "source_generation_config.json"

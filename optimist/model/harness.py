@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from args import UsageError
-from optimist import console
 from optimist.causal_lm import CausalLM
 from optimist.errors import RunError
+from optimist.interfaces import Head
 from optimist.model.decoding import Decoder, Sampling
-from optimist.protocols import Head
-from optimist.text import did_you_mean
+from optimist.utils import console
+from optimist.utils.text import did_you_mean
 
 try:
     import lm_eval

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from optimist.causal_lm import to_device
 from optimist.distributed.strategy import ReadBatch, Strategy
-from optimist.model.loss import cross_entropy
-from optimist.protocols import Batch, Head, Metrics, Objective
+from optimist.interfaces import Batch, Head, Metrics, Objective
+from optimist.kernels.loss import cross_entropy
 
 
 class CrossEntropy(Objective):

@@ -11,9 +11,9 @@ from optimist.callbacks.base import TrainerView
 from optimist.causal_lm import CausalLM
 from optimist.data.training_data import TrainingData
 from optimist.distributed.strategy import ReadBatch, Strategy
-from optimist.model.lora import adapter_off, has_new_adapter
+from optimist.interfaces import Batch, Head, Metrics, Objective
+from optimist.model.adapters.lora import adapter_off, has_new_adapter
 from optimist.objectives.reference import CachedScores, log_probabilities, score
-from optimist.protocols import Batch, Head, Metrics, Objective
 
 REFERENCE = "reference"
 TIE = 1e-4  # in log-probability. Otherwise rounding would decide the first step's accuracy

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from args import UsageError, ceil_div, split_evenly
-from optimist import console
 from optimist.callbacks.base import TrainerView
 from optimist.causal_lm import to_device
 from optimist.data.sampler import Mixture, Sampler
@@ -16,8 +15,9 @@ from optimist.data.training_data import TrainingData
 from optimist.distributed.collectives import all_gather
 from optimist.distributed.strategy import ReadBatch, Strategy
 from optimist.errors import RankError
-from optimist.model.log_probabilities import sequence_log_probabilities
-from optimist.protocols import Batch, Head
+from optimist.interfaces import Batch, Head
+from optimist.kernels.log_probabilities import sequence_log_probabilities
+from optimist.utils import console
 
 
 def log_probabilities(hidden: Tensor, head: Head, batch: Batch, grad_scale: float = 1.0) -> Tensor:

@@ -17,8 +17,8 @@ from optim import O2NC, ContractError, HintOverflowError, plugins
 from optim.catalog import OPTIMIZERS
 from optim.hints import find_hint
 from optimist.causal_lm import Role
-from optimist.train.elementwise import why_not_elementwise
-from optimist.train.optimizer import TrainOptimizer
+from optimist.optimizers.elementwise import why_not_elementwise
+from optimist.optimizers.wrapper import TrainOptimizer
 
 LEARNING_RATES = (1e-2, 1e-3, 1e-1, 1e-4, 1.0)
 DESCENT_STEPS, DESCENT_RATIO = 60, 0.7

@@ -11,7 +11,7 @@ from args import OptimArgs, UsageError
 from optim import O2NC, ContractError, HintOverflowError
 from optim.catalog import ELEMENTWISE, find_optimizer, users_code
 from optim.shards import Unsharded
-from optimist.train.optimizer_factory import OptimizerOptions, build_optimizer
+from optimist.optimizers.factory import OptimizerOptions, build_optimizer
 
 # Large enough for the optimizers that factor only large matrices, and long enough for most that precondition rarely.
 ROWS, COLUMNS, STEPS = (136, 160), 144, 12

@@ -14,7 +14,7 @@ from args import OptimArgs, UsageError
 from optim import Optimistic
 from optim.catalog import MATRICES_ONLY
 from optimist.causal_lm import ROLES, Role
-from optimist.text import did_you_mean
+from optimist.utils.text import did_you_mean
 
 
 class ParameterGroup(NamedTuple):

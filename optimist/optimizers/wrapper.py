@@ -13,9 +13,9 @@ from optim.catalog import DECOUPLED_DECAY_KEY
 from optim.hints import NONE, Hint
 from optim.shards import Unsharded
 from optimist.causal_lm import ROLES, Role
-from optimist.train.elementwise import why_not_elementwise
-from optimist.train.optimizer_factory import OptimizerOptions, build_optimizer
-from optimist.train.parameter_groups import CombinedOptimizer, divide_parameters
+from optimist.optimizers.elementwise import why_not_elementwise
+from optimist.optimizers.factory import OptimizerOptions, build_optimizer
+from optimist.optimizers.groups import CombinedOptimizer, divide_parameters
 
 # In a parameter's saved state: the weights that training goes on from, where the model's are those for evaluation.
 TRAINING_WEIGHTS = "optimist_training_weights"

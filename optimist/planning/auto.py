@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from args import FinetuneArgs, RunArgs, UsageError
 from optim.fusion import missing_compiler
 from optim.products import has_onednn
-from optimist import console, processor
 from optimist.checkpoint.records import AutoSettings
 from optimist.planning.memory import MemoryModel, Sharding
+from optimist.utils import console, cpu
 
 # The work, per device, from which compiling repays its own time. docs/benchmarks.md has the measurements.
 MIN_PARAMETER_UPDATES_TO_FUSE = 1e9
@@ -85,7 +85,7 @@ def select_kernel(args: RunArgs, accelerator: str, precision: str, saved: str | 
         return args.kernel
     if saved:
         return saved if can_run.get(saved) else "torch"
-    is_faster = processor.has_bf16() if precision.startswith("bf16") else processor.is_amd_with_avx512()
+    is_faster = cpu.has_bf16() if precision.startswith("bf16") else cpu.is_amd_with_avx512()
     return "onednn" if is_faster and can_run["onednn"] else "torch"
 
 

@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from args import RunArgs, UsageError
-from optimist import console
-from optimist.data.corpus import split_corpus
+from optimist.data.pretrain.corpus import split_corpus
+from optimist.data.pretrain.token_files.source import TokenFiles
 from optimist.data.sources import COMPRESSIONS, SourceFile, exclude_validation_files, training_files, validation_files
-from optimist.data.token_files.source import TokenFiles
 from optimist.errors import RunError
-from optimist.urls import without_credentials
+from optimist.utils import console
+from optimist.utils.urls import without_credentials
 
 BYTES_PER_TOKEN = 4
 COMPRESSION_RATIO = 3

@@ -11,23 +11,22 @@ import psutil
 import torch
 
 from args import FinetuneArgs, PretrainArgs, RunArgs, UsageError, ceil_div
-from optimist import console, hub, processor
 from optimist.causal_lm import CausalLM
 from optimist.config.defaults import Derived, with_derived
-from optimist.console import plural
-from optimist.data.examples.reading import read_examples
+from optimist.data.finetune.reading import read_examples
 from optimist.data.splits import find_splits
 from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE
 from optimist.distributed.stages import bubble, scheduled_micro_batches
 from optimist.distributed.topology import GPUS, Topology, count_gpus
 from optimist.errors import RunError
+from optimist.interfaces import Batch
+from optimist.model.adapters.lora import Adapter
 from optimist.model.definition import ModelDefinition, sample_length
-from optimist.model.lora import Adapter
+from optimist.model.loading.for_training import request_model
+from optimist.model.loading.state_dict import WeightSource
 from optimist.model.native.catalog import is_known, is_published_tied
 from optimist.model.native.definition import NativeDefinition
 from optimist.model.native.tensor_parallel import split_problems
-from optimist.model.requested import request_model
-from optimist.model.state_dict import WeightSource
 from optimist.planning import time_budget
 from optimist.planning.data_sizes import corpus_sizes, data_lines, describe_corpora
 from optimist.planning.layouts import Cluster, describe_layouts, rank_layouts
@@ -36,7 +35,9 @@ from optimist.planning.report import describe_derived, describe_schedule, descri
 from optimist.planning.resolve import resolve_run
 from optimist.planning.schedule import Epochs, TrainingSchedule
 from optimist.planning.size import count_parameters, size_precision, size_recipe
-from optimist.protocols import Batch
+from optimist.storage import hub
+from optimist.utils import console, cpu
+from optimist.utils.console import plural
 
 ASSUMED_EXAMPLES = 10_000
 
@@ -210,7 +211,7 @@ def estimate_size(
         return size_recipe(args)
     if time_budget.is_chosen(args):
         return {}
-    flops = mfu * (peak_flops or processor.product_flops(torch.float32))
+    flops = mfu * (peak_flops or cpu.product_flops(torch.float32))
 
     def step_seconds(trial: PretrainArgs) -> float:
         return 6 * count_parameters(trial.model_config or {}, is_tied=True) * time_budget.step_tokens(trial) / flops

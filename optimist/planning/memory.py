@@ -13,7 +13,7 @@ from optim.soap import blocks_of
 from optimist.causal_lm import Footprint
 from optimist.distributed.stages import divide_blocks, passes_in_flight, scheduled_micro_batches
 from optimist.distributed.topology import Topology
-from optimist.model.loss import chunk_rows_for
+from optimist.kernels.loss import chunk_rows_for
 
 USABLE_SHARE = 0.85  # of a device's memory: the rest goes to the runtime and to fragmentation
 QUANTIZED_BYTES = 0.5625  # four bits, and an fp32 scale for each 64

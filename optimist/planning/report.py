@@ -6,12 +6,12 @@ from itertools import groupby
 
 from args import LENGTH_LIMITS, OptimArgs, RunArgs, micro_batches
 from optimist.config.defaults import Derived
-from optimist.console import count, plural
 from optimist.distributed.federated import describe_rounds
 from optimist.distributed.topology import Topology
+from optimist.interfaces import TrainState
 from optimist.planning.memory import Sharding
 from optimist.planning.schedule import TrainingSchedule
-from optimist.protocols import TrainState
+from optimist.utils.console import count, plural
 
 MANY_EPOCHS = 4
 JUMP = 0.02

@@ -8,7 +8,7 @@ from fractions import Fraction
 
 from args import OptimArgs, TrainArgs, UsageError, ceil_div, split_evenly
 from optim.schedules import Schedule
-from optimist.protocols import TrainState
+from optimist.interfaces import TrainState
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from args import LENGTH_LIMITS, PretrainArgs, RunArgs, UsageError, ceil_div, parse_size
-from optimist import console, processor
 from optimist.config.defaults import Derived
 from optimist.data.tokenizer import Tokenizer
 from optimist.model.native.catalog import LLAMA
 from optimist.model.native.config import validate_fields
+from optimist.utils import console, cpu
 
 TOLERANCE = 0.15
 DEPTH_TOLERANCE = 1.35  # as a factor, for `--size auto`
@@ -43,7 +43,7 @@ def size_recipe(args: PretrainArgs, parameters: int | None = None, tokens: int |
 def size_precision(args: RunArgs, accelerator: str) -> dict[str, Derived]:
     """Arguments that have a shape come from a saved config, and keep the precision that their run had."""
     is_new = getattr(args, "size", None) and not set(SHAPE) <= set(args.model_config or ())
-    if is_new and args.precision is None and accelerator == "cpu" and processor.has_bf16():
+    if is_new and args.precision is None and accelerator == "cpu" and cpu.has_bf16():
         return {"precision": Derived("bf16-mixed", "this CPU has bf16 instructions")}
     return {}
 

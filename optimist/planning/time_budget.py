@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from args import LENGTH_LIMITS, PretrainArgs, UsageError
-from optimist import console
 from optimist.config.defaults import Derived, with_derived, with_fixed_defaults
 from optimist.planning.report import MANY_EPOCHS
 from optimist.planning.size import SHAPE, nearest_size, size_recipe
+from optimist.utils import console
 
 # Tokens per parameter. They are below a fixed size's 20, because a larger model also uses the hardware better.
 SMALLEST_RATIO, LARGEST_RATIO = 5, 10

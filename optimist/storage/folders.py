@@ -9,8 +9,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from optimist import files, urls
 from optimist.storage import stores
+from optimist.utils import files, urls
 
 STAGING_SUFFIX = ".optimist.partial"
 

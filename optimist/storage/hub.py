@@ -77,6 +77,6 @@ def locate(name: str, files: Sequence[str], option: str, is_enough: Callable[[Pa
     if revision is not None and not _REVISION.fullmatch(revision):
         raise UsageError(f"{option}: there is no folder {name}, and {revision!r} is not a branch, tag or commit.")
 
-    from optimist.hub_download import Download  # huggingface_hub is slow to import
+    from optimist.storage.hub_download import Download  # huggingface_hub is slow to import
 
     return Download(name, repository, revision or "main", files, option).run(is_enough)

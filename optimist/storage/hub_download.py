@@ -17,9 +17,9 @@ import httpx
 from huggingface_hub import HfApi, ModelInfo, constants, errors, hf_hub_download
 
 from args import UsageError
-from optimist import console
 from optimist.errors import RunError
-from optimist.files import write_atomically
+from optimist.utils import console
+from optimist.utils.files import write_atomically
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _DROPPED = (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError)

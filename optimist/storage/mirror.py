@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from args import UsageError
-from optimist import files, urls
 from optimist.errors import RunError
 from optimist.storage import layout
 from optimist.storage.folders import STAGING_SUFFIX, LocalFolder, open_folder
 from optimist.storage.layout import BEST, CONFIG_FILE, EVENTS_FILE, FINAL, METRICS_FILE
 from optimist.storage.ownership import ANY_CONTENT, DISCARDED, MANIFEST_FILE, Owner, read_manifest
+from optimist.utils import files, urls
 
 RUN_FILES = (EVENTS_FILE, CONFIG_FILE, METRICS_FILE)
 _OTHER_MIRROR = "choose another --mirror, or turn it off with --mirror false"

@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from args import UsageError
-from optimist import console, files
 from optimist.errors import RunError
 from optimist.storage.folders import STAGING_SUFFIX, Folder, LocalFolder, files_under, staging_name
+from optimist.utils import console, files
 
 RECORD_FILE = "owner.json"
 FORMAT_VERSION = 1

@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from args import UsageError
-from optimist import files
 from optimist.storage import layout
 from optimist.storage.ownership import RECORD_FILE
+from optimist.utils import files
 
 BASE_FOLDER = "base"
 # What an export may write, and what a loader would take for a part of it.

@@ -11,10 +11,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, cast
 from urllib.parse import parse_qsl
 
-from optimist import files, urls
 from optimist.errors import RunError
 from optimist.storage import stores, web
 from optimist.storage.stores import Entry
+from optimist.utils import files, urls
 
 STREAM_BUFFER_BYTES = 1 << 23
 LISTING_THREADS = 16

@@ -5,11 +5,11 @@ from pathlib import Path
 from filelock import Timeout
 
 from args import RunArgs, UsageError
-from optimist import console, files
 from optimist.storage import layout
 from optimist.storage.mirror import RUN_FILES, Mirror
 from optimist.storage.ownership import ANY_CONTENT, Owner, new_id
 from optimist.storage.run_owner import LOGS, check_nothing_is_in_the_way, open_owner
+from optimist.utils import console, files
 
 RESTORED_STEPS = 2  # a damaged one then has another to fall back on
 

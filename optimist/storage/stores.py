@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from args import UsageError
 from optimist.errors import RunError
-from optimist.urls import hide_credentials_in, without_credentials
+from optimist.utils.urls import hide_credentials_in, without_credentials
 
 RETRY_SECONDS: tuple[float, ...] = (0.2, 1, 3, 10, 30, 60)
 _VERSION_KEYS = (

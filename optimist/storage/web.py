@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 from args import UsageError
-from optimist import files
 from optimist.storage.stores import Entry, retrying
-from optimist.urls import hide_credentials_in, without_credentials
+from optimist.utils import files
+from optimist.utils.urls import hide_credentials_in, without_credentials
 
 TIMEOUT_SECONDS = 60
 _PASSING_CLIENT_ERRORS = (408, 425, 429)

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from args import PretrainArgs, UsageError
-from optimist import console
 from optimist.causal_lm import CausalLM
 from optimist.config.access import with_options
 from optimist.config.defaults import Derived, with_derived
-from optimist.data.corpus import load_corpus
+from optimist.data.pretrain.corpus import load_corpus
 from optimist.data.sources import find_files, training_files, validation_files
 from optimist.distributed.topology import find_topology
-from optimist.model.requested import request_model
+from optimist.model.loading.for_training import request_model
+from optimist.optimizers.groups import divide_parameters
 from optimist.planning.auto import select_kernel
 from optimist.planning.resolve import resolve_run, without_optimizer
 from optimist.planning.schedule import TrainingSchedule
@@ -23,7 +23,7 @@ from optimist.study.design import Arm, Study, rescale_schedule, with_learning_ra
 from optimist.study.fairness import check_arms, differences, has_hint, is_same_value, starting_value
 from optimist.study.runs import Result
 from optimist.study.search import Search, Trial
-from optimist.train.parameter_groups import divide_parameters
+from optimist.utils import console
 
 CURVE_POINTS = 10
 DIAGNOSTIC_POINTS = 20

@@ -10,7 +10,6 @@ from typing import Any
 from tqdm import tqdm
 
 from args import UsageError
-from optimist import console
 from optimist.config.access import with_options
 from optimist.distributed.topology import count_gpus
 from optimist.study.candidates import Candidate, StudyContext
@@ -21,6 +20,7 @@ from optimist.study.report import write_report
 from optimist.study.results import RESULTS_FILE, collect_results, collect_sizes, match_interval
 from optimist.study.search import FIRST_GRID, Match, steps_to_reach
 from optimist.study.tables import differences_table, format_table, format_tables
+from optimist.utils import console
 
 PROBE_STEPS = 7
 DOUBLINGS = 2  # in a study of sizes, an arm that loses still needs a multiplier

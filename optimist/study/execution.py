@@ -7,7 +7,6 @@ import traceback
 from pathlib import Path
 
 from args import PretrainArgs, UsageError
-from optimist import console, files
 from optimist.callbacks.diagnostics import PREFIX
 from optimist.checkpoint.logs import read_records
 from optimist.config.access import with_options
@@ -16,6 +15,7 @@ from optimist.storage.layout import FINAL, METRICS_FILE, is_step
 from optimist.storage.ownership import ANY_CONTENT, Owner
 from optimist.storage.run_owner import LOGS, id_for_this_launch, open_owner
 from optimist.study.runs import COSTS, FORMAT_VERSION, HINT_METRICS, RESULT_FILE, Result, load_result
+from optimist.utils import console, files
 from pretrain import pretrain
 
 ERROR_FILE = "error.log"

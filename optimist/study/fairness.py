@@ -10,18 +10,18 @@ from args import OptimArgs, PretrainArgs, UsageError
 from optim import Optimistic, plugins
 from optim.catalog import MATRICES_ONLY
 from optim.hints import find_hint
-from optimist import console
 from optimist.config.access import get_option, with_options
 from optimist.config.sources import public_options
-from optimist.study.design import Arm, Study
-from optimist.study.runs import flatten_options
-from optimist.train.optimizer_factory import (
+from optimist.optimizers.factory import (
     OptimizerOptions,
     UnknownSettingError,
     argument_defaults,
     build_optimizer,
     public_path,
 )
+from optimist.study.design import Arm, Study
+from optimist.study.runs import flatten_options
+from optimist.utils import console
 
 OPTIMIZERS_DEFAULT, OPTIONS_DEFAULT, TUNED = "the optimizer's default", "the default", "tuned"
 

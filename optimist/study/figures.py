@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, NullFormatter, NullLocator
 from scipy import stats
 
-from optimist import console
 from optimist.study.results import EQUAL_COST, EQUAL_STEPS
 from optimist.study.tables import Results, candidates, seed_curve
+from optimist.utils import console
 
 PANELS_ACROSS = 4
 COST_LABELS = {

@@ -10,7 +10,6 @@ from typing import Any
 from filelock import Timeout
 
 from args import UsageError
-from optimist import console, files
 from optimist.config.sources import public_options
 from optimist.storage import layout
 from optimist.storage.folders import LocalFolder
@@ -20,6 +19,7 @@ from optimist.study.design import Study
 from optimist.study.report import REPORT_FILES
 from optimist.study.results import EQUAL_STEPS, RESULTS_FILE
 from optimist.study.runs import NOT_IN_NAME, flatten_options
+from optimist.utils import console, files
 
 _FILES = [*REPORT_FILES, RESULTS_FILE]
 # A study's search sets these, or its machine does.

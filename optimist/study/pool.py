@@ -15,13 +15,13 @@ import torch
 from tqdm import tqdm
 
 from args import PretrainArgs, UsageError
-from optimist import console
 from optimist.errors import RunError, StoppedError
-from optimist.process import keep_freed_memory
-from optimist.signals import STOP_SIGNALS, handle_signals
 from optimist.study.execution import execute
 from optimist.study.runs import Result, hash_class_source, hash_users_code, load_result, run_name
-from optimist.urls import without_credentials
+from optimist.utils import console
+from optimist.utils.process import keep_freed_memory
+from optimist.utils.signals import STOP_SIGNALS, handle_signals
+from optimist.utils.urls import without_credentials
 
 Job = tuple[str, PretrainArgs]  # a label and the run's arguments
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from scipy import optimize, stats
 
-from optimist import files
 from optimist._version import __version__
 from optimist.config.sources import public_options
 from optimist.study.candidates import Candidate, StudyContext
 from optimist.study.design import Study, rescale_schedule
 from optimist.study.runs import COSTS, HINT_METRICS
 from optimist.study.search import Match
+from optimist.utils import files
 
 FORMAT_VERSION = 1
 RESULTS_FILE = "results.json"

@@ -18,11 +18,11 @@ import yaml
 from args import PretrainArgs, UsageError
 from optim import plugins
 from optim.catalog import OPTIMIZERS, Entry, find_optimizer, users_code
-from optimist import files
 from optimist.checkpoint.provenance import code_hashes, read_code
 from optimist.config.schema import PRETRAIN
 from optimist.migrations.study import RELEASED_OPTIM_HASHES, upgrade_run_result
-from optimist.train.optimizer_factory import decoupling, own_betas
+from optimist.optimizers.factory import decoupling, own_betas
+from optimist.utils import files
 
 FORMAT_VERSION = 1
 RESULT_FILE = "result.json"

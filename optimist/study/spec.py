@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from args import DECAY_UNITS, WARMUP_UNITS, PretrainArgs, UsageError
-from optimist import console
 from optimist.config.access import get_option, with_options
 from optimist.config.resolve import resolve_arm
 from optimist.config.schema import PRETRAIN
@@ -16,6 +15,7 @@ from optimist.config.translate import Translator
 from optimist.config.validate import unused_options
 from optimist.study.design import Arm, Study
 from optimist.study.search import FIRST_GRID
+from optimist.utils import console
 
 FORMAT_VERSION = 1
 MAX_EXTENDS = 16

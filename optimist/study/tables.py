@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from optimist import console
 from optimist.study.results import EQUAL_COST, EQUAL_STEPS, NO_DIFFERENCE
+from optimist.utils import console
 
 Results = dict[str, Any]
 

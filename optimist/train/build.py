@@ -20,6 +20,7 @@ from optimist.callbacks.base import Callback, TrainerView
 from optimist.callbacks.diagnostics import Diagnostics
 from optimist.callbacks.early_stopping import EarlyStopping
 from optimist.callbacks.loggers import Loggers
+from optimist.callbacks.prefetch import Prefetch
 from optimist.callbacks.spike_guard import SpikeGuard
 from optimist.callbacks.throughput import Throughput
 from optimist.causal_lm import CausalLM, Role
@@ -51,19 +52,18 @@ from optimist.distributed.launch import launch
 from optimist.distributed.strategy import Strategy
 from optimist.distributed.topology import device_memory, find_topology
 from optimist.distributed.watchdog import watch_work
+from optimist.interfaces import Batch, Objective, Stateful, TrainState
 from optimist.migrations import checkpoint as migration
 from optimist.objectives.cross_entropy import CrossEntropy
+from optimist.optimizers.factory import decoupling, own_betas
+from optimist.optimizers.wrapper import TrainOptimizer
 from optimist.planning.auto import AutoDecision, resolve_auto_settings
 from optimist.planning.memory import MemoryModel
 from optimist.planning.resolve import resolve_run
 from optimist.planning.schedule import Epochs, TrainingSchedule
 from optimist.planning.size import size_precision
-from optimist.protocols import Batch, Objective, Stateful, TrainState
 from optimist.storage.restore import restore_from_mirror
 from optimist.train import kernels
-from optimist.train.optimizer import TrainOptimizer
-from optimist.train.optimizer_factory import decoupling, own_betas
-from optimist.train.prefetch import Prefetch
 
 
 @dataclass(frozen=True)

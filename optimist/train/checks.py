@@ -5,18 +5,18 @@ from collections.abc import Iterable
 from torch import nn
 
 from args import FinetuneArgs, RunArgs, UsageError
-from optimist import console
 from optimist.callbacks.base import Callback
 from optimist.causal_lm import CausalLM
 from optimist.distributed.stages import check_stages
 from optimist.errors import RankError
+from optimist.interfaces import Batch, Objective
 from optimist.model.custom import check_model
 from optimist.model.definition import ModelDefinition
 from optimist.model.native.catalog import DEFAULT_MODEL
 from optimist.model.native.definition import NativeDefinition
 from optimist.model.native.stage import check_has_stages
-from optimist.protocols import Batch, Objective
-from optimist.text import did_you_mean
+from optimist.utils import console
+from optimist.utils.text import did_you_mean
 
 _TRAINERS_STATE_KEYS = ("optimizer", "loss_scale", "objective", "strategy", "rounds")
 

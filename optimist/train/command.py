@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from optimist import console
 from optimist.config.defaults import follows_the_rule, with_derived, with_fixed_defaults
 from optimist.config.options import Parser, bounded
 from optimist.config.parse import parse
@@ -16,10 +15,11 @@ from optimist.config.schema import FINETUNE, PRETRAIN
 from optimist.data.sources import check_paths_exist
 from optimist.distributed.cluster import fit_to_restarted_job
 from optimist.distributed.topology import find_topology
-from optimist.exit_status import exit_status
-from optimist.process import keep_freed_memory
-from optimist.signals import EXIT_STOPPED, SCHEDULER_SIGNALS, exit_for_requeueing
 from optimist.storage.restore import restore_from_mirror
+from optimist.utils import console
+from optimist.utils.exit_status import exit_status
+from optimist.utils.process import keep_freed_memory
+from optimist.utils.signals import EXIT_STOPPED, SCHEDULER_SIGNALS, exit_for_requeueing
 
 HELP = {
     "pretrain": """Trains a model on text. With no arguments, runs a small example that needs no download.

@@ -5,10 +5,10 @@ import torch
 from args import RunArgs, UsageError
 from optim.muon import Orthogonalizing
 from optimist.causal_lm import CausalLM
-from optimist.model import low_precision
-from optimist.model.onednn import use_onednn
-from optimist.processor import has_bf16
-from optimist.train.optimizer import TrainOptimizer
+from optimist.kernels import low_precision
+from optimist.model.native.onednn import use_onednn
+from optimist.optimizers.wrapper import TrainOptimizer
+from optimist.utils.cpu import has_bf16
 
 
 def apply_to_model(model: CausalLM, args: RunArgs, kernel: str, is_compiled: bool, precision: str) -> None:

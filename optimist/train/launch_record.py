@@ -5,18 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from args import RunArgs
-from optimist import console
 from optimist.checkpoint.bases import keep_bases
 from optimist.checkpoint.provenance import Code, record_provenance
 from optimist.checkpoint.resume import changed_arguments, open_mirror
 from optimist.checkpoint.run_dir import RunDirectory
 from optimist.config.sources import dump_config
+from optimist.interfaces import BaseFolder, TrainState
 from optimist.planning.report import resuming_warnings
 from optimist.planning.schedule import TrainingSchedule
-from optimist.protocols import BaseFolder, TrainState
 from optimist.storage.layout import BEST, CONFIG_FILE
 from optimist.storage.mirror import Mirror
 from optimist.train import summary
+from optimist.utils import console
 
 
 def claim_places(run_dir: RunDirectory, args: RunArgs, bases: Mapping[str, BaseFolder]) -> Mirror | None:

@@ -2,15 +2,15 @@
 
 import dataclasses
 
-from optimist import console
 from optimist.checkpoint.logs import MetricsFile
 from optimist.checkpoint.manager import CheckpointManager
 from optimist.checkpoint.records import state_from_dict
 from optimist.checkpoint.state import load_weights
 from optimist.distributed.collectives import sync_errors
 from optimist.errors import DivergedError
-from optimist.protocols import TrainState
-from optimist.train.interrupts import Rollback
+from optimist.interfaces import TrainState
+from optimist.train.requests import Rollback
+from optimist.utils import console
 
 
 def roll_back(

@@ -22,21 +22,21 @@ from torch import Tensor, nn
 from torch._subclasses import fake_tensor
 
 from args import RunArgs, UsageError, ceil_div
-from optimist import console
 from optimist.causal_lm import CausalLM
 from optimist.checkpoint.run_dir import RunDirectory
 from optimist.config.access import with_options
 from optimist.data.training_data import TrainingData
 from optimist.distributed.launch import precision_plugin
 from optimist.distributed.strategy import Strategy
+from optimist.interfaces import Batch, GradStats, Metrics
 from optimist.planning.fake_tensors import FakeExecution, local_tensors
 from optimist.planning.forecast import Forecast, ResolvedRun
-from optimist.process import preserve_process_state
-from optimist.protocols import Batch, GradStats, Metrics
 from optimist.storage.run_owner import open_owner
 from optimist.train import build
 from optimist.train.checks import check_pipeline
 from optimist.train.trainer import Trainer
+from optimist.utils import console
+from optimist.utils.process import preserve_process_state
 
 SMALL_TENSOR = 4096
 MOST_BLOCK_PASSES = 2048  # each takes a few tenths of a second

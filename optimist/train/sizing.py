@@ -12,14 +12,15 @@ from lightning.fabric import Fabric
 from torch import Tensor
 
 from args import PretrainArgs, ceil_div
-from optimist import console
 from optimist.config.access import with_options
 from optimist.config.defaults import Derived, with_derived
 from optimist.data.training_data import TrainingData
 from optimist.distributed.collectives import all_gather, sync_errors
 from optimist.distributed.topology import device_memory, find_topology
-from optimist.model.loss import cross_entropy
-from optimist.model.requested import request_model
+from optimist.interfaces import Head
+from optimist.kernels.loss import cross_entropy
+from optimist.model.loading.for_training import request_model
+from optimist.optimizers.wrapper import TrainOptimizer
 from optimist.planning import time_budget
 from optimist.planning.auto import select_kernel
 from optimist.planning.data_sizes import corpus_sizes
@@ -27,10 +28,9 @@ from optimist.planning.memory import MemoryModel
 from optimist.planning.resolve import resolve_run
 from optimist.planning.schedule import TrainingSchedule
 from optimist.planning.size import size_recipe
-from optimist.protocols import Head
 from optimist.train import kernels
 from optimist.train.build import Run
-from optimist.train.optimizer import TrainOptimizer
+from optimist.utils import console
 
 TIMED_PASSES, TIMED_SECONDS = 3, 0.5  # at least this many, for at least this long
 LOOP_SECONDS = 0.002  # what the trainer adds to a step

@@ -3,10 +3,10 @@
 from lightning.fabric import Fabric
 
 from args import OptimArgs
-from optimist import console
 from optimist.distributed.collectives import all_gather, sum_over_ranks
 from optimist.errors import DivergedError
-from optimist.protocols import GradStats, TrainState
+from optimist.interfaces import GradStats, TrainState
+from optimist.utils import console
 
 # Skip reasons. They are stored in metrics.jsonl and events.jsonl.
 NOT_FINITE, ABOVE_MAX_NORM, OVERFLOW = "non-finite gradient", "gradient above max_norm", "overflow"

@@ -10,7 +10,6 @@ import torch
 from args import RunArgs
 from optim import O2NC
 from optim.catalog import OPTIMIZERS, users_code
-from optimist import console, processor
 from optimist.checkpoint.format import Checkpoint
 from optimist.checkpoint.logs import read_records
 from optimist.config.defaults import Derived
@@ -18,13 +17,14 @@ from optimist.config.resolve import HARDWARE_OPTIONS
 from optimist.data.sampler import Mixture
 from optimist.data.training_data import TrainingData
 from optimist.distributed.strategy import Strategy
+from optimist.interfaces import Metrics, Outcome
+from optimist.optimizers.wrapper import TrainOptimizer
 from optimist.planning.auto import AutoDecision
 from optimist.planning.report import describe_derived, describe_schedule, describe_strategy, schedule_warnings
 from optimist.planning.schedule import TrainingSchedule
-from optimist.protocols import Metrics, Outcome
 from optimist.storage.layout import BEST, FINAL, METRICS_FILE
-from optimist.train.optimizer import TrainOptimizer
-from optimist.urls import HIDDEN, without_credentials
+from optimist.utils import console, cpu
+from optimist.utils.urls import HIDDEN, without_credentials
 
 MAX_VOCABULARY_PADDING = 512
 MIN_FLOPS_TO_SUGGEST_BF16 = 5e13  # several minutes on a few cores
@@ -83,10 +83,10 @@ def print_start(
 
 
 def _advise_on_cpu_precision(args: RunArgs, precision: str, flops: float) -> None:
-    if precision != "32-true" and not (precision.startswith("bf16") and processor.has_bf16()):
+    if precision != "32-true" and not (precision.startswith("bf16") and cpu.has_bf16()):
         console.warn(f"{precision} is far slower than 32-true on most CPUs.")
-    elif args.precision is None and processor.has_bf16() and flops >= MIN_FLOPS_TO_SUGGEST_BF16:
-        gain = processor.product_flops(torch.bfloat16) / processor.product_flops(torch.float32)
+    elif args.precision is None and cpu.has_bf16() and flops >= MIN_FLOPS_TO_SUGGEST_BF16:
+        gain = cpu.product_flops(torch.bfloat16) / cpu.product_flops(torch.float32)
         console.say(
             f"This CPU multiplies matrices {gain:.1f} times as fast in bf16. --precision bf16-mixed would use that, "
             "but its losses agree less closely between layouts."

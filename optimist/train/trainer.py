@@ -12,8 +12,8 @@ import torch
 
 from args import UsageError
 from optim import ContractError, HintOverflowError, random_scale
-from optimist import console, signals
 from optimist.callbacks.base import Callback
+from optimist.callbacks.divergence import DivergenceWatch
 from optimist.callbacks.mirroring import Mirroring
 from optimist.causal_lm import CausalLM
 from optimist.checkpoint.logs import MetricsFile, to_json_values
@@ -29,18 +29,18 @@ from optimist.distributed.launch import is_out_of_memory
 from optimist.distributed.strategy import BatchFn
 from optimist.distributed.watchdog import watch_for_stalls
 from optimist.errors import DivergedError, RankError, RunError
+from optimist.interfaces import GradStats, Metrics, Objective, Outcome, Stateful
 from optimist.objectives.cross_entropy import CrossEntropy, summed_loss
 from optimist.planning.probe import probe_micro_batch
-from optimist.protocols import GradStats, Metrics, Objective, Outcome, Stateful
-from optimist.seeds import derive_seed
 from optimist.storage.layout import FINAL
 from optimist.train import build, checks, launch_record, resumed_data, summary
-from optimist.train.divergence import DivergenceWatch
-from optimist.train.interrupts import Requests, Rollback, Save, Stop
 from optimist.train.loss_scale import LossScaler
+from optimist.train.requests import Requests, Rollback, Save, Stop
 from optimist.train.rollback import roll_back
 from optimist.train.skipping import LISTED, NOT_FINITE, OVERFLOW, check_not_diverged, count_skip, select_skip_reason
 from optimist.train.validation import select_metric, validate, validation_fingerprint, validation_metrics
+from optimist.utils import console, signals
+from optimist.utils.seeds import derive_seed
 
 COUNTS = ("step", "samples", "tokens", "grad_evals")
 

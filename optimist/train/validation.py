@@ -5,13 +5,13 @@ from collections import defaultdict
 import numpy as np
 
 from args import UsageError, micro_batches
-from optimist import files
-from optimist.data.examples import MultipleChoiceSet
-from optimist.data.sampler import Sampler
+from optimist.data.finetune.samples import MultipleChoiceSet
+from optimist.data.sampler import select_subset
 from optimist.data.training_data import TrainingData
 from optimist.distributed.strategy import Strategy
+from optimist.interfaces import Objective
 from optimist.objectives.cross_entropy import loss_per_target, validate_cross_entropy
-from optimist.protocols import Dataset, Objective
+from optimist.utils import files
 
 
 def validate(strategy: Strategy, data: TrainingData, objective: Objective, max_samples: int) -> dict[str, float]:
@@ -64,10 +64,6 @@ def select_metric(requested: str | None, available: set[str]) -> str | None:
     if not available:
         raise UsageError(f"the best checkpoint goes by {requested}, which needs data.split or data.val_path.")
     raise UsageError(f"eval.keep_best is {requested}, but this run computes only {', '.join(sorted(available))}.")
-
-
-def select_subset(dataset: Dataset, max_samples: int, shuffled: bool = True) -> tuple[Sampler, range]:
-    return Sampler(dataset, seed=0, name="validation", shuffled=shuffled), range(min(max_samples, len(dataset)))
 
 
 def confusion_matrix(strategy: Strategy, questions: MultipleChoiceSet, max_samples: int) -> np.ndarray:

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable
 
 from args import UsageError
-from optimist import console
 from optimist.errors import ALSO_ON_RANK_0, RunError
-from optimist.urls import hide_credentials_in
+from optimist.utils import console
+from optimist.utils.urls import hide_credentials_in
 
 
 def exit_status(command: Callable[[], int | None]) -> int:

@@ -18,8 +18,8 @@ import psutil
 from filelock import FileLock, Timeout
 
 from args import UsageError
-from optimist import console
 from optimist.errors import RunError
+from optimist.utils import console
 
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK, errno.ENOSYS)
 _HOST = hashlib.sha256(platform.node().encode()).hexdigest()[:8]

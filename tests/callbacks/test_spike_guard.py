@@ -14,7 +14,7 @@ from helpers import NOISY, ONE_STEP, assert_agree, assert_same_curve, under_torc
 import optimist.checkpoint.format
 from args import GuardArgs
 from optimist.callbacks.spike_guard import SpikeGuard
-from optimist.protocols import GradStats
+from optimist.interfaces import GradStats
 
 POISONED = (
     "--data.path poisoned.jsonl --data.val_path clean.jsonl --data.shuffle false --model_config.vocab_size 257 "

@@ -9,9 +9,9 @@ from helpers import written
 
 from args import DataArgs, ExampleArgs
 from optimist.data import readers
-from optimist.data.examples.encoder import ExampleEncoder
-from optimist.data.examples.loader import ExampleLoader
-from optimist.data.examples.templates import PromptSettings
+from optimist.data.finetune.encoder import ExampleEncoder
+from optimist.data.finetune.loader import ExampleLoader
+from optimist.data.finetune.templates import PromptSettings
 from optimist.data.sources import find_files
 from optimist.data.tokenizer import Tokenizer
 

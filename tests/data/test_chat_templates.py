@@ -12,8 +12,8 @@ from data_helpers import TEMPLATE, byte_tokenizer, chat, load, shown
 from helpers import ONE_STEP, written
 
 from args import UsageError
-from optimist.data.examples.template_source import CHATML_FILE, with_chat_template
-from optimist.data.examples.templates import PromptTemplate
+from optimist.data.finetune.template_source import CHATML_FILE, with_chat_template
+from optimist.data.finetune.templates import PromptTemplate
 from optimist.data.tokenizer import Tokenizer
 
 EACH = "{% for m in messages %}"

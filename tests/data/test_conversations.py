@@ -10,7 +10,7 @@ from data_helpers import byte_tokenizer, chat, lines, load, loader_for, shown
 from helpers import parquet, table, written
 
 from args import UsageError
-from optimist.data.examples.dataset import load_example_data
+from optimist.data.finetune.dataset import load_example_data
 
 ONE = "<turn>user a<end><turn>assistant [b<end>]"
 TWO = ONE + "<turn>user c<end><turn>assistant [d<end>]"

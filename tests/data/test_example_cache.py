@@ -10,8 +10,8 @@ from helpers import written
 
 from args import UsageError
 from optimist.data import parallel
-from optimist.data.examples import loader
-from optimist.data.examples.dataset import load_example_data
+from optimist.data.finetune import loader
+from optimist.data.finetune.dataset import load_example_data
 from optimist.data.sources import find_files
 
 ROWS = [{"messages": chat(text, text[:9]), "note": "n" * (n % 7 == 3)} for n, text in enumerate(sentences(60))]

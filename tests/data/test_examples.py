@@ -16,17 +16,17 @@ from litgpt.prompts import Alpaca
 
 from args import ExampleArgs, UsageError
 from optimist.data import goldfish
-from optimist.data.corpus import Windows
-from optimist.data.examples import Examples
-from optimist.data.examples.conversation import Conversation, Message, reply, request
-from optimist.data.examples.multiple_choice import Question
-from optimist.data.examples.reading import read_examples
-from optimist.data.examples.report import Report
-from optimist.data.examples.templates import PromptTemplate
-from optimist.data.examples.tokenize import encode_prompt
+from optimist.data.finetune.conversation import Conversation, Message, reply, request
+from optimist.data.finetune.multiple_choice import Question
+from optimist.data.finetune.reading import read_examples
+from optimist.data.finetune.report import Report
+from optimist.data.finetune.samples import Examples
+from optimist.data.finetune.segment_ids import encode_prompt
+from optimist.data.finetune.templates import PromptTemplate
+from optimist.data.pretrain.corpus import Windows
 from optimist.data.sources import find_files
 from optimist.data.tokenizer import Tokenizer
-from optimist.protocols import IGNORE_INDEX
+from optimist.interfaces import IGNORE_INDEX
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content | trim }}<|end|>\n{% endfor %}"

@@ -11,9 +11,9 @@ from helpers import ONE_STEP, parquet, written
 from s3_server import Proxy
 
 import optimist as api
+from optimist.callbacks import prefetch
 from optimist.config.parse import parse
 from optimist.errors import RunError
-from optimist.train import prefetch
 
 pytestmark = pytest.mark.slow
 

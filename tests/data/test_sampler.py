@@ -4,9 +4,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optimist.data.corpus import Windows, split_bounds
+from optimist.data.pretrain.corpus import Windows, split_bounds
 from optimist.data.sampler import Sampler, permute
-from optimist.protocols import IGNORE_INDEX
+from optimist.interfaces import IGNORE_INDEX
 
 
 def test_split_is_by_documents_unless_there_are_too_few():

@@ -19,12 +19,12 @@ from hypothesis import strategies as st
 
 from args import UsageError
 from optimist.config.parse import parse
-from optimist.data import shard, token_cache, tokenizing
-from optimist.data.corpus import load_corpus
+from optimist.data.pretrain import shard, token_batches, token_cache
+from optimist.data.pretrain.corpus import load_corpus
+from optimist.data.pretrain.token_batches import split_into_chunks
 from optimist.data.readers import decoding
 from optimist.data.tokenizer import Tokenizer, train_tokenizer
-from optimist.data.tokenizing import split_into_chunks
-from optimist.files import fingerprint
+from optimist.utils.files import fingerprint
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,7 @@ def test_documents_end_in_one_eos_and_literal_eos_stays_text(tokenizer):
 @pytest.mark.parametrize("style", ["byte-level", "llama"])
 def test_long_file_tokenizes_like_its_full_text(monkeypatch, tokenizer, style):
     monkeypatch.setattr(decoding, "BLOCK_CHARACTERS", 700)
-    monkeypatch.setattr(tokenizing, "BATCH_CHARACTERS", 3000)
+    monkeypatch.setattr(token_batches, "BATCH_CHARACTERS", 3000)
     tokenizer, prefix = (tokenizer, []) if style == "byte-level" else (llama_style_tokenizer(), [1])
     text = "\n\n   ".join(sentences(300, seed=1))
     found = token_cache.tokenize(sources(written("a.txt", text)), tokenizer, Path("cache")).tokens.tolist()
@@ -56,7 +56,7 @@ def test_chunks_tokenize_like_the_full_text(tokenizer, blocks):
 
 
 def test_memory_does_not_grow_with_file_size(monkeypatch, tokenizer):
-    monkeypatch.setattr(tokenizing, "BATCH_CHARACTERS", 1 << 16)
+    monkeypatch.setattr(token_batches, "BATCH_CHARACTERS", 1 << 16)
     peaks = []
     for repeats in (4, 32):
         files = sources(written(f"{repeats}.txt", " ".join(sentences(1000)) * repeats))

@@ -20,8 +20,8 @@ import optimist as api
 from optimist.config.parse import parse
 from optimist.data import ranges
 from optimist.data.bytes_per_token import bytes_per_token
-from optimist.data.corpus import load_corpus
-from optimist.data.token_files.source import TokenFiles
+from optimist.data.pretrain.corpus import load_corpus
+from optimist.data.pretrain.token_files.source import TokenFiles
 from optimist.data.tokenizer import Tokenizer
 
 STORED = ROOT / "tests/stored/token-files"

@@ -15,7 +15,7 @@ from helpers import ONE_STEP, contents, parquet, table, written
 from optimist.data.ranges import RangeReader
 from optimist.errors import RunError
 from optimist.storage.remote import as_path
-from optimist.urls import without_credentials
+from optimist.utils.urls import without_credentials
 
 pytestmark = pytest.mark.usefixtures("quick_retries")
 

@@ -19,9 +19,9 @@ import torch
 from conftest import ROOT, assert_same_run, finish, full_disk, metrics, records, start
 from helpers import wait_for_steps
 
-from optimist import files
 from optimist.checkpoint.streaming import stream_state_dict
 from optimist.distributed import cluster
+from optimist.utils import files
 
 STEP = dict(SLURM_NTASKS="4", SLURM_NNODES="1", SLURM_STEP_ID="0", SLURM_PROCID="0")
 ASK = "from optimist.distributed.cluster import launcher_job; print('job:', launcher_job())"

@@ -11,7 +11,7 @@ from helpers import LORA
 from model_helpers import amend, build, first_and_last, loaded, loss_of
 
 from optimist.data.tokenizer import Tokenizer
-from optimist.inference import verification
+from optimist.export import verification
 from optimist.model.native import export, peft_export
 
 
@@ -100,7 +100,7 @@ def test_a_model_too_large_to_read_back_says_so(finetune, optimist, monkeypatch)
     build("cohere")
     finetune("run", LORA)
     monkeypatch.setattr(verification, "available_memory", lambda: 1000)
-    monkeypatch.setattr("optimist.model.state_dict.SMALLEST_TENSOR_ON_DISK", 0)
+    monkeypatch.setattr("optimist.model.loading.state_dict.SMALLEST_TENSOR_ON_DISK", 0)
     output = optimist("export", "run", "out")
     assert "the weights were not checked" in output and "logit gap" not in output
     assert first_and_last("run")[1] == loss_of(loaded("out"))

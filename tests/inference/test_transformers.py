@@ -12,10 +12,10 @@ import transformers
 from conftest import from_the_hub, weights
 from helpers import EVERYWHERE, IDS, LORA, QLORA, Trap, as_trained
 
-from optimist import hub
 from optimist.data.tokenizer import Tokenizer
-from optimist.model.backends import LoadOptions
-from optimist.model.loading import find_model
+from optimist.model.loading.backends import LoadOptions
+from optimist.model.loading.checkpoints import find_model
+from optimist.storage import hub
 
 SIZES = dict(vocab_size=320, hidden_size=32, num_hidden_layers=2, num_attention_heads=4, max_position_embeddings=256)
 GATED = dict(SIZES, intermediate_size=48, num_key_value_heads=2, initializer_range=0.2)

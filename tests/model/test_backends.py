@@ -19,7 +19,7 @@ import optimist as api
 from args import UsageError
 from optimist.data.tokenizer import Tokenizer
 from optimist.model.hf.forward import Runner
-from optimist.model.requested import request_model
+from optimist.model.loading.for_training import request_model
 
 BACKENDS = ["native", "transformers"]
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from helpers import head_loss
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from optimist.model import loss as fused
+from optimist.kernels import loss as fused
 
 
 def make_case(dtype, bias, spread=1.0, rows=(3, 11), vocabulary=301):

@@ -11,7 +11,7 @@ import optim
 from args import OptimArgs
 from optim.catalog import OPTIMIZERS
 from optim.hints import HINTS
-from optimist.train import optimizer_contract
+from optimist.optimizers import contract
 
 OURS = [name for name, entry in OPTIMIZERS.items() if entry.class_path.startswith("optim.")]
 CASES = {
@@ -28,7 +28,7 @@ every_optimizer = pytest.mark.parametrize("case", CASES)
 
 def make_problem(case, dtype=torch.float32, fused=False, **settings):
     args = OptimArgs(**{"learning_rate": 0.01, "weight_decay": 0.02, **CASES.get(case, {"name": case}), **settings})
-    return optimizer_contract.Problem(args, dtype, fused)
+    return contract.Problem(args, dtype, fused)
 
 
 def assert_equal(one, other):

@@ -164,11 +164,11 @@ def test_a_script_may_name_an_optimizer_without_a_rule(flags):
 
 
 def test_a_study_names_its_runs_by_the_derived_values_and_the_kernel(flags, monkeypatch):
-    from optimist import processor
     from optimist.config.parse import split_words
     from optimist.study.candidates import StudyContext
     from optimist.study.runs import run_name
     from optimist.study.spec import read_study
+    from optimist.utils import cpu
 
     Path("study.yaml").write_text("arms: {adamw: {optim.name: adamw}, osoap: {optim.name: osoap}}")
 
@@ -179,11 +179,11 @@ def test_a_study_names_its_runs_by_the_derived_values_and_the_kernel(flags, monk
     def names(*more):
         return {run_name(args, None) for args in arms(*more).values()}
 
-    monkeypatch.setattr(processor, "features", dict)
+    monkeypatch.setattr(cpu, "features", dict)
     assert {args.optim.learning_rate for args in arms().values()} == {6e-4}
     assert [args.optim.embedding_lr_ratio for args in arms("--derive_defaults").values()] == [16.9, 3]
     fixed, first = names(), names("--derive_defaults")
-    monkeypatch.setattr(processor, "features", lambda: {"avx512_f": True, "cpu_name": "AMD EPYC"})
+    monkeypatch.setattr(cpu, "features", lambda: {"avx512_f": True, "cpu_name": "AMD EPYC"})
     second = names("--derive_defaults")
     monkeypatch.setattr(defaults, "REFERENCE_WIDTH", 7)
     assert len(fixed | first | second | names("--derive_defaults")) == 8 and names() == fixed

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from optimist.config.sources import presets
-from optimist.data.corpus import Windows
+from optimist.data.pretrain.corpus import Windows
 from optimist.data.sampler import Mixture, Sampler
 from optimist.model.native.catalog import named_fields
 from optimist.model.native.config import make_config

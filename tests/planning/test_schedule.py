@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from args import OptimArgs, TrainArgs, UsageError, micro_batches
+from optimist.interfaces import TrainState
 from optimist.planning.schedule import TrainingSchedule
-from optimist.protocols import TrainState
 
 
 @given(batch=st.integers(1, 3000), ranks=st.integers(1, 130), micro=st.integers(1, 40), first=st.integers(0, 10**9))

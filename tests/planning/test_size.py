@@ -11,18 +11,18 @@ from conftest import assert_same_run, losses, sentences, write_jsonl
 from helpers import ONE_STEP
 
 import optimist as api
-from optimist import processor
 from optimist.config.defaults import with_derived
 from optimist.config.parse import parse
 from optimist.planning import time_budget
 from optimist.planning.size import count_parameters, size_recipe
+from optimist.utils import cpu
 
 QUIET = ["--eval.max_new_tokens=0", "--logger_name=none"]
 
 
 @pytest.fixture(autouse=True)
 def cpu_without_bf16(monkeypatch):
-    monkeypatch.setattr(processor, "features", dict)
+    monkeypatch.setattr(cpu, "features", dict)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_run_resumes_and_exports(optimist, tiny):
 
 
 def test_it_takes_bf16_where_the_cpu_has_it(monkeypatch):
-    monkeypatch.setattr(processor, "features", lambda: {"amx_bf16": True})
+    monkeypatch.setattr(cpu, "features", lambda: {"amx_bf16": True})
     for flags, precision in {"": "bf16-mixed", "--precision 32-true": "32-true"}.items():
         assert api.plan(parse(f"--size 1M --accelerator cpu {flags}".split())).lines["Model"].endswith(precision)
 

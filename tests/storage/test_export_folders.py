@@ -8,7 +8,7 @@ import pytest
 from command_sequences import KILLED, loss_of, run_command
 from helpers import contents, names_in, written
 
-from optimist.inference import export
+from optimist.export import folder as export
 
 
 @pytest.fixture

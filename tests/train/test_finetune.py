@@ -34,8 +34,8 @@ from hypothesis import strategies as st
 from args import LoraArgs, OptimArgs, TrainArgs, split_evenly
 from optimist.config.sources import presets
 from optimist.data.tokenizer import Tokenizer
-from optimist.model.loading import open_weights
-from optimist.model.lora import add_adapters
+from optimist.model.adapters.lora import add_adapters
+from optimist.model.loading.checkpoints import open_weights
 from optimist.model.native.catalog import named_fields
 from optimist.model.native.config import make_config, saved_fields
 from optimist.model.packing import Packing

@@ -14,8 +14,8 @@ from helpers import LORA, ONE_STEP, assert_agree, head_loss, under_torchrun
 from optim import muon
 from optim.muon import orthogonalize
 from optim.products import has_onednn, onednn_matmul, repeated_linear
-from optimist import processor
-from optimist.model import loss
+from optimist.kernels import loss
+from optimist.utils import cpu
 
 pytestmark = pytest.mark.skipif(not has_onednn(), reason="this torch has no oneDNN")
 
@@ -26,7 +26,7 @@ ZEN_4 = {"cpu_name": "AMD EPYC", "avx512_f": True, "avx512_bf16": True}
 
 @pytest.fixture(autouse=True)
 def plain_cpu(monkeypatch):
-    monkeypatch.setattr(processor, "features", dict)
+    monkeypatch.setattr(cpu, "features", dict)
 
 
 def kernel_of(folder):
@@ -87,7 +87,7 @@ def test_products_of_any_layout(transposed):
 
 @pytest.mark.parametrize(("features", "dtype"), [(ZEN_4, "float"), ({"amx_bf16": True}, "c10::BFloat16")])
 def test_short_attention_is_in_fp32_unless_the_cpu_has_amx(run, monkeypatch, features, dtype):
-    monkeypatch.setattr(processor, "features", lambda: features)
+    monkeypatch.setattr(cpu, "features", lambda: features)
     with torch.profiler.profile(record_shapes=True) as profile:
         run("bf16", f"{WIDE} --precision bf16-mixed --eval.max_new_tokens 0")
     attentions = [event for event in profile.events() if event.name.endswith("flash_attention_for_cpu_backward")]
@@ -107,11 +107,11 @@ def test_onednn_trains_the_same_run(run, tune):
 
 def test_auto_goes_by_the_features_and_a_resumed_run_keeps_its_kernel(run, monkeypatch):
     run("old", f"{WIDE} {ONE_STEP}", status=75)
-    monkeypatch.setattr(processor, "features", lambda: ZEN_4)
+    monkeypatch.setattr(cpu, "features", lambda: ZEN_4)
     run("old", f"{WIDE} --resume true")
     run("new", f"{WIDE} {ONE_STEP}", status=75)
     assert "far slower" not in run("bf16", f"{WIDE} --precision bf16-mixed")
-    monkeypatch.setattr(processor, "features", lambda: ZEN_4 | {"cpu_name": "Intel Xeon"})
+    monkeypatch.setattr(cpu, "features", lambda: ZEN_4 | {"cpu_name": "Intel Xeon"})
     run("new", f"{WIDE} --resume true")
     run("intel", WIDE)
     run("stated", f"{WIDE} --kernel onednn")
@@ -123,8 +123,8 @@ def test_auto_goes_by_the_features_and_a_resumed_run_keeps_its_kernel(run, monke
 
 
 def test_a_long_run_says_what_bf16_would_gain(run, monkeypatch):
-    monkeypatch.setattr(processor, "features", lambda: ZEN_4)
-    monkeypatch.setattr(processor, "product_flops", {torch.float32: 1e11, torch.bfloat16: 2.5e11}.get)
+    monkeypatch.setattr(cpu, "features", lambda: ZEN_4)
+    monkeypatch.setattr(cpu, "product_flops", {torch.float32: 1e11, torch.bfloat16: 2.5e11}.get)
     assert "as fast in bf16" not in run("short")
     assert "2.5 times as fast in bf16" in run("long", f"--train.max_steps 1e7 --compile false {ONE_STEP}", status=75)
 

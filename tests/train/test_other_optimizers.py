@@ -15,8 +15,8 @@ from helpers import ONE_STEP, assert_same_curve, under_torchrun, written
 
 import optimist
 from args import OptimArgs
-from optimist.train.elementwise import why_not_elementwise
-from optimist.train.optimizer_contract import Problem
+from optimist.optimizers.contract import Problem
+from optimist.optimizers.elementwise import why_not_elementwise
 
 MUON, SOAP = "torch.optim.Muon", "pytorch_optimizer.SOAP"
 ADAMW = OptimArgs(name="adamw", learning_rate=1e-5, weight_decay=0.02)

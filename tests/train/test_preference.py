@@ -12,7 +12,7 @@ from helpers import ONE_STEP, assert_agree, under_torchrun
 from model_helpers import build
 
 import optimist as api
-from optimist.model.log_probabilities import sequence_log_probabilities
+from optimist.kernels.log_probabilities import sequence_log_probabilities
 from optimist.model.native import naming
 from optimist.objectives import reference
 

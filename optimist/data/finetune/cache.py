@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from args import UsageError
-from optimist import files
-from optimist.data.examples import Choice, MultipleChoiceSet, Sample
-from optimist.data.examples.report import Report
-from optimist.data.examples.truncation import TokenizedExample
+from optimist.data.finetune.report import Report
+from optimist.data.finetune.samples import Choice, MultipleChoiceSet, Sample
+from optimist.data.finetune.truncation import TokenizedExample
+from optimist.utils import files
 
 FORMAT_VERSION = 1
 # `sequence` is where a sample's whole sequence starts in the tokens. `start` and `stop` count from there.

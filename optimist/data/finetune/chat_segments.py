@@ -9,9 +9,9 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from optimist.data.examples.chat_template import ChatTemplate, Form, TemplateError
-from optimist.data.examples.conversation import Conversation, Message, Segment
-from optimist.data.examples.lost_text import (
+from optimist.data.finetune.chat_template import ChatTemplate, Form, TemplateError
+from optimist.data.finetune.conversation import Conversation, Message, Segment
+from optimist.data.finetune.lost_text import (
     NAME,
     PARAMETERS,
     LostTextError,

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from args import UsageError
-from optimist.data.examples.conversation import Conversation, Message, ToolCall, reply, request
+from optimist.data.finetune.conversation import Conversation, Message, ToolCall, reply, request
 from optimist.data.tokenizer import Tokenizer
 
 DEFAULT_DATE = "2025-01-01"

@@ -8,19 +8,19 @@ from pathlib import Path
 import numpy as np
 
 from args import UsageError
-from optimist import console
-from optimist.data.examples import Examples
-from optimist.data.examples.cache import SampleRange
-from optimist.data.examples.loader import ExampleLoader
-from optimist.data.examples.pairs import Pairs
-from optimist.data.examples.preview import mark_targets
-from optimist.data.examples.templates import PromptSettings
+from optimist.data.finetune.cache import SampleRange
+from optimist.data.finetune.loader import ExampleLoader
+from optimist.data.finetune.pairs import Pairs
+from optimist.data.finetune.preview import mark_targets
+from optimist.data.finetune.samples import Examples
+from optimist.data.finetune.templates import PromptSettings
 from optimist.data.sampler import Mixture
 from optimist.data.sources import SourceFile, exclude_validation_files, fingerprint_files, mixture_names
 from optimist.data.splits import find_splits
 from optimist.data.tokenizer import Tokenizer
 from optimist.data.training_data import TrainingData
-from optimist.protocols import Dataset
+from optimist.interfaces import Dataset
+from optimist.utils import console
 
 BUILT_IN_EXAMPLES = Path(__file__).with_name("model-written-examples.jsonl")
 PREVIEW_CHARACTERS = 300

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from args import ExampleArgs, UsageError
-from optimist.data.examples.chat_segments import is_target
-from optimist.data.examples.conversation import Conversation, reply, request
-from optimist.data.examples.report import Report
-from optimist.data.examples.templates import PromptSettings, PromptTemplate
-from optimist.data.examples.tokenize import encode_prompt, encode_sequence
-from optimist.data.examples.truncation import TokenizedExample, Truncation
+from optimist.data.finetune.chat_segments import is_target
+from optimist.data.finetune.conversation import Conversation, reply, request
+from optimist.data.finetune.report import Report
+from optimist.data.finetune.segment_ids import encode_prompt, encode_sequence
+from optimist.data.finetune.templates import PromptSettings, PromptTemplate
+from optimist.data.finetune.truncation import TokenizedExample, Truncation
 from optimist.data.tokenizer import Tokenizer
 
 USUAL_CHARACTERS_PER_TOKEN = 6

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from args import UsageError
-from optimist import console, files
-from optimist.data.examples import cache
-from optimist.data.examples.cache import Chunk, ExampleCache, SampleRange
-from optimist.data.examples.encoder import ExampleEncoder, prompt_ids_change
-from optimist.data.examples.reading import RawExample, read_examples
-from optimist.data.examples.report import Report
+from optimist.data.finetune import cache
+from optimist.data.finetune.cache import Chunk, ExampleCache, SampleRange
+from optimist.data.finetune.encoder import ExampleEncoder, prompt_ids_change
+from optimist.data.finetune.reading import RawExample, read_examples
+from optimist.data.finetune.report import Report
 from optimist.data.parallel import map_in_order
 from optimist.data.sources import READING_VERSION, SourceFile
 from optimist.errors import RunError
+from optimist.utils import console, files
 
 _KEY_SALT = "0.1.0"  # it is in the names of stored caches
 CHUNK_EXAMPLES, CHUNK_CHARACTERS = 512, 1 << 20

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from optimist.data.examples.chat_template import ADVICE, TemplateError
-from optimist.data.examples.conversation import Conversation, Message, ToolCall, strings_in
+from optimist.data.finetune.chat_template import ADVICE, TemplateError
+from optimist.data.finetune.conversation import Conversation, Message, ToolCall, strings_in
 
 NAME, TOOLS, PARAMETERS = "a speaker's name", "the tools", "the description of a tool's parameter"
 _STAND_IN_MESSAGES, _STAND_IN_TOOLS = 24, 3

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from optimist.data.examples.conversation import Message, Role, ToolCall, reply, request
-from optimist.data.examples.row import Row
+from optimist.data.finetune.conversation import Message, Role, ToolCall, reply, request
+from optimist.data.finetune.row import Row
 from optimist.data.readers.record import format_names, normalize_name
 
 MAX_MESSAGES = 2000

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from args import UsageError
-from optimist.data.examples.conversation import Conversation, reply, request
-from optimist.data.examples.row import Row
+from optimist.data.finetune.conversation import Conversation, reply, request
+from optimist.data.finetune.row import Row
 from optimist.data.readers.record import Record, format_names
 
 LETTERS = string.ascii_uppercase

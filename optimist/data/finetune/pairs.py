@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from args import UsageError
-from optimist.data.examples import Examples, Sample
-from optimist.data.examples.conversation import Conversation
-from optimist.data.examples.encoder import ExampleEncoder
-from optimist.data.examples.report import Report
-from optimist.data.examples.truncation import TokenizedExample
+from optimist.data.finetune.conversation import Conversation
+from optimist.data.finetune.encoder import ExampleEncoder
+from optimist.data.finetune.report import Report
+from optimist.data.finetune.samples import Examples, Sample
+from optimist.data.finetune.truncation import TokenizedExample
 from optimist.data.sampler import concatenate
-from optimist.protocols import Batch
+from optimist.interfaces import Batch
 
 
 class PairEncoder(ExampleEncoder):

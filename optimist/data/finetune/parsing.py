@@ -4,13 +4,13 @@ import os
 from typing import Any
 
 from args import ExampleArgs
-from optimist.data.examples import multiple_choice, schemas
-from optimist.data.examples.conversation import Conversation, Kind, Message, join_paragraphs, reply, request
-from optimist.data.examples.messages import MessageReader, are_messages, as_boolean
-from optimist.data.examples.multiple_choice import Options, Question
-from optimist.data.examples.report import Report
-from optimist.data.examples.row import Row
-from optimist.data.examples.schemas import SCHEMAS, Columns
+from optimist.data.finetune import multiple_choice, schemas
+from optimist.data.finetune.conversation import Conversation, Kind, Message, join_paragraphs, reply, request
+from optimist.data.finetune.messages import MessageReader, are_messages, as_boolean
+from optimist.data.finetune.multiple_choice import Options, Question
+from optimist.data.finetune.report import Report
+from optimist.data.finetune.row import Row
+from optimist.data.finetune.schemas import SCHEMAS, Columns
 from optimist.data.readers.record import Record, normalize_name
 
 # The arguments of `apply_chat_template` and the names that it sets, which a row must not replace.

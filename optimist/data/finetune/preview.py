@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 
-from optimist import console
-from optimist.data.examples import Sample
-from optimist.data.examples.chat_template import any_of
+from optimist.data.finetune.chat_template import any_of
+from optimist.data.finetune.samples import Sample
 from optimist.data.tokenizer import Tokenizer
+from optimist.utils import console
 
 
 def mark_targets(sample: Sample, tokenizer: Tokenizer, max_characters: int | None = None) -> str:

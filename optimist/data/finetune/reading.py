@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from args import ExampleArgs, UsageError
-from optimist.data.examples import multiple_choice, schemas
-from optimist.data.examples.conversation import Conversation, reply
-from optimist.data.examples.messages import are_messages, is_message
-from optimist.data.examples.parsing import RowParser
-from optimist.data.examples.report import Report
-from optimist.data.examples.row import Row, measure
-from optimist.data.examples.schemas import SCHEMAS
+from optimist.data.finetune import multiple_choice, schemas
+from optimist.data.finetune.conversation import Conversation, reply
+from optimist.data.finetune.messages import are_messages, is_message
+from optimist.data.finetune.parsing import RowParser
+from optimist.data.finetune.report import Report
+from optimist.data.finetune.row import Row, measure
+from optimist.data.finetune.schemas import SCHEMAS
 from optimist.data.readers import read_records, read_text
 from optimist.data.readers.csv import ColumnSpec
 from optimist.data.readers.decoding import OnPosition

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from optimist import console
+from optimist.utils import console
 
 MAX_UNREAD_NAMES = 50
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from args import UsageError
-from optimist.data.examples.conversation import strings_in
-from optimist.data.examples.report import Report
+from optimist.data.finetune.conversation import strings_in
+from optimist.data.finetune.report import Report
 from optimist.data.readers.record import Record, find_column, format_names, normalize_name
 
 MAX_DEPTH = 64

@@ -8,7 +8,7 @@ import numpy as np
 
 from optimist.data import goldfish
 from optimist.data.sampler import concatenate
-from optimist.protocols import IGNORE_INDEX, Batch
+from optimist.interfaces import IGNORE_INDEX, Batch
 
 
 class Sample(NamedTuple):

@@ -5,8 +5,8 @@ import re
 from typing import Any, NamedTuple
 
 from args import ExampleArgs
-from optimist.data.examples.multiple_choice import LETTERS
-from optimist.data.examples.row import has_column, roots_of
+from optimist.data.finetune.multiple_choice import LETTERS
+from optimist.data.finetune.row import has_column, roots_of
 from optimist.data.readers.record import find_column, normalize_name
 
 Columns = dict[str, Any]

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from optimist.data.examples.conversation import Segment
-from optimist.data.examples.templates import ESCAPE, PromptTemplate, unescape
+from optimist.data.finetune.conversation import Segment
+from optimist.data.finetune.templates import ESCAPE, PromptTemplate, unescape
 
 _ANCHOR = "\n"
 Encoded = tuple[np.ndarray, np.ndarray]  # a sequence's ids, and whether each belongs to a reply

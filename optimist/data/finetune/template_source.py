@@ -6,10 +6,10 @@ from pathlib import Path
 import yaml
 
 from args import UsageError
-from optimist.data.examples.chat_template import ChatTemplate, with_bos
-from optimist.data.examples.conversation import Conversation, Message, reply, request
+from optimist.data.finetune.chat_template import ChatTemplate, with_bos
+from optimist.data.finetune.conversation import Conversation, Message, reply, request
 from optimist.data.tokenizer import Tokenizer
-from optimist.text import as_text, first_invalid_character
+from optimist.utils.text import as_text, first_invalid_character
 
 CHATML_FILE = Path(__file__).with_name("chatml.jinja")
 MAX_TEMPLATE_CHARACTERS = 1 << 20

@@ -10,9 +10,9 @@ import yaml
 from litgpt.prompts import prompt_styles, save_prompt_style
 
 from args import UsageError
-from optimist.data.examples.chat_segments import RenderedChat, is_target, render_chat
-from optimist.data.examples.chat_template import DEFAULT_DATE, ChatTemplate, any_of
-from optimist.data.examples.conversation import (
+from optimist.data.finetune.chat_segments import RenderedChat, is_target, render_chat
+from optimist.data.finetune.chat_template import DEFAULT_DATE, ChatTemplate, any_of
+from optimist.data.finetune.conversation import (
     Conversation,
     Message,
     Segment,
@@ -23,7 +23,7 @@ from optimist.data.examples.conversation import (
     strings_in,
 )
 from optimist.data.tokenizer import Tokenizer
-from optimist.text import did_you_mean, first_surrogate
+from optimist.utils.text import did_you_mean, first_surrogate
 
 STYLE_FILE = "prompt.yaml"
 ESCAPE = "\ufdd0"  # a Unicode noncharacter, inserted into a special token's string to keep it plain text

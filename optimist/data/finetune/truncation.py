@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optimist.data.examples import Choice, Sample
-from optimist.data.examples.report import Report
-from optimist.data.examples.tokenize import Encoded
+from optimist.data.finetune.report import Report
+from optimist.data.finetune.samples import Choice, Sample
+from optimist.data.finetune.segment_ids import Encoded
 
 
 class TokenizedExample(NamedTuple):

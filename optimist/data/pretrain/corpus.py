@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from args import RunArgs, UsageError
-from optimist import console, files
 from optimist.data import goldfish
+from optimist.data.pretrain.token_cache import TokenCache, tokenize
+from optimist.data.pretrain.token_files.source import TokenFiles
 from optimist.data.readers import has_ids
 from optimist.data.sampler import Mixture
 from optimist.data.sources import (
@@ -21,12 +22,11 @@ from optimist.data.sources import (
     validation_files,
 )
 from optimist.data.splits import warn_of_pooled_splits
-from optimist.data.token_cache import TokenCache, tokenize
-from optimist.data.token_files.source import TokenFiles
 from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE, SMALLEST_VOCAB_SIZE, Tokenizer, has_tokenizer, train_tokenizer
 from optimist.data.training_data import TrainingData
 from optimist.errors import RankError
-from optimist.protocols import IGNORE_INDEX, Batch, Dataset, TokenSource
+from optimist.interfaces import IGNORE_INDEX, Batch, Dataset, TokenSource
+from optimist.utils import console, files
 
 PROMPT_TOKENS = 16
 

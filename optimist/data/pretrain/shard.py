@@ -14,8 +14,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from args import ceil_div
-from optimist import files
 from optimist.data.ranges import RangeReader
+from optimist.utils import files
 
 FORMAT_VERSION = 2
 SUFFIX = ".tokens"

@@ -13,17 +13,17 @@ import numpy as np
 from filelock import Timeout
 
 from args import UsageError
-from optimist import console, files
-from optimist.data import shard
-from optimist.data.concatenation import Concatenation, DocumentEnds
 from optimist.data.parallel import map_in_order
+from optimist.data.pretrain import shard
+from optimist.data.pretrain.concatenation import Concatenation, DocumentEnds
+from optimist.data.pretrain.shard import OFFSET_DTYPE, DamagedShardError, Entry, Shard
+from optimist.data.pretrain.token_batches import token_batches
 from optimist.data.ranges import RangeReader
-from optimist.data.shard import OFFSET_DTYPE, DamagedShardError, Entry, Shard
 from optimist.data.sources import SourceFile
 from optimist.data.tokenizer import Tokenizer
-from optimist.data.tokenizing import token_batches
 from optimist.errors import RunError
 from optimist.migrations.token_cache import WholeCorpusCache, find_cache
+from optimist.utils import console, files
 
 SHARD_SOURCE_BYTES, SHARD_FILES = 1 << 24, 4096
 FEWEST_SHARDS_FOR_WORKERS = 6  # with fewer, the tokenizer's own threads use the cores better

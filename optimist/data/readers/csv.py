@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from args import UsageError
-from optimist import console
 from optimist.data.readers import decoding
 from optimist.data.readers.record import Record, format_names, normalize_name
 from optimist.data.sources import SourceFile
+from optimist.utils import console
 
 MAX_HEADER_LINE = 100
 _NO_SEPARATOR = "\0"  # for a single column: valid text has no NUL

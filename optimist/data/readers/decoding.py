@@ -8,7 +8,7 @@ from xopen import xopen
 from args import UsageError
 from optimist.data.sources import SourceFile
 from optimist.errors import RunError
-from optimist.text import as_text, first_invalid_character
+from optimist.utils.text import as_text, first_invalid_character
 
 BLOCK_CHARACTERS = 1 << 14
 MAX_RECORD_CHARACTERS = 1 << 26

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from args import UsageError
-from optimist.text import first_surrogate
+from optimist.utils.text import first_surrogate
 
 
 class Record(NamedTuple):

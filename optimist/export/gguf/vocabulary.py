@@ -10,8 +10,8 @@ from typing import Any
 import gguf
 
 from args import UsageError
-from optimist import console
-from optimist.data.examples.templates import PromptTemplate
+from optimist.data.finetune.templates import PromptTemplate
+from optimist.utils import console
 
 _GPT4_STYLE = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

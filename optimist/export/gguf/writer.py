@@ -12,17 +12,17 @@ from litgpt.model import build_rope_cache
 from torch import Tensor
 
 from args import UsageError
-from optimist import console, files
-from optimist.data.examples.templates import PromptTemplate
+from optimist.data.finetune.templates import PromptTemplate
 from optimist.errors import RunError
-from optimist.inference.generation_settings import generation_settings
-from optimist.inference.gguf.vocabulary import UnsupportedError, add_vocabulary
-from optimist.model import loading
+from optimist.export.generation_settings import generation_settings
+from optimist.export.gguf.vocabulary import UnsupportedError, add_vocabulary
+from optimist.model.loading import checkpoints
+from optimist.model.loading.saved_model import SavedModel
+from optimist.model.loading.state_dict import LazyStateDict
 from optimist.model.native import families
 from optimist.model.native.config import Config
 from optimist.model.native.definition import NativeDefinition
-from optimist.model.state_dict import LazyStateDict
-from optimist.model.weights import SavedModel
+from optimist.utils import console, files
 
 Type = gguf.GGMLQuantizationType
 _TYPES = {"f32": Type.F32, "f16": Type.F16, "bf16": Type.BF16, "q8_0": Type.Q8_0}
@@ -40,7 +40,10 @@ def export_gguf(saved: SavedModel, template: PromptTemplate, target: Path, dtype
     """An adapter is merged."""
     settings = generation_settings(saved, template)
     saved, config = _as_native(saved)
-    architecture, weights = _architecture(saved, config), loading.open_weights(saved.folder, saved.base, saved.options)
+    architecture, weights = (
+        _architecture(saved, config),
+        checkpoints.open_weights(saved.folder, saved.base, saved.options),
+    )
     staging = files.staging_path(target)
     writer = gguf.GGUFWriter(staging, architecture)
     writer.add_name(config.display_name)
@@ -82,7 +85,7 @@ def _as_native(saved: SavedModel) -> tuple[SavedModel, Config]:
     if not isinstance(saved.definition, NativeDefinition):
         try:
             options = dataclasses.replace(saved.options, backend="native")
-            saved = SavedModel(loading.switch_backend(saved.folder, saved.base, options))
+            saved = SavedModel(checkpoints.switch_backend(saved.folder, saved.base, options))
         except UsageError as error:
             raise UnsupportedError(saved.definition.label) from error
     assert isinstance(saved.definition, NativeDefinition)

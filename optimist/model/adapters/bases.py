@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from optimist import files
-from optimist.model.backends import LoadOptions
-from optimist.model.lora import ADAPTER_FILE, Adapter
+from optimist.model.adapters.lora import ADAPTER_FILE, Adapter
+from optimist.model.loading.backends import LoadOptions
 from optimist.storage import layout
 from optimist.storage.ownership import DISCARDED, MANIFEST_FILE
+from optimist.utils import files
 
 
 def kept_base(folder: Path, adapter: Adapter) -> Path | None:

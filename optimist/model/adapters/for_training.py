@@ -5,15 +5,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from args import FinetuneArgs, LoraArgs, UsageError
-from optimist import console
 from optimist.causal_lm import CausalLM
-from optimist.model import bases, loading, locating, starting_weights
-from optimist.model.backends import LoadOptions
+from optimist.interfaces import BaseFolder
+from optimist.model.adapters import bases
+from optimist.model.adapters.lora import Adapter
 from optimist.model.definition import ModelDefinition
-from optimist.model.lora import Adapter
-from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
-from optimist.protocols import BaseFolder
+from optimist.model.loading import checkpoints, locating, starting_weights
+from optimist.model.loading.backends import LoadOptions
+from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
 from optimist.storage import layout
+from optimist.utils import console
 
 _MERGE_FIRST = "To start a new adapter from it, merge it first with `optimist export`."
 
@@ -30,10 +31,10 @@ def start_adapter(
             raise UsageError(f"{option} cannot apply to the existing adapter {name}. {_MERGE_FIRST}")
         _check_settings(args, stored, name)
         adapter, name = _with_run_settings(args, stored), stored.base
-        weights = loading.open_base(checkpoint, stored, None, options)
-        source = WeightSource(weights, loading.open_file(checkpoint, ADAPTER_WEIGHTS_FILE), args.quantize)
+        weights = checkpoints.open_base(checkpoint, stored, None, options)
+        source = WeightSource(weights, checkpoints.open_file(checkpoint, ADAPTER_WEIGHTS_FILE), args.quantize)
     else:
-        weights = loading.open_weights(checkpoint, None, options)
+        weights = checkpoints.open_weights(checkpoint, None, options)
         adapter = Adapter(args.lora, args.quantize, locating.pinned(name, options), weights.fingerprint(), tokens)
         definition, adapter = definition.new_adapter(adapter)
         source = WeightSource(weights, None, args.quantize, tokens)
@@ -54,13 +55,13 @@ def resume_adapter(args: FinetuneArgs, definition: ModelDefinition, checkpoint: 
     if starting_weights.has_the_same_name(args, checkpoint):
         is_peft = locating.is_peft_adapter(Path(name).expanduser())
         hint = locating.peft_base(Path(name).expanduser()) if is_peft else name
-        name = loading.locate_base(checkpoint, stored, options, hint)
+        name = checkpoints.locate_base(checkpoint, stored, options, hint)
     elif locating.is_peft_adapter(start := locating.locate_files(name, option, options)):
         name = locating.peft_base(start)
     # Under a new name, it has moved, or else it is another model, which the trainer refuses by its fingerprint.
     if Path(name) != bases.kept_base(checkpoint, stored):
         adapter = dataclasses.replace(adapter, base=locating.pinned(name, options))
-    weights = loading.find_base(checkpoint, stored, name, option, options)
+    weights = checkpoints.find_base(checkpoint, stored, name, option, options)
     if weights is None:
         raise UsageError(f"{option} must name the adapter's base model, not the adapter itself.", option)
     adapter = dataclasses.replace(adapter, base_fingerprint=weights.fingerprint())
@@ -68,7 +69,7 @@ def resume_adapter(args: FinetuneArgs, definition: ModelDefinition, checkpoint: 
         definition, _ = definition.new_adapter(adapter)
     # An adapter from peft did not start at zero, and may train other tensors too. Only such a one has this key.
     is_from_peft = "peft_type" in (stored.peft or {})
-    factors = loading.open_file(checkpoint, ADAPTER_WEIGHTS_FILE) if is_from_peft else None
+    factors = checkpoints.open_file(checkpoint, ADAPTER_WEIGHTS_FILE) if is_from_peft else None
     model = definition.build(length, WeightSource(weights, factors, args.quantize, stored.tokens), adapter)
     model.base_folders = _folders_to_keep(name, adapter, options)
     return model
@@ -84,7 +85,7 @@ def _folders_to_keep(base: str, adapter: Adapter, options: LoadOptions) -> dict[
         return {}
     kept = {layout.base_name(adapter.base_fingerprint): BaseFolder(folder, layout.manifest_of(folder).get("checksum"))}
     if inner := Adapter.from_checkpoint(folder):
-        kept |= _folders_to_keep(loading.locate_base(folder, inner, options), inner, options)
+        kept |= _folders_to_keep(checkpoints.locate_base(folder, inner, options), inner, options)
     return kept
 
 

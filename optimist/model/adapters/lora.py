@@ -14,10 +14,10 @@ import yaml
 from torch import Tensor, nn
 
 from args import FinetuneArgs, LoraArgs, UsageError
-from optimist.model.loss import LinearWeights
+from optimist.kernels.loss import LinearWeights
+from optimist.model.adapters.quantization import METHODS
 from optimist.model.native.config import Config
-from optimist.model.quantization import METHODS
-from optimist.seeds import derive_seed
+from optimist.utils.seeds import derive_seed
 
 ADAPTER_FILE = "adapter.yaml"
 PEFT_CONFIG_FILE = "adapter_config.json"

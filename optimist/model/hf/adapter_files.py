@@ -10,15 +10,16 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from args import LoraArgs, UsageError
-from optimist import files, hub
-from optimist.model import quantization
+from optimist.model.adapters import quantization
+from optimist.model.adapters.lora import PEFT_CONFIG_FILE, Adapter
 from optimist.model.hf.adapters import import_peft
 from optimist.model.hf.config import empty_base, refusing
 from optimist.model.hf.definition import TransformersDefinition
 from optimist.model.hf.model import TransformersLM
 from optimist.model.hf.network import OTHER_TOWERS, replace_parameters
-from optimist.model.lora import PEFT_CONFIG_FILE, Adapter
-from optimist.model.state_dict import LazyStateDict, WeightSource, on_disk, save_safetensors
+from optimist.model.loading.state_dict import LazyStateDict, WeightSource, on_disk, save_safetensors
+from optimist.storage import hub
+from optimist.utils import files
 
 PREFIX = "base_model.model."
 _DECODER = re.compile(r"(model\.(language|text)_model|language_model\.model)\.")

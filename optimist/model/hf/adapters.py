@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from args import LoraArgs, UsageError
-from optimist import console
 from optimist.causal_lm import is_matrix
+from optimist.model.adapters.lora import Adapter, initial_factor
+from optimist.model.adapters.quantization import quiet_bitsandbytes
 from optimist.model.hf.config import quiet, refusing
 from optimist.model.hf.network import LINEAR_LAYERS, decoder_blocks, parameters_on_meta
-from optimist.model.lora import Adapter, initial_factor
-from optimist.model.quantization import quiet_bitsandbytes
-from optimist.model.state_dict import LazyStateDict
+from optimist.model.loading.state_dict import LazyStateDict
+from optimist.utils import console
 
 # What families call their layers. One that fuses several projections is listed under each.
 _FUSED = "qkv|qkv_proj|c_attn|query_key_value|Wqkv|in_proj|in_proj_qkvz?"

@@ -15,7 +15,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils import logging
 
 from args import UsageError
-from optimist import files
+from optimist.utils import files
 
 # On text alone, the multimodal rotary embedding of these decoders is the ordinary one.
 _TEXT_EQUIVALENTS = {"qwen2_vl_text": "qwen2", "qwen2_5_vl_text": "qwen2", "qwen3_vl_text": "qwen3"}

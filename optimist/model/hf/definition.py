@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from args import LoraArgs, UsageError
-from optimist import console, files
-from optimist.model import vocabulary
+from optimist.model.adapters.lora import Adapter
 from optimist.model.definition import BACKEND_FILE, DEFAULT_LENGTH, Origin
 from optimist.model.hf import adapters
 from optimist.model.hf.config import context_length, is_built_in, load_config, refusing
 from optimist.model.hf.model import TransformersLM
 from optimist.model.hf.network import empty_network
 from optimist.model.hf.probe import Traits, has_experts, probe
-from optimist.model.lora import Adapter
-from optimist.model.state_dict import WeightSource
-from optimist.text import did_you_mean
+from optimist.model.loading import vocabulary
+from optimist.model.loading.state_dict import WeightSource
+from optimist.utils import console, files
+from optimist.utils.text import did_you_mean
 
 _probed: dict[str, Traits] = {}
 

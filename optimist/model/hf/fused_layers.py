@@ -1,4 +1,4 @@
-"""Gives the layers that a family has copied from Llama the operations of `optimist.model.fused`."""
+"""Gives the layers that a family has copied from Llama the operations of `optimist.kernels.fused`."""
 
 from functools import partial
 from types import FunctionType, MethodType
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.models.llama import modeling_llama as llama
 
-from optimist.model import fused
+from optimist.kernels import fused
 
 
 def fuse_layers(network: nn.Module) -> None:

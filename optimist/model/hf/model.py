@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from args import UsageError
-from optimist import console
 from optimist.causal_lm import WEIGHTS_FILE, Footprint, KVCache, PickToken, Role
-from optimist.model import quantization
+from optimist.interfaces import Batch, Head
+from optimist.model.adapters import quantization
+from optimist.model.adapters.lora import Adapter
 from optimist.model.definition import Origin
 from optimist.model.hf import adapters
 from optimist.model.hf.config import quiet
@@ -26,10 +27,9 @@ from optimist.model.hf.fused_layers import fuse_layers
 from optimist.model.hf.kv_cache import TransformersCache
 from optimist.model.hf.network import decoder_blocks, initialized_weights
 from optimist.model.hf.probe import Traits, vocabulary
-from optimist.model.lora import Adapter
-from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
+from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
 from optimist.model.wrapper import WrappedLM
-from optimist.protocols import Batch, Head
+from optimist.utils import console
 
 
 class Definition(Protocol):

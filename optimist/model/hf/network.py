@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from optimist.causal_lm import find_blocks
 from optimist.model.hf.config import quiet
-from optimist.seeds import derive_seed
+from optimist.utils.seeds import derive_seed
 
 LARGEST_BUFFER = 1 << 28
 LINEAR_LAYERS = (nn.Linear, Conv1D)

@@ -18,11 +18,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from args import UsageError
-from optimist import console
 from optimist.causal_lm import is_matrix
 from optimist.model.hf.config import refusing
 from optimist.model.hf.forward import Runner, aux_loss_coefficient, recording_router_logits
 from optimist.model.hf.network import LINEAR_LAYERS, decoder_blocks, empty_network, replace_parameters
+from optimist.utils import console
 
 SHORT, LONG = 7, 12
 TOLERANCE = 1e-3

@@ -14,8 +14,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from args import UsageError
 from optimist.model.hf.config import refusing
-from optimist.model.state_dict import on_disk
-from optimist.process import preserve_process_state
+from optimist.model.loading.state_dict import on_disk
+from optimist.utils.process import preserve_process_state
 
 _DECODER_PREFIX = re.compile(r"(model\.)?(language_model|text_model)\.")
 

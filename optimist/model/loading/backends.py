@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from args import RunArgs, UsageError
-from optimist import console, files
 from optimist.model.custom import FactoryDefinition
 from optimist.model.definition import BACKEND_FILE, ModelDefinition, Origin, stored_backend
 from optimist.model.native import families
 from optimist.model.native.config import MODEL_CONFIG_FILE, Config
 from optimist.model.native.definition import NativeDefinition
+from optimist.utils import console, files
 
 if TYPE_CHECKING:
     from optimist.model.hf.definition import TransformersDefinition

@@ -9,21 +9,22 @@ from typing import Any
 import torch
 
 from args import UsageError
-from optimist import console, files, hub
 from optimist.causal_lm import WEIGHTS_FILE
 from optimist.checkpoint.format import save_tensors
 from optimist.checkpoint.sharded import ShardFiles, is_sharded
 from optimist.migrations import adapter_base
-from optimist.model import bases, conversion
-from optimist.model.backends import (
+from optimist.model.adapters import bases
+from optimist.model.adapters.lora import PEFT_CONFIG_FILE, Adapter
+from optimist.model.definition import Origin, stored_backend
+from optimist.model.loading import conversion
+from optimist.model.loading.backends import (
     LoadOptions,
     has_definition,
     saved_definition,
     select_backend,
     transformers_definition,
 )
-from optimist.model.definition import Origin, stored_backend
-from optimist.model.locating import (
+from optimist.model.loading.locating import (
     download_weights,
     has_own_weights,
     is_peft_adapter,
@@ -33,14 +34,15 @@ from optimist.model.locating import (
     pinned,
     verify_weights,
 )
-from optimist.model.lora import PEFT_CONFIG_FILE, Adapter
+from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE, LazyStateDict, WeightSource, as_lazy, load_tensors
 from optimist.model.native.by_name import amend_fields, convert_by_name
 from optimist.model.native.catalog import is_known, named_fields
 from optimist.model.native.config import MODEL_CONFIG_FILE
 from optimist.model.native.definition import NativeDefinition
 from optimist.model.native.merging import merged_weights
-from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, LazyStateDict, WeightSource, as_lazy, load_tensors
+from optimist.storage import hub
 from optimist.storage.ownership import MANIFEST_FILE
+from optimist.utils import console, files
 
 _MODEL_FILES = ("model*.safetensors", "pytorch_model*.bin")
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")

@@ -7,25 +7,26 @@ from pathlib import Path
 from typing import Any
 
 from args import FinetuneArgs, RunArgs, UsageError
-from optimist import console, files, hub
 from optimist.causal_lm import CausalLM
-from optimist.model import loading, locating, starting_weights
-from optimist.model.backends import (
+from optimist.model.adapters.for_training import resume_adapter, start_adapter
+from optimist.model.adapters.lora import Adapter
+from optimist.model.custom import FactoryDefinition
+from optimist.model.definition import ModelDefinition, sample_length, stored_backend
+from optimist.model.loading import checkpoints, locating, starting_weights
+from optimist.model.loading.backends import (
     LoadOptions,
     define_from_config,
     has_definition,
     saved_definition,
     transformers_definition,
 )
-from optimist.model.conversion import as_transformers
-from optimist.model.custom import FactoryDefinition
-from optimist.model.definition import ModelDefinition, sample_length, stored_backend
-from optimist.model.lora import Adapter
+from optimist.model.loading.conversion import as_transformers
+from optimist.model.loading.state_dict import WeightSource
 from optimist.model.native.catalog import DEFAULT_MODEL, is_known, named_fields
 from optimist.model.native.config import make_config, validate_fields
 from optimist.model.native.definition import NativeDefinition
-from optimist.model.run_adapter import resume_adapter, start_adapter
-from optimist.model.state_dict import WeightSource
+from optimist.storage import hub
+from optimist.utils import console, files
 
 _SHAPE = ("n_layer", "n_head", "n_embd")
 
@@ -52,7 +53,7 @@ class RequestedModel:
     def fingerprint(self) -> str | None:
         """Of the files behind the arguments: the starting weights, or else a config.json."""
         if self.checkpoint:
-            return loading.open_weights(self.checkpoint, None, LoadOptions.from_args(self.args)).fingerprint()
+            return checkpoints.open_weights(self.checkpoint, None, LoadOptions.from_args(self.args)).fingerprint()
         return files.fingerprint(self.definition.origin.config) if self.definition.origin.config else None
 
     def build(self, length: int, vocab_size: int | None, tokens: Mapping[int, Sequence[int]]) -> CausalLM:
@@ -73,7 +74,7 @@ class RequestedModel:
         if locating.is_peft_adapter(checkpoint) and (adapter := Adapter.from_checkpoint(checkpoint)):
             alone = f"`finetune --lora.r {adapter.lora.r}` trains it alone"
             console.warn(f"the adapter is merged, and all weights are trained. {alone}.")
-        weights = loading.open_weights(checkpoint, None, LoadOptions.from_args(args))
+        weights = checkpoints.open_weights(checkpoint, None, LoadOptions.from_args(args))
         model = definition.build(length, WeightSource(weights, tokens=tokens))
         model.starting_weights = starting_weights.describe(args, weights)
         return model
@@ -87,7 +88,7 @@ def request_model(args: RunArgs, resumed: Path | None = None, with_weights: bool
     if args.starting_weights():
         name, option = locating.starting_name(args)
         if with_weights:
-            folder = loading.find_model(name, option, options, args.model_name)
+            folder = checkpoints.find_model(name, option, options, args.model_name)
         else:
             folder = locating.locate_files(name, option, options)
         definition = _from_checkpoint(args, folder, options)

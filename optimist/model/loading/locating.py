@@ -6,15 +6,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from args import FinetuneArgs, RunArgs, UsageError
-from optimist import console, files, hub
 from optimist.causal_lm import WEIGHTS_FILE
 from optimist.checkpoint.format import Checkpoint, DamagedCheckpointError
 from optimist.checkpoint.sharded import is_sharded
-from optimist.model.backends import LoadOptions, has_definition
-from optimist.model.lora import ADAPTER_FILE, PEFT_CONFIG_FILE
-from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE
+from optimist.model.adapters.lora import ADAPTER_FILE, PEFT_CONFIG_FILE
+from optimist.model.loading.backends import LoadOptions, has_definition
+from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE
+from optimist.storage import hub
 from optimist.storage.ownership import MANIFEST_FILE
 from optimist.storage.publishing import BASE_FOLDER
+from optimist.utils import console, files
 
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "prompt*.yaml", "model_*.yaml")
 

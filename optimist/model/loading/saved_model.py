@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 
 from optimist.causal_lm import CausalLM
-from optimist.model.backends import LoadOptions, saved_definition
+from optimist.model.adapters.lora import Adapter
 from optimist.model.definition import ModelDefinition
-from optimist.model.loading import open_source
-from optimist.model.lora import Adapter
-from optimist.model.state_dict import WeightSource
+from optimist.model.loading.backends import LoadOptions, saved_definition
+from optimist.model.loading.checkpoints import open_source
+from optimist.model.loading.state_dict import WeightSource
 
 CPU = torch.device("cpu")
 

@@ -6,12 +6,11 @@ from pathlib import Path
 import yaml
 
 from args import RunArgs, UsageError
-from optimist import hub
-from optimist.model import loading, locating
-from optimist.model.backends import LoadOptions
-from optimist.model.lora import Adapter
-from optimist.model.state_dict import LazyStateDict
-from optimist.storage import layout
+from optimist.model.adapters.lora import Adapter
+from optimist.model.loading import checkpoints, locating
+from optimist.model.loading.backends import LoadOptions
+from optimist.model.loading.state_dict import LazyStateDict
+from optimist.storage import hub, layout
 
 Record = dict[str, str]
 """The `name` and the `fingerprint` of a run's starting weights, as checkpoints store them."""
@@ -48,7 +47,9 @@ def check_unchanged(args: RunArgs, checkpoint: Path, options: LoadOptions) -> No
     name, option = locating.starting_name(args)
     record = stored_record(checkpoint)
     if record:
-        weights = loading.open_weights(loading.find_model(name, option, options, args.model_name), None, options)
+        weights = checkpoints.open_weights(
+            checkpoints.find_model(name, option, options, args.model_name), None, options
+        )
         if weights.fingerprint() == record["fingerprint"]:
             return
     raise UsageError(

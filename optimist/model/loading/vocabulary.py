@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optimist import console
-from optimist.model.state_dict import LazyStateDict, WeightSource
+from optimist.model.loading.state_dict import LazyStateDict, WeightSource
+from optimist.utils import console
 
 # Rows that never were a target get the same gradients, so they end far closer to each other than trained rows do.
 UNTRAINED_DISTANCE = 0.1

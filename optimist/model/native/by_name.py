@@ -13,10 +13,10 @@ import torch
 from litgpt.scripts.convert_hf_checkpoint import convert_hf_checkpoint
 
 from args import UsageError
-from optimist import console
 from optimist.causal_lm import WEIGHTS_FILE
+from optimist.model.loading.state_dict import load_tensors
 from optimist.model.native.config import make_config, source_config
-from optimist.model.state_dict import load_tensors
+from optimist.utils import console
 
 
 def amend_fields(fields: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]:

@@ -12,10 +12,10 @@ import yaml
 from torch import Tensor
 
 from args import UsageError
-from optimist import files
 from optimist.causal_lm import WEIGHTS_FILE
 from optimist.storage.ownership import MANIFEST_FILE
-from optimist.text import did_you_mean
+from optimist.utils import files
+from optimist.utils.text import did_you_mean
 
 MODEL_CONFIG_FILE = "model_config.yaml"
 EXTRAS_FILE = "model_extras.yaml"

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from args import ceil_div
-from optimist import console
-from optimist.model import lora, vocabulary
+from optimist.model.adapters import lora
 from optimist.model.definition import Origin
+from optimist.model.loading import vocabulary
+from optimist.model.loading.state_dict import WeightSource
 from optimist.model.native.config import Config, make_config, saved_fields, stated_vocab_size
 from optimist.model.native.gpt import GPT, VOCABULARY_TENSORS
 from optimist.model.native.tensor_parallel import check_splits
-from optimist.model.state_dict import WeightSource
+from optimist.utils import console
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from optimist import files
 from optimist.causal_lm import WEIGHTS_FILE
 from optimist.checkpoint.format import save_tensors
-from optimist.model.conversion import as_transformers
+from optimist.model.loading.conversion import as_transformers
+from optimist.model.loading.state_dict import LazyStateDict, save_safetensors
 from optimist.model.native import naming
 from optimist.model.native.definition import NativeDefinition
-from optimist.model.state_dict import LazyStateDict, save_safetensors
+from optimist.utils import files
 
 
 def rounded_weights(definition: NativeDefinition, stored: LazyStateDict, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Gives litgpt's layers the operations of `optimist.model.fused`. Their parameters stay as they are."""
+"""Gives litgpt's layers the operations of `optimist.kernels.fused`. Their parameters stay as they are."""
 
 import math
 from functools import partial
@@ -8,7 +8,7 @@ import litgpt.model
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from optimist.model import fused
+from optimist.kernels import fused
 from optimist.model.native.attention import Attention
 from optimist.model.packing import Packing
 

@@ -16,12 +16,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from args import UsageError
-from optimist import console
 from optimist.causal_lm import WEIGHTS_FILE, CausalLM, Footprint, KVCache, PickToken, Role
-from optimist.model import lora, quantization
+from optimist.interfaces import Batch, Head
+from optimist.model.adapters import lora, quantization
+from optimist.model.adapters.lora import is_adapter
 from optimist.model.definition import Origin
 from optimist.model.experts import load_balancing_loss, loss_per_sample
-from optimist.model.lora import is_adapter
+from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
 from optimist.model.native.attention import Attention
 from optimist.model.native.config import Config
 from optimist.model.native.fused_layers import fuse_layers
@@ -29,9 +30,8 @@ from optimist.model.native.kv_cache import NativeCache
 from optimist.model.native.stage import Stage, check_has_stages
 from optimist.model.native.tensor_parallel import check_splits, split_model
 from optimist.model.packing import Packing
-from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
-from optimist.protocols import Batch, Head
-from optimist.seeds import derive_seed
+from optimist.utils import console
+from optimist.utils.seeds import derive_seed
 
 VOCABULARY_TENSORS = ("transformer.wte.weight", "lm_head.weight", "lm_head.bias")
 

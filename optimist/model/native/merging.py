@@ -5,10 +5,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from optimist.model import lora, quantization, vocabulary
+from optimist.model.adapters import lora, quantization
+from optimist.model.loading import vocabulary
+from optimist.model.loading.state_dict import LazyStateDict, WeightSource
 from optimist.model.native.config import Config
 from optimist.model.native.gpt import VOCABULARY_TENSORS
-from optimist.model.state_dict import LazyStateDict, WeightSource
 
 
 def merged_weights(folder: Path, config: Config, adapter: lora.Adapter, source: WeightSource) -> LazyStateDict:

@@ -12,14 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from args import LoraArgs, UsageError
-from optimist import files, hub
-from optimist.model import lora
-from optimist.model.backends import text_model
+from optimist.model.adapters import lora
 from optimist.model.hf.config import empty_base
-from optimist.model.loading import open_file
+from optimist.model.loading.backends import text_model
+from optimist.model.loading.checkpoints import open_file
+from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE, LazyStateDict, save_safetensors
 from optimist.model.native import families, naming
 from optimist.model.native.config import SOURCE_CONFIG_FILE, Config, make_config, saved_fields, source_config
-from optimist.model.state_dict import ADAPTER_WEIGHTS_FILE, LazyStateDict, save_safetensors
+from optimist.storage import hub
+from optimist.utils import files
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from args import UsageError
+from optimist.interfaces import Head
 from optimist.model.native.config import Config
 from optimist.model.packing import Packing
-from optimist.protocols import Head
 
 
 def check_has_stages(config: Config) -> None:

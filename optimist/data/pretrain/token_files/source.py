@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from args import UsageError
-from optimist.data.concatenation import Concatenation, DocumentEnds
+from optimist.data.pretrain.concatenation import Concatenation, DocumentEnds
+from optimist.data.pretrain.token_files.layouts import LayoutReader
 from optimist.data.ranges import RangeReader
 from optimist.data.sources import SourceFile
-from optimist.data.token_files.layouts import LayoutReader
 from optimist.errors import RankError
 from optimist.storage.remote import RemotePath
 

@@ -1,10 +1,10 @@
 """How a checkpoint generates, as the content of its export's generation_config.json."""
 
-from optimist import console
-from optimist.data.examples.templates import PromptTemplate
+from optimist.data.finetune.templates import PromptTemplate
 from optimist.model.decoding import Sampling
 from optimist.model.definition import Origin, with_stop_ids
-from optimist.model.weights import SavedModel
+from optimist.model.loading.saved_model import SavedModel
+from optimist.utils import console
 
 _NOT_APPLIED = ("min_p", "typical_p", "no_repeat_ngram_size", "suppress_tokens", "bad_words_ids", "num_beams")
 

@@ -8,7 +8,7 @@ from torch.autograd.function import Function, once_differentiable
 
 from optim.products import onednn_linear, onednn_matmul
 from optimist.model.native.attention import Attention
-from optimist.processor import has_amx
+from optimist.utils.cpu import has_amx
 
 LONGEST_FP32_ATTENTION = 256  # without AMX, torch's attention is faster in fp32 than in bf16 up to this length
 

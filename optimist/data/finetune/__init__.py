@@ -1,0 +1,1 @@
+"""From rows of examples to tokenized samples with their targets."""

@@ -1,0 +1,1 @@
+"""From text or token files to windows of tokens."""

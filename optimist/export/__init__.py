@@ -1,0 +1,1 @@
+"""Writes a model for other tools, and checks what they read back."""

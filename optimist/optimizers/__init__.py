@@ -1,0 +1,1 @@
+"""Builds a run's optimizers from its options, and checks them. The update rules are in `optim`."""
