@@ -36,8 +36,8 @@ from optimist.model.loading.for_training import RequestedModel, request_model
 from optimist.model.loading.vocabulary import warn_of_untrained_token
 from optimist.objectives.catalog import OBJECTIVES
 from optimist.train import summary
-from optimist.train.build import start_run
 from optimist.train.checks import check_own_model, validate_callbacks
+from optimist.train.run import start_run
 from optimist.train.trainer import Trainer
 from optimist.utils import console
 

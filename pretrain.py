@@ -24,8 +24,8 @@ from optimist.interfaces import Objective, Outcome
 from optimist.model.generation import continue_ids
 from optimist.model.loading.for_training import request_model
 from optimist.train import summary
-from optimist.train.build import start_run
 from optimist.train.checks import check_own_model, check_pipeline, validate_callbacks
+from optimist.train.run import start_run
 from optimist.train.sizing import apply_size
 from optimist.train.trainer import Trainer
 from optimist.utils import console
@@ -59,7 +59,7 @@ def pretrain(
     with start_run(args, "pretrain", strategy) as run:
         with run.loading(dataset, val_dataset) as args:
             if model is None:
-                args = apply_size(
+                run, args = apply_size(
                     run, args, partial(load_data, checkpoint=None, dataset=dataset, val_dataset=val_dataset)
                 )
                 model, data = load_model_and_data(args, run.checkpoint, dataset, val_dataset)

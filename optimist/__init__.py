@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from optimist.interfaces import TokenSource as TokenSource
     from optimist.interfaces import TrainState as TrainState
     from optimist.objectives.cross_entropy import CrossEntropy as CrossEntropy
-    from optimist.train.build import start_run as start_run
+    from optimist.train.run import start_run as start_run
     from optimist.train.trainer import Trainer as Trainer
     from optimist.utils.process import keep_freed_memory as keep_freed_memory
     from pretrain import pretrain as pretrain
@@ -59,7 +59,7 @@ _NAMES_BY_MODULE = {
     "optimist.causal_lm": "CausalLM",
     "optimist.distributed.strategy": "Strategy",
     "optimist.distributed.data_parallel": "DataParallel",
-    "optimist.train.build": "start_run",
+    "optimist.train.run": "start_run",
     "optimist.train.trainer": "Trainer",
     "optimist.data.training_data": "TrainingData",
     "optimist.utils.process": "keep_freed_memory",

@@ -50,7 +50,7 @@ API_SECTIONS = {
 }
 SECTION_OF = {"CrossEntropy": "Objectives"}
 ONLY_METHODS = {"Trainer": {"fit"}}
-RETURNED = ("train.build.Run", "planning.forecast.Forecast", "data.pretrain.corpus.Corpus", "interfaces.Best")
+RETURNED = ("train.run.Run", "planning.forecast.Forecast", "data.pretrain.corpus.Corpus", "interfaces.Best")
 
 
 def page(title, *parts):

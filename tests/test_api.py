@@ -19,6 +19,7 @@ import optimist as api
 from args import DataArgs, EvalArgs, FinetuneArgs, OptimArgs, PretrainArgs, TrainArgs
 from optimist.config.parse import parse
 from optimist.data.pretrain.corpus import Windows
+from optimist.utils import console
 
 QUICK = dict(train=TrainArgs(max_steps=2, global_batch_size=2, max_seq_length=8), eval=EvalArgs(max_new_tokens=0))
 
@@ -89,7 +90,7 @@ def test_every_command_gives_the_same_from_python(run, optimist, tiny):
     model, corpus = api.load(outcome.checkpoint), tiny.with_name("corpus.jsonl")
     for length in (9, 3):
         printed = optimist("generate", "command", "--prompt=the", f"--max_new_tokens={length}")
-        assert api.console.printable(model.generate("the", max_new_tokens=length)) + "\n" == printed
+        assert console.printable(model.generate("the", max_new_tokens=length)) + "\n" == printed
     printed = optimist("evaluate", "command", "--data.path", corpus, "--data.split", "9,1", "--json")
     assert model.evaluate(corpus, split="9,1") == json.JSONDecoder().raw_decode(printed)[0]
     optimist("export", "command", "one")

@@ -24,7 +24,7 @@ ALLOWED = {
     "checkpoint": BASE | {"distributed", "config"},
     "data": BASE,
     "kernels": BASE | {"optim.products"},
-    "model": MODEL | {"optim.plugins", "optimist.checkpoint.format", "optimist.checkpoint.sharded"},
+    "model": MODEL | {"optim.plugins", "optim.products", "optimist.checkpoint.format", "optimist.checkpoint.sharded"},
     "optimizers": BASE | {"optim"},
     "planning": BELOW_CALLBACKS,
     "callbacks": BELOW_CALLBACKS,

@@ -1,21 +1,16 @@
-"""Starts a run, and builds the parts of its `Trainer`."""
+"""Builds the parts of a run's `Trainer`."""
 
 import dataclasses
 import json
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from lightning.fabric import Fabric
 from torch import nn
 
 from args import PretrainArgs, RunArgs, UsageError
 from optim import plugins
-from optim.catalog import OPTIMIZERS, users_code
+from optim.catalog import users_code
 from optimist.callbacks.base import Callback, TrainerView
 from optimist.callbacks.diagnostics import Diagnostics
 from optimist.callbacks.early_stopping import EarlyStopping
@@ -28,147 +23,28 @@ from optimist.checkpoint.provenance import Code, check_code, read_code
 from optimist.checkpoint.records import AutoSettings, settings_from_dict
 from optimist.checkpoint.resume import (
     STRATEGY_KEY,
-    derived_options,
     has_new_optimizer,
-    open_run_directory,
-    saved_arguments,
 )
-from optimist.checkpoint.run_dir import RunDirectory
 from optimist.checkpoint.state import load_weights
-from optimist.config.access import with_options
-from optimist.config.defaults import Derived, with_derived
-from optimist.config.validate import validate_args
-from optimist.data.in_memory import UserData, with_rows_as_files
 from optimist.data.sampler import Sampler
-from optimist.data.sources import rank_data
-from optimist.data.tokenizer import has_tokenizer
 from optimist.data.training_data import TrainingData
-from optimist.distributed.cluster import fit_to_restarted_job
 from optimist.distributed.collectives import sync_errors
 from optimist.distributed.data_parallel import DataParallel
-from optimist.distributed.federated import Federated
 from optimist.distributed.fsdp import FSDP
-from optimist.distributed.launch import launch
 from optimist.distributed.strategy import Strategy
 from optimist.distributed.topology import device_memory, find_topology
-from optimist.distributed.watchdog import watch_work
 from optimist.interfaces import Batch, Objective, Stateful, TrainState
-from optimist.migrations import checkpoint as migration
 from optimist.objectives.cross_entropy import CrossEntropy
-from optimist.optimizers.factory import decoupling, own_betas
 from optimist.optimizers.wrapper import TrainOptimizer
 from optimist.planning.auto import AutoDecision, resolve_auto_settings
 from optimist.planning.memory import MemoryModel
 from optimist.planning.resolve import resolve_run
 from optimist.planning.schedule import Epochs, TrainingSchedule
-from optimist.planning.size import size_precision
-from optimist.storage.restore import restore_from_mirror
 from optimist.train import kernels
+from optimist.train.run import Run
 
 
-@dataclass(frozen=True)
-class Run:
-    """A run that has its processes and its locked directory, but no model or data yet.
-
-    Attributes:
-        args: Its arguments, checked.
-        recipe: "pretrain" or "finetune".
-        strategy: How its ranks work together. The trainer replaces the default one if the model is to be sharded.
-        directory: The run directory, and the checkpoint to resume from.
-        started: When `train.max_time` began to count, by `time.monotonic`.
-        derived: The options that it has derived so far, each with its value and the reason.
-    """
-
-    args: RunArgs
-    recipe: str
-    strategy: Strategy
-    directory: RunDirectory
-    started: float
-    derived: dict[str, Derived] = field(default_factory=dict)
-
-    @property
-    def fabric(self) -> Fabric:
-        """This process's Fabric."""
-        return self.strategy.fabric
-
-    @property
-    def checkpoint(self) -> Path | None:
-        """The folder of the checkpoint that it resumes from."""
-        return self.directory.checkpoint.folder if self.directory.checkpoint else None
-
-    def set_options(self, derived: Mapping[str, Derived]) -> None:
-        """Changes `args` in place, since the strategy has them too. They are the run's own copy."""
-        self.derived.update(derived)
-        _replace_in_place(self.args, {option: each.value for option, each in derived.items()})
-
-    def starting(self) -> AbstractContextManager[None]:
-        """Wraps work before the first step, so that `train.stall_timeout` covers it."""
-        return watch_work(self.args.train.stall_timeout, "starting")
-
-    @contextmanager
-    def loading(self, dataset: UserData | None = None, val_dataset: UserData | None = None) -> Iterator[Any]:
-        """Wraps the loading of the model and the data: an error on one rank is raised on all.
-
-        It yields the arguments with this rank's data paths, which include any strings or rows given here.
-        """
-        args = self.args
-        with self.starting(), sync_errors(self.fabric):
-            if args.has_data_per_rank() and dataset is None:
-                ranks = self.fabric.global_rank, self.fabric.world_size, find_topology(args).devices
-                args = dataclasses.replace(args, data=rank_data(args.data, *ranks))
-            if self._has_its_tokenizer():
-                args = dataclasses.replace(args, tokenizer_dir=None)
-            yield with_rows_as_files(args, dataset, val_dataset)
-
-    def _has_its_tokenizer(self) -> bool:
-        """Whether the checkpoint has the one that `tokenizer_dir` names. That folder may be gone by now."""
-        checkpoint = self.directory.checkpoint
-        if checkpoint is None or not has_tokenizer(checkpoint.folder):
-            return False
-        return saved_arguments(checkpoint)["tokenizer_dir"] == self.args.tokenizer_dir
-
-
-@contextmanager
-def start_run(args: RunArgs, recipe: str, strategy: type[Strategy] | None = None) -> Iterator[Run]:
-    """Checks the arguments, starts the other ranks, and locks the run directory. On exit it undoes all that."""
-    started, args = time.monotonic(), fit_to_restarted_job(validate_args(args, recipe))
-    if strategy and not (isinstance(strategy, type) and issubclass(strategy, Strategy)):
-        raise UsageError(f"strategy must be a subclass of optimist.Strategy, not {strategy!r}.")
-    if strategy and (args.strategy not in ("auto", "ddp") or args.model_parallel() > 1):
-        raise UsageError(
-            f"the strategy {strategy.__name__} takes the place of the options strategy, tensor_parallel and "
-            "pipeline_parallel."
-        )
-    strategy_class = strategy or default_strategy(args)
-    derived = size_precision(args, find_topology(args).accelerator)
-    args = with_derived(args, derived)
-    with launch(args, strategy_class.process_group_backend) as fabric:
-        instance = strategy_class(fabric, args)
-        with watch_work(args.train.stall_timeout, "restoring"), sync_errors(fabric):
-            restore_from_mirror(args)
-        with open_run_directory(instance, args, recipe) as directory:
-            if directory.checkpoint:
-                _replace_in_place(args, derived_options(directory.checkpoint, args))
-                with sync_errors(fabric):
-                    _replace_in_place(args, _earlier_optimizer_defaults(directory.checkpoint.manifest, args))
-            yield Run(args, recipe, instance, directory, started, derived)
-
-
-def _earlier_optimizer_defaults(manifest: dict[str, Any], args: RunArgs) -> dict[str, Any]:
-    if args.fresh_optimizer or args.optim.name in (*OPTIMIZERS, "auto"):
-        return {}
-    try:
-        optimizer_class = plugins.load(args.optim.name)
-    except ValueError:  # building the optimizer reports it
-        return {}
-    return migration.optimizer_options(manifest, args.optim, own_betas(optimizer_class), decoupling(optimizer_class))
-
-
-def _replace_in_place(args: RunArgs, changes: Mapping[str, Any]) -> None:
-    vars(args).update(vars(with_options(args, changes)))
-
-
-def derive_options(run: Run, model: CausalLM, data: TrainingData) -> None:
+def resolve_options(run: Run, model: CausalLM, data: TrainingData) -> Run:
     """Gives every unset option its value. A resumed run has its checkpoint's already, unless its optimizer is new."""
     args, checkpoint = run.args, run.directory.checkpoint
     if checkpoint and not has_new_optimizer(checkpoint, args) and isinstance(args, PretrainArgs):
@@ -179,13 +55,9 @@ def derive_options(run: Run, model: CausalLM, data: TrainingData) -> None:
         return make_schedule(run.strategy, data, sampler, TrainState(), args)
 
     derived = resolve_run(args, model, schedule_of, has_weights=checkpoint is not None).derived
-    run.set_options(derived)
-    if init_std := derived.get("model_config.init_std"):
-        model.set_init_std(init_std.value)
-
-
-def default_strategy(args: RunArgs) -> type[Strategy]:
-    return Federated if args.strategy == "federated" else DataParallel
+    if "model_config.init_std" in derived:
+        model.set_init_std(derived["model_config.init_std"].value)
+    return run.with_derived(derived)
 
 
 def run_identity(run: Run, model: CausalLM, data: TrainingData, objective: Objective, extra: dict) -> dict[str, Any]:

@@ -32,8 +32,8 @@ from optimist.interfaces import Batch, GradStats, Metrics
 from optimist.planning.fake_tensors import FakeExecution, local_tensors
 from optimist.planning.forecast import Forecast, ResolvedRun
 from optimist.storage.run_owner import open_owner
-from optimist.train import build
 from optimist.train.checks import check_pipeline
+from optimist.train.run import Run
 from optimist.train.trainer import Trainer
 from optimist.utils import console
 from optimist.utils.process import preserve_process_state
@@ -122,7 +122,7 @@ def _simulate_rank(run: ResolvedRun, rank: int) -> RankResult:
     with _fake_job(args, rank, topology.ranks) as fabric, tempfile.TemporaryDirectory() as folder, console.muted():
         strategy = _Replica(fabric, args)
         directory = RunDirectory(Path(folder), open_owner(Path(folder)), "simulated")
-        started = build.Run(args, run.recipe, strategy, directory, time.monotonic())
+        started = Run(args, run.recipe, strategy, directory, time.monotonic())
         try:
             with execution.running(), attention:
                 _train(Trainer(started, model, data), execution)

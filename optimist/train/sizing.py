@@ -29,7 +29,7 @@ from optimist.planning.resolve import resolve_run
 from optimist.planning.schedule import TrainingSchedule
 from optimist.planning.size import size_recipe
 from optimist.train import kernels
-from optimist.train.build import Run
+from optimist.train.run import Run
 from optimist.utils import console
 
 TIMED_PASSES, TIMED_SECONDS = 3, 0.5  # at least this many, for at least this long
@@ -41,14 +41,14 @@ LoadData = Callable[[PretrainArgs, int, int], TrainingData]
 """From the arguments, the sample length and the size of the vocabulary."""
 
 
-def apply_size(run: Run, args: PretrainArgs, load_data: LoadData) -> PretrainArgs:
-    """Sets the run's options, and returns `args`, which have this rank's data paths, with the same changes."""
+def apply_size(run: Run, args: PretrainArgs, load_data: LoadData) -> tuple[Run, PretrainArgs]:
+    """The run with the size's values, and `args`, which have this rank's data paths, with the same."""
     if not args.size or (args.size == "auto" and (run.checkpoint or time_budget.is_chosen(args))):
-        return args
+        return run, args
     derived = _choose_for_time(run, args, load_data) if args.size == "auto" else size_recipe(args)
-    run.set_options(derived)
+    run = run.with_derived(derived)
     find_topology(run.args)  # checks the batch size against the ranks
-    return with_derived(args, derived)
+    return run, with_derived(args, derived)
 
 
 def _choose_for_time(run: Run, args: PretrainArgs, load_data: LoadData) -> dict[str, Derived]:

@@ -37,6 +37,7 @@ from optimist.train import build, checks, launch_record, resumed_data, summary
 from optimist.train.loss_scale import LossScaler
 from optimist.train.requests import Requests, Rollback, Save, Stop
 from optimist.train.rollback import roll_back
+from optimist.train.run import Run
 from optimist.train.skipping import LISTED, NOT_FINITE, OVERFLOW, check_not_diverged, count_skip, select_skip_reason
 from optimist.train.validation import select_metric, validate, validation_fingerprint, validation_metrics
 from optimist.utils import console, signals
@@ -59,7 +60,7 @@ class Trainer:
 
     def __init__(
         self,
-        run: build.Run,
+        run: Run,
         model: CausalLM,
         data: TrainingData,
         objective: Objective | None = None,
@@ -72,14 +73,14 @@ class Trainer:
 
     def _build(
         self,
-        run: build.Run,
+        run: Run,
         model: CausalLM,
         data: TrainingData,
         objective: Objective | None,
         callbacks: Sequence[Callback],
         identity: dict[str, Any] | None,
     ) -> None:
-        build.derive_options(run, model, data)
+        run = build.resolve_options(run, model, data)
         args, self._derived = run.args, run.derived
         self.args = args
         self.run_dir, self.fabric = run.directory, run.fabric
