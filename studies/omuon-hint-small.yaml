@@ -1,5 +1,5 @@
-# The confirmation, on another corpus and five unused seeds. Each arm keeps the settings that it won with in 3-edges.
-# Only its learning rate is searched again.
+# Whether the hint helps omuon. Each arm starts from settings that were tuned on the kernel's manual, and only its
+# learning rate is searched again, on another corpus and five unused seeds.
 title: Confirmation at 0.42M parameters
 config: base.yaml
 seeds: 5

@@ -1,4 +1,4 @@
-# The tokens of 9-osoap-small.yaml in batches four times as large, where less noise should favor a hint.
+# The tokens of osoap-small.yaml in batches four times as large, where less noise should favor a hint.
 title: osoap with a large batch
 seeds: 5
 hint_quality: false

@@ -1,5 +1,5 @@
 # For one GPU. It repeats no data: 6.6M of the dictionary's 9M training tokens.
-extends: 9-osoap-small.yaml
+extends: osoap-small.yaml
 title: osoap at 28M parameters
 seeds: 3
 tune: {max_trials: 5, rate_factor: 2}

@@ -1,4 +1,4 @@
-# As 10-osoap-medium.yaml, with fewer arms, seeds and steps. On a CPU without bf16 instructions, use 32-true.
+# As osoap-medium.yaml, with fewer arms, seeds and steps. On a CPU without bf16 instructions, use 32-true.
 # Each search starts below the derived learning rate, which is its third trial. SOAP's starts at AdamW's derived one.
 title: osoap at 5.3M parameters
 seeds: 3

@@ -1,6 +1,6 @@
 # SOAP starts from its values for the small model, scaled by the rule that derives the others'.
 # On a CPU without bf16 instructions, use 32-true.
-extends: 9-osoap-small.yaml
+extends: osoap-small.yaml
 title: osoap at 1.8M parameters
 base:
   model_config: {n_layer: 4, n_head: 4, n_embd: 176, intermediate_size: 464}
