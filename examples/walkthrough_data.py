@@ -1,4 +1,4 @@
-"""Writes the data of docs/walkthrough.md: stories about made-up facts, chats, preference pairs and a benchmark.
+"""Writes the data of docs/getting-started.md: stories about made-up facts, chats, preference pairs and a benchmark.
 
 The world is so small that a model of 200,000 parameters can learn it. Every animal is in the stories. One in five is
 in no chat or pair, and the benchmark asks only about those.

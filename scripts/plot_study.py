@@ -1,4 +1,4 @@
-"""Draws one of a study's figures from its results.json, as the figure in docs/optimizer-results.md is."""
+"""Draws one of a study's figures from its results.json, as the figure in docs/results.md is."""
 
 import argparse
 import json

@@ -26,7 +26,8 @@ from optimist.config.parse import parse
 from optimist.data.sources import SourceFile
 
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", ROOT / "studies/README.md", *sorted(DOCS.glob("*.md"))]
+REFERENCE = DOCS / "reference"
+PAGES = [ROOT / "README.md", ROOT / "studies/README.md", *sorted(DOCS.rglob("*.md"))]
 SOURCES = [*ROOT.glob("*.py"), *ROOT.glob("optim/*.py"), *ROOT.glob("optimist/**/*.py")]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 
@@ -35,8 +36,13 @@ def read(page):
     return page.read_text(encoding="utf-8")
 
 
-def blocks(page, language):
-    return [body for found, body in FENCE.findall(read(page)) if found == language]
+def section(page, heading=None):
+    """The text under a second-level heading, or the whole page."""
+    return read(page).split(f"\n## {heading}\n")[1].split("\n## ")[0] if heading else read(page)
+
+
+def blocks(page, language, heading=None):
+    return [body for found, body in FENCE.findall(section(page, heading)) if found == language]
 
 
 def command_lines(block):
@@ -44,7 +50,7 @@ def command_lines(block):
     return [words for words in lines if words]
 
 
-# The README, the quickstart and the Python guide: every block runs
+# The pages and sections that a reader follows: every block runs
 
 
 @pytest.fixture
@@ -100,8 +106,8 @@ def follow(optimist, base, monkeypatch):
             case _:
                 pytest.fail(f"this test cannot run {shlex.join(words)}")
 
-    def call(page):
-        text, scope = read(page), {"__name__": "__main__"}
+    def call(page, heading=None):
+        text, scope = section(page, heading), {"__name__": "__main__"}
         found = list(FENCE.finditer(text))
         assert found and 2 * len(found) == text.count("```") and "~~~" not in text, "a block would be missed"
         for block in found:
@@ -130,30 +136,35 @@ def test_the_readme_runs(follow):
 
 
 @pytest.mark.slow
-def test_the_quickstart_runs(follow):
-    follow(DOCS / "quickstart.md")
-    assert [row["step"] for row in records("out/first/metrics.jsonl")] == [1, 2, 3, 4]
+def test_the_pretraining_config_runs(follow):
+    follow(DOCS / "pretraining.md", "Configuration")
     assert yaml.safe_load(Path("out/books/config.yaml").read_text())["optim"]["name"] == "adamw"
+
+
+@pytest.mark.slow
+def test_the_finetuning_example_runs(follow):
+    follow(DOCS / "finetuning.md", "Train an adapter")
     assert Path("exported/model.safetensors").exists()
 
 
 @pytest.mark.slow
-def test_the_walkthrough_runs(follow):
-    follow(DOCS / "walkthrough.md")
+def test_getting_started_runs(follow):
+    follow(DOCS / "getting-started.md")
+    assert [row["step"] for row in records("out/first/metrics.jsonl")] == [1, 2, 3, 4]
     assert losses("out/aligned", "val_loss")[0] == pytest.approx(math.log(2))
     assert Path("animals.gguf").read_bytes().startswith(b"GGUF")
 
 
 @pytest.mark.slow
 def test_the_python_guide_runs(follow):
-    follow(DOCS / "python.md")
+    follow(DOCS / "python.md", "Training from Python")
     assert [row["step"] for row in records("out/api/metrics.jsonl")] == [1, 2, 3, 4]
     assert len(losses("out/callback", "perplexity")) == 2 and Path("exported/model.safetensors").exists()
 
 
 @pytest.mark.slow
-def test_the_research_guide_runs(follow):
-    follow(DOCS / "research.md")
+def test_the_example_study_runs(follow):
+    follow(DOCS / "comparing-optimizers.md", "From an idea to a figure")
     assert len(losses("out/trend-cooled")) == 20
     sizes = json.loads(Path("out/studies/trend/results.json").read_text())["sizes"]
     assert sizes["narrow"]["parameters"] < sizes["wide"]["parameters"]
@@ -178,7 +189,7 @@ def test_a_block_that_is_not_run_fails(follow, block):
 
 
 def test_the_docs_own_hint_and_optimizer_train(run):
-    hint, optimizer = blocks(DOCS / "extending.md", "python")
+    hint, optimizer = blocks(DOCS / "python.md", "python", "Extending")
     Path("my_hint.py").write_text(hint)
     Path("my_optimizer.py").write_text(optimizer)
     Path("args.py").write_text("raise SystemExit('the folder was put on the path')")
@@ -229,9 +240,8 @@ def test_the_docs_commands_and_options_exist(page):
                 recipe = schema.FINETUNE if command == "finetune" else schema.PRETRAIN
                 parse([word for word in words if word != "--preview"], schema=recipe)
     groups = "|".join(schema.FINETUNE.groups)
-    named = set(re.findall(rf"(?:`|--)((?:{groups})\.[a-z_0-9]+)[` ]", read(page)))
-    is_foreign = page.name == "migrating.md"
-    assert is_foreign or named <= {*schema.PRETRAIN.options, *schema.FINETUNE.options}
+    named = set(re.findall(rf"(?:`|--)((?:{groups})\.[a-z_0-9]+)[`: ]", read(page)))
+    assert named <= {*schema.PRETRAIN.options, *schema.FINETUNE.options}
     for path in re.findall(r"\b(?:scripts|examples|tests|optimist|optim)/[\w/]+\.(?:py|yaml|sbatch)\b", read(page)):
         assert (ROOT / path).exists(), path
 
@@ -252,8 +262,8 @@ def test_the_docs_links_and_anchors_exist(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"^\| \[[^]]+\]\(docs/([\w-]+\.md)\) \|", read(ROOT / "README.md"), re.MULTILINE)
-    assert set(listed) == {page.name for page in DOCS.glob("*.md")}
+    listed = re.findall(r"\]\(docs/([\w/-]+\.md)\)", section(ROOT / "README.md", "Documentation"))
+    assert {DOCS / name for name in listed} == set(DOCS.rglob("*.md"))
 
 
 # The references cover the code
@@ -263,7 +273,7 @@ def test_the_readme_lists_every_page():
 def test_the_generated_pages_are_current(name, monkeypatch):
     monkeypatch.setenv("COLUMNS", "37")
     make_page = runpy.run_path(str(ROOT / "scripts/make_reference.py"))["PAGES"][name]
-    assert read(DOCS / name) == make_page(), "run python scripts/make_reference.py"
+    assert read(REFERENCE / name) == make_page(), "run python scripts/make_reference.py"
 
 
 def test_every_option_is_documented():
@@ -272,9 +282,7 @@ def test_every_option_is_documented():
 
 def documented(page, heading=None):
     """The names in the first column of a page's tables, or of those in one section."""
-    text = read(DOCS / page)
-    if heading:
-        text = text.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    text = section(REFERENCE / page, heading)
     return {name for cell in re.findall(r"^\|([^|]*)", text, re.MULTILINE) for name in re.findall("`(.+?)`", cell)}
 
 

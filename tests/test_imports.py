@@ -1,4 +1,4 @@
-"""Imports go in one direction between packages, and never in a circle. docs/architecture.md has the table."""
+"""Imports go in one direction between packages, and never in a circle. docs/contributing.md has the table."""
 
 import ast
 import graphlib
