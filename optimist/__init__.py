@@ -1,4 +1,4 @@
-"""Optimist: a language-model trainer on Lightning Fabric and litgpt. docs/api.md lists these names.
+"""Optimist: a language-model trainer on Lightning Fabric and litgpt. docs/reference/api.md lists these names.
 
 Each is imported when it is first used, so that `import optimist` does not wait for torch.
 """

@@ -1,4 +1,4 @@
-"""Checkpoints and their checksums. docs/formats.md describes their files."""
+"""Checkpoints and their checksums. docs/reference/formats.md describes their files."""
 
 import json
 import pickle

@@ -1,4 +1,4 @@
-"""Optimizer settings from a model's width, the batch size and the run's length. docs/defaults.md has the evidence."""
+"""Optimizer settings from a model's width, the batch size and the run's length. docs/results.md has the evidence."""
 
 import math
 from dataclasses import dataclass

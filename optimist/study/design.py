@@ -19,7 +19,7 @@ class Arm:
 
 @dataclass(frozen=True)
 class Study:
-    """The fields of a study file, which docs/compare.md describes."""
+    """The fields of a study file, which docs/comparing-optimizers.md describes."""
 
     title: str
     arms: dict[str, Arm]

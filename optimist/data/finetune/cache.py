@@ -1,4 +1,4 @@
-"""The example cache: tokenized examples as memory-mapped arrays. docs/formats.md describes its files."""
+"""The example cache: tokenized examples as memory-mapped arrays. docs/reference/formats.md describes its files."""
 
 import hashlib
 import zlib
