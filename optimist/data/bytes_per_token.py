@@ -20,7 +20,8 @@ def bytes_per_token(tokenizer: Tokenizer) -> np.ndarray:
         elif re.fullmatch("<0x[0-9A-F]{2}>", token):
             sizes[token_id] = 1
         elif prefix:  # WordPiece drops the space before a word
-            sizes[token_id] = len(token.removeprefix(prefix).encode()) + (not token.startswith(prefix))
+            space = 0 if token.startswith(prefix) else 1
+            sizes[token_id] = len(token.removeprefix(prefix).encode()) + space
         else:
             sizes[token_id] = len(token.replace("\u2581", " ").encode())
     for token_id, token in tokenizer.backend.get_added_tokens_decoder().items():

@@ -13,7 +13,8 @@ def drop_mask(tokens: np.ndarray, start: int, stop: int, k: int) -> np.ndarray:
     """
     first = min(max(start, CONTEXT), stop)
     hashes = np.zeros(stop - first, np.uint64)
-    for back in range(CONTEXT, 0, -1) if len(hashes) else ():
-        hashes = (hashes + tokens[first - back : stop - back].astype(np.uint64) + np.uint64(1)) * _MULTIPLIER
-        hashes ^= hashes >> np.uint64(32)
+    if len(hashes):
+        for back in range(CONTEXT, 0, -1):
+            hashes = (hashes + tokens[first - back : stop - back].astype(np.uint64) + np.uint64(1)) * _MULTIPLIER
+            hashes ^= hashes >> np.uint64(32)
     return np.concatenate([np.zeros(first - start, bool), hashes % np.uint64(k) == 0])

@@ -52,7 +52,8 @@ def tokenized_data(
         raise UsageError("dataset and val_dataset must both be a TokenSource, or both a Dataset.")
     if not len(dataset) or (val_dataset is not None and not len(val_dataset)):
         raise UsageError(f"{'val_dataset' if len(dataset) else 'dataset'} is empty.")
-    name, validation = type(dataset).__name__, {} if val_dataset is None else {"": val_dataset}
+    name = type(dataset).__name__
+    validation = {} if val_dataset is None else {"": val_dataset}
     if not isinstance(dataset, Dataset):
         corpus = split_corpus(args, tokenizer, {name: dataset}, validation)
         return corpus.training_data(length, args.train.goldfish_k)

@@ -30,9 +30,11 @@ def map_in_order(
 
     The first items are mapped here: a small input starts no workers, and they inherit whatever those items cached.
     """
-    items, workers = iter(items), min(most_workers, _count_workers())
+    items = iter(items)
+    workers = min(most_workers, _count_workers())
     yield from map(function, itertools.islice(items, SERIAL_ITEMS if workers > 1 else None))
-    if not (following := list(itertools.islice(items, 1))):
+    following = list(itertools.islice(items, 1))
+    if not following:
         return
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (function,))
     pending: deque[Future[Result]] = deque()

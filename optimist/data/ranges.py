@@ -45,10 +45,12 @@ class RangeReader:
         return RangeReader, ()
 
     def _fetch(self, path: RemotePath, start: int, size: int) -> bytes:
-        key, own = (path, start, size), Future[bytes]()
+        key = (path, start, size)
+        own: Future[bytes] = Future()
         with self._lock:
             fetch = self._fetches.setdefault(key, own)  # type: ignore[arg-type]
-            self._cached_bytes += size * (fetch is own)
+            if fetch is own:
+                self._cached_bytes += size
             while self._cached_bytes > MAX_CACHED_BYTES:
                 self._cached_bytes -= self._fetches.popitem(last=False)[0][2]
         if fetch is own:

@@ -85,7 +85,8 @@ def find_files(location: str | list[str], data: DataArgs, option: str) -> list[S
                 "Its signature may be a new one.",
                 option,
             )
-        if not (matches := _expand(entry)):
+        matches = _expand(entry)
+        if not matches:
             raise UsageError(f"{option}: there is no file or folder {urls.without_credentials(entry)}.", option)
         for match, visible in matches:
             if visible is None:
@@ -102,10 +103,12 @@ def find_files(location: str | list[str], data: DataArgs, option: str) -> list[S
                 displaced_tables.update(_displaced_tables(visible, selected))
 
     # A file that one directory skips may be named by another entry or match.
-    if table := min(displaced_tables.difference(paths), key=str, default=None):
+    table = min(displaced_tables.difference(paths), key=str, default=None)
+    if table:
         advice = f"Choose with --data.format {_format_by_name(table)} or --data.format text, or give a glob"
         raise UsageError(f"{option}: {table} is a table in a folder that also has text files. {advice}.", option)
-    if skipped := skipped.difference(paths):
+    skipped = skipped.difference(paths)
+    if skipped:
         examples = ", ".join(sorted(map(str, skipped))[:3])
         console.warn(
             f"{option}: skipped {console.plural(len(skipped), 'file')} by name, such as {examples}. "
@@ -117,8 +120,10 @@ def find_files(location: str | list[str], data: DataArgs, option: str) -> list[S
     if _reads_token_files(data):  # a glob may match their indexes too
         paths = [listing.tokens_of_index(path) if listing.is_index(path) else path for path in paths]
     formats = {path: _detect_format(path, data) for path in _deduplicate(paths, option)}
-    if token_files := [path for path, kind in formats.items() if kind == "tokens"]:
-        if other := next((path for path in formats if formats[path] != "tokens" and path.name != "index.json"), None):
+    token_files = [path for path, kind in formats.items() if kind == "tokens"]
+    if token_files:
+        other = next((path for path in formats if formats[path] != "tokens" and path.name != "index.json"), None)
+        if other:
             raise UsageError(f"{option} has token ids in {token_files[0]}, and text in {other}. Mix them by weight.")
         folders = {path.parent for path in listed}
         indexes = listing.with_indexes(token_files, lambda p: p in listed if p.parent in folders else _is_there(p))
@@ -334,7 +339,8 @@ def _select_files(paths: list[Path], data_format: str) -> list[Path]:
         if data_format != "text":
             paths = [path for path in paths if path.name.lower() not in _DOCUMENTATION_NAMES]
         return _with_format(paths, None, data_format)
-    records, tables = _with_format(paths, "jsonl", "parquet"), _with_format(paths, "json", "csv", "tsv")
+    records = _with_format(paths, "jsonl", "parquet")
+    tables = _with_format(paths, "json", "csv", "tsv")
     texts = _with_format(without_docs if records or tables else paths, "text")
     return sorted(records + texts) or tables
 

@@ -36,7 +36,10 @@ def _check_no_training_file_is_skipped(location: str | list[str], sources: list[
     """A folder's JSON and CSV files are skipped beside JSONL files."""
     read = {source.path for source in sources}
     for entry in [location] if isinstance(location, str) else location:
-        for path in Path(entry).expanduser().glob("train.*") if Path(entry).expanduser().is_dir() else ():
+        folder = Path(entry).expanduser()
+        if not folder.is_dir():
+            continue
+        for path in folder.glob("train.*"):
             if path not in read and path.suffix in (".json", ".csv", ".tsv"):
                 raise UsageError(f"{option}: {path} has another format than the files beside it. Give '{entry}/*'.")
 
@@ -54,7 +57,8 @@ def check_has_part(data: DataArgs, part: str | None) -> None:
 def warn_of_pooled_splits(location: str | list[str], sources: list[SourceFile]) -> None:
     """Pretraining reads them all, since a corpus may well have a folder called test."""
     splits = _assign(location, sources)
-    if others := splits.val + splits.test:
+    others = splits.val + splits.test
+    if others:
         console.warn(
             f"data.path includes {console.plural(len(others), 'file')} named like validation or test data, such as "
             f"{others[0].path}. To hold such files out, name only the others in data.path, and see data.val_path."
@@ -64,7 +68,8 @@ def warn_of_pooled_splits(location: str | list[str], sources: list[SourceFile]) 
 def _assign(location: str | list[str], sources: list[SourceFile]) -> Splits:
     """A file that is named by its own path is for training. So are all those of a folder that has only one split."""
     entries = [remote.as_path(entry) for entry in ([location] if isinstance(location, str) else location)]
-    named, roots = set(entries), list(dict.fromkeys(_root_of(entry) for entry in entries if not entry.is_file()))
+    named = set(entries)
+    roots = list(dict.fromkeys(_root_of(entry) for entry in entries if not entry.is_file()))
     by_root: dict[Path, dict[SourceFile, tuple[str, ...]]] = {}
     for source in sources:
         root = next((root for root in roots if source.path.parts[: len(root.parts)] == root.parts), None)
@@ -73,7 +78,8 @@ def _assign(location: str | list[str], sources: list[SourceFile]) -> Splits:
     names: dict[SourceFile, str] = {}
     for paths in by_root.values():
         found = _splits_in_folder(paths)
-        names |= found if len(set(found.values())) > 1 else {}
+        if len(set(found.values())) > 1:
+            names |= found
     return Splits(*([source for source in sources if names.get(source, "train") == name] for name in Splits._fields))
 
 
@@ -110,5 +116,6 @@ def _exact_split(name: str) -> str | None:
 
 
 def _words(name: str) -> list[str]:
-    words = (word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
-    return [stem if (stem := re.sub("(set|data)$", "", word)) in _SPLITS else word for word in words]
+    words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+    stems = [re.sub("(set|data)$", "", word) for word in words]
+    return [stem if stem in _SPLITS else word for word, stem in zip(words, stems, strict=True)]

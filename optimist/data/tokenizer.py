@@ -52,11 +52,14 @@ class Tokenizer:
             )
         self.settings: dict[str, Any] = {}
         try:
-            for path in (folder / name for name in _SETTINGS_FILES):
-                self.settings |= json.loads(path.read_text(encoding="utf-8-sig")) if path.is_file() else {}
+            for name in _SETTINGS_FILES:
+                path = folder / name
+                if path.is_file():
+                    self.settings |= json.loads(path.read_text(encoding="utf-8-sig"))
             path = folder / "source_generation_config.json"  # a checkpoint's copy of its base's
             stop_ids = (json.loads(path.read_bytes()) if path.is_file() else self.settings).get("eos_token_id")
-            if (path := folder / _TEMPLATE_FILE).is_file():
+            path = folder / _TEMPLATE_FILE
+            if path.is_file():
                 self.settings["chat_template"] = path.read_text(encoding="utf-8-sig")
             path = folder / "tokenizer.json"
             self.definition = path.read_text(encoding="utf-8-sig") if path.is_file() else self._from_bpe_files(folder)
@@ -68,7 +71,8 @@ class Tokenizer:
             raise UsageError(f"cannot read {path}: {error}") from error
         self.new_tokens: dict[int, list[int]] = {}
 
-        if (eos_id := self._special_id("eos")) is None:
+        eos_id = self._special_id("eos")
+        if eos_id is None:
             raise UsageError(f"the tokenizer in {folder} has no end-of-text token. Set eos_token in its config.")
         self.eos_id = eos_id
         self.bos_id = self._special_id("bos")
@@ -103,7 +107,8 @@ class Tokenizer:
         result = copy.copy(self)
         for name in ("vocab_size", "fingerprint", "special_ids"):
             vars(result).pop(name, None)
-        result.definition, result.named_tokens = whole.to_str() if new else self.definition, named_tokens
+        result.definition = whole.to_str() if new else self.definition
+        result.named_tokens = named_tokens
         result.backend = _make_backend(result.definition, named_tokens)
         spellings = {token: self.encode(token) if self.backend.token_to_id(token) is None else [] for token in tokens}
         result.new_tokens = {whole.token_to_id(token): ids for token, ids in spellings.items()} | self.new_tokens
@@ -211,16 +216,19 @@ class Tokenizer:
         backend = _byte_level_tokenizer(tokenizers.models.BPE.from_file(*(str(folder / name) for name in _BPE_FILES)))
         specials = {END_OF_TEXT, *(self.special_token(f"{role}_token") for role in ("bos", "eos", "pad", "unk"))}
         backend.add_special_tokens(sorted(token for token in specials if token and token in backend.get_vocab()))
-        if self.settings.get("add_bos_token") and (bos := self.special_token("bos_token")):
+        bos = self.special_token("bos_token") if self.settings.get("add_bos_token") else None
+        if bos:
             backend.post_processor = tokenizers.processors.TemplateProcessing(
                 single=[bos, "$A"], special_tokens=[(bos, backend.token_to_id(bos))]
             )
         return backend.to_str()
 
     def _special_id(self, role: str) -> int | None:
-        if (token := self.special_token(f"{role}_token")) is not None:
+        token = self.special_token(f"{role}_token")
+        if token is not None:
             return self.backend.token_to_id(token)
-        if (token_id := self.settings.get(f"{role}_token_id")) is not None:
+        token_id = self.settings.get(f"{role}_token_id")
+        if token_id is not None:
             return int(token_id[0] if isinstance(token_id, list) else token_id)
         defaults = map(self.backend.token_to_id, _DEFAULT_SPECIAL_TOKENS[role])
         return next((token_id for token_id in defaults if token_id is not None), None)
@@ -230,7 +238,8 @@ def _make_backend(definition: str, named_tokens: list[str]) -> tokenizers.Tokeni
     if named_tokens:  # an added token that is not special is always matched
         parts = json.loads(definition)
         for token in parts["added_tokens"]:
-            token["special"] &= token["content"] not in named_tokens
+            if token["content"] in named_tokens:
+                token["special"] = False
         definition = json.dumps(parts)
     backend = tokenizers.Tokenizer.from_str(definition)
     backend.no_padding()

@@ -40,8 +40,10 @@ class Chunk(NamedTuple):
 
 
 def pack(examples: Iterable[TokenizedExample], report: Report) -> Chunk:
-    tokens, is_target = [np.zeros(0, np.uint32)], [np.zeros(0, bool)]
-    samples, questions, ends, lengths = [], [], [], list[int]()
+    tokens = [np.zeros(0, np.uint32)]
+    is_target = [np.zeros(0, bool)]
+    samples, questions, ends = [], [], []
+    lengths: list[int] = []
     size = 0
     for example in examples:
         previous = None
@@ -50,8 +52,11 @@ def pack(examples: Iterable[TokenizedExample], report: Report) -> Chunk:
                 end = max(sample.stop for sample in example.samples if sample.ids is ids)
                 tokens.append(ids[:end])
                 is_target.append(targets[:end])
-                previous, sequence, size = ids, size, size + end
-            span, counted = ids[start:stop].astype("<u4"), targets[start + 1 : stop]
+                previous = ids
+                sequence = size
+                size += end
+            span = ids[start:stop].astype("<u4")
+            counted = targets[start + 1 : stop]
             digest = hashlib.blake2b(span.tobytes() + counted.tobytes(), digest_size=8).digest()
             samples.append(
                 (sequence, start, stop, np.count_nonzero(counted), span.max(), int.from_bytes(digest, "little"))
@@ -75,7 +80,9 @@ def pack(examples: Iterable[TokenizedExample], report: Report) -> Chunk:
 def write_arrays(folder: Path, chunks: Iterable[Chunk], vocab_size: int) -> tuple[dict[str, Any], Report]:
     """Returns the manifest's description of the arrays, and the chunks' joint report."""
     dtypes = _DTYPES | {"tokens": "<u2" if vocab_size <= 1 << 16 else "<u4"}
-    sizes, checksums, report = dict.fromkeys(dtypes, 0), dict.fromkeys(dtypes, 0), Report()
+    sizes = dict.fromkeys(dtypes, 0)
+    checksums = dict.fromkeys(dtypes, 0)
+    report = Report()
     with ExitStack() as stack:
         streams = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in dtypes}
         for arrays, chunk_report in chunks:
@@ -84,8 +91,10 @@ def write_arrays(folder: Path, chunks: Iterable[Chunk], vocab_size: int) -> tupl
             for column, counted in (("sample", "samples"), ("tokens", "tokens"), ("lengths", "lengths")):
                 arrays["questions"][column] += sizes[counted]
             for name, array in arrays.items():
-                streams[name].write(content := array.astype(dtypes[name]).tobytes())
-                sizes[name], checksums[name] = sizes[name] + len(array), zlib.crc32(content, checksums[name])
+                content = array.astype(dtypes[name]).tobytes()
+                streams[name].write(content)
+                sizes[name] += len(array)
+                checksums[name] = zlib.crc32(content, checksums[name])
             report.merge(chunk_report)
     return {"format_version": FORMAT_VERSION, "dtype": dtypes["tokens"], "sizes": sizes, "crc32": checksums}, report
 

@@ -60,7 +60,8 @@ def render_chat(template: ChatTemplate, chat: Conversation, is_too_long: Callabl
 
 def _check_form(template: ChatTemplate, chat: Conversation, form: Form) -> tuple[str | None, list[str]]:
     """What the template loses of a stand-in, and the warnings about what else it leaves out."""
-    if (key := repr((chat, form))) not in template.checked:
+    key = repr((chat, form))
+    if key not in template.checked:
         if len(template.checked) >= _MAX_CHECKED_FORMS:
             template.checked.clear()
         try:
@@ -76,7 +77,9 @@ def _render_in_form(
 ) -> RenderedChat:
     spelled, variables = template.spell(chat, form)
     sequences: list[list[Segment]] = []
-    text, warnings, is_cut = "", [], False
+    text = ""
+    warnings = []
+    is_cut = False
     # The texts of the turns that are only context: those since the last reply, and those that no context has shown.
     new = [piece for tool in chat.tools for piece in pieces_of_tool(tool)]
     missing: list[Piece] = []
@@ -85,14 +88,16 @@ def _render_in_form(
             new += pieces_of_message(message)
             continue
         prompt = template.render(spelled[:index], True, **variables)
-        if is_cut := bool(sequences) and is_too_long(prompt):
+        is_cut = bool(sequences) and is_too_long(prompt)
+        if is_cut:
             break
         whole = template.render(spelled[: index + 1], False, **variables)
         if whole.startswith(prompt):
             context, reply = prompt, whole[len(prompt) :]
         else:
             context, reply = _divide(template, spelled[: index + 1], variables, prompt, whole)
-            if opened := prompt[len(context) :].strip():
+            opened = prompt[len(context) :].strip()
+            if opened:
                 warnings.append(
                     f"the template starts a reply in {{}} without its generation prompt's {opened[:60]!r} | "
                     "Those replies are trained as the template renders the whole chat."
@@ -104,7 +109,8 @@ def _render_in_form(
                 new.append((kind, piece))
             elif not appears(piece, reply) and not _starts_in(context, piece, reply):
                 raise LostTextError(kind, piece)
-        missing, new = [(kind, piece) for kind, piece in missing + new if not appears(piece, context)], []
+        missing = [(kind, piece) for kind, piece in missing + new if not appears(piece, context)]
+        new = []
         if not (sequences and context.startswith(text)):
             sequences.append([])
             text = ""

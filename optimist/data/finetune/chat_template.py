@@ -54,7 +54,8 @@ class Ending(NamedTuple):
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, date: str = DEFAULT_DATE) -> None:
-        self.tokenizer, self.date = tokenizer, datetime.datetime.fromisoformat(date)
+        self.tokenizer = tokenizer
+        self.date = datetime.datetime.fromisoformat(date)
         self.source = tokenizer.chat_template or with_bos(DEFAULT_CHAT_TEMPLATE, tokenizer)
         self.eos = tokenizer.backend.id_to_token(tokenizer.eos_id)
         bos = "" if tokenizer.bos_id is None else tokenizer.backend.id_to_token(tokenizer.bos_id)
@@ -65,7 +66,8 @@ class ChatTemplate:
         """What it leaves out of each form of chat that has been tried."""
 
     def render(self, messages: list[dict[str, Any]], add_generation_prompt: bool, **variables: Any) -> str:
-        renderer, variables = self._renderer, self.special_tokens | variables | {"strftime_now": self.date.strftime}
+        renderer = self._renderer
+        variables = self.special_tokens | variables | {"strftime_now": self.date.strftime}
         try:
             return renderer.apply_chat_template(
                 messages, add_generation_prompt=add_generation_prompt, tokenize=False, **variables
@@ -122,7 +124,8 @@ class ChatTemplate:
         chat = request(_ASKED), reply(_ANSWERED)
         last = _after(self.try_to_render(*chat), _ANSWERED)
         followed = _after(self.try_to_render(*chat, request(_NEXT)), _ANSWERED).partition(_NEXT)[0]
-        if not (tokens := list(self._added_tokens.finditer(last))):
+        tokens = list(self._added_tokens.finditer(last))
+        if not tokens:
             return Ending(self._first_stop_token(followed) or self.eos, None)
         # What only ends the whole chat is no part of the turn, nor is a generation prompt that is always added.
         in_turn = [token for token in tokens if token.end() <= len(os.path.commonprefix([last, followed]))]

@@ -84,11 +84,10 @@ class ExampleData:
         parts = [f"{self.description}. Targets are between ⟦ and ⟧."]
         shown = itertools.islice(itertools.chain(*self.parts()), 2 * count if self.has_pairs else count)
         for number, sample in enumerate(shown, start=1):
-            title = (
-                f"Pair {(number + 1) // 2}, {'chosen' if number % 2 else 'rejected'}"
-                if self.has_pairs
-                else f"Sample {number}"
-            )
+            if self.has_pairs:
+                title = f"Pair {(number + 1) // 2}, {'chosen' if number % 2 else 'rejected'}"
+            else:
+                title = f"Sample {number}"
             parts.append(f"{title}, of {sample.length:,} tokens:\n{mark_targets(sample, self.tokenizer)}")
         return "\n\n".join(parts)
 
@@ -106,17 +105,21 @@ def load_example_data(loader: ExampleLoader, part: str = "val") -> ExampleData:
         raise UsageError(f"data.shape is {data.shape}. Name your examples with --data.path.")
     paths = {"": data.val_path} if isinstance(data.val_path, str) else data.val_path or {}
     held_out = {name: held_out_files(loader, path, "data.val_path", part) for name, path in paths.items()}
-    val_sources, train_files = dict(held_out), []
-    names, train, validation = mixture_names(data, "the built-in examples, which a language model wrote"), {}, {}
+    val_sources = dict(held_out)
+    train_files = []
+    names = mixture_names(data, "the built-in examples, which a language model wrote")
+    train, validation = {}, {}
     for name, (path, _) in zip(names, data.mixture(), strict=True):
-        splits, val_name = find_splits(path or str(BUILT_IN_EXAMPLES), data, "data.path"), name if names[1:] else ""
+        splits = find_splits(path or str(BUILT_IN_EXAMPLES), data, "data.path")
+        val_name = name if names[1:] else ""
         if not splits.train:
             raise UsageError(f"{name} has validation and test files, but none to train on. Name one with --data.path.")
         train_files.append(splits.train)
         own = [] if held_out or data.split else splits.held_out(part)
         samples = loader.load(exclude_validation_files(splits.train, held_out))
         if own:
-            train[name], val_sources[val_name] = samples, own
+            train[name] = samples
+            val_sources[val_name] = own
         else:
             train[name], val, test = loader.split(samples)
             loader.check_has_samples(train[name], name)
@@ -137,7 +140,8 @@ def load_example_data(loader: ExampleLoader, part: str = "val") -> ExampleData:
         f"{console.plural(sizes[0], 'pair' if together > 1 else 'sample')} to train on, with "
         f"{console.count(tokens)} tokens and {console.count(targets)} targets, and {sizes[1]:,} to validate on"
     )
-    weights, encoder = [weight for _, weight in data.mixture()], loader.encoder
+    weights = [weight for _, weight in data.mixture()]
+    encoder = loader.encoder
     prompts = dataclasses.replace(encoder.settings, style=style, by_kind=loader.report.style_by_kind())
     fingerprint = loader.fingerprint(train.values(), weights)
     return ExampleData(
@@ -157,7 +161,8 @@ def load_example_data(loader: ExampleLoader, part: str = "val") -> ExampleData:
 def held_out_files(loader: ExampleLoader, location: str | list[str], option: str, part: str) -> list[SourceFile]:
     """The files to measure on. Of a folder with several splits, they are those of `part`, or else of the other one."""
     splits = find_splits(location, loader.data, option)
-    if not (chosen := splits.held_out(part) or splits.val or splits.test):
+    chosen = splits.held_out(part) or splits.val or splits.test
+    if not chosen:
         return splits.train
     _report_held_out(chosen, [source for group in splits for source in group if source not in chosen])
     return chosen

@@ -27,7 +27,9 @@ class ExampleEncoder:
     """That must stay together."""
 
     def __init__(self, data: ExampleArgs, tokenizer: Tokenizer, length: int, saved: PromptSettings) -> None:
-        self.data, self.tokenizer, self.length = data, tokenizer, length
+        self.data = data
+        self.tokenizer = tokenizer
+        self.length = length
         date = data.template_date or saved.date
         self.settings = dataclasses.replace(saved, date=date, parses_special_tokens=data.parse_special_tokens)
         self._templates: dict[str, PromptTemplate] = {}

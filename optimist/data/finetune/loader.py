@@ -17,7 +17,8 @@ from optimist.errors import RunError
 from optimist.utils import console, files
 
 _KEY_SALT = "0.1.0"  # it is in the names of stored caches
-CHUNK_EXAMPLES, CHUNK_CHARACTERS = 512, 1 << 20
+CHUNK_EXAMPLES = 512
+CHUNK_CHARACTERS = 1 << 20
 _CHANGED_PROMPT = (
     "this tokenizer gives the end of the generation prompt other ids once a reply follows it. "
     "Training takes the ids of the whole chat, as transformers does."
@@ -33,8 +34,10 @@ class ExampleLoader:
     """
 
     def __init__(self, encoder: ExampleEncoder) -> None:
-        self.encoder, self.data = encoder, encoder.data
-        self.report, self.stop_ids = Report(), dict[str, int]()
+        self.encoder = encoder
+        self.data = encoder.data
+        self.report = Report()
+        self.stop_ids: dict[str, int] = {}
 
     def load(self, sources: list[SourceFile]) -> SampleRange:
         stamps = [[str(source.path), *source.stamp()] for source in sources]
@@ -53,7 +56,8 @@ class ExampleLoader:
         if samples:
             return
         self.report.print_warnings()
-        if needed := self.report.length_needed:
+        needed = self.report.length_needed
+        if needed:
             raise UsageError(
                 f"no example of {name} has a target within {self.encoder.length:,} tokens. "
                 f"The shortest needs a train.max_seq_length of {needed:,}."
@@ -99,7 +103,8 @@ class ExampleLoader:
             raise RunError(f"cannot write the cache {folder.parent}: {error}. Set --data.cache_dir.") from error
 
     def _read(self, sources: list[SourceFile]) -> Iterator[RawExample]:
-        sizes, done = [source.path.stat().st_size for source in sources], 0
+        sizes = [source.path.stat().st_size for source in sources]
+        done = 0
         with console.ProgressBar("Tokenizing", sum(sizes), as_percentage=True) as bar:
             for source, size in zip(sources, sizes, strict=True):
                 yield from read_examples(source, self.data, lambda position: bar.show(done + position))  # noqa: B023

@@ -9,8 +9,11 @@ from typing import Any
 from optimist.data.finetune.chat_template import ADVICE, TemplateError
 from optimist.data.finetune.conversation import Conversation, Message, ToolCall, strings_in
 
-NAME, TOOLS, PARAMETERS = "a speaker's name", "the tools", "the description of a tool's parameter"
-_STAND_IN_MESSAGES, _STAND_IN_TOOLS = 24, 3
+NAME = "a speaker's name"
+TOOLS = "the tools"
+PARAMETERS = "the description of a tool's parameter"
+_STAND_IN_MESSAGES = 24
+_STAND_IN_TOOLS = 3
 # Templates rewrite think tags, and switches such as /no_think, in their own way.
 _TAG_OR_SWITCH = re.compile(r"</?[\w|]+>|(?<!\S)/\w+")
 
@@ -49,9 +52,12 @@ def appears(piece: str, text: str) -> bool:
     """Whether its words do, in order. A template may trim, indent or quote them."""
     if piece.strip() in text or json.dumps(piece.strip())[1:-1] in text:
         return True
-    position, text = 0, text.casefold()
-    for word in (words := re.findall(r"\w+", _TAG_OR_SWITCH.sub(" ", piece).casefold())):
-        if (position := text.find(word, position)) < 0:
+    text = text.casefold()
+    words = re.findall(r"\w+", _TAG_OR_SWITCH.sub(" ", piece).casefold())
+    position = 0
+    for word in words:
+        position = text.find(word, position)
+        if position < 0:
             return False
         position += len(word)
     return bool(words) or not _TAG_OR_SWITCH.sub("", piece).strip()
@@ -94,7 +100,12 @@ def stand_in(chat: Conversation) -> Conversation:
 
 
 def _descriptions(schema: Any) -> Iterator[str]:
-    for key, value in (
-        schema.items() if isinstance(schema, dict) else enumerate(schema) if isinstance(schema, list) else ()
-    ):
-        yield from [value] if key == "description" and isinstance(value, str) else _descriptions(value)
+    if isinstance(schema, list):
+        for value in schema:
+            yield from _descriptions(value)
+    elif isinstance(schema, dict):
+        for key, value in schema.items():
+            if key == "description" and isinstance(value, str):
+                yield value
+            else:
+                yield from _descriptions(value)

@@ -45,7 +45,8 @@ class _Keys:
     def __init__(self, fields: Any, name: str, row: Row) -> None:
         if not isinstance(fields, dict):
             raise row.error(f"{name} must be an object, not of type {type(fields).__name__}.")
-        self.name, self.row = name, row
+        self.name = name
+        self.row = row
         present = [(key, value) for key, value in fields.items() if value is not None]
         self.left = {normalize_name(str(key)): (key, value) for key, value in present}
         if len(self.left) < len(present):
@@ -81,7 +82,9 @@ class MessageReader:
     """
 
     def __init__(self, row: Row, reads_reasoning: bool, drops_nulls: bool) -> None:
-        self.row, self.reads_reasoning, self.drops_nulls = row, reads_reasoning, drops_nulls
+        self.row = row
+        self.reads_reasoning = reads_reasoning
+        self.drops_nulls = drops_nulls
         self.has_wrong_reply = False
 
     def read(self, column: str, required: bool = True) -> list[Message]:
@@ -138,26 +141,34 @@ class MessageReader:
         if isinstance(entry, list | tuple) and len(entry) == 2:
             yield from (request(as_text(entry[0], column)), reply(as_text(entry[1], column)))
             return
-        if not isinstance(entry := self.row.parsed(entry), dict):
+        entry = self.row.parsed(entry)
+        if not isinstance(entry, dict):
             raise self._not_messages(column)
         keys = _Keys(entry, column, self.row)
-        if speaker := keys.text(*_ROLE_KEYS):
+        speaker = keys.text(*_ROLE_KEYS)
+        if speaker:
             yield self._read_message(speaker, keys)
-        elif names := [name for name in keys.left if name in _PAIR_KEYS]:  # as in {"user": ..., "assistant": ...}
+        else:  # as in {"user": ..., "assistant": ...}
+            names = [name for name in keys.left if name in _PAIR_KEYS]
+            if not names:
+                raise self._not_messages(column)
             for name in sorted(names, key=lambda name: ("system", "user", _PAIR_KEYS[name]).index(_PAIR_KEYS[name])):
                 is_trained = _PAIR_KEYS[name] == "assistant" and self._is_trained(keys, "assistant")
                 yield Message(_PAIR_KEYS[name], (keys.text(name),), trained=is_trained)
-        else:
-            raise self._not_messages(column)
         keys.report_unread()
 
     def _read_message(self, speaker: str, keys: _Keys) -> Message:
-        is_call = (name := normalize_name(speaker)) in _CALLING_ROLES
-        if (role := "assistant" if is_call else _ROLES.get(name)) is None:
+        name = normalize_name(speaker)
+        is_call = name in _CALLING_ROLES
+        role = "assistant" if is_call else _ROLES.get(name)
+        if role is None:
             raise self.row.error(f"the role {speaker[:40]!r} is not one of {', '.join(_ROLES)}.")
-        content, calls = keys.take(*_TEXT_KEYS), None
-        if role == "assistant":
-            content, calls = (None, content) if is_call else (content, keys.take("tool_calls", "function_call"))
+        content = keys.take(*_TEXT_KEYS)
+        calls = None
+        if is_call:
+            content, calls = None, content
+        elif role == "assistant":
+            calls = keys.take("tool_calls", "function_call")
         parts, reasoning = self._read_content(content, role, keys.name)
         if role == "assistant" and self.reads_reasoning and not reasoning:
             reasoning = keys.text(*(name for name in _REASONING_KEYS if isinstance(keys.peek(name), str)))
@@ -194,16 +205,19 @@ class MessageReader:
         return tuple(parts) or ("",), "".join(reasoning)
 
     def _read_calls(self, value: Any, name: str) -> tuple[ToolCall, ...]:
-        value, calls = self.row.parsed(value), []
+        value = self.row.parsed(value)
+        calls = []
         for entry in value if isinstance(value, list) else [value]:
             outer = _Keys(self.row.parsed(entry), name, self.row)
             function = (
                 _Keys(outer.take("function"), f"{name}.function", self.row) if "function" in outer.left else outer
             )
-            outer.take("type"), outer.take("index")
+            outer.take("type")
+            outer.take("index")
             given = function.take("arguments", "parameters", "args")
             arguments = self.row.parsed(given or {})
-            if not (called := function.text("name")) or not isinstance(arguments, dict):
+            called = function.text("name")
+            if not called or not isinstance(arguments, dict):
                 raise self.row.error("a tool call needs a name, and arguments that are an object or a string of JSON.")
             if isinstance(given, str):
                 calls.append(ToolCall(called, arguments, outer.text("id"), given))
@@ -216,7 +230,9 @@ class MessageReader:
     def _is_trained(self, keys: _Keys, role: Role) -> bool:
         flags = []
         for name in keys.left.keys() & _TRAINED_KEYS:
-            if (flag := as_boolean(value := keys.take(name))) is None:
+            value = keys.take(name)
+            flag = as_boolean(value)
+            if flag is None:
                 if not (isinstance(value, int | float) and value > 0):
                     raise self.row.error(
                         f"a message's {name} is {str(value)[:40]}, but must be 0 or 1, or true or false."
@@ -230,7 +246,8 @@ class MessageReader:
             if any(flags):
                 self.row.warn("ignored a mark to train on a turn that is not the assistant's in {}")
             return False
-        self.has_wrong_reply |= not all(flags)
+        if not all(flags):
+            self.has_wrong_reply = True
         return all(flags)
 
     def _cleaned(self, value: Any) -> Any:

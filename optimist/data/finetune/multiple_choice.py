@@ -96,12 +96,14 @@ def read_answer(row: Row, column: str, options: Options) -> str | None:
 
 
 def _by_label(answer: str, options: Options) -> int | None:
-    labels, label = (options.labels or [])[: len(options.texts)], answer.upper().removesuffix(".0")
+    labels = (options.labels or [])[: len(options.texts)]
+    label = answer.upper().removesuffix(".0")
     return labels.index(label) if label in labels else None
 
 
 def _by_letter(answer: str, options: Options) -> int | None:
-    if not (match := re.fullmatch(r"\(?([A-Za-z])(?:[.)]\s*(.*))?", answer, re.DOTALL)):
+    match = re.fullmatch(r"\(?([A-Za-z])(?:[.)]\s*(.*))?", answer, re.DOTALL)
+    if not match:
         return None
     index = _by_label(match[1], options) if "".join(options.labels or "").isalpha() else LETTERS.index(match[1].upper())
     is_valid = index is not None and index < len(options.texts) and match[2] in (None, "", options.texts[index])
@@ -136,16 +138,19 @@ def select_answer_form(rows: Iterable[tuple[Record, str | None, Options]], asked
     first_failures: dict[str, tuple[Record, str, int]] = {}
     conflicts: dict[tuple[str, str], tuple[Record, str, int, int]] = {}
     for record, answer, options in rows:
+        if answer is None:
+            continue
         indices = {}
-        for name in failures if answer is not None else ():
-            if (index := FORMS[name](answer or "", options)) is None:
+        for name in failures:
+            index = FORMS[name](answer, options)
+            if index is None:
                 failures[name] += 1
-                first_failures.setdefault(name, (record, answer or "", len(options.texts)))
+                first_failures.setdefault(name, (record, answer, len(options.texts)))
             elif not failures[name]:
                 indices[name] = index
         for one, other in itertools.permutations(indices, 2):
             if indices[one] != indices[other]:
-                conflicts.setdefault((one, other), (record, answer or "", indices[one], indices[other]))
+                conflicts.setdefault((one, other), (record, answer, indices[one], indices[other]))
 
     name = preferred if failures.get(preferred) == 0 else min(failures, key=failures.__getitem__)
     if failures[name]:
@@ -154,7 +159,8 @@ def select_answer_form(rows: Iterable[tuple[Record, str | None, Options]], asked
             f"the answer {text[:40]!r} names none of the {count} options "
             f"in the form {name}, which {'fits most rows' if asked == 'auto' else 'data.answer_form asks for'}."
         )
-    for other in ("text",) if name == preferred else ("letter", "text", "from_0", "from_1"):
+    rivals = ("text",) if name == preferred else ("letter", "text", "from_0", "from_1")
+    for other in rivals:
         if failures.get(other) == 0 and (name, other) in conflicts:
             record, text, one_index, other_index = conflicts[name, other]
             raise record.error(
@@ -178,7 +184,8 @@ def read_text_records(text: str, path: Path) -> Iterator[tuple[str, Question]]:
         line += part.count("\n")
         if not part.replace("\ufeff", "").strip():
             continue
-        if (question := _parse_record(part)) is None:
+        question = _parse_record(part)
+        if question is None:
             raise UsageError(
                 f"{where}: a record is a question, lines from `A. text` on, `Answer:` with the letter of one of them "
                 f"and optionally its text, and {RECORD_END}. To train on the file as prose, set --data.shape text."
@@ -188,7 +195,8 @@ def read_text_records(text: str, path: Path) -> Iterator[tuple[str, Question]]:
 
 def _parse_record(record: str) -> Question | None:
     record = record.strip().lstrip("\ufeff").strip()
-    if not (answer := _ANSWER.search(record)):
+    answer = _ANSWER.search(record)
+    if not answer:
         return None
     body = record[: answer.start()]
     marks = list(_OPTION.finditer(body))

@@ -28,7 +28,8 @@ class PairEncoder(ExampleEncoder):
                 f"{where}: preference tuning needs a chosen and a rejected reply. If the columns have other names, "
                 "give --data.columns.chosen and --data.columns.rejected."
             )
-        prompt, samples = conversation.messages[: -conversation.chosen_turns], []
+        prompt = conversation.messages[: -conversation.chosen_turns]
+        samples = []
         for messages in (conversation.messages, prompt + conversation.rejected):
             own = super().encode(conversation._replace(messages=messages, rejected=()), where, report).samples
             if len(own) > 1:

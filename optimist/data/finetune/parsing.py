@@ -26,13 +26,17 @@ class RowParser:
     """
 
     def __init__(self, schema: str, columns: Columns, data: ExampleArgs, is_parquet: bool = False) -> None:
-        self.schema, self.columns, self.data, self.is_parquet = schema, columns, data, is_parquet
+        self.schema = schema
+        self.columns = columns
+        self.data = data
+        self.is_parquet = is_parquet
         self.answer_form: str = data.answer_form
         self._last: tuple[tuple[str, ...] | None, Columns] = None, {}
 
     def parse(self, record: Record, report: Report) -> Conversation:
         row = Row(record, report)
-        if (names := schemas.column_names(record.fields)) != self._last[0]:
+        names = schemas.column_names(record.fields)
+        if names != self._last[0]:
             self._last = names, schemas.with_optional_roles(self.schema, self.columns, names, self.data)
         columns = self._last[1]
         if self.schema == "text":
@@ -68,11 +72,17 @@ class _Dialogue:
     """One row of a schema that has a prompt and a reply."""
 
     def __init__(self, schema: str, row: Row, columns: Columns, reader: MessageReader, named: Columns) -> None:
-        self.schema, self.row, self.columns, self.reader, self.named = schema, row, columns, reader, named
+        self.schema = schema
+        self.row = row
+        self.columns = columns
+        self.reader = reader
+        self.named = named
         self.kind: Kind = "completion"
 
     def read(self) -> Conversation:
-        turns, chosen, rejected = self._prompt(), list[Message](), list[Message]()
+        turns = self._prompt()
+        chosen: list[Message] = []
+        rejected: list[Message] = []
         if self.schema == "preference":
             turns, chosen, rejected = self._pair(turns)
             turns += chosen
@@ -88,7 +98,8 @@ class _Dialogue:
         history = self.reader.read(self.columns["history"], required=False) if self._is_list("history") else []
         history = _untrained(history) if self.schema == "preference" else history
         messages = [*opening, *own, *history, *turns[len(own) :]]
-        if is_wrong := self._is_marked_wrong():
+        is_wrong = self._is_marked_wrong()
+        if is_wrong:
             messages = _untrained(messages)
         tools = self.reader.read_tools(self.columns["tools"]) if self._is_list("tools") else ()
         has_wrong_reply = is_wrong or self.reader.has_wrong_reply
@@ -123,7 +134,8 @@ class _Dialogue:
         role = next((role for role in ("messages", "prompt", "instruction") if role in self.columns), None)
         if role is None:
             return []
-        if (messages := self._messages(role)) is not None:
+        messages = self._messages(role)
+        if messages is not None:
             return messages
         self.kind = "completion" if role == "prompt" else "instruction"
         return [request(self._text(role), self._text("input"))]
@@ -131,7 +143,8 @@ class _Dialogue:
     def _reply(self, role: str) -> list[Message]:
         # After a prompt of plain text, a string is the reply itself, even if it looks like a message.
         is_text = self.kind != "chat" and role == "completion" and isinstance(self.row.peek(self.columns[role]), str)
-        if not is_text and (messages := self._messages(role)) is not None:
+        messages = None if is_text else self._messages(role)
+        if messages is not None:
             return messages
         return [reply(self._text(role))._replace(reasoning=self._text("reasoning"))]
 
@@ -160,9 +173,14 @@ class _Dialogue:
 
     def _is_marked_wrong(self) -> bool:
         """A value that is not taken as a mark is reported as unread."""
-        if (column := self.columns.get("train")) is None or (value := self.row.peek(column)) in (None, ""):
+        column = self.columns.get("train")
+        if column is None:
             return False
-        flag, name = as_boolean(value), normalize_name(column)
+        value = self.row.peek(column)
+        if value in (None, ""):
+            return False
+        flag = as_boolean(value)
+        name = normalize_name(column)
         if "train" in self.named or name == "kto_tag":
             if flag is None:
                 raise self.row.error(f"{column!r} is {str(value)[:40]!r}, but must be true or false, or 1 or 0.")
@@ -173,7 +191,8 @@ class _Dialogue:
 
     def _variables(self) -> dict[str, Any] | None:
         column = self.columns.get("chat_template_kwargs")
-        if not (variables := column and self.row.parsed(self.row.value(column, required=False))):
+        variables = column and self.row.parsed(self.row.value(column, required=False))
+        if not variables:
             return None
         if not isinstance(variables, dict) or variables.keys() & _RESERVED_VARIABLES:
             raise self.row.error(f"{column!r} must map a template's own variables to values, as enable_thinking is.")

@@ -12,20 +12,22 @@ from optimist.utils import console
 
 def mark_targets(sample: Sample, tokenizer: Tokenizer, max_characters: int | None = None) -> str:
     """Its targets are between ⟦ and ⟧. Text that only spells a special token is between ‹ and ›."""
-    ids, is_target = (
-        sample.ids[sample.start : sample.stop].tolist(),
-        sample.is_target[sample.start : sample.stop].copy(),
-    )
+    ids = sample.ids[sample.start : sample.stop].tolist()
+    is_target = sample.is_target[sample.start : sample.stop].copy()
     is_target[0] = False
-    pattern, special_ids = any_of(tokenizer.special_ids), set(tokenizer.special_ids.values())
-    text, spellings = "", 0
+    pattern = any_of(tokenizer.special_ids)
+    special_ids = set(tokenizer.special_ids.values())
+    text = ""
+    spellings = 0
     for span in np.split(np.arange(len(ids)), np.flatnonzero(np.diff(is_target)) + 1):
         part = ""
         for is_special, group in itertools.groupby(span.tolist(), lambda index: ids[index] in special_ids):
             indices = list(group)
             piece = _decode_in_place(tokenizer, ids, indices[0], indices[-1] + 1)
-            piece, count = (piece, 0) if is_special else pattern.subn(r"‹\g<0>›", piece)
-            part, spellings = part + piece, spellings + count
+            if not is_special:
+                piece, count = pattern.subn(r"‹\g<0>›", piece)
+                spellings += count
+            part += piece
         if max_characters and len(part) > max_characters:
             part = f"{part[: max_characters // 2]} […] {part[-max_characters // 2 :]}"
         text += f"⟦{part}⟧" if is_target[span[0]] else part

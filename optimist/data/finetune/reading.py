@@ -47,9 +47,11 @@ def read_examples(source: SourceFile, data: ExampleArgs, on_position: OnPosition
         yield from _read_text_file(source, data)
         return
     rows = _read_rows(source, data, on_position)
-    if (first := next(rows, None)) is None:
+    first = next(rows, None)
+    if first is None:
         raise UsageError(f"there are no examples in {source.path}.")
-    if (found := _detect(first.fields, data)) is None:
+    found = _detect(first.fields, data)
+    if found is None:
         raise first.error(f"the columns are {format_names(first.fields)}. {_advice(data)}")
     parser = RowParser(*found, data, source.format == "parquet")
     if parser.schema == "choice":
@@ -58,7 +60,8 @@ def read_examples(source: SourceFile, data: ExampleArgs, on_position: OnPosition
         answers = ((row, *parser.read_answer(Row(row, Report()))) for row in _read_rows(source, data))
         parser.answer_form = multiple_choice.select_answer_form(answers, data.answer_form, preferred=form)
     for row in itertools.chain([first], rows):
-        if (size := measure(row.fields, row)) > MAX_ROW_CHARACTERS and parser.schema != "text":
+        size = measure(row.fields, row)
+        if size > MAX_ROW_CHARACTERS and parser.schema != "text":
             raise row.error(f"an example may have {MAX_ROW_CHARACTERS:,} characters, and this has {size:,}. Split it.")
         yield RawExample(row.where, row.fields, parser, size)
 
@@ -89,7 +92,8 @@ def _advice(data: ExampleArgs) -> str:
 
 
 def _detect(fields: dict[str, Any], data: ExampleArgs) -> tuple[str, schemas.Columns] | None:
-    if found := schemas.detect_schema(schemas.column_names(fields), data):
+    found = schemas.detect_schema(schemas.column_names(fields), data)
+    if found:
         return found
     chats = [name for name, value in fields.items() if isinstance(value, list) and are_messages(value)]
     if len(chats) == 1 and data.shape in ("auto", "chat") and not any(schemas.named_columns(data).values()):
@@ -135,7 +139,8 @@ def _inner_rows(record: Record, data: ExampleArgs, is_whole_file: bool) -> list[
     lists = {key: value for key, value in fields.items() if isinstance(value, list) and value}
     keys = [key for key, value in lists.items() if all(isinstance(each, dict) or are_messages(each) for each in value)]
     keys = [key for key in keys if _detect(inherit(key, lists[key][0]), data) and not _ALTERNATIVE.search(key)]
-    if len(keys) > 1 and (instances := find_column(keys, "instances")):
+    instances = find_column(keys, "instances") if len(keys) > 1 else None
+    if instances:
         keys = [instances]
     if len(keys) > 1:
         raise record.error(f"{format_names(keys)} each hold records. Save them as separate files.")

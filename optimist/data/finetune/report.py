@@ -67,7 +67,8 @@ class Report:
         parts = [f"{schema} in {', '.join(names)}" if names else schema for schema, names in self.columns.items()]
         styles = dict.fromkeys(key.split()[1] for key in self.styles if key.split()[1] != "plain")
         text = "; ".join(parts) + (f", in the style {' or '.join(styles)}" if styles else "")
-        if unread := {**self.unread, **self.other_columns}:
+        unread = {**self.unread, **self.other_columns}
+        if unread:
             text += f"; not read: {', '.join(unread)}"
         return console.printable(text.replace("\n", "\\n"))
 
@@ -101,7 +102,9 @@ class Report:
 
 def _count(entries: dict[str, list[Any]], key: str, new: list[Any]) -> None:
     """An example counts once, however many of its turns have the problem."""
-    if (entry := entries.get(key)) is None:
+    entry = entries.get(key)
+    if entry is None:
         entries[key] = list(new)
     elif entry[2] != new[2]:
-        entry[0], entry[2] = entry[0] + new[0], new[2]
+        entry[0] += new[0]
+        entry[2] = new[2]

@@ -24,7 +24,8 @@ class Row:
     """A column is a name, a path such as `meta.title` or `answers.0`, or for `text` a format string of those."""
 
     def __init__(self, record: Record, report: Report) -> None:
-        self.record, self.report = record, report
+        self.record = record
+        self.report = report
         self._read: set[Path] = set()
 
     def error(self, problem: str) -> UsageError:
@@ -39,7 +40,8 @@ class Row:
         return found[1] if found else None
 
     def value(self, column: str, required: bool = True) -> Any:
-        if (found := self._find(column)) is None:
+        found = self._find(column)
+        if found is None:
             if required:
                 raise self.error(f"there is no column {column!r}, only {format_names(self.record.fields)}.")
             return None
@@ -50,7 +52,8 @@ class Row:
         if "{" in column and not self._find(column):
             parts = string.Formatter().parse(column)
             return "".join(literal + (self.text(name, required) if name else "") for literal, name, _, _ in parts)
-        if (found := self._find(column)) is None:
+        found = self._find(column)
+        if found is None:
             parent = self.peek(re.sub(r"[.\[]-?\d+\]?$", "", column))  # as for SQuAD's questions without an answer
             if parent != [] and not required and column not in self.record.fields:
                 self.warn(f"found no column {column[:60]!r} in {{}}")
@@ -99,7 +102,8 @@ class Row:
 
     def _find(self, column: str) -> tuple[Path, Any] | None:
         value: Any = self.record.fields
-        if (name := find_column(value, column, self.record.where)) is not None:
+        name = find_column(value, column, self.record.where)
+        if name is not None:
             return (name,), value[name]
         path: Path = ()
         for step in _STEP.findall(column):
@@ -109,12 +113,14 @@ class Row:
                 key = int(step) % len(value)
             if key is None or (isinstance(value, dict) and key not in value):
                 return None
-            path, value = (*path, key), value[key]
+            path = (*path, key)
+            value = value[key]
         return (path, value) if path else None
 
     def _unread(self, path: Path, container: Any) -> Iterator[tuple[Path, Any]]:
         for key, value in container.items() if isinstance(container, dict) else enumerate(container):
-            if (inner := (*path, key)) in self._read:
+            inner = (*path, key)
+            if inner in self._read:
                 continue
             if any(read[: len(inner)] == inner for read in self._read):
                 yield from self._unread(inner, self.parsed(value))
@@ -145,7 +151,8 @@ def roots_of(column: str) -> list[str]:
 
 def measure(value: Any, record: Record) -> int:
     """About the value's length as JSON. It refuses one that is too deep for the code that recurses into it."""
-    size, level = 0, [value]
+    size = 0
+    level = [value]
     for _ in range(MAX_DEPTH + 1):
         inner: list[Any] = []
         for each in level:
@@ -155,7 +162,8 @@ def measure(value: Any, record: Record) -> int:
                 inner += each.values() if isinstance(each, dict) else each
         if not inner:
             return size
-        size, level = size + len(inner), inner
+        size += len(inner)
+        level = inner
     raise record.error(f"a row may nest {MAX_DEPTH} levels deep. Fix or remove it.")
 
 

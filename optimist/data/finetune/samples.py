@@ -68,7 +68,8 @@ class MultipleChoiceSet:
 
         `losses` has one for each target of `batch(indices)`.
         """
-        counts, start = np.zeros((size, size)), 0
+        counts = np.zeros((size, size))
+        start = 0
         for _, options, answer in (self.questions[index] for index in indices):
             means = []
             for option in options:
@@ -87,7 +88,9 @@ class MultipleChoiceSet:
 def _branching(question: Choice) -> Batch:
     # Each branch starts with the prompt's last token, whose target is that option's first.
     trunk, last = question.prompt[:-1].astype(np.int64), question.prompt[-1:]
-    inputs, targets, sequences = [trunk], [np.full(len(trunk), IGNORE_INDEX)], []
+    inputs = [trunk]
+    targets = [np.full(len(trunk), IGNORE_INDEX)]
+    sequences = []
     for option in question.options:
         start = sum(map(len, inputs))
         sequences.append(np.r_[: len(trunk), start : start + len(option)])

@@ -116,10 +116,12 @@ def with_roles(columns: Columns, roles: list[str], names: tuple[str, ...]) -> Co
     for role in roles:
         taken = {normalize_name(root) for name in flatten(columns) for root in roots_of(str(name))}
         unused = [name for name in names if normalize_name(name) not in taken]
-        if column := next(filter(None, (find_column(unused, name) for name in _ALIASES.get(role, (role,)))), None):
-            columns[role] = column
-        elif role == "options" and (option_columns := _find_option_columns(unused)):
-            columns[role] = option_columns
+        aliases = _ALIASES.get(role, (role,))
+        found: str | list[str] | None = next(filter(None, (find_column(unused, name) for name in aliases)), None)
+        if not found and role == "options":
+            found = _find_option_columns(unused)
+        if found:
+            columns[role] = found
     return columns
 
 
@@ -136,8 +138,11 @@ def option_labels(columns: list[str]) -> list[str] | None:
 def _find_option_columns(names: list[str]) -> list[str] | None:
     by_prefix: dict[str, dict[str, str]] = {}
     has_answer = find_column(names, "answer") is not None  # then answer1 and answer2 are further answers
-    for name in (name for name in names if not (has_answer and normalize_name(name).startswith("answer"))):
-        if (match := _OPTION_COLUMN.fullmatch(normalize_name(name))) and (match[1] or match[2].isalpha()):
+    for name in names:
+        if has_answer and normalize_name(name).startswith("answer"):
+            continue
+        match = _OPTION_COLUMN.fullmatch(normalize_name(name))
+        if match and (match[1] or match[2].isalpha()):
             by_prefix.setdefault(match[1], {})[match[2]] = name
     for by_suffix, numbering in itertools.product(by_prefix.values(), _NUMBERINGS):
         found = [by_suffix[suffix] for suffix in itertools.takewhile(by_suffix.__contains__, numbering)]

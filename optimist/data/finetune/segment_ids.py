@@ -23,7 +23,8 @@ def encode_sequence(
 ) -> Encoded:
     """Calls `on_apart` if a chat's ids have to differ from transformers'."""
     if template.style == "chat" and not any(ESCAPE in segment.text for segment in segments):
-        if whole := _encode_whole(template, segments):
+        whole = _encode_whole(template, segments)
+        if whole:
             return whole
         on_apart()
     return encode_by_prefix(template, segments)
@@ -33,7 +34,8 @@ def _encode_whole(template: PromptTemplate, segments: list[Segment]) -> Encoded 
     """As transformers does. None if a token would join the end of a prompt and the start of the reply's own text."""
     text = "".join(segment.text for segment in segments)
     ids, ends = template.tokenizer.encode_with_ends(text)
-    is_reply, start = np.zeros(len(ids), bool), 0
+    is_reply = np.zeros(len(ids), bool)
+    start = 0
     for segment in segments:
         stop = start + len(segment.text)
         if segment.is_reply:
@@ -50,7 +52,8 @@ def _encode_whole(template: PromptTemplate, segments: list[Segment]) -> Encoded 
 
 def encode_by_prefix(template: PromptTemplate, segments: list[Segment]) -> Encoded:
     """No token spans two segments."""
-    parts, previous_ids = [], list[int]()
+    parts = []
+    previous_ids: list[int] = []
     for segment, text in zip(segments, itertools.accumulate(segment.text for segment in segments), strict=True):
         prefix_ids = encode_prompt(template, text)
         if prefix_ids[: len(previous_ids)] == previous_ids:
@@ -68,7 +71,8 @@ def _encode_all(template: PromptTemplate, texts: list[str]) -> Iterator[list[int
 
 
 def _encode_escaped(template: PromptTemplate, text: str) -> list[int]:
-    tokenizer, ids = template.tokenizer, list[int]()
+    tokenizer = template.tokenizer
+    ids: list[int] = []
     for index, part in enumerate(re.split(f"({template.special_pattern.pattern})", text)):
         ids += [tokenizer.special_ids[part]] if index % 2 else tokenizer.encode(unescape(part))
     return ids

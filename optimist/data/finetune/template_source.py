@@ -26,7 +26,8 @@ def with_chat_template(tokenizer: Tokenizer, name: str, resumed: Path | None = N
     if name == "chatml":
         template = with_bos(CHATML_FILE.read_text(encoding="utf-8"), tokenizer)
         return tokenizer.with_template(template, {"<|im_start|>": True, "<|im_end|>": True})
-    if (path := Path(name).expanduser()).is_file():
+    path = Path(name).expanduser()
+    if path.is_file():
         template = _read_file(path)
         sample = _sample(tokenizer.with_template(template, {}))
         found = {*_BARRED_MARKER.findall(template), *_MARKER.findall(sample)}
@@ -66,8 +67,10 @@ def _read_file(path: Path) -> str:
 
 def _sample(tokenizer: Tokenizer) -> str:
     """A rendered chat, which shows the markers that the template puts together from parts."""
-    template, chat = ChatTemplate(tokenizer), (request("Hello."), reply("Hello."), request("Hello."))
-    if not (plain := template.try_to_render(*chat, add_generation_prompt=True)):
+    template = ChatTemplate(tokenizer)
+    chat = (request("Hello."), reply("Hello."), request("Hello."))
+    plain = template.try_to_render(*chat, add_generation_prompt=True)
+    if not plain:
         template.prompt(Conversation("chat", chat))  # raises the template's error
     return plain + template.try_to_render(Message("system", ("Hello.",)), *chat[:2])
 

@@ -54,7 +54,8 @@ class PromptSettings:
                     classes = {f"litgpt.prompts.{kind.__name__}": style for style, kind in prompt_styles.items()}
                     return cls(classes.get(saved["class_path"]))
                 saved = {key: str(saved[key]) for key in {*saved, "style"}}
-                style, date = saved.pop("style"), saved.pop("date", DEFAULT_DATE)
+                style = saved.pop("style")
+                date = saved.pop("date", DEFAULT_DATE)
                 parses = saved.pop("parse_special_tokens", None) == "True"
                 return cls(style, dict(sorted(saved.items())), datetime.date.fromisoformat(date).isoformat(), parses)
             except FileNotFoundError:
@@ -97,7 +98,9 @@ class PromptTemplate:
         if style not in known:
             suggestion = did_you_mean(style, known)
             raise UsageError(f"there is no prompt style {style!r}.{suggestion} Use: {', '.join(known)}.")
-        self.tokenizer, self.style, self.settings = tokenizer, style, settings or PromptSettings()
+        self.tokenizer = tokenizer
+        self.style = style
+        self.settings = settings or PromptSettings()
         self.special_pattern = any_of(tokenizer.special_ids)
         self.chat = ChatTemplate(tokenizer, self.settings.date)
         self.eos = self.chat.eos
@@ -144,7 +147,8 @@ class PromptTemplate:
             text = self._with_bos(self._with_eos(messages[0].content))
             return RenderedChat([] if messages[0].is_empty else [[Segment(text, True)]], warnings)
         if conversation.kind == "choice":
-            prompt, options = Segment(self._with_bos(messages[0].content), False), conversation.options
+            prompt = Segment(self._with_bos(messages[0].content), False)
+            options = conversation.options
             return RenderedChat(
                 [[prompt, Segment(each + self.eos, True)] for each in options if messages[1:]], warnings
             )
@@ -179,7 +183,9 @@ class PromptTemplate:
 
     def _render_in_style(self, conversation: Conversation) -> list[list[Segment]]:
         """Earlier turns come first, each request in the same style."""
-        messages, system, segments = conversation.messages, "", list[Segment]()
+        messages = conversation.messages
+        system = ""
+        segments: list[Segment] = []
         has_more = conversation.tools or any(message.reasoning or message.tool_calls for message in messages)
         if has_more or any(message.role == "tool" for message in messages):
             raise UsageError(f"the style {self.style} cannot show tools or reasoning. Set --data.chat_template chatml.")
@@ -187,7 +193,8 @@ class PromptTemplate:
             if message.role == "assistant":
                 segments.append(Segment(self._with_eos(message.content), is_target(messages, index)))
             elif message.role == "user":
-                text, system = self._styled(message, system), ""
+                text = self._styled(message, system)
+                system = ""
                 segments.append(Segment(text.removeprefix(self.bos) if segments else self._with_bos(text), False))
             else:
                 system = join_paragraphs(system, message.content)

@@ -36,7 +36,8 @@ class Truncation:
         for ids, is_reply in sequences:
             is_target = is_reply if self.mask_prompt else np.ones_like(is_reply)
             targets = np.flatnonzero(is_target[1:]) + 1
-            if (kept := targets[targets <= self.length]).size:
+            kept = targets[targets <= self.length]
+            if kept.size:
                 samples.append(Sample(ids, is_target, 0, int(kept[-1]) + 1))
             elif targets.size:
                 self.report.needs_length(int(targets[0]))
@@ -55,7 +56,8 @@ class Truncation:
             self.report.warn(f"dropped {{}} with an option of {self.length:,} tokens or more", self.where)
             return TokenizedExample([])
         prompt = ids[~is_reply]
-        if start := max(0, len(prompt) + longest - self.length):
+        start = max(0, len(prompt) + longest - self.length)
+        if start:
             self.report.warn(f"truncated the start of {{}} of more than {self.length:,} tokens", self.where)
         is_target = is_reply if self.mask_prompt else np.ones_like(is_reply)
         return TokenizedExample([Sample(ids, is_target, start, len(ids))], Choice(prompt[start:], options, answer))

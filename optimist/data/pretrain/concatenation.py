@@ -37,13 +37,16 @@ class DocumentEnds(Sequence[int]):
     """The ends of all parts' documents, read on demand. A split needs only a few of them."""
 
     def __init__(self, tokens: Concatenation, counts: Sequence[int], end_in_part: Callable[[int, int], int]) -> None:
-        self.tokens, self.documents, self.end_in_part = tokens, Concatenation(counts), end_in_part
+        self.tokens = tokens
+        self.documents = Concatenation(counts)
+        self.end_in_part = end_in_part
 
     def __len__(self) -> int:
         return len(self.documents)
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(chosen := range(len(self))[index], range):
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
             return [self[each] for each in chosen]
         part, document = self.documents.locate(chosen)
         return self.tokens.starts[part] + self.end_in_part(part, document)

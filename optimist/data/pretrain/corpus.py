@@ -57,7 +57,9 @@ class Windows:
     def __init__(
         self, tokens: np.ndarray | TokenRange, length: int, keep_tail: bool = False, goldfish_k: int | None = None
     ) -> None:
-        self.tokens, self.length, self.goldfish_k = tokens, length, goldfish_k
+        self.tokens = tokens
+        self.length = length
+        self.goldfish_k = goldfish_k
         self.count, tail = divmod(max(0, len(tokens) - 1), length)
         if keep_tail and tail:
             self.count += 1
@@ -74,7 +76,8 @@ class Windows:
             context = min(start, goldfish.CONTEXT) if self.goldfish_k else 0
             ids = np.asarray(self.tokens[start - context : start + self.length + 1])
             length = len(ids) - context - 1
-            inputs[row, :length], targets[row, :length] = ids[context:-1], ids[context + 1 :]
+            inputs[row, :length] = ids[context:-1]
+            targets[row, :length] = ids[context + 1 :]
             tokens += length
             if self.goldfish_k:
                 targets[row, :length][goldfish.drop_mask(ids, context + 1, len(ids), self.goldfish_k)] = IGNORE_INDEX
@@ -157,7 +160,8 @@ def find_tokenizer(args: RunArgs, checkpoint: Path | None) -> Tokenizer | None:
 
 def load_corpus(args: RunArgs, vocab_size: int | None, checkpoint: Path | None) -> Corpus:
     """Tokenizes what is not cached yet. Without `tokenizer_dir`, the tokenizer is the checkpoint's or a new one."""
-    data, cache = args.data, files.cache_root(args.data.cache_dir)
+    data = args.data
+    cache = files.cache_root(args.data.cache_dir)
     val_files = validation_files(data)
     groups = zip(mixture_names(data, "Python's standard library"), training_files(data), strict=True)
     train_files = {name: exclude_validation_files(group, val_files) for name, group in groups}
@@ -213,7 +217,8 @@ def split_corpus(
     """Without `val_sources`, `data.split` takes the validation tokens from the end of each source."""
     train: dict[str, TokenRange] = {}
     validation = {name: TokenRange(source, 0, len(source)) for name, source in val_sources.items()}
-    documents, remark = 0, ""
+    documents = 0
+    remark = ""
     for name, source in sources.items():
         ends = [len(source)] if source.document_ends is None else source.document_ends
         bounds, by_documents = split_bounds(ends, (1, 0, 0) if val_sources else args.data.split_weights())

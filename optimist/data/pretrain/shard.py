@@ -55,7 +55,8 @@ class Shard:
             raise DamagedShardError("its manifest is damaged")
         manifest = json.loads(text)
         files.check_format_version(path, manifest["format_version"], FORMAT_VERSION)
-        self.dtype, self.data_bytes = np.dtype(manifest["dtype"]), manifest["data_bytes"]
+        self.dtype = np.dtype(manifest["dtype"])
+        self.data_bytes = manifest["data_bytes"]
         self.entries = [Entry(**entry) for entry in manifest["entries"]]
 
     def read(self, reader: RangeReader, start: int, size: int) -> bytes:
@@ -71,18 +72,26 @@ class Shard:
 
 class ShardWriter:
     def __init__(self, file: BinaryIO, dtype: np.dtype) -> None:
-        self.file, self.dtype, self.entries = file, dtype, list[Entry]()
-        self._written, self._partial_block, self._checksums = 0, b"", bytearray()
+        self.file = file
+        self.dtype = dtype
+        self.entries: list[Entry] = []
+        self._written = 0
+        self._partial_block = b""
+        self._checksums = bytearray()
 
     def add(self, key: str, stamp: list[Any], batches: Iterable[tuple[np.ndarray, list[int]]]) -> None:
         """Each batch has ids, and the positions in it at which documents end."""
-        offset, digest, tokens, documents, largest_id = self._written, hashlib.sha256(), 0, 0, 0
+        offset = self._written
+        digest = hashlib.sha256()
+        tokens = documents = largest_id = 0
         with tempfile.SpooledTemporaryFile(1 << 20) as all_ends:
             for ids, ends in batches:
-                self._write(content := ids.astype(self.dtype, copy=False).tobytes())
+                content = ids.astype(self.dtype, copy=False).tobytes()
+                self._write(content)
                 digest.update(content)
                 all_ends.write((tokens + np.array(ends, OFFSET_DTYPE)).tobytes())
-                tokens, documents = tokens + len(ids), documents + len(ends)
+                tokens += len(ids)
+                documents += len(ends)
                 largest_id = max(largest_id, int(ids.max(initial=0)))
             all_ends.seek(0)
             while content := all_ends.read(1 << 20):
@@ -111,7 +120,8 @@ def writing_shard(path: Path, dtype: np.dtype) -> Iterator[ShardWriter]:
     staging = files.staging_path(path)
     try:
         with staging.open("wb") as file:
-            yield (writer := ShardWriter(file, dtype))
+            writer = ShardWriter(file, dtype)
+            yield writer
             writer.finish()
         files.sync(staging)
         staging.replace(path)

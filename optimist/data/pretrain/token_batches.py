@@ -72,7 +72,8 @@ def split_into_chunks(document: Document, encode: Callable[[str], list[int]]) ->
     """Yields chunks that tokenize like the full text, unless `MAX_CHUNK_CHARACTERS` pass with no safe split."""
     pending = ""
     for block in document:
-        if pending and (halves := _split_safely(pending, encode)):
+        halves = _split_safely(pending, encode) if pending else None
+        if halves:
             chunk, pending = halves
             yield chunk
         elif len(pending) >= MAX_CHUNK_CHARACTERS:

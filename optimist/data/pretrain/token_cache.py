@@ -25,7 +25,8 @@ from optimist.errors import RunError
 from optimist.migrations.token_cache import WholeCorpusCache, find_cache
 from optimist.utils import console, files
 
-SHARD_SOURCE_BYTES, SHARD_FILES = 1 << 24, 4096
+SHARD_SOURCE_BYTES = 1 << 24
+SHARD_FILES = 4096
 FEWEST_SHARDS_FOR_WORKERS = 6  # with fewer, the tokenizer's own threads use the cores better
 DIGEST_TOKENS = 1 << 22
 
@@ -34,7 +35,9 @@ class ShardedCache:
     """A corpus's tokens, from whichever shards have its files. A damaged shard is rebuilt when it is read."""
 
     def __init__(self, sources: list[SourceFile], tokenizer: Tokenizer | None, cache: Path) -> None:
-        self.sources, self.tokenizer, self.reader = sources, tokenizer, RangeReader()
+        self.sources = sources
+        self.tokenizer = tokenizer
+        self.reader = RangeReader()
         self.folder = cache / "shards" / (tokenizer.fingerprint if tokenizer else "ids")
         self.stamps = [source.stamp() for source in sources]
         self.keys = [files.fingerprint(stamp) for stamp in self.stamps]
@@ -88,7 +91,8 @@ class ShardedCache:
                 if attempt:
                     _discard(holder.path, error)
             self.reader.close()
-            before, self.places = self.places, self._find_or_build()
+            before = self.places
+            self.places = self._find_or_build()
             for source, (_, old), (_, new) in zip(self.sources, before, self.places, strict=True):
                 if old.sha256 != new.sha256:
                     raise RunError(f"the cache of {source.path} cannot be rebuilt: the file has changed since.")
@@ -97,7 +101,8 @@ class ShardedCache:
     def _find_or_build(self) -> list[tuple[Shard, Entry]]:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            found, seen = dict[str, tuple[Shard, Entry]](), set[Path]()
+            found: dict[str, tuple[Shard, Entry]] = {}
+            seen: set[Path] = set()
             if self._look(found, seen):
                 self._build_missing(found, seen)
         except OSError as error:
@@ -125,9 +130,8 @@ class ShardedCache:
         """Processes share the work: each takes the shards that no other has begun, and then waits for the rest."""
         rank, ranks = _share_of_job()
         for waits in (False, True):
-            groups = [
-                missing for group in self._groups() if (missing := [i for i in group if self.keys[i] not in found])
-            ]
+            missing = ([index for index in group if self.keys[index] not in found] for group in self._groups())
+            groups = [group for group in missing if group]
             first = len(groups) * rank // ranks
             self._build_groups(groups[first:] + groups[:first], waits)
             if not self._look(found, seen):
@@ -135,7 +139,8 @@ class ShardedCache:
         raise RunError(f"the token cache in {self.folder} lost shards while it was built. Is it being pruned?")
 
     def _groups(self) -> Iterator[list[int]]:
-        group, size = list[int](), 0
+        group: list[int] = []
+        size = 0
         for index, stamp in enumerate(self.stamps):
             if group and (size + _size(stamp) > SHARD_SOURCE_BYTES or len(group) == SHARD_FILES):
                 yield group
@@ -145,7 +150,8 @@ class ShardedCache:
         yield group
 
     def _build_groups(self, groups: list[list[int]], waits: bool) -> None:
-        sizes, done = [sum(_size(self.stamps[index]) for index in group) for group in groups], 0
+        sizes = [sum(_size(self.stamps[index]) for index in group) for group in groups]
+        done = 0
         with console.ProgressBar("Tokenizing", sum(sizes), as_percentage=True) as bar:
 
             def build_here(group: list[int]) -> None:
@@ -155,7 +161,8 @@ class ShardedCache:
             if len(groups) >= FEWEST_SHARDS_FOR_WORKERS:
                 built = map_in_order(lambda group: self._build(group, waits, lambda _: None), groups, len(groups))
             for _, size in zip(built, sizes, strict=True):
-                bar.show(done := done + size)
+                done += size
+                bar.show(done)
 
     def _build(self, group: list[int], waits: bool, on_position: Callable[[int], None]) -> None:
         path = self.folder / (files.fingerprint([self.keys[index] for index in group]) + shard.SUFFIX)

@@ -14,7 +14,8 @@ from optimist.data.readers.parquet import read_parquet
 from optimist.data.readers.record import Record, find_column, format_names
 from optimist.data.sources import SourceFile
 
-IDS_COLUMN, MASK_COLUMN = "input_ids", "attention_mask"
+IDS_COLUMN = "input_ids"
+MASK_COLUMN = "attention_mask"
 Document = Iterable[str]
 """A document's text in consecutive blocks, so that it need not fit in memory."""
 
@@ -23,12 +24,15 @@ def read_documents(source: SourceFile, on_position: decoding.OnPosition | None =
     if source.format == "text":
         yield read_text(source, on_position)
         return
-    column, size, advice = source.text_column, decoding.BLOCK_CHARACTERS, "Choose one with --data.text_column"
+    column = source.text_column
+    size = decoding.BLOCK_CHARACTERS
+    advice = "Choose one with --data.text_column"
     spec = ColumnSpec(lambda names: find_column(names, column) is not None, f"{advice}.")
     for record in read_records(source, spec, on_position, only=column):
         if not spec.is_header(list(record.fields)):
             raise record.error(f"there is no column {column!r}. {advice}: {format_names(record.fields)}.")
-        if not isinstance(value := record.value(column), str):
+        value = record.value(column)
+        if not isinstance(value, str):
             found = "null" if value is None else f"of type {type(value).__name__}"
             raise record.error(f"{column!r} is {found}, not text. Fix or remove the row.")
         text = record.as_text(value, column)
@@ -47,7 +51,8 @@ def has_ids(source: SourceFile) -> bool:
 def read_ids(source: SourceFile, on_position: decoding.OnPosition | None = None) -> Iterator[np.ndarray]:
     """Each record's ids, without the padding that its attention mask marks."""
     for record in read_records(source, ColumnSpec(bool, ""), on_position):
-        ids, mask = record.value(IDS_COLUMN), record.fields.get(MASK_COLUMN)
+        ids = record.value(IDS_COLUMN)
+        mask = record.fields.get(MASK_COLUMN)
         if not isinstance(ids, list) or set(map(type, ids)) - {int} or not all(0 <= each < 2**32 for each in ids):
             raise record.error(f"{IDS_COLUMN!r} must be a list of token ids, which are whole numbers from 0.")
         if mask is not None and (not isinstance(mask, list) or len(mask) != len(ids)):
@@ -83,7 +88,8 @@ def read_records(
 
 def _unwrap_records(records: Iterator[Record], spec: ColumnSpec) -> Iterator[Record]:
     """Yields the inner records if the first object is a wrapper, such as {"version": 1, "data": [...]}."""
-    if (first := next(records, None)) is None:
+    first = next(records, None)
+    if first is None:
         return
     keys = [key for key, value in first.fields.items() if _are_records(value, spec)]
     if not keys or spec.is_header(list(first.fields)):

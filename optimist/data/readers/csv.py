@@ -35,7 +35,8 @@ def read_table(source: SourceFile, stream: Any, spec: ColumnSpec) -> Iterator[Re
         separator += " "
         header = _parse_line(source, start[skipped - 1], separator)
     names = [name.strip() for name in header]
-    if duplicate := next((name for name in names if name and names.count(name) > 1), None):
+    duplicate = next((name for name in names if name and names.count(name) > 1), None)
+    if duplicate:
         raise UsageError(f"{source.path}, line {skipped}: two columns are called {duplicate!r}. Rename one.")
     width = max(index for index, name in enumerate(names, start=1) if name)
     header_keys = list(map(normalize_name, names[:width]))
@@ -58,13 +59,15 @@ def _find_header(source: SourceFile, start: list[str], spec: ColumnSpec) -> tupl
     separators = "\t,;|" if source.format == "tsv" else ",;|\t"  # the first wins a tie
     for number, line in enumerate(start, start=1):
         candidates = [(separator, _parse_line(source, line, separator)) for separator in separators]
-        if headers := [(separator, cells) for separator, cells in candidates if spec.is_header(cells)]:
+        headers = [(separator, cells) for separator, cells in candidates if spec.is_header(cells)]
+        if headers:
             separator, cells = max(headers, key=lambda header: len(header[1]))
             _check_titles(source, start[: number - 1], separator, cells)
             return separator if len(cells) > 1 else _NO_SEPARATOR, cells, number
     for separator in separators:
         rows = list(_leading_rows(source, start, separator))
-        if rows and spec.infer_header and (names := spec.infer_header(rows)):
+        names = spec.infer_header(rows) if rows and spec.infer_header else None
+        if names:
             return separator, names, 0
     first = next((line for line in start if line.strip()), "")
     names = max((_parse_line(source, first, separator) for separator in separators), key=len)
@@ -100,7 +103,8 @@ def _leading_rows(source: SourceFile, lines: list[str], separator: str) -> Itera
 
 def _rows(source: SourceFile, lines: Iterable[str], separator: str, offset: int) -> Iterator[tuple[int, list[str]]]:
     """Yields the first line number and the cells of each non-blank row."""
-    reader, line = _make_reader(source, lines, separator, strict=True), offset + 1
+    reader = _make_reader(source, lines, separator, strict=True)
+    line = offset + 1
     try:
         while (cells := _next_row(reader)) is not None:
             if any(cell.strip() for cell in cells):

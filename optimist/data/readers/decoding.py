@@ -64,7 +64,8 @@ def record_too_large(where: str) -> UsageError:
 
 
 def _check_is_text(text: str, source: SourceFile, first_line: int) -> None:
-    if (index := first_invalid_character(text)) is not None:
+    index = first_invalid_character(text)
+    if index is not None:
         line = first_line + text.count("\n", 0, index)
         detail = ": it contains a NUL byte" if text[index] == "\0" else ""
         advice = " If it is an archive, unpack it." if detail else ""

@@ -16,7 +16,8 @@ from optimist.data.readers.record import Record
 from optimist.data.sources import SourceFile
 
 _SPACE = re.compile(r"[\s\ufeff]*")
-_CHECKED_LINES, _MAX_CHECKED_BLOCKS = 3, 256
+_CHECKED_LINES = 3
+_MAX_CHECKED_BLOCKS = 256
 _MAX_LISTED_MESSAGES = 10_000
 _LONGEST_TOKEN = 16  # an error this close to the buffer's end may be a truncated literal or escape
 
@@ -30,8 +31,10 @@ def read_json(
         if first != "[":
             yield parser.read_record()
             continue
-        where, records = parser.where, parser.read_list()
-        if (record := next(records, None)) is None:
+        where = parser.where
+        records = parser.read_list()
+        record = next(records, None)
+        if record is None:
             continue
         if not (starts_chat and starts_chat(record.fields)):
             yield from itertools.chain([record], records)
@@ -44,12 +47,15 @@ def read_json(
 
 def refuse_json_lines(source: SourceFile, blocks: Iterator[str]) -> Iterator[str]:
     """Passes on a text file's blocks, unless it starts with JSON objects, whose braces the model would learn."""
-    start, newlines = list(itertools.islice(blocks, 1)), 0
+    start = list(itertools.islice(blocks, 1))
     if start and start[0].lstrip().startswith("{"):
-        while (newlines := newlines + start[-1].count("\n")) < _CHECKED_LINES and len(start) < _MAX_CHECKED_BLOCKS:
-            if (block := next(blocks, None)) is None:
+        newlines = start[0].count("\n")
+        while newlines < _CHECKED_LINES and len(start) < _MAX_CHECKED_BLOCKS:
+            block = next(blocks, None)
+            if block is None:
                 break
             start.append(block)
+            newlines += block.count("\n")
         lines = "".join(start).lstrip().split("\n")[:_CHECKED_LINES]
         if all(_is_json_object(line) for line in lines if line.strip()):
             raise UsageError(
@@ -75,8 +81,12 @@ def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 class _Parser:
     def __init__(self, source: SourceFile, blocks: Iterator[str], takes_lists: bool) -> None:
-        self.path, self.blocks, self.takes_lists = source.path, blocks, takes_lists
-        self.buffer, self.position, self.line = "", 0, 1
+        self.path = source.path
+        self.blocks = blocks
+        self.takes_lists = takes_lists
+        self.buffer = ""
+        self.position = 0
+        self.line = 1
         self.decoder = json.JSONDecoder(object_pairs_hook=_reject_duplicate_keys)
 
     @property
@@ -107,7 +117,8 @@ class _Parser:
         self.advance()
 
     def read_record(self) -> Record:
-        if not (first := self.peek()):
+        first = self.peek()
+        if not first:
             raise self.error("the list is never closed")
         if first != "{" and not (first == "[" and self.takes_lists):
             raise UsageError(
@@ -143,9 +154,13 @@ class _Parser:
         if unread >= decoding.MAX_RECORD_CHARACTERS:
             raise decoding.record_too_large(self.where)
         new, size = [], 0
-        while size <= unread and (block := next(self.blocks, None)):
+        while size <= unread:
+            block = next(self.blocks, None)
+            if not block:
+                break
             new.append(block)
             size += len(block)
         if new:
-            self.buffer, self.position = "".join([self.buffer[self.position :], *new]), 0
+            self.buffer = "".join([self.buffer[self.position :], *new])
+            self.position = 0
         return bool(new)

@@ -14,9 +14,12 @@ import numpy as np
 from args import UsageError
 from optimist.data.ranges import RangeReader
 
-MEGATRON_MAGIC, MEGATRON_HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
+MEGATRON_MAGIC = b"MMIDIDX\0\0"
+MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-LLMC_HEADER_BYTES, LLMC_DTYPES, LLMC_EVALUATION = 1024, {(20240520, 1): "<u2", (20240801, 7): "<u4"}, 20240522
+LLMC_HEADER_BYTES = 1024
+LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+LLMC_EVALUATION = 20240522
 LITDATA_DTYPES = {
     "no_header_tensor": {
         11: "u1",
@@ -48,7 +51,8 @@ class Layout:
 
 class LayoutReader:
     def __init__(self, reader: RangeReader, token_dtype: str | None) -> None:
-        self.reader, self.token_dtype = reader, token_dtype
+        self.reader = reader
+        self.token_dtype = token_dtype
         self._litdata_index = functools.cache(_read_litdata_index)
 
     def layout(self, path: Path, companion: Path | None) -> Layout:
@@ -62,7 +66,8 @@ class LayoutReader:
     def _by_header(self, path: Path) -> Layout:
         start = self.reader.read(path, 0, 12).ljust(12, b"\0")
         magic, version, count = struct.unpack("<3i", start)
-        if dtype := LLMC_DTYPES.get((magic, version)):
+        dtype = LLMC_DTYPES.get((magic, version))
+        if dtype:
             return _sized(Layout(path, "llm.c", np.dtype(dtype), LLMC_HEADER_BYTES, count))
         if magic in (LLMC_EVALUATION, *(known for known, _ in LLMC_DTYPES)):
             raise UsageError(f"{path} is an llm.c file, but no shard of tokens in a known version.")
@@ -81,7 +86,8 @@ class LayoutReader:
         return Layout(path, "bare array", bare, 0, tokens)
 
     def _numpy(self, path: Path) -> Layout:
-        stream, formats = BytesIO(self.reader.read(path, 0, 1024)), np.lib.format
+        stream = BytesIO(self.reader.read(path, 0, 1024))
+        formats = np.lib.format
         try:
             is_first = formats.read_magic(stream) == (1, 0)
             shape, is_fortran, dtype = (formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0)(
@@ -128,7 +134,8 @@ class LayoutReader:
 
     def _litdata(self, path: Path, index: Path) -> Layout:
         dtype, chunks = self._litdata_index(index)
-        items, tokens = chunks[path.name]["chunk_size"], chunks[path.name]["dim"]
+        items = chunks[path.name]["chunk_size"]
+        tokens = chunks[path.name]["dim"]
         offset = 4 * (items + 2)
 
         def document_end(item: int) -> int:
@@ -138,7 +145,8 @@ class LayoutReader:
 
     def _integer(self, path: Path, offset: int, form: str) -> int:
         size = struct.calcsize(form)
-        if offset < 0 or len(content := self.reader.read(path, offset, size)) < size:
+        content = self.reader.read(path, offset, size) if offset >= 0 else b""
+        if len(content) < size:
             raise UsageError(f"{path} is damaged or truncated.")
         return struct.unpack(form, content)[0]
 
@@ -161,6 +169,7 @@ def _sized(layout: Layout) -> Layout:
 
 
 def _check_size(path: Path, expected: int, or_more: bool = False) -> None:
-    if (size := path.stat().st_size) < expected or (size > expected and not or_more):
+    size = path.stat().st_size
+    if size < expected or (size > expected and not or_more):
         problem = "truncated" if size < expected else "too long"
         raise UsageError(f"{path} is {problem}: it has {size:,} bytes, and its header or index says {expected:,}.")

@@ -51,6 +51,7 @@ def _chunk_order(index: Path, exists: Callable[[Path], bool]) -> dict[str, int]:
         names = [chunk["filename"] for chunk in json.loads(index.read_bytes())["chunks"]]
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{index} is damaged, or not litdata's: {error!r}") from error
-    if missing := next((name for name in names if not exists(index.with_name(name))), None):
+    missing = next((name for name in names if not exists(index.with_name(name))), None)
+    if missing:
         raise UsageError(f"{index} lists {missing}, which is missing.")
     return {name: place for place, name in enumerate(names)}

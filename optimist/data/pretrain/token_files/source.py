@@ -15,7 +15,9 @@ from optimist.data.sources import SourceFile
 from optimist.errors import RankError
 from optimist.storage.remote import RemotePath
 
-SAMPLED_BLOCKS, MOST_SAMPLED_BLOCKS, SAMPLED_TOKENS = 32, 512, 16
+SAMPLED_BLOCKS = 32
+MOST_SAMPLED_BLOCKS = 512
+SAMPLED_TOKENS = 16
 REMOTE_THREADS = 32
 
 
@@ -29,7 +31,8 @@ class TokenFiles:
     max_token_id: int | None = None
 
     def __init__(self, sources: list[SourceFile], token_dtype: str | None) -> None:
-        self.reader, self.id_limit = RangeReader(), math.inf
+        self.reader = RangeReader()
+        self.id_limit = math.inf
         self.is_remote = any(isinstance(source.path, RemotePath) for source in sources)
         layouts = LayoutReader(self.reader, token_dtype)
         try:
@@ -73,7 +76,8 @@ class TokenFiles:
         return np.frombuffer(content, layout.dtype).astype(np.int64)
 
     def _read_checked(self, index: int, start: int, stop: int) -> np.ndarray:
-        ids, layout = self._read(index, start, stop), self.layouts[index]
+        ids = self._read(index, start, stop)
+        layout = self.layouts[index]
         if ids.min() < 0 or ids.max() >= self.id_limit:
             place = int(np.argmax((ids < 0) | (ids >= self.id_limit)))
             advice = "data.token_dtype, " if layout.format == "bare array" else ""
@@ -87,6 +91,7 @@ class TokenFiles:
     def _document_end(self, index: int, document: int) -> int:
         layout = self.layouts[index]
         assert layout.document_end is not None
-        if not 0 <= (end := layout.document_end(document)) <= layout.tokens:
+        end = layout.document_end(document)
+        if not 0 <= end <= layout.tokens:
             raise UsageError(f"the index of {layout.path} is damaged: a document ends at token {end:,}.")
         return end
