@@ -57,7 +57,8 @@ class StudyContext:
         study = self.study = _with_each_arm(study, lambda args: size_recipe(args) if args.size else {})
         base = _with_held_out_data(study.arms[study.baseline].args, study)
         request = request_model(base)
-        self.length, vocab_size = request.length, request.definition.vocab_size
+        self.length = request.length
+        vocab_size = request.definition.vocab_size
         corpora = [load_corpus(args, vocab_size, request.tokenizer_folder) for args in (base, self.held_out(base))]
         if not all(corpus.validation for corpus in corpora):
             raise UsageError("a study needs validation and test data. Give data.split three weights, such as 90,5,5.")
@@ -193,7 +194,8 @@ def _with_held_out_data(args: PretrainArgs, study: Study) -> PretrainArgs:
         training = [source for sources in training_files(args.data) for source in sources]
         parts = (training, tuning, find_files(study.test_path, args.data, "test_path"))
         for one, other in itertools.combinations(({source.path.resolve() for source in part} for part in parts), 2):
-            if shared := one & other:
+            shared = one & other
+            if shared:
                 raise UsageError(f"{min(shared)} is in two of data.path, data.val_path and test_path. Separate them.")
     train, validation, test = args.data.split_weights()
     if args.data.val_path or test:

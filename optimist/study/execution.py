@@ -25,7 +25,8 @@ def execute(args: PretrainArgs, run_dir: Path) -> None:
     """Trains or resumes a run, stores its result, and deletes its checkpoints, of which a study would have hundreds."""
     run_dir.parent.mkdir(parents=True, exist_ok=True)
     with files.locked(run_dir.with_name(f".{run_dir.name}.lock")):  # studies share their runs
-        if (earlier := load_result(run_dir)) and earlier.failed:  # the cause may have passed, as a lack of memory does
+        earlier = load_result(run_dir)
+        if earlier and earlier.failed:  # the cause may have passed, as a lack of memory does
             owner = _claim(run_dir)
             _delete_checkpoints(owner)
             owner.delete_files([RESULT_FILE, ERROR_FILE, *LOGS])
@@ -51,7 +52,8 @@ def _delete_checkpoints(owner: Owner) -> None:
 
 
 def _train(args: PretrainArgs, run_dir: Path) -> Result:
-    loss, diverged, failed = None, None, False
+    loss = diverged = None
+    failed = False
     try:
         with console.muted():
             outcome = pretrain(with_options(args, {"out_dir": str(run_dir), "resume": "auto"}))
@@ -66,7 +68,8 @@ def _train(args: PretrainArgs, run_dir: Path) -> Result:
             raise
         _claim(run_dir).write(ERROR_FILE, traceback.format_exc().encode())
         message = " ".join(str(error).split())[:120]
-        diverged, failed = f"{type(error).__name__}: {message} (see {run_dir / ERROR_FILE})", True
+        diverged = f"{type(error).__name__}: {message} (see {run_dir / ERROR_FILE})"
+        failed = True
 
     rows = list(read_records(run_dir / METRICS_FILE))
     times = sorted(row["step_time_s"] for row in rows if "step_time_s" in row) or [0.0]

@@ -33,7 +33,8 @@ def write_csv_files(results: Results, folder: Path) -> None:
 
 def write_csv(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     """Without rows there is no file."""
-    if not (rows := list(rows)):
+    rows = list(rows)
+    if not rows:
         return
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
@@ -72,7 +73,8 @@ def _cell(value: Any) -> Any:
 def _views(results: Results) -> Iterator[tuple[dict[str, str], dict[str, Any]]]:
     """An arm whose two views are the same runs has only the first."""
     for name, arm in results["arms"].items():
-        for view in (EQUAL_STEPS, EQUAL_COST)[: 1 + (arm[EQUAL_COST] != arm[EQUAL_STEPS])]:
+        views = [EQUAL_STEPS] if arm[EQUAL_COST] == arm[EQUAL_STEPS] else [EQUAL_STEPS, EQUAL_COST]
+        for view in views:
             yield {"arm": name, "view": view}, arm[view]
 
 
@@ -100,5 +102,10 @@ def _curves(results: Results) -> Iterator[dict[str, Any]]:
 
 
 def _outcome(run: dict[str, Any]) -> dict[str, Any]:
-    status = "failed" if run.get("failed") else "diverged" if run["diverged"] else "finished"
+    if run.get("failed"):
+        status = "failed"
+    elif run["diverged"]:
+        status = "diverged"
+    else:
+        status = "finished"
     return {"status": status, "reason": run["diverged"], "run": run["run"]}

@@ -23,7 +23,9 @@ from optimist.study.design import Arm, Study
 from optimist.study.runs import flatten_options
 from optimist.utils import console
 
-OPTIMIZERS_DEFAULT, OPTIONS_DEFAULT, TUNED = "the optimizer's default", "the default", "tuned"
+OPTIMIZERS_DEFAULT = "the optimizer's default"
+OPTIONS_DEFAULT = "the default"
+TUNED = "tuned"
 
 
 def check_arms(study: Study) -> Study:
@@ -46,7 +48,8 @@ def _with_known_settings(arm: Arm) -> Arm:
     try:
         _build_optimizers(arm.args.optim)
     except UnknownSettingError as error:
-        if (key := str(error.option)) in arm.own_keys or key not in arm.origins or get_option(arm.args, key) is None:
+        key = str(error.option)
+        if key in arm.own_keys or key not in arm.origins or get_option(arm.args, key) is None:
             raise
         console.warn(
             console.printable(f"{key} ({arm.origins[key]}) does not reach {arm.name}, which has no such setting.")
@@ -56,7 +59,8 @@ def _with_known_settings(arm: Arm) -> Arm:
 
 
 def _with_known_fields(arm: Arm) -> Arm:
-    fields, skipped = {}, list(arm.skipped_fields)
+    fields = {}
+    skipped = list(arm.skipped_fields)
     for key, values in arm.tuned_fields.items():
         try:
             for value in values:
@@ -71,7 +75,8 @@ def _with_known_fields(arm: Arm) -> Arm:
 
 def _without(args: PretrainArgs, key: str) -> PretrainArgs:
     parent, _, name = key.rpartition(".")
-    if not isinstance(holder := get_option(args, parent), dict):
+    holder = get_option(args, parent)
+    if not isinstance(holder, dict):
         return with_options(args, {key: None})
     return with_options(args, {parent: {other: value for other, value in holder.items() if other != name} or None})
 
@@ -93,14 +98,16 @@ def optimizer_defaults(args: PretrainArgs, with_init_args: bool = False) -> dict
     """The values that its optimizers take for the options that may be unset."""
     values: dict[str, Any] = {}
     for prefix, optimizer in _build_optimizers(args.optim).items():
-        group, accepted = optimizer.param_groups[0], argument_defaults(type(optimizer))
+        group = optimizer.param_groups[0]
+        accepted = argument_defaults(type(optimizer))
         found = {name: group.get(name) for name in ("beta1", "beta2", "eps", "eps_root")}
         found |= dict(zip(("beta1", "beta2", "beta3"), group.get("betas", ()), strict=False))
         if public_path(type(optimizer)) in MATRICES_ONLY:
             found |= {"beta1": group["momentum"], "name for the other parameters": "adamw"}
         if isinstance(optimizer, Optimistic):
             found["hint_method"] = optimizer.hint.name
-            found |= {"beta3": group.get("beta3")} if "beta3" in optimizer.hint.inputs else {}
+            if "beta3" in optimizer.hint.inputs:
+                found["beta3"] = group.get("beta3")
             found |= {f"hint_args.{name}": value for name, value in optimizer.hint.arguments}
         if with_init_args:
             found |= {"beta3": group.get("beta3", found.get("beta3"))}

@@ -59,8 +59,8 @@ def loss_by_cost(results: Results) -> Figure | None:
     lines = [
         (name, view, arm[view])
         for name, arm in results["arms"].items()
-        for view in (EQUAL_STEPS, EQUAL_COST)[: 1 + (arm[EQUAL_COST] != arm[EQUAL_STEPS])]
-        if arm[view]["mean"] is not None
+        for view in (EQUAL_STEPS, EQUAL_COST)
+        if (view == EQUAL_STEPS or arm[EQUAL_COST] != arm[EQUAL_STEPS]) and arm[view]["mean"] is not None
     ]
     if not lines:
         return None
@@ -108,7 +108,8 @@ def field_sensitivity(results: Results) -> Figure | None:
     """An arm's lowest validation loss with each value. The learning rate is tuned again only for a value that wins."""
     arms = {name: arm[EQUAL_STEPS] for name, arm in results["arms"].items()}
     tried = (key for arm in arms.values() for trial in arm["trials"] for key in trial["settings"])
-    if not (fields := list(dict.fromkeys(tried))):
+    fields = list(dict.fromkeys(tried))
+    if not fields:
         return None
     figure, grid = _panels(len(fields), sharey=True, height=2.6)
     for axes, key in zip(grid, fields, strict=True):
@@ -127,14 +128,14 @@ def field_sensitivity(results: Results) -> Figure | None:
 
 def token_multipliers(results: Results) -> Figure:
     """The baseline's tokens over those that each arm needs to reach its loss, with 95% intervals. Above 1 is better."""
-    figure, sizes = Figure(figsize=(7, 4)), sorted(results["sizes"].items(), key=lambda size: size[1]["parameters"])
-    axes, handles = figure.subplots(), {}
+    figure = Figure(figsize=(7, 4))
+    sizes = sorted(results["sizes"].items(), key=lambda size: size[1]["parameters"])
+    axes = figure.subplots()
+    handles = {}
     arms = list(dict.fromkeys(arm for _, size in sizes for arm in size["matches"]))
     for index, arm in enumerate(arms):
-        shift, color = (
-            1.015 ** (index - (len(arms) - 1) / 2),
-            f"C{(index + 1) % 10}",
-        )  # so that intervals do not overlap
+        shift = 1.015 ** (index - (len(arms) - 1) / 2)  # so that intervals do not overlap
+        color = f"C{(index + 1) % 10}"
         matches = [(size["parameters"] * shift, size["matches"][arm]) for _, size in sizes if arm in size["matches"]]
         found = [(x, match) for x, match in matches if match]
         (handles[arm],) = axes.plot(
@@ -236,9 +237,12 @@ def _loss_by_value(candidate: dict[str, Any], key: str) -> dict[Any, float]:
     if not any(key in trial["settings"] for trial in candidate["trials"]):
         return {}
     losses: dict[Any, float] = {}
-    for trial in (trial for trial in candidate["trials"] if trial["loss"] is not None):
+    for trial in candidate["trials"]:
+        if trial["loss"] is None:
+            continue
         value = trial["settings"].get(key, candidate.get("starting_values", {}).get(key))
-        value = value if isinstance(value, int | float | str) else "default" if value is None else str(value)
+        if not isinstance(value, int | float | str):
+            value = "default" if value is None else str(value)
         losses[value] = min(trial["loss"], losses.get(value, math.inf))
     return losses
 
@@ -255,6 +259,7 @@ def _color(results: Results, name: str) -> str:
 
 
 def _plot_band(axes: Axes, steps: list[int], values: np.ndarray, color: str, deviations: float = 1) -> None:
-    mean, width = values.mean(0), deviations * values.std(0, ddof=1)
+    mean = values.mean(0)
+    width = deviations * values.std(0, ddof=1)
     axes.plot(steps, mean, color=color)
     axes.fill_between(steps, mean - width, mean + width, color=color, alpha=0.15, linewidth=0)

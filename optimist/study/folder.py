@@ -34,7 +34,9 @@ class StudyFolder:
     """
 
     def __init__(self, path: Path, study: Study, contexts: Mapping[str, StudyContext]) -> None:
-        self.path, self.study, self.contexts = path, study, contexts
+        self.path = path
+        self.study = study
+        self.contexts = contexts
 
     def obstacle(self) -> str | None:
         """Why the study cannot write here, if it cannot."""
@@ -43,11 +45,13 @@ class StudyFolder:
             return f"{self.path} holds a run"
         for subfolder in {"", *self.contexts}:
             for name in _FILES:
-                if file := owner.foreign_file(Path(subfolder, name).as_posix()):
+                file = owner.foreign_file(Path(subfolder, name).as_posix())
+                if file:
                     return f"the study would overwrite {file}, which is not as a study wrote it"
         for subfolder in sorted({"", *self.contexts}):
             results = self._results(subfolder)
-            if results and (difference := self._difference(results, subfolder)):
+            difference = self._difference(results, subfolder) if results else None
+            if difference:
                 return f"{self.path / subfolder / RESULTS_FILE} is another study's: {difference}"
         return None
 
@@ -102,7 +106,8 @@ def _difference_in_arms(results: dict[str, Any], context: StudyContext) -> str |
     for name, views in results["arms"].items():
         if name not in context.at_equal_steps:
             return f"it has the arm {name!r}"
-        stored, candidate = views[EQUAL_STEPS], context.at_equal_steps[name]
+        stored = views[EQUAL_STEPS]
+        candidate = context.at_equal_steps[name]
         if results["tuning_seed"] != candidate.args.seed:
             return f"its seed is {results['tuning_seed']}"
         tuned = {*candidate.arm.tuned_fields, *(key for trial in stored["trials"] for key in trial["settings"])}

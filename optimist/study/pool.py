@@ -34,7 +34,8 @@ def usable_cores() -> int:
 
 class Pool:
     def __init__(self, runs_dir: Path, inputs: Any, workers: int | None, gpus: int) -> None:
-        self.runs_dir, self.inputs = runs_dir, inputs
+        self.runs_dir = runs_dir
+        self.inputs = inputs
         for cached in (hash_class_source, hash_users_code):  # once per study, because each worker imports a class once
             cached.cache_clear()
         self.attempted: set[Path] = set()
@@ -66,7 +67,8 @@ class Pool:
         missing = {path: job for path, job in zip(run_dirs, jobs, strict=True) if self._is_missing(path)}
         self.attempted.update(missing)
         message = f"{title}: {console.plural(len(missing), 'run')}"
-        if reused := len(set(run_dirs)) - len(missing):
+        reused = len(set(run_dirs)) - len(missing)
+        if reused:
             message += f", and {reused} reused"
         console.say(message)
         if missing:
@@ -113,7 +115,8 @@ def _start_worker(started: Any, stopping: Any, gpus: int, threads: int) -> None:
     global _stopping
     _stopping = stopping
     with started.get_lock():
-        index, started.value = started.value, started.value + 1
+        index = started.value
+        started.value += 1
     if gpus:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
         os.environ["CUDA_VISIBLE_DEVICES"] = visible[index % gpus]
@@ -126,7 +129,8 @@ def _start_worker(started: Any, stopping: Any, gpus: int, threads: int) -> None:
 
 
 def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
+    parent = multiprocessing.parent_process()
+    if parent:
         parent.join()
         os._exit(1)
 

@@ -12,7 +12,9 @@ from optimist.study.exports import write_csv, write_csv_files, write_latex
 from optimist.study.results import EQUAL_STEPS
 from optimist.study.tables import Results, build_tables, main_tables
 
-REPORT_FILE, FIGURES_FOLDER, LATEX_FILE = "report.html", "figures", "table.tex"
+REPORT_FILE = "report.html"
+FIGURES_FOLDER = "figures"
+LATEX_FILE = "table.tex"
 FIGURES = {
     "Loss curves": figures.loss_curves,
     "Loss by cost": figures.loss_by_cost,
@@ -36,7 +38,8 @@ REPORT_FILES = [
 def write_report(results: Results, folder: Path) -> Path:
     images = _write_figures(results, folder / FIGURES_FOLDER)
     write_latex(folder / LATEX_FILE, main_tables(results))
-    if sizes := results.get("sizes"):
+    sizes = results.get("sizes")
+    if sizes:
         rows = (
             {
                 "size": name,
@@ -68,12 +71,14 @@ def _write_figures(results: Results, folder: Path) -> list[dict[str, str | None]
     with figures.styled():
         for title, draw in (SIZE_FIGURES if "sizes" in results else FIGURES).items():
             pdf, png = (folder / f"{draw.__name__}.{suffix}" for suffix in ("pdf", "png"))
-            if (figure := draw(results)) is None:
+            figure = draw(results)
+            if figure is None:
                 continue
             figure.savefig(png, dpi=PNG_DPI)
             figure.set_layout_engine("none")  # the layout is the slow part, and is done
             figure.savefig(pdf, metadata={"CreationDate": None})
-            figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+            svg = io.BytesIO()
+            figure.savefig(svg, format="svg", metadata={"Date": None})
             width = f"{figure.get_figwidth() * 10:.0f}%"
             images.append(
                 {

@@ -18,7 +18,8 @@ from optimist.utils import files
 
 FORMAT_VERSION = 1
 RESULTS_FILE = "results.json"
-EQUAL_STEPS, EQUAL_COST = "equal_steps", "equal_gradient_evaluations"
+EQUAL_STEPS = "equal_steps"
+EQUAL_COST = "equal_gradient_evaluations"
 ALPHA = 0.05
 POWER = 0.8
 MAX_LOG_FACTOR = 7.0  # an interval of a thousand times either way says as little as any wider one
@@ -62,7 +63,8 @@ def collect_sizes(
 
 
 def _describe(context: StudyContext, candidate: Candidate) -> dict[str, Any]:
-    search, schedule = candidate.search, context.schedule(candidate.args)
+    search = candidate.search
+    schedule = context.schedule(candidate.args)
     trials = [
         {"rate": context.learning_rate(candidate, trial), "settings": trial.settings, "loss": result.loss}
         | {"diverged": result.diverged, "failed": result.failed, "run": result.run}
@@ -148,7 +150,8 @@ def match_interval(match: Match, losses: dict[int, list[float]], targets: list[f
     """The paired interval of the loss at the crossing, as steps along the line between the two measured lengths."""
     if match.too_few is None or not all(map(math.isfinite, losses[match.too_few])):
         return None
-    short, long, span = losses[match.too_few], losses[match.enough], math.log(match.enough / match.too_few)
+    short, long = losses[match.too_few], losses[match.enough]
+    span = math.log(match.enough / match.too_few)
     share = math.log(match.steps / match.too_few) / span
     at_crossing = paired_difference([a + share * (b - a) for a, b in zip(short, long, strict=True)], targets)
     slope = (statistics.fmean(short) - statistics.fmean(long)) / span
@@ -183,7 +186,8 @@ def paired_difference(losses: list[float], reference: list[float], family_size: 
     """A paired t-test of `losses - reference`: its 95% interval, Bonferroni-corrected for `family_size` comparisons."""
     differences = [loss - other for loss, other in zip(losses, reference, strict=True)]
     dof = len(differences) - 1
-    mean, error = statistics.fmean(differences), statistics.stdev(differences) / math.sqrt(len(differences))
+    mean = statistics.fmean(differences)
+    error = statistics.stdev(differences) / math.sqrt(len(differences))
     critical = float(stats.t.isf(ALPHA / family_size / 2, dof))
     shift = optimize.brentq(lambda shift: stats.nct.sf(critical, dof, shift) - POWER, 0, 2 * critical + 3)
     return Difference(mean, mean - critical * error, mean + critical * error, shift * error)

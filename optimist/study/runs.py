@@ -80,7 +80,8 @@ def run_name(args: PretrainArgs, inputs: Any) -> str:
         if plugins.names_a_file(str(options[key])):
             path, _, name = options[key].rpartition(":")
             settings[key] = [_hash_file(path, key), name]
-    if others := _hash_other_code(args):
+    others = _hash_other_code(args)
+    if others:
         settings["code"] = others
     class_path = find_optimizer(args.optim.name).class_path
     if class_path.startswith(("torch.", "bitsandbytes.")) and not args.optim.groups:
@@ -98,10 +99,13 @@ def _hash_other_code(args: PretrainArgs) -> dict[str, Any]:
     for option in ("optim.name", "optim.hint_method"):
         if len(others.get(option, ())) < 2:
             others.pop(option, None)
-    if optim.name not in OPTIMIZERS and (betas := own_betas(plugins.load(optim.name))) not in (None, Entry.betas):
-        others["betas"] = betas
-    if optim.name not in OPTIMIZERS and (arguments := decoupling(plugins.load(optim.name))):
-        others["decoupling"] = arguments
+    if optim.name not in OPTIMIZERS:
+        betas = own_betas(plugins.load(optim.name))
+        if betas not in (None, Entry.betas):
+            others["betas"] = betas
+        arguments = decoupling(plugins.load(optim.name))
+        if arguments:
+            others["decoupling"] = arguments
     return others
 
 

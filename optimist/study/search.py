@@ -61,7 +61,8 @@ class Search:
         return {trial.level: loss for trial, loss in self.results if trial.settings == self.best.settings}
 
     def _extend_grid(self) -> Trial | None:
-        best, levels = self.best, self._losses_by_level()
+        best = self.best
+        levels = self._losses_by_level()
         if best.level == min(levels):
             return Trial(best.level - 1, best.settings)
         if best.level == max(levels):
@@ -78,7 +79,8 @@ class Search:
 
     def _refine_grid(self) -> Trial:
         """Bisects the wider gap beside the best learning rate. A tie goes to the neighbor with the lower loss."""
-        best, losses = self.best, self._losses_by_level()
+        best = self.best
+        losses = self._losses_by_level()
         below = max(level for level in losses if level < best.level)
         above = min(level for level in losses if level > best.level)
         neighbor = max(below, above, key=lambda level: (abs(level - best.level), -losses[level]))
@@ -100,7 +102,9 @@ def steps_to_reach(
 
     If the full one misses it, that is doubled up to `doublings` times. Returns None if the longest misses it too.
     """
-    enough, too_few, bisections = full_steps, 0, 0
+    enough = full_steps
+    too_few = 0
+    bisections = 0
     losses = {enough: mean_loss(enough)}
     while not losses[enough] <= target:
         if enough >= full_steps << doublings or math.isinf(losses[enough]):

@@ -77,7 +77,8 @@ def read_study(names: list[str], flags: list[Setting]) -> Study:
         bases.append([setting for setting in _under(settings, "base") if setting.path])
         for name in dict.fromkeys(setting.path[0] for setting in _under(settings, "arms") if setting.path):
             own = _under(settings, "arms", name)
-            if wrong := next((setting for setting in own if not setting.path and setting.value), None):
+            wrong = next((setting for setting in own if not setting.path and setting.value), None)
+            if wrong:
                 raise wrong.error(f"the arm {name} must be a mapping of options, such as {{optim.name: adamw}}.")
             arms.setdefault(name, []).append([setting for setting in own if setting.path[:1] not in ((), ("tune",))])
             tuned.setdefault(name, {}).update({setting.key: setting for setting in _under(own, "tune")})
@@ -174,7 +175,8 @@ def _build_arm(
     for_all: dict[str, Setting],
     own_tuned: dict[str, Setting],
 ) -> Arm:
-    (args, origins), tuned = resolve_arm(shared, own), for_all | own_tuned
+    args, origins = resolve_arm(shared, own)
+    tuned = for_all | own_tuned
     for option in _SET_BY_THE_STUDY:
         if get_option(args, option) != PRETRAIN.default(option):
             raise UsageError(f"{option} cannot apply: a study sets it for each of its runs.")
@@ -238,7 +240,8 @@ def _build_study(fields: dict[str, Any], arms: dict[str, Arm]) -> Study:
         if any(len(set(pair)) != 2 or len(pair) != 2 for pair in fields[key]):
             raise UsageError(f"{key} lists arms to compare with the baseline, or pairs of two different arms.")
     for arm in arms.values():
-        if option := _find_unfair_option(arm.args, arms[baseline].args):
+        option = _find_unfair_option(arm.args, arms[baseline].args)
+        if option:
             raise UsageError(f"the arms {arm.name} and {baseline} differ in {option}. Set it for all, under `base`.")
     study = Study(arms=arms, **fields)
     if "max_trials" not in fields:

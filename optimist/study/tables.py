@@ -61,15 +61,15 @@ def format_table(table: Table) -> str:
 
 
 def differences_table(differences: list[dict[str, Any]], when: str) -> Table:
-    rows, previous = [], None
+    rows = []
+    previous = None
     for row in differences:
-        value = (
-            "unset"
-            if row["value"] is None
-            else f"{row['value']:g}"
-            if isinstance(row["value"], float)
-            else str(row["value"])
-        )
+        if row["value"] is None:
+            value = "unset"
+        elif isinstance(row["value"], float):
+            value = f"{row['value']:g}"
+        else:
+            value = str(row["value"])
         rows.append(
             ["" if row["setting"] == previous else row["setting"], value, row["origin"], ", ".join(row["arms"])]
         )
@@ -112,7 +112,9 @@ def _verdict_table(results: Results, view: str, title: str) -> Table:
 
     baseline = results["baseline"]
     rows = [[*cells(baseline), "", "", "baseline" if results["arms"][baseline][view]["mean"] else "baseline, diverged"]]
-    for row in (row for row in results["comparisons"] if row["view"] == view):
+    for row in results["comparisons"]:
+        if row["view"] != view:
+            continue
         verdict = row["verdict"]
         if verdict == NO_DIFFERENCE:
             verdict += f" (could detect {row['detectable']:.4f})"
@@ -134,7 +136,8 @@ def _verdict_table(results: Results, view: str, title: str) -> Table:
 def _tuning_table(results: Results) -> Table:
     rows = []
     for candidate in candidates(results):
-        best, lrs = candidate["best"], [trial["rate"] for trial in candidate["trials"]]
+        best = candidate["best"]
+        lrs = [trial["rate"] for trial in candidate["trials"]]
         cells = ["", ""] if best is None else [f"{best['rate']:.3g}", f"{best['loss']:.4f}"]
         rows.append([candidate["label"], f"{min(lrs):.3g} to {max(lrs):.3g}", *cells, _tuning_notes(candidate)])
     note = f"{results['trials_per_arm']} trials per arm, on one seed and validation data. Do not rank arms by these."
@@ -147,7 +150,8 @@ def _tuning_notes(candidate: dict[str, Any]) -> str:
     if candidate["best"] is None:
         return f"all failed: {errors[-1]}" if errors else f"all diverged: {failures[-1]}"
     notes = [f"{len(failures) - len(errors)} diverged"] if len(failures) > len(errors) else []
-    notes += [f"{len(errors)} failed: {errors[-1]}"] if errors else []
+    if errors:
+        notes.append(f"{len(errors)} failed: {errors[-1]}")
     notes += [f"{key} {value}" for key, value in candidate["best"]["settings"].items()]
     if candidate["best"]["at_an_edge"]:
         notes.append("the best learning rate is at the grid's edge: raise tune.max_trials")
@@ -158,7 +162,8 @@ def _tuning_notes(candidate: dict[str, Any]) -> str:
 
 def _match_table(results: Results) -> Table:
     full = results["arms"][results["baseline"]][EQUAL_STEPS]["tokens"]
-    rows, longest = [], results["longest_match"]
+    rows = []
+    longest = results["longest_match"]
     for name, match in results["matches"].items():
         if match is None:
             rows.append([name, f"more than {longest * results['arms'][name][EQUAL_STEPS]['tokens']:,}", "", "", ""])
