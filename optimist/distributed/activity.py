@@ -19,11 +19,13 @@ class Activity:
     """Counts the times that this process or its children were seen to compute, read or write."""
 
     def __init__(self) -> None:
-        self.count, self.thread = 0, threading.get_ident()
+        self.count = 0
+        self.thread = threading.get_ident()
         self.last: tuple[Any, float, int] = (None, 0.0, 0)
 
     def look(self) -> int:
-        (frame, cpu, io), self.last = self.last, (sys._current_frames().get(self.thread), *_usage())
+        frame, cpu, io = self.last
+        self.last = (sys._current_frames().get(self.thread), *_usage())
         spins = torch.cuda.is_initialized() and dist.is_initialized()  # as a rank does while it waits in NCCL
         is_busy = abs(self.last[1] - cpu) > BUSY_CPU_SECONDS and not spins
         if is_busy or self.last[0] is not frame or abs(self.last[2] - io) > BUSY_BYTES:
@@ -34,15 +36,20 @@ class Activity:
 @contextmanager
 def job_activity(timeout: float | None) -> Iterator[Callable[[], object]]:
     """Yields a function whose result changes while any rank is active, since the others may be waiting for that one."""
-    own, shared, done = Activity(), [0], threading.Event()
+    own = Activity()
+    shared = [0]
+    done = threading.Event()
 
     def share(interval: float, store: Any) -> None:
         """In a thread that nothing waits for, since the store's machine may be the one that hangs."""
-        reported, client = 0, None
+        reported = 0
+        client = None
         with suppress(RuntimeError):
             while not done.wait(interval):
-                client, count = client or store.clone(), own.count
-                shared[0], reported = client.add("optimist-activity", count - reported), count
+                client = client or store.clone()
+                count = own.count
+                shared[0] = client.add("optimist-activity", count - reported)
+                reported = count
 
     if timeout and dist.is_initialized() and dist.get_world_size() > 1:
         arguments = min(LONGEST_SHARING_SECONDS, timeout / 4), dist.distributed_c10d._get_default_store()
@@ -56,7 +63,8 @@ def job_activity(timeout: float | None) -> Iterator[Callable[[], object]]:
 
 def _usage() -> tuple[float, int]:
     """CPU seconds, and bytes read and written. The looking itself is left out of the first."""
-    cpu, io, own = 0.0, 0, psutil.Process()
+    cpu, io = 0.0, 0
+    own = psutil.Process()
     for process in (own, *own.children(recursive=True)):
         with suppress(psutil.Error):
             cpu += sum(process.cpu_times()[:2])

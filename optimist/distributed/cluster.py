@@ -28,7 +28,8 @@ def launcher_job() -> tuple[str, int, int] | None:
         return "torchrun", int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["WORLD_SIZE"])
     # A batch script and salloc's shell have the job's variables too, but no step's.
     is_step = int(os.environ.get("SLURM_STEP_ID", FIRST_SPECIAL_SLURM_STEP)) < FIRST_SPECIAL_SLURM_STEP
-    tasks, nodes = int(os.environ.get("SLURM_NTASKS", 1)), int(os.environ.get("SLURM_NNODES", 1))
+    tasks = int(os.environ.get("SLURM_NTASKS", 1))
+    nodes = int(os.environ.get("SLURM_NNODES", 1))
     if not is_step or tasks == 1 or _is_in_slurm_shell():
         return None
     if tasks % nodes:
@@ -62,19 +63,24 @@ def may_be_restarted() -> bool:
 
 def fit_to_restarted_job(args: Args) -> Args:
     """torchrun may start a job again on fewer nodes. Whatever no longer divides the ranks is lowered until it does."""
-    if not (may_be_restarted() and (job := launcher_job())) or args.has_data_per_rank():
+    job = launcher_job() if may_be_restarted() else None
+    if not job or args.has_data_per_rank():
         return args
-    groups = max(1, job[2] // args.tensor_parallel)
+    _, per_node, ranks = job
+    groups = max(1, ranks // args.tensor_parallel)
     stages = math.gcd(args.pipeline_parallel, groups)
     fitted = {
-        "num_nodes": job[2] // job[1] if args.num_nodes > 1 or args.devices != "auto" else 1,
+        "num_nodes": ranks // per_node if args.num_nodes > 1 or args.devices != "auto" else 1,
         "pipeline_parallel": stages,
         "pipeline_schedule": args.pipeline_schedule if stages > 1 else "1f1b",
         "shard_size": args.shard_size and math.gcd(args.shard_size, groups // stages),
     }
-    for name in ("pipeline_parallel", "shard_size") if os.environ["RANK"] == "0" else ():
-        if fitted[name] != getattr(args, name):
-            console.warn(f"the job has {console.plural(job[2], 'rank')}, so {name} is {fitted[name]} in this launch.")
+    if os.environ["RANK"] == "0":
+        for name in ("pipeline_parallel", "shard_size"):
+            if fitted[name] != getattr(args, name):
+                console.warn(
+                    f"the job has {console.plural(ranks, 'rank')}, so {name} is {fitted[name]} in this launch."
+                )
     return dataclasses.replace(args, **fitted)  # type: ignore[arg-type]
 
 
@@ -85,7 +91,8 @@ def select_gloo_interface(master: str) -> None:
     with suppress(OSError):
         if not _is_loopback(socket.gethostbyname(socket.gethostname())):
             return
-    if interface := _interface_toward(master):
+    interface = _interface_toward(master)
+    if interface:
         os.environ["GLOO_SOCKET_IFNAME"] = interface
     else:
         console.warn("this machine's name has no address that other nodes can reach. Set GLOO_SOCKET_IFNAME.")
@@ -101,7 +108,8 @@ def _interface_toward(master: str) -> str | None:
     }
     with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((master, 9))  # it sends nothing, and only chooses the route
-        if interface := addresses.get(probe.getsockname()[0]):
+        interface = addresses.get(probe.getsockname()[0])
+        if interface:
             return interface
     return next(iter(addresses.values())) if len(set(addresses.values())) == 1 else None
 

@@ -30,7 +30,8 @@ def sync_errors(fabric: Fabric, group: Any = None) -> Iterator[None]:
         failure = RunError(str(error))
     if fabric.world_size > 1 and group is None and not sum_over_ranks(fabric, failure is not None)[0]:
         return  # one small sum is cheap enough for every step
-    if first := next(filter(None, all_gather(fabric, failure, group)), None):
+    first = next(filter(None, all_gather(fabric, failure, group)), None)
+    if first:
         raise first
 
 

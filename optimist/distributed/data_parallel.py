@@ -31,7 +31,8 @@ class DataParallel(Strategy):
         # DDP regroups its buckets after one backward pass, which changes how sums of three or more round.
         # Without a warmup pass, the first step after resuming would differ from that step in an uninterrupted run.
         self.needs_warmup_pass = self.data_ranks > 2
-        if ddp is not None and (divisor := self.args.gradient_predivide):
+        divisor = self.args.gradient_predivide
+        if ddp is not None and divisor:
 
             def divide_and_sum(_: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
                 work = dist.all_reduce(bucket.buffer().div_(divisor), async_op=True)

@@ -59,7 +59,8 @@ class Federated(Strategy):
         """The figures of all participants together. The norm is the root mean square of theirs."""
         own = super().finish_gradients(sums, totals, loss_scale)
         everyone: list[GradStats] = all_gather(self.fabric, own)
-        denominator, active = sum(each.denominator for each in everyone), sum(each.denominator > 0 for each in everyone)
+        denominator = sum(each.denominator for each in everyone)
+        active = sum(each.denominator > 0 for each in everyone)
 
         def mean(values: list[float]) -> float:
             weighted = (value * each.denominator for value, each in zip(values, everyone, strict=True))
@@ -83,15 +84,20 @@ class Federated(Strategy):
 
     @torch.no_grad()
     def _average_weights(self) -> None:
-        weight = self.round_targets if self.args.federated.weighting == "tokens" else float(self.round_targets > 0)
+        if self.args.federated.weighting == "tokens":
+            weight = self.round_targets
+        else:
+            weight = 1.0 if self.round_targets > 0 else 0.0
         self.round_targets = 0
-        if not (total := sum_over_ranks(self.fabric, weight)[0]):
+        total = sum_over_ranks(self.fabric, weight)[0]
+        if not total:
             return
         mean = cast(Tensor, self.fabric.all_reduce(self._flat_weights().mul_(weight / total), reduce_op="sum"))
         if self.outer_optimizer:
             self.shared_weights.grad = self.shared_weights - mean
             self.outer_optimizer.step()
-            mean, self.shared_weights.grad = self.shared_weights, None
+            mean = self.shared_weights
+            self.shared_weights.grad = None
         params = self.trained_parameters
         for param, part in zip(params, mean.split([param.numel() for param in params]), strict=True):
             param.copy_(part.view_as(param))
@@ -118,7 +124,8 @@ class Federated(Strategy):
         shared |= {name: value for name, value in identity.items() if name != "corpus"}
         first, *others = all_gather(self.fabric, shared)
         for rank, other in enumerate(others, start=1):
-            if found := differences(first, other):
+            found = differences(first, other)
+            if found:
                 raise UsageError(f"participant {rank} differs from participant 0: {'; '.join(found)}.")
 
     def check_start(self, step: int, total_steps: int) -> None:
@@ -154,8 +161,8 @@ def describe_rounds(args: RunArgs, participants: int) -> str:
     weighting = {"tokens": "by tokens", "equal": "equally"}[args.federated.weighting]
     line = f"federated: {console.plural(participants, 'participant')}, averaged {weighting} after every "
     line += console.plural(args.train.round_steps or 1, "step")
-    if outer := args.federated.outer_optimizer:
-        line += f", through {outer}"
+    if args.federated.outer_optimizer:
+        line += f", through {args.federated.outer_optimizer}"
     return line
 
 

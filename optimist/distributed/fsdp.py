@@ -35,10 +35,12 @@ class FSDP(Strategy):
 
     def setup(self, model: CausalLM, initialize: bool) -> dict[str, nn.Parameter]:
         """Each rank allocates only its own shards, and reads one full tensor at a time."""
-        self.model, is_meta = model, next(model.parameters()).is_meta
+        self.model = model
+        is_meta = next(model.parameters()).is_meta
         given = {} if is_meta else {name: param.detach().clone() for name, param in model.named_parameters()}
         self.fabric.strategy.precision.convert_module(model)
-        roots, (mesh, data_mesh) = self._roots(model), self._make_meshes()
+        roots = self._roots(model)
+        mesh, data_mesh = self._make_meshes()
         row_orders = model.apply_tensor_parallel(mesh[mesh.mesh_dim_names[-1]]) if self.dims.tensor > 1 else {}
         for root in roots:
             self._shard(root, data_mesh)

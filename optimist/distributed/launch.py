@@ -95,7 +95,8 @@ def _connect(args: RunArgs, topology: Topology, backend: str | None, is_forked: 
     fabric = _make_fabric(args, topology, backend, is_forked)
     if topology.ranks > 1 and not _job:
         exit_with_launcher()
-    if topology.nodes > 1 and (environment := getattr(fabric.strategy, "cluster_environment", None)):
+    environment = getattr(fabric.strategy, "cluster_environment", None) if topology.nodes > 1 else None
+    if environment:
         select_gloo_interface(environment.main_address)
     with reporting_a_long_wait():
         if owns_group and not _job and may_be_restarted() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
@@ -139,7 +140,8 @@ def _store_of_this_attempt(args: RunArgs, rank: int, ranks: int) -> Any:
     rank has made up, and goes on answering until all have confirmed, since the first names that it reads may be old.
     """
     address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    store, own = dist.TCPStore(*address, timeout=collective_timeout(args)), uuid.uuid4().hex
+    store = dist.TCPStore(*address, timeout=collective_timeout(args))
+    own = uuid.uuid4().hex
     if rank:
         store.set(f"name-of-rank-{rank}", own)
         prefix = store.get(f"answer-to-{own}").decode()
@@ -171,7 +173,8 @@ def _fork_ranks(topology: Topology) -> Iterator[None]:
     gc.collect()  # a copy could not free an earlier run's process group, whose threads it does not have
     children = []
     for rank in range(1, topology.ranks):
-        if pid := os.fork():
+        pid = os.fork()
+        if pid:
             children.append(pid)
             continue
         os.environ["LOCAL_RANK"] = str(rank)
@@ -194,7 +197,8 @@ def _make_fabric(args: RunArgs, topology: Topology, backend: str | None, is_fork
     precision, plugins = precision_plugin(
         args.precision or ("bf16-mixed" if has_bf16 else "32-true"), topology.accelerator
     )
-    if (job := launcher_job()) and job[0] == "srun":  # Fabric would go by the job's name
+    job = launcher_job()
+    if job and job[0] == "srun":  # Fabric would go by the job's name
         os.environ["SLURM_NTASKS_PER_NODE"] = str(topology.devices)  # it refuses --ntasks alone
         plugins.append(SLURMEnvironment(auto_requeue=False))
     elif "SLURM_NTASKS" in os.environ and not job:  # Fabric would expect Slurm to have started every process
@@ -215,7 +219,8 @@ def _make_fabric(args: RunArgs, topology: Topology, backend: str | None, is_fork
         plugins=plugins,
     )
     try:
-        if environment := getattr(fabric.strategy, "cluster_environment", None):
+        environment = getattr(fabric.strategy, "cluster_environment", None)
+        if environment:
             environment.validate_settings(topology.devices, topology.nodes)
     except ValueError as error:
         raise UsageError(f"devices and num_nodes do not match the job: {error}") from error
@@ -243,7 +248,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def _memory_advice(args: RunArgs, ranks: int) -> str:
-    train, finetuning = args.train, args if isinstance(args, FinetuneArgs) else None
+    train = args.train
+    finetuning = args if isinstance(args, FinetuneArgs) else None
     micro_batch_may_shrink = ranks > 1 if train.micro_batch_size == "auto" else train.micro_batch_size != 1
     on_mps = args.accelerator == "mps"
     options = {

@@ -53,7 +53,8 @@ class Pipeline(FSDP):
         self, read: ReadBatch, positions: range, batch_fn: BatchFn, micro_batch_size: int | None = None
     ) -> list[tuple[Tensor, int]]:
         batches = list(self._read_batches(read, positions, micro_batch_size or self.micro_batch_size))
-        results, at_once = list[Tensor](), VALIDATION_MICRO_BATCHES_PER_RANK * self.dims.pipeline
+        results: list[Tensor] = []
+        at_once = VALIDATION_MICRO_BATCHES_PER_RANK * self.dims.pipeline
 
         def record(hidden: Tensor, head: Head, batch: Batch) -> Tensor:
             results.append(batch_fn(hidden, head, batch))
@@ -78,7 +79,8 @@ class Pipeline(FSDP):
         stages = [
             model.pipeline_stage(each) for each in divide_blocks(footprint, self.dims.pipeline, args.pipeline_schedule)
         ]
-        self._width, self._stage_count = footprint.width, len(stages)
+        self._width = footprint.width
+        self._stage_count = len(stages)
         self._shapes = {name: param.detach() for name, param in model.named_parameters()}
         first_names = {param: name for name, param in model.named_parameters()}
         self._owners_names = {
@@ -115,7 +117,8 @@ class Pipeline(FSDP):
                 return stage(inputs, head_fn=head_fn, sequences=batch.sequences)
 
         for stage in self._stages:
-            stage.batches, stage.run = iter(batches), run_stage
+            stage.batches = iter(batches)
+            stage.run = run_stage
         schedule = self._schedule_for(_Shape(count, rows, length, torch.is_grad_enabled()))
         inputs = [to_device(ids.reshape(-1, length), self.fabric.device)] if self.stage_rank == 0 else []
         try:
@@ -173,7 +176,8 @@ class Pipeline(FSDP):
             assert param.grad is not None
             grad = local_tensor(param.grad)
             if is_owner:
-                dist.recv(received := torch.empty_like(grad), group=self._group, group_src=other)
+                received = torch.empty_like(grad)
+                dist.recv(received, group=self._group, group_src=other)
                 grad.add_(received)
             else:
                 dist.send(grad, group=self._group, group_dst=other)
@@ -201,8 +205,11 @@ class _PaddedStage(nn.Module):
 
     def __init__(self, stage: Any, index: int, dtype: torch.dtype) -> None:
         super().__init__()
-        self.stage, self.index, self.dtype = stage, index, dtype
-        self.allocate, self.initial_weights = stage.allocate, stage.initial_weights
+        self.stage = stage
+        self.index = index
+        self.dtype = dtype
+        self.allocate = stage.allocate
+        self.initial_weights = stage.initial_weights
 
     @property
     def blocks(self) -> Any:
@@ -229,7 +236,8 @@ class _StageShards(Shards):
         pipeline: Any,
     ) -> None:
         super().__init__(own, row_orders, stage)
-        self.pipeline, like = pipeline, next(iter(self.local.values()))
+        self.pipeline = pipeline
+        like = next(iter(self.local.values()))
         self.local = {
             name: self.local[name] if name in own else nn.Parameter(like.new_empty(0, *full.shape[1:]))
             for name, full in everyones.items()

@@ -22,7 +22,8 @@ class Shards(Unsharded):
         `group` has the ranks that share these parameters, if not all do.
         """
         self.sharded: dict[str, DTensor] = sharded
-        self.row_orders, self.group = row_orders, group
+        self.row_orders = row_orders
+        self.group = group
         self.local = {name: nn.Parameter(local_tensor(param), param.requires_grad) for name, param in sharded.items()}
         self.names: dict[Tensor, str] = {param: name for name, param in self.local.items()}
 
@@ -39,11 +40,13 @@ class Shards(Unsharded):
         for name, param in self.sharded.items():
             local = self.local[name]
             local.data = local_tensor(param)  # FSDP may have moved it, to pad it
-            local.grad, param.grad = None if param.grad is None else local_tensor(param.grad), None
+            local.grad = None if param.grad is None else local_tensor(param.grad)
+            param.grad = None
 
     def weight_in_sums(self, param: Tensor) -> float:
         """One over the number of ranks that hold this same part, so that a sum over all ranks counts it once."""
-        if (sharded := self.sharded.get(self.names[param])) is None:
+        sharded = self.sharded.get(self.names[param])
+        if sharded is None:
             return 0.0
         sizes = zip(sharded.device_mesh.shape, sharded.placements, strict=True)
         parts = math.prod(size for size, placement in sizes if not placement.is_replicate())
@@ -112,4 +115,5 @@ class Shards(Unsharded):
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
-    return detached.to_local() if isinstance(detached := tensor.detach(), DTensor) else detached
+    detached = tensor.detach()
+    return detached.to_local() if isinstance(detached, DTensor) else detached

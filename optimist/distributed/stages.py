@@ -9,7 +9,8 @@ STAGES_PER_RANK = {"1f1b": 1, "interleaved": 2}
 
 
 def check_stages(blocks: int, ranks: int, schedule: str) -> None:
-    if (stages := ranks * STAGES_PER_RANK[schedule]) > blocks and ranks > 1:
+    stages = ranks * STAGES_PER_RANK[schedule]
+    if stages > blocks and ranks > 1:
         raise UsageError(
             f"pipeline_parallel {ranks} with the {schedule} schedule has {stages} stages, but the model has only "
             f"{blocks} layers.",

@@ -42,9 +42,11 @@ class Strategy:
     state_key: ClassVar[str] = "strategy"
 
     def __init__(self, fabric: Fabric, args: RunArgs) -> None:
-        self.fabric, self.args = fabric, args
+        self.fabric = fabric
+        self.args = args
         self.dims = ParallelDims.from_ranks(fabric.world_size, args.tensor_parallel, args.pipeline_parallel)
-        self.data_rank, self.data_ranks = self.dims.data_rank(fabric.global_rank), self.dims.data
+        self.data_rank = self.dims.data_rank(fabric.global_rank)
+        self.data_ranks = self.dims.data
         self.shards: Shards | None = None
         self.checkpoint_subdir: str | None = None
         self.sync_interval = 1
@@ -88,7 +90,8 @@ class Strategy:
         if self.shards:
             self.shards.take_gradients()
         grads: dict[Tensor, Tensor] = {param: param.grad for param in self.trained_parameters if param.grad is not None}
-        scale, max_norm = loss_scale * self._reduction_gain, self.args.optim.max_norm
+        scale = loss_scale * self._reduction_gain
+        max_norm = self.args.optim.max_norm
         norm = (self.shards or Unsharded()).norm(grads) / scale
         clip = min(1.0, max_norm / (norm + 1e-6)) if max_norm and math.isfinite(norm) else 1.0
         if grads and clip != scale:
@@ -108,7 +111,8 @@ class Strategy:
         self.forward_passes += 1
         packing = {} if batch.sequences is None else {"sequences": batch.sequences}
         ids = to_device(batch.inputs, self.fabric.device)
-        name, results = type(self.model).__name__, list[Tensor]()
+        name = type(self.model).__name__
+        results: list[Tensor] = []
 
         def head_fn(hidden: Tensor, head: Head) -> Tensor:
             if not isinstance(head, Head):
@@ -160,7 +164,8 @@ class Strategy:
         """Each node reads its own files, and one path may hold different ones."""
         first, *others = all_gather(self.fabric, identity)
         for rank, other in enumerate(others, start=1):
-            if names := [name for name in first if other.get(name) != first[name]]:
+            names = [name for name in first if other.get(name) != first[name]]
+            if names:
                 raise UsageError(f"rank {rank} has another {' and '.join(names)} than rank 0. Give all the same files.")
 
     def check_start(self, step: int, total_steps: int) -> None:
@@ -249,7 +254,8 @@ class Strategy:
         """A user's batch may be wrong in ways that would end in an assertion on the GPU, or pass in silence."""
         if batch.tokens < 1:
             raise RankError("a Batch's tokens must count its inputs that are not padding, and this one has none.")
-        model, inputs, targets = self.model, np.asarray(batch.inputs), np.asarray(batch.targets)
+        model = self.model
+        inputs, targets = np.asarray(batch.inputs), np.asarray(batch.targets)
         if (
             inputs.ndim != 2
             or inputs.shape != targets.shape
@@ -257,11 +263,13 @@ class Strategy:
         ):
             raise RankError("a Batch's inputs and targets must be integer arrays of one shape, (samples, length).")
         ids = np.concatenate([inputs.ravel(), targets[targets != IGNORE_INDEX]])
-        if (outside := ids[(ids < 0) | (ids >= model.vocab_size)]).size:
+        outside = ids[(ids < 0) | (ids >= model.vocab_size)]
+        if outside.size:
             raise RankError(
                 f"the data has token id {outside[0]:,}, and the model's ids end at {model.vocab_size - 1:,}."
             )
-        if (length := max(map(len, batch.sequences or inputs))) > model.max_seq_length:
+        length = max(map(len, batch.sequences or inputs))
+        if length > model.max_seq_length:
             raise RankError(
                 f"a sample has {length:,} tokens. Raise train.max_seq_length from {model.max_seq_length:,}."
             )

@@ -36,10 +36,12 @@ class Topology(NamedTuple):
 
 
 def _check_mps_options(args: RunArgs, ranks: int) -> None:
-    optim, quantize = args.optim, getattr(args, "quantize", None)
+    optim = args.optim
+    quantize = getattr(args, "quantize", None)
     if ranks > 1:
         raise UsageError(f"accelerator mps runs on one device, but devices x num_nodes is {ranks}.", "devices")
-    one_device, no_bitsandbytes = "it runs on one device", "Optimist uses bitsandbytes only on CUDA and CPUs"
+    one_device = "it runs on one device"
+    no_bitsandbytes = "Optimist uses bitsandbytes only on CUDA and CPUs"
     is_8bit_optimizer = optim.name == "adamw8bit" or str(optim.name).startswith("bitsandbytes.")
     for option, value, is_refused, reason in (
         ("strategy", args.strategy, args.strategy not in ("auto", "ddp"), one_device),
@@ -86,8 +88,10 @@ def find_topology(args: RunArgs) -> Topology:
     gpus = 0 if args.accelerator in ("cpu", "mps") else count_gpus()
     if args.accelerator == "cuda" and not gpus:
         raise UsageError("accelerator is cuda, but torch finds no GPU. Use --accelerator cpu.", "accelerator")
-    devices, nodes = max(1, gpus) if args.devices == "auto" else args.devices, args.num_nodes
-    if job := launcher_job():
+    devices = max(1, gpus) if args.devices == "auto" else args.devices
+    nodes = args.num_nodes
+    job = launcher_job()
+    if job:
         launcher, per_node, ranks = job
         if args.devices not in ("auto", per_node) or nodes not in (1, ranks // per_node):
             raise UsageError(

@@ -32,11 +32,16 @@ def watch_for_stalls(
     done = threading.Event()
 
     def watch() -> None:
-        last, idle = None, 0.0
+        last = None
+        idle = 0.0
         while not done.wait(TICK_SECONDS):
             # Ticks are counted and the clock is not read, so that time asleep or suspended is no stall.
             now = progress()
-            last, idle = now, idle + TICK_SECONDS if now == last and _watches[-1:] == [done] else 0.0
+            if now == last and _watches[-1:] == [done]:
+                idle += TICK_SECONDS
+            else:
+                idle = 0.0
+            last = now
             if idle >= seconds:
                 # In a thread that is not waited for long, since it may be the disk that hangs.
                 recorder = threading.Thread(target=record, daemon=True)
@@ -84,7 +89,9 @@ def exit_with_launcher() -> None:
     """Fabric's first process watches the others that it starts, but they would outlive it."""
     if "LOCAL_RANK" not in os.environ:
         os.environ[_LAUNCHER_VARIABLE] = str(os.getpid())
-    elif (launcher := int(os.environ.get(_LAUNCHER_VARIABLE, os.getpid()))) != os.getpid() and os.name == "posix":
+        return
+    launcher = int(os.environ.get(_LAUNCHER_VARIABLE, os.getpid()))
+    if launcher != os.getpid() and os.name == "posix":
 
         def watch() -> None:
             while os.getppid() == launcher:

@@ -21,7 +21,8 @@ from optimist.optimizers.elementwise import why_not_elementwise
 from optimist.optimizers.wrapper import TrainOptimizer
 
 LEARNING_RATES = (1e-2, 1e-3, 1e-1, 1e-4, 1.0)
-DESCENT_STEPS, DESCENT_RATIO = 60, 0.7
+DESCENT_STEPS = 60
+DESCENT_RATIO = 0.7
 STEPS = 12  # past the first update of a preconditioner
 PASSED, FAILED, SKIPPED = "ok", "FAILED", "skipped"
 _ROLES: dict[str, Role] = {"0.weight": "matrices", "2.weight": "embeddings", "0.bias": "vectors", "2.bias": "vectors"}
@@ -133,7 +134,9 @@ def check_contract(
 
 
 _CHANGES_GRAD = "step() changes .grad in place. A run can still use it, since it discards the gradient after each step"
-_INPUTS, _STATE, _SHAPE = "leaves its inputs alone", "writes only declared state", "returns a tensor like the gradient"
+_INPUTS = "leaves its inputs alone"
+_STATE = "writes only declared state"
+_SHAPE = "returns a tensor like the gradient"
 
 
 def _run(name: str, check: Callable[[], tuple[str, str]]) -> CheckResult:
@@ -181,7 +184,8 @@ def _check_resuming(args: OptimArgs) -> tuple[str, str]:
 
 def _check_shards(args: OptimArgs, is_ours: bool) -> tuple[str, str]:
     reasons = [why_not_elementwise(group.args) for group in Problem(args).optimizer.groups]
-    if (reason := next(filter(None, reasons), None)) is None:
+    reason = next(filter(None, reasons), None)
+    if reason is None:
         return PASSED, ""
     if is_ours:
         return (
@@ -195,7 +199,8 @@ def _check_fusion(args: OptimArgs, compiles: bool) -> tuple[str, str]:
     stance = torch.compiler.set_stance(force_backend=None if compiles else "aot_eager")
     with stance, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        start, fused = Problem(args).weights(), Problem(args, fused=True).train(3).weights()
+        start = Problem(args).weights()
+        fused = Problem(args, fused=True).train(3).weights()
     plain = Problem(args).train(3).weights()
     found, expected = (
         torch.cat([(weights[name] - start[name]).flatten() for name in start]) for weights in (fused, plain)

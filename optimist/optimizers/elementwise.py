@@ -14,7 +14,9 @@ from optim.shards import Unsharded
 from optimist.optimizers.factory import OptimizerOptions, build_optimizer
 
 # Large enough for the optimizers that factor only large matrices, and long enough for most that precondition rarely.
-ROWS, COLUMNS, STEPS = (136, 160), 144, 12
+ROWS = (136, 160)
+COLUMNS = 144
+STEPS = 12
 
 
 class _RowShards(Unsharded):
@@ -39,15 +41,17 @@ def why_not_elementwise(args: OptimArgs) -> str | None:
     args = dataclasses.replace(args, learning_rate=0.01, min_lr=None, state_bits=None, hint_method=hint_method)
     with torch.random.fork_rng([]):
         try:
-            (whole, _), (parts, state) = _train(args, (sum(ROWS),)), _train(args, ROWS)
+            whole, _ = _train(args, (sum(ROWS),))
+            parts, state = _train(args, ROWS)
         except HintOverflowError:
             return None  # the run will say so itself
         except ContractError as error:
             raise UsageError(f"{error}.") from error
         except (RuntimeError, ArithmeticError) as error:
             return f"a trial on a small matrix failed with {type(error).__name__}"
-    for name in (name for name, is_like_param in state.items() if not is_like_param):
-        return f"its state `{name}` does not have the parameter's shape"
+    for name, is_like_param in state.items():
+        if not is_like_param:
+            return f"its state `{name}` does not have the parameter's shape"
     # A few elements may sit on a threshold, such as that of a sign.
     if (
         ~torch.isclose(whole, parts, rtol=1e-3, atol=1e-3 * whole.abs().mean().item(), equal_nan=True)

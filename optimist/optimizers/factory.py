@@ -40,7 +40,8 @@ def build_optimizer(
     label = "adamw" if args.name == "adam" else args.name
     if label == "adamw" and any(param.dtype.itemsize < 4 for group in params.values() for param in group):
         # torch's AdamW would keep its state in bf16. OFTRL without a hint is AdamW with fp32 state.
-        args, label = dataclasses.replace(args, name="oftrl", hint_method="none"), "adamw for bf16 weights"
+        args = dataclasses.replace(args, name="oftrl", hint_method="none")
+        label = "adamw for bf16 weights"
     if args.name in MATRICES_ONLY:  # it is for the AdamW that has the other parameters
         args = dataclasses.replace(args, beta2=None)
     try:
@@ -93,7 +94,8 @@ def _construct(args: OptimArgs, groups: dict[Role, list[nn.Parameter]], how: Opt
     try:
         return optimizer_class(param_groups, **options)
     except TypeError as error:
-        if unknown := [name for name in args.init_args or () if f"unexpected keyword argument '{name}'" in str(error)]:
+        unknown = [name for name in args.init_args or () if f"unexpected keyword argument '{name}'" in str(error)]
+        if unknown:
             raise UnknownSettingError(str(error), f"optim.init_args.{unknown[0]}") from error
         raise
 
@@ -116,13 +118,15 @@ def decoupling(optimizer_class: Any) -> dict[str, bool]:
 
 def _options(args: OptimArgs, entry: Entry, accepted: dict[str, Any]) -> dict[str, Any]:
     """The constructor's keyword arguments."""
-    given = {name: value for name in sorted(SETTINGS) if (value := getattr(args, name)) is not None}
+    given = {name: getattr(args, name) for name in sorted(SETTINGS) if getattr(args, name) is not None}
     init_args = dict(args.init_args or {})
     options: dict[str, Any] = {"lr": args.learning_rate, **entry.init_args}
-    if repeated := {"lr", "weight_decay", "params", *SETTINGS}.intersection(init_args):
+    repeated = {"lr", "weight_decay", "params", *SETTINGS}.intersection(init_args)
+    if repeated:
         raise ValueError(f"optim.init_args.{min(repeated)} has an option of its own in optim. Set it there")
     if "betas" in init_args:
-        if repeated := {"beta1", "beta2", "beta3"}.intersection(given).difference(accepted):
+        repeated = {"beta1", "beta2", "beta3"}.intersection(given).difference(accepted)
+        if repeated:
             raise ValueError(f"optim.init_args.betas and optim.{min(repeated)} both set the betas. Keep one")
         init_args["betas"] = tuple(init_args["betas"])
     elif "betas" in accepted:
@@ -134,7 +138,8 @@ def _options(args: OptimArgs, entry: Entry, accepted: dict[str, Any]) -> dict[st
         options["betas"] = tuple(betas)
     elif entry.beta1_argument in accepted and entry.beta1_argument not in init_args:
         options[entry.beta1_argument] = given.pop("beta1", entry.betas[0])
-    if refused := sorted(set(given) - set(accepted)):
+    refused = sorted(set(given) - set(accepted))
+    if refused:
         message = f"it takes no optim.{refused[0]}. Give its own arguments in optim.init_args"
         raise UnknownSettingError(message, f"optim.{refused[0]}")
     return options | given | init_args

@@ -33,22 +33,20 @@ class ParameterGroup(NamedTuple):
 
 def divide_parameters(args: OptimArgs, params: dict[str, nn.Parameter], roles: dict[str, Role]) -> list[ParameterGroup]:
     """A parameter is in the first group that selects it. Those in none come first in the result."""
-    left, groups = dict(roles), []
+    left = dict(roles)
+    groups = []
     for key, settings in (args.groups or {}).items():
         selectors = settings.get("params") or key
-        selectors, prefix = (
-            list(map(str, selectors if isinstance(selectors, list) else [selectors])),
-            f"optim.groups.{key}",
-        )
-        for selector in (each for each in selectors if not any(_selects(each, *pair) for pair in roles.items())):
-            if selector not in ROLES:
+        selectors = list(map(str, selectors if isinstance(selectors, list) else [selectors]))
+        prefix = f"optim.groups.{key}"
+        for selector in selectors:
+            if not any(_selects(selector, *pair) for pair in roles.items()) and selector not in ROLES:
                 raise UsageError(
                     f"{prefix}.params: {selector!r} is not one of {', '.join(ROLES)}, and matches no trained parameter."
                     f"{did_you_mean(selector, [*ROLES, *roles])} A pattern such as '*.attn.*' must match a whole name."
                 )
-        if not (
-            names := [name for name, role in left.items() if any(_selects(each, name, role) for each in selectors)]
-        ):
+        names = [name for name, role in left.items() if any(_selects(each, name, role) for each in selectors)]
+        if not names:
             tied = " A tied embedding has the role head." if "embeddings" in selectors else ""
             raise UsageError(
                 f"{prefix} has no parameters: this model has none, or an earlier group has them all.{tied}"
@@ -80,7 +78,8 @@ class CombinedOptimizer(torch.optim.Optimizer):
     """What callbacks see of several optimizers. It shares their groups and their state."""
 
     def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
-        self.optimizers, self.defaults = optimizers, {}
+        self.optimizers = optimizers
+        self.defaults = {}
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]

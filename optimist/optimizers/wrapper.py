@@ -66,7 +66,8 @@ class TrainOptimizer:
 
     def use_shards(self, shards: Unsharded, topology: str) -> None:
         for part, group in zip(self.parts, self.groups, strict=True):
-            if reason := why_not_elementwise(group.args):
+            reason = why_not_elementwise(group.args)
+            if reason:
                 raise UsageError(
                     f"{self.label} does not work element by element, so on shards it would be silently wrong: "
                     f"{reason}. Use --strategy ddp without tensor_parallel or pipeline_parallel."
@@ -84,7 +85,10 @@ class TrainOptimizer:
     def step(self, scale: float) -> None:
         for group in self.inner.param_groups:
             decay = group.get(DECOUPLED_DECAY_KEY)
-            if decay and (decayed := [param.data for param in group["params"] if param.grad is not None]):
+            if not decay:
+                continue
+            decayed = [param.data for param in group["params"] if param.grad is not None]
+            if decayed:
                 torch._foreach_mul_(decayed, 1 - scale * group["lr"] * decay)
         overflows = []
         for part in self.parts:
@@ -118,9 +122,11 @@ class TrainOptimizer:
             {key: value for key, value in group.items() if key not in ("lr", "params") and value is not built.get(key)}
             for group, built in zip(self.inner.param_groups, self._as_built, strict=True)
         ]
-        state, others = dict[str, Any](), []
+        state: dict[str, Any] = {}
+        others = []
         for part in self.parts:
-            saved, params = part.state_dict(), _parameters_of(part)
+            saved = part.state_dict()
+            params = _parameters_of(part)
             by_index = {key: value for key, value in saved["state"].items() if isinstance(key, int)}
             state |= {self._names[params[index]]: entries for index, entries in by_index.items()}
             other = {key: value for key, value in saved.items() if key != "param_groups"}
