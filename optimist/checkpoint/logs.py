@@ -58,7 +58,8 @@ def read_records(path: Path) -> Iterator[dict[str, Any]]:
 def truncate_after(path: Path, step: int) -> dict[str, Any] | None:
     """Drops the records past `step`, and returns the last one kept. It reads from the end, however long the run."""
     with path.open("a+b") as file:
-        last, end = None, file.tell()
+        last = None
+        end = file.tell()
         if end:
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
                 while end and last is None:

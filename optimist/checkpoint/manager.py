@@ -52,9 +52,14 @@ class CheckpointManager:
         save_files: Callable[[Path], None],
         on_saved: Callable[[Path], None],
     ) -> None:
-        self.run_dir, self.strategy, self.fabric, self.args = run_dir, strategy, strategy.fabric, strategy.args
-        self.parts, self.optimizer_per_rank = parts, optimizer_per_rank
-        self.save_files, self.on_saved = save_files, on_saved
+        self.run_dir = run_dir
+        self.strategy = strategy
+        self.fabric = strategy.fabric
+        self.args = strategy.args
+        self.parts = parts
+        self.optimizer_per_rank = optimizer_per_rank
+        self.save_files = save_files
+        self.on_saved = on_saved
         self.newest = run_dir.own_checkpoint
         """The newest step-* folder. Only the ranks that write keep it current."""
         self.saved_step = self.newest.step if self.newest else None
@@ -75,7 +80,8 @@ class CheckpointManager:
                 console.warn(f"{checkpoint.folder} holds the state of {key}, which this run does not have.")
 
     def collect_states(self) -> dict[str, Any]:
-        states = {key: state for key, part in self.parts.items() if (state := part.state_dict())}
+        states = {key: part.state_dict() for key, part in self.parts.items()}
+        states = {key: state for key, state in states.items() if state}
         for key in states.keys() - {"optimizer"}:
             _check_loadable(states[key], key)
         return states
@@ -83,7 +89,8 @@ class CheckpointManager:
     def save(self, manifest: dict[str, Any], kept_steps: set[int], name: str | None = None) -> None:
         """Returns once it has a copy. By default the checkpoint is named after its step, and old ones are removed."""
         self.wait()
-        model, step = self.strategy.model, manifest["progress"]["step"]
+        model = self.strategy.model
+        step = manifest["progress"]["step"]
         target = self.run_dir.path / name if name else self.run_dir.step_folder(step)
         self.saved_step = self.saved_step if name else step
         with sync_errors(self.fabric):
@@ -95,7 +102,8 @@ class CheckpointManager:
         weights = self.strategy.saved_weights()
         tensors: dict[str, Any] = {STATE_FILE: states}
         sharded = rank_state = None
-        if shards := self.strategy.shards:
+        shards = self.strategy.shards
+        if shards:
             rank_state = self._snapshot(states.pop("optimizer")) if self.optimizer_per_rank else None
             sharded = self._snapshot(take_sharded(shards, weights, states))
             self._warn_of_unsaved_shards(states)
@@ -119,7 +127,8 @@ class CheckpointManager:
         """Older checkpoints are removed only when this one is complete on every rank."""
         if self.pending is None:
             return
-        (future, target, kept_steps), self.pending = self.pending, None
+        future, target, kept_steps = self.pending
+        self.pending = None
         with self._watching("saving"), sync_errors(self.fabric):
             written = future.result()
         with sync_errors(self.fabric):
@@ -156,7 +165,9 @@ class CheckpointManager:
             found = self.run_dir.rolled_back_to(step, open_checkpoint) if self.run_dir.is_writer else None
         earlier = self.strategy.broadcast(found)
         if earlier and earlier.checkpoint:
-            self.newest, self.saved_step, self.has_final = earlier.checkpoint, earlier.checkpoint.step, False
+            self.newest = earlier.checkpoint
+            self.saved_step = earlier.checkpoint.step
+            self.has_final = False
         return earlier
 
     def finish_writing(self) -> None:

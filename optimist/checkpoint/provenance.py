@@ -36,11 +36,8 @@ def source_files(named: Any) -> dict[Path, bytes]:
         module = pending.pop(0)
         if module is None or module.__name__.partition(".")[0] in (*_OWN_MODULES, *sys.stdlib_module_names):
             continue
-        if (
-            (path := Path(getattr(module, "__file__", None) or "")).suffix == ".py"
-            and path.is_file()
-            and path not in found
-        ):
+        path = Path(getattr(module, "__file__", None) or "")
+        if path.suffix == ".py" and path.is_file() and path not in found:
             found[path] = path.read_bytes()
             if not _is_installed(module):
                 imported = (sys.modules.get(name) for name in _imported_names(found[path], module.__package__))
@@ -52,7 +49,8 @@ def _imported_names(source: bytes, package: str | None) -> Iterator[str]:
     """Of what its top-level code imports. An import inside a function may not have run yet."""
     pending: list[ast.AST] = [ast.parse(source)]
     while pending:
-        if isinstance(node := pending.pop(), ast.Import):
+        node = pending.pop()
+        if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and (package or not node.level):
             name = importlib.util.resolve_name("." * node.level + (node.module or ""), package)

@@ -43,7 +43,8 @@ _FIXES = {
 @contextmanager
 def open_run_directory(strategy: Strategy, args: RunArgs, recipe: str) -> Iterator[RunDirectory]:
     """Locks the directory and picks the checkpoint to resume from. Nothing in it is changed yet."""
-    fabric, subdir = strategy.fabric, strategy.checkpoint_subdir
+    fabric = strategy.fabric
+    subdir = strategy.checkpoint_subdir
     source = Path(args.resume).expanduser() if isinstance(args.resume, str) and args.resume != "auto" else None
     path = Path(args.out_dir).expanduser() if args.out_dir else None
     if path is None and source and (source / EVENTS_FILE).exists():
@@ -71,7 +72,10 @@ def open_run_directory(strategy: Strategy, args: RunArgs, recipe: str) -> Iterat
                 if source:
                     source = source / subdir if (source / subdir).exists() else source.parent / subdir / source.name
                 run_dir = _find_checkpoint(path, args, source)
-        while len(steps := set(all_gather(fabric, run_dir.checkpoint.step if run_dir.checkpoint else 0))) > 1:
+        while True:
+            steps = set(all_gather(fabric, run_dir.checkpoint.step if run_dir.checkpoint else 0))
+            if len(steps) == 1:
+                break
             with sync_errors(fabric):
                 if run_dir.checkpoint and run_dir.checkpoint.step > min(steps):
                     run_dir = _find_checkpoint(run_dir.path, args, source, latest=min(steps))
@@ -88,7 +92,8 @@ def open_mirror(run_dir: RunDirectory, args: RunArgs) -> Mirror | None:
     if args.mirror is None and resumed and not run_owner.is_copy(run_dir.owner):
         has_config = (run_dir.path / CONFIG_FILE).exists()
         saved = read_file((run_dir.path if has_config else resumed.folder) / CONFIG_FILE)
-        if url := next((setting.value for setting in saved if setting.key == "mirror"), None):
+        url = next((setting.value for setting in saved if setting.key == "mirror"), None)
+        if url:
             if not is_url(url) and not url.startswith(("~", "file://")):
                 url = os.path.join(resumed.manifest.get("launch", {}).get("working_directory", ""), url)
             raise UsageError(
@@ -112,9 +117,11 @@ def _find_checkpoint(
     if not owner.written:  # it holds no run, so whatever it holds is the user's
         run_owner.check_nothing_is_in_the_way(owner, None, (), [BEST])
     run_dir = _select_checkpoint(empty, args.resume, source, latest, open_checkpoint)
-    step, checkpoint_files = None, ()
+    step = None
+    checkpoint_files = ()
     if run_dir.own_checkpoint:
-        step, checkpoint_files = run_dir.own_checkpoint.step, run_dir.own_checkpoint.manifest["files"]
+        step = run_dir.own_checkpoint.step
+        checkpoint_files = run_dir.own_checkpoint.manifest["files"]
     if not run_dir.superseded or step is not None:
         run_owner.check_nothing_is_in_the_way(owner, step, checkpoint_files, [BEST] if args.eval.best_metric() else [])
     return run_dir
@@ -167,7 +174,8 @@ def _select_checkpoint(
 
 def _is_unsaved_branch(path: Path) -> bool:
     """A branch that died before its first checkpoint can only be started again."""
-    return "branch" in (events := _event_names(path)) and "checkpoint" not in events
+    events = _event_names(path)
+    return "branch" in events and "checkpoint" not in events
 
 
 def _event_names(path: Path) -> set[Any]:
@@ -178,7 +186,8 @@ def check_identity(run_dir: RunDirectory, identity: dict[str, Any]) -> None:
     """Refuses to resume where a part of `identity` is not the checkpoint's."""
     if run_dir.checkpoint is None:
         return
-    stored, folder = run_dir.checkpoint.manifest["identity"], run_dir.checkpoint.folder
+    stored = run_dir.checkpoint.manifest["identity"]
+    folder = run_dir.checkpoint.folder
     for name, now in identity.items():
         before = stored.get(name)
         if isinstance(now, dict) and isinstance(before, dict):  # a later version may know more fields
@@ -201,7 +210,8 @@ def starting_state(
 ) -> TrainState:
     """A new state, or the checkpoint's if the run is the same one."""
     state = TrainState()
-    if checkpoint := run_dir.checkpoint:
+    checkpoint = run_dir.checkpoint
+    if checkpoint:
         state = state_from_dict(checkpoint.manifest["progress"])
         resets_position = _resets_data_position(checkpoint, args, is_same_corpus)
         if resets_position:
@@ -224,14 +234,18 @@ def has_other_validation(run_dir: RunDirectory, fingerprint: str) -> bool:
 
 def _select_cooldown(run_dir: RunDirectory, args: RunArgs, state: TrainState) -> Cooldown | None:
     """A run goes on with its cooldown, also when a requeued job repeats the option."""
-    steps, shape, current = args.optim.cooldown_steps, args.optim.cooldown_shape or "linear", state.cooldown
+    steps = args.optim.cooldown_steps
+    shape = args.optim.cooldown_shape or "linear"
+    current = state.cooldown
     if not steps:
         return current if steps is None else None
-    if run_dir.checkpoint is None or (learning_rate := run_dir.checkpoint.manifest["metrics"].get("lr")) is None:
+    learning_rate = run_dir.checkpoint.manifest["metrics"].get("lr") if run_dir.checkpoint else None
+    if learning_rate is None:
         raise UsageError("optim.cooldown_steps needs a checkpoint after the first step: name it with --resume.")
     if current and not run_dir.is_branch and (current.steps, current.shape) == (steps, shape):
         return current
-    if learning_rate / state.lr_factor <= (minimum := args.optim.rates(args.train.global_batch_size)[1]):
+    _, minimum = args.optim.rates(args.train.global_batch_size)
+    if learning_rate / state.lr_factor <= minimum:
         raise UsageError(
             f"optim.cooldown_steps has nothing to decay: the checkpoint's learning rate is {learning_rate:g}, and "
             f"optim.min_lr is {minimum:g}. Branch from an earlier checkpoint, or lower optim.min_lr."
@@ -253,7 +267,8 @@ def has_new_optimizer(checkpoint: Checkpoint, args: RunArgs) -> bool:
 
 def derived_options(checkpoint: Checkpoint, args: RunArgs) -> dict[str, Any]:
     """The checkpoint's values of the options that `args` leave to be derived. A run derives them only once."""
-    saved, size = saved_arguments(checkpoint), getattr(args, "size", None)
+    saved = saved_arguments(checkpoint)
+    size = getattr(args, "size", None)
     if size and size != saved.get("size"):
         raise UsageError(f"cannot resume {checkpoint.folder} with another size. Start a new run in another --out_dir.")
     options = ["optim.name", "optim.schedule", "train.save_interval", "eval.interval", "eval.initial_validation"]

@@ -148,7 +148,8 @@ def newest_valid(
 @contextmanager
 def lock_directory(path: Path | None, recipe: str) -> Iterator[Path]:
     """Without a path it makes a new directory under out/. A run that is refused leaves nothing behind."""
-    is_new, lock = path is None or not path.exists(), ExitStack()
+    is_new = path is None or not path.exists()
+    lock = ExitStack()
     try:
         path = path or _new_directory(Path("out") / recipe)
         path.mkdir(parents=True, exist_ok=True)

@@ -49,18 +49,19 @@ def load_states(checkpoint: Checkpoint, shards: Shards | None) -> dict[str, Any]
     # Mapped, so that a rank reads only what it keeps of an unsharded checkpoint.
     states = checkpoint.load(STATE_FILE, mmap=shards is not None)
     stored = ShardFiles(checkpoint.folder) if is_sharded(checkpoint.folder) else None
-    for _, name, entries in _per_parameter(states, shards) if shards else ():
-        assert shards
-        for key, value in entries.items():
-            if torch.is_tensor(value) and value.ndim and not shards.holds(name):
-                entries[key] = _empty(shards, name, value.dtype)
-            elif torch.is_tensor(value):
-                is_full = not stored and _has_shape(value, shards.sharded.get(name, shards.local[name]))
-                entries[key] = shards.local_part(name, value) if is_full else value.clone()
-    for key in (key for key in (stored.entries if stored else ()) if not key.startswith(WEIGHTS_PREFIX)):
-        assert stored
-        part, name, entry = key.split("/", 2)
-        states[part]["state"][name][entry] = _read_local(stored, key, name, shards)
+    if shards:
+        for _, name, entries in _per_parameter(states, shards):
+            for key, value in entries.items():
+                if torch.is_tensor(value) and value.ndim and not shards.holds(name):
+                    entries[key] = _empty(shards, name, value.dtype)
+                elif torch.is_tensor(value):
+                    is_full = not stored and _has_shape(value, shards.sharded.get(name, shards.local[name]))
+                    entries[key] = shards.local_part(name, value) if is_full else value.clone()
+    if stored:
+        for key in stored.entries:
+            if not key.startswith(WEIGHTS_PREFIX):
+                part, name, entry = key.split("/", 2)
+                states[part]["state"][name][entry] = _read_local(stored, key, name, shards)
     return states
 
 

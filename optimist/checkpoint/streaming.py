@@ -51,7 +51,8 @@ class _Pickler(pickle.Pickler):
 
 def stream_state_dict(tensors: Iterable[tuple[str, Tensor]], path: Path) -> None:
     """The tensors are contiguous, on the CPU, and fill their storages."""
-    stored, index = dict[str, _Stored](), io.BytesIO()
+    stored: dict[str, _Stored] = {}
+    index = io.BytesIO()
     try:
         archive: Any = torch.PyTorchFileWriter(str(path))  # whose type stubs are outdated
         for name, tensor in tensors:

@@ -33,8 +33,11 @@ class Download:
     """The files of one revision that match `patterns`. `name` and `option` are the user's words, for messages."""
 
     def __init__(self, name: str, repository: str, revision: str, patterns: Sequence[str], option: str) -> None:
-        self.name, self.repository, self.revision = name, repository, revision
-        self.patterns, self.option = patterns, option
+        self.name = name
+        self.repository = repository
+        self.revision = revision
+        self.patterns = patterns
+        self.option = option
         self.cache = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repository.replace('/', '--')}"
         self.ref = self.cache / "refs" / revision
 
@@ -108,7 +111,8 @@ class Download:
         except errors.HfHubHTTPError as error:  # some mirrors describe only the main branch, and not its commit
             if _status(error) != 404 or not _COMMIT.fullmatch(revision):
                 raise
-            if (info := describe(revision="main")).sha == revision:
+            info = describe(revision="main")
+            if info.sha == revision:
                 return info
             raise errors.RevisionNotFoundError(str(error), response=error.response) from error
 
@@ -131,7 +135,9 @@ class Download:
 
     def _explain(self, cause: BaseException, commit: str | None) -> UsageError | RunError:
         """A `RunError` where the same command may work later, and a `UsageError` where the user must act."""
-        name, repository, status = self.name, self.repository, _status(cause)
+        name = self.name
+        repository = self.repository
+        status = _status(cause)
         missing = self._missing(commit) if commit else None
         if status and (status == 429 or status >= 500):
             state = "is limiting requests" if status == 429 else "is down"

@@ -104,7 +104,8 @@ def is_damaged_step(folder: Folder, name: str) -> bool:
 def first_record(path: Path) -> dict[str, Any]:
     """Of a JSONL file. Empty if there is none."""
     with suppress(OSError, ValueError), path.open("rb") as file:
-        if isinstance(record := json.loads(file.readline(1 << 20)), dict):
+        record = json.loads(file.readline(1 << 20))
+        if isinstance(record, dict):
             return record
     return {}
 

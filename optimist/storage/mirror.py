@@ -28,7 +28,8 @@ class Mirror:
         if urls.has_lost_credentials(url):
             raise UsageError(f"mirror: the credentials of {url} were not stored. Give the URL again.", "mirror")
         self.folder = open_folder(url)
-        self.owner, self.names = Owner(self.folder), self.folder.list()
+        self.owner = Owner(self.folder)
+        self.names = self.folder.list()
         if self.owner.kind in ("run", "study") or layout.PROVENANCE_FILE in self.names:
             raise UsageError(f"the mirror {self.folder} is a run's or a study's own folder. Choose another --mirror.")
         self.events = self.folder.read(EVENTS_FILE) or b""
@@ -55,7 +56,8 @@ class Mirror:
         is_used = bool(self.owner.written)
         if is_used and (resumed or self.can_be_resumed or not may_restart):
             self._check_is_this_runs(run, run_id, resumed)
-        if not is_used and (file := layout.weights_among(self.names)):
+        file = None if is_used else layout.weights_among(self.names)
+        if file:
             raise UsageError(f"the mirror holds a model, as {self.folder}/{file} shows. Choose another --mirror.")
 
         # A new mirror must have none of the names. Later, the user's files may lie beside a checkpoint's.
@@ -65,7 +67,8 @@ class Mirror:
         for name in sorted(needed.intersection(self.names)):
             if is_used and layout.is_damaged_step(self.folder, name):  # an upload that was cut off
                 continue
-            if file := self.owner.foreign_file(name, written_there):
+            file = self.owner.foreign_file(name, written_there)
+            if file:
                 raise UsageError(f"the mirror holds {file}, which this run did not write. Move it, or {_OTHER_MIRROR}.")
 
     def _check_is_this_runs(self, run: Owner, run_id: str, resumed: Manifest | None) -> None:
@@ -107,7 +110,8 @@ class Mirror:
 
     def _is_damaged(self, name: str, run: Owner) -> bool:
         """Whether a file is missing or has another size, and the run has it as it was written."""
-        manifest, ours, theirs = run.manifest(name), run.folder.sizes(name), self.folder.sizes(name)
+        manifest = run.manifest(name)
+        ours, theirs = run.folder.sizes(name), self.folder.sizes(name)
         assert manifest
         differing = [file for file in manifest["files"] if file in ours and ours[file] != theirs.get(file)]
         return any(files.sha256(_path_of(run) / name / file) == manifest["files"][file] for file in differing)
@@ -156,17 +160,21 @@ class Mirror:
                 self.owner.set_aside(name)
 
     def _upload(self, run: Owner, name: str, manifest: Manifest) -> None:
-        written, target, keep_old_as = self.owner.written, name, None
+        written = self.owner.written
+        target = name
+        keep_old_as = None
         if layout.is_earlier_final(name):
             if manifest["checksum"] in (written[each] for each in written if layout.is_earlier_final(each)):
                 return
             target = layout.earlier_final_name(self.owner, layout.step_in(manifest))
         elif manifest["checksum"] == written.get(name):
             return
-        elif name == FINAL and (old := self.owner.manifest(FINAL)):
-            keep_old_as = layout.earlier_final_name(self.owner, layout.step_in(old))
-        elif layout.is_damaged_step(self.folder, name):
-            self.owner.set_aside(name)
+        else:
+            old = self.owner.manifest(FINAL) if name == FINAL else None
+            if old:
+                keep_old_as = layout.earlier_final_name(self.owner, layout.step_in(old))
+            elif layout.is_damaged_step(self.folder, name):
+                self.owner.set_aside(name)
 
         # Links keep its files if the run replaces or prunes it during the upload.
         with tempfile.TemporaryDirectory(STAGING_SUFFIX, ".upload-", _path_of(run)) as snapshot:
@@ -191,7 +199,8 @@ def _check_local_folder(mirror: Path, run: Path) -> None:
 
 def _in_order_of_need(local: dict[str, Manifest]) -> tuple[list[str], list[str]]:
     """The checkpoints that must be mirrored, and the older steps."""
-    steps, bases = layout.steps_newest_first(local), list(filter(layout.is_base, local))
+    steps = layout.steps_newest_first(local)
+    bases = list(filter(layout.is_base, local))
     others = sorted(local.keys() - {*steps, *bases})  # a new final/ comes first, and moves the last one to its place
     return [*bases, *steps[:1], *others], steps[1:]
 

@@ -41,7 +41,9 @@ def read_manifest(folder: Folder, name: str) -> dict[str, Any] | None:
     """None unless that subfolder has one, undamaged."""
     with suppress(ValueError, KeyError, TypeError, AttributeError):
         manifest = json.loads(folder.read(f"{name}/{MANIFEST_FILE}") or b"")
-        if manifest.pop("checksum") == (checksum := files.fingerprint(manifest)):
+        stated = manifest.pop("checksum")
+        checksum = files.fingerprint(manifest)
+        if stated == checksum:
             return manifest | {"checksum": checksum}
     return None
 
@@ -71,7 +73,9 @@ class Owner:
 
     def claim(self, kind: str, owner_id: str) -> None:
         """Takes the place for this launch. An earlier one that is still alive can write no more."""
-        self.kind, self.id, self._launch = kind, owner_id, new_id()
+        self.kind = kind
+        self.id = owner_id
+        self._launch = new_id()
         self.path = str(self.folder.path.resolve() if isinstance(self.folder, LocalFolder) else self.folder)
         self._write_record()
         self.finish_moves()
@@ -112,7 +116,8 @@ class Owner:
 
     def adopt_file(self, name: str) -> None:
         """Records a file that a release wrote, as it is now."""
-        if (content := self.folder.read(name)) is not None:
+        content = self.folder.read(name)
+        if content is not None:
             self.written[name] = _checksum(content)
 
     def free_name(self, names: Iterator[str]) -> str:
@@ -124,7 +129,8 @@ class Owner:
         """Replaces a file that the owner wrote, or adds a new one."""
         if self.written.get(name) == ANY_CONTENT:
             self._check_is_current()
-            return self.folder.write(name, content)
+            self.folder.write(name, content)
+            return
         with self.staging(name) as staging:
             (staging / name).write_bytes(content)
             self.install_files(staging, "", [name])
@@ -216,19 +222,25 @@ class Owner:
     def empty_trash(self, suffix: str = _TRASH_SUFFIX) -> None:
         if isinstance(self.folder, LocalFolder):
             for path in self.folder.path.glob(f".*{suffix}"):
-                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+                if path.is_dir():
+                    shutil.rmtree(path, ignore_errors=True)
+                else:
+                    path.unlink(missing_ok=True)
 
     def _install(self, staged: str, name: str, keep_old_as: str | None) -> None:
-        new, manifest = _manifest_last(self.folder.list(staged)), read_manifest(self.folder, staged)
+        new = _manifest_last(self.folder.list(staged))
+        manifest = read_manifest(self.folder, staged)
         assert manifest
         self._refuse(self.foreign_file(name, new))
         self.moves = [move for move in self.moves if move.source != staged]  # an upload is no longer to be undone
         if not keep_old_as and self._is_edited(name):
             self.set_aside(name)
         moves = [Move(staged, name, new)]
-        if old := self.own_files(name):
+        old = self.own_files(name)
+        if old:
             moves.insert(0, Move(name, keep_old_as, old))
-            self.written |= {keep_old_as: self.written[name]} if keep_old_as else {}
+            if keep_old_as:
+                self.written[keep_old_as] = self.written[name]
         self.written[name] = manifest["checksum"]
         self._make(moves)
 
@@ -306,12 +318,14 @@ class Owner:
             raise RunError(f"another job has taken over {self.folder}, so this one writes no more there.")
 
     def _read_record(self) -> dict[str, Any]:
-        content, path = self.folder.read(RECORD_FILE), f"{self.folder}/{RECORD_FILE}"
+        content = self.folder.read(RECORD_FILE)
+        path = f"{self.folder}/{RECORD_FILE}"
         if content is None:
             return {}
         try:
             record = json.loads(content)
-            version, moves = int(record["format_version"]), [Move(*move) for move in record["moves"]]
+            version = int(record["format_version"])
+            moves = [Move(*move) for move in record["moves"]]
             names = [*record["written"], *(name for move in moves for name in (move[0], move[1] or "", *move[2]))]
             if any(name.startswith("/") or ".." in name.split("/") for name in names):
                 raise ValueError("it names a file outside its folder")

@@ -33,7 +33,8 @@ def check_target_folder(target: Path, with_base: bool = False) -> None:
     taken = [*filter(_MODEL_FILE.fullmatch, names), layout.weights_among(names)]
     if with_base and BASE_FOLDER in names:
         taken.append(BASE_FOLDER)
-    if file := min(filter(None, taken), default=None):
+    file = min(filter(None, taken), default=None)
+    if file:
         raise UsageError(f"{target / file} is in the way of the export. Choose another folder.")
     if layout.is_run_directory(target):
         marker = RECORD_FILE if RECORD_FILE in names else layout.EVENTS_FILE

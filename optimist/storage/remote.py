@@ -174,7 +174,8 @@ class RemotePath:
         return sorted(matching(root, self.parts[first_wildcard:]), key=lambda path: path.url)
 
     def _visible_files(self) -> list["RemotePath"]:
-        found, level = [], [self]
+        found = []
+        level = [self]
         with ThreadPoolExecutor(LISTING_THREADS) as pool:
             while level:
                 found += [path for path in level if path.is_file()]
@@ -232,7 +233,10 @@ def _is_time_to_check_a_version() -> bool:
 
 class _Stream(io.RawIOBase):
     def __init__(self, path: RemotePath) -> None:
-        self.path, self.name, self.position, self.size = path, str(path), 0, path.stat().st_size
+        self.path = path
+        self.name = str(path)
+        self.position = 0
+        self.size = path.stat().st_size
 
     def readable(self) -> bool:
         return True

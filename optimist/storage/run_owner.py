@@ -32,7 +32,8 @@ def open_owner(path: Path) -> Owner:
         manifest = read_manifest(owner.folder, name) if layout.is_step(name) or name == FINAL else None
         if manifest and owner.id and manifest.get("run") == owner.id:
             owner.written[name] = manifest["checksum"]
-    if not owner.written and (file := layout.weights_among(present)):
+    file = None if owner.written else layout.weights_among(present)
+    if file:
         raise UsageError(f"{path} holds a model, as {path / file} shows. Choose another --out_dir.", "out_dir")
     return owner
 
@@ -45,7 +46,9 @@ def _adopt_a_run(owner: Owner, path: Path) -> None:
             owner.written[name] = manifest["checksum"]
     newest = max(resumable, key=layout.step_in, default={})
     if "run" in newest:  # its record has been lost, or only some of its files were copied
-        owner.kind, owner.id, owner.path = "run", newest["run"], newest["launch"]["run_directory"]
+        owner.kind = "run"
+        owner.id = newest["run"]
+        owner.path = newest["launch"]["run_directory"]
     if layout.has_events_of_a_run(path):
         owner.written |= dict.fromkeys(LOGS, ANY_CONTENT)
         owner.adopt_file(PLOT_FILE)
@@ -96,7 +99,8 @@ def check_nothing_is_in_the_way(
         if is_later_step and step is not None and (owner.manifest(name) or layout.is_damaged_step(owner.folder, name)):
             continue  # it is set aside
         is_needed = is_later_step or name in (*LOGS, PLOT_FILE, FINAL, *names)
-        if is_needed and (file := owner.foreign_file(name, written_there)):
+        file = owner.foreign_file(name, written_there) if is_needed else None
+        if file:
             raise UsageError(
                 f"the run would overwrite {file}, which it did not write. Move it, or choose another --out_dir."
             )

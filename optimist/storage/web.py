@@ -57,7 +57,8 @@ def read_range(url: str, start: int, stop: int) -> tuple[bytes, str | None]:
 
 def _download(url: str, reply: Any, by_content: bool = False) -> Entry:
     files.cache_root().mkdir(parents=True, exist_ok=True)
-    file, digest = tempfile.TemporaryFile(dir=files.cache_root()), hashlib.sha256()  # noqa: SIM115
+    file = tempfile.TemporaryFile(dir=files.cache_root())  # noqa: SIM115
+    digest = hashlib.sha256()
     for block in reply.iter_bytes():
         file.write(block)
         digest.update(block)
@@ -111,5 +112,6 @@ def _client(process: int) -> Any:
 
 
 def _hide_credentials(record: logging.LogRecord) -> bool:
-    record.msg, record.args = hide_credentials_in(record.getMessage()), None
+    record.msg = hide_credentials_in(record.getMessage())
+    record.args = None
     return True
