@@ -22,7 +22,8 @@ def cache(words: list[str]) -> int:
     options = parser.parse_args(words)
     from optimist.data.cache_entries import cache_entries
 
-    entries = list(cache_entries(root := files.cache_root(options.root)))
+    root = files.cache_root(options.root)
+    entries = list(cache_entries(root))
     if options.prune is not None:
         entries = [entry for entry in entries if entry.is_useless or entry.unused_days >= options.prune]
     for entry in entries:

@@ -34,7 +34,8 @@ def finetune(words: list[str]) -> int:
     return command.run(recipe.finetune, recipe.preview)
 
 
-pretrain.__doc__, finetune.__doc__ = HELP["pretrain"], HELP["finetune"]
+pretrain.__doc__ = HELP["pretrain"]
+finetune.__doc__ = HELP["finetune"]
 
 
 def plan(words: list[str]) -> int:
@@ -163,7 +164,8 @@ def check_optimizer(words: list[str]) -> int:
             contract.with_subject(args, options.name), rates, options.compile
         ):
             console.say(console.printable(f"{status:<8} {name}" + (f": {detail}" if detail else "")))
-            broken += [name] if status == contract.FAILED else []
+            if status == contract.FAILED:
+                broken.append(name)
     console.say(
         f"\n{options.name} " + (f"breaks the contract: {'; '.join(broken)}." if broken else "keeps the contract.")
     )

@@ -39,7 +39,8 @@ def split_words(words: list[str], schema: Schema = PRETRAIN) -> CommandLine:
     line = CommandLine()
     pending = list(reversed(words))
     while pending:
-        is_first, word = len(pending) == len(words), pending.pop()
+        is_first = len(pending) == len(words)
+        word = pending.pop()
         if word == "--print_config":
             line.print_config = True
         elif word.startswith("--"):
@@ -50,12 +51,13 @@ def split_words(words: list[str], schema: Schema = PRETRAIN) -> CommandLine:
                 line.configs.append(value)
             else:
                 line.flags += read_flag(key, value)
-        elif not word.startswith("-") and (settings := translate.read_positional(word, is_first, schema.recipe)):
-            line.flags += settings
         else:
-            raise UsageError(
-                f"{word!r} belongs to no option. Options look like --train.max_steps 100. Quote a glob or a list."
-            )
+            settings = None if word.startswith("-") else translate.read_positional(word, is_first, schema.recipe)
+            if not settings:
+                raise UsageError(
+                    f"{word!r} belongs to no option. Options look like --train.max_steps 100. Quote a glob or a list."
+                )
+            line.flags += settings
     return line
 
 
@@ -69,7 +71,8 @@ def parse(
     """The arguments, of the schema's class. Exits after `--help` and `--print_config`, which shows `complete(args)`."""
     if {"--help", "-h", "--help_all"} & set(words):
         parser = schema.parser("all" if "--help_all" in words else "main")
-        parser.prog, parser.description = f"optimist {command}", description
+        parser.prog = f"optimist {command}"
+        parser.description = description
         parser.print_help()
         raise SystemExit(0)
     line = split_words(words, schema)
@@ -123,8 +126,9 @@ def evaluation_data(settings: list[Setting]) -> ExampleArgs:
 
 def optimizer_options(settings: list[Setting]) -> OptimArgs:
     """The `optim.*` options of `check-optimizer`."""
-    for setting in (setting for setting in settings if setting.path[0] != "optim"):
-        raise UsageError(f"--{setting.key} cannot apply to check-optimizer, which takes only --optim.* options.")
+    for setting in settings:
+        if setting.path[0] != "optim":
+            raise UsageError(f"--{setting.key} cannot apply to check-optimizer, which takes only --optim.* options.")
     return PRETRAIN.build(_CHECKED_BY_DEFAULT | merge(settings, PRETRAIN)).optim
 
 

@@ -71,7 +71,8 @@ class _MergedSettings:
         for setting in source:
             if setting.key in self.schema.groups and setting.value in (None, {}):
                 continue
-            option, value = self.schema.find_option(setting), self.schema.convert(setting)
+            option = self.schema.find_option(setting)
+            value = self.schema.convert(setting)
             if value is not None:
                 alternatives = next((group for group in _ALTERNATIVES if option in group), [])
                 for other in (name for name in alternatives if name != option):
@@ -125,7 +126,8 @@ def _resolve(sources: list[Source], schema: Schema, shared_sources: int | None) 
         requested = _MergedSettings.from_sources(schema, sources)
 
     # From the lowest to the highest: defaults, the example or the resumed run, and what the user has named.
-    named, saved = sources, _find_saved_config(requested.values)
+    named = sources
+    saved = _find_saved_config(requested.values)
     if saved:  # a preset may have changed since the run took its values
         named = [[setting for setting in source if not setting.from_preset] for source in sources]
         presets_ = [[setting for setting in source if setting.from_preset] for source in sources]
@@ -229,7 +231,8 @@ def _peft_adapters_settings(checkpoint_dir: str | None) -> Source:
     path = Path(checkpoint_dir or "").expanduser() / "adapter_config.json"
     if not (checkpoint_dir and path.is_file()):
         return []
-    stored, names = files.read_json(path), {"r": "lora.r", "lora_alpha": "lora.alpha", "lora_dropout": "lora.dropout"}
+    stored = files.read_json(path)
+    names = {"r": "lora.r", "lora_alpha": "lora.alpha", "lora_dropout": "lora.dropout"}
     return from_mapping({option: stored[key] for key, option in names.items() if key in stored}, str(path))
 
 
@@ -294,7 +297,8 @@ def _check_code_is_trusted(saved: dict[str, Any], requested: _MergedSettings) ->
             groups.setdefault(key.split(".")[2], {})[key.split(".")[3]] = str(value) if value else None
     code = users_code(saved.get("optim.name"), saved.get("optim.hint_method"), groups)
     code |= {option: saved[option] for option in ("model_factory", "eval.include_path") if saved.get(option)}
-    if unnamed := {option: value for option, value in code.items() if option not in requested.origins}:
+    unnamed = {option: value for option, value in code.items() if option not in requested.origins}
+    if unnamed:
         raise UsageError(
             f"this run uses the code {' and '.join(map(repr, unnamed.values()))}, which is never imported just "
             f"because a checkpoint names it. If you trust it, name it again with --{' and --'.join(unnamed)}."

@@ -36,7 +36,8 @@ _TYPE_NAMES = {
 
 class Schema:
     def __init__(self, recipe: str, kind: Any) -> None:
-        self.recipe, self.kind = recipe, kind
+        self.recipe = recipe
+        self.kind = kind
         fields = _fields(kind)
         self.groups: dict[str, Any] = {name: group for name, group in fields.items() if dataclasses.is_dataclass(group)}
         self.options = {name: annotation for name, annotation in fields.items() if name not in self.groups}
@@ -61,8 +62,10 @@ class Schema:
             example = self._nearest(setting.key + ".")
             raise setting.error(f"{setting.key} is a group. Set its fields, as in --{example}.")
         name = f"--{setting.key}" if setting.is_flag else setting.key
-        advice = f"Did you mean {near}?" if (near := self._nearest(setting.key)) else "--help_all lists the options."
-        if other := next((schema for schema in (PRETRAIN, FINETUNE) if setting.key in schema.options), None):
+        near = self._nearest(setting.key)
+        advice = f"Did you mean {near}?" if near else "--help_all lists the options."
+        other = next((schema for schema in (PRETRAIN, FINETUNE) if setting.key in schema.options), None)
+        if other:
             advice = f"It belongs to `optimist {other.recipe}`."
             if near and "checkpoint_dir" in setting.key:
                 advice += f" Here it is {near}."
@@ -70,7 +73,8 @@ class Schema:
 
     def convert(self, setting: Setting) -> Any:
         """Converts a setting's value to its option's type, or raises a `UsageError`."""
-        option, value = self.find_option(setting), setting.value
+        option = self.find_option(setting)
+        value = setting.value
         if option != setting.key:
             takes_text = option in ("data.val_path", "data.columns")
             return setting.text if takes_text and value is not None and setting.text is not None else value
@@ -118,7 +122,8 @@ def _parser(kind: type, help_for: str | None) -> jsonargparse.ArgumentParser:
         )
         parser.add_argument("--help_all", action="store_true", help="Lists all options, and exits.")
     if help_for == "main":
-        descriptions, name = _descriptions(kind), "finetune" if kind is FinetuneArgs else "pretrain"
+        descriptions = _descriptions(kind)
+        name = "finetune" if kind is FinetuneArgs else "pretrain"
         group = parser.add_argument_group("the options that most runs need (--help_all lists all)")
         for option in MAIN_OPTIONS[name]:
             group.add_argument(f"--{option}", metavar="VALUE", help=descriptions[option], default=argparse.SUPPRESS)
@@ -141,7 +146,8 @@ def _descriptions(kind: type, prefix: str = "") -> dict[str, str]:
                 case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
                     found[prefix + name] = text
     for name, group in _fields(kind).items():
-        found |= _descriptions(group, f"{name}.") if isinstance(group, type) and dataclasses.is_dataclass(group) else {}
+        if isinstance(group, type) and dataclasses.is_dataclass(group):
+            found |= _descriptions(group, f"{name}.")
     return found
 
 
@@ -163,4 +169,5 @@ def _choices(annotation: Any) -> list[Any]:
     return [choice for part in typing.get_args(annotation) for choice in _choices(part)]
 
 
-PRETRAIN, FINETUNE = Schema("pretrain", PretrainArgs), Schema("finetune", FinetuneArgs)
+PRETRAIN = Schema("pretrain", PretrainArgs)
+FINETUNE = Schema("finetune", FinetuneArgs)

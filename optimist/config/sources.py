@@ -83,7 +83,8 @@ def read_file(path: Path, label: str | None = None) -> list[Setting]:
         raise UsageError(f"cannot read {label}: {getattr(error, 'strerror', error)}.") from error
     if len(text) > MAX_FILE_CHARACTERS:
         raise UsageError(f"{label} is too large for a config: the limit is {MAX_FILE_CHARACTERS:,} characters.")
-    if (position := first_invalid_character(text)) is not None:
+    position = first_invalid_character(text)
+    if position is not None:
         line = text.count("\n", 0, position) + 1
         raise UsageError(f"{label}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
     try:
@@ -100,7 +101,8 @@ def read_file(path: Path, label: str | None = None) -> list[Setting]:
 def read_flag(key: str, text: str) -> list[Setting]:
     path = tuple(key.split("."))
     if key.startswith("data.columns.") and "{" in text:  # a format string, in which a shell cannot type a newline
-        return [Setting(path, text := text.replace("\\n", "\n"), COMMAND_LINE, text)]
+        text = text.replace("\\n", "\n")
+        return [Setting(path, text, COMMAND_LINE, text)]
     if text.startswith(("{", "[")) or re.fullmatch(r"[\w.+~-]+", text):
         try:
             settings = _parse(text, path, COMMAND_LINE)
@@ -134,7 +136,8 @@ def _parse(text: str, prefix: tuple[str, ...], label: str) -> list[Setting]:
 
 
 def _check_expanded_size(root: yaml.Node, label: str) -> None:
-    pending, seen = [(root, 0)], 0
+    pending = [(root, 0)]
+    seen = 0
     while pending:
         node, depth = pending.pop()
         seen += 1

@@ -68,7 +68,9 @@ def read_positional(word: str, is_first: bool, recipe: str) -> list[Setting] | N
     key, equals, value = word.partition("=")
     if equals:
         return read_flag(key.lstrip("+"), value)
-    return read_flag("checkpoint_dir" if recipe == "finetune" else "model_name", word) if is_first else None
+    if not is_first:
+        return None
+    return read_flag("checkpoint_dir" if recipe == "finetune" else "model_name", word)
 
 
 @dataclass
@@ -168,11 +170,13 @@ class Translator:
         return setting.key == "data.val_split_fraction" or ".".join(setting.path[:2]) in _UNSUPPORTED
 
     def _check_conflicts(self, source: list[Setting], explicit: list[Setting]) -> None:
-        if cheating := next((setting for setting in source if setting.key in _CHEATING_KEYS and setting.value), None):
+        cheating = next((setting for setting in source if setting.key in _CHEATING_KEYS and setting.value), None)
+        if cheating:
             for setting in explicit:
                 if setting.key == "optim.hint_method" and setting.value not in ("cheating", None):
                     raise cheating.error(f"{cheating.key} and hint_method {setting.value} ask for two hints. Keep one.")
-        if batch := next((setting for setting in explicit if setting.key == "train.global_batch_size"), None):
+        batch = next((setting for setting in explicit if setting.key == "train.global_batch_size"), None)
+        if batch:
             if any(setting.key == "train.accumulation_steps" for setting in source):
                 raise batch.error("train.global_batch_size and train.accumulation_steps both set the batch. Keep one.")
             self._accumulation.clear()
@@ -184,7 +188,8 @@ def _optimizer_options(name: str) -> dict[str, Any]:
     if name[:1].isupper() and "." not in name:
         return {"name": f"torch.optim.{name}"}
     name = {"exponentiated_gradient": "eg"}.get(name, name)
-    if values := _TRAINIT_OPTIMIZERS.get("adamw" if name == "adam" else name):
+    values = _TRAINIT_OPTIMIZERS.get("adamw" if name == "adam" else name)
+    if values:
         return {"name": name, "beta1": None, "beta2": None, "eps": None, "eps_root": None, **values}
     return {"name": name}
 

@@ -36,7 +36,8 @@ def validate_args(args: Args, recipe: str) -> Args:
         values[option] = schema.convert(Setting(path, value, COMMAND_LINE, value if type(value) is str else None))
     unused = []
     for option, reason in unused_options(schema.build(values)):
-        if values.pop(option, default := schema.default(option)) != default:
+        default = schema.default(option)
+        if values.pop(option, default) != default:
             unused.append(f"{option} ({reason})")
     warn_unused(unused)
     return schema.build(values)
@@ -78,7 +79,8 @@ def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
                 raise UsageError(
                     f"optim.groups.{key}.{name} cannot apply: {own.name} has no such setting.", "optim.groups"
                 )
-        cheats |= group.get("hint_method") == "cheating"
+        if group.get("hint_method") == "cheating":
+            cheats = True
     if not cheats:
         yield "optim.cheat_batch", "the hint is not cheating"
     if args.resume is False:
@@ -131,13 +133,15 @@ def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
             yield "objective.gamma", "objective.name is not simpo"
         if not args.trains_on_pairs():
             yield "objective.beta", f"{args.objective.name} has no such setting"
-        for name in ("data.mask_prompt", "train.goldfish_k", "lora.dropout") if args.trains_on_pairs() else ():
-            yield name, f"{args.objective.name} scores whole replies, without dropout"
+        if args.trains_on_pairs():
+            for name in ("data.mask_prompt", "train.goldfish_k", "lora.dropout"):
+                yield name, f"{args.objective.name} scores whole replies, without dropout"
         if not args.lora.r:
             yield from _all_of(args, "lora", "lora.r is 0")
         adds_tokens = args.data.special_tokens or args.data.chat_template
-        for name in ("embedding_lr_ratio", "head_lr_ratio") if args.lora.r and not adds_tokens else ():
-            yield f"optim.{name}", "only adapters are trained"
+        if args.lora.r and not adds_tokens:
+            for name in ("embedding_lr_ratio", "head_lr_ratio"):
+                yield f"optim.{name}", "only adapters are trained"
         if args.data.shape not in ("auto", "choice"):
             yield "data.answer_form", "data.shape is not choice"
 
