@@ -27,17 +27,22 @@ class Diagnostics(Callback):
     state_key = "diagnostics"
 
     def __init__(self, interval: int, trainer: TrainerView) -> None:
-        self.interval, self.fabric = interval, trainer.fabric
-        self.names, self.params = list(trainer.parameters), list(trainer.parameters.values())
+        self.interval = interval
+        self.fabric = trainer.fabric
+        self.names = list(trainer.parameters)
+        self.params = list(trainer.parameters.values())
         self.hinted: dict[Tensor, Optimistic] = {}
         """The optimizer of each parameter that has a hint."""
         for part in getattr(trainer.optimizer, "optimizers", [trainer.optimizer]):
-            for group in part.param_groups if isinstance(part, Optimistic) else ():
+            if not isinstance(part, Optimistic):
+                continue
+            for group in part.param_groups:
                 if part.hint_of(group) != NONE:
                     part.keeps_hints = True
                     self.hinted |= dict.fromkeys(group["params"], part)
         self.shard_weights = None
-        if shards := trainer.strategy.shards:
+        shards = trainer.strategy.shards
+        if shards:
             self.shard_weights = _flat(
                 torch.full_like(param, shards.weight_in_sums(param), dtype=torch.float32) for param in self.params
             )
@@ -48,7 +53,8 @@ class Diagnostics(Callback):
 
     @torch.no_grad()
     def on_before_optimizer_step(self, trainer: TrainerView, metrics: Metrics) -> None:
-        vectors, weights = self.vectors, _flat(self.params)
+        vectors = self.vectors
+        weights = _flat(self.params)
         gradient = _flat(torch.zeros_like(param) if param.grad is None else param.grad for param in self.params)
         inner_product = self._dot(gradient, vectors["last_update"])
         self.inner_product_sum += inner_product
@@ -74,7 +80,8 @@ class Diagnostics(Callback):
     def on_step_end(self, trainer: TrainerView, metrics: Metrics) -> None:
         if "skipped" in metrics:
             return
-        before, groups = self.vectors["last_weights"], trainer.optimizer.param_groups
+        before = self.vectors["last_weights"]
+        groups = trainer.optimizer.param_groups
         scale = random_scale(trainer.args.optim.random_scaling, trainer.args.seed, trainer.state.step)
         update = (_flat(self.params) - before) / scale
         sizes = [sum(param.numel() for param in group["params"]) for group in groups]
@@ -106,7 +113,7 @@ class Diagnostics(Callback):
         hint = self._hints()
         if len(self.hinted) < len(self.params):
             parts = zip(self.params, self._unflatten(gradient), strict=True)
-            gradient = _flat(part * (param in self.hinted) for param, part in parts)
+            gradient = _flat(part * (1 if param in self.hinted else 0) for param, part in parts)
         distance = self._norm(gradient - hint)
         return {
             "hint_cosine": self._cosine(gradient, hint),
@@ -120,8 +127,10 @@ class Diagnostics(Callback):
         return _flat(hinted[p].read_slot(p, "hint") if p in hinted else torch.zeros_like(p) for p in self.params)
 
     def _gradients_per_layer(self, gradient: Tensor) -> dict[str, float]:
-        hint, report = self._hints(), {}
-        sums = self._dots_per_layer((gradient, gradient), (hint, hint), (gradient, hint), (gradient - hint,) * 2)
+        hint = self._hints()
+        report = {}
+        error = gradient - hint
+        sums = self._dots_per_layer((gradient, gradient), (hint, hint), (gradient, hint), (error, error))
         for name, param, gradients, hints, product, errors in zip(self.names, self.params, *sums, strict=True):
             report[f"gradient_norm/{name}"] = math.sqrt(gradients)
             if param in self.hinted:

@@ -46,15 +46,18 @@ class DivergenceWatch(Callback):
     state_key = "divergence"
 
     def __init__(self, optimizer: TrainOptimizer, may_roll_back: bool) -> None:
-        self.optimizer, self.may_roll_back = optimizer, may_roll_back
+        self.optimizer = optimizer
+        self.may_roll_back = may_roll_back
         self.cause: str | None = None
         """Of the trouble that the run is in."""
         self.overflow: HintOverflowError | None = None
-        self._watches_state, self._judged_step = True, 0
+        self._watches_state = True
+        self._judged_step = 0
         self._lost: Finding | None = None
 
     def should_skip_step(self, trainer: TrainerView, grads: GradStats) -> None:
-        is_lookahead, self._judged_step = self._judged_step == trainer.state.step, trainer.state.step
+        is_lookahead = self._judged_step == trainer.state.step
+        self._judged_step = trainer.state.step
         if grads.is_finite or self.cause:
             return
         if is_lookahead:
@@ -99,7 +102,8 @@ class DivergenceWatch(Callback):
         raise DivergedError(f"{cause}. {self._advice(finding)}")
 
     def on_rollback(self, trainer: TrainerView) -> None:
-        self.cause, self._judged_step = None, 0
+        self.cause = None
+        self._judged_step = 0
 
     def explain(self, error: DivergedError) -> None:
         """Starts its message with the first cause."""
@@ -114,20 +118,23 @@ class DivergenceWatch(Callback):
 
     @torch.no_grad()
     def _inspect(self, trainer: TrainerView) -> Finding | None:
-        params, state = self.optimizer.params, self.optimizer.inner.state
+        params = self.optimizer.params
+        state = self.optimizer.inner.state
         if self.overflow:
             overflowed = set(self.overflow.params)
             names = self._in_model_order(trainer, [name for name, param in params.items() if param in overflowed])
             hints = ((name, state[params[name]].get("hint")) for name in names)
             found = _not_finite((name, hint.float().square()) for name, hint in hints if hint is not None)
             return Finding("hint", found or names, str(self.overflow.hint))
+        watched = params if self._watches_state else {}
         entries = [
             ((key, name), value)
-            for name, param in (params.items() if self._watches_state else ())
+            for name, param in watched.items()
             for key, value in state.get(param, {}).items()
             if key != "update"
         ]
-        if in_state := _not_finite(entries):
+        in_state = _not_finite(entries)
+        if in_state:
             key = in_state[0][0]
             names = [name for other, name in in_state if other == key]
             return Finding("state", self._in_model_order(trainer, names), str(key).removeprefix(OWN_STATE_PREFIX))

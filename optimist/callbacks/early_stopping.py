@@ -15,12 +15,16 @@ class EarlyStopping(Callback):
             trainer.request_stop("eval.patience", finished=True)
 
     def on_validation_end(self, trainer: TrainerView, metrics: Metrics) -> None:
-        best, step = trainer.state.best, trainer.state.step
+        best = trainer.state.best
+        step = trainer.state.step
         if best is None or best.metric not in metrics or _is_out_of_patience(trainer):
             return
-        value, sign = metrics[best.metric], -1 if best.metric.startswith("val_accuracy") else 1
+        value = metrics[best.metric]
+        sign = -1 if best.metric.startswith("val_accuracy") else 1
         if math.isfinite(value) and (best.value is None or sign * value < sign * best.value):
-            best.value, best.step, best.validations_since = value, step, 0
+            best.value = value
+            best.step = step
+            best.validations_since = 0
             trainer.request_checkpoint(BEST)
         elif step > best.last_judged_step:  # a step that is repeated after resuming or a rollback counts once
             best.validations_since += 1
@@ -31,5 +35,6 @@ class EarlyStopping(Callback):
 
 
 def _is_out_of_patience(trainer: TrainerView) -> bool:
-    best, patience = trainer.state.best, trainer.args.eval.patience
+    best = trainer.state.best
+    patience = trainer.args.eval.patience
     return best is not None and patience is not None and best.validations_since >= patience

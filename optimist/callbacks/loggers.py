@@ -21,7 +21,8 @@ class Loggers(Callback):
     """Only rank 0 has one."""
 
     def __init__(self, run_dir: RunDirectory) -> None:
-        self.run_dir, self.directory = run_dir, run_dir.path
+        self.run_dir = run_dir
+        self.directory = run_dir.path
         self.status = "failed"
         self.loggers: list[Logger | WandbLogger] = []
 
@@ -58,7 +59,8 @@ class Loggers(Callback):
         for logger in self.loggers:
             logger.finalize(self.status)
         try:
-            if plot := plot_losses(self.directory):
+            plot = plot_losses(self.directory)
+            if plot:
                 self.run_dir.owner.write(PLOT_FILE, plot)
         except (OSError, RunError) as error:  # it must not hide why the run ended
             console.warn(f"cannot write {self.directory / PLOT_FILE}: {error}")

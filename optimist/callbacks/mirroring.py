@@ -22,7 +22,9 @@ class Mirroring(Callback):
     """
 
     def __init__(self, mirror: Mirror, run: Owner, kept_steps: Callable[[], set[int]]) -> None:
-        self.mirror, self.run, self.kept_steps = mirror, run, kept_steps
+        self.mirror = mirror
+        self.run = run
+        self.kept_steps = kept_steps
         self.uploader = start_thread("mirror")
         self.waiting: Future[None] | None = None
         self.requests = 0
@@ -45,7 +47,8 @@ class Mirroring(Callback):
     def close(self) -> None:
         """The wait is here, since it may take longer than `train.stall_timeout`."""
         if self.outcome is None:  # the run has failed, and that error is the one to report
-            return self.uploader.shutdown()
+            self.uploader.shutdown()
+            return
         console.say(f"Finishing the upload to {self.mirror.folder}")
         self.uploader.shutdown(cancel_futures=True)
         is_stopping = self.outcome.stopped_by is not None  # a scheduler will not wait long

@@ -18,15 +18,20 @@ class Prefetch(Callback):
     """The results are dropped: the source keeps the bytes, and a failure shows again when the trainer reads them."""
 
     def __init__(self, data: TrainingData, sampler: Sampler, schedule: Callable[[], TrainingSchedule]) -> None:
-        self.data, self.sampler, self.schedule = data, sampler, schedule
-        self.pool, self.next_position = ThreadPoolExecutor(THREADS, "prefetch"), 0
+        self.data = data
+        self.sampler = sampler
+        self.schedule = schedule
+        self.pool = ThreadPoolExecutor(THREADS, "prefetch")
+        self.next_position = 0
 
     def on_train_start(self, trainer: TrainerView) -> None:
         if trainer.args.eval.initial_validation and not trainer.state.step:
             self._fetch_validation(trainer)
 
     def on_step_start(self, trainer: TrainerView) -> None:
-        state, args, samples = dataclasses.replace(trainer.state), trainer.args, 0
+        state = dataclasses.replace(trainer.state)
+        args = trainer.args
+        samples = 0
         dataset_index = trainer.fabric.global_rank if args.has_data_per_rank() else 0
         while state.step < trainer.total_steps and (samples < SAMPLES_AHEAD or state.step < trainer.state.step + 3):
             positions = self.schedule().advance(state, dataset_index)[1]

@@ -49,7 +49,8 @@ class SpikeGuard(Callback):
         return None
 
     def on_step_end(self, trainer: TrainerView, metrics: Metrics) -> None:
-        state, interval = trainer.state, trainer.args.train.save_interval
+        state = trainer.state
+        interval = trainer.args.train.save_interval
         if self.spikes_in_a_row >= self.args.patience:
             reason = f"the loss spiked for {console.plural(self.spikes_in_a_row, 'step')}, up to step {state.step}"
             if state.rollbacks >= self.args.max_rollbacks:
@@ -84,7 +85,9 @@ class SpikeGuard(Callback):
         self.history = state["recent"]
 
     def _restart(self, last_good_step: int | None) -> None:
-        self.last_good_step, self.unconfirmed_step, self.spikes_in_a_row = last_good_step, None, 0
+        self.last_good_step = last_good_step
+        self.unconfirmed_step = None
+        self.spikes_in_a_row = 0
 
     def _limit(self, name: str) -> float:
         history = self.history[name]

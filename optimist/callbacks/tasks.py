@@ -31,14 +31,16 @@ class Benchmarks(Callback):
             )
         from optimist.model.harness import Tasks  # it takes seconds, and is an extra
 
-        self.tokenizer, self.tasks = data.tokenizer, Tasks(args.eval.task_names(), args.eval.include_path)
+        self.tokenizer = data.tokenizer
+        self.tasks = Tasks(args.eval.task_names(), args.eval.include_path)
         self.stop_ids = sorted({data.tokenizer.eos_id, data.sample_stop_id or data.tokenizer.eos_id})
         self.tasks.load()
 
     def on_validation_end(self, trainer: TrainerView, metrics: Metrics) -> None:
         from optimist.model.harness import HarnessModel
 
-        model, args = trainer.model, trainer.args
+        model = trainer.model
+        args = trainer.args
         settings = with_stop_ids(model.generation_settings(), self.stop_ids)
         sampling = Sampling.from_generation_config(settings, is_stated=True)
         watch = watch_work(args.train.stall_timeout, "running eval.tasks")
@@ -58,7 +60,8 @@ class Benchmarks(Callback):
 @contextmanager
 def _as_exported(model: CausalLM) -> Iterator[None]:
     """Without dropout, and with its whole context, where a run may have built it for shorter samples."""
-    was_training, length = model.training, model.max_seq_length
+    was_training = model.training
+    length = model.max_seq_length
     tables: dict[str, Any] = dict(model.named_buffers(recurse=False))  # the rotary ones follow the length
     model.eval()
     model.max_seq_length = model.context_length()

@@ -28,7 +28,8 @@ class Throughput(Callback):
             self.peak_flops = peak * fabric.world_size
 
     def on_step_start(self, trainer: TrainerView) -> None:
-        self.started, self.tokens_before = time.perf_counter(), trainer.state.tokens
+        self.started = time.perf_counter()
+        self.tokens_before = trainer.state.tokens
 
     def on_step_end(self, trainer: TrainerView, metrics: Metrics) -> None:
         device = trainer.fabric.device

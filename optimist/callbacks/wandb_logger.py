@@ -82,7 +82,8 @@ def _start(wandb: Any, run_dir: RunDirectory, args: RunArgs) -> Any:
 def _without_prompts_or_credentials() -> Iterator[None]:
     """On a terminal, it would ask for a login and wait. It also uploads the command line."""
     stdin, words = sys.stdin, sys.argv
-    sys.stdin, sys.argv = io.StringIO(), list(map(hide_credentials_in, words))
+    sys.stdin = io.StringIO()
+    sys.argv = list(map(hide_credentials_in, words))
     try:
         yield
     finally:

@@ -18,7 +18,8 @@ _muted = False
 @contextmanager
 def muted(mute: bool = True) -> Iterator[None]:
     global _muted
-    before, _muted = _muted, _muted or mute
+    before = _muted
+    _muted = _muted or mute
     try:
         yield
     finally:
@@ -75,8 +76,11 @@ class ProgressBar:
     """Draws a bar on a terminal, and otherwise prints a line every few seconds."""
 
     def __init__(self, title: str, total: int, done: int = 0, as_percentage: bool = False) -> None:
-        self.title, self.total, self.as_percentage = title, total, as_percentage
-        self.started, self.done_at_start = time.monotonic(), done
+        self.title = title
+        self.total = total
+        self.as_percentage = as_percentage
+        self.started = time.monotonic()
+        self.done_at_start = done
         self.last_printed = self.started if as_percentage else -PLAIN_LINE_SECONDS
         amount = "{percentage:3.0f}%" if as_percentage else "{n}/{total}"
         self.bar = tqdm(

@@ -42,7 +42,8 @@ def sync(path: Path) -> None:
 @contextmanager
 def locked(path: Path, timeout: float = math.inf) -> Iterator[None]:
     """Raises `filelock.Timeout`. On a file system without locks it warns, and goes on."""
-    lock, deadline = FileLock(path), time.monotonic() + timeout
+    lock = FileLock(path)
+    deadline = time.monotonic() + timeout
     while not lock.is_locked:
         try:
             lock.acquire(timeout=min(timeout, 0.25))  # briefly, so that the watchdog sees that it is not stuck
@@ -52,7 +53,8 @@ def locked(path: Path, timeout: float = math.inf) -> Iterator[None]:
         except OSError as error:
             if error.errno not in _UNSUPPORTED:
                 raise
-            if (device := path.parent.stat().st_dev) not in _devices_without_locks:
+            device = path.parent.stat().st_dev
+            if device not in _devices_without_locks:
                 _devices_without_locks.add(device)
                 console.warn(f"{path.parent} has no file locks, so nothing keeps two runs out of one run directory.")
             break
@@ -78,7 +80,10 @@ def staging_path(target: Path, suffix: str = "partial") -> Path:
     What is `abandoned` there is removed.
     """
     for leftover in abandoned(target, suffix):
-        shutil.rmtree(leftover, ignore_errors=True) if leftover.is_dir() else leftover.unlink(missing_ok=True)
+        if leftover.is_dir():
+            shutil.rmtree(leftover, ignore_errors=True)
+        else:
+            leftover.unlink(missing_ok=True)
     return target.with_name(f".{target.name}.{_HOST}-{os.getpid()}.{suffix}")
 
 

@@ -26,7 +26,9 @@ def preserve_process_state() -> Iterator[None]:
     import torch
 
     levels = {name: logging.getLogger(name).level for name in _QUIET_LOGGERS}
-    environment, threads, cpu_rng = dict(os.environ), torch.get_num_threads(), torch.get_rng_state()
+    environment = dict(os.environ)
+    threads = torch.get_num_threads()
+    cpu_rng = torch.get_rng_state()
     gpu_rngs = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     is_deterministic = torch.are_deterministic_algorithms_enabled()
     only_warns = torch.is_deterministic_algorithms_warn_only_enabled()

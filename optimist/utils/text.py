@@ -12,7 +12,8 @@ def as_text(stream: Any, encoding: str = "utf-8") -> TextIO:
 
     Undecodable bytes become lone surrogates, so that `first_invalid_character` can locate them.
     """
-    if (marked := json.detect_encoding(stream.peek(4))) in ("utf-8-sig", "utf-16", "utf-32"):  # the rest are guesses
+    marked = json.detect_encoding(stream.peek(4))
+    if marked in ("utf-8-sig", "utf-16", "utf-32"):  # the rest are guesses
         encoding = marked
     return io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")
 
