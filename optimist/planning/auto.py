@@ -35,25 +35,29 @@ def resolve_auto_settings(
         sharding = Sharding(saved.strategy, saved.shard_size, "as before the run was resumed")
 
     gpu_bytes = memory.device_bytes if topology.accelerator == "cuda" else None
-    stated_size, needs_probe = args.train.micro_batch_size, False
+    stated_size = args.train.micro_batch_size
+    needs_probe = False
     basis = [stated_size, args.train.activation_checkpointing, memory.precision, sharding.shard_size, gpu_bytes]
     if stated_size != "auto":
         micro_batch_size = stated_size
     elif saved and saved.micro_batch_basis == basis:
         micro_batch_size = saved.micro_batch_size
     else:
-        micro_batch_size, needs_probe = memory.largest_micro_batch(sharding.shard_size), gpu_bytes is not None
-        needs_probe &= topology.pipeline_parallel == 1  # one micro-batch says nothing about a full pipeline
+        micro_batch_size = memory.largest_micro_batch(sharding.shard_size)
+        # One micro-batch says nothing about a full pipeline.
+        needs_probe = gpu_bytes is not None and topology.pipeline_parallel == 1
 
-    if args.compile and topology.accelerator != "mps" and (compiler := missing_compiler()):
-        console.warn(f"there is no C++ compiler ({compiler}), so nothing is compiled and long runs are slower.")
+    absent_compiler = missing_compiler() if args.compile and topology.accelerator != "mps" else None
+    if absent_compiler:
+        console.warn(f"there is no C++ compiler ({absent_compiler}), so nothing is compiled and long runs are slower.")
         compile_blocks = fuse_optimizer = False
     elif args.compile != "auto":
         compile_blocks = fuse_optimizer = args.compile
     elif topology.accelerator == "mps":  # torch.compile is experimental there
         compile_blocks = fuse_optimizer = False
     elif saved:
-        compile_blocks, fuse_optimizer = saved.compile_blocks, saved.fuse_optimizer
+        compile_blocks = saved.compile_blocks
+        fuse_optimizer = saved.fuse_optimizer
     else:
         compile_blocks = total_flops / topology.ranks >= MIN_FLOPS_TO_COMPILE[topology.accelerator]
         fuse_optimizer = memory.model.trainable * total_steps >= MIN_PARAMETER_UPDATES_TO_FUSE

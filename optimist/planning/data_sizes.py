@@ -43,7 +43,8 @@ def _size(args: RunArgs, sources: list[SourceFile]) -> CorpusSize:
     if all(source.format == "tokens" for source in sources):
         corpus = split_corpus(args, None, {"": TokenFiles(sources, args.data.token_dtype)}, {})
         return CorpusSize(max(1, len(corpus.train[""])), is_exact=True)
-    paths, weights = [source.path for source in sources], args.data.split_weights()
+    paths = [source.path for source in sources]
+    weights = args.data.split_weights()
     size = sum(path.stat().st_size * (COMPRESSION_RATIO if path.suffix in COMPRESSIONS else 1) for path in paths)
     return CorpusSize(max(1, round(size / BYTES_PER_TOKEN * weights[0] / sum(weights))), is_exact=False)
 

@@ -24,7 +24,9 @@ class Reference:
     orthogonalizes: bool = True
 
 
-REFERENCE_WIDTH, REFERENCE_STEPS, REFERENCE_TOKENS = 96, 300, 2048
+REFERENCE_WIDTH = 96
+REFERENCE_STEPS = 300
+REFERENCE_TOKENS = 2048
 REFERENCES = {
     "osoap": Reference(0.026, 3, 1.2, 0.72, 0.95, 0.03, 0.75),
     "omuon": Reference(0.026, 3, 1.0, 0.72, 0.95, 0.03, 0.75),
@@ -36,17 +38,20 @@ FEWEST_STEPS = 75  # the shortest runs that were tuned
 SATURATING_TOKENS = 1024  # far above this, a larger batch allows no larger learning rate
 LARGEST_WEIGHT_DECAY = 0.1
 # Where osoap has been measured to reach a loss sooner than omuon. Its extra cost grows with width / tokens per step.
-WIDEST_FOR_OSOAP, TOKENS_PER_WIDTH_FOR_OSOAP = 256, 8
+WIDEST_FOR_OSOAP = 256
+TOKENS_PER_WIDTH_FOR_OSOAP = 8
 
 
 def optimizer_rule(name: str, width: int, tokens: int, steps: int) -> dict[str, Derived]:
     """Every value of the rule, for `steps` steps of `tokens` tokens."""
     reference = REFERENCES["adamw" if name == "adam" else name]
     shortness = REFERENCE_STEPS / max(steps, FEWEST_STEPS)
-    by_width, by_length = math.sqrt(REFERENCE_WIDTH / width), shortness ** (1 / 3)
+    by_width = math.sqrt(REFERENCE_WIDTH / width)
+    by_length = shortness ** (1 / 3)
     for_tables = by_width * by_length  # the embedding and the head
     if not reference.orthogonalizes:  # Adam's steps on the blocks' matrices become unstable first
-        by_width, by_length = (REFERENCE_WIDTH / width) ** 0.75, min(1.0, max(0.5, by_length))
+        by_width = (REFERENCE_WIDTH / width) ** 0.75
+        by_length = min(1.0, max(0.5, by_length))
     for_tables /= by_width * by_length
     by_batch = math.sqrt((1 + SATURATING_TOKENS / REFERENCE_TOKENS) / (1 + SATURATING_TOKENS / tokens))
     beta1 = 1 - (1 - reference.beta1) * min(1.25, math.sqrt(shortness))
@@ -85,7 +90,8 @@ def default_optimizer(width: int, tokens: int) -> Derived:
 
 def rule_defaults(args: RunArgs, model: CausalLM, schedule: TrainingSchedule) -> dict[str, Derived]:
     """The values of the options that a new run leaves unset. None for a model that does not state its width."""
-    optim, width = args.optim, model.footprint("cpu").width
+    optim = args.optim
+    width = model.footprint("cpu").width
     # With lr_scaling, the learning rate is that of the reference batch size.
     tokens = ((optim.lr_scaling and optim.reference_batch_size) or args.train.global_batch_size) * schedule.length
     if not width:

@@ -53,14 +53,16 @@ class FakeExecution(TorchDispatchMode):
 
     def __init__(self, largest_real: int) -> None:
         super().__init__()
-        self.fake_mode, self.largest_real = FakeTensorMode(allow_non_fake_inputs=True), largest_real
-        self.moved = Counter[str]()
+        self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self.largest_real = largest_real
+        self.moved: Counter[str] = Counter()
         self._live: dict[int, _Allocation] = {}
         self._changes: list[tuple[_Allocation, int]] = []
 
     def label(self, tensors: Iterable[Any], kind: str) -> None:
         for storage in (each.untyped_storage() for each in tensors if isinstance(each, FakeTensor)):
-            if allocation := self._live.get(storage._cdata):
+            allocation = self._live.get(storage._cdata)
+            if allocation:
                 allocation.kind = kind
 
     def peak(self) -> dict[str, float]:
@@ -77,9 +79,11 @@ class FakeExecution(TorchDispatchMode):
         resize = torch.UntypedStorage.resize_
 
         def resize_and_count(storage: torch.UntypedStorage, size: int) -> Any:
-            if allocation := self._live.get(storage._cdata):
+            allocation = self._live.get(storage._cdata)
+            if allocation:
                 self._changes.append((allocation, size - allocation.size))
-                allocation.size, allocation.kind = size, "buffers"
+                allocation.size = size
+                allocation.kind = "buffers"
             return resize(storage, size)
 
         torch.UntypedStorage.resize_ = resize_and_count  # type: ignore[method-assign, assignment]
@@ -105,16 +109,20 @@ class FakeExecution(TorchDispatchMode):
                 inputs[0].fill_(1)
             return func(*args, **kwargs)
         if func is torch.ops.aten._local_scalar_dense.default:
-            return True if args[0].dtype == torch.bool else 1.0 if args[0].is_floating_point() else 1
+            if args[0].dtype == torch.bool:
+                return True
+            return 1.0 if args[0].is_floating_point() else 1
         with self.fake_mode:
             result = func(*args, **kwargs)
         for tensor in tree_leaves(result):
             if isinstance(tensor, FakeTensor) and tensor.fake_device.type != "meta":
                 self._track(tensor.untyped_storage())
-        if collective := _COLLECTIVES.get(func.name()):
-            full = tree_leaves(result if collective[1] is None else args[collective[1]])
-            self.moved[collective[0]] += sum(tensor.nbytes for tensor in full)
-            self.label(full if collective[0] in ("all-gather", "reduce-scatter", "receive") else (), "buffers")
+        if func.name() in _COLLECTIVES:
+            kind, argument = _COLLECTIVES[func.name()]
+            full = tree_leaves(result if argument is None else args[argument])
+            self.moved[kind] += sum(tensor.nbytes for tensor in full)
+            if kind in ("all-gather", "reduce-scatter", "receive"):
+                self.label(full, "buffers")
         return result
 
     def _stays_real(self, func: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> bool:
@@ -129,7 +137,8 @@ class FakeExecution(TorchDispatchMode):
         return like.dtype == torch.uint8 or (not like.is_floating_point() and like.numel() <= self.largest_real)
 
     def _track(self, storage: torch.UntypedStorage) -> None:
-        if (key := storage._cdata) not in self._live:
+        key = storage._cdata
+        if key not in self._live:
             allocation = self._live[key] = _Allocation(storage.nbytes(), torch._C._current_graph_task_id())
             self._changes.append((allocation, allocation.size))
             weakref.finalize(storage, self._free, key)

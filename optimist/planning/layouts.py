@@ -28,13 +28,15 @@ def rank_layouts(
     """`can_split` says whether the model allows that tensor and pipeline parallelism."""
     fastest: dict[Any, dict[str, Any]] = {}
     for candidate in _candidates(memory, can_split):
-        args, shard_size = candidate.args, candidate.select_sharding().shard_size
+        args = candidate.args
+        shard_size = candidate.select_sharding().shard_size
         micro = candidate.largest_micro_batch(shard_size)
         if not candidate.fits(shard_size, micro):
             continue
         seconds = _seconds(candidate, shard_size, micro, step_flops, cluster)
         options = {name: getattr(args, name) for name in ("strategy", "tensor_parallel", "pipeline_parallel")}
-        options |= {"pipeline_schedule": args.pipeline_schedule} if args.pipeline_parallel > 1 else {}
+        if args.pipeline_parallel > 1:
+            options["pipeline_schedule"] = args.pipeline_schedule
         options |= {"train.micro_batch_size": micro}
         options |= {"train.activation_checkpointing": args.train.activation_checkpointing}
         layout = {
@@ -56,7 +58,8 @@ def describe_layouts(layouts: list[dict[str, Any]], cluster: Cluster) -> dict[st
         "s/step  bubble  network     GB  options",
     ]
     for layout in layouts[:SHOWN]:
-        total, parts = layout["step_seconds"], layout["seconds_by_part"]
+        total = layout["step_seconds"]
+        parts = layout["seconds_by_part"]
         flags = " ".join(f"--{name} {str(value).lower()}" for name, value in layout["options"].items())
         shares = f"{parts['bubble'] / total:>6.0%}  {parts['network'] / total:>7.0%}"
         rows.append(f"{total:>6.3g}  {shares}  {layout['memory_gb']:>5.1f}  {flags}")
@@ -82,7 +85,8 @@ def _candidates(memory: MemoryModel, can_split: Callable[[int, int], bool]) -> I
                     args = with_options(memory.args, options)
                     split = topology._replace(tensor_parallel=tensor, pipeline_parallel=pipeline).validate(args)
                     stages.check_stages(memory.model.blocks, pipeline, schedule)
-                    (candidate := dataclasses.replace(memory, args=args, topology=split)).select_sharding()
+                    candidate = dataclasses.replace(memory, args=args, topology=split)
+                    candidate.select_sharding()
                 except UsageError:
                     continue
                 yield candidate
@@ -91,9 +95,13 @@ def _candidates(memory: MemoryModel, can_split: Callable[[int, int], bool]) -> I
 def _seconds(memory: MemoryModel, shard_size: int, micro: int, step_flops: float, cluster: Cluster) -> dict[str, float]:
     """On the slowest rank. Only what FSDP moves during each micro-batch overlaps with computing."""
     args, model, topology = memory.args, memory.model, memory.topology
-    tensor, pipeline, schedule = topology.tensor_parallel, topology.pipeline_parallel, args.pipeline_schedule
-    samples, loads = args.train.batch_size(topology.data_ranks), memory.loads(micro)
-    count, passes = ceil_div(samples, micro), args.optim.passes_per_step()
+    tensor = topology.tensor_parallel
+    pipeline = topology.pipeline_parallel
+    schedule = args.pipeline_schedule
+    samples = args.train.batch_size(topology.data_ranks)
+    loads = memory.loads(micro)
+    count = ceil_div(samples, micro)
+    passes = args.optim.passes_per_step()
     if pipeline > 1:
         samples += (stages.scheduled_micro_batches(count, pipeline, schedule) - count) * micro
         count = stages.scheduled_micro_batches(count, pipeline, schedule)
@@ -118,7 +126,8 @@ def _seconds(memory: MemoryModel, shard_size: int, micro: int, step_flops: float
 
     weights = max(load.parameters for load in loads) / tensor
     gradients = 4 * weights * model.trainable / model.parameters
-    gather, replicas = ring(compute_bytes * weights, shard_size, tensor), topology.data_ranks // shard_size
+    gather = ring(compute_bytes * weights, shard_size, tensor)
+    replicas = topology.data_ranks // shard_size
     reduce = ring(gradients, shard_size, tensor) + 2 * ring(gradients / shard_size, replicas, shard_size * tensor)
     if pipeline > 1 or shard_size * tensor == 1:
         network = passes * (exposed + gather + reduce)

@@ -59,13 +59,18 @@ class MemoryModel:
 
     def loads(self, micro_batch_size: int) -> list[Load]:
         """For each rank of a pipeline, or for the whole model."""
-        model, ranks, schedule = self.model, self.topology.pipeline_parallel, self.args.pipeline_schedule
+        model = self.model
+        ranks = self.topology.pipeline_parallel
+        schedule = self.args.pipeline_schedule
         if ranks == 1:
             return [Load(model.parameters, model.blocks, model.blocks, has_head=True)]
         count = scheduled_micro_batches(ceil_div(self._samples_per_rank(), micro_batch_size), ranks, schedule)
-        stages, table, loads = divide_blocks(model, ranks, schedule), model.vocab_size * model.width, []
+        stages = divide_blocks(model, ranks, schedule)
+        table = model.vocab_size * model.width
+        loads = []
         for rank in range(ranks):
-            own, has_head = stages[rank::ranks], rank == ranks - 1
+            own = stages[rank::ranks]
+            has_head = rank == ranks - 1
             blocks = sum(map(len, own))
             parameters = blocks * model.largest_block + (table if has_head or rank == 0 else 0)
             in_flight = passes_in_flight(rank, ranks, count, schedule) * blocks / len(own)
@@ -74,7 +79,9 @@ class MemoryModel:
         return loads
 
     def _parts(self, load: Load, shard_size: int, micro_batch_size: int) -> dict[str, float]:
-        args, model, split = self.args, self.model, self.topology.tensor_parallel
+        args = self.args
+        model = self.model
+        split = self.topology.tensor_parallel
         weight_bytes = 2 if self.precision == "bf16-true" else 4
         compute_bytes = 4 if self.precision == "32-true" else 2
         held = load.parameters / split / shard_size
@@ -126,7 +133,8 @@ class MemoryModel:
         return self.total(shard_size, micro_batch_size) <= USABLE_SHARE * self.device_bytes
 
     def select_sharding(self, may_shard: bool = True) -> Sharding:
-        args, ranks = self.args, self.topology.data_ranks
+        args = self.args
+        ranks = self.topology.data_ranks
         per_node = max(1, self.topology.devices // self.topology.tensor_parallel)
         if args.strategy == "hsdp" and ranks % (args.shard_size or per_node):
             raise UsageError(f"shard_size must divide the {ranks} data-parallel ranks.", "shard_size")
@@ -151,7 +159,8 @@ class MemoryModel:
         share = size = self._samples_per_rank()
         if self.topology.accelerator == "cpu":
             size = min(share, max(1, CPU_MICRO_BATCH_TOKENS // self.length))
-        if (stages := self.topology.pipeline_parallel) > 1:
+        stages = self.topology.pipeline_parallel
+        if stages > 1:
             size = min(size, max(1, share // (MICRO_BATCHES_PER_STAGE * stages)))
         while size > 1 and not self.fits(shard_size, size):
             size -= 1
@@ -175,7 +184,8 @@ def _state_bytes(args: OptimArgs) -> float:
     if args.groups:
         return max(map(_state_bytes, [dataclasses.replace(args, groups=None), *map(args.of_group, args.groups)]))
     entry = find_optimizer(args.name)
-    if (tensors := entry.state_tensors) is None:
+    tensors = entry.state_tensors
+    if tensors is None:
         method = "none" if args.hint_method is None else str(args.hint_method)
         inputs = ("last_hint",) if plugins.names_a_file(method) else find_hint(method).inputs
         for_the_hint = {HINT_SLOTS[name] for name in inputs if name in HINT_SLOTS}

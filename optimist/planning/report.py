@@ -20,7 +20,9 @@ JUMP = 0.02
 def describe_schedule(
     schedule: TrainingSchedule, optim: OptimArgs, topology: Topology, micro_batch_size: int
 ) -> dict[str, str]:
-    batch, length, lr = schedule.train.global_batch_size, schedule.length, schedule.lr_schedule
+    batch = schedule.train.global_batch_size
+    length = schedule.length
+    lr = schedule.lr_schedule
     lines = {
         "Batch": f"{plural(batch, 'sample')} of {length:,} tokens = {batch * length:,} tokens per step",
         "Devices": _describe_accumulation(batch, 0 if schedule.tokens_at else length, topology, micro_batch_size),
@@ -34,12 +36,14 @@ def describe_schedule(
         lines["Length"] += f" = {schedule.total_samples / schedule.epoch_samples:.2f} epochs"
     if optim.schedule != "constant" or schedule.decay_steps < schedule.total_steps:
         lines["LR"] += f" to {lr.floor:g} at step {schedule.decay_steps:,}"
-    if cooldown := schedule.cooldown:
+    cooldown = schedule.cooldown
+    if cooldown:
         end = (
             f"{schedule.learning_rate(schedule.total_steps, schedule.total_samples):g} at step {schedule.total_steps:,}"
         )
         lines["LR"] = f"a {cooldown.shape} cooldown from {cooldown.initial:g} at step {cooldown.start:,} to {end}"
-    if ramp := schedule.train.batch_ramp:
+    ramp = schedule.train.batch_ramp
+    if ramp:
         lines["Batch"] += f" from step {schedule.first_full_batch_step:,}, growing from {ramp[0]:,} by {ramp[1]:,}"
     return lines
 
@@ -124,7 +128,8 @@ def resuming_warnings(
 
 
 def _describe_accumulation(batch: int, length: int, topology: Topology, micro_batch_size: int) -> str:
-    ranks, worker = topology.data_ranks, "CPU process" if topology.accelerator == "cpu" else "GPU"
+    ranks = topology.data_ranks
+    worker = "CPU process" if topology.accelerator == "cpu" else "GPU"
     worker = worker if topology.tensor_parallel == 1 else "tensor-parallel group"
     worker = worker if topology.pipeline_parallel == 1 else "pipeline"
     shares = [

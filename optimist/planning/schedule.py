@@ -56,8 +56,12 @@ class TrainingSchedule:
         `start` matters only where the batch size or the data changed on resuming. Without `epochs` every step takes a
         full batch.
         """
-        self.train, self.length, self.epoch_samples = train, length, epoch_samples
-        self.epochs, self.tokens_at, self._start = epochs, tokens_at, start or TrainState()
+        self.train = train
+        self.length = length
+        self.epoch_samples = epoch_samples
+        self.epochs = epochs
+        self.tokens_at = tokens_at
+        self._start = start or TrainState()
         self._origin = (0, 0)
         # After a reset or a rollback, epochs end by the data position.
         self._shift = self._start.samples - self._start.data_position if epochs else 0
@@ -89,9 +93,11 @@ class TrainingSchedule:
             warmup = train.lr_warmup_samples or self.samples_after(warmup)
             horizon = train.lr_decay_samples or self.samples_after(horizon)
         peak, min_lr = optim.rates(train.global_batch_size)
-        power, fraction = optim.decay_power or Schedule.power, optim.decay_fraction or Schedule.decay_fraction
+        power = optim.decay_power or Schedule.power
+        fraction = optim.decay_fraction or Schedule.decay_fraction
         self.lr_schedule = Schedule(peak, min_lr, warmup, horizon, optim.schedule, power, fraction)
-        if cooldown := self._start.cooldown:
+        cooldown = self._start.cooldown
+        if cooldown:
             self.total_steps = cooldown.start + cooldown.steps
             self.total_samples = self.samples_after(self.total_steps)
         self.cooldown = cooldown
@@ -151,7 +157,8 @@ class TrainingSchedule:
             yield step, samples, size, steps
             if math.isinf(steps):
                 return
-            step, samples = step + int(steps), samples + int(steps) * size
+            step += int(steps)
+            samples += int(steps) * size
 
     def _first_limit(self) -> int:
         train = self.train
@@ -177,7 +184,11 @@ class TrainingSchedule:
         if self.tokens_at is None:
             return tokens // self.length
         start = self._start
-        taken, left = 0, tokens - start.tokens
-        while start.samples + taken < most and (left := left - self.tokens_at(start.data_position + taken)) >= 0:
+        taken = 0
+        left = tokens - start.tokens
+        while start.samples + taken < most:
+            left -= self.tokens_at(start.data_position + taken)
+            if left < 0:
+                break
             taken += 1
         return start.samples + taken

@@ -25,7 +25,8 @@ _CONTEXT_BELOW = ((3e5, 64), (5e6, 128), (2e7, 256), (6e7, 512), (5e8, 1024), (m
 def size_recipe(args: PretrainArgs, parameters: int | None = None, tokens: int | None = None) -> dict[str, Derived]:
     """The values that `args` leave unset, by default for `args.size` and 20 tokens per parameter."""
     parameters = parameters or parse_size(args.size or "")
-    train, given = args.train, validate_fields(args.model_config or {})
+    train = args.train
+    given = validate_fields(args.model_config or {})
     derived = {f"model_config.{name}": each for name, each in _model(args, parameters).items() if name not in given}
     length = train.max_seq_length or given.get("block_size") or derived["model_config.block_size"].value
     if all(getattr(train, limit) is None for limit in LENGTH_LIMITS) and tokens is None:
@@ -84,13 +85,15 @@ def _best_shape(args: PretrainArgs, parameters: float, vocab_size: int) -> tuple
         off_size = abs(count / parameters - 1)
         return 100 + off_size if off_size > TOLERANCE else off_size + 0.3 * _off_depth(shape)
 
-    if not (shapes := list(_shapes(args, vocab_size))):
+    shapes = list(_shapes(args, vocab_size))
+    if not shapes:
         raise UsageError("size cannot apply: no width suits the heads in model_config.", "size")
     return min(shapes, key=lambda each: badness(*each))
 
 
 def _model(args: PretrainArgs, parameters: int) -> dict[str, Derived]:
-    vocabulary, size = _vocabulary(args, parameters), console.count(parameters)
+    vocabulary = _vocabulary(args, parameters)
+    size = console.count(parameters)
     count, shape = _best_shape(args, parameters, vocabulary.value)
     if abs(count / parameters - 1) > TOLERANCE:
         has_shape = set(SHAPE) & set(args.model_config or ())
@@ -108,7 +111,8 @@ def _model(args: PretrainArgs, parameters: int) -> dict[str, Derived]:
 
 
 def _vocabulary(args: PretrainArgs, parameters: float) -> Derived:
-    if stated := (args.model_config or {}).get("vocab_size"):
+    stated = (args.model_config or {}).get("vocab_size")
+    if stated:
         return Derived(stated, "as given")
     if args.tokenizer_dir:
         return Derived(_tokenizer_size(args.tokenizer_dir, *args.data.added_tokens()), "the tokenizer's")
@@ -126,16 +130,26 @@ def _shapes(args: PretrainArgs, vocab_size: int) -> Iterator[tuple[int, dict[str
     """The parameter count and the fields of each usual shape that has the user's fields."""
     given = validate_fields(args.model_config or {})
     widths = [*range(32, 128, 16), *range(128, 256, 32), *range(256, 1024, 128), *range(1024, 4096, 256)]
+    widths += range(4096, 32769, 1024)
+    if "n_embd" in given:
+        widths = [given["n_embd"]]
     is_tied = bool(given.get("tie_embeddings") if args.train.tie_embeddings is None else args.train.tie_embeddings)
-    for width in [given["n_embd"]] if "n_embd" in given else [*widths, *range(4096, 32769, 1024)]:
-        head_size = math.gcd(width, 32 if width < 256 else 64 if width < 2048 else 128)
+    for width in widths:
+        if width < 256:
+            head_size = math.gcd(width, 32)
+        elif width < 2048:
+            head_size = math.gcd(width, 64)
+        else:
+            head_size = math.gcd(width, 128)
         multiple = 16 if width < 256 else 128
         shape = dict(
             n_embd=width, n_head=width // head_size, intermediate_size=round(width * 8 / 3 / multiple) * multiple
         )
-        if width % (heads := given.get("n_head", shape["n_head"])) or heads % (given.get("n_query_groups") or 1):
+        heads = given.get("n_head", shape["n_head"])
+        if width % heads or heads % (given.get("n_query_groups") or 1):
             continue
-        for layers in [given["n_layer"]] if "n_layer" in given else range(1, 4 + min(160, width // 24)):
+        depths = [given["n_layer"]] if "n_layer" in given else range(1, 4 + min(160, width // 24))
+        for layers in depths:
             fields = {"n_layer": layers, **shape}
             yield count_parameters({"vocab_size": vocab_size, **fields, **given}, is_tied), fields
 

@@ -15,7 +15,9 @@ SMALLEST_RATIO, LARGEST_RATIO = 5, 10
 PLANNED_SHARE = 0.85  # of the time: the rest is a margin for a machine that slows down
 FINISHING_SECONDS = 3  # to save, plot and generate a sample
 VALIDATION_COST = 0.4  # of a sample, relative to training on it
-FIRST_SIZE, SEARCH_ROUNDS, CLOSE_ENOUGH = 200_000, 5, 1.25
+FIRST_SIZE = 200_000
+SEARCH_ROUNDS = 5
+CLOSE_ENOUGH = 1.25
 FEWEST_STEPS = 10
 BYTES_PER_PARAMETER = 40  # weights, gradients, optimizer state, and room for activations
 
@@ -59,7 +61,8 @@ def choose_size(args: PretrainArgs, budget: Budget, size: int = FIRST_SIZE) -> i
         size = nearest_size(args, min(size, budget.largest_size))
         trial = with_derived(args, _recipe(args, size, budget))
         in_time = max(1, _steps_in_time(trial, budget)) * step_tokens(trial)
-        most, ratio = MANY_EPOCHS * budget.data_tokens, tokens_per_parameter(size)
+        most = MANY_EPOCHS * budget.data_tokens
+        ratio = tokens_per_parameter(size)
         best = min(math.sqrt(size * in_time / ratio), most / LARGEST_RATIO, budget.largest_size)
         if not rounds_left or 1 / CLOSE_ENOUGH < nearest_size(args, best) / size < CLOSE_ENOUGH:
             break
@@ -71,7 +74,8 @@ def choose_run(args: PretrainArgs, budget: Budget, size: int = FIRST_SIZE) -> di
     size = choose_size(args, budget, size)
     derived = _recipe(args, size, budget)
     args = with_derived(args, derived)
-    steps, seconds = _steps_in_time(args, budget), budget.step_seconds(args)
+    steps = _steps_in_time(args, budget)
+    seconds = budget.step_seconds(args)
     if steps < FEWEST_STEPS:
         raise UsageError(
             f"train.max_time is too short for size auto: starting took {budget.seconds_used():.0f} s, and a step of "
@@ -79,14 +83,17 @@ def choose_run(args: PretrainArgs, budget: Budget, size: int = FIRST_SIZE) -> di
             "train.max_time",
         )
     reason = f"at {seconds:.3g} s each, they end within train.max_time"
-    if (in_data := MANY_EPOCHS * budget.data_tokens / step_tokens(args)) < steps:
-        steps, reason = max(1, int(in_data)), f"more than {MANY_EPOCHS} epochs would overfit, so it ends early"
+    in_data = MANY_EPOCHS * budget.data_tokens / step_tokens(args)
+    if in_data < steps:
+        steps = max(1, int(in_data))
+        reason = f"more than {MANY_EPOCHS} epochs would overfit, so it ends early"
     return derived | {"train.max_steps": Derived(steps, reason)}
 
 
 def _recipe(args: PretrainArgs, size: int, budget: Budget) -> dict[str, Derived]:
     derived = size_recipe(args, size, round(tokens_per_parameter(size) * size))
-    if (batch := derived.get("train.global_batch_size")) and batch.value < budget.ranks:
+    batch = derived.get("train.global_batch_size")
+    if batch and batch.value < budget.ranks:
         derived["train.global_batch_size"] = Derived(budget.ranks, "one sample for each rank")
     return derived
 

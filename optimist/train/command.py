@@ -82,7 +82,8 @@ def start_script(recipe: str) -> Callable[..., int]:
     for number in SCHEDULER_SIGNALS:
         signal.signal(number, exit_for_requeueing)
     commands: list[TrainCommand] = []
-    if status := exit_status(lambda: commands.append(TrainCommand.from_words(recipe, sys.argv[1:]))):
+    status = exit_status(lambda: commands.append(TrainCommand.from_words(recipe, sys.argv[1:])))
+    if status:
         raise SystemExit(status)
     gc.disable()  # see importing_torch
 

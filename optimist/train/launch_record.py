@@ -40,7 +40,8 @@ def record_start(
     """Writes the run's first event, config and code, and sets aside what a resumed run is about to replace."""
     event = "start"
     details: dict[str, Any] = {}
-    if checkpoint := run_dir.checkpoint:
+    checkpoint = run_dir.checkpoint
+    if checkpoint:
         event = "branch" if run_dir.is_branch else "resume"
         details = {"source": str(checkpoint.folder), "changes": changed_arguments(checkpoint, args) + code_changes}
         summary.print_resuming(checkpoint, details["changes"])

@@ -9,7 +9,8 @@ class LossScaler:
     """The dynamic loss scale that keeps fp16 gradients in range. Without `args` it stays 1."""
 
     def __init__(self, args: LossScaleArgs | None) -> None:
-        self.args, self.scale = args, args.initial if args else 1.0
+        self.args = args
+        self.scale = args.initial if args else 1.0
         self.steps_without_overflow = 0
 
     @property
@@ -25,13 +26,16 @@ class LossScaler:
             return
         self.steps_without_overflow += 1
         if overflowed:
-            self.scale, self.steps_without_overflow = max(self.args.floor, self.scale / 2), 0
+            self.scale = max(self.args.floor, self.scale / 2)
+            self.steps_without_overflow = 0
         elif self.steps_without_overflow >= self.args.window:
-            self.scale, self.steps_without_overflow = self.scale * 2, 0
+            self.scale = self.scale * 2
+            self.steps_without_overflow = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"value": self.scale, "steps_without_overflow": self.steps_without_overflow} if self.args else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.args:
-            self.scale, self.steps_without_overflow = state["value"], int(state["steps_without_overflow"])
+            self.scale = state["value"]
+            self.steps_without_overflow = int(state["steps_without_overflow"])

@@ -33,7 +33,8 @@ class Agreed(NamedTuple):
 class Requests:
     def __init__(self, fabric: Fabric, deadline: float | None) -> None:
         """`deadline` is by `time.monotonic`."""
-        self.fabric, self.deadline = fabric, deadline
+        self.fabric = fabric
+        self.deadline = deadline
         self.pending: list[Stop | Save | Rollback] = []
         self.signaled = False
 
@@ -60,7 +61,8 @@ class Requests:
             return Agreed()
         requests = [request for each in all_gather(self.fabric, own) for request in each]
         stops = [request for request in requests if isinstance(request, Stop)]
-        if rollback := min((request for request in requests if isinstance(request, Rollback)), default=None):
+        rollback = min((request for request in requests if isinstance(request, Rollback)), default=None)
+        if rollback:
             self.pending += stops  # until the next step, whose checkpoint will hold the rollback
             return Agreed(rollback=rollback)
         saves = dict.fromkeys(request.name for request in requests if isinstance(request, Save))

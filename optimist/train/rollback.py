@@ -19,7 +19,8 @@ def roll_back(
     """Nothing is saved for it: a run that is killed now replays the same steps and the same rollback."""
     run_dir = checkpoints.roll_back(request.step)
     with sync_errors(checkpoints.fabric):
-        if run_dir is None or (checkpoint := run_dir.checkpoint) is None:
+        checkpoint = run_dir.checkpoint if run_dir else None
+        if run_dir is None or checkpoint is None:
             raise DivergedError(
                 f"{request.reason}, and there is no good checkpoint to roll back to. "
                 "Try a lower optim.learning_rate, or look at the data."

@@ -68,7 +68,8 @@ def with_simulation(forecast: Forecast) -> Forecast:
     _check_length(run)
     results = [_simulate_rank(run, rank) for rank in _distinct_ranks(run)]
     rank, memory, moved = max(results, key=lambda result: sum(result.memory.values()))
-    total, device_bytes = sum(memory.values()), run.memory.device_bytes
+    total = sum(memory.values())
+    device_bytes = run.memory.device_bytes
     figures = {
         "simulated_memory_gb": total / 1e9,
         "simulated_memory_gb_by_part": {kind: size / 1e9 for kind, size in memory.items()},
@@ -96,7 +97,8 @@ def _check_length(run: ResolvedRun) -> None:
 
 def _distinct_ranks(run: ResolvedRun) -> list[int]:
     """The first rank of each kind of stage. Of equal stages, the earliest holds the most activations."""
-    topology, stages = run.memory.topology, dict[Any, int]()
+    topology = run.memory.topology
+    stages: dict[Any, int] = {}
     for index, load in enumerate(run.memory.loads(run.micro_batch_size)):
         stages.setdefault((load.parameters, load.has_head), index)
     return [index * topology.dims.ranks_per_stage for index in stages.values()]
@@ -104,7 +106,9 @@ def _distinct_ranks(run: ResolvedRun) -> list[int]:
 
 def _simulate_rank(run: ResolvedRun, rank: int) -> RankResult:
     """Two steps: a small one that creates the optimizer's state, and one of the full batch size."""
-    topology, length, batch = run.memory.topology, run.memory.length, run.args.train.global_batch_size
+    topology = run.memory.topology
+    length = run.memory.length
+    batch = run.args.train.global_batch_size
     first = topology.data_ranks
     options = {
         **{"accelerator": "cpu", "devices": topology.devices, "precision": run.memory.precision, "kernel": "torch"},
@@ -117,7 +121,8 @@ def _simulate_rank(run: ResolvedRun, rank: int) -> RankResult:
     }
     args = with_options(run.args, options)
     data = TrainingData(_Zeros(2 * batch, length), {}, length, {"corpus": "simulated"})
-    execution, model = FakeExecution(max(SMALL_TENSOR, 2 * topology.ranks)), run.build_model()
+    execution = FakeExecution(max(SMALL_TENSOR, 2 * topology.ranks))
+    model = run.build_model()
     attention = _attention_as_on_a_gpu() if topology.accelerator == "cuda" else nullcontext()
     with _fake_job(args, rank, topology.ranks) as fabric, tempfile.TemporaryDirectory() as folder, console.muted():
         strategy = _Replica(fabric, args)

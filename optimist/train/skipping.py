@@ -9,7 +9,9 @@ from optimist.interfaces import GradStats, TrainState
 from optimist.utils import console
 
 # Skip reasons. They are stored in metrics.jsonl and events.jsonl.
-NOT_FINITE, ABOVE_MAX_NORM, OVERFLOW = "non-finite gradient", "gradient above max_norm", "overflow"
+NOT_FINITE = "non-finite gradient"
+ABOVE_MAX_NORM = "gradient above max_norm"
+OVERFLOW = "overflow"
 LISTED = "train.skip_steps"
 
 MAX_SKIPS_AT_END = 3  # a run that ends in this many has diverged, even if there was no time for more

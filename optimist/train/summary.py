@@ -39,7 +39,9 @@ def print_start(
     model_description: str,
     derived: Mapping[str, Derived],
 ) -> None:
-    args, topology, precision = strategy.args, auto.settings.topology, strategy.fabric.strategy.precision.precision
+    args = strategy.args
+    topology = auto.settings.topology
+    precision = strategy.fabric.strategy.precision.precision
     ours = [part for part in optimizer.parts if isinstance(part, O2NC)]
     training = [optimizer.label, precision]
     if auto.settings.compile_blocks:
@@ -54,11 +56,11 @@ def print_start(
         **describe_schedule(schedule, args.optim, topology, strategy.micro_batch_size),
         **describe_strategy(args, topology, auto.sharding),
         "Model": model_description,
-        **({"Backend": backend} if (backend := strategy.model.backend_description()) else {}),
-        **data.description,
-        "Training": ", ".join(training),
-        **describe_derived(derived, with_reasons=False),
     }
+    backend = strategy.model.backend_description()
+    if backend:
+        lines["Backend"] = backend
+    lines |= {**data.description, "Training": ", ".join(training), **describe_derived(derived, with_reasons=False)}
     for title, line in lines.items():
         console.say(f"{title:<9} {line}")
 
@@ -112,15 +114,18 @@ def print_how_to_resume(args: RunArgs, outcome: Outcome, recipe: str, needs_pyth
     """`needs_python` says that the run has parts that the command line cannot name."""
     console.say(f"\nStopped by {outcome.stopped_by} after step {outcome.step:,}, and saved. To resume:")
     if needs_python:
-        return console.say(f"  make the same call with out_dir={str(outcome.out_dir)!r} and resume=True")
+        console.say(f"  make the same call with out_dir={str(outcome.out_dir)!r} and resume=True")
+        return
     hardware = {name: getattr(args, name) for name in HARDWARE_OPTIONS if getattr(args, name) != getattr(RunArgs, name)}
-    options = {"out_dir": outcome.out_dir, "resume": "true", **hardware} | (
-        {"mirror": without_credentials(args.mirror)} if args.mirror else {}
-    )
+    options = {"out_dir": outcome.out_dir, "resume": "true", **hardware}
+    if args.mirror:
+        options["mirror"] = without_credentials(args.mirror)
     options |= users_code(args.optim.name, args.optim.hint_method, args.optim.groups)
-    options |= {"eval.include_path": args.eval.include_path} if args.eval.include_path else {}
+    if args.eval.include_path:
+        options["eval.include_path"] = args.eval.include_path
     for option, path in {"data.path": args.data.path, "data.val_path": args.data.val_path}.items():
-        if (shown := without_credentials(path)) != path:
+        shown = without_credentials(path)
+        if shown != path:
             options[option] = shown if isinstance(shown, str) else json.dumps(shown)
     flags = [f"--{name} {shlex.quote(str(value))}" for name, value in options.items()]
     console.say(f"  optimist {recipe} {' '.join(flags)}{_model_code_flags(args)}")
@@ -142,14 +147,18 @@ def print_results(outcome: Outcome, is_cross_entropy: bool = True) -> None:
     def from_start(metric: str, form: str) -> str:
         return "" if initial.get(metric) is None else f", from {initial[metric]:{form}} at the start"
 
-    if (loss := outcome.val_loss) is not None:
+    loss = outcome.val_loss
+    if loss is not None:
         perplexity = f" (perplexity {math.exp(min(loss, 700)):,.4g})" if is_cross_entropy else ""
         console.say(f"\nValidation loss {loss:.4f}{perplexity}{from_start('val_loss', '.4f')}")
-    if (bits := outcome.validation.get("val_bpb")) is not None:
+    bits = outcome.validation.get("val_bpb")
+    if bits is not None:
         console.say(f"That is {bits:.4f} bits per byte, which compares between tokenizers")
-    if (accuracy := outcome.validation.get("val_accuracy")) is not None:
+    accuracy = outcome.validation.get("val_accuracy")
+    if accuracy is not None:
         console.say(f"Validation accuracy {accuracy:.1%}{from_start('val_accuracy', '.1%')}")
-    if (best := outcome.best) and best.value is not None:
+    best = outcome.best
+    if best and best.value is not None:
         console.say(
             f"The best {best.metric} was {best.value:.4f}, at step {best.step:,} of {outcome.step:,}: see {BEST}/."
         )

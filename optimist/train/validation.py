@@ -31,7 +31,8 @@ def validate(strategy: Strategy, data: TrainingData, objective: Objective, max_s
     for metric, name, total, count in (row for rows in strategy.gather_datasets(sums) for row in rows):
         for key in _metric_names(metric, name):
             totals[key] += total, count
-    if empty := [key for key, (_, count) in totals.items() if not (count or key.startswith("val_bpb"))]:
+    empty = [key for key, (_, count) in totals.items() if not (count or key.startswith("val_bpb"))]
+    if empty:
         raise UsageError(f"{empty[0]} cannot be computed: the validation samples have no targets.")
     return {key: float(total / count) for key, (total, count) in totals.items() if count}
 
