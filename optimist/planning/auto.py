@@ -9,7 +9,7 @@ from optimist.checkpoint.records import AutoSettings
 from optimist.planning.memory import MemoryModel, Sharding
 from optimist.utils import console, cpu
 
-# The work, per device, from which compiling repays its own time. docs/benchmarks.md has the measurements.
+# The work, per device, from which compiling repays its own time.
 MIN_PARAMETER_UPDATES_TO_FUSE = 1e9
 MIN_FLOPS_TO_COMPILE = {"cpu": float("inf"), "cuda": 1e16}
 

@@ -1,4 +1,4 @@
-"""Reads and validates a study file, whose format docs/comparing-optimizers.md describes. This module does not import torch."""
+"""Reads and validates a study file, as docs/comparing-optimizers.md describes it. It does not import torch."""
 
 import dataclasses
 import difflib

@@ -1,4 +1,4 @@
-"""One file of the token cache: the tokens of some data files, checksummed in blocks. docs/reference/formats.md has its layout."""
+"""One file of the token cache: the tokens of some data files, checksummed in blocks."""
 
 import hashlib
 import json
