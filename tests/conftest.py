@@ -64,6 +64,7 @@ def metrics(folder, without=()):
 
 
 def losses(folder, name="loss"):
+    """A run that validates first, as finetuning does, has None for the training loss of step 0."""
     return [row[name] for row in metrics(folder) if name in row]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import torch
 
-from args import RunArgs
+from args import FinetuneArgs, RunArgs
 from optim import O2NC
 from optim.catalog import OPTIMIZERS, users_code
 from optimist.checkpoint.format import Checkpoint
@@ -60,6 +60,8 @@ def print_start(
     backend = strategy.model.backend_description()
     if backend:
         lines["Backend"] = backend
+    if isinstance(args, FinetuneArgs) and args.objective.name != "cross_entropy":
+        lines["Objective"] = args.objective.name
     lines |= {**data.description, "Training": ", ".join(training), **describe_derived(derived, with_reasons=False)}
     for title, line in lines.items():
         console.say(f"{title:<9} {line}")
