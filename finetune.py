@@ -31,7 +31,7 @@ from optimist.distributed.strategy import Strategy
 from optimist.distributed.topology import find_topology
 from optimist.interfaces import Objective, Outcome
 from optimist.model.adapters.lora import method_identity
-from optimist.model.generation import continue_ids
+from optimist.model.decoding import Sampling, generate, with_stop_ids
 from optimist.model.loading.for_training import RequestedModel, request_model
 from optimist.model.loading.vocabulary import warn_of_untrained_token
 from optimist.objectives.catalog import OBJECTIVES
@@ -146,13 +146,15 @@ def preview(args: FinetuneArgs, count: int = 3) -> str:
 def report(trainer: Trainer, outcome: Outcome, can_be_loaded: bool) -> None:
     args, model, data = trainer.args, trainer.model, trainer.data
     summary.print_results(outcome, is_cross_entropy=not args.trains_on_pairs())
-    if not ((tokenizer := data.tokenizer) and can_be_loaded):
-        return summary.print_files(outcome, "the model", [])
+    tokenizer = data.tokenizer
+    if not (tokenizer and can_be_loaded):
+        summary.print_files(outcome, "the model", [])
+        return
     prompt = list(data.sample_prompt)
     if args.eval.max_new_tokens and prompt and not trainer.strategy.shards:  # a sharded model needs all its ranks
-        stop_id = tokenizer.eos_id if data.sample_stop_id is None else data.sample_stop_id
-        options = dict(eos_id=stop_id, vocab_size=tokenizer.vocab_size, temperature=0)
-        reply = continue_ids(model, prompt, args.eval.max_new_tokens, **options)
+        stop_ids = with_stop_ids(model.generation_settings(), [tokenizer.eos_id, data.sample_stop_id])["eos_token_id"]
+        sampling = Sampling(tuple(stop_ids), temperature=0)
+        reply = generate(model, prompt, args.eval.max_new_tokens, sampling, vocab_size=tokenizer.vocab_size)
         sample = f"…{tokenizer.decode(prompt)[-PREVIEW_CHARACTERS:]}⟦{tokenizer.decode(reply)}⟧"
         console.say(f"\nA sample, with the model's reply between ⟦ and ⟧:\n{console.quoted(sample)}")
     commands = [

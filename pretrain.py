@@ -21,7 +21,7 @@ from optimist.data.training_data import TrainingData
 from optimist.distributed.strategy import Strategy
 from optimist.distributed.topology import find_topology
 from optimist.interfaces import Objective, Outcome
-from optimist.model.generation import continue_ids
+from optimist.model.decoding import Sampling, generate, with_stop_ids
 from optimist.model.loading.for_training import request_model
 from optimist.train import summary
 from optimist.train.build import start_run
@@ -105,13 +105,20 @@ def load_data(
 
 
 def report(trainer: Trainer, outcome: Outcome, can_be_loaded: bool) -> None:
-    args, model, tokenizer, prompt = trainer.args, trainer.model, trainer.data.tokenizer, [*trainer.data.sample_prompt]
+    args, model, data = trainer.args, trainer.model, trainer.data
+    tokenizer = data.tokenizer
     summary.print_results(outcome)
     if not (tokenizer and can_be_loaded):
-        return summary.print_files(outcome, "the model", [])
+        summary.print_files(outcome, "the model", [])
+        return
+    prompt = list(data.sample_prompt)
     if args.eval.max_new_tokens and prompt and not trainer.strategy.shards:  # a sharded model needs all its ranks
-        options = dict(eos_id=tokenizer.eos_id, vocab_size=tokenizer.vocab_size, seed=args.seed)
-        sample = tokenizer.decode(prompt + continue_ids(model, prompt, args.eval.max_new_tokens, **options))
+        stop_ids = with_stop_ids(model.generation_settings(), [tokenizer.eos_id])["eos_token_id"]
+        sampling = Sampling(tuple(stop_ids))
+        new = generate(
+            model, prompt, args.eval.max_new_tokens, sampling, vocab_size=tokenizer.vocab_size, seed=args.seed
+        )
+        sample = tokenizer.decode(prompt + new)
         console.say(f"\nA sample, continuing the first {len(prompt)} tokens of the text:\n{console.quoted(sample)}")
     summary.print_files(outcome, "the model", ["generate {} --prompt 'Some text'"], args)
 

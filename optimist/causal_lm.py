@@ -1,6 +1,6 @@
 """What the trainer needs of a model."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,8 +19,6 @@ from optimist.utils import console, files
 WEIGHTS_FILE = "lit_model.pth"
 Role = Literal["matrices", "embeddings", "head", "vectors"]
 ROLES: tuple[Role, ...] = ("matrices", "embeddings", "head", "vectors")
-PickToken = Callable[[Tensor], Tensor]
-"""From the logits of one position to the next token's id, as a tensor of one element."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +62,7 @@ class CausalLM(nn.Module):
         max_seq_length: The longest sequence that it takes.
         supports_packing: Whether `forward` takes `sequences=`, as `Batch` describes them. Otherwise batches are padded.
         find_unused_parameters: Set it if a batch may leave some parameters without a gradient. It is passed to DDP.
+        has_exact_kv_cache: Set it to spare `generate` the pass in which it checks the logits of `kv_cache`.
         weights_file: The name of the weights' file in a checkpoint.
     """
 
@@ -72,6 +71,7 @@ class CausalLM(nn.Module):
     max_seq_length: int
     supports_packing = False
     find_unused_parameters = False
+    has_exact_kv_cache = False
     weights_file = WEIGHTS_FILE
 
     # The recipes set these two: the record of the weights that the run started from, and what its adapter needs.
@@ -140,18 +140,8 @@ class CausalLM(nn.Module):
         """A module that computes those blocks, for `pipeline_parallel`. Only the native model has one."""
         raise UsageError("pipeline_parallel needs the native backend. Use strategy fsdp.", "pipeline_parallel")
 
-    def generate_ids(self, prompt: Tensor, count: int, pick: PickToken, eos_id: int) -> list[int]:
-        """Up to `count` more ids, ending with any `eos_id`. By default each step runs the whole sequence again."""
-        ids = prompt
-        for _ in range(count):
-            token = pick(self(ids[None], head_fn=lambda hidden, head: head(hidden[0, -1])))
-            ids = torch.cat([ids, token])
-            if token.item() == eos_id:
-                break
-        return ids[len(prompt) :].tolist()
-
     def kv_cache(self) -> KVCache | None:
-        """For `chat` and for tasks that generate. Without one, each token runs the whole sequence again."""
+        """For generating text. Without one, each token runs the whole sequence again."""
         return None
 
     def context_length(self) -> int:

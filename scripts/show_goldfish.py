@@ -12,7 +12,7 @@ from finetune import finetune
 from optimist.config.parse import parse
 from optimist.config.schema import FINETUNE
 from optimist.data.tokenizer import Tokenizer
-from optimist.model.generation import continue_ids
+from optimist.model.decoding import Sampling, generate
 from optimist.model.loading.backends import LoadOptions
 from optimist.model.loading.checkpoints import find_model
 from optimist.model.loading.saved_model import SavedModel
@@ -26,8 +26,8 @@ def recited(checkpoint: Path, passages: list[str]) -> list[int]:
     model, tokenizer, counts = SavedModel(checkpoint).load(128), Tokenizer(checkpoint), []
     for passage in passages:
         ids = tokenizer.prefix + tokenizer.encode(passage)
-        options = dict(eos_id=tokenizer.eos_id, vocab_size=tokenizer.vocab_size, temperature=0)
-        reply = continue_ids(model, ids[:PROMPT_TOKENS], REST_TOKENS, **options)
+        greedy = Sampling((tokenizer.eos_id,), temperature=0)
+        reply = generate(model, ids[:PROMPT_TOKENS], REST_TOKENS, greedy, vocab_size=tokenizer.vocab_size)
         counts.append(len(list(itertools.takewhile(bool, map(int.__eq__, reply, ids[PROMPT_TOKENS:])))))
     return counts
 

@@ -10,8 +10,7 @@ from optimist.causal_lm import CausalLM
 from optimist.data.training_data import TrainingData
 from optimist.distributed.watchdog import watch_work
 from optimist.interfaces import Metrics
-from optimist.model.decoding import Sampling
-from optimist.model.definition import with_stop_ids
+from optimist.model.decoding import Sampling, with_stop_ids
 from optimist.utils import console
 
 

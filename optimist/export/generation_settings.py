@@ -1,8 +1,8 @@
 """How a checkpoint generates, as the content of its export's generation_config.json."""
 
 from optimist.data.finetune.templates import PromptTemplate
-from optimist.model.decoding import Sampling
-from optimist.model.definition import Origin, with_stop_ids
+from optimist.model.decoding import Sampling, with_stop_ids
+from optimist.model.definition import Origin
 from optimist.model.loading.saved_model import SavedModel
 from optimist.utils import console
 

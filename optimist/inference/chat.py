@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import torch
-
 from args import UsageError
 from optimist.causal_lm import CausalLM
 from optimist.data.finetune.conversation import Message, reply, request
@@ -23,9 +21,13 @@ class Chat:
     def __init__(
         self, model: CausalLM, template: PromptTemplate, sampling: Sampling, system: str, max_new_tokens: int, seed: int
     ) -> None:
-        self._model, self._template, self._sampling = model, template, sampling
-        self._decoder, self._context = Decoder(model), model.max_seq_length
-        self._max_new_tokens, self._seed, self._turns = max_new_tokens, seed, 0
+        self._model = model
+        self._template = template
+        self._sampling = sampling
+        self._decoder = Decoder(model, template.tokenizer.vocab_size, model.kv_cache())
+        self._context = model.max_seq_length
+        self._max_new_tokens = max_new_tokens
+        self._next_seed = seed
         self._opening = [Message("system", (system,))] if system else []
         self.messages: list[Message] = list(self._opening)
 
@@ -35,21 +37,24 @@ class Chat:
 
     def stream(self, text: str) -> Iterator[str]:
         """Yields the reply in pieces, as it is generated. A reply that is cut short is kept as far as it got."""
-        tokenizer, (messages, prompt) = self._template.tokenizer, self._fitting([*self.messages, request(text)])
+        tokenizer = self._template.tokenizer
+        messages, prompt = self._fitting([*self.messages, request(text)])
         tokenizer.check_token_id(max(prompt), self._model.vocab_size)
         self._model.max_seq_length = self._context  # `generate` may have shortened it since the last turn
-        ids, shown, room = list[int](), "", min(self._max_new_tokens, self._context + 1 - len(prompt))
-        self._turns += 1
+        room = min(self._max_new_tokens, self._context + 1 - len(prompt))
+        tokens = self._decoder.stream(prompt, room, self._sampling, self._next_seed)
+        self._next_seed += 1
+        ids: list[int] = []
+        shown = ""
         try:
-            with torch.random.fork_rng(range(torch.cuda.device_count())):
-                torch.manual_seed(self._seed + self._turns - 1)
-                for token in self._decoder.stream(prompt, room, self._sampling):
-                    ids.append(token)
-                    so_far = tokenizer.decode(ids).rstrip("\ufffd")  # a character may span several tokens
-                    if piece := so_far[len(shown) :]:
-                        shown = so_far
-                        yield piece
-            if rest := tokenizer.decode(ids)[len(shown) :]:
+            for token in tokens:
+                ids.append(token)
+                so_far = tokenizer.decode(ids).rstrip("\ufffd")  # a character may span several tokens
+                if len(so_far) > len(shown):
+                    yield so_far[len(shown) :]
+                    shown = so_far
+            rest = tokenizer.decode(ids)[len(shown) :]
+            if rest:
                 yield rest
         finally:
             self.messages = [*messages, reply(tokenizer.decode(ids))]
@@ -60,7 +65,8 @@ class Chat:
 
     def _fitting(self, messages: list[Message]) -> tuple[list[Message], list[int]]:
         """The conversation without its oldest turns, if it leaves too little room for a reply, and its ids."""
-        room, first = min(self._max_new_tokens, self._context // 4), len(self._opening)
+        room = min(self._max_new_tokens, self._context // 4)
+        first = len(self._opening)
         for start in range(first, len(messages), 2):
             kept = messages[:first] + messages[start:]
             ids = encode_prompt(self._template, self._template.prompt_after(kept))

@@ -18,12 +18,12 @@ from optimist.data.finetune.segment_ids import encode_prompt
 from optimist.data.finetune.templates import PromptSettings, PromptTemplate
 from optimist.data.tokenizer import Tokenizer
 from optimist.distributed.topology import count_gpus
-from optimist.export.generation_settings import default_sampling
+from optimist.export.generation_settings import default_sampling, generation_settings
 from optimist.inference.chat import Chat
 from optimist.inference.evaluate import load_samples, measure
 from optimist.model.adapters.bases import places_in_its_run
+from optimist.model.decoding import Sampling, generate
 from optimist.model.definition import sample_length
-from optimist.model.generation import continue_ids
 from optimist.model.loading.backends import LoadOptions
 from optimist.model.loading.checkpoints import find_model
 from optimist.model.loading.saved_model import SavedModel
@@ -95,10 +95,9 @@ class TrainedModel:
         length = len(ids) + max_new_tokens
         model = self.module(min(self._saved.definition.context_length or length, length))
         tokenizer.check_token_id(max(ids), model.vocab_size)
-        sampling: Any = dict(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
-        new = continue_ids(
-            model, ids, max_new_tokens, eos_id=template.stop_id, vocab_size=tokenizer.vocab_size, **sampling
-        )
+        stop_ids = generation_settings(self._saved, template)["eos_token_id"]
+        sampling = Sampling(tuple(stop_ids), temperature, top_k, top_p)
+        new = generate(model, ids, max_new_tokens, sampling, vocab_size=tokenizer.vocab_size, seed=seed)
         return tokenizer.decode(ids + new if template.style == "plain" else new)
 
     @preserve_process_state()

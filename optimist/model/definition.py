@@ -110,10 +110,3 @@ def sample_length(definition: ModelDefinition, max_seq_length: int | None) -> in
             "train.max_seq_length",
         )
     return max_seq_length or context or definition.default_length
-
-
-def with_stop_ids(settings: dict[str, Any], more: list[int]) -> dict[str, Any]:
-    """A generation config that also stops at those ids."""
-    stated = settings.get("eos_token_id")
-    stop_ids = dict.fromkeys([*(stated if isinstance(stated, list) else [stated]), *more])
-    return {**settings, "eos_token_id": [token for token in stop_ids if token is not None]}

@@ -79,8 +79,9 @@ class HarnessModel(TemplateLM):
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         texts = []
+        cache = self.model.kv_cache() if self.uses_cache else None
         with (
-            closing(Decoder(self.model, self.uses_cache)) as decoder,
+            closing(Decoder(self.model, self.ours.vocab_size, cache)) as decoder,
             console.ProgressBar("Generating", len(requests), as_percentage=True) as bar,
         ):
             for request in requests:

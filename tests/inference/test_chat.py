@@ -19,10 +19,12 @@ def replies_of_transformers(folder, system=None):
     model = loaded(folder)
     tokenizer, messages = transformers.AutoTokenizer.from_pretrained(folder), []
     messages += [{"role": "system", "content": system}] if system else []
+    without_text = list(range(len(tokenizer), model.config.vocab_size)) or None
     for turn in TURNS:
         messages.append({"role": "user", "content": turn})
         inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-        ids = model.generate(**inputs, do_sample=False, max_new_tokens=8)[0, inputs["input_ids"].size(1) :]
+        output = model.generate(**inputs, do_sample=False, max_new_tokens=8, suppress_tokens=without_text)
+        ids = output[0, inputs["input_ids"].size(1) :]
         messages.append({"role": "assistant", "content": tokenizer.decode(ids, skip_special_tokens=True)})
         yield messages[-1]["content"]
 

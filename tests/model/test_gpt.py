@@ -11,7 +11,7 @@ from conftest import losses, weights
 from helpers import ARCHITECTURES, SMALL, Trap, build_model, fused_loss
 
 from optimist.data.tokenizer import Tokenizer
-from optimist.model.generation import continue_ids
+from optimist.model.decoding import Sampling, generate
 from optimist.model.native.catalog import named_fields
 from optimist.model.native.config import make_config, saved_fields
 
@@ -87,7 +87,7 @@ def test_tensor_parallel_ranks_drop_attention_differently_and_keep_their_shared_
 def test_cached_generation_is_the_likeliest_token_each_time(name):
     sizes = ARCHITECTURES.get(name, {}) | ({"sliding_window_size": 2} if "Gemma" in name else {})  # below the prompt
     model, ids = small_model(name, init_std=0.3, **sizes).eval(), [5, 6, 7]
-    found = continue_ids(model, ids, 60, eos_id=95, vocab_size=90, temperature=0)
+    found = generate(model, ids, 60, Sampling((95,), temperature=0), vocab_size=90)
     for _ in range(20):
         ids = [*ids, int(model(torch.tensor([ids]))[0, -1, :90].argmax())]
     assert found[:20] == ids[3:] and len(found) == 60 and max(found) < 90

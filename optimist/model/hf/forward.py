@@ -10,10 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor, nn
 
-from optimist.causal_lm import PickToken
 from optimist.model.experts import loss_per_sample
 from optimist.model.hf.attention import PACKED, packed
 from optimist.model.output_layer import HeadReached, stop_at
@@ -70,22 +68,6 @@ class Runner:
         if packing is not None and not is_packed:
             hidden = hidden.flatten(0, 1).index_select(0, packing.slots)[None]
         return hidden, aux_loss
-
-
-def generate_with_cache(
-    network: Any, runner: Runner, prompt: Tensor, count: int, pick: PickToken, eos_id: int
-) -> tuple[Tensor, Tensor]:
-    """The prompt with up to `count` more ids, and the logits that each new one was picked from."""
-    seen: list[Tensor] = []
-
-    def force_pick(_: Tensor, logits: Tensor) -> Tensor:
-        seen.append(logits[0])
-        return torch.full_like(logits, -torch.inf).index_fill(-1, pick(logits[0]), 0)
-
-    runner.select_kernels(network, prompt.device)
-    settings = transformers.GenerationConfig(max_new_tokens=count, eos_token_id=eos_id, pad_token_id=eos_id)
-    inputs = {"input_ids": prompt[None], "attention_mask": torch.ones_like(prompt[None])}
-    return network.generate(**inputs, generation_config=settings, logits_processor=[force_pick])[0], torch.stack(seen)
 
 
 @contextmanager

@@ -5,7 +5,6 @@ import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,16 +14,15 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from args import UsageError
-from optimist.causal_lm import WEIGHTS_FILE, Footprint, KVCache, PickToken, Role
+from optimist.causal_lm import WEIGHTS_FILE, Footprint, KVCache, Role
 from optimist.interfaces import Batch, Head
 from optimist.model.adapters import quantization
 from optimist.model.adapters.lora import Adapter
 from optimist.model.definition import Origin
 from optimist.model.hf import adapters
 from optimist.model.hf.config import quiet
-from optimist.model.hf.forward import generate_with_cache
 from optimist.model.hf.fused_layers import fuse_layers
-from optimist.model.hf.kv_cache import TransformersCache
+from optimist.model.hf.kv_cache import working_cache
 from optimist.model.hf.network import decoder_blocks, initialized_weights
 from optimist.model.hf.probe import Traits, vocabulary
 from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
@@ -114,18 +112,8 @@ class TransformersLM(WrappedLM):
     def output_layer(self) -> nn.Module:
         return self.network.get_output_embeddings()
 
-    def generate_ids(self, prompt: Tensor, count: int, pick: PickToken, eos_id: int) -> list[int]:
-        """Some families' caches are missing or wrong, so one uncached pass checks what the cached ones computed."""
-        with suppress(Exception), quiet():
-            ids, cached = generate_with_cache(self.network, self.traits.runner, prompt, count, pick, eos_id)
-            logits = self(ids[None, :-1], head_fn=lambda hidden, head: head(hidden[0, len(prompt) - 1 :])).float()
-            is_exact = logits.dtype == next(self.parameters()).dtype and not torch.is_autocast_enabled(ids.device.type)
-            if (logits - cached).abs().max() <= (1e-3 if is_exact else 0.1) * (logits.max() - logits.min()):
-                return ids[len(prompt) :].tolist()
-        return super().generate_ids(prompt, count, pick, eos_id)
-
     def kv_cache(self) -> KVCache | None:
-        return cache if (cache := TransformersCache(self)).works() else None
+        return working_cache(self)
 
     def context_length(self) -> int:
         return self.definition.context_length or self.max_seq_length

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from args import UsageError
-from optimist.causal_lm import WEIGHTS_FILE, CausalLM, Footprint, KVCache, PickToken, Role
+from optimist.causal_lm import WEIGHTS_FILE, CausalLM, Footprint, KVCache, Role
 from optimist.interfaces import Batch, Head
 from optimist.model.adapters import lora, quantization
 from optimist.model.adapters.lora import is_adapter
@@ -45,6 +45,7 @@ class GPT(litgpt.model.GPT, CausalLM):
     set_kv_cache: Any
     clear_kv_cache: Any
     supports_packing = True
+    has_exact_kv_cache = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -127,19 +128,6 @@ class GPT(litgpt.model.GPT, CausalLM):
         loss = functools.partial(load_balancing_loss, top_k=self.config.n_expert_per_token)
         samples = sequences or np.arange(idx.numel()).reshape(idx.shape)
         return self.config.router_aux_loss_coef * loss_per_sample(loss, router_logits, samples)
-
-    def generate_ids(self, prompt: Tensor, count: int, pick: PickToken, eos_id: int) -> list[int]:
-        self.set_kv_cache(batch_size=1, device=prompt.device, dtype=self.transformer.wte.weight.dtype)
-        inputs, new = prompt, list[int]()
-        try:
-            while len(new) < count and eos_id not in new:
-                seen = len(prompt) + len(new)
-                positions = torch.arange(seen - len(inputs), seen, device=prompt.device)
-                inputs = pick(self(inputs[None], positions, seen)[0, -1])
-                new.append(int(inputs))
-        finally:
-            self.clear_kv_cache()
-        return new
 
     def kv_cache(self) -> KVCache:
         return NativeCache(self)
