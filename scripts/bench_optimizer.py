@@ -16,8 +16,8 @@ from optim.soap import EARLY_STEPS, REFRESH_INTERVAL
 from optimist import keep_freed_memory
 from optimist.model.native.catalog import named_fields
 from optimist.model.native.config import make_config
-from optimist.model.native.definition import empty_model
 from optimist.model.native.gpt import GPT
+from optimist.model.native.spec import empty_model
 from optimist.utils.cpu import has_bf16, is_amd_with_avx512
 
 

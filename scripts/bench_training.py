@@ -117,7 +117,7 @@ def print_utilization(options: argparse.Namespace, tokens_per_s: float, products
     from optimist.interfaces import Batch
     from optimist.model.native.catalog import named_fields
     from optimist.model.native.config import make_config
-    from optimist.model.native.definition import empty_model
+    from optimist.model.native.spec import empty_model
 
     model = empty_model(make_config(named_fields(options.model)), options.length)
     ids = np.zeros((1, options.length), np.int64)

@@ -32,7 +32,7 @@ from optimist.model.loading.checkpoints import open_weights
 from optimist.model.loading.saved_model import SavedModel
 from optimist.model.loading.state_dict import WeightSource
 from optimist.model.native.config import make_config, saved_fields
-from optimist.model.native.definition import empty_model
+from optimist.model.native.spec import empty_model
 
 NOISY = "--model_config.dropout 0.1 --optim.random_scaling exponential --train.micro_batch_size 4"
 ONE_STEP = "--train.max_time 1e-9"

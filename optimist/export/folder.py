@@ -16,7 +16,6 @@ from optimist.export import readback
 from optimist.export.generation_settings import generation_settings
 from optimist.export.verification import ExportCheck, ExportMismatchError, check_tokenizer
 from optimist.model.adapters.lora import PEFT_CONFIG_FILE
-from optimist.model.definition import GENERATION_FILE, Origin
 from optimist.model.hf import adapter_files
 from optimist.model.hf.config import quiet
 from optimist.model.loading import checkpoints, locating
@@ -24,8 +23,9 @@ from optimist.model.loading.backends import LoadOptions, has_definition
 from optimist.model.loading.saved_model import SavedModel, load_model
 from optimist.model.loading.state_dict import WeightSource, as_lazy
 from optimist.model.native import export as native
-from optimist.model.native.definition import NativeDefinition
 from optimist.model.native.peft_export import save_for_peft
+from optimist.model.native.spec import NativeDefinition
+from optimist.model.spec import GENERATION_FILE, Origin
 from optimist.storage.publishing import BASE_FOLDER, check_target_folder, publishing
 from optimist.utils import console, files
 

@@ -2,8 +2,8 @@
 
 from optimist.data.finetune.templates import PromptTemplate
 from optimist.model.decoding import Sampling, with_stop_ids
-from optimist.model.definition import Origin
 from optimist.model.loading.saved_model import SavedModel
+from optimist.model.spec import Origin
 from optimist.utils import console
 
 _NOT_APPLIED = ("min_p", "typical_p", "no_repeat_ngram_size", "suppress_tokens", "bad_words_ids", "num_beams")

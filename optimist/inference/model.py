@@ -23,10 +23,10 @@ from optimist.inference.chat import Chat
 from optimist.inference.evaluate import load_samples, measure
 from optimist.model.adapters.bases import places_in_its_run
 from optimist.model.decoding import Sampling, generate
-from optimist.model.definition import sample_length
 from optimist.model.loading.backends import LoadOptions
 from optimist.model.loading.checkpoints import find_model
 from optimist.model.loading.saved_model import SavedModel
+from optimist.model.spec import sample_length
 from optimist.storage import layout
 from optimist.storage.ownership import MANIFEST_FILE
 from optimist.utils import console

@@ -18,9 +18,9 @@ from optim import plugins
 from optimist.causal_lm import CausalLM, find_blocks
 from optimist.interfaces import Head
 from optimist.model.adapters.lora import Adapter
-from optimist.model.definition import BACKEND_FILE, DEFAULT_LENGTH, Origin
 from optimist.model.loading.state_dict import WeightSource
 from optimist.model.output_layer import HeadReached, stop_at
+from optimist.model.spec import BACKEND_FILE, DEFAULT_LENGTH, Origin
 from optimist.model.wrapper import WrappedLM
 from optimist.utils import files
 

@@ -21,12 +21,12 @@ from optimist.distributed.topology import GPUS, Topology, count_gpus
 from optimist.errors import RunError
 from optimist.interfaces import Batch
 from optimist.model.adapters.lora import Adapter
-from optimist.model.definition import ModelDefinition, sample_length
 from optimist.model.loading.for_training import request_model
 from optimist.model.loading.state_dict import WeightSource
 from optimist.model.native.catalog import is_known, is_published_tied
-from optimist.model.native.definition import NativeDefinition
+from optimist.model.native.spec import NativeDefinition
 from optimist.model.native.tensor_parallel import split_problems
+from optimist.model.spec import ModelDefinition, sample_length
 from optimist.planning import time_budget
 from optimist.planning.data_sizes import corpus_sizes, data_lines, describe_corpora
 from optimist.planning.layouts import Cluster, describe_layouts, rank_layouts

@@ -11,10 +11,10 @@ from optimist.distributed.stages import check_stages
 from optimist.errors import RankError
 from optimist.interfaces import Batch, Objective
 from optimist.model.custom import check_model
-from optimist.model.definition import ModelDefinition
 from optimist.model.native.catalog import DEFAULT_MODEL
-from optimist.model.native.definition import NativeDefinition
+from optimist.model.native.spec import NativeDefinition
 from optimist.model.native.stage import check_has_stages
+from optimist.model.spec import ModelDefinition
 from optimist.utils import console
 from optimist.utils.text import did_you_mean
 

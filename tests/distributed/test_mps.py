@@ -8,7 +8,7 @@ from args import PretrainArgs
 from optimist.distributed.launch import is_out_of_memory, launch
 from optimist.distributed.topology import Topology, find_topology
 from optimist.model.loading.for_training import request_model
-from optimist.model.native.definition import empty_model
+from optimist.model.native.spec import empty_model
 from optimist.planning.auto import resolve_auto_settings
 from optimist.planning.memory import MemoryModel
 

@@ -15,7 +15,6 @@ import transformers
 
 from args import LoraArgs, UsageError
 from optimist.model.adapters import lora
-from optimist.model.definition import Origin
 from optimist.model.hf.fused_layers import fuse_layers
 from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE
 from optimist.model.native import families, naming
@@ -23,6 +22,7 @@ from optimist.model.native.catalog import named_fields
 from optimist.model.native.config import make_config
 from optimist.model.native.gpt import GPT
 from optimist.model.native.peft_export import save_for_peft
+from optimist.model.spec import Origin
 
 IDS = torch.randint(48, (2, 14), generator=torch.Generator().manual_seed(0))
 SIZES = dict(vocab_size=48, hidden_size=32, num_hidden_layers=2, num_attention_heads=4, max_position_embeddings=32)

@@ -21,7 +21,7 @@ from optimist.model.loading.saved_model import SavedModel
 from optimist.model.loading.state_dict import LazyStateDict
 from optimist.model.native import families
 from optimist.model.native.config import Config
-from optimist.model.native.definition import NativeDefinition
+from optimist.model.native.spec import NativeDefinition
 from optimist.utils import console, files
 
 Type = gguf.GGMLQuantizationType

@@ -9,10 +9,10 @@ from optimist.causal_lm import CausalLM
 from optimist.interfaces import BaseFolder
 from optimist.model.adapters import bases
 from optimist.model.adapters.lora import Adapter
-from optimist.model.definition import ModelDefinition
 from optimist.model.loading import checkpoints, locating, starting_weights
 from optimist.model.loading.backends import LoadOptions
 from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
+from optimist.model.spec import ModelDefinition
 from optimist.storage import layout
 from optimist.utils import console
 

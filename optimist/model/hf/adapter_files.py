@@ -14,9 +14,9 @@ from optimist.model.adapters import quantization
 from optimist.model.adapters.lora import PEFT_CONFIG_FILE, Adapter
 from optimist.model.hf.adapters import import_peft
 from optimist.model.hf.config import empty_base, refusing
-from optimist.model.hf.definition import TransformersDefinition
 from optimist.model.hf.model import TransformersLM
 from optimist.model.hf.network import OTHER_TOWERS, replace_parameters
+from optimist.model.hf.spec import TransformersDefinition
 from optimist.model.loading.state_dict import LazyStateDict, WeightSource, on_disk, save_safetensors
 from optimist.storage import hub
 from optimist.utils import files

@@ -18,7 +18,6 @@ from optimist.causal_lm import WEIGHTS_FILE, Footprint, KVCache, Role
 from optimist.interfaces import Batch, Head
 from optimist.model.adapters import quantization
 from optimist.model.adapters.lora import Adapter
-from optimist.model.definition import Origin
 from optimist.model.hf import adapters
 from optimist.model.hf.config import quiet
 from optimist.model.hf.fused_layers import fuse_layers
@@ -26,6 +25,7 @@ from optimist.model.hf.kv_cache import working_cache
 from optimist.model.hf.network import decoder_blocks, initialized_weights
 from optimist.model.hf.probe import Traits, vocabulary
 from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
+from optimist.model.spec import Origin
 from optimist.model.wrapper import WrappedLM
 from optimist.utils import console
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from args import RunArgs, UsageError
 from optimist.model.custom import FactoryDefinition
-from optimist.model.definition import BACKEND_FILE, ModelDefinition, Origin, stored_backend
 from optimist.model.native import families
 from optimist.model.native.config import MODEL_CONFIG_FILE, Config
-from optimist.model.native.definition import NativeDefinition
+from optimist.model.native.spec import NativeDefinition
+from optimist.model.spec import BACKEND_FILE, ModelDefinition, Origin, stored_backend
 from optimist.utils import console, files
 
 if TYPE_CHECKING:
-    from optimist.model.hf.definition import TransformersDefinition
+    from optimist.model.hf.spec import TransformersDefinition
 
 CONVERSION_VERSION = 3
 
@@ -124,7 +124,7 @@ def _stored_rotary_share(source: dict[str, Any]) -> float | None:
 def transformers_definition(
     source: dict[str, Any], label: str, folder: Path, options: LoadOptions
 ) -> "TransformersDefinition":
-    from optimist.model.hf.definition import TransformersDefinition
+    from optimist.model.hf.spec import TransformersDefinition
 
     uses_own_code = options.trust_remote_code and "auto_map" in source
     source = source if uses_own_code else text_model(source)
@@ -160,6 +160,6 @@ def saved_definition(folder: Path, options: LoadOptions) -> ModelDefinition:
         )
     if backend == "native":
         return NativeDefinition.from_checkpoint(folder)
-    from optimist.model.hf.definition import TransformersDefinition
+    from optimist.model.hf.spec import TransformersDefinition
 
     return TransformersDefinition.from_checkpoint(folder, options.trust_remote_code)

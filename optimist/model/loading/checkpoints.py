@@ -15,7 +15,6 @@ from optimist.checkpoint.sharded import ShardFiles, is_sharded
 from optimist.migrations import adapter_base
 from optimist.model.adapters import bases
 from optimist.model.adapters.lora import PEFT_CONFIG_FILE, Adapter
-from optimist.model.definition import Origin, stored_backend
 from optimist.model.loading import conversion
 from optimist.model.loading.backends import (
     LoadOptions,
@@ -38,8 +37,9 @@ from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE, LazyStateDic
 from optimist.model.native.by_name import amend_fields, convert_by_name
 from optimist.model.native.catalog import is_known, named_fields
 from optimist.model.native.config import MODEL_CONFIG_FILE
-from optimist.model.native.definition import NativeDefinition
 from optimist.model.native.merging import merged_weights
+from optimist.model.native.spec import NativeDefinition
+from optimist.model.spec import Origin, stored_backend
 from optimist.storage import hub
 from optimist.storage.ownership import MANIFEST_FILE
 from optimist.utils import console, files

@@ -11,12 +11,12 @@ from torch import Tensor
 from args import UsageError
 from optimist.causal_lm import WEIGHTS_FILE
 from optimist.checkpoint.format import save_tensors
-from optimist.model.definition import ModelDefinition, Origin
 from optimist.model.loading.backends import LoadOptions, conversion_versions, select_backend, transformers_definition
 from optimist.model.loading.state_dict import LazyStateDict, on_disk
 from optimist.model.native import families, naming
 from optimist.model.native.config import make_config
-from optimist.model.native.definition import NativeDefinition
+from optimist.model.native.spec import NativeDefinition
+from optimist.model.spec import ModelDefinition, Origin
 from optimist.utils import console, files
 
 _COPIED: tuple[str, ...] = ("tokenizer*.json", "*_tokens*.json", "vocab.json", "merges.txt", "*.jinja", "prompt*.yaml")

@@ -11,7 +11,6 @@ from optimist.causal_lm import CausalLM
 from optimist.model.adapters.for_training import resume_adapter, start_adapter
 from optimist.model.adapters.lora import Adapter
 from optimist.model.custom import FactoryDefinition
-from optimist.model.definition import ModelDefinition, sample_length, stored_backend
 from optimist.model.loading import checkpoints, locating, starting_weights
 from optimist.model.loading.backends import (
     LoadOptions,
@@ -24,7 +23,8 @@ from optimist.model.loading.conversion import as_transformers
 from optimist.model.loading.state_dict import WeightSource
 from optimist.model.native.catalog import DEFAULT_MODEL, is_known, named_fields
 from optimist.model.native.config import make_config, validate_fields
-from optimist.model.native.definition import NativeDefinition
+from optimist.model.native.spec import NativeDefinition
+from optimist.model.spec import ModelDefinition, sample_length, stored_backend
 from optimist.storage import hub
 from optimist.utils import console, files
 

@@ -8,10 +8,10 @@ import torch
 
 from optimist.causal_lm import CausalLM
 from optimist.model.adapters.lora import Adapter
-from optimist.model.definition import ModelDefinition
 from optimist.model.loading.backends import LoadOptions, saved_definition
 from optimist.model.loading.checkpoints import open_source
 from optimist.model.loading.state_dict import WeightSource
+from optimist.model.spec import ModelDefinition
 
 CPU = torch.device("cpu")
 

@@ -10,7 +10,7 @@ from optimist.checkpoint.format import save_tensors
 from optimist.model.loading.conversion import as_transformers
 from optimist.model.loading.state_dict import LazyStateDict, save_safetensors
 from optimist.model.native import naming
-from optimist.model.native.definition import NativeDefinition
+from optimist.model.native.spec import NativeDefinition
 from optimist.utils import files
 
 

@@ -20,7 +20,6 @@ from optimist.causal_lm import WEIGHTS_FILE, CausalLM, Footprint, KVCache, Role
 from optimist.interfaces import Batch, Head
 from optimist.model.adapters import lora, quantization
 from optimist.model.adapters.lora import is_adapter
-from optimist.model.definition import Origin
 from optimist.model.experts import load_balancing_loss, loss_per_sample
 from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
 from optimist.model.native.attention import Attention
@@ -30,6 +29,7 @@ from optimist.model.native.kv_cache import NativeCache
 from optimist.model.native.stage import Stage, check_has_stages
 from optimist.model.native.tensor_parallel import check_splits, split_model
 from optimist.model.packing import Packing
+from optimist.model.spec import Origin
 from optimist.utils import console
 from optimist.utils.seeds import derive_seed
 

@@ -9,12 +9,12 @@ import torch
 
 from args import ceil_div
 from optimist.model.adapters import lora
-from optimist.model.definition import Origin
 from optimist.model.loading import vocabulary
 from optimist.model.loading.state_dict import WeightSource
 from optimist.model.native.config import Config, make_config, saved_fields, stated_vocab_size
 from optimist.model.native.gpt import GPT, VOCABULARY_TENSORS
 from optimist.model.native.tensor_parallel import check_splits
+from optimist.model.spec import Origin
 from optimist.utils import console
 
 

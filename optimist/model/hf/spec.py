@@ -9,7 +9,6 @@ from typing import Any
 
 from args import LoraArgs, UsageError
 from optimist.model.adapters.lora import Adapter
-from optimist.model.definition import BACKEND_FILE, DEFAULT_LENGTH, Origin
 from optimist.model.hf import adapters
 from optimist.model.hf.config import context_length, is_built_in, load_config, refusing
 from optimist.model.hf.model import TransformersLM
@@ -17,6 +16,7 @@ from optimist.model.hf.network import empty_network
 from optimist.model.hf.probe import Traits, has_experts, probe
 from optimist.model.loading import vocabulary
 from optimist.model.loading.state_dict import WeightSource
+from optimist.model.spec import BACKEND_FILE, DEFAULT_LENGTH, Origin
 from optimist.utils import console, files
 from optimist.utils.text import did_you_mean
 
