@@ -90,11 +90,11 @@ def load_model_and_data(
     args: FinetuneArgs, resumed: Path | None, dataset: UserData | None = None, val_dataset: UserData | None = None
 ) -> tuple[CausalLM, TrainingData]:
     request = find_model(args, resumed)
-    request.definition.check_run(args.tensor_parallel, find_topology(args).ranks)
+    request.spec.check_run(args.tensor_parallel, find_topology(args).ranks)
     data = load_data(args, request.length, request.tokenizer_folder, resumed, dataset, val_dataset)
 
     # The model is built on the meta device, for the longest example, with any adapter and any new tokens.
-    model = request.build(data.max_seq_length, data.needed_vocabulary(request.definition.vocab_size), data.new_tokens())
+    model = request.build(data.max_seq_length, data.needed_vocabulary(request.spec.vocab_size), data.new_tokens())
     if args.lora.r and data.tokenizer and (stop_id := data.sample_stop_id) is not None:
         warn_of_untrained_token(model, stop_id, data.tokenizer.backend.id_to_token(stop_id))
     return model, data

@@ -84,11 +84,11 @@ def load_model_and_data(
 ) -> tuple[CausalLM, TrainingData]:
     # A checkpoint supplies the architecture and the tokenizer where the arguments do not.
     request = request_model(args, resumed)
-    request.definition.check_run(args.tensor_parallel, find_topology(args).ranks)  # now: tokenizing may take hours
-    check_pipeline(args, request.definition)
+    request.spec.check_run(args.tensor_parallel, find_topology(args).ranks)  # now: tokenizing may take hours
+    check_pipeline(args, request.spec)
 
     # The data comes before the model: a model that states no vocabulary takes the size of the data's.
-    vocab_size = request.definition.vocab_size
+    vocab_size = request.spec.vocab_size
     data = load_data(args, request.length, vocab_size, request.tokenizer_folder, dataset, val_dataset)
 
     # On the meta device the model takes no memory, so one that fits on no single device can be built too.

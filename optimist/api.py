@@ -138,7 +138,7 @@ def prepare(args: PretrainArgs) -> Corpus:
         if args.size and args.size != "auto":
             args = with_derived(args, size_recipe(args))
         request = request_model(args, with_weights=False)
-        return load_corpus(args, request.definition.vocab_size, request.tokenizer_folder)
+        return load_corpus(args, request.spec.vocab_size, request.tokenizer_folder)
 
 
 def compare(

@@ -24,7 +24,7 @@ def default_sampling(saved: SavedModel, template: PromptTemplate) -> Sampling:
 
 
 def _base_settings(saved: SavedModel) -> dict:
-    settings = saved.definition.origin.generation
+    settings = saved.spec.origin.generation
     if not settings and saved.adapter and saved.source.weights:  # an adapter without any has its base's
         return Origin.from_checkpoint(saved.source.weights.folder).generation
     return settings

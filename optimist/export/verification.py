@@ -41,8 +41,8 @@ class ExportCheck:
         )
         named = [tokenizer.backend.token_to_id(token) for token in tokenizer.named_tokens]
         ids = [*tokenizer.prefix, *named[: MAX_TOKENS // 2], *tokenizer.encode(TEXT)]
-        ids = [token for token in ids if token < (saved.definition.vocab_size or 0)]
-        self.ids = torch.tensor([ids[: min(MAX_TOKENS, saved.definition.context_length or MAX_TOKENS)]])
+        ids = [token for token in ids if token < (saved.spec.vocab_size or 0)]
+        self.ids = torch.tensor([ids[: min(MAX_TOKENS, saved.spec.context_length or MAX_TOKENS)]])
         self.length = self.ids.size(1)
 
     @torch.no_grad()

@@ -26,7 +26,6 @@ from optimist.model.decoding import Sampling, generate
 from optimist.model.loading.backends import LoadOptions
 from optimist.model.loading.checkpoints import find_model
 from optimist.model.loading.saved_model import SavedModel
-from optimist.model.spec import sample_length
 from optimist.storage import layout
 from optimist.storage.ownership import MANIFEST_FILE
 from optimist.utils import console
@@ -50,7 +49,7 @@ class TrainedModel:
     ) -> None:
         self.folder = find_model(checkpoint, "checkpoint", options, model_name)
         self._saved = SavedModel(self.folder, base, options)
-        self.backend = self._saved.definition.backend
+        self.backend = self._saved.spec.backend
         self.tokenizer = Tokenizer.from_name(tokenizer_dir or str(self.folder))
         is_chat_model = self.tokenizer.chat_template and not (self.folder / MANIFEST_FILE).exists()
         self._prompts = PromptSettings.from_checkpoint(self.folder)
@@ -61,7 +60,7 @@ class TrainedModel:
     @preserve_process_state()
     def module(self, max_seq_length: int | None = None) -> CausalLM:
         """The `nn.Module`, in evaluation mode and on a GPU if there is one. It maps token ids to logits."""
-        length = sample_length(self._saved.definition, max_seq_length)
+        length = self._saved.spec.sample_length(max_seq_length)
         if self._module is None:
             self._follow_checkpoint()
             device, dtype = torch.device("cpu"), torch.float32
@@ -93,7 +92,7 @@ class TrainedModel:
         template = self._template(prompt_style)
         ids = encode_prompt(template, template.prompt(prompt, input, system)) or [tokenizer.eos_id]
         length = len(ids) + max_new_tokens
-        model = self.module(min(self._saved.definition.context_length or length, length))
+        model = self.module(min(self._saved.spec.context_length or length, length))
         tokenizer.check_token_id(max(ids), model.vocab_size)
         stop_ids = generation_settings(self._saved, template)["eos_token_id"]
         sampling = Sampling(tuple(stop_ids), temperature, top_k, top_p)
@@ -121,7 +120,7 @@ class TrainedModel:
             raise UsageError(f"{min(data_options)} cannot apply: set it in the ExampleArgs.")
         if part not in (None, "val", "test"):
             raise UsageError(f"part is {part!r}. It must be val or test, and needs a split.")
-        length = sample_length(self._saved.definition, max_seq_length)
+        length = self._saved.spec.sample_length(max_seq_length)
         samples = load_samples(ExampleLoader(ExampleEncoder(data, self.tokenizer, length, self._prompts)), part)
         model = self.module(samples.longest(with_scoring=True))
         self.tokenizer.check_token_id(samples.max_token_id(), model.vocab_size)
@@ -147,7 +146,7 @@ class TrainedModel:
         template = self._template()
         if apply_chat_template and not (self.tokenizer.chat_template or template.style == "chat"):
             raise UsageError("apply_chat_template cannot apply: the model has no chat template.")
-        model = self.module(max_seq_length or self._saved.definition.context_length)
+        model = self.module(max_seq_length or self._saved.spec.context_length)
         adapter = HarnessModel(model, self.tokenizer, default_sampling(self._saved, template), template.chat.render)
         return found.run(adapter, limit=limit, num_fewshot=num_fewshot, apply_chat_template=apply_chat_template)
 
@@ -174,9 +173,7 @@ class TrainedModel:
             default_sampling(self._saved, template),
             **{name: value for name, value in given.items() if value is not None},
         )
-        return Chat(
-            self.module(self._saved.definition.context_length), template, sampling, system, max_new_tokens, seed
-        )
+        return Chat(self.module(self._saved.spec.context_length), template, sampling, system, max_new_tokens, seed)
 
     @preserve_process_state()
     def export(self, out_dir: str | Path, format: str = "transformers", dtype: str | None = None) -> Path:

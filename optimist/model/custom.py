@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from args import UsageError
+from args import RunArgs, UsageError
 from optim import plugins
 from optimist.causal_lm import CausalLM, find_blocks
 from optimist.interfaces import Head
 from optimist.model.adapters.lora import Adapter
 from optimist.model.loading.state_dict import WeightSource
 from optimist.model.output_layer import HeadReached, stop_at
-from optimist.model.spec import BACKEND_FILE, DEFAULT_LENGTH, Origin
+from optimist.model.spec import BACKEND_FILE, DEFAULT_LENGTH, ModelSpec
 from optimist.model.wrapper import WrappedLM
 from optimist.utils import files
 
@@ -108,17 +108,16 @@ def _logits(output: Any) -> Tensor:
 
 
 @dataclass(frozen=True)
-class FactoryDefinition:
-    """A `ModelDefinition`. The factory gets `arguments`, and `vocab_size` and `max_seq_length` if it takes them."""
+class FactorySpec(ModelSpec):
+    """The factory gets `arguments`, and `vocab_size` and `max_seq_length` if it takes them."""
 
     reference: str
     arguments: dict[str, Any]
     seed: int = 0
-    origin: Origin = field(default_factory=Origin)
     backend = "factory"
 
     @classmethod
-    def from_checkpoint(cls, folder: Path, reference: str) -> "FactoryDefinition":
+    def from_checkpoint(cls, folder: Path, reference: str) -> "FactorySpec":
         stored = files.read_json(folder / BACKEND_FILE) if (folder / BACKEND_FILE).exists() else {}
         return cls(reference, stored.get("arguments", {}))
 
@@ -163,7 +162,10 @@ class FactoryDefinition:
     def vocab_size(self) -> int | None:
         return self.arguments.get("vocab_size") if "vocab_size" in self._parameters else self._sample.vocab_size
 
-    def with_vocabulary(self, tokens: int, multiple_of: int = 1) -> "FactoryDefinition":
+    def for_run(self, args: RunArgs) -> "FactorySpec":
+        return dataclasses.replace(self, arguments=self.arguments | (args.model_config or {}), seed=args.seed)
+
+    def with_vocabulary(self, tokens: int, multiple_of: int = 1) -> "FactorySpec":
         if tokens <= (self.vocab_size or 0):
             return self
         if "vocab_size" not in self._parameters:
@@ -173,7 +175,10 @@ class FactoryDefinition:
     def check_run(self, tensor_parallel: int, ranks: int) -> None:
         """Only the model can tell, once it is built."""
 
-    def new_adapter(self, adapter: Adapter) -> tuple["FactoryDefinition", Adapter]:
+    def check_exportable(self, folder: Path) -> None:
+        raise UsageError(f"no other tool has the class of a model of your own. Its state dict is in {folder}.")
+
+    def new_adapter(self, adapter: Adapter) -> tuple["FactorySpec", Adapter]:
         raise UsageError("LoRA cannot adapt a model of your own. Unset lora.r.", "lora.r")
 
     def build(self, length: int, weights: WeightSource, adapter: Adapter | None = None) -> CausalLM:
@@ -193,12 +198,12 @@ class FactoryDefinition:
     def _arguments(self, length: int) -> dict[str, Any]:
         return ({"max_seq_length": length} if "max_seq_length" in self._parameters else {}) | self.arguments
 
-    def _create(self, definition: "FactoryDefinition", length: int) -> nn.Module:
+    def _create(self, spec: "FactorySpec", length: int) -> nn.Module:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(self.seed)
             factory = self._factory
             try:
-                model = factory(**definition._arguments(length))
+                model = factory(**spec._arguments(length))
             except Exception as error:
                 raise UsageError(f"model_factory: {self.reference} raised {type(error).__name__}: {error}") from error
         if not isinstance(model, nn.Module):

@@ -1,13 +1,18 @@
 """What defines a model before it is built, on any backend, and what it keeps from the model that it came from."""
 
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, ClassVar, Self
 
-from args import UsageError
+import torch
+from torch import Tensor
+
+from args import RunArgs, UsageError
 from optimist.causal_lm import CausalLM
 from optimist.model.adapters.lora import Adapter
-from optimist.model.loading.state_dict import WeightSource
+from optimist.model.loading.state_dict import LazyStateDict, WeightSource
 from optimist.model.native.config import SOURCE_CONFIG_FILE
 from optimist.storage import hub
 from optimist.utils import files
@@ -38,7 +43,8 @@ class Origin:
         def first(*names: str) -> dict[str, Any]:
             return next((files.read_json(folder / name) for name in names if (folder / name).exists()), {})
 
-        config, generation = first(SOURCE_CONFIG_FILE, "config.json"), first(SOURCE_GENERATION_FILE, GENERATION_FILE)
+        config = first(SOURCE_CONFIG_FILE, "config.json")
+        generation = first(SOURCE_GENERATION_FILE, GENERATION_FILE)
         return cls(first(ORIGIN_FILE).get("model"), config, generation)
 
     def description(self) -> str:
@@ -53,60 +59,121 @@ class Origin:
                 files.write_json(folder / name, content)
 
 
-class ModelDefinition(Protocol):
-    """A frozen dataclass. `NativeDefinition`, `TransformersDefinition` and `FactoryDefinition` are the three."""
+@dataclass(frozen=True)
+class ModelSpec(ABC):
+    """A model before it is built. Each backend has a subclass, and `loading/backends.py` selects one."""
+
+    backend: ClassVar[str]
+    context_key: ClassVar[str] = "max_position_embeddings"
+    origin: Origin = field(default_factory=Origin, kw_only=True)
 
     @property
-    def backend(self) -> str: ...
-
-    @property
+    @abstractmethod
     def label(self) -> str:
         """What messages call the model."""
 
     @property
-    def default_length(self) -> int:
-        """Of a sample, if there is no limit and none is asked for."""
-
-    @property
-    def origin(self) -> Origin: ...
-
-    @property
+    @abstractmethod
     def context_length(self) -> int | None:
         """None if it has no limit."""
 
     @property
+    @abstractmethod
     def vocab_size(self) -> int | None:
         """None until `with_vocabulary`, for a model that takes the size of its tokenizer."""
 
+    @property
+    def default_length(self) -> int:
+        """Of a sample, if there is no limit and none is asked for."""
+        return DEFAULT_LENGTH
+
+    def sample_length(self, max_seq_length: int | None) -> int:
+        context = self.context_length
+        if context and max_seq_length and max_seq_length > context:
+            raise UsageError(
+                f"train.max_seq_length is {max_seq_length}, beyond the model's context of {context}. "
+                f"Lower it, or raise --model_config.{self.context_key}.",
+                "train.max_seq_length",
+            )
+        return max_seq_length or context or self.default_length
+
+    @abstractmethod
+    def for_run(self, args: RunArgs) -> Self:
+        """With the options that amend a model, such as `model_config`."""
+
+    @abstractmethod
     def with_vocabulary(self, tokens: int, multiple_of: int = 1) -> Self:
         """With at least that many rows in its embedding and head."""
 
+    def with_known_name(self, name: str, amended: Collection[str]) -> Self:
+        """A checkpoint's spec beside a `model_name` from the catalog. `amended` are the keys of `model_config`."""
+        return self
+
+    def with_origin_name(self, name: str) -> Self:
+        return replace(self, origin=replace(self.origin, name=name))
+
+    @abstractmethod
+    def new_adapter(self, adapter: Adapter) -> tuple[Self, Adapter]:
+        """The spec to train that adapter on, and the adapter with whatever else this backend needs."""
+
+    @abstractmethod
+    def build(self, length: int, weights: WeightSource, adapter: Adapter | None = None) -> CausalLM:
+        """The model for sequences of up to `length` tokens. The built-in backends build it on the meta device."""
+
+    @abstractmethod
     def check_run(self, tensor_parallel: int, ranks: int) -> None:
         """Refuses, or warns of, what this model cannot do in a run. It is called before the data is tokenized."""
 
-    def new_adapter(self, adapter: Adapter) -> tuple[Self, Adapter]:
-        """The definition to train that adapter on, and the adapter with whatever else this backend needs."""
+    def check_plan(self, tensor_parallel: int) -> list[str]:
+        """For `optimist plan`. Returns warnings, and refuses only what leaves nothing to estimate."""
+        self.check_run(tensor_parallel, 1)
+        return []
 
-    def build(self, length: int, weights: WeightSource, adapter: Adapter | None = None) -> CausalLM:
-        """The model for sequences of up to `length` tokens. The built-in backends build it on the meta device."""
+    def tying_warnings(self, parameters: int) -> list[str]:
+        """For a new model whose run leaves open whether its embeddings are tied."""
+        return []
+
+    def can_split(self, tensor_parallel: int, pipeline_parallel: int) -> bool:
+        return tensor_parallel == pipeline_parallel == 1
+
+    def pipeline_blocks(self) -> int:
+        """How many blocks a pipeline can divide. It refuses a model that has no stages."""
+        message = f"pipeline_parallel needs the native backend, which does not run {self.label}. Use strategy fsdp."
+        raise UsageError(message, "pipeline_parallel")
+
+    def check_exportable(self, folder: Path) -> None:  # noqa: B027
+        """A backend that passes this defines the methods below."""
+
+    def merged_weights(self, source: WeightSource, adapter: Adapter, scratch: Path) -> LazyStateDict:
+        """A 4-bit base is rounded as it was in training, and the adapter is added to that in fp32."""
+        raise NotImplementedError
+
+    def transformers_config(self) -> dict[str, Any]:
+        """The config.json with which transformers computes the same model."""
+        raise NotImplementedError
+
+    def transformers_tensors(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Its weights under the names that `transformers_config` calls for."""
+        return tensors
+
+    def save_for_transformers(
+        self, source: WeightSource, adapter: Adapter | None, dtype: torch.dtype, target: Path
+    ) -> dict[str, Tensor]:
+        """An adapter is merged. Returns the weights that the files should hold, under this backend's names."""
+        raise NotImplementedError
+
+    def save_for_peft(
+        self, source: WeightSource, adapter: Adapter, base: str, dtype: torch.dtype, target: Path, base_config: dict
+    ) -> None:
+        """`base` names the adapter's base. `base_config` is that one's config.json, unless it is a checkpoint."""
+        raise NotImplementedError
 
 
 def stored_backend(folder: Path) -> str:
     """The backend of a checkpoint: native, transformers or factory."""
     if not (folder / BACKEND_FILE).exists():
         return "native"
-    if (backend := files.read_json(folder / BACKEND_FILE).get("backend")) not in ("transformers", "factory"):
+    backend = files.read_json(folder / BACKEND_FILE).get("backend")
+    if backend not in ("transformers", "factory"):
         raise UsageError(f"{folder} is for the backend {backend!r}, which this Optimist does not have. Upgrade it.")
     return backend
-
-
-def sample_length(definition: ModelDefinition, max_seq_length: int | None) -> int:
-    context = definition.context_length
-    if context and max_seq_length and max_seq_length > context:
-        key = "block_size" if definition.backend == "native" else "max_position_embeddings"
-        raise UsageError(
-            f"train.max_seq_length is {max_seq_length}, beyond the model's context of {context}. "
-            f"Lower it, or raise --model_config.{key}.",
-            "train.max_seq_length",
-        )
-    return max_seq_length or context or definition.default_length

@@ -23,10 +23,8 @@ from optimist.interfaces import Batch
 from optimist.model.adapters.lora import Adapter
 from optimist.model.loading.for_training import request_model
 from optimist.model.loading.state_dict import WeightSource
-from optimist.model.native.catalog import is_known, is_published_tied
-from optimist.model.native.spec import NativeDefinition
-from optimist.model.native.tensor_parallel import split_problems
-from optimist.model.spec import ModelDefinition, sample_length
+from optimist.model.native.catalog import is_known
+from optimist.model.spec import ModelSpec
 from optimist.planning import time_budget
 from optimist.planning.data_sizes import corpus_sizes, data_lines, describe_corpora
 from optimist.planning.layouts import Cluster, describe_layouts, rank_layouts
@@ -47,7 +45,7 @@ class ResolvedRun:
     """A run with its derived and `auto` settings decided."""
 
     args: RunArgs
-    definition: ModelDefinition
+    spec: ModelSpec
     memory: MemoryModel
     sharding: Sharding
     micro_batch_size: int
@@ -58,7 +56,7 @@ class ResolvedRun:
         return "finetune" if isinstance(self.args, FinetuneArgs) else "pretrain"
 
     def build_model(self) -> CausalLM:
-        return _build_empty(self.args, self.definition, self.memory.length)
+        return _build_empty(self.args, self.spec, self.memory.length)
 
 
 @dataclass(frozen=True)
@@ -87,9 +85,10 @@ def forecast(
         derived |= estimate_size(args, peak_flops, mfu, device_bytes, corpus_tokens, topology.data_ranks)
     args = with_derived(args, derived)
     topology.validate(args)
-    definition = _define_model(args)
-    length = sample_length(definition, args.train.max_seq_length)
-    model = _build_empty(args, definition, length)
+    spec = _define_model(args)
+    model_warnings = spec.check_plan(args.tensor_parallel)
+    length = spec.sample_length(args.train.max_seq_length)
+    model = _build_empty(args, spec, length)
 
     sizes, problems = corpus_sizes(args)
     sizes = [] if corpus_tokens or isinstance(args, FinetuneArgs) else sizes
@@ -122,7 +121,7 @@ def forecast(
         )
     if args.devices == "auto" and args.num_nodes > 1:
         warnings.append(f"this counts {plural(devices, 'device')} per node. Give the real number with --devices.")
-    warnings += _topology_warnings(args, definition, topology, micro)
+    warnings += _topology_warnings(args, topology, micro) + model_warnings
     if not (fits := memory.fits(sharding.shard_size, ceil_div(share, accumulation))):
         others = (
             "a shorter train.max_seq_length, LoRA or quantize" if isinstance(args, FinetuneArgs) else "strategy fsdp"
@@ -133,11 +132,11 @@ def forecast(
         )
     has_adapter = isinstance(args, FinetuneArgs) and args.lora.r
     parameters = memory.model.parameters - (memory.model.trainable if has_adapter else 0)
-    warnings += problems + _time_and_tying_notes(args, hours, definition, parameters)
+    warnings += problems + _time_and_tying_notes(args, hours, spec, parameters)
     figures: dict[str, Any] = {
         "parameters": parameters,
         "trainable_parameters": memory.model.trainable,
-        "backend": definition.backend,
+        "backend": spec.backend,
         "data_parallel_size": topology.data_ranks,
         "strategy": sharding.strategy,
         "global_batch_size": args.train.global_batch_size,
@@ -172,16 +171,17 @@ def forecast(
     device = "this machine" if on_cpu else "the GPU" if gpu_gigabytes else gpu
     lines["Memory"] += f". It {'fits' if fits else 'does not fit'} in the {device_bytes / 1e9:,.0f} GB of {device}"
     step_flops = flops / schedule.total_samples * args.train.global_batch_size
-    return Forecast(schedule, figures, lines, ResolvedRun(args, definition, memory, sharding, micro, step_flops))
+    return Forecast(schedule, figures, lines, ResolvedRun(args, spec, memory, sharding, micro, step_flops))
 
 
 def derived_without_data(args: PretrainArgs) -> dict[str, Derived]:
     """For a run whose length is given in steps, samples or tokens."""
     derived = size_recipe(args) if args.size else {}
     args = with_derived(args, derived)
-    definition = _define_model(args)
-    length = sample_length(definition, args.train.max_seq_length)
-    model = _build_empty(args, definition, length)
+    spec = _define_model(args)
+    spec.check_plan(args.tensor_parallel)
+    length = spec.sample_length(args.train.max_seq_length)
+    model = _build_empty(args, spec, length)
     return {**derived, **resolve_run(args, model, lambda args: _make_schedule(args, length, None)[0]).derived}
 
 
@@ -190,15 +190,8 @@ def with_layouts(forecast: Forecast, gpu: str, mfu: float, network_gbps: float) 
     assert run is not None
     if run.memory.topology.accelerator != "cuda" or run.args.has_data_per_rank():
         raise UsageError("--layouts is for GPUs that share one data set.")
-    config = run.definition.config if isinstance(run.definition, NativeDefinition) else None
-
-    def can_split(tensor: int, pipeline: int) -> bool:
-        if config is None:
-            return tensor == pipeline == 1
-        return not split_problems(config, tensor) and not (pipeline > 1 and config.router_aux_loss_coef)
-
     cluster = Cluster(GPUS[gpu].peak_flops(run.memory.precision) * mfu, network_gbps)
-    layouts = rank_layouts(run.memory, run.step_flops, cluster, can_split)
+    layouts = rank_layouts(run.memory, run.step_flops, cluster, run.spec.can_split)
     lines = forecast.lines | describe_layouts(layouts, cluster)
     return dataclasses.replace(forecast, figures=forecast.figures | {"layouts": layouts}, lines=lines)
 
@@ -223,10 +216,10 @@ def estimate_size(
     )
 
 
-def _define_model(args: RunArgs) -> ModelDefinition:
+def _define_model(args: RunArgs) -> ModelSpec:
     """It downloads no weights. Without the Hub, a name that litgpt knows takes litgpt's definition."""
     try:
-        definition = request_model(args, with_weights=False).definition
+        spec = request_model(args, with_weights=False).spec
     except (UsageError, RunError) as error:
         start = args.starting_weights()
         name = args.model_name or hub.absolute_name(start or "")
@@ -235,17 +228,15 @@ def _define_model(args: RunArgs) -> ModelDefinition:
         console.warn(f"{error} So this is the plan for the built-in definition of {name}.")
         weights = "checkpoint_dir" if isinstance(args, FinetuneArgs) else "initial_checkpoint_dir"
         unloaded: Any = {weights: None, "model_name": name, "revision": None}
-        definition = request_model(dataclasses.replace(args, **unloaded)).definition
-    if not isinstance(definition, NativeDefinition):  # for the native model these are warnings
-        definition.check_run(args.tensor_parallel, 1)
-    return definition if definition.vocab_size else definition.with_vocabulary(DEFAULT_VOCAB_SIZE)
+        spec = request_model(dataclasses.replace(args, **unloaded)).spec
+    return spec if spec.vocab_size else spec.with_vocabulary(DEFAULT_VOCAB_SIZE)
 
 
-def _build_empty(args: RunArgs, definition: ModelDefinition, length: int) -> CausalLM:
+def _build_empty(args: RunArgs, spec: ModelSpec, length: int) -> CausalLM:
     if not (isinstance(args, FinetuneArgs) and args.lora.r):
-        return definition.build(length, WeightSource())
-    definition, adapter = definition.new_adapter(Adapter(args.lora, args.quantize, "", ""))
-    return definition.build(length, WeightSource(quantize=args.quantize), adapter)
+        return spec.build(length, WeightSource())
+    spec, adapter = spec.new_adapter(Adapter(args.lora, args.quantize, "", ""))
+    return spec.build(length, WeightSource(quantize=args.quantize), adapter)
 
 
 def _make_schedule(args: RunArgs, length: int, corpus_tokens: int | None) -> tuple[TrainingSchedule, list[str]]:
@@ -319,9 +310,7 @@ def plot_schedule(schedule: TrainingSchedule, path: Path) -> None:
         raise UsageError(f"--plot: cannot write {path}: {error}") from error
 
 
-def _time_and_tying_notes(
-    args: RunArgs, hours: float | None, definition: ModelDefinition, parameters: int
-) -> list[str]:
+def _time_and_tying_notes(args: RunArgs, hours: float | None, spec: ModelSpec, parameters: int) -> list[str]:
     notes = []
     if hours and args.train.max_time and hours * 3600 > args.train.max_time:
         launches = math.ceil(hours * 3600 / args.train.max_time)
@@ -329,17 +318,12 @@ def _time_and_tying_notes(
             f"the estimate of {_duration(hours)} is above train.max_time, so the run takes {launches} launches."
         )
     is_open = args.train.tie_embeddings is None and "tie_embeddings" not in (args.model_config or ())
-    if is_open and isinstance(definition, NativeDefinition) and not args.starting_weights():
-        config = definition.config
-        if not config.tie_embeddings and is_published_tied(config.name):
-            tied = console.count(parameters - config.padded_vocab_size * config.n_embd)
-            notes.append(
-                f"{config.name}'s head is untied here. --train.tie_embeddings true gives the published {tied}."
-            )
+    if is_open and not args.starting_weights():
+        notes += spec.tying_warnings(parameters)
     return notes
 
 
-def _topology_warnings(args: RunArgs, definition: ModelDefinition, topology: Topology, micro: int) -> list[str]:
+def _topology_warnings(args: RunArgs, topology: Topology, micro: int) -> list[str]:
     batch, ranks = args.train.global_batch_size, topology.data_ranks
     most, fewest = ceil_div(batch, ranks), batch // ranks
     passes, warnings = ceil_div(most, micro), []
@@ -360,14 +344,7 @@ def _topology_warnings(args: RunArgs, definition: ModelDefinition, topology: Top
                 f"the pipeline idles for {idle:.0%} of each step, with {plural(passes, 'micro-batch')} for {stages} "
                 "devices. More micro-batches, or the interleaved schedule, would lower that."
             )
-    if not isinstance(definition, NativeDefinition):
-        return warnings
-    if (config := definition.config).head_size % 64:
-        warnings.append(f"the head size is {config.head_size}. GPUs are fastest at a multiple of 64.")
-    problems = split_problems(config, topology.tensor_parallel)
-    return warnings + [
-        f"the run would refuse tensor_parallel {topology.tensor_parallel}: {problem}." for problem in problems
-    ]
+    return warnings
 
 
 def _duration(hours: float) -> str:

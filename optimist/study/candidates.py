@@ -57,7 +57,7 @@ class StudyContext:
         study = self.study = _with_each_arm(study, lambda args: size_recipe(args) if args.size else {})
         base = _with_held_out_data(study.arms[study.baseline].args, study)
         request = request_model(base)
-        self.length, vocab_size = request.length, request.definition.vocab_size
+        self.length, vocab_size = request.length, request.spec.vocab_size
         corpora = [load_corpus(args, vocab_size, request.tokenizer_folder) for args in (base, self.held_out(base))]
         if not all(corpus.validation for corpus in corpora):
             raise UsageError("a study needs validation and test data. Give data.split three weights, such as 90,5,5.")
@@ -139,7 +139,7 @@ class StudyContext:
 
     def _empty_model(self, args: PretrainArgs) -> CausalLM:
         request = request_model(args)
-        return request.build(self.length, self._data.needed_vocabulary(request.definition.vocab_size), {})
+        return request.build(self.length, self._data.needed_vocabulary(request.spec.vocab_size), {})
 
     def _check_groups(self, name: str, args: PretrainArgs) -> None:
         model = self._empty_model(args)

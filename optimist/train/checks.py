@@ -12,9 +12,7 @@ from optimist.errors import RankError
 from optimist.interfaces import Batch, Objective
 from optimist.model.custom import check_model
 from optimist.model.native.catalog import DEFAULT_MODEL
-from optimist.model.native.spec import NativeDefinition
-from optimist.model.native.stage import check_has_stages
-from optimist.model.spec import ModelDefinition
+from optimist.model.spec import ModelSpec
 from optimist.utils import console
 from optimist.utils.text import did_you_mean
 
@@ -35,14 +33,9 @@ def check_own_model(args: RunArgs, model: CausalLM) -> int:
     return length
 
 
-def check_pipeline(args: RunArgs, definition: ModelDefinition) -> None:
-    if args.pipeline_parallel == 1:
-        return
-    if not isinstance(definition, NativeDefinition):
-        message = f"pipeline_parallel needs the native backend, which does not run {definition.label}"
-        raise UsageError(f"{message}. Use strategy fsdp.", "pipeline_parallel")
-    check_has_stages(definition.config)
-    check_stages(definition.config.n_layer, args.pipeline_parallel, args.pipeline_schedule)
+def check_pipeline(args: RunArgs, spec: ModelSpec) -> None:
+    if args.pipeline_parallel > 1:
+        check_stages(spec.pipeline_blocks(), args.pipeline_parallel, args.pipeline_schedule)
 
 
 def check_objective(objective: Objective, model: CausalLM) -> None:

@@ -57,8 +57,8 @@ def with_simulation(forecast: Forecast) -> Forecast:
     """Adds the figures of the rank that needs the most memory. Raises `UsageError` where the job would."""
     run = forecast.run
     assert run is not None
-    run.definition.check_run(run.args.tensor_parallel, run.memory.topology.ranks)
-    check_pipeline(run.args, run.definition)
+    run.spec.check_run(run.args.tensor_parallel, run.memory.topology.ranks)
+    check_pipeline(run.args, run.spec)
     if getattr(run.args, "quantize", None):
         raise UsageError("--simulate cannot apply: bitsandbytes quantizes weights by their values.")
     if run.args.has_data_per_rank():

@@ -58,7 +58,7 @@ def test_fabric_gets_one_mps_device(has_mps, precision):
 
 def test_even_a_long_run_is_neither_compiled_nor_probed():
     args = PretrainArgs(accelerator="mps")
-    footprint = empty_model(request_model(args).definition.config, 64).footprint("mps")
+    footprint = empty_model(request_model(args).spec.config, 64).footprint("mps")
     memory = MemoryModel(args, footprint, Topology("mps", 1, 1), "32-true", 64, 16e9)
     decision = resolve_auto_settings(memory, total_steps=10**9, total_flops=1e20, may_shard=True, saved=None)
     assert not (decision.settings.compile_blocks or decision.settings.fuse_optimizer or decision.needs_probe)

@@ -12,7 +12,7 @@ from model_helpers import amend, build, first_and_last, loaded, loss_of
 
 from optimist.data.tokenizer import Tokenizer
 from optimist.export import verification
-from optimist.model.native import export, peft_export
+from optimist.model.native import peft_export, spec
 
 
 def drop_a_tensor(tensors):
@@ -34,8 +34,8 @@ def fill_the_disk(tensors):
     [(drop_a_tensor, "misses model.norm.weight"), (swap_keys_and_values, "logits differ"), (fill_the_disk, "No space")],
 )
 def test_a_fault_in_writing_fails_the_export_and_leaves_nothing(optimist, monkeypatch, fault, message, dtype):
-    save = export.save_safetensors
-    monkeypatch.setattr(export, "save_safetensors", lambda tensors, path: (fault(tensors), save(tensors, path)))
+    save = spec.save_safetensors
+    monkeypatch.setattr(spec, "save_safetensors", lambda tensors, path: (fault(tensors), save(tensors, path)))
     assert message in optimist("export", build("llama"), "exports/out", "--dtype", dtype, status=1)
     assert not list(Path("exports").iterdir())
 

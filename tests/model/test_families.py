@@ -16,7 +16,7 @@ import transformers
 from args import LoraArgs, UsageError
 from optimist.model.adapters import lora
 from optimist.model.hf.fused_layers import fuse_layers
-from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE
+from optimist.model.loading.state_dict import as_lazy
 from optimist.model.native import families, naming
 from optimist.model.native.catalog import named_fields
 from optimist.model.native.config import make_config
@@ -336,10 +336,9 @@ def export_adapter(ours, source, folder, base_name="someone/base", **targets):
     lora.add_adapters(ours, args)
     factors = {name: weight for name, weight in ours.eval().named_parameters() if lora.is_adapter(name)}
     randomize(factors.values())
-    ours.config.save(folder)
     Origin(config=source).save(folder)
-    torch.save(factors, folder / ADAPTER_WEIGHTS_FILE)
-    save_for_peft(folder, folder, lora.Adapter(args, None, base_name, ""), base_name, torch.float32)
+    stored = as_lazy(folder, {name: weight.detach() for name, weight in factors.items()})
+    save_for_peft(ours.config, stored, folder, lora.Adapter(args, None, base_name, ""), base_name, torch.float32)
 
 
 def assert_peft_computes(ours, base, folder):

@@ -1,6 +1,5 @@
 """The model's settings and tensors, under llama.cpp's names."""
 
-import dataclasses
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,7 +20,6 @@ from optimist.model.loading.saved_model import SavedModel
 from optimist.model.loading.state_dict import LazyStateDict
 from optimist.model.native import families
 from optimist.model.native.config import Config
-from optimist.model.native.spec import NativeDefinition
 from optimist.utils import console, files
 
 Type = gguf.GGMLQuantizationType
@@ -38,12 +36,15 @@ _LLAMA_3_SCALING = {"factor", "low_freq_factor", "high_freq_factor", "original_m
 
 def export_gguf(saved: SavedModel, template: PromptTemplate, target: Path, dtype: str) -> None:
     """An adapter is merged."""
+    saved.spec.check_exportable(saved.folder)
     settings = generation_settings(saved, template)
-    saved, config = _as_native(saved)
-    architecture, weights = (
-        _architecture(saved, config),
-        checkpoints.open_weights(saved.folder, saved.base, saved.options),
-    )
+    try:
+        saved, spec = saved.as_native()
+    except UsageError as error:
+        raise UnsupportedError(saved.spec.label) from error
+    config = spec.config
+    architecture = _architecture(saved, config)
+    weights = checkpoints.open_weights(saved.folder, saved.base, saved.options)
     staging = files.staging_path(target)
     writer = gguf.GGUFWriter(staging, architecture)
     writer.add_name(config.display_name)
@@ -79,21 +80,8 @@ def export_gguf(saved: SavedModel, template: PromptTemplate, target: Path, dtype
     console.say(f"Wrote {target} for llama.cpp, as {architecture} in {dtype}: {target.stat().st_size / 1e6:,.1f} MB.")
 
 
-def _as_native(saved: SavedModel) -> tuple[SavedModel, Config]:
-    if saved.definition.backend == "factory":
-        raise UsageError(f"llama.cpp cannot run a model of your own. Its state dict is in {saved.folder}.")
-    if not isinstance(saved.definition, NativeDefinition):
-        try:
-            options = dataclasses.replace(saved.options, backend="native")
-            saved = SavedModel(checkpoints.switch_backend(saved.folder, saved.base, options))
-        except UsageError as error:
-            raise UnsupportedError(saved.definition.label) from error
-    assert isinstance(saved.definition, NativeDefinition)
-    return saved, saved.definition.config
-
-
 def _architecture(saved: SavedModel, config: Config) -> str:
-    source = families.to_transformers(config, saved.definition.origin.config.get("model_type")) or {}
+    source = families.to_transformers(config, saved.spec.origin.config.get("model_type")) or {}
     if (architecture := _ARCHITECTURES.get(source.get("model_type", ""))) is None:
         raise UnsupportedError(f"{config.display_name}, which is no Llama, Qwen2, Qwen3, GPT-NeoX or GPT-2")
     scaling = set(config.rope_adjustments or ())

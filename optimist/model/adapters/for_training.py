@@ -12,7 +12,7 @@ from optimist.model.adapters.lora import Adapter
 from optimist.model.loading import checkpoints, locating, starting_weights
 from optimist.model.loading.backends import LoadOptions
 from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
-from optimist.model.spec import ModelDefinition
+from optimist.model.spec import ModelSpec
 from optimist.storage import layout
 from optimist.utils import console
 
@@ -20,7 +20,7 @@ _MERGE_FIRST = "To start a new adapter from it, merge it first with `optimist ex
 
 
 def start_adapter(
-    args: FinetuneArgs, definition: ModelDefinition, checkpoint: Path, length: int, tokens: Mapping[int, Sequence[int]]
+    args: FinetuneArgs, spec: ModelSpec, checkpoint: Path, length: int, tokens: Mapping[int, Sequence[int]]
 ) -> CausalLM:
     """A new adapter on that checkpoint, or the PEFT adapter that it is."""
     options, (name, _) = LoadOptions.from_args(args), locating.starting_name(args)
@@ -36,14 +36,14 @@ def start_adapter(
     else:
         weights = checkpoints.open_weights(checkpoint, None, options)
         adapter = Adapter(args.lora, args.quantize, locating.pinned(name, options), weights.fingerprint(), tokens)
-        definition, adapter = definition.new_adapter(adapter)
+        spec, adapter = spec.new_adapter(adapter)
         source = WeightSource(weights, None, args.quantize, tokens)
-    model = definition.build(length, source, adapter)
+    model = spec.build(length, source, adapter)
     model.base_folders = _folders_to_keep(name, adapter, options)
     return model
 
 
-def resume_adapter(args: FinetuneArgs, definition: ModelDefinition, checkpoint: Path, length: int) -> CausalLM:
+def resume_adapter(args: FinetuneArgs, spec: ModelSpec, checkpoint: Path, length: int) -> CausalLM:
     """An adapter's checkpoints do not hold the frozen weights, so a resumed run reads its base again."""
     options, (name, option) = LoadOptions.from_args(args), locating.starting_name(args)
     stored = Adapter.from_checkpoint(checkpoint)
@@ -66,11 +66,11 @@ def resume_adapter(args: FinetuneArgs, definition: ModelDefinition, checkpoint: 
         raise UsageError(f"{option} must name the adapter's base model, not the adapter itself.", option)
     adapter = dataclasses.replace(adapter, base_fingerprint=weights.fingerprint())
     if args.lora.head and args.train.tie_embeddings:  # the option has tied again what the adapter had untied
-        definition, _ = definition.new_adapter(adapter)
+        spec, _ = spec.new_adapter(adapter)
     # An adapter from peft did not start at zero, and may train other tensors too. Only such a one has this key.
     is_from_peft = "peft_type" in (stored.peft or {})
     factors = checkpoints.open_file(checkpoint, ADAPTER_WEIGHTS_FILE) if is_from_peft else None
-    model = definition.build(length, WeightSource(weights, factors, args.quantize, stored.tokens), adapter)
+    model = spec.build(length, WeightSource(weights, factors, args.quantize, stored.tokens), adapter)
     model.base_folders = _folders_to_keep(name, adapter, options)
     return model
 

@@ -30,8 +30,8 @@ from optimist.model.wrapper import WrappedLM
 from optimist.utils import console
 
 
-class Definition(Protocol):
-    """What the model needs of the `TransformersDefinition` that built it."""
+class Spec(Protocol):
+    """What the model needs of the `TransformersSpec` that built it."""
 
     @property
     def label(self) -> str: ...
@@ -57,10 +57,10 @@ class TransformersLM(WrappedLM):
     supports_packing = True
     peft_model: Any
 
-    def __init__(self, definition: Definition, length: int, weights: WeightSource, adapter: Adapter | None) -> None:
+    def __init__(self, spec: Spec, length: int, weights: WeightSource, adapter: Adapter | None) -> None:
         super().__init__()
-        self.definition, self.traits, self.weight_source, self.adapter = definition, definition.traits, weights, adapter
-        network = definition.empty_network()
+        self.spec, self.traits, self.weight_source, self.adapter = spec, spec.traits, weights, adapter
+        network = spec.empty_network()
         self.vocab_size, self.max_seq_length, self.compiles_loss = vocabulary(network), length, False
         self._width = network.get_input_embeddings().weight.size(-1)
         self.base_shapes = {name: tensor.shape for name, tensor in network.state_dict().items()}
@@ -116,10 +116,10 @@ class TransformersLM(WrappedLM):
         return working_cache(self)
 
     def context_length(self) -> int:
-        return self.definition.context_length or self.max_seq_length
+        return self.spec.context_length or self.max_seq_length
 
     def generation_settings(self) -> dict[str, Any]:
-        return self.definition.origin.generation
+        return self.spec.origin.generation
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "TransformersLM":
         """Rotary frequencies stay in fp32, as in `from_pretrained`. In 16 bits, distant positions would be wrong."""
@@ -170,7 +170,7 @@ class TransformersLM(WrappedLM):
     def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
         base, stored_adapter = self.weight_source.weights, self.weight_source.adapter
         if base is None:
-            yield from initialized_weights(self.definition.empty_network(), seed)
+            yield from initialized_weights(self.spec.empty_network(), seed)
             return
         base.check_shapes(self.base_shapes)
         self._check_ties(base.read)
@@ -236,22 +236,20 @@ class TransformersLM(WrappedLM):
         )
 
     def identity(self) -> dict[str, Any]:
-        return self.definition.architecture()
+        return self.spec.architecture()
 
     def is_saved(self, name: str) -> bool:
         return self.adapter is None or name in self._trained
 
     def save_config(self, directory: Path) -> None:
-        self.definition.save(directory)
+        self.spec.save(directory)
         if self.adapter:
             self.adapter.save(directory)
 
     def description(self) -> str:
         sizes = {name: param.numel() for name, param in self.named_parameters()}
         base = sum(size for name, size in sizes.items() if name in self.base_names)
-        line = (
-            f"{self.definition.label}: {console.count(base)} parameters, {console.plural(len(self._layers), 'layer')}"
-        )
+        line = f"{self.spec.label}: {console.count(base)} parameters, {console.plural(len(self._layers), 'layer')}"
         line += f" of width {self._width:,}, a vocabulary of {self.vocab_size:,}"
         if self.adapter:
             line += f", frozen, with adapters of {console.count(sum(sizes.values()) - base)}"
@@ -262,5 +260,5 @@ class TransformersLM(WrappedLM):
     def backend_description(self) -> str:
         runner = self.traits.runner
         line = f"transformers: {type(self.network).__name__}, with {runner.attention} attention"
-        line += self.definition.origin.description()
+        line += self.spec.origin.description()
         return line if runner.packs else f"{line}. Examples of unequal length are padded"

@@ -3,20 +3,23 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from args import LoraArgs, UsageError
+import torch
+from torch import Tensor
+
+from args import RunArgs, UsageError
 from optimist.model.adapters.lora import Adapter
-from optimist.model.hf import adapters
+from optimist.model.hf import adapters, export
 from optimist.model.hf.config import context_length, is_built_in, load_config, refusing
 from optimist.model.hf.model import TransformersLM
 from optimist.model.hf.network import empty_network
 from optimist.model.hf.probe import Traits, has_experts, probe
 from optimist.model.loading import vocabulary
-from optimist.model.loading.state_dict import WeightSource
-from optimist.model.spec import BACKEND_FILE, DEFAULT_LENGTH, Origin
+from optimist.model.loading.state_dict import LazyStateDict, WeightSource, as_lazy
+from optimist.model.spec import BACKEND_FILE, ModelSpec, Origin
 from optimist.utils import console, files
 from optimist.utils.text import did_you_mean
 
@@ -24,8 +27,8 @@ _probed: dict[str, Traits] = {}
 
 
 @dataclass(frozen=True)
-class TransformersDefinition:
-    """A `ModelDefinition`.
+class TransformersSpec(ModelSpec):
+    """Any decoder-only model of transformers.
 
     Attributes:
         source: The content of config.json.
@@ -34,17 +37,15 @@ class TransformersDefinition:
     """
 
     source: Mapping[str, Any]
-    label: str
+    name: str
     code: Mapping[str, str] | None = None
-    origin: Origin = field(default_factory=Origin)
     states_vocabulary: bool = True
     backend = "transformers"
-    default_length = DEFAULT_LENGTH
 
     @classmethod
     def from_source(
         cls, source: Mapping[str, Any], label: str, folder: Path, trust_remote_code: bool
-    ) -> "TransformersDefinition":
+    ) -> "TransformersSpec":
         """`folder` has the Python files, if the model comes with any."""
         model_type, has_code = source.get("model_type"), "AutoModelForCausalLM" in (source.get("auto_map") or {})
         if source.get("quantization_config"):
@@ -62,14 +63,14 @@ class TransformersDefinition:
         raise UsageError(f"the installed transformers does not know the model_type {model_type!r} of {label}.")
 
     @classmethod
-    def from_checkpoint(cls, folder: Path, trust_remote_code: bool) -> "TransformersDefinition":
+    def from_checkpoint(cls, folder: Path, trust_remote_code: bool) -> "TransformersSpec":
         stored = files.read_json(folder / BACKEND_FILE)
         if not (isinstance(source := stored.get("config"), dict) and "label" in stored):
             raise UsageError(f"{folder / BACKEND_FILE} is damaged: it needs the keys config and label.")
         if "auto_map" in source and not trust_remote_code:  # it is kept only if the run used that code
             source = source | {"model_type": None}
-        definition = cls.from_source(source, stored["label"], folder, trust_remote_code)
-        return dataclasses.replace(definition, origin=Origin.from_checkpoint(folder))
+        spec = cls.from_source(source, stored["label"], folder, trust_remote_code)
+        return dataclasses.replace(spec, origin=Origin.from_checkpoint(folder))
 
     @functools.cached_property
     def _classes(self) -> tuple[Any, Any]:
@@ -77,6 +78,10 @@ class TransformersDefinition:
         if model_class is None or getattr(config, "is_encoder_decoder", False):
             raise UsageError(f"{self.label} is a {config.model_type}, which is not a decoder-only language model.")
         return config, model_class
+
+    @property
+    def label(self) -> str:
+        return self.name
 
     @property
     def config(self) -> Any:
@@ -104,7 +109,10 @@ class TransformersDefinition:
         with refusing(f"transformers cannot build {self.label}"):
             return empty_network(self.model_class, self.config, self.traits.runner.attention)
 
-    def amended(self, overrides: Mapping[str, Any], tie_embeddings: bool | None = None) -> "TransformersDefinition":
+    def for_run(self, args: RunArgs) -> "TransformersSpec":
+        return self.amended(args.model_config or {}, args.train.tie_embeddings)
+
+    def amended(self, overrides: Mapping[str, Any], tie_embeddings: bool | None = None) -> "TransformersSpec":
         """With the keys of `model_config`, and `train.tie_embeddings`."""
         text = self.config.get_text_config(decoder=True)
         known = {*text.to_dict(), *self.source}
@@ -129,7 +137,7 @@ class TransformersDefinition:
         is_stated = self.states_vocabulary or "vocab_size" in overrides
         return dataclasses.replace(self, source=source | overrides, states_vocabulary=is_stated)
 
-    def with_vocabulary(self, tokens: int, multiple_of: int = 1) -> "TransformersDefinition":
+    def with_vocabulary(self, tokens: int, multiple_of: int = 1) -> "TransformersSpec":
         return self if tokens <= (self.vocab_size or 0) else self.amended({"vocab_size": tokens})
 
     def check_run(self, tensor_parallel: int, ranks: int) -> None:
@@ -144,12 +152,12 @@ class TransformersDefinition:
         if has_experts(network) and not self.traits.has_aux_loss:
             console.warn(f"nothing balances the load on the experts: {name} has no auxiliary loss, or a weight of 0.")
 
-    def new_adapter(self, adapter: Adapter) -> tuple["TransformersDefinition", Adapter]:
-        args: LoraArgs = adapter.lora
-        definition = self.amended({}, tie_embeddings=False) if args.head else self
-        network, bypassed = definition.empty_network(), definition.traits.bypassed_layers
+    def new_adapter(self, adapter: Adapter) -> tuple["TransformersSpec", Adapter]:
+        args = adapter.lora
+        spec = self.amended({}, tie_embeddings=False) if args.head else self
+        network, bypassed = spec.empty_network(), spec.traits.bypassed_layers
         settings = adapters.lora_settings(network, bypassed, args, sorted(adapter.tokens))
-        return definition, dataclasses.replace(adapter, peft=settings)
+        return spec, dataclasses.replace(adapter, peft=settings)
 
     def build(self, length: int, weights: WeightSource, adapter: Adapter | None = None) -> TransformersLM:
         network = self.empty_network()
@@ -163,6 +171,28 @@ class TransformersDefinition:
         rows = network.get_output_embeddings().out_features
         return TransformersLM(self, length, vocabulary.extended(weights, names, rows), adapter)
 
+    def merged_weights(self, source: WeightSource, adapter: Adapter, scratch: Path) -> LazyStateDict:
+        assert source.weights and source.adapter
+        network = export.merged_network(self.build(1, source, adapter), torch.float32, scratch)
+        return as_lazy(source.adapter.folder, network.state_dict(), (source.weights, source.adapter))
+
+    def transformers_config(self) -> dict[str, Any]:
+        return dict(self.source)
+
+    def save_for_transformers(
+        self, source: WeightSource, adapter: Adapter | None, dtype: torch.dtype, target: Path
+    ) -> dict[str, Tensor]:
+        network = export.merged_network(self.build(1, source, adapter), dtype, target)
+        export.write_network(network, self.source, target)
+        self._save_code(target)
+        return network.state_dict()
+
+    def save_for_peft(
+        self, source: WeightSource, adapter: Adapter, base: str, dtype: torch.dtype, target: Path, base_config: dict
+    ) -> None:
+        assert source.adapter
+        export.write_adapter(self.build(1, source, adapter), source.adapter, base, base_config, dtype, target)
+
     def architecture(self) -> dict[str, Any]:
         """The keys that decide what the weights mean."""
         ignored = ("drop", "aux_loss", "transformers_version")
@@ -171,9 +201,9 @@ class TransformersDefinition:
 
     def save(self, folder: Path) -> None:
         files.write_json(folder / BACKEND_FILE, {"backend": self.backend, "label": self.label, "config": self.source})
-        self.save_code(folder)
+        self._save_code(folder)
         self.origin.save(folder)
 
-    def save_code(self, folder: Path) -> None:
+    def _save_code(self, folder: Path) -> None:
         for name, text in (self.code or {}).items():
             (folder / name).write_text(text, encoding="utf-8")

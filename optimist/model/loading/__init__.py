@@ -1,1 +1,1 @@
-"""From a model's name to its definition and its weights."""
+"""From a model's name to its spec and its weights."""

@@ -1,4 +1,4 @@
-"""Selects the backend for a Hugging Face config.json, and reads the definition that a checkpoint stores."""
+"""Selects the backend for a Hugging Face config.json, and reads the spec that a checkpoint stores."""
 
 import dataclasses
 import importlib.metadata
@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from args import RunArgs, UsageError
-from optimist.model.custom import FactoryDefinition
+from optimist.model.custom import FactorySpec
+from optimist.model.loading.text_model import text_model
 from optimist.model.native import families
 from optimist.model.native.config import MODEL_CONFIG_FILE, Config
-from optimist.model.native.spec import NativeDefinition
-from optimist.model.spec import BACKEND_FILE, ModelDefinition, Origin, stored_backend
+from optimist.model.native.spec import NativeSpec
+from optimist.model.spec import BACKEND_FILE, ModelSpec, Origin, stored_backend
 from optimist.utils import console, files
 
 if TYPE_CHECKING:
-    from optimist.model.hf.spec import TransformersDefinition
+    from optimist.model.hf.spec import TransformersSpec
 
 CONVERSION_VERSION = 3
 
@@ -39,9 +40,11 @@ class LoadOptions:
 
     @classmethod
     def from_args(cls, args: RunArgs) -> "LoadOptions":
-        keys, native_keys = set(args.model_config or ()), {field.name for field in dataclasses.fields(Config)}
-        preferred = "native" if keys else None
-        preferred = "transformers" if keys - native_keys else preferred
+        keys = set(args.model_config or ())
+        preferred = None
+        if keys:
+            are_native = keys <= {field.name for field in dataclasses.fields(Config)}
+            preferred = "native" if are_native else "transformers"
         cache = files.cache_root(args.data.cache_dir)
         return cls(args.model_backend, preferred, args.trust_remote_code, args.model_factory, cache)
 
@@ -103,54 +106,42 @@ def conversion_versions() -> list[Any]:
     return [CONVERSION_VERSION, importlib.metadata.version("transformers")]
 
 
-def text_model(source: dict[str, Any]) -> dict[str, Any]:
-    """The config.json of what is trained. Of a multimodal model, that is the decoder alone."""
-    if source.get("model_type") == "gpt_neox" and (share := _stored_rotary_share(source)):
-        return {"rotary_pct": share, **source}  # transformers 5.3 writes the first spelling, and reads only this one
-    if "vision_config" not in source and "text_config" not in source:
-        return source
-    from optimist.model.hf import config
-
-    if source.get("quantization_config") or not config.is_built_in(source):
-        return source
-    return config.text_model(source)
-
-
-def _stored_rotary_share(source: dict[str, Any]) -> float | None:
-    rope = source.get("rope_parameters")
-    return rope.get("partial_rotary_factor") if isinstance(rope, dict) else None
-
-
-def transformers_definition(
-    source: dict[str, Any], label: str, folder: Path, options: LoadOptions
-) -> "TransformersDefinition":
-    from optimist.model.hf.spec import TransformersDefinition
+def transformers_spec(source: dict[str, Any], label: str, folder: Path, options: LoadOptions) -> "TransformersSpec":
+    from optimist.model.hf.spec import TransformersSpec
 
     uses_own_code = options.trust_remote_code and "auto_map" in source
     source = source if uses_own_code else text_model(source)
-    return TransformersDefinition.from_source(source, label, folder, options.trust_remote_code)
+    return TransformersSpec.from_source(source, label, folder, options.trust_remote_code)
 
 
-def define_from_config(folder: Path, label: str, options: LoadOptions) -> ModelDefinition:
+def spec_from_config(folder: Path, label: str, options: LoadOptions) -> ModelSpec:
     """The model that a Hugging Face folder's config.json describes."""
     origin = Origin.from_checkpoint(folder)
     selection = select_backend(origin.config, label, options)
     if selection.fields:
-        return NativeDefinition(selection.fields | {"label": label}, origin)
-    definition = transformers_definition(origin.config, label, folder, options)
+        return NativeSpec(selection.fields | {"label": label}, origin=origin)
+    spec = transformers_spec(origin.config, label, folder, options)
     selection.report(label)
-    return dataclasses.replace(definition, origin=origin)
+    return dataclasses.replace(spec, origin=origin)
 
 
-def has_definition(folder: Path) -> bool:
+def spec_from_fields(native: NativeSpec, options: LoadOptions) -> ModelSpec:
+    """The model that the native one's fields describe."""
+    if options.backend != "transformers":
+        return native
+    spec = transformers_spec(native.transformers_config(), native.label, Path(), options)
+    return dataclasses.replace(spec, states_vocabulary=native.vocab_size is not None)
+
+
+def has_spec(folder: Path) -> bool:
     return any((folder / name).exists() for name in (MODEL_CONFIG_FILE, BACKEND_FILE))
 
 
-def saved_definition(folder: Path, options: LoadOptions) -> ModelDefinition:
+def saved_spec(folder: Path, options: LoadOptions) -> ModelSpec:
     """Of a run's checkpoint, a litgpt folder, or a converted model."""
     backend = stored_backend(folder)
-    if options.factory and (backend == "factory" or not has_definition(folder)):
-        return FactoryDefinition.from_checkpoint(folder, options.factory)
+    if options.factory and (backend == "factory" or not has_spec(folder)):
+        return FactorySpec.from_checkpoint(folder, options.factory)
     if options.factory:
         raise UsageError(f"model_factory cannot apply: {folder} is a model of the {backend} backend.", "model_factory")
     if backend == "factory":
@@ -159,7 +150,7 @@ def saved_definition(folder: Path, options: LoadOptions) -> ModelDefinition:
             "imported just because a checkpoint names it. If you trust it, name it again with --model_factory."
         )
     if backend == "native":
-        return NativeDefinition.from_checkpoint(folder)
-    from optimist.model.hf.spec import TransformersDefinition
+        return NativeSpec.from_checkpoint(folder)
+    from optimist.model.hf.spec import TransformersSpec
 
-    return TransformersDefinition.from_checkpoint(folder, options.trust_remote_code)
+    return TransformersSpec.from_checkpoint(folder, options.trust_remote_code)

@@ -6,8 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from args import UsageError
 from optimist.causal_lm import WEIGHTS_FILE
 from optimist.checkpoint.format import save_tensors
@@ -18,10 +16,10 @@ from optimist.model.adapters.lora import PEFT_CONFIG_FILE, Adapter
 from optimist.model.loading import conversion
 from optimist.model.loading.backends import (
     LoadOptions,
-    has_definition,
-    saved_definition,
+    has_spec,
+    saved_spec,
     select_backend,
-    transformers_definition,
+    transformers_spec,
 )
 from optimist.model.loading.locating import (
     download_weights,
@@ -37,8 +35,6 @@ from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE, LazyStateDic
 from optimist.model.native.by_name import amend_fields, convert_by_name
 from optimist.model.native.catalog import is_known, named_fields
 from optimist.model.native.config import MODEL_CONFIG_FILE
-from optimist.model.native.merging import merged_weights
-from optimist.model.native.spec import NativeDefinition
 from optimist.model.spec import Origin, stored_backend
 from optimist.storage import hub
 from optimist.storage.ownership import MANIFEST_FILE
@@ -54,7 +50,7 @@ def find_model(name: str, option: str, options: LoadOptions, model_name: str | N
     folder = locate_files(name, option, options)
     if is_peft_adapter(folder):
         return _convert_adapter(name, folder, option, options)
-    if not (has_definition(folder) or (folder / MANIFEST_FILE).exists()):
+    if not (has_spec(folder) or (folder / MANIFEST_FILE).exists()):
         return _convert_model(name, folder, option, options, model_name)
     if not has_own_weights(folder):  # in litgpt's layout, with its weights yet to be downloaded
         folder, _ = download_weights(name, folder, option, [WEIGHTS_FILE])
@@ -66,8 +62,8 @@ def find_model(name: str, option: str, options: LoadOptions, model_name: str | N
 
 def switch_backend(folder: Path, base: str | None, options: LoadOptions) -> Path:
     """A checkpoint, converted for the backend of `options`. An adapter is merged into `base`."""
-    definition = saved_definition(folder, options)
-    return conversion.switch_backend(definition, lambda: open_weights(folder, base, options), folder, options)
+    spec = saved_spec(folder, options)
+    return conversion.switch_backend(spec, lambda: open_weights(folder, base, options), folder, options)
 
 
 def _convert_model(
@@ -100,7 +96,7 @@ def _select_fields(
     if selection.fields:
         return selection.fields
     try:
-        _ = transformers_definition(source, label, folder, options).traits
+        _ = transformers_spec(source, label, folder, options).traits
     except UsageError:
         fields = named_fields(model_name) if model_name and is_known(model_name) else {}
         if "hf_config" not in fields or options.backend != "auto" or source.get("quantization_config"):
@@ -129,14 +125,14 @@ def _convert_adapter(name: str, folder: Path, option: str, options: LoadOptions)
     folder, (weights_file,) = download_weights(name, folder, option, _ADAPTER_FILES)
 
     def convert(target: Path) -> list[str]:
-        frozen, definition = open_weights(base, None, options), saved_definition(base, options)
+        frozen, spec = open_weights(base, None, options), saved_spec(base, options)
         try:
-            found = adapter_files.read_adapter(settings, load_tensors(weights_file), definition, frozen)  # type: ignore[arg-type]
+            found = adapter_files.read_adapter(settings, load_tensors(weights_file), spec, frozen)  # type: ignore[arg-type]
         except UsageError as error:
             raise UsageError(f"{option}: {name}: {error}") from error
         if not (target / "tokenizer.json").exists():
             conversion.copy_small_files(base, target)
-        found.definition.save(target)
+        found.spec.save(target)
         Adapter(found.lora, None, pinned(base_name, options), frozen.fingerprint(), peft=found.settings).save(target)
         save_tensors(found.tensors, target / ADAPTER_WEIGHTS_FILE)
         files.write_json(target / PEFT_CONFIG_FILE, settings)
@@ -169,16 +165,11 @@ def open_source(folder: Path, base: str | None = None, options: LoadOptions = _D
 
 
 def open_weights(folder: Path, base: str | None = None, options: LoadOptions = _DEFAULTS) -> LazyStateDict:
-    """The full model. A 4-bit base is rounded as it was in training, and the adapter is added to that in fp32."""
-    if (adapter := Adapter.from_checkpoint(folder)) is None:
+    """The full model, with any adapter merged."""
+    adapter = Adapter.from_checkpoint(folder)
+    if adapter is None:
         return open_file(folder, WEIGHTS_FILE)
-    definition, source = saved_definition(folder, options), open_source(folder, base, options)
-    if isinstance(definition, NativeDefinition):
-        return merged_weights(folder, definition.config, adapter, source)
-    from optimist.model.hf.adapter_files import merged_network
-
-    network = merged_network(definition.build(1, source, adapter), torch.float32, options.models_cache)  # type: ignore[arg-type]
-    return as_lazy(folder, network.state_dict(), tuple(filter(None, (source.weights, source.adapter))))
+    return saved_spec(folder, options).merged_weights(open_source(folder, base, options), adapter, options.models_cache)
 
 
 def open_base(
@@ -227,7 +218,7 @@ def _readings(folder: Path, name: str, option: str, options: LoadOptions) -> Ite
     located = locate_files(name, option, options)
     if located.resolve() == folder.resolve():
         return
-    if options.backend != "native" or has_definition(located) or is_peft_adapter(located):
+    if options.backend != "native" or has_spec(located) or is_peft_adapter(located):
         yield open_weights(find_model(name, option, options), None, options)
         return
     yield from adapter_base.readings(

@@ -11,12 +11,11 @@ from torch import Tensor
 from args import UsageError
 from optimist.causal_lm import WEIGHTS_FILE
 from optimist.checkpoint.format import save_tensors
-from optimist.model.loading.backends import LoadOptions, conversion_versions, select_backend, transformers_definition
+from optimist.model.loading.backends import LoadOptions, conversion_versions, select_backend, transformers_spec
 from optimist.model.loading.state_dict import LazyStateDict, on_disk
-from optimist.model.native import families, naming
-from optimist.model.native.config import make_config
-from optimist.model.native.spec import NativeDefinition
-from optimist.model.spec import ModelDefinition, Origin
+from optimist.model.native import naming
+from optimist.model.native.spec import NativeSpec
+from optimist.model.spec import ModelSpec, Origin
 from optimist.utils import console, files
 
 _COPIED: tuple[str, ...] = ("tokenizer*.json", "*_tokens*.json", "vocab.json", "merges.txt", "*.jinja", "prompt*.yaml")
@@ -67,7 +66,7 @@ def convert_tensors(
     from optimist.model.hf.weights import read_weights
 
     console.say(f"Converting {label} for the {'native' if fields else 'transformers'} backend, once")
-    theirs = transformers_definition(source, label, code_folder, options)
+    theirs = transformers_spec(source, label, code_folder, options)
     is_text_tower = ("text_config" in source or "vision_config" in source) and theirs.config.model_type != source[
         "model_type"
     ]
@@ -77,7 +76,7 @@ def convert_tensors(
         raise UsageError(f"{label}: {error}") from error
     weights: Iterable[tuple[str, Tensor]] = loaded.state.items()
     if fields:
-        ours = NativeDefinition(fields | {"label": label, "tie_embeddings": loaded.is_tied}, origin)
+        ours = NativeSpec(fields | {"label": label, "tie_embeddings": loaded.is_tied}, origin=origin)
         weights = naming.from_transformers(theirs.source["model_type"], ours.config, loaded.state)
         ours.save(target)
     else:
@@ -92,36 +91,16 @@ def convert_tensors(
     return loaded.warnings
 
 
-def switch_backend(
-    definition: ModelDefinition, weights: Callable[[], LazyStateDict], folder: Path, options: LoadOptions
-) -> Path:
+def switch_backend(spec: ModelSpec, weights: Callable[[], LazyStateDict], folder: Path, options: LoadOptions) -> Path:
     """A checkpoint of one built-in backend as one of the other. An adapter is merged."""
+    spec.check_exportable(folder)
 
     def convert(target: Path) -> list[str]:
         stored = weights()
         tensors = {name: on_disk(stored.read(name), target) for name in stored.shapes}
-        if not isinstance(definition, NativeDefinition):
-            source = dict(definition.source)  # type: ignore[attr-defined]
-            fields = select_backend(source, str(folder), options).fields
-            return convert_tensors(
-                source, tensors, fields, definition.label, definition.origin, folder, target, options
-            )
-        source, config = as_transformers(definition), definition.config
-        if config.tie_embeddings:
-            del tensors["lm_head.weight"]
-        tensors = naming.to_transformers(source["model_type"], config, tensors)
-        return convert_tensors(source, tensors, None, definition.label, definition.origin, folder, target, options)
+        source = spec.transformers_config()
+        fields = select_backend(source, str(folder), options).fields
+        tensors = spec.transformers_tensors(tensors)
+        return convert_tensors(source, tensors, fields, spec.label, spec.origin, folder, target, options)
 
-    return cached_conversion(folder, definition.label, [options.backend], options, convert)
-
-
-def as_transformers(definition: NativeDefinition) -> dict[str, Any]:
-    """The config.json with which transformers computes the same model."""
-    base = definition.origin.config
-    base_type = (base.get("text_config") or {}).get("model_type") or base.get("model_type")
-    if source := families.to_transformers(make_config(definition.fields), base_type):
-        return source
-    raise UsageError(
-        f"no transformers class is known to compute {definition.label} as it is configured. It needs the native "
-        "backend, and can be exported with --format litgpt."
-    )
+    return cached_conversion(folder, spec.label, [options.backend], options, convert)

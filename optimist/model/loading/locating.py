@@ -10,7 +10,7 @@ from optimist.causal_lm import WEIGHTS_FILE
 from optimist.checkpoint.format import Checkpoint, DamagedCheckpointError
 from optimist.checkpoint.sharded import is_sharded
 from optimist.model.adapters.lora import ADAPTER_FILE, PEFT_CONFIG_FILE
-from optimist.model.loading.backends import LoadOptions, has_definition
+from optimist.model.loading.backends import LoadOptions, has_spec
 from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE
 from optimist.storage import hub
 from optimist.storage.ownership import MANIFEST_FILE
@@ -81,7 +81,7 @@ def download_weights(name: str, folder: Path, option: str, patterns: Sequence[st
 
 
 def _describes_a_model(folder: Path) -> bool:
-    return has_definition(folder) or (folder / "config.json").exists() or is_peft_adapter(folder)
+    return has_spec(folder) or (folder / "config.json").exists() or is_peft_adapter(folder)
 
 
 def _weight_files(folder: Path, patterns: Sequence[str]) -> list[Path]:

@@ -1,6 +1,6 @@
 """Builds a model with its weights, for use outside a run."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -8,10 +8,11 @@ import torch
 
 from optimist.causal_lm import CausalLM
 from optimist.model.adapters.lora import Adapter
-from optimist.model.loading.backends import LoadOptions, saved_definition
-from optimist.model.loading.checkpoints import open_source
+from optimist.model.loading.backends import LoadOptions, saved_spec
+from optimist.model.loading.checkpoints import open_source, switch_backend
 from optimist.model.loading.state_dict import WeightSource
-from optimist.model.spec import ModelDefinition
+from optimist.model.native.spec import NativeSpec
+from optimist.model.spec import ModelSpec
 
 CPU = torch.device("cpu")
 
@@ -25,8 +26,8 @@ class SavedModel:
     options: LoadOptions = field(default_factory=LoadOptions)
 
     @cached_property
-    def definition(self) -> ModelDefinition:
-        return saved_definition(self.folder, self.options)
+    def spec(self) -> ModelSpec:
+        return saved_spec(self.folder, self.options)
 
     @cached_property
     def adapter(self) -> Adapter | None:
@@ -39,13 +40,19 @@ class SavedModel:
     def parameter_count(self) -> int:
         return sum(shape.numel() for shape in self.source.weights.shapes.values()) if self.source.weights else 0
 
+    def as_native(self) -> tuple["SavedModel", NativeSpec]:
+        """On the native backend. Converting it from the other merges an adapter."""
+        if isinstance(self.spec, NativeSpec):
+            return self, self.spec
+        return SavedModel(switch_backend(self.folder, self.base, replace(self.options, backend="native"))).as_native()
+
     def load(self, length: int, device: torch.device = CPU, dtype: torch.dtype = torch.float32) -> CausalLM:
         """As it was trained."""
-        return load_model(self.definition, self.source, self.adapter, length, device, dtype)
+        return load_model(self.spec, self.source, self.adapter, length, device, dtype)
 
 
 def load_model(
-    definition: ModelDefinition,
+    spec: ModelSpec,
     source: WeightSource,
     adapter: Adapter | None,
     length: int,
@@ -53,7 +60,7 @@ def load_model(
     dtype: torch.dtype = torch.float32,
 ) -> CausalLM:
     """In evaluation mode."""
-    model = definition.build(length, source, adapter)
+    model = spec.build(length, source, adapter)
     if next(model.parameters()).is_meta:
         model.materialize(0, device, dtype)
     return model.to(device, dtype).eval()

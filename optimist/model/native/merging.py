@@ -1,7 +1,5 @@
 """Adds a native adapter to its base, one tensor at a time."""
 
-from pathlib import Path
-
 import torch
 from torch import Tensor
 
@@ -12,13 +10,15 @@ from optimist.model.native.config import Config
 from optimist.model.native.gpt import VOCABULARY_TENSORS
 
 
-def merged_weights(folder: Path, config: Config, adapter: lora.Adapter, source: WeightSource) -> LazyStateDict:
-    frozen, factors = vocabulary.extended(source, VOCABULARY_TENSORS, config.padded_vocab_size).weights, source.adapter
+def merged_weights(config: Config, adapter: lora.Adapter, source: WeightSource) -> LazyStateDict:
+    frozen = vocabulary.extended(source, VOCABULARY_TENSORS, config.padded_vocab_size).weights
+    factors = source.adapter
     assert frozen and factors
     args = adapter.lora
 
     def merged(name: str) -> Tensor:
-        weight, layer = frozen.read(name), name.removesuffix(".weight")
+        weight = frozen.read(name)
+        layer = name.removesuffix(".weight")
         if adapter.quantize and quantization.applies_to(name, weight):
             weight = quantization.fake_quantize(weight, adapter.quantize)
         rows = f"{'transformer.wte' if layer == 'lm_head' and config.tie_embeddings else layer}.lora_rows"
@@ -31,4 +31,4 @@ def merged_weights(folder: Path, config: Config, adapter: lora.Adapter, source: 
             weight.float(), up.float(), factors.read(f"{layer}.lora_A").float(), alpha=args.alpha / args.r
         )
 
-    return LazyStateDict(folder, frozen.shapes, merged, (source.weights or frozen, factors))
+    return LazyStateDict(factors.folder, frozen.shapes, merged, (source.weights or frozen, factors))

@@ -14,11 +14,10 @@ from torch import Tensor
 from args import LoraArgs, UsageError
 from optimist.model.adapters import lora
 from optimist.model.hf.config import empty_base
-from optimist.model.loading.backends import text_model
-from optimist.model.loading.checkpoints import open_file
-from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE, LazyStateDict, save_safetensors
+from optimist.model.loading.state_dict import LazyStateDict, save_safetensors
+from optimist.model.loading.text_model import text_model
 from optimist.model.native import families, naming
-from optimist.model.native.config import SOURCE_CONFIG_FILE, Config, make_config, saved_fields, source_config
+from optimist.model.native.config import SOURCE_CONFIG_FILE, Config, source_config
 from optimist.storage import hub
 from optimist.utils import files
 
@@ -32,9 +31,12 @@ class _Factors:
     up: Tensor
 
 
-def save_for_peft(folder: Path, target: Path, adapter: lora.Adapter, base_name: str, dtype: torch.dtype) -> None:
+def save_for_peft(
+    config: Config, stored: LazyStateDict, target: Path, adapter: lora.Adapter, base_name: str, dtype: torch.dtype
+) -> None:
     """Layers that transformers keeps apart each get their own factors. Those it fuses get one pair of higher rank."""
-    config, stored, args = make_config(saved_fields(folder)), open_file(folder, ADAPTER_WEIGHTS_FILE), adapter.lora
+    folder = stored.folder
+    args = adapter.lora
     definition = _base_definition(folder, Path(base_name), config)
     if (model_type := _text_model_type(definition)) not in naming.EXPORTABLE:
         raise UsageError(f"no transformers class is known to match the model in {folder}. Use --format litgpt.")

@@ -1,34 +1,43 @@
 """The native model, as its config fields describe it."""
 
 import dataclasses
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from args import ceil_div
+from args import RunArgs, UsageError, ceil_div
+from optimist.causal_lm import WEIGHTS_FILE
+from optimist.checkpoint.format import save_tensors
 from optimist.model.adapters import lora
 from optimist.model.loading import vocabulary
-from optimist.model.loading.state_dict import WeightSource
-from optimist.model.native.config import Config, make_config, saved_fields, stated_vocab_size
+from optimist.model.loading.state_dict import LazyStateDict, WeightSource, save_safetensors
+from optimist.model.native import families, merging, naming
+from optimist.model.native.catalog import is_published_tied, named_fields
+from optimist.model.native.config import Config, make_config, saved_fields, stated_vocab_size, validate_fields
 from optimist.model.native.gpt import GPT, VOCABULARY_TENSORS
-from optimist.model.native.tensor_parallel import check_splits
-from optimist.model.spec import Origin
-from optimist.utils import console
+from optimist.model.native.stage import check_has_stages
+from optimist.model.native.tensor_parallel import check_splits, split_problems
+from optimist.model.spec import ModelSpec, Origin
+from optimist.utils import console, files
+
+SHAPE = ("n_layer", "n_head", "n_embd")
 
 
 @dataclass(frozen=True)
-class NativeDefinition:
-    """A `ModelDefinition`. `fields` are those of `Config`."""
+class NativeSpec(ModelSpec):
+    """`fields` are those of `Config`."""
 
     fields: dict[str, Any]
-    origin: Origin = field(default_factory=Origin)
     backend = "native"
+    context_key = "block_size"
 
     @classmethod
-    def from_checkpoint(cls, folder: Path) -> "NativeDefinition":
-        return cls(saved_fields(folder), Origin.from_checkpoint(folder))
+    def from_checkpoint(cls, folder: Path) -> "NativeSpec":
+        return cls(saved_fields(folder), origin=Origin.from_checkpoint(folder))
 
     @property
     def config(self) -> Config:
@@ -42,13 +51,42 @@ class NativeDefinition:
     def context_length(self) -> int:
         return self.config.block_size
 
-    default_length = context_length
-
     @property
     def vocab_size(self) -> int | None:
         return stated_vocab_size(self.fields)
 
-    def with_vocabulary(self, tokens: int, multiple_of: int = 1) -> "NativeDefinition":
+    def for_run(self, args: RunArgs) -> "NativeSpec":
+        fields = dict(self.fields)
+        overrides = dict(args.model_config or {})
+        if "vocab_size" in overrides:
+            fields.pop("padded_vocab_size", None)
+        if args.train.tie_embeddings is not None:
+            overrides["tie_embeddings"] = args.train.tie_embeddings
+        if "n_layer" in overrides and "label" in fields:  # config.json's lists have an entry for each layer
+            for key in ("sliding_window_indices", "rope_indices"):
+                if fields.get(key):
+                    fields[key] = fields[key][: validate_fields(overrides)["n_layer"]]
+        return dataclasses.replace(self, fields=validate_fields(fields | overrides))
+
+    def with_known_name(self, name: str, amended: Collection[str]) -> "NativeSpec":
+        """A Hugging Face model's config.json outranks the name."""
+        named, config = make_config(named_fields(name)), self.config
+        if not self.origin.config:
+            kept = {key: self.fields[key] for key in ("padded_vocab_size", "tie_embeddings") if key in self.fields}
+            return dataclasses.replace(self, fields=named_fields(name) | kept)
+        for key in SHAPE:
+            if key not in amended and getattr(named, key) != getattr(config, key):
+                raise UsageError(
+                    f"model_name {name} has {key} {getattr(named, key)}, and the checkpoint {getattr(config, key)}. "
+                    "Leave model_name out.",
+                    "model_name",
+                )
+        # The name still sets the default sample length, which is shorter for some, such as pythia-14m.
+        if config.learned_positions or "label" not in self.fields:
+            return self
+        return self._with(block_size=min(named.block_size, config.block_size))
+
+    def with_vocabulary(self, tokens: int, multiple_of: int = 1) -> "NativeSpec":
         if self.vocab_size is None:
             return self._with(vocab_size=tokens)
         if tokens <= self.vocab_size:
@@ -63,14 +101,41 @@ class NativeDefinition:
         if config.n_expert and not (config.router_aux_loss_coef or config.n_expert_groups):
             console.warn("nothing balances the load on this model's experts. See model_config.router_aux_loss_coef.")
 
-    def new_adapter(self, adapter: lora.Adapter) -> tuple["NativeDefinition", lora.Adapter]:
+    def check_plan(self, tensor_parallel: int) -> list[str]:
+        config = self.config
+        warnings = []
+        if config.head_size % 64:
+            warnings.append(f"the head size is {config.head_size}. GPUs are fastest at a multiple of 64.")
+        for problem in split_problems(config, tensor_parallel):
+            warnings.append(f"the run would refuse tensor_parallel {tensor_parallel}: {problem}.")
+        return warnings
+
+    def tying_warnings(self, parameters: int) -> list[str]:
+        config = self.config
+        if config.tie_embeddings or not is_published_tied(config.name):
+            return []
+        tied = console.count(parameters - config.padded_vocab_size * config.n_embd)
+        return [f"{config.name}'s head is untied here. --train.tie_embeddings true gives the published {tied}."]
+
+    def can_split(self, tensor_parallel: int, pipeline_parallel: int) -> bool:
+        config = self.config
+        if pipeline_parallel > 1 and config.router_aux_loss_coef:
+            return False
+        return not split_problems(config, tensor_parallel)
+
+    def pipeline_blocks(self) -> int:
+        check_has_stages(self.config)
+        return self.config.n_layer
+
+    def new_adapter(self, adapter: lora.Adapter) -> tuple["NativeSpec", lora.Adapter]:
         # Once an adapter on the head is merged, the head differs from the embedding.
         return self._with(tie_embeddings=False) if adapter.lora.head else self, adapter
 
     def build(self, length: int, weights: WeightSource, adapter: lora.Adapter | None = None) -> GPT:
         config = self.config
         model = empty_model(config, length, vocabulary.extended(weights, VOCABULARY_TENSORS, config.padded_vocab_size))
-        model.origin, model.adapter = self.origin, adapter
+        model.origin = self.origin
+        model.adapter = adapter
         if adapter:
             lora.add_adapters(model, adapter.lora, sorted(adapter.tokens))
         return model
@@ -79,7 +144,69 @@ class NativeDefinition:
         self.config.save(folder)
         self.origin.save(folder)
 
-    def _with(self, **changes: Any) -> "NativeDefinition":
+    def merged_weights(self, source: WeightSource, adapter: lora.Adapter, scratch: Path) -> LazyStateDict:
+        return merging.merged_weights(self.config, adapter, source)
+
+    def transformers_config(self) -> dict[str, Any]:
+        base = self.origin.config
+        base_type = (base.get("text_config") or {}).get("model_type") or base.get("model_type")
+        source = families.to_transformers(self.config, base_type)
+        if not source:
+            raise UsageError(
+                f"no transformers class is known to compute {self.label} as it is configured. It needs the native "
+                "backend, and can be exported with --format litgpt."
+            )
+        return source
+
+    def transformers_tensors(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        config = self.config
+        if config.tie_embeddings:
+            tensors = {name: tensor for name, tensor in tensors.items() if name != "lm_head.weight"}
+        return naming.to_transformers(self.transformers_config()["model_type"], config, tensors)
+
+    def save_for_transformers(
+        self, source: WeightSource, adapter: lora.Adapter | None, dtype: torch.dtype, target: Path
+    ) -> dict[str, Tensor]:
+        name = str(dtype).removeprefix("torch.")
+        files.write_json(target / "config.json", self.transformers_config() | {"torch_dtype": name, "dtype": name})
+        weights = self._rounded_weights(source, adapter, dtype)
+        save_safetensors(self.transformers_tensors(weights), target / "model.safetensors")
+        return weights
+
+    def save_for_litgpt(
+        self, source: WeightSource, adapter: lora.Adapter | None, dtype: torch.dtype, target: Path
+    ) -> dict[str, Tensor]:
+        weights = self._rounded_weights(source, adapter, dtype)
+        self.save(target)
+        save_tensors(weights, target / WEIGHTS_FILE)
+        return weights
+
+    def save_for_peft(
+        self,
+        source: WeightSource,
+        adapter: lora.Adapter,
+        base: str,
+        dtype: torch.dtype,
+        target: Path,
+        base_config: dict,
+    ) -> None:
+        from optimist.model.native.peft_export import save_for_peft  # it imports transformers, which takes seconds
+
+        assert source.adapter
+        save_for_peft(self.config, source.adapter, target, adapter, base, dtype)
+
+    def _rounded_weights(
+        self, source: WeightSource, adapter: lora.Adapter | None, dtype: torch.dtype
+    ) -> dict[str, Tensor]:
+        config = self.config
+        stored = merging.merged_weights(config, adapter, source) if adapter else source.weights
+        assert stored
+        weights = {name: stored.read(name).to(dtype) for name in stored.shapes}
+        if config.tie_embeddings:
+            weights["lm_head.weight"] = weights["transformer.wte.weight"]
+        return weights
+
+    def _with(self, **changes: Any) -> "NativeSpec":
         return dataclasses.replace(self, fields=self.fields | changes)
 
 
