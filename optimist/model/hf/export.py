@@ -72,12 +72,13 @@ def write_adapter(
 def merged_network(model: TransformersLM, dtype: torch.dtype, scratch: Path) -> Any:
     """Uses up a model on the meta device. An adapter is added in fp32, to a 4-bit base as training rounded it."""
     tensors = model.state_dict(keep_vars=True)
+    method = model.weight_source.quantize
     replacements = {}
     for name, tensor in model.initial_weights(0):
         if not isinstance(tensors[name], torch.nn.Parameter):
             tensors[name].copy_(tensor)
             continue
-        if (method := model.weight_source.quantize) and model.is_frozen_matrix(name):
+        if method and model.is_frozen_matrix(name, tensors[name]):
             is_transposed = isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D)
             rounded = quantization.fake_quantize(tensor.T.contiguous() if is_transposed else tensor, method)
             tensor = rounded.T.contiguous() if is_transposed else rounded

@@ -1,8 +1,6 @@
 """Any decoder-only model of transformers as a `CausalLM`."""
 
 import dataclasses
-import functools
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,24 +12,24 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from args import UsageError
-from optimist.causal_lm import WEIGHTS_FILE, Footprint, KVCache, Role
-from optimist.interfaces import Batch, Head
+from optimist.causal_lm import Footprint, KVCache, Role
+from optimist.interfaces import Head
 from optimist.model.adapters import quantization
 from optimist.model.adapters.lora import Adapter
+from optimist.model.built_in import BuiltInLM, Outline
 from optimist.model.hf import adapters
 from optimist.model.hf.config import quiet
 from optimist.model.hf.fused_layers import fuse_layers
 from optimist.model.hf.kv_cache import working_cache
 from optimist.model.hf.network import decoder_blocks, initialized_weights
 from optimist.model.hf.probe import Traits, vocabulary
-from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
+from optimist.model.loading.state_dict import WeightSource
 from optimist.model.spec import Origin
 from optimist.model.wrapper import WrappedLM
-from optimist.utils import console
 
 
 class Spec(Protocol):
-    """What the model needs of the `TransformersSpec` that built it."""
+    """What the model needs of the `TransformersSpec` that built it, whose module imports this one."""
 
     @property
     def label(self) -> str: ...
@@ -46,7 +44,7 @@ class Spec(Protocol):
     def save(self, folder: Path) -> None: ...
 
 
-class TransformersLM(WrappedLM):
+class TransformersLM(WrappedLM, BuiltInLM):
     """Its parameters have transformers' names, or with an adapter peft's.
 
     Attributes:
@@ -54,14 +52,18 @@ class TransformersLM(WrappedLM):
         peft_model: With an adapter, peft's view of the network.
     """
 
-    supports_packing = True
     peft_model: Any
 
     def __init__(self, spec: Spec, length: int, weights: WeightSource, adapter: Adapter | None) -> None:
         super().__init__()
-        self.spec, self.traits, self.weight_source, self.adapter = spec, spec.traits, weights, adapter
+        self.spec = spec
+        self.traits = spec.traits
+        self.origin = spec.origin
+        self.weight_source = weights
+        self.adapter = adapter
         network = spec.empty_network()
-        self.vocab_size, self.max_seq_length, self.compiles_loss = vocabulary(network), length, False
+        self.vocab_size = vocabulary(network)
+        self.max_seq_length = length
         self._width = network.get_input_embeddings().weight.size(-1)
         self.base_shapes = {name: tensor.shape for name, tensor in network.state_dict().items()}
         self._select_blocks(network)
@@ -89,9 +91,10 @@ class TransformersLM(WrappedLM):
         uses = Counter(param for block in self._layers for param in block.parameters())
         self.blocks = [block for block in self._layers if all(uses[param] == 1 for param in block.parameters())]
 
-    @property
-    def weights_file(self) -> str:  # type: ignore[override]
-        return ADAPTER_WEIGHTS_FILE if self.adapter else WEIGHTS_FILE
+    def outline(self) -> Outline:
+        text = self.network.config.get_text_config(decoder=True)
+        attention_width = self._width if getattr(text, "num_attention_heads", None) else 0
+        return Outline(self.spec.label, self._layers, self._width, attention_width, self.vocab_size)
 
     def forward(
         self,
@@ -118,9 +121,6 @@ class TransformersLM(WrappedLM):
     def context_length(self) -> int:
         return self.spec.context_length or self.max_seq_length
 
-    def generation_settings(self) -> dict[str, Any]:
-        return self.spec.origin.generation
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "TransformersLM":
         """Rotary frequencies stay in fp32, as in `from_pretrained`. In 16 bits, distant positions would be wrong."""
         frequencies = {name: buffer for name, buffer in self.named_buffers() if "inv_freq" in name}
@@ -141,29 +141,30 @@ class TransformersLM(WrappedLM):
                 setattr(self.get_submodule(path), key, self.get_parameter(name))
 
     def materialize(self, seed: int, device: torch.device, compute_dtype: torch.dtype) -> None:
-        """The blocks' frozen matrices are cast to `compute_dtype`, or quantized, one by one: never are all in fp32."""
-        self.allocate(torch.device("cpu"))
-        tensors, method = self.state_dict(keep_vars=True), self.weight_source.quantize
-        stacks: dict[tuple[nn.Module, nn.Module], dict[str, torch.Size]] = defaultdict(dict)
-        for name, tensor in self.initial_weights(seed):
-            path, _, key = name.rpartition(".")
-            layer: Any = self.get_submodule(path)
-            if not self.is_frozen_matrix(name):
-                tensors[name].data.copy_(tensor)
-            elif method is None:
-                tensors[name].data = tensor.to(compute_dtype, copy=True)
-            elif tensor.ndim == 3:
-                layer.register_parameter(key, quantization.make_stack(tensor, method, device))
-                stacks[self.get_submodule(self.base_names[name].rpartition(".")[0]), layer][key] = tensor.shape
-            else:
-                weight = tensor.T.contiguous() if isinstance(layer, Conv1D) else tensor
-                self.set_submodule(path, quantization.make_linear(weight, layer.bias, method, compute_dtype, device))
+        """A stack of experts that is quantized is dequantized again for each call of the module that uses it."""
+        stacks: dict[tuple[str, str], dict[str, torch.Size]] = defaultdict(dict)
+        for name, param in self.named_parameters():
+            if self.weight_source.quantize and param.ndim == 3 and self.is_frozen_matrix(name, param):
+                owner, _, key = name.rpartition(".")
+                caller = self.base_names[name].rpartition(".")[0]
+                stacks[caller, owner][key] = param.shape
+        super().materialize(seed, device, compute_dtype)
         for (caller, owner), shapes in stacks.items():
-            quantization.dequantize_in_forward(caller, owner, shapes, compute_dtype)
-        self.weight_source = self.weight_source.released()
+            quantization.dequantize_in_forward(
+                self.get_submodule(caller), self.get_submodule(owner), shapes, compute_dtype
+            )
 
-    def is_frozen_matrix(self, name: str) -> bool:
-        """Of a block, under an adapter, and used by its own layer alone. So it may be stored in fewer bits."""
+    def set_quantized(self, name: str, weight: Tensor, method: str, dtype: torch.dtype, device: torch.device) -> None:
+        path, _, key = name.rpartition(".")
+        layer = self.get_submodule(path)
+        if weight.ndim == 3:
+            layer.register_parameter(key, quantization.make_stack(weight, method, device))
+        else:
+            weight = weight.T.contiguous() if isinstance(layer, Conv1D) else weight
+            super().set_quantized(name, weight, method, dtype, device)
+
+    def is_frozen_matrix(self, name: str, tensor: Tensor) -> bool:
+        """Of a block, under an adapter, and used by its own layer alone."""
         is_frozen = self.adapter is not None and name not in self._trained
         return is_frozen and name in self._matrices and self.base_names[name] not in self._read_directly
 
@@ -202,29 +203,9 @@ class TransformersLM(WrappedLM):
         roles = super().parameter_roles()
         return roles | {name: "matrices" for name in roles if name in self._matrices}
 
-    def compile_blocks(self) -> None:
-        super().compile_blocks()
-        self.compiles_loss = True
-
-    def flops(self, batch: Batch) -> float:
-        """As for the native model. Every layer counts as full attention."""
-        text, (blocks, head) = self.network.config.get_text_config(decoder=True), self._flops_of_blocks_and_head
-        width = self._width if getattr(text, "num_attention_heads", None) else 0
-        squares = sum(len(sequence) ** 2 for sequence in batch.sequences or batch.inputs)
-        head_rows = batch.target_count() if batch.sequences else batch.tokens
-        return blocks * batch.tokens + 12 * len(self._layers) * width * squares + head * head_rows
-
-    @functools.cached_property
-    def _flops_of_blocks_and_head(self) -> tuple[float, float]:
+    def active_share(self, name: str, shape: torch.Size) -> float:
         active_experts = getattr(self.network.config.get_text_config(decoder=True), "num_experts_per_tok", None)
-
-        def per_token(param: Tensor) -> float:
-            shape = getattr(param, "quant_state", param).shape
-            share = min(1, active_experts / shape[0]) if len(shape) == 3 and isinstance(active_experts, int) else 1
-            return (6 if param.requires_grad else 4) * math.prod(shape) * share
-
-        blocks = sum(per_token(param) for block in self._layers for param in block.parameters())
-        return blocks, sum(map(per_token, self.network.get_output_embeddings().parameters()))
+        return min(1, active_experts / shape[0]) if len(shape) == 3 and isinstance(active_experts, int) else 1
 
     def footprint(self, accelerator: str) -> Footprint:
         usual, text = super().footprint(accelerator), self.network.config.get_text_config(decoder=True)
@@ -241,24 +222,14 @@ class TransformersLM(WrappedLM):
     def is_saved(self, name: str) -> bool:
         return self.adapter is None or name in self._trained
 
-    def save_config(self, directory: Path) -> None:
-        self.spec.save(directory)
-        if self.adapter:
-            self.adapter.save(directory)
+    def belongs_to_base(self, name: str) -> bool:
+        return name in self.base_names
 
-    def description(self) -> str:
-        sizes = {name: param.numel() for name, param in self.named_parameters()}
-        base = sum(size for name, size in sizes.items() if name in self.base_names)
-        line = f"{self.spec.label}: {console.count(base)} parameters, {console.plural(len(self._layers), 'layer')}"
-        line += f" of width {self._width:,}, a vocabulary of {self.vocab_size:,}"
-        if self.adapter:
-            line += f", frozen, with adapters of {console.count(sum(sizes.values()) - base)}"
-        if self.weight_source.quantize:
-            line += f", its blocks in {self.weight_source.quantize}"
-        return line
+    def save_spec(self, directory: Path) -> None:
+        self.spec.save(directory)
 
     def backend_description(self) -> str:
         runner = self.traits.runner
         line = f"transformers: {type(self.network).__name__}, with {runner.attention} attention"
-        line += self.spec.origin.description()
+        line += self.origin.description()
         return line if runner.packs else f"{line}. Examples of unequal length are padded"

@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from args import UsageError
-from optimist.causal_lm import WEIGHTS_FILE, CausalLM, Footprint, KVCache, Role
-from optimist.interfaces import Batch, Head
+from optimist.causal_lm import Footprint, KVCache, Role
+from optimist.interfaces import Head
 from optimist.model.adapters import lora, quantization
 from optimist.model.adapters.lora import is_adapter
+from optimist.model.built_in import BuiltInLM, Outline
 from optimist.model.experts import load_balancing_loss, loss_per_sample
-from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
 from optimist.model.native.attention import Attention
 from optimist.model.native.config import Config
 from optimist.model.native.fused_layers import fuse_layers
@@ -29,14 +29,12 @@ from optimist.model.native.kv_cache import NativeCache
 from optimist.model.native.stage import Stage, check_has_stages
 from optimist.model.native.tensor_parallel import check_splits, split_model
 from optimist.model.packing import Packing
-from optimist.model.spec import Origin
-from optimist.utils import console
 from optimist.utils.seeds import derive_seed
 
 VOCABULARY_TENSORS = ("transformer.wte.weight", "lm_head.weight", "lm_head.bias")
 
 
-class GPT(litgpt.model.GPT, CausalLM):
+class GPT(litgpt.model.GPT, BuiltInLM):
     config: Config
     transformer: Any
     lm_head: Any
@@ -44,16 +42,12 @@ class GPT(litgpt.model.GPT, CausalLM):
     sin: Tensor
     set_kv_cache: Any
     clear_kv_cache: Any
-    supports_packing = True
     has_exact_kv_cache = True
 
     def __init__(self, config: Config) -> None:
-        super().__init__(config)
+        litgpt.model.GPT.__init__(self, config)
         self.vocab_size = config.padded_vocab_size
-        self.weight_source = WeightSource()
-        self.origin = Origin()
-        self.adapter: lora.Adapter | None = None
-        self.compiles_loss = self.checkpoints_activations = False
+        self.checkpoints_activations = False
         if config.learned_positions:
             self.transformer["wpe"] = nn.Embedding(config.position_offset + config.block_size, config.n_embd)
         self.tie_weights()
@@ -68,9 +62,13 @@ class GPT(litgpt.model.GPT, CausalLM):
     def blocks(self) -> Any:  # type: ignore[override]
         return self.transformer.h
 
-    @property
-    def weights_file(self) -> str:  # type: ignore[override]
-        return ADAPTER_WEIGHTS_FILE if self.adapter else WEIGHTS_FILE
+    def outline(self) -> Outline:
+        config = self.config
+        attention_width = config.n_head * config.head_size
+        return Outline(config.display_name, list(self.blocks), config.n_embd, attention_width, config.vocab_size)
+
+    def output_layer(self) -> nn.Module:
+        return self.lm_head
 
     def tie_weights(self) -> None:
         if self.config.tie_embeddings:
@@ -135,9 +133,6 @@ class GPT(litgpt.model.GPT, CausalLM):
     def context_length(self) -> int:
         return self.config.block_size
 
-    def generation_settings(self) -> dict[str, Any]:
-        return self.origin.generation
-
     def _add_positions(self, x: Tensor, positions: Tensor | None) -> Tensor:
         if self.config.learned_positions:
             positions = torch.arange(x.size(1), device=x.device) if positions is None else positions
@@ -149,20 +144,8 @@ class GPT(litgpt.model.GPT, CausalLM):
         litgpt.model.GPT.reset_parameters(self)  # the rotary tables
         self.tie_weights()
 
-    def materialize(self, seed: int, device: torch.device, compute_dtype: torch.dtype) -> None:
-        """The blocks' frozen matrices are cast to `compute_dtype`, or quantized, one by one: never are all in fp32."""
-        self.allocate(torch.device("cpu"))
-        tensors = self.state_dict(keep_vars=True)
-        for name, tensor in self.initial_weights(seed):
-            if tensors[name].requires_grad or not quantization.applies_to(name, tensor):
-                tensors[name].data.copy_(tensor)
-            elif method := self.weight_source.quantize:
-                layer = name.removesuffix(".weight")
-                bias: Any = self.get_submodule(layer).bias
-                self.set_submodule(layer, quantization.make_linear(tensor, bias, method, compute_dtype, device))
-            else:
-                tensors[name].data = tensor.to(compute_dtype, copy=True)
-        self.weight_source = self.weight_source.released()
+    def is_frozen_matrix(self, name: str, tensor: Tensor) -> bool:
+        return not tensor.requires_grad and quantization.applies_to(name, tensor)
 
     def initial_weights(self, seed: int, is_wanted: Callable[[str], bool] = bool) -> Iterator[tuple[str, Tensor]]:
         shapes = {name: tensor.shape for name, tensor in self.state_dict().items()}
@@ -220,10 +203,6 @@ class GPT(litgpt.model.GPT, CausalLM):
     def enable_activation_checkpointing(self) -> None:
         self.checkpoints_activations = True
 
-    def compile_blocks(self) -> None:
-        super().compile_blocks()
-        self.compiles_loss = True
-
     def fuse_layers(self) -> None:
         fuse_layers(self, self.config)
 
@@ -235,25 +214,8 @@ class GPT(litgpt.model.GPT, CausalLM):
         check_has_stages(self.config)
         return Stage(self, blocks)
 
-    def flops(self, batch: Batch) -> float:
-        """Counted as PaLM's MFU is: 6 for each weight used (4 if it is frozen), and attention without its mask."""
-        config, (blocks, head) = self.config, self._flops_of_blocks_and_head
-        lengths = [len(sequence) for sequence in batch.sequences or batch.inputs]
-        attention = 12 * config.n_layer * config.n_head * config.head_size * sum(length**2 for length in lengths)
-        head_rows = batch.target_count() if batch.sequences else batch.tokens  # packed prompts skip the head
-        return blocks * batch.tokens + attention + head * head_rows
-
-    @functools.cached_property
-    def _flops_of_blocks_and_head(self) -> tuple[float, float]:
-        def per_token(name: str, param: Tensor) -> float:
-            shape = getattr(param, "quant_state", param).shape  # a 4-bit matrix is stored flat, two values to a byte
-            share = self.config.n_expert_per_token / self.config.n_expert if ".experts." in name else 1
-            return (6 if param.requires_grad else 4) * math.prod(shape) * share
-
-        blocks, head = (
-            sum(per_token(*each) for each in part.named_parameters()) for part in (self.blocks, self.lm_head)
-        )
-        return blocks, head
+    def active_share(self, name: str, shape: torch.Size) -> float:
+        return self.config.n_expert_per_token / self.config.n_expert if ".experts." in name else 1
 
     def footprint(self, accelerator: str) -> Footprint:
         config = self.config
@@ -278,23 +240,12 @@ class GPT(litgpt.model.GPT, CausalLM):
     def is_saved(self, name: str) -> bool:
         return self.adapter is None or is_adapter(name)
 
-    def save_config(self, directory: Path) -> None:
-        self.config.save(directory)
-        self.origin.save(directory)
-        if self.adapter:
-            self.adapter.save(directory)
+    def belongs_to_base(self, name: str) -> bool:
+        return not is_adapter(name)
 
-    def description(self) -> str:
-        config = self.config
-        adapters = sum(param.numel() for name, param in self.named_parameters() if is_adapter(name))
-        base = sum(param.numel() for param in self.parameters()) - adapters
-        line = f"{config.display_name}: {console.count(base)} parameters, {console.plural(config.n_layer, 'layer')}"
-        line += f" of width {config.n_embd:,}, a vocabulary of {config.vocab_size:,}"
-        if adapters:
-            line += f", frozen, with adapters of {console.count(adapters)}"
-        if self.weight_source.quantize:
-            line += f", its blocks in {self.weight_source.quantize}"
-        return line
+    def save_spec(self, directory: Path) -> None:
+        self.config.save(directory)  # with the init_std that the run may have set
+        self.origin.save(directory)
 
     def backend_description(self) -> str:
         return f"native{self.origin.description()}"
