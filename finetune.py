@@ -95,7 +95,8 @@ def load_model_and_data(
 
     # The model is built on the meta device, for the longest example, with any adapter and any new tokens.
     model = request.build(data.max_seq_length, data.needed_vocabulary(request.spec.vocab_size), data.new_tokens())
-    if args.lora.r and data.tokenizer and (stop_id := data.sample_stop_id) is not None:
+    stop_id = data.sample_stop_id
+    if args.lora.r and data.tokenizer and stop_id is not None:
         warn_of_untrained_token(model, stop_id, data.tokenizer.backend.id_to_token(stop_id))
     return model, data
 
@@ -124,7 +125,8 @@ def load_tokenizer(args: FinetuneArgs, folder: Path | None, resumed: Path | None
 
 def load_examples(args: FinetuneArgs, length: int, folder: Path | None, resumed: Path | None = None) -> ExampleData:
     """Each example is rendered in the model's prompt style and tokenized. By default only its replies are targets."""
-    if (tokenizer := load_tokenizer(args, folder, resumed)) is None:
+    tokenizer = load_tokenizer(args, folder, resumed)
+    if tokenizer is None:
         raise UsageError(f"{folder or 'the model'} has no tokenizer.json. Name a tokenizer with --tokenizer_dir.")
     saved = PromptSettings.from_checkpoint(folder) if folder else PromptSettings()
     if args.trains_on_pairs() and args.data.path is None:

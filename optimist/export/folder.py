@@ -28,7 +28,9 @@ def export_checkpoint(saved: SavedModel, template: PromptTemplate, target: Path,
     if saved.adapter is None and (form == "peft" or saved.base):
         what = "--base" if saved.base else "--format peft"
         raise UsageError(f"{what} needs an adapter, and {saved.folder} is a full model.")
-    tokenizer, dtype, check = template.tokenizer, getattr(torch, dtype_name), ExportCheck(saved, template.tokenizer)
+    tokenizer = template.tokenizer
+    dtype = getattr(torch, dtype_name)
+    check = ExportCheck(saved, template.tokenizer)
     try:
         with publishing(target) as staging:
             dataclasses.replace(template.settings, style=template.style).save(staging)
@@ -111,7 +113,8 @@ def _export_adapter(saved: SavedModel, check: ExportCheck, staging: Path, target
 
 def _export_base(checkpoint: Path, options: LoadOptions, staging: Path, target: Path) -> Path:
     """peft cannot load a checkpoint, and its run may replace it. So the adapter gets a base of its own."""
-    folder, saved = staging / BASE_FOLDER, SavedModel(checkpoint, None, options)
+    folder = staging / BASE_FOLDER
+    saved = SavedModel(checkpoint, None, options)
     folder.mkdir()
     if has_tokenizer(checkpoint):
         Tokenizer(checkpoint).save(folder)

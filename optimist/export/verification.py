@@ -21,7 +21,9 @@ from optimist.utils import console
 TEXT = "An export should compute what the trained model did,  to within rounding: 1, 22, 333.\n\n\tNaïve café, 東京 🙂"
 MAX_TOKENS = 128
 # Shares of the logits' range. Rounding may change which expert a token goes to, so a few tokens may be further off.
-TOLERANCE, TOLERANCE_OF_FEW, FEW = 1e-3, 3e-2, 0.1
+TOLERANCE = 1e-3
+TOLERANCE_OF_FEW = 3e-2
+FEW = 0.1
 NOTABLE_ROUNDING = 0.05
 BYTES_PER_PARAMETER = 7  # one fp32 copy, beside 16-bit weights and some room
 
@@ -84,7 +86,8 @@ def _spread(logits: Tensor) -> float:
 
 def check_tokenizer(folder: Path, template: PromptTemplate, form: str) -> None:
     """Text must get the ids that training gave it: plain, around special tokens, and through the chat template."""
-    ours, reader = template.tokenizer, "litgpt" if form == "litgpt" else "transformers"
+    ours = template.tokenizer
+    reader = "litgpt" if form == "litgpt" else "transformers"
     markers = [template.end_of_reply, *ours.named_tokens]
     marked = "".join(f"{marker}Word{marker} word\n" for marker in markers)
     expected = {"plain text": ours.prefix + ours.encode(TEXT), "special tokens": next(ours.encode_all([marked], True))}
@@ -109,5 +112,8 @@ def check_tokenizer(folder: Path, template: PromptTemplate, form: str) -> None:
                     expected["a chat"] = encode_prompt(template, template.prompt(TEXT))
     except Exception as error:
         raise ExportMismatchError(f"{reader} cannot use its tokenizer: {type(error).__name__}: {error}.") from error
-    for kind in (kind for kind in expected if list(found[kind]) != expected[kind]):
-        raise ExportMismatchError(f"for {kind}, {reader} gets other token ids from its tokenizer than training did.")
+    for kind, ids in expected.items():
+        if list(found[kind]) != ids:
+            raise ExportMismatchError(
+                f"for {kind}, {reader} gets other token ids from its tokenizer than training did."
+            )

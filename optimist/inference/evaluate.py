@@ -54,7 +54,8 @@ def measure(
             loss, count = validate_cross_entropy(strategy, sampler.batch, part)["val_loss"]
             total, targets = total + loss, targets + count
             bar.show(part.stop)
-    if not math.isfinite(loss := total / targets):
+    loss = total / targets
+    if not math.isfinite(loss):
         raise FloatingPointError("the loss is not finite: this model's training has diverged.")
     metrics = {
         "loss": loss,

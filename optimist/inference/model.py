@@ -65,7 +65,8 @@ class TrainedModel:
             self._follow_checkpoint()
             device, dtype = torch.device("cpu"), torch.float32
             if count_gpus():
-                device, size = torch.device("cuda"), 4 * self._saved.parameter_count()
+                device = torch.device("cuda")
+                size = 4 * self._saved.parameter_count()
                 dtype = torch.bfloat16 if size > FP32_SHARE * torch.cuda.mem_get_info()[0] else dtype
             self._module = self._saved.load(length, device, dtype)
         self._module.max_seq_length = length

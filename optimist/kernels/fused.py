@@ -71,7 +71,8 @@ class _Rotate(Function):
 
 
 def _rotated(x: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor, direction: int) -> Tensor:
-    result, half = x * cos, x.size(-1) // 2
+    result = x * cos
+    half = x.size(-1) // 2
     result[..., :half].addcmul_(x[..., half:], first_sin, value=-direction)
     result[..., half:].addcmul_(x[..., :half], second_sin, value=direction)
     return result

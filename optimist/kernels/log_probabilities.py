@@ -21,7 +21,8 @@ def sequence_log_probabilities(
 ) -> Tensor:
     """In float64, or float32 on MPS. `counts` has each sequence's number of targets, in the order of `targets`."""
     hidden, targets = hidden[targets >= 0], targets[targets >= 0]
-    if (product := as_linear(hidden, head)) is None:
+    product = as_linear(hidden, head)
+    if product is None:
         return -_sums(unfused_losses(hidden, head, targets), counts)
     hidden, linear = product
     device = hidden.device.type
@@ -50,12 +51,15 @@ class _SequenceLosses(torch.autograd.Function):
         counts: list[int],
         losses: HeadLosses,
     ) -> Tensor:
-        ctx.counts, ctx.losses, ctx.trains_head = counts, losses, any(ctx.needs_input_grad[1:3])
+        ctx.counts = counts
+        ctx.losses = losses
+        ctx.trains_head = any(ctx.needs_input_grad[1:3])
         if ctx.trains_head:
             ctx.save_for_backward(hidden, weight, bias, targets)
             return _sums(losses(hidden, LinearWeights(weight, bias), targets)[1], counts)
         with torch.enable_grad():
-            total, terms = losses(rows := hidden.detach().requires_grad_(), LinearWeights(weight, bias), targets)
+            rows = hidden.detach().requires_grad_()
+            total, terms = losses(rows, LinearWeights(weight, bias), targets)
             ctx.save_for_backward(*torch.autograd.grad(total, rows))
         return _sums(terms, counts)
 
@@ -71,7 +75,8 @@ class _SequenceLosses(torch.autograd.Function):
         hidden_grads = []
         for rows, row_targets, weight in zip(hidden.split(ctx.counts), targets.split(ctx.counts), weights, strict=True):
             with torch.enable_grad():
-                total, _ = ctx.losses(rows := rows.detach().requires_grad_(), LinearWeights(*head), row_targets)
+                rows = rows.detach().requires_grad_()
+                total, _ = ctx.losses(rows, LinearWeights(*head), row_targets)
             total.backward(weight.to(total.dtype))
             hidden_grads.append(rows.grad)
         return torch.cat(hidden_grads), *(None if each is None else each.grad for each in head), *[None] * 3

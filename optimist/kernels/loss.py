@@ -36,7 +36,8 @@ def cross_entropy(
     """Summed over the targets that are not negative, or else each one's loss, which has no gradient."""
     if packed:  # prompts are long enough to repay a GPU's wait for the count
         hidden, targets = hidden[targets >= 0], targets[targets >= 0]
-    if (product := as_linear(hidden, head)) is None:
+    product = as_linear(hidden, head)
+    if product is None:
         terms = unfused_losses(hidden, head, targets)
         return terms.sum() if summed else terms.detach()
     options = dict(softcap=head.softcap, gradient_scale=gradient_scale, compiled=head.compiled and summed)
@@ -89,13 +90,14 @@ def head_losses(
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
-    if device == "cpu" and not (counted := targets >= 0).all():  # a GPU would have to stop for the count
-        hidden, targets = hidden[counted], targets[counted]
+    if device == "cpu" and (targets < 0).any():  # a GPU would have to stop for the count
+        hidden, targets = hidden[targets >= 0], targets[targets >= 0]
     weight: Tensor = head.weight
     bias: Tensor | None = head.bias
     group = None
     if isinstance(weight, DTensor):  # the vocabulary is split over tensor-parallel ranks
-        group, weight = weight.device_mesh.get_group(), weight.to_local()
+        group = weight.device_mesh.get_group()
+        weight = weight.to_local()
         bias = bias.to_local() if isinstance(bias, DTensor) else None
     softmax = _compiled_softmax() if compiled else _softmax_loss
     is_plain = softcap is None and group is None
@@ -214,7 +216,8 @@ def _softmax_loss(
     wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if softcap is not None:
         wide = softcap * (wide / softcap).tanh()
-    counted, columns = targets >= 0, (targets - first_id)[:, None]
+    counted = targets >= 0
+    columns = (targets - first_id)[:, None]
     clamped = columns.clamp(0, logits.size(1) - 1)
     normalizer, target_logits = wide.logsumexp(1, keepdim=True), wide.gather(1, clamped) * (clamped == columns)
     if group is not None:
@@ -244,10 +247,13 @@ def _tiled_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tens
     Logits are measured from the target's instead of the largest, which is known before the first tile. The loss is
     then the log of the sum of their exponentials. Where that overflows, it adds nothing and returns None.
     """
-    weight, bias, to_bits = head.weight, head.bias, math.log2(math.e)  # exp2 is the cheaper exponential
+    weight = head.weight
+    bias = head.bias
+    to_bits = math.log2(math.e)  # exp2 is the cheaper exponential
     target_weights = weight[targets]
     shift = (inputs * target_weights).sum(1) + (0 if bias is None else bias[targets])
-    shift, scaled_inputs = -to_bits * shift, (to_bits * inputs).T
+    shift = -to_bits * shift
+    scaled_inputs = (to_bits * inputs).T
 
     width = max(1, LOGITS_PER_TILE // len(inputs))
     tiles = [slice(start, start + width) for start in range(0, len(weight), width)]
@@ -279,8 +285,11 @@ def _tiled_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tens
 
 def _onednn_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tensor | None) -> Tensor | None:
     """`_tiled_chunk` with oneDNN's products, which cannot accumulate. In bf16, tiles are added up in fp32."""
-    weight, bias, wide = head.weight, head.bias, torch.promote_types(inputs.dtype, torch.float32)
-    target_weights, to_bits = weight[targets].to(wide), math.log2(math.e)
+    weight = head.weight
+    bias = head.bias
+    wide = torch.promote_types(inputs.dtype, torch.float32)
+    target_weights = weight[targets].to(wide)
+    to_bits = math.log2(math.e)
     scaled_inputs = to_bits * inputs
     target_bits = (scaled_inputs * target_weights).sum(1) + (0 if bias is None else to_bits * bias[targets].to(wide))
     shift = -target_bits.to(inputs.dtype)  # the product adds it as a bias, before it rounds to bf16
@@ -288,7 +297,9 @@ def _onednn_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Ten
 
     width = max(1, 2 * LOGITS_PER_TILE // len(inputs))  # oneDNN has a larger cost per call
     tiles = [slice(start, start + width) for start in range(0, len(weight), width)]
-    kept, normalizer, expected_weights = [], torch.zeros_like(target_bits), torch.zeros_like(target_weights)
+    kept = []
+    normalizer = torch.zeros_like(target_bits)
+    expected_weights = torch.zeros_like(target_weights)
     for tile in tiles:
         odds = shifted_logits(weight[tile])
         if bias is not None:

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 # Many threads to a row keep few rows in flight, so that the second pass finds them in the cache.
-COLUMNS_AT_ONCE, WARPS = 16384, 32
+COLUMNS_AT_ONCE = 16384
+WARPS = 32
 
 
 def softmax_loss(logits: Tensor, targets: Tensor, softcap: None, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:

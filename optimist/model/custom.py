@@ -60,16 +60,19 @@ class ModuleLM(WrappedLM):
 
     def _probe(self) -> None:
         """Finds the vocabulary and the output layer, and refuses a model that sees the tokens that it must predict."""
-        name, length = type(self.network).__name__, min(PROBE_LENGTH, self.max_seq_length)
-        if not (params := list(self.parameters())) or params[0].is_meta:
+        name = type(self.network).__name__
+        length = min(PROBE_LENGTH, self.max_seq_length)
+        params = list(self.parameters())
+        if not params or params[0].is_meta:
             raise UsageError(f"{name} must come with its weights. To build on the meta device, subclass CausalLM.")
         calls: list[tuple[nn.Module, Tensor]] = []
         ids = torch.stack([torch.arange(length) % 2, torch.arange(length) % 2]).to(params[0].device)
         ids[1, -1] = 2
         with ExitStack() as stack:
-            for layer in (module for module in self.network.modules() if isinstance(module, nn.Linear)):
-                hook = layer.register_forward_hook(lambda layer, _, output: calls.append((layer, output.clone())))
-                stack.enter_context(hook)
+            for layer in self.network.modules():
+                if isinstance(layer, nn.Linear):
+                    hook = layer.register_forward_hook(lambda layer, _, output: calls.append((layer, output.clone())))
+                    stack.enter_context(hook)
             logits = self._run(ids)
         if logits.shape[:-1] != ids.shape:
             raise UsageError(f"{name} must return logits of shape (batch, length, vocabulary), not {[*logits.shape]}.")

@@ -40,8 +40,12 @@ class HarnessModel(TemplateLM):
         self, model: CausalLM, tokenizer: Any, sampling: Sampling, render_chat: Any = None, uses_cache: bool = True
     ) -> None:
         super().__init__()
-        self.model, self.ours, self.sampling, self.render_chat = model, tokenizer, sampling, render_chat
-        self.uses_cache, self._device = uses_cache, next(model.parameters()).device
+        self.model = model
+        self.ours = tokenizer
+        self.sampling = sampling
+        self.render_chat = render_chat
+        self.uses_cache = uses_cache
+        self._device = next(model.parameters()).device
 
     @property
     def eot_token_id(self) -> int:
@@ -92,15 +96,17 @@ class HarnessModel(TemplateLM):
     def _generate(self, decoder: Decoder, context: str, given: dict[str, Any]) -> str:
         options: dict[str, Any] = dict(normalize_gen_kwargs(given))
         until = handle_stop_sequences(options.pop("until"), self.ours.decode([self.eot_token_id], with_specials=True))
-        count, _ = options.pop("max_gen_toks"), options.pop("do_sample")
+        count = options.pop("max_gen_toks")
+        del options["do_sample"]
         if unknown := options.keys() - {field.name for field in dataclasses.fields(Sampling)}:
             raise UsageError(f"a task sets {min(unknown)} for generating, which Optimist does not apply.")
-        if count >= (length := self.model.max_seq_length):
+        length = self.model.max_seq_length
+        if count >= length:
             raise UsageError(f"a task generates up to {count:,} tokens, and the model's context is {length:,}.")
-        sampling, ids = dataclasses.replace(self.sampling, **{"temperature": 0.0, **options}), list[int]()
-        for token in decoder.stream(
-            self.tok_encode(context)[count - length :] or [self.prefix_token_id], count, sampling
-        ):
+        sampling = dataclasses.replace(self.sampling, **{"temperature": 0.0, **options})
+        ids: list[int] = []
+        prompt = self.tok_encode(context)[count - length :] or [self.prefix_token_id]
+        for token in decoder.stream(prompt, count, sampling):
             ids.append(token)
             text = self.ours.decode(ids, with_specials=True)
             if any(stop and stop in text for stop in until):
@@ -109,16 +115,19 @@ class HarnessModel(TemplateLM):
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         """Requests with the same inputs, as options of one token have, share a row."""
-        length, by_inputs = self.model.max_seq_length, dict[tuple[int, ...], list[int]]()
+        length = self.model.max_seq_length
+        by_inputs: dict[tuple[int, ...], list[int]] = {}
         for index, (_, context, continuation) in enumerate(requests):
             if not 0 < len(continuation) <= length:
                 raise UsageError(f"a task scores {len(continuation):,} tokens, and the model's context is {length:,}.")
             self.ours.check_token_id(max(context + continuation), self.model.vocab_size)
             by_inputs.setdefault(tuple((context + continuation)[-length - 1 : -1]), []).append(index)
-        rows, scores = sorted(by_inputs, key=len, reverse=True), dict[int, tuple[float, bool]]()
+        rows = sorted(by_inputs, key=len, reverse=True)
+        scores: dict[int, tuple[float, bool]] = {}
         with console.ProgressBar("Scoring", len(requests), as_percentage=True) as bar:
             start = 0
-            while batch := rows[start : start + max(1, BATCH_TOKENS // len(rows[min(start, len(rows) - 1)]))]:
+            while start < len(rows):
+                batch = rows[start : start + max(1, BATCH_TOKENS // len(rows[start]))]
                 wanted = {index: (row, requests[index][2]) for row, ids in enumerate(batch) for index in by_inputs[ids]}
                 scores.update(zip(wanted, self._score(batch, list(wanted.values())), strict=True))
                 start += len(batch)
@@ -131,10 +140,8 @@ class HarnessModel(TemplateLM):
             results = []
             for row, continuation in wanted:
                 states = hidden[row, len(rows[row]) - len(continuation) : len(rows[row])]
-                targets, sums = (
-                    torch.tensor(continuation, device=hidden.device),
-                    hidden.new_zeros(2, dtype=torch.float32),
-                )
+                targets = torch.tensor(continuation, device=hidden.device)
+                sums = hidden.new_zeros(2, dtype=torch.float32)
                 for part, ids in zip(states.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True):
                     logits = head(part).float().log_softmax(-1)
                     sums += torch.stack([logits.gather(1, ids[:, None]).sum(), (logits.argmax(-1) != ids).sum()])
@@ -157,9 +164,12 @@ class Tasks:
         self.manager: Any = TaskManager(include_path=folder, include_defaults=False) if folder else None
         if self.manager is None or not set(names) <= set(self.manager.all_tasks) or self._has_groups():
             self.manager = TaskManager(include_path=folder)
-        for name in (name for name in names if name not in self.manager.all_tasks):
-            advice = did_you_mean(name, self.manager.all_tasks) or " For your own, give the folder of its YAML file."
-            raise UsageError(f"lm-evaluation-harness has no task {name!r}.{advice}")
+        for name in names:
+            if name not in self.manager.all_tasks:
+                advice = (
+                    did_you_mean(name, self.manager.all_tasks) or " For your own, give the folder of its YAML file."
+                )
+                raise UsageError(f"lm-evaluation-harness has no task {name!r}.{advice}")
 
     def load(self) -> None:
         """Reads or downloads their data."""

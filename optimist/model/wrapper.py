@@ -31,7 +31,8 @@ class WrappedLM(CausalLM):
 
     def parameter_roles(self) -> dict[str, Role]:
         """Linear layers outside the blocks are matrices too, since the head is known."""
-        head, roles = {*self.output_layer().parameters()}, super().parameter_roles()
+        head = {*self.output_layer().parameters()}
+        roles = super().parameter_roles()
         for name, role in roles.items():
             if "lora_" in name and self.get_parameter(name).ndim == 2:
                 roles[name] = "matrices"

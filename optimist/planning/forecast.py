@@ -94,13 +94,15 @@ def forecast(
     sizes = [] if corpus_tokens or isinstance(args, FinetuneArgs) else sizes
     corpus_tokens = corpus_tokens or sum(size.tokens for size in sizes) or None
     plan = resolve_run(args, model, lambda args: _make_schedule(args, length, corpus_tokens)[0])
-    args, derived = plan.args, {**derived, **plan.derived}
+    args = plan.args
+    derived = {**derived, **plan.derived}
     schedule, notes = _make_schedule(args, length, corpus_tokens)
     if beyond := [step for step in steps if step > schedule.total_steps]:
         raise UsageError(f"--at {beyond[0]} is past the run's last step, {schedule.total_steps}.")
 
     memory = MemoryModel(args, model.footprint(topology.accelerator), topology, precision, length, device_bytes)
-    sharding, share = memory.select_sharding(), args.train.batch_size(topology.data_ranks)
+    sharding = memory.select_sharding()
+    share = args.train.batch_size(topology.data_ranks)
     stated = args.train.micro_batch_size
     micro = memory.largest_micro_batch(sharding.shard_size) if stated == "auto" else stated
     accumulation = ceil_div(share, micro)
@@ -122,7 +124,8 @@ def forecast(
     if args.devices == "auto" and args.num_nodes > 1:
         warnings.append(f"this counts {plural(devices, 'device')} per node. Give the real number with --devices.")
     warnings += _topology_warnings(args, topology, micro) + model_warnings
-    if not (fits := memory.fits(sharding.shard_size, ceil_div(share, accumulation))):
+    fits = memory.fits(sharding.shard_size, ceil_div(share, accumulation))
+    if not fits:
         others = (
             "a shorter train.max_seq_length, LoRA or quantize" if isinstance(args, FinetuneArgs) else "strategy fsdp"
         )
@@ -159,9 +162,10 @@ def forecast(
         "data": corpora,
         "derived": {option: each._asdict() for option, each in derived.items() if each.reason},
     }
+    backend = model.backend_description()
     lines = {
         "Model": f"{model.description()}, {precision}",
-        **({"Backend": backend} if (backend := model.backend_description()) else {}),
+        **({"Backend": backend} if backend else {}),
         **describe_schedule(schedule, args.optim, topology, micro),
         **data_lines(corpora),
         **describe_strategy(args, topology, sharding),
@@ -241,7 +245,9 @@ def _build_empty(args: RunArgs, spec: ModelSpec, length: int) -> CausalLM:
 
 def _make_schedule(args: RunArgs, length: int, corpus_tokens: int | None) -> tuple[TrainingSchedule, list[str]]:
     """With a warning if it had to assume the data's size. Finetuning examples count as being of the maximum length."""
-    train, samples, notes = args.train, corpus_tokens and max(1, corpus_tokens // length), list[str]()
+    train = args.train
+    samples = corpus_tokens and max(1, corpus_tokens // length)
+    notes: list[str] = []
     counts_epochs = train.epochs or not (train.max_steps or train.max_tokens or train.max_samples)
     if not isinstance(args, FinetuneArgs):
         if samples is None and counts_epochs:
@@ -250,20 +256,21 @@ def _make_schedule(args: RunArgs, length: int, corpus_tokens: int | None) -> tup
                 f"the run's length depends on the data. Give --corpus_tokens, or --train.max_tokens.{cause}"
             )
         return TrainingSchedule(train, args.optim, length, samples), notes
-    if not (samples := samples or _count_examples(args)) and counts_epochs:
+    samples = samples or _count_examples(args)
+    if not samples and counts_epochs:
         samples = ASSUMED_EXAMPLES
         notes.append(f"the run's length depends on the data. Without data.path, this counts {samples:,} examples.")
     epochs = Epochs([samples]) if samples else None
-    return TrainingSchedule(
-        train, args.optim, length, samples or None, epochs=epochs, tokens_at=lambda _: length
-    ), notes
+    schedule = TrainingSchedule(train, args.optim, length, samples or None, epochs=epochs, tokens_at=lambda _: length)
+    return schedule, notes
 
 
 def _count_examples(args: FinetuneArgs) -> int:
     """Those to train on. None are tokenized, so those that a run would drop or cut up count once."""
     if args.data.path is None or args.has_data_per_rank():
         return 0
-    weights, sizes = args.data.split_weights(), []
+    weights = args.data.split_weights()
+    sizes = []
     for path, _ in args.data.mixture():
         splits = find_splits(path or "", args.data, "data.path")
         share = 1 if splits.held_out(args.eval.part) and not args.data.split else weights[0] / sum(weights)
@@ -326,20 +333,24 @@ def _time_and_tying_notes(args: RunArgs, hours: float | None, spec: ModelSpec, p
 def _topology_warnings(args: RunArgs, topology: Topology, micro: int) -> list[str]:
     batch, ranks = args.train.global_batch_size, topology.data_ranks
     most, fewest = ceil_div(batch, ranks), batch // ranks
-    passes, warnings = ceil_div(most, micro), []
+    passes = ceil_div(most, micro)
+    warnings = []
     if args.train.micro_batch_size != "auto" and 1 < passes <= 10 and most - (passes - 1) * micro <= micro / 4:
         warnings.append(
             f"a micro-batch of {micro} wastes a pass: {most} samples per rank take {passes}, and a micro-batch of "
             f"{ceil_div(most, passes - 1)} would take {passes - 1}."
         )
-    if (idle := 1 - batch / (most * ranks)) > 0.05:
+    idle = 1 - batch / (most * ranks)
+    if idle > 0.05:
         nearest = " or ".join(f"{size * ranks:,}" for size in (fewest, most))
         warnings.append(
             f"ranks idle for {idle:.0%} of each step, as {ranks} does not divide the batch. {nearest} would."
         )
-    if (stages := topology.pipeline_parallel) > 1:
+    stages = topology.pipeline_parallel
+    if stages > 1:
         count = scheduled_micro_batches(passes, stages, args.pipeline_schedule)
-        if (idle := 1 - passes / count / (1 + bubble(stages, count, args.pipeline_schedule))) > 0.1:
+        idle = 1 - passes / count / (1 + bubble(stages, count, args.pipeline_schedule))
+        if idle > 0.1:
             warnings.append(
                 f"the pipeline idles for {idle:.0%} of each step, with {plural(passes, 'micro-batch')} for {stages} "
                 "devices. More micro-batches, or the interleaved schedule, would lower that."

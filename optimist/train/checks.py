@@ -28,7 +28,8 @@ def check_own_model(args: RunArgs, model: CausalLM) -> int:
         raise UsageError("a model of your own brings its weights. Unset the checkpoint to start from, and lora.r.")
     if args.model_config or args.model_name not in (None, DEFAULT_MODEL) or args.train.tie_embeddings is not None:
         console.warn("model_name, model_config and train.tie_embeddings have no effect: the run was given a model.")
-    if (length := args.train.max_seq_length or model.max_seq_length) > model.max_seq_length:
+    length = args.train.max_seq_length or model.max_seq_length
+    if length > model.max_seq_length:
         raise UsageError(f"train.max_seq_length is {length}, beyond the model's context of {model.max_seq_length}.")
     return length
 
@@ -49,7 +50,8 @@ def check_objective(objective: Objective, model: CausalLM) -> None:
 def validate_callbacks(given: Iterable[Callback]) -> list[Callback]:
     if not isinstance(given, Iterable):
         raise UsageError(f"callbacks must be a list, not a {type(given).__name__}.")
-    callbacks, hooks = list(given), dir(Callback)
+    callbacks = list(given)
+    hooks = dir(Callback)
     for callback in callbacks:
         if not isinstance(callback, Callback):
             raise UsageError(f"{callback!r} must be an instance of a subclass of optimist.Callback.")

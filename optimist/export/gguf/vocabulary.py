@@ -81,7 +81,8 @@ def add_vocabulary(writer: gguf.GGUFWriter, template: PromptTemplate, rows: int,
 def _splitting_rule(definition: dict[str, Any]) -> str:
     if _steps(definition["normalizer"], "normalizers") not in ([], [{"type": "NFC"}]):
         raise UnsupportedError("a tokenizer that normalizes its text")
-    steps, names = _steps(definition["pre_tokenizer"], "pretokenizers"), []
+    steps = _steps(definition["pre_tokenizer"], "pretokenizers")
+    names = []
     for step in steps:
         if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
             names += [_GPT2] if step.get("use_regex", True) else []

@@ -82,7 +82,8 @@ def export_gguf(saved: SavedModel, template: PromptTemplate, target: Path, dtype
 
 def _architecture(saved: SavedModel, config: Config) -> str:
     source = families.to_transformers(config, saved.spec.origin.config.get("model_type")) or {}
-    if (architecture := _ARCHITECTURES.get(source.get("model_type", ""))) is None:
+    architecture = _ARCHITECTURES.get(source.get("model_type", ""))
+    if architecture is None:
         raise UnsupportedError(f"{config.display_name}, which is no Llama, Qwen2, Qwen3, GPT-NeoX or GPT-2")
     scaling = set(config.rope_adjustments or ())
     if config.mlp_class_name != ("GptNeoxMLP" if architecture in _WITH_LAYER_NORM else "LLaMAMLP"):
@@ -104,7 +105,10 @@ def _add_sizes(writer: gguf.GGUFWriter, config: Config, architecture: str) -> No
     writer.add_head_count_kv(config.n_query_groups)
     writer.add_key_length(config.head_size)
     writer.add_value_length(config.head_size)
-    (writer.add_layer_norm_eps if architecture in _WITH_LAYER_NORM else writer.add_layer_norm_rms_eps)(config.norm_eps)
+    if architecture in _WITH_LAYER_NORM:
+        writer.add_layer_norm_eps(config.norm_eps)
+    else:
+        writer.add_layer_norm_rms_eps(config.norm_eps)
     if architecture != "gpt2":
         writer.add_rope_dimension_count(config.rope_n_elem)
         writer.add_rope_freq_base(config.rope_base)
@@ -117,7 +121,8 @@ def _tensors(weights: LazyStateDict, config: Config, architecture: str) -> Itera
         index, layer, kind = re.fullmatch(r"(?:transformer\.)?(?:h\.(\d+)\.)?(.+)\.(\w+)", name).groups()  # type: ignore[union-attr]
         if layer == "lm_head" and config.tie_embeddings and architecture != "gptneox":
             continue
-        prefix, tensor = "" if index is None else f"blk.{index}.", weights.read(name)
+        prefix = "" if index is None else f"blk.{index}."
+        tensor = weights.read(name)
         if layer != "attn.qkv" or architecture in _WITH_LAYER_NORM:
             yield f"{prefix}{_LAYERS[layer]}.{kind}", tensor
             continue

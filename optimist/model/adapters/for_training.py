@@ -23,14 +23,16 @@ def start_adapter(
     args: FinetuneArgs, spec: ModelSpec, checkpoint: Path, length: int, tokens: Mapping[int, Sequence[int]]
 ) -> CausalLM:
     """A new adapter on that checkpoint, or the PEFT adapter that it is."""
-    options, (name, _) = LoadOptions.from_args(args), locating.starting_name(args)
+    options = LoadOptions.from_args(args)
+    name, _ = locating.starting_name(args)
     stored = Adapter.from_checkpoint(checkpoint)
     if stored and locating.is_peft_adapter(checkpoint):
         if tokens:
             option = "data.special_tokens" if args.data.special_tokens else "data.chat_template"
             raise UsageError(f"{option} cannot apply to the existing adapter {name}. {_MERGE_FIRST}")
         _check_settings(args, stored, name)
-        adapter, name = _with_run_settings(args, stored), stored.base
+        adapter = _with_run_settings(args, stored)
+        name = stored.base
         weights = checkpoints.open_base(checkpoint, stored, None, options)
         source = WeightSource(weights, checkpoints.open_file(checkpoint, ADAPTER_WEIGHTS_FILE), args.quantize)
     else:
@@ -45,7 +47,8 @@ def start_adapter(
 
 def resume_adapter(args: FinetuneArgs, spec: ModelSpec, checkpoint: Path, length: int) -> CausalLM:
     """An adapter's checkpoints do not hold the frozen weights, so a resumed run reads its base again."""
-    options, (name, option) = LoadOptions.from_args(args), locating.starting_name(args)
+    options = LoadOptions.from_args(args)
+    name, option = locating.starting_name(args)
     stored = Adapter.from_checkpoint(checkpoint)
     if stored is None:
         raise UsageError(
@@ -56,8 +59,10 @@ def resume_adapter(args: FinetuneArgs, spec: ModelSpec, checkpoint: Path, length
         is_peft = locating.is_peft_adapter(Path(name).expanduser())
         hint = locating.peft_base(Path(name).expanduser()) if is_peft else name
         name = checkpoints.locate_base(checkpoint, stored, options, hint)
-    elif locating.is_peft_adapter(start := locating.locate_files(name, option, options)):
-        name = locating.peft_base(start)
+    else:
+        start = locating.locate_files(name, option, options)
+        if locating.is_peft_adapter(start):
+            name = locating.peft_base(start)
     # Under a new name, it has moved, or else it is another model, which the trainer refuses by its fingerprint.
     if Path(name) != bases.kept_base(checkpoint, stored):
         adapter = dataclasses.replace(adapter, base=locating.pinned(name, options))

@@ -79,7 +79,9 @@ class LoRALinear(litgpt.lora.LoRALinear):
 
     def __init__(self, linear: nn.Linear, args: LoraArgs, parts: list[tuple[int, bool]]) -> None:
         litgpt.lora.LoRALayer.__init__(self, args.r, args.alpha, args.dropout)
-        self.linear, self.parts, self.scaling = linear, parts, args.alpha / args.r
+        self.linear = linear
+        self.parts = parts
+        self.scaling = args.alpha / args.r
         heights = [rows for rows, is_adapted in parts if is_adapted]
         self.lora_A = nn.Parameter(linear.weight.new_empty(args.r * len(heights), linear.in_features))
         self.lora_B = nn.Parameter(linear.weight.new_empty(sum(heights), args.r))

@@ -24,7 +24,8 @@ def make_linear(
     weight: Tensor, bias: nn.Parameter | None, method: str, compute_dtype: torch.dtype, device: torch.device | None
 ) -> nn.Module:
     # Fabric's BitsandbytesPrecision would make these layers, but does not support CPUs.
-    bnb, options = _import_bnb(), _options(method)
+    bnb = _import_bnb()
+    options = _options(method)
     layer = bnb.nn.Linear4bit(weight.size(1), weight.size(0), False, compute_dtype, **options, device="meta")
     layer.weight = bnb.nn.Params4bit(weight.float(), **options, module=layer).to(device or "cpu")
     layer.bias = bias
@@ -44,7 +45,8 @@ def dequantize_in_forward(
 
     The backward pass runs `caller` again, or it would keep every layer's dequantized weights.
     """
-    functional, forward = _import_bnb().functional, caller.forward
+    functional = _import_bnb().functional
+    forward = caller.forward
 
     def dequantized(*args: Any, **kwargs: Any) -> Any:
         stored: dict[str, Any] = {name: owner._parameters[name] for name in shapes}
@@ -75,7 +77,8 @@ def _options(method: str) -> dict[str, Any]:
 def quiet_bitsandbytes() -> Iterator[None]:
     """On import it advises installing a kernel that training never uses."""
     logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
-    was_disabled, logger.disabled = logger.disabled, True
+    was_disabled = logger.disabled
+    logger.disabled = True
     try:
         yield
     finally:

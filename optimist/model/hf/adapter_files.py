@@ -33,7 +33,8 @@ def read_adapter(
     settings: dict[str, Any], tensors: dict[str, Tensor], spec: TransformersSpec, base: LazyStateDict
 ) -> ReadAdapter:
     """`settings` and `tensors` are the content of its two files."""
-    peft, warnings = import_peft(), list[str]()
+    peft = import_peft()
+    warnings: list[str] = []
     settings = {key: value for key, value in settings.items() if key not in _DESCRIPTIVE_KEYS}
     if is_text_tower(spec.origin.config, spec):
         settings, tensors, warnings = _for_the_decoder(settings, tensors)

@@ -70,7 +70,8 @@ def lora_settings(network: Any, bypassed: Collection[str], args: LoraArgs, token
     experts = fused_experts(network) if args.mlp else []
     asked = [target for target in found if getattr(args, target)]
     modules = sorted({path for target in asked for path in found[target]})
-    name, absent = type(network).__name__, [t for t in asked if not (found[t] or (t == "mlp" and experts))]
+    name = type(network).__name__
+    absent = [t for t in asked if not (found[t] or (t == "mlp" and experts))]
     if not (modules or experts):
         others = ", ".join(f"lora.{target}" for target in found if found[target])
         raise UsageError(f"{name} has no layers for lora.{' or lora.'.join(asked)}. Set one of {others}.", "lora.r")
@@ -106,12 +107,14 @@ def check_settings(settings: dict[str, Any], name: str) -> None:
 
 def inject(network: Any, adapter: Adapter) -> Any:
     """Freezes the network, and adds the adapter's layers on the meta device. Returns the `PeftModel`."""
-    peft, settings = import_peft(), {"peft_type": "LORA", **(adapter.peft or {})}
+    peft = import_peft()
+    settings = {"peft_type": "LORA", **(adapter.peft or {})}
     check_settings(settings, "the adapter")  # some of them name a module to import
     failure = f"peft cannot adapt {type(network).__name__}"
     with refusing(failure), quiet_bitsandbytes(), parameters_on_meta(), torch.random.fork_rng([]):
         config = peft.LoraConfig.from_peft_type(**settings)
-        config.inference_mode, config.task_type = False, "CAUSAL_LM"
+        config.inference_mode = False
+        config.task_type = "CAUSAL_LM"
         return peft.get_peft_model(network, config, low_cpu_mem_usage=True)
 
 

@@ -33,8 +33,10 @@ class _PackedMask:
     _by_length: dict[int, Tensor | None] = field(default_factory=dict)
 
     def for_sample(self, query: Tensor) -> Tensor | None:
-        if (length := query.size(2)) not in self._by_length:
-            positions, zero = torch.arange(length, device=query.device), query.new_zeros((), dtype=torch.long)
+        length = query.size(2)
+        if length not in self._by_length:
+            positions = torch.arange(length, device=query.device)
+            zero = query.new_zeros((), dtype=torch.long)
             allowed = self.allows(zero, zero, positions[:, None], positions).expand(1, 1, length, length)
             mask: Tensor | None
             if self.kernel == "eager":
@@ -62,7 +64,8 @@ def _make_mask(mask_function: Callable[..., Tensor], **_: Any) -> _PackedMask:
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: _PackedMask, **options: Any
 ) -> tuple[Tensor, None]:
-    kernel, packing = sdpa_attention_forward, attention_mask.packing
+    kernel = sdpa_attention_forward
+    packing = attention_mask.packing
     if attention_mask.kernel == "eager":
         kernel = sys.modules[type(module).__module__].eager_attention_forward
     batches = zip(*map(packing.unpack, (query, key, value)), strict=True)

@@ -64,7 +64,8 @@ def load_config(source: Mapping[str, Any], code: Mapping[str, str] | None = None
         config.name_or_path = ""
         if code is not None:
             return config, get_class_from_dynamic_module(source["auto_map"]["AutoModelForCausalLM"], folder)
-        if (class_name := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)) is None:
+        class_name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+        if class_name is None:
             return config, None
         model_class = getattr(transformers, class_name)
         takes_text_config = model_class.config_class is config.sub_configs.get("text_config")

@@ -45,7 +45,8 @@ def write_adapter(
         raise UsageError(
             "RWKV rescales its own weights for inference, and not an adapter's. Export the adapter merged."
         )
-    peft, (repository, revision) = import_peft(), hub.split_revision(base_name)
+    peft = import_peft()
+    repository, revision = hub.split_revision(base_name)
     state = {PREFIX + name: tensor for name, tensor in model.state_dict().items()}
     state |= {PREFIX + name: stored.read(name).to(dtype) for name in stored.shapes}
     with refusing("peft cannot save the adapter"):

@@ -59,7 +59,8 @@ class Runner:
             with stop_at(network.get_output_embeddings()) as inputs, suppress(HeadReached):
                 network(input_ids=ids, **options)
 
-        hidden, aux_loss = inputs[0], None
+        hidden = inputs[0]
+        aux_loss = None
         if with_aux_loss:
             lengths = [ids.size(1)] * len(ids) if packing is None else map(len, sequences or ())
             rows = [row * ids.size(1) + np.arange(length) for row, length in enumerate(lengths)]

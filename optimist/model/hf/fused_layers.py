@@ -18,7 +18,8 @@ def fuse_layers(network: nn.Module) -> None:
             module.forward = partial(_norm, module)
         elif _has_code_of(llama.LlamaMLP.forward, module.forward) and isinstance(module.act_fn, SiLUActivation):
             module.forward = partial(_mlp, module)
-        elif _calls_llamas_rotation(forward := module.forward):
+        elif _calls_llamas_rotation(module.forward):
+            forward = module.forward
             # Other models of the family call that global function too, so this layer gets globals of its own.
             names = forward.__globals__ | {"apply_rotary_pos_emb": _rotate}
             copy = FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)

@@ -103,7 +103,8 @@ class TransformersLM(WrappedLM, BuiltInLM):
         sequences: list[np.ndarray] | None = None,
     ) -> Tensor:
         """`head_fn(hidden, head)`, or without one the logits."""
-        traits, with_aux_loss = self.traits, self.training and self.traits.has_aux_loss
+        traits = self.traits
+        with_aux_loss = self.training and self.traits.has_aux_loss
         with quiet():
             hidden, aux_loss = traits.runner.hidden_states(self.network, input_ids, sequences, with_aux_loss)
         head = Head(self.output_layer(), traits.logit_cap, self.compiles_loss, traits.logit_scale, aux_loss)
@@ -193,7 +194,8 @@ class TransformersLM(WrappedLM, BuiltInLM):
 
     def frozen_head(self) -> Tensor | None:
         """The head's stored weight, unless training changes it."""
-        base, params = self.weight_source.weights, list(self.output_layer().parameters())
+        base = self.weight_source.weights
+        params = list(self.output_layer().parameters())
         if base is None or any(param.requires_grad and param.ndim > 1 for param in params):
             return None
         return base.read(self.base_names[next(name for name, param in self.named_parameters() if param is params[0])])
@@ -208,7 +210,8 @@ class TransformersLM(WrappedLM, BuiltInLM):
         return min(1, active_experts / shape[0]) if len(shape) == 3 and isinstance(active_experts, int) else 1
 
     def footprint(self, accelerator: str) -> Footprint:
-        usual, text = super().footprint(accelerator), self.network.config.get_text_config(decoder=True)
+        usual = super().footprint(accelerator)
+        text = self.network.config.get_text_config(decoder=True)
         heads = getattr(text, "num_attention_heads", 0) if self.traits.runner.attention == "eager" else 0
         return dataclasses.replace(
             usual,

@@ -27,7 +27,8 @@ from optimist.utils import console
 SHORT, LONG = 7, 12
 TOLERANCE = 1e-3
 BUFFER_SIZE = 1 << 22
-LARGEST_FULL_PRODUCT, NARROW_INPUTS = 1 << 18, 16
+LARGEST_FULL_PRODUCT = 1 << 18
+NARROW_INPUTS = 16
 SMALL_CHUNK = 4
 _PRODUCTS = (torch.bmm, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _LOGIT_CAP_KEYS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
@@ -70,16 +71,17 @@ def probe(model_class: Any, config: Any) -> Traits:
     text = config.get_text_config(decoder=True)
     text.layerdrop = text.decoder_layerdrop = 0.0  # a block that is skipped would count as unused
     # A state-space layer works on chunks. Small ones show whether it stays causal from one to the next.
-    for key in (key for key in ("chunk_size", "mamba_chunk_size") if isinstance(getattr(text, key, None), int)):
-        chunk_size = getattr(text, key)
-        setattr(text, key, SMALL_CHUNK)
-        try:
-            return _probe_kernels(model_class, config)
-        except UsageError as error:
-            setattr(text, key, chunk_size)
-            limit = chunk_size if isinstance(error, _NotCausalError) else None
-            return dataclasses.replace(_probe_kernels(model_class, config), causal_length=limit)
-    return _probe_kernels(model_class, config)
+    key = next((key for key in ("chunk_size", "mamba_chunk_size") if isinstance(getattr(text, key, None), int)), None)
+    if key is None:
+        return _probe_kernels(model_class, config)
+    chunk_size = getattr(text, key)
+    setattr(text, key, SMALL_CHUNK)
+    try:
+        return _probe_kernels(model_class, config)
+    except UsageError as error:
+        setattr(text, key, chunk_size)
+        limit = chunk_size if isinstance(error, _NotCausalError) else None
+        return dataclasses.replace(_probe_kernels(model_class, config), causal_length=limit)
 
 
 def _probe_kernels(model_class: Any, config: Any) -> Traits:
@@ -101,7 +103,8 @@ def _probe(model_class: Any, config: Any, attention: str, shortens: bool) -> Tra
     failure = f"transformers cannot run {name} on text"
     with refusing(failure), torch.random.fork_rng([]), torch.enable_grad(), _NarrowProducts():
         torch.default_generator.manual_seed(0)
-        network, runner = empty_network(model_class, config, attention), Runner(attention)
+        network = empty_network(model_class, config, attention)
+        runner = Runner(attention)
         if not isinstance(network.get_output_embeddings(), nn.Linear):
             raise UsageError(f"{name} does not end in one linear layer from hidden states to a vocabulary.")
         paths = {module: path for path, module in network.named_modules()}
@@ -118,7 +121,8 @@ def _probe(model_class: Any, config: Any, attention: str, shortens: bool) -> Tra
         if not _agree(long[:, :SHORT], short):
             raise _NotCausalError(f"{name} is not causal with this config.json: its outputs depend on later tokens.")
 
-        head, reached = network.get_output_embeddings(), _leaves(trained)
+        head = network.get_output_embeddings()
+        reached = _leaves(trained)
         reached |= {*head.parameters()}
         layers = [module for module in paths if isinstance(module, LINEAR_LAYERS) and module is not head]
         if reached.isdisjoint(decoder_blocks(network).parameters()):
@@ -147,7 +151,8 @@ class _NarrowProducts(TorchFunctionMode):
         is_linear = func is nn.functional.linear
         if (is_linear or func in _PRODUCTS) and len(args) > 1 and args[1].numel() > LARGEST_FULL_PRODUCT:
             x, weight, *bias = args
-            weight = weight.narrow(-1 if is_linear else -2, 0, inputs := min(x.size(-1), NARROW_INPUTS))
+            inputs = min(x.size(-1), NARROW_INPUTS)
+            weight = weight.narrow(-1 if is_linear else -2, 0, inputs)
             return func(x[..., :inputs], weight, *bias, **(kwargs or {})) * (x.size(-1) / inputs) ** 0.5
         return func(*args, **(kwargs or {}))
 
@@ -179,7 +184,8 @@ def _fill(network: Any) -> None:
     noise = torch.randn(2 * BUFFER_SIZE) * network.get_output_embeddings().in_features ** -0.5
     tensors = {}
     for name, (owner, key) in _parameter_owners(network):
-        param, start = getattr(owner, key), int(torch.randint(BUFFER_SIZE // 2, ()))
+        param = getattr(owner, key)
+        start = int(torch.randint(BUFFER_SIZE // 2, ()))
         if not is_matrix(owner, name, param) and param.numel() <= BUFFER_SIZE:
             tensors[param] = 0.1 * torch.randn(param.shape) + (0.0 if name.endswith("bias") else 1.0)
         elif param.numel() <= BUFFER_SIZE:
@@ -228,7 +234,8 @@ def _leaves(output: Tensor) -> set[Tensor]:
     seen: set[Any] = set()
     pending = [output.grad_fn]
     while pending:
-        if (node := pending.pop()) is not None and node not in seen:
+        node = pending.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             pending += [earlier for earlier, _ in node.next_functions]
     return {node.variable for node in seen if hasattr(node, "variable")}
@@ -241,7 +248,8 @@ def _agree(one: Tensor, other: Tensor) -> bool:
 @torch.no_grad()
 def _logit_transform(network: Any, ids: Tensor) -> tuple[float, float | None]:
     """Hands the model known values as its output layer's result, and reads what it makes of them."""
-    head, text = network.get_output_embeddings(), network.config.get_text_config(decoder=True)
+    head = network.get_output_embeddings()
+    text = network.config.get_text_config(decoder=True)
     known = torch.linspace(-60, 60, head.out_features, dtype=torch.float64)
     known[0] = 2**-20  # too small for a cap to bend
     head.forward = lambda hidden: known.expand(*hidden.shape[:-1], -1).clone()
@@ -266,7 +274,8 @@ def _can_pack(runner: Runner, network: Any, ids: Tensor, short: Tensor, long: Te
     takes_positions = "position_ids" in inspect.signature(network.forward).parameters
     if reads_columns or has_other_layers or is_recurrent or not takes_positions:
         return False
-    row, sequences = torch.cat([ids, ids[:, :SHORT]], dim=1), [np.arange(LONG), LONG + np.arange(SHORT)]
+    row = torch.cat([ids, ids[:, :SHORT]], dim=1)
+    sequences = [np.arange(LONG), LONG + np.arange(SHORT)]
     with suppress(Exception):  # a model that reads its mask itself fails on the packed one
         hidden, _ = Runner(runner.attention, packs=True).hidden_states(network, row, sequences)
         return _agree(hidden, torch.cat([long, short], dim=1))

@@ -47,7 +47,8 @@ class TransformersSpec(ModelSpec):
         cls, source: Mapping[str, Any], label: str, folder: Path, trust_remote_code: bool
     ) -> "TransformersSpec":
         """`folder` has the Python files, if the model comes with any."""
-        model_type, has_code = source.get("model_type"), "AutoModelForCausalLM" in (source.get("auto_map") or {})
+        model_type = source.get("model_type")
+        has_code = "AutoModelForCausalLM" in (source.get("auto_map") or {})
         if source.get("quantization_config"):
             raise UsageError(f"{label} is stored quantized. Name the unquantized model, and see --quantize.")
         if has_code and trust_remote_code:
@@ -65,7 +66,8 @@ class TransformersSpec(ModelSpec):
     @classmethod
     def from_checkpoint(cls, folder: Path, trust_remote_code: bool) -> "TransformersSpec":
         stored = files.read_json(folder / BACKEND_FILE)
-        if not (isinstance(source := stored.get("config"), dict) and "label" in stored):
+        source = stored.get("config")
+        if not (isinstance(source, dict) and "label" in stored):
             raise UsageError(f"{folder / BACKEND_FILE} is damaged: it needs the keys config and label.")
         if "auto_map" in source and not trust_remote_code:  # it is kept only if the run used that code
             source = source | {"model_type": None}
@@ -93,7 +95,8 @@ class TransformersSpec(ModelSpec):
 
     @functools.cached_property
     def traits(self) -> Traits:
-        if (key := files.fingerprint([self.source, self.code])) not in _probed:
+        key = files.fingerprint([self.source, self.code])
+        if key not in _probed:
             _probed[key] = probe(self.model_class, self.config)
         return _probed[key]
 
@@ -141,7 +144,8 @@ class TransformersSpec(ModelSpec):
         return self if tokens <= (self.vocab_size or 0) else self.amended({"vocab_size": tokens})
 
     def check_run(self, tensor_parallel: int, ranks: int) -> None:
-        name, network = self.model_class.__name__, self.empty_network()
+        name = self.model_class.__name__
+        network = self.empty_network()
         if tensor_parallel > 1:
             raise UsageError(
                 f"tensor_parallel needs the native backend, and {self.label} runs on transformers. Use strategy fsdp.",
@@ -155,13 +159,15 @@ class TransformersSpec(ModelSpec):
     def new_adapter(self, adapter: Adapter) -> tuple["TransformersSpec", Adapter]:
         args = adapter.lora
         spec = self.amended({}, tie_embeddings=False) if args.head else self
-        network, bypassed = spec.empty_network(), spec.traits.bypassed_layers
+        network = spec.empty_network()
+        bypassed = spec.traits.bypassed_layers
         settings = adapters.lora_settings(network, bypassed, args, sorted(adapter.tokens))
         return spec, dataclasses.replace(adapter, peft=settings)
 
     def build(self, length: int, weights: WeightSource, adapter: Adapter | None = None) -> TransformersLM:
         network = self.empty_network()
-        if (limit := self.traits.causal_length) and length > limit:
+        limit = self.traits.causal_length
+        if limit and length > limit:
             raise UsageError(
                 f"in the installed transformers, {type(network).__name__} sees later tokens in a sample of more than "
                 f"{limit:,}, its chunk size. Lower train.max_seq_length, or raise the chunk size in config.json."

@@ -116,7 +116,8 @@ def _convert_adapter(name: str, folder: Path, option: str, options: LoadOptions)
     adapters.check_settings(settings, name)
     if options.backend == "native":
         raise UsageError(f"{name} is a PEFT adapter, which needs the transformers backend.", "model_backend")
-    options, base_name = dataclasses.replace(options, backend="transformers"), peft_base(folder)
+    options = dataclasses.replace(options, backend="transformers")
+    base_name = peft_base(folder)
     try:
         base = find_model(base_name, "its base", options)
     except UsageError as error:
@@ -125,7 +126,8 @@ def _convert_adapter(name: str, folder: Path, option: str, options: LoadOptions)
     folder, (weights_file,) = download_weights(name, folder, option, _ADAPTER_FILES)
 
     def convert(target: Path) -> list[str]:
-        frozen, spec = open_weights(base, None, options), saved_spec(base, options)
+        frozen = open_weights(base, None, options)
+        spec = saved_spec(base, options)
         try:
             found = adapter_files.read_adapter(settings, load_tensors(weights_file), spec, frozen)  # type: ignore[arg-type]
         except UsageError as error:

@@ -44,8 +44,9 @@ def cached_conversion(
 
 
 def copy_small_files(source: Path, target: Path) -> None:
-    for path in (path for pattern in _COPIED for path in source.glob(pattern)):
-        shutil.copyfile(path, target / path.name)
+    for pattern in _COPIED:
+        for path in source.glob(pattern):
+            shutil.copyfile(path, target / path.name)
 
 
 def _is_read(path: Path) -> bool:

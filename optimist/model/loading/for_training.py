@@ -66,7 +66,8 @@ class RequestedModel:
             model = spec.build(length, WeightSource())
             model.starting_weights = starting_weights.stored_record(checkpoint)
             return model
-        if locating.is_peft_adapter(checkpoint) and (adapter := Adapter.from_checkpoint(checkpoint)):
+        adapter = Adapter.from_checkpoint(checkpoint)
+        if adapter and locating.is_peft_adapter(checkpoint):
             alone = f"`finetune --lora.r {adapter.lora.r}` trains it alone"
             console.warn(f"the adapter is merged, and all weights are trained. {alone}.")
         weights = checkpoints.open_weights(checkpoint, None, LoadOptions.from_args(args))
@@ -101,7 +102,8 @@ def request_model(args: RunArgs, resumed: Path | None = None, with_weights: bool
 
 def _resume(args: RunArgs, checkpoint: Path, options: LoadOptions) -> RequestedModel:
     """What the arguments define without the network is defined again, so that the trainer notices any change."""
-    if options.backend not in ("auto", backend := stored_backend(checkpoint)):
+    backend = stored_backend(checkpoint)
+    if options.backend not in ("auto", backend):
         raise UsageError(f"cannot resume {checkpoint} on another backend than its own, {backend}.")
     options = dataclasses.replace(options, backend=backend)
     spec = saved_spec(checkpoint, options)  # it refuses one that needs code which the user has not named
@@ -139,7 +141,8 @@ def _from_config_json(args: RunArgs, options: LoadOptions) -> tuple[ModelSpec, P
 
 def _names_a_config(args: RunArgs, is_resumed: bool) -> bool:
     """Whether `model_name` is a folder or a Hugging Face name, and neither a name that is known here nor a label."""
-    if not (name := args.model_name):
+    name = args.model_name
+    if not name:
         return False
     is_folder = Path(name).expanduser().is_dir()
     if is_known(name) and not args.revision:
@@ -159,7 +162,8 @@ def _read_spec(name: str, folder: Path, options: LoadOptions) -> ModelSpec:
     if has_spec(folder) or not ((folder / "config.json").exists() or locating.is_peft_adapter(folder)):
         return saved_spec(folder, options)
     if locating.is_peft_adapter(folder):
-        name, options = locating.peft_base(folder), dataclasses.replace(options, backend="transformers")
+        name = locating.peft_base(folder)
+        options = dataclasses.replace(options, backend="transformers")
         return _read_spec(name, locating.locate_files(name, "its base", options), options)
     if options.factory:
         raise UsageError(f"model_factory cannot apply: {name} is a Hugging Face model.", "model_factory")

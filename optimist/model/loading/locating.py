@@ -59,7 +59,8 @@ def is_peft_adapter(folder: Path) -> bool:
 def peft_base(folder: Path) -> str:
     """The name of the model that a PEFT adapter was trained on."""
     settings = files.read_json(folder / PEFT_CONFIG_FILE)
-    if not isinstance(name := settings.get("base_model_name_or_path"), str):
+    name = settings.get("base_model_name_or_path")
+    if not isinstance(name, str):
         raise UsageError(f"{folder / PEFT_CONFIG_FILE} names no base model. Set its base_model_name_or_path.")
     if Path(name).name == BASE_FOLDER and (folder / BASE_FOLDER).is_dir():  # it was exported with its base
         return str(folder / BASE_FOLDER)
@@ -73,9 +74,10 @@ def has_own_weights(folder: Path) -> bool:
 def download_weights(name: str, folder: Path, option: str, patterns: Sequence[str]) -> tuple[Path, list[Path]]:
     """The files of the first format that the model has."""
     for pattern in patterns:
-        if not (paths := _weight_files(folder, patterns)):
+        if not _weight_files(folder, patterns):
             folder = hub.locate(hub.pinned_name(name, folder), [pattern], option)
-    if not (paths := paths or _weight_files(folder, patterns)):
+    paths = _weight_files(folder, patterns)
+    if not paths:
         raise UsageError(f"{option}: {name} lacks its weights, or some of them: {' or '.join(patterns)}.")
     return folder, paths
 
@@ -101,7 +103,8 @@ def _warn_of_later_steps(chosen: Path, run: Path) -> None:
     """A finished run that was extended and then stopped still has its old final/."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         step = json.loads((chosen / MANIFEST_FILE).read_text(encoding="utf-8"))["progress"]["step"]
-        if (newest := max(run.glob(f"step-*/{MANIFEST_FILE}")).parent).name > f"step-{step:08d}":
+        newest = max(run.glob(f"step-*/{MANIFEST_FILE}")).parent
+        if newest.name > f"step-{step:08d}":
             console.warn(f"using {chosen}, from step {step:,}. The run continued to {newest}.")
 
 

@@ -50,7 +50,8 @@ def with_tokens(
 
 def warn_of_untrained_token(model: Any, token: int, text: str) -> None:
     """For the token that ends a reply, in a model on the meta device that has an adapter."""
-    if token not in model.adapter.tokens and (head := model.frozen_head()) is not None and is_untrained(head, token):
+    head = None if token in model.adapter.tokens else model.frozen_head()
+    if head is not None and is_untrained(head, token):
         fix = shlex.quote(json.dumps([text], ensure_ascii=False))
         console.warn(
             f"the end marker {text} has an untrained row in the model's head, which LoRA leaves frozen, so replies may "

@@ -48,7 +48,8 @@ def is_known(name: str) -> bool:
 
 
 def named_fields(name: str) -> dict[str, Any]:
-    if (short_name := name.removeprefix("openai-community/").removeprefix("facebook/")) in EXTRA_MODELS:
+    short_name = name.removeprefix("openai-community/").removeprefix("facebook/")
+    if short_name in EXTRA_MODELS:
         return {"name": short_name, **EXTRA_MODELS[short_name]}
     known = dict(litgpt.config.name_to_config)
     for fields in litgpt.config.configs:

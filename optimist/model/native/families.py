@@ -24,7 +24,9 @@ _HARMLESS |= {"id2label", "label2id", "problem_type"}
 
 def from_transformers(source: dict[str, Any]) -> dict[str, Any]:
     """The `Config` fields for a config.json. Raises a `ValueError` that names any unsupported setting."""
-    if (family := FAMILIES.get(model_type := str(source.get("model_type")))) is None:
+    model_type = str(source.get("model_type"))
+    family = FAMILIES.get(model_type)
+    if family is None:
         raise ValueError(f"its model_type is {model_type}")
     if model_type == "mistral" and "layer_types" in source:  # transformers loads it as a Ministral
         raise ValueError("it has layer_types")
@@ -32,7 +34,8 @@ def from_transformers(source: dict[str, Any]) -> dict[str, Any]:
         _require(key, source.get(key, value), value)
     settings = _parse(source)
     _check_keys(family, settings)
-    if (activation := getattr(settings, family.activation_key)) not in list(family.activations):
+    activation = getattr(settings, family.activation_key)
+    if activation not in list(family.activations):
         raise ValueError(f"its {family.activation_key} is {activation}")
 
     fields = {"name": family.name, **family.fixed, **family.activations[activation], **_mapped_fields(family, settings)}
@@ -237,15 +240,17 @@ def _rope_keys(model_type: str, config: Config) -> dict[str, Any]:
     if kind == "per layer type":
         keys["rope_local_base_freq"] = config.rope_local_base_freq or config.rope_base
     adjustments = config.rope_adjustments or {}
+    factor = config.rope_condense_ratio * adjustments.get("factor", 1)
     if set(adjustments) == set(_LLAMA3_ROPE.values()):
         keys["rope_scaling"] = {"rope_type": "llama3", **{key: adjustments[name] for key, name in _LLAMA3_ROPE.items()}}
-    elif (factor := config.rope_condense_ratio * adjustments.get("factor", 1)) != 1:
+    elif factor != 1:
         keys["rope_scaling"] = {"rope_type": "linear", "factor": float(factor)}
     return keys
 
 
 def _falcon_keys(config: Config) -> dict[str, Any]:
-    groups, norms = config.n_query_groups, 1 if config.shared_attention_norm else 2
+    groups = config.n_query_groups
+    norms = 1 if config.shared_attention_norm else 2
     if config.parallel_residual and (norms == 2 or groups not in (1, config.n_head)):
         return dict(new_decoder_architecture=True, num_kv_heads=groups, num_ln_in_parallel_attn=norms)
     return dict(new_decoder_architecture=False, multi_query=groups == 1)
@@ -262,7 +267,8 @@ def _rope_tables(config: Config) -> list[dict[str, Any]]:
     if not config.rope_n_elem:
         return []
     local = dict(size=config.rope_n_elem, base=config.rope_local_base_freq, stretch=config.rope_condense_ratio)
-    main, adjustments = local | dict(base=config.rope_base), config.rope_adjustments or {}
+    main = local | dict(base=config.rope_base)
+    adjustments = config.rope_adjustments or {}
     if set(adjustments) <= {"factor"}:
         main["stretch"] *= adjustments.get("factor", 1)
     else:

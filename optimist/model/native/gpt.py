@@ -90,8 +90,10 @@ class GPT(litgpt.model.GPT, BuiltInLM):
                 return super().forward(idx, input_pos, input_pos_maxp1)  # litgpt's, which can use the KV cache
         router_logits: list[Tensor] = []
         with ExitStack() as stack:
-            for block in self.blocks if self.training and self.config.router_aux_loss_coef else ():
-                stack.enter_context(block.mlp.gate.register_forward_hook(lambda *call: router_logits.append(call[-1])))
+            if self.training and self.config.router_aux_loss_coef:
+                for block in self.blocks:
+                    hook = block.mlp.gate.register_forward_hook(lambda *call: router_logits.append(call[-1]))
+                    stack.enter_context(hook)
             packing = None if sequences is None else Packing.from_sequences(sequences, idx.device)
             hidden = self.hidden_states(idx, packing)
         aux_loss = self._aux_loss(router_logits, idx, sequences) if router_logits else None
@@ -110,7 +112,8 @@ class GPT(litgpt.model.GPT, BuiltInLM):
 
     def run_blocks(self, x: Tensor, indices: range, packing: Packing | None) -> Tensor:
         rows = packing.positions if packing else slice(x.size(1))
-        rope, bases = (self.cos[rows][None], self.sin[rows][None]), self.config.rope_indices
+        rope = (self.cos[rows][None], self.sin[rows][None])
+        bases = self.config.rope_indices
         for index in indices:
             cos, sin = rope if bases is None else [table[..., bases[index]] for table in rope]
             if self.checkpoints_activations:
@@ -160,7 +163,8 @@ class GPT(litgpt.model.GPT, BuiltInLM):
         if adapter:
             adapter.check_shapes({name: shape for name, shape in shapes.items() if is_adapter(name)})
         for name in filter(is_wanted, names):
-            if stored := adapter if is_adapter(name) else base:
+            stored = adapter if is_adapter(name) else base
+            if stored:
                 yield name, stored.read(lora.base_name(name))
             elif base and self.adapter and name.endswith(".lora_rows"):
                 yield name, base.read(name.replace(".lora_rows", ".weight"))[sorted(self.adapter.tokens)]
@@ -219,9 +223,10 @@ class GPT(litgpt.model.GPT, BuiltInLM):
 
     def footprint(self, accelerator: str) -> Footprint:
         config = self.config
-        norms = 2 - config.shared_attention_norm + config.post_attention_norm + config.post_mlp_norm
+        norms = 1 if config.shared_attention_norm else 2
+        norms += [config.post_attention_norm, config.post_mlp_norm].count(True)
         per_norm = 3 if config.norm_class_name == "RMSNorm" else 2  # its input and output, and litgpt's unscaled output
-        replicated = norms * per_norm - config.parallel_residual + (2 if config.dropout else 0)
+        replicated = norms * per_norm - (1 if config.parallel_residual else 0) + (2 if config.dropout else 0)
         queries, keys = config.n_head * config.head_size, config.n_query_groups * config.head_size
         attention = 3 * queries + (queries if keys < queries else queries + 2 * keys)
         per_unit = {"GptNeoxMLP": 2, "ReLUMLP": 1}.get(config.mlp_class_name, 4)

@@ -12,12 +12,14 @@ class NativeCache:
     """The model holds the tensors. Its mask tells whether they are still this cache's."""
 
     def __init__(self, model: Any) -> None:
-        self.model, self.mask = model, torch.empty(0)
+        self.model = model
+        self.mask = torch.empty(0)
 
     def next_logits(self, ids: Tensor, known: int) -> Tensor:
         model = self.model
         if model.mask_cache is not self.mask or len(ids) > self.mask.size(-1):
-            capacity, known = min(model.max_seq_length, max(SMALLEST, 2 * len(ids))), 0
+            capacity = min(model.max_seq_length, max(SMALLEST, 2 * len(ids)))
+            known = 0
             model.mask_cache = None
             model.set_kv_cache(1, capacity, device=ids.device, dtype=_compute_dtype(model, ids.device))
             self.mask = model.mask_cache

@@ -82,7 +82,8 @@ def from_transformers(model_type: str, config: Config, state: Mapping[str, Tenso
     """
     with torch.device("meta"):
         names = {name: transformers_names(model_type, config, name) for name in GPT(config).state_dict()}
-    source, (head_name,) = _as_published(model_type, state), names[_HEAD]
+    source = _as_published(model_type, state)
+    (head_name,) = names[_HEAD]
     if config.tie_embeddings and head_name not in source:
         names[_HEAD] = names[_EMBEDDING]
     needed = {hf_name for hf_names in names.values() for hf_name in hf_names}
@@ -106,7 +107,8 @@ def to_transformers(model_type: str, config: Config, weights: Weights) -> Weight
     """Only renames, transposes, and splits, stacks or reorders rows, so a matrix may have any number of columns."""
     parts = defaultdict(list)
     for name in sorted(weights):  # which puts fc_1 before fc_2
-        weight, hf_names = weights[name], transformers_names(model_type, config, name)
+        weight = weights[name]
+        hf_names = transformers_names(model_type, config, name)
         if _is_interleaved(model_type, name):
             weight = weight[_interleaved_rows(config)]
         if is_transposed(model_type, name, weight):

@@ -31,7 +31,8 @@ class _Linear(Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad
         rows = grad.reshape(-1, grad.size(-1))
         return (
             onednn_linear(grad, weight.T) if for_x else None,
@@ -41,7 +42,7 @@ class _Linear(Function):
 
 
 def use_onednn(blocks: Any) -> None:
-    for module in (module for block in blocks for module in block.modules()):
+    for module in nn.ModuleList(blocks).modules():
         if type(module) is nn.Linear:
             module.__class__ = OneDNNLinear
         elif isinstance(module, Attention) and not has_amx():

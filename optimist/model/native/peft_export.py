@@ -38,7 +38,8 @@ def save_for_peft(
     folder = stored.folder
     args = adapter.lora
     definition = _base_definition(folder, Path(base_name), config)
-    if (model_type := _text_model_type(definition)) not in naming.EXPORTABLE:
+    model_type = _text_model_type(definition)
+    if model_type not in naming.EXPORTABLE:
         raise UsageError(f"no transformers class is known to match the model in {folder}. Use --format litgpt.")
     if config.n_expert and args.mlp:
         raise UsageError(
@@ -119,7 +120,8 @@ def _convert(model_type: str, config: Config, args: LoraArgs, stored: LazyStateD
         ups = {layer: stored.read(f"{layer}.lora_B") for layer in layers}
         masks = _convert_ups(model_type, config, args, {layer: torch.ones_like(up) for layer, up in ups.items()})
         for module, up in _convert_ups(model_type, config, args, ups).items():
-            if (columns := masks[module].bool().any(0)).any():
+            columns = masks[module].bool().any(0)
+            if columns.any():
                 yield _Factors(module, down[columns], up[:, columns])
 
 

@@ -31,7 +31,9 @@ class Stage(nn.Module):
     def __init__(self, model: Any, indices: range) -> None:
         super().__init__()
         vars(self)["model"] = model  # not as a submodule
-        self.indices, self.is_first, self.is_last = indices, indices.start == 0, indices.stop == len(model.blocks)
+        self.indices = indices
+        self.is_first = indices.start == 0
+        self.is_last = indices.stop == len(model.blocks)
         self.blocks = model.blocks[indices.start : indices.stop]
         embeddings = [model.transformer[name] for name in ("wte", "wpe") if name in model.transformer]
         self.embeddings = nn.ModuleList(embeddings if self.is_first else [])

@@ -31,7 +31,8 @@ def check_splits(config: Config, ranks: int) -> None:
 
 def split_model(model: Any, mesh: DeviceMesh) -> dict[str, Tensor]:
     """Shards the model in place. Returns the row permutation, from litgpt's order, of each reordered parameter."""
-    config, ranks = model.config, mesh.size()
+    config = model.config
+    ranks = mesh.size()
     for block in model.transformer.h:
         plan: dict[str, ParallelStyle] = {"attn.qkv": ColwiseParallel(), "attn.proj": RowwiseParallel()}
         for name, _ in block.mlp.named_children():
