@@ -31,7 +31,7 @@ from optimist.distributed.strategy import Strategy
 from optimist.distributed.topology import find_topology
 from optimist.interfaces import Objective, Outcome
 from optimist.model.adapters.lora import method_identity
-from optimist.model.generation import continue_ids
+from optimist.model.decoding import Sampling, generate, with_stop_ids
 from optimist.model.loading.for_training import RequestedModel, request_model
 from optimist.model.loading.vocabulary import warn_of_untrained_token
 from optimist.objectives.catalog import OBJECTIVES
@@ -90,12 +90,13 @@ def load_model_and_data(
     args: FinetuneArgs, resumed: Path | None, dataset: UserData | None = None, val_dataset: UserData | None = None
 ) -> tuple[CausalLM, TrainingData]:
     request = find_model(args, resumed)
-    request.definition.check_run(args.tensor_parallel, find_topology(args).ranks)
+    request.spec.check_run(args.tensor_parallel, find_topology(args).ranks)
     data = load_data(args, request.length, request.tokenizer_folder, resumed, dataset, val_dataset)
 
     # The model is built on the meta device, for the longest example, with any adapter and any new tokens.
-    model = request.build(data.max_seq_length, data.needed_vocabulary(request.definition.vocab_size), data.new_tokens())
-    if args.lora.r and data.tokenizer and (stop_id := data.sample_stop_id) is not None:
+    model = request.build(data.max_seq_length, data.needed_vocabulary(request.spec.vocab_size), data.new_tokens())
+    stop_id = data.sample_stop_id
+    if args.lora.r and data.tokenizer and stop_id is not None:
         warn_of_untrained_token(model, stop_id, data.tokenizer.backend.id_to_token(stop_id))
     return model, data
 
@@ -124,7 +125,8 @@ def load_tokenizer(args: FinetuneArgs, folder: Path | None, resumed: Path | None
 
 def load_examples(args: FinetuneArgs, length: int, folder: Path | None, resumed: Path | None = None) -> ExampleData:
     """Each example is rendered in the model's prompt style and tokenized. By default only its replies are targets."""
-    if (tokenizer := load_tokenizer(args, folder, resumed)) is None:
+    tokenizer = load_tokenizer(args, folder, resumed)
+    if tokenizer is None:
         raise UsageError(f"{folder or 'the model'} has no tokenizer.json. Name a tokenizer with --tokenizer_dir.")
     saved = PromptSettings.from_checkpoint(folder) if folder else PromptSettings()
     if args.trains_on_pairs() and args.data.path is None:
@@ -146,13 +148,15 @@ def preview(args: FinetuneArgs, count: int = 3) -> str:
 def report(trainer: Trainer, outcome: Outcome, can_be_loaded: bool) -> None:
     args, model, data = trainer.args, trainer.model, trainer.data
     summary.print_results(outcome, is_cross_entropy=not args.trains_on_pairs())
-    if not ((tokenizer := data.tokenizer) and can_be_loaded):
-        return summary.print_files(outcome, "the model", [])
+    tokenizer = data.tokenizer
+    if not (tokenizer and can_be_loaded):
+        summary.print_files(outcome, "the model", [])
+        return
     prompt = list(data.sample_prompt)
     if args.eval.max_new_tokens and prompt and not trainer.strategy.shards:  # a sharded model needs all its ranks
-        stop_id = tokenizer.eos_id if data.sample_stop_id is None else data.sample_stop_id
-        options = dict(eos_id=stop_id, vocab_size=tokenizer.vocab_size, temperature=0)
-        reply = continue_ids(model, prompt, args.eval.max_new_tokens, **options)
+        stop_ids = with_stop_ids(model.generation_settings(), [tokenizer.eos_id, data.sample_stop_id])["eos_token_id"]
+        sampling = Sampling(tuple(stop_ids), temperature=0)
+        reply = generate(model, prompt, args.eval.max_new_tokens, sampling, vocab_size=tokenizer.vocab_size)
         sample = f"…{tokenizer.decode(prompt)[-PREVIEW_CHARACTERS:]}⟦{tokenizer.decode(reply)}⟧"
         console.say(f"\nA sample, with the model's reply between ⟦ and ⟧:\n{console.quoted(sample)}")
     commands = [

@@ -1,9 +1,9 @@
 """How a checkpoint generates, as the content of its export's generation_config.json."""
 
 from optimist.data.finetune.templates import PromptTemplate
-from optimist.model.decoding import Sampling
-from optimist.model.definition import Origin, with_stop_ids
+from optimist.model.decoding import Sampling, with_stop_ids
 from optimist.model.loading.saved_model import SavedModel
+from optimist.model.spec import Origin
 from optimist.utils import console
 
 _NOT_APPLIED = ("min_p", "typical_p", "no_repeat_ngram_size", "suppress_tokens", "bad_words_ids", "num_beams")
@@ -24,7 +24,7 @@ def default_sampling(saved: SavedModel, template: PromptTemplate) -> Sampling:
 
 
 def _base_settings(saved: SavedModel) -> dict:
-    settings = saved.definition.origin.generation
+    settings = saved.spec.origin.generation
     if not settings and saved.adapter and saved.source.weights:  # an adapter without any has its base's
         return Origin.from_checkpoint(saved.source.weights.folder).generation
     return settings

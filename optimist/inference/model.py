@@ -18,12 +18,11 @@ from optimist.data.finetune.segment_ids import encode_prompt
 from optimist.data.finetune.templates import PromptSettings, PromptTemplate
 from optimist.data.tokenizer import Tokenizer
 from optimist.distributed.topology import count_gpus
-from optimist.export.generation_settings import default_sampling
+from optimist.export.generation_settings import default_sampling, generation_settings
 from optimist.inference.chat import Chat
 from optimist.inference.evaluate import load_samples, measure
 from optimist.model.adapters.bases import places_in_its_run
-from optimist.model.definition import sample_length
-from optimist.model.generation import continue_ids
+from optimist.model.decoding import Sampling, generate
 from optimist.model.loading.backends import LoadOptions
 from optimist.model.loading.checkpoints import find_model
 from optimist.model.loading.saved_model import SavedModel
@@ -50,7 +49,7 @@ class TrainedModel:
     ) -> None:
         self.folder = find_model(checkpoint, "checkpoint", options, model_name)
         self._saved = SavedModel(self.folder, base, options)
-        self.backend = self._saved.definition.backend
+        self.backend = self._saved.spec.backend
         self.tokenizer = Tokenizer.from_name(tokenizer_dir or str(self.folder))
         is_chat_model = self.tokenizer.chat_template and not (self.folder / MANIFEST_FILE).exists()
         self._prompts = PromptSettings.from_checkpoint(self.folder)
@@ -61,12 +60,13 @@ class TrainedModel:
     @preserve_process_state()
     def module(self, max_seq_length: int | None = None) -> CausalLM:
         """The `nn.Module`, in evaluation mode and on a GPU if there is one. It maps token ids to logits."""
-        length = sample_length(self._saved.definition, max_seq_length)
+        length = self._saved.spec.sample_length(max_seq_length)
         if self._module is None:
             self._follow_checkpoint()
             device, dtype = torch.device("cpu"), torch.float32
             if count_gpus():
-                device, size = torch.device("cuda"), 4 * self._saved.parameter_count()
+                device = torch.device("cuda")
+                size = 4 * self._saved.parameter_count()
                 dtype = torch.bfloat16 if size > FP32_SHARE * torch.cuda.mem_get_info()[0] else dtype
             self._module = self._saved.load(length, device, dtype)
         self._module.max_seq_length = length
@@ -93,12 +93,11 @@ class TrainedModel:
         template = self._template(prompt_style)
         ids = encode_prompt(template, template.prompt(prompt, input, system)) or [tokenizer.eos_id]
         length = len(ids) + max_new_tokens
-        model = self.module(min(self._saved.definition.context_length or length, length))
+        model = self.module(min(self._saved.spec.context_length or length, length))
         tokenizer.check_token_id(max(ids), model.vocab_size)
-        sampling: Any = dict(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
-        new = continue_ids(
-            model, ids, max_new_tokens, eos_id=template.stop_id, vocab_size=tokenizer.vocab_size, **sampling
-        )
+        stop_ids = generation_settings(self._saved, template)["eos_token_id"]
+        sampling = Sampling(tuple(stop_ids), temperature, top_k, top_p)
+        new = generate(model, ids, max_new_tokens, sampling, vocab_size=tokenizer.vocab_size, seed=seed)
         return tokenizer.decode(ids + new if template.style == "plain" else new)
 
     @preserve_process_state()
@@ -122,7 +121,7 @@ class TrainedModel:
             raise UsageError(f"{min(data_options)} cannot apply: set it in the ExampleArgs.")
         if part not in (None, "val", "test"):
             raise UsageError(f"part is {part!r}. It must be val or test, and needs a split.")
-        length = sample_length(self._saved.definition, max_seq_length)
+        length = self._saved.spec.sample_length(max_seq_length)
         samples = load_samples(ExampleLoader(ExampleEncoder(data, self.tokenizer, length, self._prompts)), part)
         model = self.module(samples.longest(with_scoring=True))
         self.tokenizer.check_token_id(samples.max_token_id(), model.vocab_size)
@@ -148,7 +147,7 @@ class TrainedModel:
         template = self._template()
         if apply_chat_template and not (self.tokenizer.chat_template or template.style == "chat"):
             raise UsageError("apply_chat_template cannot apply: the model has no chat template.")
-        model = self.module(max_seq_length or self._saved.definition.context_length)
+        model = self.module(max_seq_length or self._saved.spec.context_length)
         adapter = HarnessModel(model, self.tokenizer, default_sampling(self._saved, template), template.chat.render)
         return found.run(adapter, limit=limit, num_fewshot=num_fewshot, apply_chat_template=apply_chat_template)
 
@@ -175,9 +174,7 @@ class TrainedModel:
             default_sampling(self._saved, template),
             **{name: value for name, value in given.items() if value is not None},
         )
-        return Chat(
-            self.module(self._saved.definition.context_length), template, sampling, system, max_new_tokens, seed
-        )
+        return Chat(self.module(self._saved.spec.context_length), template, sampling, system, max_new_tokens, seed)
 
     @preserve_process_state()
     def export(self, out_dir: str | Path, format: str = "transformers", dtype: str | None = None) -> Path:

@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from args import UsageError
+from args import RunArgs, UsageError
 from optim import plugins
 from optimist.causal_lm import CausalLM, find_blocks
 from optimist.interfaces import Head
 from optimist.model.adapters.lora import Adapter
-from optimist.model.definition import BACKEND_FILE, DEFAULT_LENGTH, Origin
 from optimist.model.loading.state_dict import WeightSource
 from optimist.model.output_layer import HeadReached, stop_at
+from optimist.model.spec import BACKEND_FILE, DEFAULT_LENGTH, ModelSpec
 from optimist.model.wrapper import WrappedLM
 from optimist.utils import files
 
@@ -60,16 +60,19 @@ class ModuleLM(WrappedLM):
 
     def _probe(self) -> None:
         """Finds the vocabulary and the output layer, and refuses a model that sees the tokens that it must predict."""
-        name, length = type(self.network).__name__, min(PROBE_LENGTH, self.max_seq_length)
-        if not (params := list(self.parameters())) or params[0].is_meta:
+        name = type(self.network).__name__
+        length = min(PROBE_LENGTH, self.max_seq_length)
+        params = list(self.parameters())
+        if not params or params[0].is_meta:
             raise UsageError(f"{name} must come with its weights. To build on the meta device, subclass CausalLM.")
         calls: list[tuple[nn.Module, Tensor]] = []
         ids = torch.stack([torch.arange(length) % 2, torch.arange(length) % 2]).to(params[0].device)
         ids[1, -1] = 2
         with ExitStack() as stack:
-            for layer in (module for module in self.network.modules() if isinstance(module, nn.Linear)):
-                hook = layer.register_forward_hook(lambda layer, _, output: calls.append((layer, output.clone())))
-                stack.enter_context(hook)
+            for layer in self.network.modules():
+                if isinstance(layer, nn.Linear):
+                    hook = layer.register_forward_hook(lambda layer, _, output: calls.append((layer, output.clone())))
+                    stack.enter_context(hook)
             logits = self._run(ids)
         if logits.shape[:-1] != ids.shape:
             raise UsageError(f"{name} must return logits of shape (batch, length, vocabulary), not {[*logits.shape]}.")
@@ -108,17 +111,16 @@ def _logits(output: Any) -> Tensor:
 
 
 @dataclass(frozen=True)
-class FactoryDefinition:
-    """A `ModelDefinition`. The factory gets `arguments`, and `vocab_size` and `max_seq_length` if it takes them."""
+class FactorySpec(ModelSpec):
+    """The factory gets `arguments`, and `vocab_size` and `max_seq_length` if it takes them."""
 
     reference: str
     arguments: dict[str, Any]
     seed: int = 0
-    origin: Origin = field(default_factory=Origin)
     backend = "factory"
 
     @classmethod
-    def from_checkpoint(cls, folder: Path, reference: str) -> "FactoryDefinition":
+    def from_checkpoint(cls, folder: Path, reference: str) -> "FactorySpec":
         stored = files.read_json(folder / BACKEND_FILE) if (folder / BACKEND_FILE).exists() else {}
         return cls(reference, stored.get("arguments", {}))
 
@@ -163,7 +165,10 @@ class FactoryDefinition:
     def vocab_size(self) -> int | None:
         return self.arguments.get("vocab_size") if "vocab_size" in self._parameters else self._sample.vocab_size
 
-    def with_vocabulary(self, tokens: int, multiple_of: int = 1) -> "FactoryDefinition":
+    def for_run(self, args: RunArgs) -> "FactorySpec":
+        return dataclasses.replace(self, arguments=self.arguments | (args.model_config or {}), seed=args.seed)
+
+    def with_vocabulary(self, tokens: int, multiple_of: int = 1) -> "FactorySpec":
         if tokens <= (self.vocab_size or 0):
             return self
         if "vocab_size" not in self._parameters:
@@ -173,7 +178,10 @@ class FactoryDefinition:
     def check_run(self, tensor_parallel: int, ranks: int) -> None:
         """Only the model can tell, once it is built."""
 
-    def new_adapter(self, adapter: Adapter) -> tuple["FactoryDefinition", Adapter]:
+    def check_exportable(self, folder: Path) -> None:
+        raise UsageError(f"no other tool has the class of a model of your own. Its state dict is in {folder}.")
+
+    def new_adapter(self, adapter: Adapter) -> tuple["FactorySpec", Adapter]:
         raise UsageError("LoRA cannot adapt a model of your own. Unset lora.r.", "lora.r")
 
     def build(self, length: int, weights: WeightSource, adapter: Adapter | None = None) -> CausalLM:
@@ -193,12 +201,12 @@ class FactoryDefinition:
     def _arguments(self, length: int) -> dict[str, Any]:
         return ({"max_seq_length": length} if "max_seq_length" in self._parameters else {}) | self.arguments
 
-    def _create(self, definition: "FactoryDefinition", length: int) -> nn.Module:
+    def _create(self, spec: "FactorySpec", length: int) -> nn.Module:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(self.seed)
             factory = self._factory
             try:
-                model = factory(**definition._arguments(length))
+                model = factory(**spec._arguments(length))
             except Exception as error:
                 raise UsageError(f"model_factory: {self.reference} raised {type(error).__name__}: {error}") from error
         if not isinstance(model, nn.Module):

@@ -21,12 +21,10 @@ from optimist.distributed.topology import GPUS, Topology, count_gpus
 from optimist.errors import RunError
 from optimist.interfaces import Batch
 from optimist.model.adapters.lora import Adapter
-from optimist.model.definition import ModelDefinition, sample_length
 from optimist.model.loading.for_training import request_model
 from optimist.model.loading.state_dict import WeightSource
-from optimist.model.native.catalog import is_known, is_published_tied
-from optimist.model.native.definition import NativeDefinition
-from optimist.model.native.tensor_parallel import split_problems
+from optimist.model.native.catalog import is_known
+from optimist.model.spec import ModelSpec
 from optimist.planning import time_budget
 from optimist.planning.data_sizes import corpus_sizes, data_lines, describe_corpora
 from optimist.planning.layouts import Cluster, describe_layouts, rank_layouts
@@ -47,7 +45,7 @@ class ResolvedRun:
     """A run with its derived and `auto` settings decided."""
 
     args: RunArgs
-    definition: ModelDefinition
+    spec: ModelSpec
     memory: MemoryModel
     sharding: Sharding
     micro_batch_size: int
@@ -58,7 +56,7 @@ class ResolvedRun:
         return "finetune" if isinstance(self.args, FinetuneArgs) else "pretrain"
 
     def build_model(self) -> CausalLM:
-        return _build_empty(self.args, self.definition, self.memory.length)
+        return _build_empty(self.args, self.spec, self.memory.length)
 
 
 @dataclass(frozen=True)
@@ -87,21 +85,24 @@ def forecast(
         derived |= estimate_size(args, peak_flops, mfu, device_bytes, corpus_tokens, topology.data_ranks)
     args = with_derived(args, derived)
     topology.validate(args)
-    definition = _define_model(args)
-    length = sample_length(definition, args.train.max_seq_length)
-    model = _build_empty(args, definition, length)
+    spec = _define_model(args)
+    model_warnings = spec.check_plan(args.tensor_parallel)
+    length = spec.sample_length(args.train.max_seq_length)
+    model = _build_empty(args, spec, length)
 
     sizes, problems = corpus_sizes(args)
     sizes = [] if corpus_tokens or isinstance(args, FinetuneArgs) else sizes
     corpus_tokens = corpus_tokens or sum(size.tokens for size in sizes) or None
     plan = resolve_run(args, model, lambda args: _make_schedule(args, length, corpus_tokens)[0])
-    args, derived = plan.args, {**derived, **plan.derived}
+    args = plan.args
+    derived = {**derived, **plan.derived}
     schedule, notes = _make_schedule(args, length, corpus_tokens)
     if beyond := [step for step in steps if step > schedule.total_steps]:
         raise UsageError(f"--at {beyond[0]} is past the run's last step, {schedule.total_steps}.")
 
     memory = MemoryModel(args, model.footprint(topology.accelerator), topology, precision, length, device_bytes)
-    sharding, share = memory.select_sharding(), args.train.batch_size(topology.data_ranks)
+    sharding = memory.select_sharding()
+    share = args.train.batch_size(topology.data_ranks)
     stated = args.train.micro_batch_size
     micro = memory.largest_micro_batch(sharding.shard_size) if stated == "auto" else stated
     accumulation = ceil_div(share, micro)
@@ -122,8 +123,9 @@ def forecast(
         )
     if args.devices == "auto" and args.num_nodes > 1:
         warnings.append(f"this counts {plural(devices, 'device')} per node. Give the real number with --devices.")
-    warnings += _topology_warnings(args, definition, topology, micro)
-    if not (fits := memory.fits(sharding.shard_size, ceil_div(share, accumulation))):
+    warnings += _topology_warnings(args, topology, micro) + model_warnings
+    fits = memory.fits(sharding.shard_size, ceil_div(share, accumulation))
+    if not fits:
         others = (
             "a shorter train.max_seq_length, LoRA or quantize" if isinstance(args, FinetuneArgs) else "strategy fsdp"
         )
@@ -133,11 +135,11 @@ def forecast(
         )
     has_adapter = isinstance(args, FinetuneArgs) and args.lora.r
     parameters = memory.model.parameters - (memory.model.trainable if has_adapter else 0)
-    warnings += problems + _time_and_tying_notes(args, hours, definition, parameters)
+    warnings += problems + _time_and_tying_notes(args, hours, spec, parameters)
     figures: dict[str, Any] = {
         "parameters": parameters,
         "trainable_parameters": memory.model.trainable,
-        "backend": definition.backend,
+        "backend": spec.backend,
         "data_parallel_size": topology.data_ranks,
         "strategy": sharding.strategy,
         "global_batch_size": args.train.global_batch_size,
@@ -160,9 +162,10 @@ def forecast(
         "data": corpora,
         "derived": {option: each._asdict() for option, each in derived.items() if each.reason},
     }
+    backend = model.backend_description()
     lines = {
         "Model": f"{model.description()}, {precision}",
-        **({"Backend": backend} if (backend := model.backend_description()) else {}),
+        **({"Backend": backend} if backend else {}),
         **describe_schedule(schedule, args.optim, topology, micro),
         **data_lines(corpora),
         **describe_strategy(args, topology, sharding),
@@ -172,16 +175,17 @@ def forecast(
     device = "this machine" if on_cpu else "the GPU" if gpu_gigabytes else gpu
     lines["Memory"] += f". It {'fits' if fits else 'does not fit'} in the {device_bytes / 1e9:,.0f} GB of {device}"
     step_flops = flops / schedule.total_samples * args.train.global_batch_size
-    return Forecast(schedule, figures, lines, ResolvedRun(args, definition, memory, sharding, micro, step_flops))
+    return Forecast(schedule, figures, lines, ResolvedRun(args, spec, memory, sharding, micro, step_flops))
 
 
 def derived_without_data(args: PretrainArgs) -> dict[str, Derived]:
     """For a run whose length is given in steps, samples or tokens."""
     derived = size_recipe(args) if args.size else {}
     args = with_derived(args, derived)
-    definition = _define_model(args)
-    length = sample_length(definition, args.train.max_seq_length)
-    model = _build_empty(args, definition, length)
+    spec = _define_model(args)
+    spec.check_plan(args.tensor_parallel)
+    length = spec.sample_length(args.train.max_seq_length)
+    model = _build_empty(args, spec, length)
     return {**derived, **resolve_run(args, model, lambda args: _make_schedule(args, length, None)[0]).derived}
 
 
@@ -190,15 +194,8 @@ def with_layouts(forecast: Forecast, gpu: str, mfu: float, network_gbps: float) 
     assert run is not None
     if run.memory.topology.accelerator != "cuda" or run.args.has_data_per_rank():
         raise UsageError("--layouts is for GPUs that share one data set.")
-    config = run.definition.config if isinstance(run.definition, NativeDefinition) else None
-
-    def can_split(tensor: int, pipeline: int) -> bool:
-        if config is None:
-            return tensor == pipeline == 1
-        return not split_problems(config, tensor) and not (pipeline > 1 and config.router_aux_loss_coef)
-
     cluster = Cluster(GPUS[gpu].peak_flops(run.memory.precision) * mfu, network_gbps)
-    layouts = rank_layouts(run.memory, run.step_flops, cluster, can_split)
+    layouts = rank_layouts(run.memory, run.step_flops, cluster, run.spec.can_split)
     lines = forecast.lines | describe_layouts(layouts, cluster)
     return dataclasses.replace(forecast, figures=forecast.figures | {"layouts": layouts}, lines=lines)
 
@@ -223,10 +220,10 @@ def estimate_size(
     )
 
 
-def _define_model(args: RunArgs) -> ModelDefinition:
+def _define_model(args: RunArgs) -> ModelSpec:
     """It downloads no weights. Without the Hub, a name that litgpt knows takes litgpt's definition."""
     try:
-        definition = request_model(args, with_weights=False).definition
+        spec = request_model(args, with_weights=False).spec
     except (UsageError, RunError) as error:
         start = args.starting_weights()
         name = args.model_name or hub.absolute_name(start or "")
@@ -235,22 +232,22 @@ def _define_model(args: RunArgs) -> ModelDefinition:
         console.warn(f"{error} So this is the plan for the built-in definition of {name}.")
         weights = "checkpoint_dir" if isinstance(args, FinetuneArgs) else "initial_checkpoint_dir"
         unloaded: Any = {weights: None, "model_name": name, "revision": None}
-        definition = request_model(dataclasses.replace(args, **unloaded)).definition
-    if not isinstance(definition, NativeDefinition):  # for the native model these are warnings
-        definition.check_run(args.tensor_parallel, 1)
-    return definition if definition.vocab_size else definition.with_vocabulary(DEFAULT_VOCAB_SIZE)
+        spec = request_model(dataclasses.replace(args, **unloaded)).spec
+    return spec if spec.vocab_size else spec.with_vocabulary(DEFAULT_VOCAB_SIZE)
 
 
-def _build_empty(args: RunArgs, definition: ModelDefinition, length: int) -> CausalLM:
+def _build_empty(args: RunArgs, spec: ModelSpec, length: int) -> CausalLM:
     if not (isinstance(args, FinetuneArgs) and args.lora.r):
-        return definition.build(length, WeightSource())
-    definition, adapter = definition.new_adapter(Adapter(args.lora, args.quantize, "", ""))
-    return definition.build(length, WeightSource(quantize=args.quantize), adapter)
+        return spec.build(length, WeightSource())
+    spec, adapter = spec.new_adapter(Adapter(args.lora, args.quantize, "", ""))
+    return spec.build(length, WeightSource(quantize=args.quantize), adapter)
 
 
 def _make_schedule(args: RunArgs, length: int, corpus_tokens: int | None) -> tuple[TrainingSchedule, list[str]]:
     """With a warning if it had to assume the data's size. Finetuning examples count as being of the maximum length."""
-    train, samples, notes = args.train, corpus_tokens and max(1, corpus_tokens // length), list[str]()
+    train = args.train
+    samples = corpus_tokens and max(1, corpus_tokens // length)
+    notes: list[str] = []
     counts_epochs = train.epochs or not (train.max_steps or train.max_tokens or train.max_samples)
     if not isinstance(args, FinetuneArgs):
         if samples is None and counts_epochs:
@@ -259,20 +256,21 @@ def _make_schedule(args: RunArgs, length: int, corpus_tokens: int | None) -> tup
                 f"the run's length depends on the data. Give --corpus_tokens, or --train.max_tokens.{cause}"
             )
         return TrainingSchedule(train, args.optim, length, samples), notes
-    if not (samples := samples or _count_examples(args)) and counts_epochs:
+    samples = samples or _count_examples(args)
+    if not samples and counts_epochs:
         samples = ASSUMED_EXAMPLES
         notes.append(f"the run's length depends on the data. Without data.path, this counts {samples:,} examples.")
     epochs = Epochs([samples]) if samples else None
-    return TrainingSchedule(
-        train, args.optim, length, samples or None, epochs=epochs, tokens_at=lambda _: length
-    ), notes
+    schedule = TrainingSchedule(train, args.optim, length, samples or None, epochs=epochs, tokens_at=lambda _: length)
+    return schedule, notes
 
 
 def _count_examples(args: FinetuneArgs) -> int:
     """Those to train on. None are tokenized, so those that a run would drop or cut up count once."""
     if args.data.path is None or args.has_data_per_rank():
         return 0
-    weights, sizes = args.data.split_weights(), []
+    weights = args.data.split_weights()
+    sizes = []
     for path, _ in args.data.mixture():
         splits = find_splits(path or "", args.data, "data.path")
         share = 1 if splits.held_out(args.eval.part) and not args.data.split else weights[0] / sum(weights)
@@ -319,9 +317,7 @@ def plot_schedule(schedule: TrainingSchedule, path: Path) -> None:
         raise UsageError(f"--plot: cannot write {path}: {error}") from error
 
 
-def _time_and_tying_notes(
-    args: RunArgs, hours: float | None, definition: ModelDefinition, parameters: int
-) -> list[str]:
+def _time_and_tying_notes(args: RunArgs, hours: float | None, spec: ModelSpec, parameters: int) -> list[str]:
     notes = []
     if hours and args.train.max_time and hours * 3600 > args.train.max_time:
         launches = math.ceil(hours * 3600 / args.train.max_time)
@@ -329,45 +325,37 @@ def _time_and_tying_notes(
             f"the estimate of {_duration(hours)} is above train.max_time, so the run takes {launches} launches."
         )
     is_open = args.train.tie_embeddings is None and "tie_embeddings" not in (args.model_config or ())
-    if is_open and isinstance(definition, NativeDefinition) and not args.starting_weights():
-        config = definition.config
-        if not config.tie_embeddings and is_published_tied(config.name):
-            tied = console.count(parameters - config.padded_vocab_size * config.n_embd)
-            notes.append(
-                f"{config.name}'s head is untied here. --train.tie_embeddings true gives the published {tied}."
-            )
+    if is_open and not args.starting_weights():
+        notes += spec.tying_warnings(parameters)
     return notes
 
 
-def _topology_warnings(args: RunArgs, definition: ModelDefinition, topology: Topology, micro: int) -> list[str]:
+def _topology_warnings(args: RunArgs, topology: Topology, micro: int) -> list[str]:
     batch, ranks = args.train.global_batch_size, topology.data_ranks
     most, fewest = ceil_div(batch, ranks), batch // ranks
-    passes, warnings = ceil_div(most, micro), []
+    passes = ceil_div(most, micro)
+    warnings = []
     if args.train.micro_batch_size != "auto" and 1 < passes <= 10 and most - (passes - 1) * micro <= micro / 4:
         warnings.append(
             f"a micro-batch of {micro} wastes a pass: {most} samples per rank take {passes}, and a micro-batch of "
             f"{ceil_div(most, passes - 1)} would take {passes - 1}."
         )
-    if (idle := 1 - batch / (most * ranks)) > 0.05:
+    idle = 1 - batch / (most * ranks)
+    if idle > 0.05:
         nearest = " or ".join(f"{size * ranks:,}" for size in (fewest, most))
         warnings.append(
             f"ranks idle for {idle:.0%} of each step, as {ranks} does not divide the batch. {nearest} would."
         )
-    if (stages := topology.pipeline_parallel) > 1:
+    stages = topology.pipeline_parallel
+    if stages > 1:
         count = scheduled_micro_batches(passes, stages, args.pipeline_schedule)
-        if (idle := 1 - passes / count / (1 + bubble(stages, count, args.pipeline_schedule))) > 0.1:
+        idle = 1 - passes / count / (1 + bubble(stages, count, args.pipeline_schedule))
+        if idle > 0.1:
             warnings.append(
                 f"the pipeline idles for {idle:.0%} of each step, with {plural(passes, 'micro-batch')} for {stages} "
                 "devices. More micro-batches, or the interleaved schedule, would lower that."
             )
-    if not isinstance(definition, NativeDefinition):
-        return warnings
-    if (config := definition.config).head_size % 64:
-        warnings.append(f"the head size is {config.head_size}. GPUs are fastest at a multiple of 64.")
-    problems = split_problems(config, topology.tensor_parallel)
-    return warnings + [
-        f"the run would refuse tensor_parallel {topology.tensor_parallel}: {problem}." for problem in problems
-    ]
+    return warnings
 
 
 def _duration(hours: float) -> str:

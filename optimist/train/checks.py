@@ -11,10 +11,8 @@ from optimist.distributed.stages import check_stages
 from optimist.errors import RankError
 from optimist.interfaces import Batch, Objective
 from optimist.model.custom import check_model
-from optimist.model.definition import ModelDefinition
 from optimist.model.native.catalog import DEFAULT_MODEL
-from optimist.model.native.definition import NativeDefinition
-from optimist.model.native.stage import check_has_stages
+from optimist.model.spec import ModelSpec
 from optimist.utils import console
 from optimist.utils.text import did_you_mean
 
@@ -30,19 +28,15 @@ def check_own_model(args: RunArgs, model: CausalLM) -> int:
         raise UsageError("a model of your own brings its weights. Unset the checkpoint to start from, and lora.r.")
     if args.model_config or args.model_name not in (None, DEFAULT_MODEL) or args.train.tie_embeddings is not None:
         console.warn("model_name, model_config and train.tie_embeddings have no effect: the run was given a model.")
-    if (length := args.train.max_seq_length or model.max_seq_length) > model.max_seq_length:
+    length = args.train.max_seq_length or model.max_seq_length
+    if length > model.max_seq_length:
         raise UsageError(f"train.max_seq_length is {length}, beyond the model's context of {model.max_seq_length}.")
     return length
 
 
-def check_pipeline(args: RunArgs, definition: ModelDefinition) -> None:
-    if args.pipeline_parallel == 1:
-        return
-    if not isinstance(definition, NativeDefinition):
-        message = f"pipeline_parallel needs the native backend, which does not run {definition.label}"
-        raise UsageError(f"{message}. Use strategy fsdp.", "pipeline_parallel")
-    check_has_stages(definition.config)
-    check_stages(definition.config.n_layer, args.pipeline_parallel, args.pipeline_schedule)
+def check_pipeline(args: RunArgs, spec: ModelSpec) -> None:
+    if args.pipeline_parallel > 1:
+        check_stages(spec.pipeline_blocks(), args.pipeline_parallel, args.pipeline_schedule)
 
 
 def check_objective(objective: Objective, model: CausalLM) -> None:
@@ -56,7 +50,8 @@ def check_objective(objective: Objective, model: CausalLM) -> None:
 def validate_callbacks(given: Iterable[Callback]) -> list[Callback]:
     if not isinstance(given, Iterable):
         raise UsageError(f"callbacks must be a list, not a {type(given).__name__}.")
-    callbacks, hooks = list(given), dir(Callback)
+    callbacks = list(given)
+    hooks = dir(Callback)
     for callback in callbacks:
         if not isinstance(callback, Callback):
             raise UsageError(f"{callback!r} must be an instance of a subclass of optimist.Callback.")

@@ -1,11 +1,8 @@
 """Any decoder-only model of transformers as a `CausalLM`."""
 
 import dataclasses
-import functools
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,25 +12,24 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from args import UsageError
-from optimist.causal_lm import WEIGHTS_FILE, Footprint, KVCache, PickToken, Role
-from optimist.interfaces import Batch, Head
+from optimist.causal_lm import Footprint, KVCache, Role
+from optimist.interfaces import Head
 from optimist.model.adapters import quantization
 from optimist.model.adapters.lora import Adapter
-from optimist.model.definition import Origin
+from optimist.model.built_in import BuiltInLM, Outline
 from optimist.model.hf import adapters
 from optimist.model.hf.config import quiet
-from optimist.model.hf.forward import generate_with_cache
 from optimist.model.hf.fused_layers import fuse_layers
-from optimist.model.hf.kv_cache import TransformersCache
+from optimist.model.hf.kv_cache import working_cache
 from optimist.model.hf.network import decoder_blocks, initialized_weights
 from optimist.model.hf.probe import Traits, vocabulary
-from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
+from optimist.model.loading.state_dict import WeightSource
+from optimist.model.spec import Origin
 from optimist.model.wrapper import WrappedLM
-from optimist.utils import console
 
 
-class Definition(Protocol):
-    """What the model needs of the `TransformersDefinition` that built it."""
+class Spec(Protocol):
+    """What the model needs of the `TransformersSpec` that built it, whose module imports this one."""
 
     @property
     def label(self) -> str: ...
@@ -48,7 +44,7 @@ class Definition(Protocol):
     def save(self, folder: Path) -> None: ...
 
 
-class TransformersLM(WrappedLM):
+class TransformersLM(WrappedLM, BuiltInLM):
     """Its parameters have transformers' names, or with an adapter peft's.
 
     Attributes:
@@ -56,14 +52,18 @@ class TransformersLM(WrappedLM):
         peft_model: With an adapter, peft's view of the network.
     """
 
-    supports_packing = True
     peft_model: Any
 
-    def __init__(self, definition: Definition, length: int, weights: WeightSource, adapter: Adapter | None) -> None:
+    def __init__(self, spec: Spec, length: int, weights: WeightSource, adapter: Adapter | None) -> None:
         super().__init__()
-        self.definition, self.traits, self.weight_source, self.adapter = definition, definition.traits, weights, adapter
-        network = definition.empty_network()
-        self.vocab_size, self.max_seq_length, self.compiles_loss = vocabulary(network), length, False
+        self.spec = spec
+        self.traits = spec.traits
+        self.origin = spec.origin
+        self.weight_source = weights
+        self.adapter = adapter
+        network = spec.empty_network()
+        self.vocab_size = vocabulary(network)
+        self.max_seq_length = length
         self._width = network.get_input_embeddings().weight.size(-1)
         self.base_shapes = {name: tensor.shape for name, tensor in network.state_dict().items()}
         self._select_blocks(network)
@@ -91,9 +91,10 @@ class TransformersLM(WrappedLM):
         uses = Counter(param for block in self._layers for param in block.parameters())
         self.blocks = [block for block in self._layers if all(uses[param] == 1 for param in block.parameters())]
 
-    @property
-    def weights_file(self) -> str:  # type: ignore[override]
-        return ADAPTER_WEIGHTS_FILE if self.adapter else WEIGHTS_FILE
+    def outline(self) -> Outline:
+        text = self.network.config.get_text_config(decoder=True)
+        attention_width = self._width if getattr(text, "num_attention_heads", None) else 0
+        return Outline(self.spec.label, self._layers, self._width, attention_width, self.vocab_size)
 
     def forward(
         self,
@@ -102,7 +103,8 @@ class TransformersLM(WrappedLM):
         sequences: list[np.ndarray] | None = None,
     ) -> Tensor:
         """`head_fn(hidden, head)`, or without one the logits."""
-        traits, with_aux_loss = self.traits, self.training and self.traits.has_aux_loss
+        traits = self.traits
+        with_aux_loss = self.training and self.traits.has_aux_loss
         with quiet():
             hidden, aux_loss = traits.runner.hidden_states(self.network, input_ids, sequences, with_aux_loss)
         head = Head(self.output_layer(), traits.logit_cap, self.compiles_loss, traits.logit_scale, aux_loss)
@@ -114,24 +116,11 @@ class TransformersLM(WrappedLM):
     def output_layer(self) -> nn.Module:
         return self.network.get_output_embeddings()
 
-    def generate_ids(self, prompt: Tensor, count: int, pick: PickToken, eos_id: int) -> list[int]:
-        """Some families' caches are missing or wrong, so one uncached pass checks what the cached ones computed."""
-        with suppress(Exception), quiet():
-            ids, cached = generate_with_cache(self.network, self.traits.runner, prompt, count, pick, eos_id)
-            logits = self(ids[None, :-1], head_fn=lambda hidden, head: head(hidden[0, len(prompt) - 1 :])).float()
-            is_exact = logits.dtype == next(self.parameters()).dtype and not torch.is_autocast_enabled(ids.device.type)
-            if (logits - cached).abs().max() <= (1e-3 if is_exact else 0.1) * (logits.max() - logits.min()):
-                return ids[len(prompt) :].tolist()
-        return super().generate_ids(prompt, count, pick, eos_id)
-
     def kv_cache(self) -> KVCache | None:
-        return cache if (cache := TransformersCache(self)).works() else None
+        return working_cache(self)
 
     def context_length(self) -> int:
-        return self.definition.context_length or self.max_seq_length
-
-    def generation_settings(self) -> dict[str, Any]:
-        return self.definition.origin.generation
+        return self.spec.context_length or self.max_seq_length
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "TransformersLM":
         """Rotary frequencies stay in fp32, as in `from_pretrained`. In 16 bits, distant positions would be wrong."""
@@ -153,36 +142,37 @@ class TransformersLM(WrappedLM):
                 setattr(self.get_submodule(path), key, self.get_parameter(name))
 
     def materialize(self, seed: int, device: torch.device, compute_dtype: torch.dtype) -> None:
-        """The blocks' frozen matrices are cast to `compute_dtype`, or quantized, one by one: never are all in fp32."""
-        self.allocate(torch.device("cpu"))
-        tensors, method = self.state_dict(keep_vars=True), self.weight_source.quantize
-        stacks: dict[tuple[nn.Module, nn.Module], dict[str, torch.Size]] = defaultdict(dict)
-        for name, tensor in self.initial_weights(seed):
-            path, _, key = name.rpartition(".")
-            layer: Any = self.get_submodule(path)
-            if not self.is_frozen_matrix(name):
-                tensors[name].data.copy_(tensor)
-            elif method is None:
-                tensors[name].data = tensor.to(compute_dtype, copy=True)
-            elif tensor.ndim == 3:
-                layer.register_parameter(key, quantization.make_stack(tensor, method, device))
-                stacks[self.get_submodule(self.base_names[name].rpartition(".")[0]), layer][key] = tensor.shape
-            else:
-                weight = tensor.T.contiguous() if isinstance(layer, Conv1D) else tensor
-                self.set_submodule(path, quantization.make_linear(weight, layer.bias, method, compute_dtype, device))
+        """A stack of experts that is quantized is dequantized again for each call of the module that uses it."""
+        stacks: dict[tuple[str, str], dict[str, torch.Size]] = defaultdict(dict)
+        for name, param in self.named_parameters():
+            if self.weight_source.quantize and param.ndim == 3 and self.is_frozen_matrix(name, param):
+                owner, _, key = name.rpartition(".")
+                caller = self.base_names[name].rpartition(".")[0]
+                stacks[caller, owner][key] = param.shape
+        super().materialize(seed, device, compute_dtype)
         for (caller, owner), shapes in stacks.items():
-            quantization.dequantize_in_forward(caller, owner, shapes, compute_dtype)
-        self.weight_source = self.weight_source.released()
+            quantization.dequantize_in_forward(
+                self.get_submodule(caller), self.get_submodule(owner), shapes, compute_dtype
+            )
 
-    def is_frozen_matrix(self, name: str) -> bool:
-        """Of a block, under an adapter, and used by its own layer alone. So it may be stored in fewer bits."""
+    def set_quantized(self, name: str, weight: Tensor, method: str, dtype: torch.dtype, device: torch.device) -> None:
+        path, _, key = name.rpartition(".")
+        layer = self.get_submodule(path)
+        if weight.ndim == 3:
+            layer.register_parameter(key, quantization.make_stack(weight, method, device))
+        else:
+            weight = weight.T.contiguous() if isinstance(layer, Conv1D) else weight
+            super().set_quantized(name, weight, method, dtype, device)
+
+    def is_frozen_matrix(self, name: str, tensor: Tensor) -> bool:
+        """Of a block, under an adapter, and used by its own layer alone."""
         is_frozen = self.adapter is not None and name not in self._trained
         return is_frozen and name in self._matrices and self.base_names[name] not in self._read_directly
 
     def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
         base, stored_adapter = self.weight_source.weights, self.weight_source.adapter
         if base is None:
-            yield from initialized_weights(self.definition.empty_network(), seed)
+            yield from initialized_weights(self.spec.empty_network(), seed)
             return
         base.check_shapes(self.base_shapes)
         self._check_ties(base.read)
@@ -204,7 +194,8 @@ class TransformersLM(WrappedLM):
 
     def frozen_head(self) -> Tensor | None:
         """The head's stored weight, unless training changes it."""
-        base, params = self.weight_source.weights, list(self.output_layer().parameters())
+        base = self.weight_source.weights
+        params = list(self.output_layer().parameters())
         if base is None or any(param.requires_grad and param.ndim > 1 for param in params):
             return None
         return base.read(self.base_names[next(name for name, param in self.named_parameters() if param is params[0])])
@@ -214,32 +205,13 @@ class TransformersLM(WrappedLM):
         roles = super().parameter_roles()
         return roles | {name: "matrices" for name in roles if name in self._matrices}
 
-    def compile_blocks(self) -> None:
-        super().compile_blocks()
-        self.compiles_loss = True
-
-    def flops(self, batch: Batch) -> float:
-        """As for the native model. Every layer counts as full attention."""
-        text, (blocks, head) = self.network.config.get_text_config(decoder=True), self._flops_of_blocks_and_head
-        width = self._width if getattr(text, "num_attention_heads", None) else 0
-        squares = sum(len(sequence) ** 2 for sequence in batch.sequences or batch.inputs)
-        head_rows = batch.target_count() if batch.sequences else batch.tokens
-        return blocks * batch.tokens + 12 * len(self._layers) * width * squares + head * head_rows
-
-    @functools.cached_property
-    def _flops_of_blocks_and_head(self) -> tuple[float, float]:
+    def active_share(self, name: str, shape: torch.Size) -> float:
         active_experts = getattr(self.network.config.get_text_config(decoder=True), "num_experts_per_tok", None)
-
-        def per_token(param: Tensor) -> float:
-            shape = getattr(param, "quant_state", param).shape
-            share = min(1, active_experts / shape[0]) if len(shape) == 3 and isinstance(active_experts, int) else 1
-            return (6 if param.requires_grad else 4) * math.prod(shape) * share
-
-        blocks = sum(per_token(param) for block in self._layers for param in block.parameters())
-        return blocks, sum(map(per_token, self.network.get_output_embeddings().parameters()))
+        return min(1, active_experts / shape[0]) if len(shape) == 3 and isinstance(active_experts, int) else 1
 
     def footprint(self, accelerator: str) -> Footprint:
-        usual, text = super().footprint(accelerator), self.network.config.get_text_config(decoder=True)
+        usual = super().footprint(accelerator)
+        text = self.network.config.get_text_config(decoder=True)
         heads = getattr(text, "num_attention_heads", 0) if self.traits.runner.attention == "eager" else 0
         return dataclasses.replace(
             usual,
@@ -248,31 +220,19 @@ class TransformersLM(WrappedLM):
         )
 
     def identity(self) -> dict[str, Any]:
-        return self.definition.architecture()
+        return self.spec.architecture()
 
     def is_saved(self, name: str) -> bool:
         return self.adapter is None or name in self._trained
 
-    def save_config(self, directory: Path) -> None:
-        self.definition.save(directory)
-        if self.adapter:
-            self.adapter.save(directory)
+    def belongs_to_base(self, name: str) -> bool:
+        return name in self.base_names
 
-    def description(self) -> str:
-        sizes = {name: param.numel() for name, param in self.named_parameters()}
-        base = sum(size for name, size in sizes.items() if name in self.base_names)
-        line = (
-            f"{self.definition.label}: {console.count(base)} parameters, {console.plural(len(self._layers), 'layer')}"
-        )
-        line += f" of width {self._width:,}, a vocabulary of {self.vocab_size:,}"
-        if self.adapter:
-            line += f", frozen, with adapters of {console.count(sum(sizes.values()) - base)}"
-        if self.weight_source.quantize:
-            line += f", its blocks in {self.weight_source.quantize}"
-        return line
+    def save_spec(self, directory: Path) -> None:
+        self.spec.save(directory)
 
     def backend_description(self) -> str:
         runner = self.traits.runner
         line = f"transformers: {type(self.network).__name__}, with {runner.attention} attention"
-        line += self.definition.origin.description()
+        line += self.origin.description()
         return line if runner.packs else f"{line}. Examples of unequal length are padded"
