@@ -268,6 +268,16 @@ class Owner:
 
     # The moves, and the record
 
+    def cancel_pruning(self) -> None:
+        """A checkpoint that a killed launch was about to delete is still whole, and the user may have named it since."""
+        if len(self.moves) != 1 or self.moves[0].target is not None or self.moves[0].source.startswith("."):
+            return
+        name = self.moves[0].source
+        manifest = read_manifest(self.folder, name) if name else None
+        if manifest:
+            self.written[name] = manifest["checksum"]
+            self.moves = []
+
     def finish_moves(self) -> None:
         """Each may have been made in part."""
         while self.moves:

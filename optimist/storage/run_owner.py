@@ -21,6 +21,7 @@ def open_owner(path: Path) -> Owner:
         raise UsageError(f"{path} holds a study. Choose another --out_dir.", "out_dir")
     if owner.kind == "mirror" and owner.path == str(path.resolve()):
         raise UsageError(f"{path} is a mirror. To go on from it, give --mirror {path} and an empty --out_dir.")
+    owner.cancel_pruning()
     owner.finish_moves()
     present = owner.folder.list()
     gone = [name for name, mark in owner.written.items() if mark != ANY_CONTENT and not os.path.lexists(path / name)]

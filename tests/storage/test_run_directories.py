@@ -13,6 +13,7 @@ from conftest import assert_same_run, losses, metrics, records, sentences, weigh
 from helpers import ONE_STEP, contents, names_in, run_id, written
 
 import optimist as api
+from optimist.storage.ownership import Owner
 
 OFTEN = "--train.save_interval 1 --train.keep_checkpoints 1"
 
@@ -239,3 +240,18 @@ def test_a_loaded_model_stays_the_same_when_its_run_goes_on(run):
     torch.testing.assert_close(model.module().state_dict(), expected, atol=0, rtol=0)
     with pytest.raises(api.UsageError, match="replaced or deleted since it was loaded"):
         step.module()
+
+
+def test_a_step_that_a_killed_run_was_about_to_prune_can_still_be_resumed(run, monkeypatch):
+    def kill_before_pruning(owner, source, target, names):
+        if target is None:
+            raise KeyboardInterrupt
+        move(owner, source, target, names)
+
+    move = Owner._move
+    with monkeypatch.context() as patch:
+        patch.setattr(Owner, "_move", kill_before_pruning)
+        run("run", f"{OFTEN} --train.save_in_background false", status=130)
+    assert names_in("run", "step-*") == ["step-00000001", "step-00000002"]
+    run("run", "--resume run/step-00000001")
+    assert names_in("run", "step-*") == ["step-00000006"]
