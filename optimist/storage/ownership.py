@@ -269,7 +269,7 @@ class Owner:
     # The moves, and the record
 
     def cancel_pruning(self) -> None:
-        """A checkpoint that a killed launch was about to delete is still whole, and the user may have named it since."""
+        """A checkpoint that a killed launch was about to delete is still whole, and the user may now name it."""
         if len(self.moves) != 1 or self.moves[0].target is not None or self.moves[0].source.startswith("."):
             return
         name = self.moves[0].source
