@@ -83,11 +83,21 @@ def overrides(options: argparse.Namespace, folder: Path) -> dict:
 
 def run_optimist(turns: Turns, options: argparse.Namespace, folder: Path) -> None:
     import optimist
-    from optimist.data.pretrain.corpus import Windows
+
+    tokens = random_tokens(options).astype(np.int64)
+    samples = np.lib.stride_tricks.sliding_window_view(tokens, options.length + 1)[:: options.length]
+
+    class RandomTokens:
+        def __len__(self) -> int:
+            return len(samples)
+
+        def batch(self, indices: list[int]) -> optimist.Batch:
+            rows = samples[list(indices)]
+            return optimist.Batch(rows[:, :-1], rows[:, 1:], rows[:, 1:].size)
 
     optimist.keep_freed_memory()  # as the command does
     args = optimist.load_config("pretrain", overrides=overrides(options, folder) | options.also)
-    optimist.pretrain(args, dataset=Windows(random_tokens(options), options.length), callbacks=[turns.as_callback()])
+    optimist.pretrain(args, dataset=RandomTokens(), callbacks=[turns.as_callback()])
 
 
 def run_release(turns: Turns, options: argparse.Namespace, folder: Path) -> None:
