@@ -99,7 +99,7 @@ class Benchmarks(Checks):
         flags = "--model tiny-llama-1.1b --precision bf16-mixed --compile true --optimizer auto --length 2048"
         flags += " --global-batch 64 --micro-batch 4 --steps 1 --turns 3"
         return self.script(
-            "scripts/bench_training.py", *flags.split(), "--also={kernel: triton, bf16_activations: true}"
+            "scripts/benchmarks/training.py", *flags.split(), "--also={kernel: triton, bf16_activations: true}"
         )
 
     def check_124m_with_osoap(self) -> str:

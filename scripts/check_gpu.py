@@ -190,19 +190,19 @@ class Checks:
 
     def check_speed_beside_litgpt(self) -> str:
         if not self.on_gpu:
-            raise NotApplicableError("run scripts/bench_training.py")
+            raise NotApplicableError("run scripts/benchmarks/training.py")
         flags = "--model pythia-160m --precision bf16-mixed --compile true --global-batch 64 --micro-batch 16"
-        return self.script("scripts/bench_training.py", *flags.split(), "--length=1024", "--steps=5")
+        return self.script("scripts/benchmarks/training.py", *flags.split(), "--length=1024", "--steps=5")
 
     def check_optimizer_speed(self) -> str:
         if not self.on_gpu:
-            raise NotApplicableError("run scripts/bench_optimizer.py")
-        return self.script("scripts/bench_optimizer.py")
+            raise NotApplicableError("run scripts/benchmarks/optimizer.py")
+        return self.script("scripts/benchmarks/optimizer.py")
 
     def check_memory_estimate(self) -> str:
         if not self.on_gpu:
-            raise NotApplicableError("run scripts/bench_memory.py")
-        return self.script("scripts/bench_memory.py")
+            raise NotApplicableError("run scripts/benchmarks/memory.py")
+        return self.script("scripts/benchmarks/memory.py")
 
 
 def outcome_of(check: Callable[[], str], deadline: float) -> tuple[str, str]:

@@ -1,6 +1,6 @@
 """CPU time to tokenize a JSONL file on one core, beside datatrove's DocumentTokenizer. They take turns.
 
-    python scripts/bench_datatrove.py corpora/dictionary.jsonl --python datatrove-venv/bin/python
+    python scripts/benchmarks/beside_datatrove.py corpora/dictionary.jsonl --python datatrove-venv/bin/python
 
 Each runs as a whole command, with GPT-2's tokenizer. datatrove does not shuffle.
 """

@@ -22,7 +22,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from turns import Turns, _take_turns
+from runner import Turns, each_allocator_setting, take_turns
 
 PEER = "trainer"
 SIDES = ("native", "transformers", PEER)
@@ -202,7 +202,7 @@ def measure(all_steps: list[Step], given: list[int] | None, options: argparse.Na
     sides: Any = {side: functools.partial(take_part, side, steps, micro_batches[side]) for side in SIDES}
     with tempfile.TemporaryDirectory() as scratch:
         options.scratch = Path(scratch)
-        turns = _take_turns(sides, options, lambda: None)
+        turns = take_turns(sides, options, lambda: None)
         losses = {side: float((options.scratch / side).read_text()) for side in SIDES}
     if max(losses.values()) - min(losses.values()) > 1e-3:
         raise SystemExit(f"The sides do not train on the same tokens. Their first losses are {losses}.")
@@ -241,8 +241,9 @@ def main() -> None:
 
     if not (all_steps := in_own_process(read_steps, options)):
         parser.error(f"{options.data} has fewer than {options.global_batch} examples within --length")
-    for mode in options.modes:
-        measure(all_steps, given[mode], argparse.Namespace(**vars(options), mode=mode))
+    for _ in each_allocator_setting():
+        for mode in options.modes:
+            measure(all_steps, given[mode], argparse.Namespace(**vars(options), mode=mode))
 
 
 if __name__ == "__main__":

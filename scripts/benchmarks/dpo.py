@@ -1,6 +1,6 @@
 """DPO beside TRL's DPOTrainer, in turns, on SmolLM2-135M-Instruct in fp32.
 
-    python scripts/bench_dpo.py medquad.jsonl --global-batch 8 --micro-batch 4 --peer-micro-batch 1
+    python scripts/benchmarks/dpo.py medquad.jsonl --global-batch 8 --micro-batch 4 --peer-micro-batch 1
 
 The file has questions and answers. A pair's rejected reply is another question's answer. Both trainers get the same
 pairs in the same order, with LoRA of rank 8 on the query and value projections, and neither recomputes activations.
@@ -10,7 +10,7 @@ import argparse
 import json
 from pathlib import Path
 
-import turns
+import runner
 
 MODEL, LENGTH, LEARNING_RATE = "HuggingFaceTB/SmolLM2-135M-Instruct", 512, 1e-5
 REPLY_CHARACTERS = 400
@@ -32,7 +32,7 @@ def pairs(options: argparse.Namespace) -> list[dict]:
     ]
 
 
-def run_trl(take_turn: turns.Turns, options: argparse.Namespace, folder: Path) -> None:
+def run_trl(take_turn: runner.Turns, options: argparse.Namespace, folder: Path) -> None:
     import datasets
     import peft
     import transformers
@@ -57,7 +57,7 @@ def run_trl(take_turn: turns.Turns, options: argparse.Namespace, folder: Path) -
     trl.DPOTrainer(MODEL, args=config, train_dataset=dataset, peft_config=lora, callbacks=[TakeTurns()]).train()
 
 
-def run_optimist(take_turn: turns.Turns, options: argparse.Namespace, folder: Path) -> None:
+def run_optimist(take_turn: runner.Turns, options: argparse.Namespace, folder: Path) -> None:
     import optimist
 
     optimist.keep_freed_memory()
@@ -75,4 +75,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.set_defaults(steps=1, peer_micro_batch=1)
-    turns.compare(run_trl, run_optimist, turns.parse(parser), "pairs_per_s", peer_name="trl")
+    runner.compare(run_trl, run_optimist, runner.parse(parser), "pairs_per_s", peer_name="trl")

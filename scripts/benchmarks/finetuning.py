@@ -8,7 +8,7 @@ import argparse
 import json
 from pathlib import Path
 
-from turns import Turns, compare, parse
+from runner import Turns, compare, parse
 
 ADAPTER = {"r": 8, "alpha": 16, "dropout": 0.05, "query": True, "value": True}
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 import torch
-from bench_memory import built_trainer
+from memory import built_trainer
 
 from optim import FTRL, OFTRL, OMuon, OSoap
 from optim.soap import EARLY_STEPS, REFRESH_INTERVAL

@@ -2,14 +2,14 @@
 
 import argparse
 import contextlib
-import copy
+import functools
 import json
 import multiprocessing
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -83,17 +83,26 @@ def compare(
     after_a_round: Callable[[], object] = lambda: None,
     peer_name: str = "litgpt",
 ) -> float:
-    """Prints each trainer's median speed and peak memory, and the ratios. Returns Optimist's speed.
+    """Prints each trainer's median speed and peak memory, and the ratios. Returns Optimist's speed."""
+    trainers = {peer_name: functools.partial(_at_peers_micro_batch, peer), "optimist": optimist}
+    speeds = []
+    for _ in each_allocator_setting():
+        speeds.append(_report(take_turns(trainers, options, after_a_round), options, unit, per_sample, peer_name))
+    return speeds[0]
 
-    Optimist has glibc keep freed memory, which anyone can ask of a peer too. So it compares them both ways.
-    """
-    trainers = {peer_name: peer, "optimist": optimist}
-    print("As installed:")
-    speed = _report(_take_turns(trainers, options, after_a_round), options, unit, per_sample, peer_name)
-    print("With", *(f"{name}={value}" for name, value in KEEP_FREED_MEMORY.items()), "for both:")
+
+def each_allocator_setting() -> Iterator[None]:
+    """Optimist has glibc keep freed memory, which anyone can ask of a peer too. So a comparison is made both ways."""
+    print("As installed:", flush=True)
+    yield
+    print("With", *(f"{name}={value}" for name, value in KEEP_FREED_MEMORY.items()), "for every side:", flush=True)
     with mock.patch.dict(os.environ, KEEP_FREED_MEMORY):
-        _report(_take_turns(trainers, options, after_a_round), options, unit, per_sample, peer_name)
-    return speed
+        yield
+
+
+def _at_peers_micro_batch(peer: Trainer, turns: Turns, options: argparse.Namespace, folder: Path) -> None:
+    options.micro_batch = options.peer_micro_batch
+    peer(Turns(turns.pipe, options), options, folder)
 
 
 def _report(turns: Timings, options: argparse.Namespace, unit: str, per_sample: int, peer_name: str) -> float:
@@ -120,7 +129,7 @@ def _work(trainer: Trainer, pipe: Connection, options: argparse.Namespace) -> No
         trainer(Turns(pipe, options), options, Path(folder))
 
 
-def _take_turns(
+def take_turns(
     trainers: dict[str, Trainer], options: argparse.Namespace, after_a_round: Callable[[], object]
 ) -> Timings:
     """Each trainer's seconds and peak bytes, turn by turn."""
@@ -129,10 +138,7 @@ def _take_turns(
     with contextlib.ExitStack() as stack:
         for name, trainer in trainers.items():
             pipes[name], theirs = context.Pipe()
-            own = copy.copy(options)
-            if name != "optimist":
-                own.micro_batch = options.peer_micro_batch
-            process = context.Process(target=_work, args=(trainer, theirs, own))
+            process = context.Process(target=_work, args=(trainer, theirs, options))
             process.start()
             stack.callback(process.kill)
             stack.callback(process.join, 10)

@@ -1,6 +1,6 @@
 """Whether `--size auto` ends in time, and whether a smaller or a larger model would have done better in that time.
 
-    python scripts/bench_size_auto.py corpora/kernel-manual.jsonl --seconds 60
+    python scripts/benchmarks/size_auto.py corpora/kernel-manual.jsonl --seconds 60
 
 Each other size gets the recipe of `--size`, and as many tokens as fit in auto's training time. The sizes have different
 tokenizers, so they are compared in bits per byte, on the whole validation split. Keep the machine idle.

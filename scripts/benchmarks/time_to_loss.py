@@ -1,6 +1,6 @@
 """Wall time from the command to the validation loss that litgpt reaches with AdamW on pythia-14m.
 
-    python scripts/bench_time_to_loss.py corpora/dictionary.jsonl --litgpt-rate 8e-3 --tokens 540000
+    python scripts/benchmarks/time_to_loss.py corpora/dictionary.jsonl --litgpt-rate 8e-3 --tokens 540000
 
 Both take the same samples in the same order from a warm token cache, and are scored on the same tokens. Optimist runs
 with its derived defaults for `--tokens`, with any further flags. Its time counts only if it reaches the loss.
@@ -13,6 +13,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from runner import each_allocator_setting
 
 from optimist.checkpoint.logs import read_records
 from optimist.config.parse import parse
@@ -107,6 +109,11 @@ def main() -> None:
         return train_litgpt(options, options.as_litgpt)
 
     seconds_of("-m", "optimist", "prepare", *shared_flags(options.corpus))
+    for _ in each_allocator_setting():
+        race(options, flags)
+
+
+def race(options: argparse.Namespace, flags: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         peer_seconds = seconds_of(*sys.argv, "--as-litgpt", folder)
         with next(Path(folder).rglob("metrics.csv")).open() as file:

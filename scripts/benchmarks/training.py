@@ -5,14 +5,15 @@ so that both meet the same machine. The first turn is not counted: it holds litg
 """
 
 import argparse
+import shutil
+import subprocess
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import yaml
-from compare_with_release import extract_release
-from turns import Turns, compare, parse
+from runner import Turns, compare, parse
 
 SAMPLES = 4096
 
@@ -101,7 +102,9 @@ def run_optimist(turns: Turns, options: argparse.Namespace, folder: Path) -> Non
 
 
 def run_release(turns: Turns, options: argparse.Namespace, folder: Path) -> None:
-    extract_release(options.release, folder / "code")
+    archive = folder / "release.zip"
+    subprocess.run(["git", "archive", "-o", archive, options.release], cwd=Path(__file__).parents[2], check=True)
+    shutil.unpack_archive(archive, folder / "code")
     sys.path.insert(0, str(folder / "code"))
     import optimist
 

@@ -20,7 +20,7 @@ def plan(optimist, flags, status=0):
 
 @pytest.mark.slow
 def test_the_peak_is_that_of_real_processes():
-    compare = runpy.run_path(ROOT / "scripts/bench_simulation.py")["compare"]
+    compare = runpy.run_path(ROOT / "scripts/benchmarks/simulation.py")["compare"]
     for layout, simulated, real in compare(Path.cwd(), ["--model_config.n_layer=4"]):
         assert simulated == pytest.approx(real, rel=0.15), layout
 
