@@ -90,7 +90,8 @@ def head_losses(
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
-    if device == "cpu" and (targets < 0).any():  # a GPU would have to stop for the count
+    # A GPU would have to stop for the count. A simulation takes `all()` to be true, so it skips no rows either.
+    if device == "cpu" and not (targets >= 0).all():
         hidden, targets = hidden[targets >= 0], targets[targets >= 0]
     weight: Tensor = head.weight
     bias: Tensor | None = head.bias

@@ -158,7 +158,7 @@ def test_an_interrupted_build_keeps_its_finished_shards(tokenizer, tokenized, mo
 def test_processes_share_the_work_and_give_the_same_tokens(tokenizer, tokenized):
     texts = write_files(40)
     tokenizer.save(Path(written("tokenizer/.keep", "")).parent)
-    program = "import sys; from optimist.data import token_cache; token_cache.SHARD_FILES = 3; "
+    program = "import sys; from optimist.data.pretrain import token_cache; token_cache.SHARD_FILES = 3; "
     program += "from optimist.cli.main import main; sys.exit(main())"
     command = [sys.executable, "-c", program, "prepare", "--data.path=corpus", "--tokenizer_dir=tokenizer"]
     ranks = [
