@@ -189,6 +189,16 @@ def remove_folder(folder: Path) -> None:
         shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.{os.getpid()}.old")), ignore_errors=True)
 
 
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def cache_error(folder: Path, error: OSError) -> Exception:
+    """A full disk fails the run, which may pass if it is repeated. Any other cause needs another command."""
+    kind = RunError if is_disk_full(error) else UsageError
+    return kind(f"cannot write the cache {folder}: {error}. Set --data.cache_dir.")
+
+
 def cached_folder(folder: Path, build: Callable[[Path], None], is_valid: Callable[[Path], bool] = Path.is_dir) -> Path:
     """Calls `build` to fill the folder, unless it is already valid. One process builds while the others wait."""
     if is_valid(folder):
@@ -199,13 +209,13 @@ def cached_folder(folder: Path, build: Callable[[Path], None], is_valid: Callabl
             folder.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(folder.with_name(f".{folder.name}.lock")))
         except OSError as error:
-            raise UsageError(f"cannot write the cache {folder.parent}: {error}. Set --data.cache_dir.") from error
+            raise cache_error(folder.parent, error) from error
         try:
             if not is_valid(folder):
                 with _staged_folder(folder, is_valid) as staging:
                     build(staging)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if not is_disk_full(error):
                 raise
-            raise RunError(f"cannot write the cache {folder}: {error.strerror}. Set --data.cache_dir.") from error
+            raise cache_error(folder, error) from error
     return folder

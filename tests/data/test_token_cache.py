@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tokenizers
-from conftest import assert_same_run, sentences, write_jsonl
+from conftest import assert_same_run, full_disk, sentences, write_jsonl
 from data_helpers import JSONL, TEXTS, sources
 from helpers import flip_a_bit, llama_style_tokenizer, written
 from hypothesis import given
@@ -230,3 +230,13 @@ def test_the_cache_command_lists_and_prunes(optimist, tokenizer):
     ]
     optimist("cache", "--data.cache_dir=cache", "--prune=0")
     assert not list(Path("cache").glob("shards/*/*.tokens")) and Path("cache/models/mine/weights.bin").exists()
+
+
+def test_a_full_disk_fails_the_run_and_a_bad_place_is_refused(optimist, tokenizer):
+    write_jsonl(Path("corpus.jsonl"), sentences(500))
+    tokenizer.save(Path(written("tokenizer/.keep", "")).parent)
+    prepare = ["prepare", "--data.path=corpus.jsonl", "--tokenizer_dir=tokenizer"]
+    with full_disk(3000):
+        assert "cannot write the cache cache/shards" in optimist(*prepare, "--data.cache_dir=cache", status=1)
+    assert "cannot write the cache" in optimist(*prepare, "--data.cache_dir=corpus.jsonl/cache", status=2)
+    assert "500 documents" in optimist(*prepare, "--data.cache_dir=cache")

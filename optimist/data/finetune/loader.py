@@ -13,7 +13,6 @@ from optimist.data.finetune.reading import RawExample, read_examples
 from optimist.data.finetune.report import Report
 from optimist.data.parallel import map_in_order
 from optimist.data.sources import READING_VERSION, SourceFile
-from optimist.errors import RunError
 from optimist.utils import console, files
 
 _KEY_SALT = "0.1.0"  # it is in the names of stored caches
@@ -100,7 +99,7 @@ class ExampleLoader:
             stop_ids = {style: template.stop_id for style, template in styles.items()}
             cache.write_manifest(folder, manifest | {"report": report.to_dict(), "stop_ids": stop_ids})
         except OSError as error:
-            raise RunError(f"cannot write the cache {folder.parent}: {error}. Set --data.cache_dir.") from error
+            raise files.cache_error(folder.parent, error) from error
 
     def _read(self, sources: list[SourceFile]) -> Iterator[RawExample]:
         sizes = [source.path.stat().st_size for source in sources]

@@ -106,7 +106,7 @@ class ShardedCache:
             if self._look(found, seen):
                 self._build_missing(found, seen)
         except OSError as error:
-            raise UsageError(f"cannot write the cache {self.folder}: {error}. Set --data.cache_dir.") from error
+            raise files.cache_error(self.folder, error) from error
         places = [found[key] for key in self.keys]
         for path in {holder.path for holder, _ in places}:
             files.mark_as_used(path)

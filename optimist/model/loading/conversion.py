@@ -33,7 +33,7 @@ def cached_conversion(
         try:
             files.write_json(staging / _WARNINGS_FILE, {"warnings": convert(staging)})
         except OSError as error:
-            raise UsageError(f"cannot write the cache {staging.parent}: {error}. Set --data.cache_dir.") from error
+            raise files.cache_error(staging.parent, error) from error
 
     stamps = [files.stamp(path) for path in sorted(source.iterdir()) if path.is_file() and _is_read(path)]
     name = files.fingerprint([*conversion_versions(), label, key, stamps])
