@@ -20,3 +20,9 @@ class DivergedError(RunError):
 
 class StoppedError(Exception):
     """A signal stopped a study. What it had done is saved, and the same call resumes it."""
+
+
+def one_line(error: Exception, limit: int = 300) -> str:
+    """Another library's error, with its type, to quote in a message of ours."""
+    reason = " ".join(str(error).split())[:limit]
+    return f"{type(error).__name__}: {reason}"

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from args import UsageError
 from optimist.causal_lm import WEIGHTS_FILE
+from optimist.errors import one_line
 from optimist.export.verification import ExportMismatchError
 from optimist.model.hf.adapters import import_peft
 from optimist.model.hf.config import auto_class, quiet
@@ -102,5 +103,4 @@ def _reading(reader: str) -> Iterator[None]:
     except (ExportMismatchError, MemoryError):
         raise
     except Exception as error:
-        reason = " ".join(str(error).split())[:300]
-        raise ExportMismatchError(f"{reader} cannot load it: {type(error).__name__}: {reason}.") from error
+        raise ExportMismatchError(f"{reader} cannot load it: {one_line(error)}.") from error

@@ -10,7 +10,7 @@ from args import PretrainArgs, UsageError
 from optimist.callbacks.diagnostics import PREFIX
 from optimist.checkpoint.logs import read_records
 from optimist.config.access import with_options
-from optimist.errors import DivergedError, RunError, StoppedError
+from optimist.errors import DivergedError, RunError, StoppedError, one_line
 from optimist.storage.layout import FINAL, METRICS_FILE, is_step
 from optimist.storage.ownership import ANY_CONTENT, Owner
 from optimist.storage.run_owner import LOGS, id_for_this_launch, open_owner
@@ -67,8 +67,7 @@ def _train(args: PretrainArgs, run_dir: Path) -> Result:
         if is_disk_full or isinstance(error, UsageError | RunError | StoppedError):  # every run would meet these
             raise
         _claim(run_dir).write(ERROR_FILE, traceback.format_exc().encode())
-        message = " ".join(str(error).split())[:120]
-        diverged = f"{type(error).__name__}: {message} (see {run_dir / ERROR_FILE})"
+        diverged = f"{one_line(error, 120)} (see {run_dir / ERROR_FILE})"
         failed = True
 
     rows = list(read_records(run_dir / METRICS_FILE))

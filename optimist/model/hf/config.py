@@ -15,6 +15,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils import logging
 
 from args import UsageError
+from optimist.errors import one_line
 from optimist.utils import files
 
 # On text alone, the multimodal rotary embedding of these decoders is the ordinary one.
@@ -46,8 +47,7 @@ def refusing(what: str) -> Iterator[None]:
     except (UsageError, MemoryError):
         raise
     except Exception as error:
-        reason = " ".join(str(error).split())[:300]
-        raise UsageError(f"{what}: {type(error).__name__}: {reason}") from error
+        raise UsageError(f"{what}: {one_line(error)}") from error
 
 
 def is_built_in(source: Mapping[str, Any]) -> bool:
