@@ -27,7 +27,8 @@ DECAY_UNITS = ("lr_decay_steps", "lr_decay_samples")
 LENGTH_LIMITS = ("max_steps", "max_tokens", "max_samples", "epochs")
 FINETUNING_BATCH: dict[str, Any] = {"global_batch_size": 16, "micro_batch_size": "auto"}
 OBJECTIVES_ON_PAIRS = ("dpo", "simpo")  # the others read examples
-LORA_TARGETS = ("query", "key", "value", "projection", "mlp", "head")
+LORA_BLOCK_TARGETS = ("query", "key", "value", "projection", "mlp")
+LORA_TARGETS = (*LORA_BLOCK_TARGETS, "head")
 COLUMN_ROLES: tuple[str, ...] = ("messages", "question", "options", "answer")
 COLUMN_ROLES += ("instruction", "input", "output", "system", "prompt", "completion", "text")
 COLUMN_ROLES += ("chosen", "rejected", "history", "tools", "reasoning", "train", "chat_template_kwargs")
@@ -167,11 +168,11 @@ class OptimArgs:
 
     name: str = "auto"
     """oftrl, ftrl, aoftrl, omd, oomd, aoomd, ogd, eg, omuon, osoap, muon, adamw (or adam), nadam, sgd, sgdm, adamw8bit,
-    a class path such as torch.optim.RMSprop, or file.py:Class. auto is adamw in finetuning. In pretraining it chooses
-    osoap or omuon by the model's width and the batch size."""
+    a class path such as torch.optim.RMSprop, or file.py:Class. auto is adamw from a checkpoint. For a new model it
+    chooses osoap or omuon by the width and the batch size."""
     learning_rate: Derivable[float] = NOT_GIVEN
-    """Peak learning rate, reached at the end of the warmup. By default it is derived: in pretraining from the model,
-    the batch size and the run's length, and in finetuning from the method."""
+    """Peak learning rate, reached at the end of the warmup. By default it is derived from the model, the method, the
+    batch size and the run's length."""
     min_lr: float | None = None
     """Minimum learning rate, reached at the end of the decay. Defaults to a tenth of the peak."""
     embedding_lr_ratio: float | None = None
@@ -287,13 +288,12 @@ class DataArgs:
 
     path: str | list | None = None
     """A file, directory, glob, URL or list of them, optionally compressed. A list of {path, weight} is a weighted
-    mixture, whose entries may have a name for their metrics. Defaults to the source of Python's standard library, or in
-    finetuning to a few model-written examples."""
+    mixture, whose entries may have a name for their metrics."""
     val_path: str | dict | None = None
-    """Validation data: a path, or a mapping from names to paths. Defaults to a split of the training data."""
+    """Validation data: a path, or a mapping from names to paths. Defaults to a folder's validation files, or else to a
+    split of the training data."""
     split: str | list[float] | None = None
-    """Relative sizes of the training, validation and test splits, which are consecutive ranges of documents. Defaults
-    to 98,2,0, or 95,5,0 in finetuning."""
+    """Relative sizes of the training, validation and test splits. Defaults to 98,2,0, or 95,5,0 in finetuning."""
     format: Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens"] = "auto"
     """Format of the data files. auto infers it from the file names."""
     text_column: str = "text"
@@ -312,6 +312,12 @@ class DataArgs:
     special_tokens: str | list[str] | None = field(default=None, kw_only=True)
     """Tokens to add to the tokenizer and the model. Each is one token wherever it occurs in the data. LoRA also trains
     their rows of the embedding and the head, including those of a token that already exists."""
+    split_by: Literal["sample", "position"] | None = field(default=None, kw_only=True)
+    """sample spreads the held-out part over all the data, and keeps duplicates on one side. position takes consecutive
+    ranges, for data in time order. Defaults to sample, or to position for token files with an explicit split."""
+    built_in: bool = field(default=False, kw_only=True)
+    """Without a path, trains on the demo's data: the source of Python's standard library, or in finetuning 40
+    model-written examples."""
 
     def __post_init__(self) -> None:
         check = _Checks(self, "data.")
@@ -363,7 +369,7 @@ class ExampleArgs(DataArgs):
     """How multiple-choice answers are written. auto infers it from the whole file, and fails if it is ambiguous."""
     prompt_style: str = "auto"
     """Prompt template: chat (the model's chat template), plain, or a litgpt style such as alpaca. auto uses the
-    checkpoint's style, or else its chat template, or else alpaca."""
+    checkpoint's style, or else its chat template, or else alpaca for instructions and plain for prompts."""
     mask_prompt: bool = True
     """Computes the loss on the responses only, not on the prompts."""
     chat_template: str | None = field(default=None, kw_only=True)
@@ -372,7 +378,11 @@ class ExampleArgs(DataArgs):
     template_date: str | None = field(default=None, kw_only=True)
     """The date that a chat template sees, as YYYY-MM-DD. Defaults to the checkpoint's, or else 2025-01-01."""
     parse_special_tokens: bool = field(default=False, kw_only=True)
-    """Reads the spelling of a special token in the data as that token, for text that was templated beforehand."""
+    """Reads the spelling of a special token as that token anywhere in the data, also inside a message."""
+    ignore_columns: str | list[str] | None = field(default=None, kw_only=True)
+    """Columns of text to leave out on purpose, as in notes,schema. Otherwise a column with no role is refused."""
+    max_truncated: float | None = field(default=None, kw_only=True)
+    """Refuses the data if train.max_seq_length cuts more than this share of the examples. Presets set it."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -380,29 +390,34 @@ class ExampleArgs(DataArgs):
         check = _Checks(self, "data.")
         check.that("columns", _is_column_map, f"a mapping from roles ({roles}) to column names")
         check.that("template_date", _is_date, "a date such as 2025-01-01")
+        check.that("max_truncated", lambda share: 0 <= share <= 1, "from 0 to 1")
         if self.chat_template and self.prompt_style not in ("auto", "chat"):
             raise UsageError(f"data.chat_template cannot apply: data.prompt_style is {self.prompt_style}.")
 
 
 @dataclass
 class LoraArgs:
-    """LoRA. The base model is frozen, and only the low-rank adapters are trained and saved."""
+    """LoRA. The base model is frozen, and only the low-rank adapters are trained and saved.
+
+    By default it adapts every matrix in the blocks. If you turn any of them on, it adapts those, and the query and the
+    value unless you turn them off.
+    """
 
     r: int = 0
     """Rank of the adapters. 0 disables LoRA and finetunes all weights."""
-    alpha: float = 16.0
-    """Scales each adapter's output by alpha / r."""
+    alpha: Derivable[float] = NOT_GIVEN
+    """Scales each adapter's output by alpha / r. Defaults to 32, at which the best learning rate suits any rank."""
     dropout: float = 0.0
     """Dropout probability on each adapter's input."""
-    query: bool = True
+    query: Derivable[bool] = NOT_GIVEN
     """Adapts the attention query projection."""
-    key: bool = False
+    key: Derivable[bool] = NOT_GIVEN
     """Adapts the attention key projection."""
-    value: bool = True
+    value: Derivable[bool] = NOT_GIVEN
     """Adapts the attention value projection."""
-    projection: bool = False
+    projection: Derivable[bool] = NOT_GIVEN
     """Adapts the attention output projection."""
-    mlp: bool = False
+    mlp: Derivable[bool] = NOT_GIVEN
     """Adapts the linear layers of the MLP."""
     head: bool = False
     """Adapts the output head."""
@@ -412,8 +427,14 @@ class LoraArgs:
         check.at_least(0, "r")
         check.positive("alpha")
         check.that("dropout", lambda probability: 0 <= probability < 1, "at least 0 and below 1")
-        if self.r and not any(getattr(self, target) for target in LORA_TARGETS):
+        if self.r and not (self.head or any(self.block_targets().values())):
             raise UsageError(f"LoRA has nothing to adapt. Set one of lora.{', lora.'.join(LORA_TARGETS)}.", "lora.r")
+
+    def block_targets(self) -> dict[str, bool]:
+        """Whether each kind of matrix in the blocks is adapted."""
+        given = {name: getattr(self, name) for name in LORA_BLOCK_TARGETS if getattr(self, name) is not None}
+        by_default = ("query", "value") if any(given.values()) else LORA_BLOCK_TARGETS
+        return {name: given.get(name, name in by_default) for name in LORA_BLOCK_TARGETS}
 
 
 @dataclass
@@ -467,17 +488,18 @@ class EvalArgs:
     """Validation, early stopping and the best checkpoint."""
 
     interval: Interval = AUTO
-    """Steps between validations. auto is 1000 in pretraining, and 200 in finetuning."""
+    """Steps between validations. auto is 1000 for a new model. From a checkpoint it is a tenth of the run, up to 200,
+    and at least the number of batches in a validation."""
     max_iters: int = 100
     """Maximum global batches per validation. The samples do not depend on the seed or the number of devices."""
     initial_validation: Derivable[bool] = NOT_GIVEN
-    """Validates before the first step, and logs the result as step 0. By default only finetuning does."""
+    """Validates before the first step, and logs the result as step 0. By default a run from a checkpoint does."""
     final_validation: bool = True
     """Validates after the last step."""
     max_samples: int | None = None
     """Maximum samples per validation, instead of max_iters."""
     part: Literal["val", "test"] = "val"
-    """The split of data.split to validate on."""
+    """The part to validate on, of data.split or of a folder's files."""
     max_new_tokens: int = 100
     """Length in tokens of the sample text that is generated after training. 0 disables it."""
     keep_best: str | None = None
@@ -492,6 +514,8 @@ class EvalArgs:
     """A folder with your own tasks' YAML files. They may run code, so it must be given again to resume."""
     task_limit: int | None = field(default=None, kw_only=True)
     """Scores only this many of each task's examples."""
+    weight_by: Literal["mixture", "tokens"] | None = field(default=None, kw_only=True)
+    """How val_loss combines the held-out parts of a mixture's corpora. Defaults to mixture, their training weights."""
 
     def __post_init__(self) -> None:
         check = _Checks(self, "eval.")
@@ -648,6 +672,9 @@ class RunArgs:
     loss_scale: LossScaleArgs = field(default_factory=LossScaleArgs)
     guard: GuardArgs = field(default_factory=GuardArgs)
     federated: FederatedArgs = field(default_factory=FederatedArgs)
+    quantize: Literal["bnb.nf4", "bnb.nf4-dq", "bnb.fp4", "bnb.fp4-dq"] | None = field(default=None, kw_only=True)
+    """Quantizes the blocks' frozen weights to 4 bits (QLoRA). The -dq variants also quantize the scales."""
+    lora: LoraArgs = field(default_factory=LoraArgs, kw_only=True)
 
     def __post_init__(self) -> None:
         check = _Checks(self, "")
@@ -660,8 +687,9 @@ class RunArgs:
         check.that("model_factory", lambda name: re.fullmatch(r".+\.py:\w+|\w+(\.\w+)+(?<!\.py)", name), "file.py:name")
         if self.resume in (True, "auto") and self.out_dir is None:
             raise UsageError("resume needs --out_dir, the run directory, or a checkpoint's path", "resume")
-        if self.eval.part == "test" and not self.data.split_weights()[2]:
+        if self.eval.part == "test" and self.data.split and not self.data.split_weights()[2]:
             raise UsageError("eval.part is test, but data.split has no third weight. Try 90,5,5.", "eval.part")
+        self._check_adapter()
         if self.strategy == "federated":
             if self.train.round_steps is None:
                 raise UsageError("strategy federated needs train.round_steps, the local steps per round.", "strategy")
@@ -676,6 +704,17 @@ class RunArgs:
             self.check_ranks(self.devices * self.num_nodes)
         if getattr(self.train, "global_batch_size", 1) is None and not getattr(self, "size", None):
             raise UsageError("train.global_batch_size is null, but must be at least 1.", "train.global_batch_size")
+
+    def _check_adapter(self) -> None:
+        check = _Checks(self, "")
+        if self.quantize and not self.lora.r:
+            raise UsageError("quantize freezes the weights, so it needs an adapter. Try --lora.r 8.", "quantize")
+        if self.quantize:
+            check.that("strategy", lambda name: name not in ("fsdp", "hsdp"), "ddp or federated for 4-bit weights")
+        if self.lora.r:
+            check.that("model_factory", lambda _: False, "left out with LoRA, which cannot adapt a model of your own")
+            for name in ("tensor_parallel", "pipeline_parallel"):
+                check.that(name, lambda ranks: ranks == 1, "1 with LoRA. strategy fsdp shards it")
 
     def check_ranks(self, ranks: int) -> None:
         if ranks % self.tensor_parallel:
@@ -706,7 +745,7 @@ class RunArgs:
         return self.strategy == "federated"
 
     def can_shard(self) -> bool:
-        return not self.has_data_per_rank()
+        return not (self.has_data_per_rank() or self.quantize)
 
 
 @dataclass
@@ -729,6 +768,8 @@ class PretrainArgs(RunArgs):
         check.that("size", lambda size: size == "auto" or parse_size(size), "auto, or from 50K to 1000B, such as 124M")
         for name in ("initial_checkpoint_dir", "model_factory", "model_name") if self.size else ():
             check.that(name, lambda _: False, "left out beside size, which defines a new model")
+        if self.lora.r and not (self.initial_checkpoint_dir or self.resume):
+            raise UsageError("lora.r needs weights to adapt. Name them with --initial_checkpoint_dir.", "lora.r")
 
     def starting_weights(self) -> str | None:
         return self.initial_checkpoint_dir
@@ -736,16 +777,13 @@ class PretrainArgs(RunArgs):
 
 @dataclass
 class FinetuneArgs(RunArgs):
-    """Finetunes a model on examples. With no arguments, runs a short LoRA example."""
+    """Finetunes a model on examples."""
 
     train: TrainArgs = field(default_factory=lambda: TrainArgs(**FINETUNING_BATCH))
     data: ExampleArgs = field(default_factory=ExampleArgs)
     checkpoint_dir: str | None = None
     """The model to finetune: a Hugging Face name, a Hugging Face or litgpt directory, or a run's checkpoint. A PEFT
     adapter is trained further. Defaults to HuggingFaceTB/SmolLM2-135M-Instruct."""
-    quantize: Literal["bnb.nf4", "bnb.nf4-dq", "bnb.fp4", "bnb.fp4-dq"] | None = None
-    """Quantizes the blocks' frozen weights to 4 bits (QLoRA). The -dq variants also quantize the scales."""
-    lora: LoraArgs = field(default_factory=LoraArgs)
     objective: ObjectiveArgs = field(default_factory=ObjectiveArgs, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -753,13 +791,6 @@ class FinetuneArgs(RunArgs):
         check = _Checks(self, "")
         check.that("checkpoint_dir", bool, "set or left out")
         check.that("pipeline_parallel", lambda ranks: ranks == 1, "1 in finetuning. strategy fsdp shards it")
-        if self.quantize and not self.lora.r:
-            raise UsageError("quantize freezes the weights, so it needs an adapter. Try --lora.r 8.", "quantize")
-        if self.quantize:
-            check.that("strategy", lambda name: name not in ("fsdp", "hsdp"), "ddp or federated for 4-bit weights")
-        if self.lora.r:
-            check.that("model_factory", lambda _: False, "left out with LoRA, which cannot adapt a model of your own")
-            check.that("tensor_parallel", lambda ranks: ranks == 1, "1 with LoRA. strategy fsdp shards it")
         if self.strategy == "federated" and self.train.max_tokens:
             message = "train.max_tokens cannot apply: participants do not share example lengths. Use train.max_samples."
             raise UsageError(message, "train.max_tokens")
@@ -769,9 +800,6 @@ class FinetuneArgs(RunArgs):
 
     def starting_weights(self) -> str | None:
         return self.checkpoint_dir
-
-    def can_shard(self) -> bool:
-        return super().can_shard() and not self.quantize
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

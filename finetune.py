@@ -8,6 +8,7 @@ if __name__ == "__main__":
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from args import FinetuneArgs, UsageError
 from optimist.callbacks.base import Callback
 from optimist.callbacks.tasks import benchmark_callbacks
 from optimist.causal_lm import CausalLM
-from optimist.config.validate import validate_args
+from optimist.config.validate import check_has_data, validate_args
 from optimist.data.finetune.dataset import PREVIEW_CHARACTERS, ExampleData, load_example_data
 from optimist.data.finetune.encoder import ExampleEncoder
 from optimist.data.finetune.loader import ExampleLoader
@@ -33,10 +34,11 @@ from optimist.interfaces import Objective, Outcome
 from optimist.model.adapters.lora import method_identity
 from optimist.model.decoding import Sampling, generate, with_stop_ids
 from optimist.model.loading.for_training import RequestedModel, request_model
-from optimist.model.loading.vocabulary import warn_of_untrained_token
+from optimist.model.loading.vocabulary import frozen_untrained_tokens
 from optimist.objectives.catalog import OBJECTIVES
 from optimist.train import summary
 from optimist.train.checks import check_own_model, validate_callbacks
+from optimist.train.results import print_results
 from optimist.train.run import start_run
 from optimist.train.trainer import Trainer
 from optimist.utils import console
@@ -94,10 +96,15 @@ def load_model_and_data(
     data = load_data(args, request.length, request.tokenizer_folder, resumed, dataset, val_dataset)
 
     # The model is built on the meta device, for the longest example, with any adapter and any new tokens.
-    model = request.build(data.max_seq_length, data.needed_vocabulary(request.spec.vocab_size), data.new_tokens())
-    stop_id = data.sample_stop_id
-    if args.lora.r and data.tokenizer and stop_id is not None:
-        warn_of_untrained_token(model, stop_id, data.tokenizer.backend.id_to_token(stop_id))
+    build = partial(request.build, data.max_seq_length, data.needed_vocabulary(request.spec.vocab_size))
+    model = build(data.new_tokens())
+
+    # A base model may never have learned to write its template's markers, and LoRA leaves its head frozen.
+    untrained = frozen_untrained_tokens(model, data.added_targets) if args.lora.r and not resumed else []
+    if untrained and data.tokenizer:
+        model = build(data.new_tokens() | {token: [] for token in untrained})
+        markers = ", ".join(map(data.tokenizer.backend.id_to_token, untrained))
+        data.description["Markers"] = f"the adapter also trains the rows of {markers}, which the model never learned"
     return model, data
 
 
@@ -138,6 +145,7 @@ def load_examples(args: FinetuneArgs, length: int, folder: Path | None, resumed:
 def preview(args: FinetuneArgs, count: int = 3) -> str:
     """The first samples as the model will see them, with their targets between ⟦ and ⟧."""
     args = validate_args(args, "finetune")
+    check_has_data(args)
     if args.has_data_per_rank():  # rank 0's
         topology = find_topology(args)
         args = dataclasses.replace(args, data=rank_data(args.data, 0, topology.ranks, topology.devices))
@@ -147,7 +155,7 @@ def preview(args: FinetuneArgs, count: int = 3) -> str:
 
 def report(trainer: Trainer, outcome: Outcome, can_be_loaded: bool) -> None:
     args, model, data = trainer.args, trainer.model, trainer.data
-    summary.print_results(outcome, is_cross_entropy=not args.trains_on_pairs())
+    print_results(trainer, outcome)
     tokenizer = data.tokenizer
     if not (tokenizer and can_be_loaded):
         summary.print_files(outcome, "the model", [])

@@ -21,10 +21,12 @@ from optimist.data.training_data import TrainingData
 from optimist.distributed.strategy import Strategy
 from optimist.distributed.topology import find_topology
 from optimist.interfaces import Objective, Outcome
+from optimist.model.adapters.lora import method_identity
 from optimist.model.decoding import Sampling, generate, with_stop_ids
 from optimist.model.loading.for_training import request_model
 from optimist.train import summary
 from optimist.train.checks import check_own_model, check_pipeline, validate_callbacks
+from optimist.train.results import print_results
 from optimist.train.run import start_run
 from optimist.train.sizing import apply_size
 from optimist.train.trainer import Trainer
@@ -69,13 +71,14 @@ def pretrain(
             callbacks = [*benchmark_callbacks(args, data), *validate_callbacks(callbacks)]
 
         # The trainer shards the model if it must, fills in its weights, and restores the state of a resumed run.
-        trainer = Trainer(run, model, data, objective, callbacks)
+        trainer = Trainer(run, model, data, objective, callbacks, method_identity(args, model))
         outcome = trainer.fit()
 
         if outcome.stopped_by:
             summary.print_how_to_resume(args, outcome, "pretrain", needs_python)
         elif run.fabric.is_global_zero:
-            report(trainer, outcome, is_built_here)
+            with run.fabric.autocast():  # an adapter's frozen matrices may be in 16 bits
+                report(trainer, outcome, is_built_here)
     return outcome
 
 
@@ -107,7 +110,7 @@ def load_data(
 def report(trainer: Trainer, outcome: Outcome, can_be_loaded: bool) -> None:
     args, model, data = trainer.args, trainer.model, trainer.data
     tokenizer = data.tokenizer
-    summary.print_results(outcome)
+    print_results(trainer, outcome)
     if not (tokenizer and can_be_loaded):
         summary.print_files(outcome, "the model", [])
         return
@@ -120,7 +123,9 @@ def report(trainer: Trainer, outcome: Outcome, can_be_loaded: bool) -> None:
         )
         sample = tokenizer.decode(prompt + new)
         console.say(f"\nA sample, continuing the first {len(prompt)} tokens of the text:\n{console.quoted(sample)}")
-    summary.print_files(outcome, "the model", ["generate {} --prompt 'Some text'"], args)
+    summary.print_files(
+        outcome, "the adapter" if args.lora.r else "the model", ["generate {} --prompt 'Some text'"], args
+    )
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from optimist.config.parse import read_overrides
 from optimist.config.resolve import resolve
 from optimist.config.schema import FINETUNE, PRETRAIN
 from optimist.config.validate import validate_args
-from optimist.data.sources import check_paths_exist
+from optimist.data.run_files import check_paths_exist
 from optimist.distributed.topology import GPUS
 from optimist.storage import hub
 from optimist.study.spec import read_study
@@ -123,7 +123,7 @@ def plan(
 def prepare(args: PretrainArgs) -> Corpus:
     """Tokenizes a corpus ahead of a run, into the cache that the run will use."""
     args = validate_args(args, "pretrain")
-    check_paths_exist(args.data)
+    check_paths_exist(args.data, args.eval.part)
     from optimist.data.pretrain.corpus import load_corpus
 
     if args.tokenizer_dir is not None:

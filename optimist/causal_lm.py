@@ -74,7 +74,8 @@ class CausalLM(nn.Module):
     has_exact_kv_cache = False
     weights_file = WEIGHTS_FILE
 
-    # The recipes set these two: the record of the weights that the run started from, and what its adapter needs.
+    # The recipes set these: where the weights that the run started from came from, and what its adapter needs.
+    is_pretrained_here = False
     starting_weights: dict[str, str] | None = None
     base_folders: Mapping[str, BaseFolder] = MappingProxyType({})
 
@@ -189,6 +190,10 @@ class CausalLM(nn.Module):
     def description(self) -> str:
         """A line for the run summary."""
         return f"{type(self).__name__}: {console.count(_count(self))} parameters"
+
+    def mean_weight(self) -> float | None:
+        """The mean absolute value in the matrices that it starts from, if known. It scales the learning rate."""
+        return None
 
     def backend_description(self) -> str | None:
         """Another one, for a model that has several implementations."""

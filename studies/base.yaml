@@ -4,6 +4,7 @@ model_config: {n_layer: 2, n_head: 3, n_embd: 96, intermediate_size: 256, block_
 data:
   path: corpora/kernel-manual.jsonl
   split: 90,5,5
+  split_by: position  # as in the published results. The documents are shuffled
 train:
   global_batch_size: 32
   micro_batch_size: 32

@@ -49,7 +49,11 @@ def derived_args(corpus: str, setup: Setup) -> PretrainArgs:
     overrides = {
         "model_name": "optimist-tiny",
         "model_config": dict(shape, block_size=LENGTH, vocab_size=VOCABULARY),
-        "data": {"path": None if corpus == STANDARD_LIBRARY else f"corpora/{corpus}.jsonl", "split": "90,5,5"},
+        "data": {
+            "path": None if corpus == STANDARD_LIBRARY else f"corpora/{corpus}.jsonl",
+            "split": "90,5,5",
+            "split_by": "position",
+        },
         "train": {"global_batch_size": setup.batch, "micro_batch_size": setup.batch, "max_steps": setup.steps},
         "eval": {"max_samples": 512, "interval": None, "max_new_tokens": 0},
         "optim.name": setup.optimizer,

@@ -9,7 +9,7 @@ base:
   model_config: {n_layer: 2, n_head: 3, n_embd: 96, intermediate_size: 256, block_size: 64, vocab_size: 1024}
   derive_defaults: true
   seed: 100
-  data: {path: corpora/dictionary.jsonl, split: "90,5,5"}
+  data: {path: corpora/dictionary.jsonl, split: "90,5,5", split_by: position}
   train: {global_batch_size: 128, micro_batch_size: 32, max_steps: 75}
   eval: {max_iters: 4}
   compile: false

@@ -10,7 +10,7 @@ base:
   model_config: {n_layer: 6, n_head: 4, n_embd: 256, intermediate_size: 688, block_size: 64, vocab_size: 1024}
   derive_defaults: true
   seed: 100
-  data: {path: corpora/dictionary.jsonl, split: "90,5,5"}
+  data: {path: corpora/dictionary.jsonl, split: "90,5,5", split_by: position}
   train: {global_batch_size: 32, micro_batch_size: 32, max_steps: 100}
   eval: {max_iters: 16}
   precision: bf16-mixed

@@ -4,13 +4,10 @@
 checkpoint_dir: HuggingFaceTB/SmolLM2-135M-Instruct
 lora:
   r: 8
-  alpha: 32
-  key: true
-  projection: true
-  mlp: true
+data:
+  built_in: true
 train:
   global_batch_size: 4
   epochs: 2
 eval:
-  interval: 5
   max_new_tokens: 40

@@ -5,6 +5,7 @@ checkpoint_dir: openai-community/gpt2
 data:
   shape: choice
   split: 90,10
+  max_truncated: 0.05
 train:
   global_batch_size: 8
   max_seq_length: 512

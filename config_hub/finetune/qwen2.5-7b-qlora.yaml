@@ -5,14 +5,11 @@ checkpoint_dir: Qwen/Qwen2.5-7B
 quantize: bnb.nf4-dq
 lora:
   r: 16
-  alpha: 32
-  dropout: 0
-  key: true
-  projection: true
-  mlp: true
+data:
+  max_truncated: 0.05
 train:
   global_batch_size: 16
-  max_seq_length: 2048
+  max_seq_length: 2048  # for memory
   epochs: 1
   activation_checkpointing: true
 optim:

@@ -3,7 +3,6 @@
 checkpoint_dir: HuggingFaceTB/SmolLM2-135M
 train:
   global_batch_size: 8
-  max_seq_length: 512
   epochs: 1
 optim:
   weight_decay: 0

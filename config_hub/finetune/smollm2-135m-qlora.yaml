@@ -4,14 +4,8 @@ checkpoint_dir: HuggingFaceTB/SmolLM2-135M
 quantize: bnb.nf4
 lora:
   r: 16
-  alpha: 32
-  dropout: 0
-  key: true
-  projection: true
-  mlp: true
 train:
   global_batch_size: 8
-  max_seq_length: 512
   epochs: 1
 optim:
   weight_decay: 0

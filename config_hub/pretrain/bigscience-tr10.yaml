@@ -36,4 +36,5 @@ optim:
   weight_decay: 0.1
   max_norm: 1
 data:
+  split_by: position
   split: 950,50,0  # 900,100,0 was for a small trial corpus

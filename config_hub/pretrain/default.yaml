@@ -1,6 +1,8 @@
 # What `optimist pretrain` runs with no arguments: a small Llama on Python's standard library, in a few minutes.
 # It also supplies the model, batch and length of any run that names no model.
 model_name: optimist-tiny
+data:
+  built_in: true
 train:
   global_batch_size: 16
   micro_batch_size: 16

@@ -31,6 +31,7 @@ optim:
   max_norm: 10
   random_scaling: exponential
 data:
+  built_in: true
   split: 90,5,5
 eval:
   interval: 100

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from args import LENGTH_LIMITS, WARMUP_UNITS, RunArgs, UsageError
+from args import LENGTH_LIMITS, LORA_BLOCK_TARGETS, WARMUP_UNITS, RunArgs, UsageError
 from optimist.checkpoint.format import Checkpoint, OpenCheckpoint
 from optimist.checkpoint.logs import read_records
 from optimist.checkpoint.records import state_from_dict
@@ -22,6 +22,7 @@ from optimist.distributed.collectives import all_gather, sync_errors
 from optimist.distributed.strategy import Strategy
 from optimist.distributed.watchdog import watch_work
 from optimist.interfaces import Best, Cooldown, TrainState
+from optimist.migrations.config import added_options
 from optimist.storage import run_owner
 from optimist.storage.layout import BEST, CONFIG_FILE, EVENTS_FILE, METRICS_FILE, checkpoint_folders, step_in
 from optimist.storage.mirror import Mirror
@@ -272,6 +273,8 @@ def derived_options(checkpoint: Checkpoint, args: RunArgs) -> dict[str, Any]:
     if size and size != saved.get("size"):
         raise UsageError(f"cannot resume {checkpoint.folder} with another size. Start a new run in another --out_dir.")
     options = ["optim.name", "optim.schedule", "train.save_interval", "eval.interval", "eval.initial_validation"]
+    if args.lora.r and saved.get("lora", {}).get("r"):
+        options += ["lora.alpha", *(f"lora.{target}" for target in LORA_BLOCK_TARGETS)]
     if not has_new_optimizer(checkpoint, args):
         options += ["optim.learning_rate", "optim.weight_decay"]
     if saved.get("derive_defaults"):
@@ -286,6 +289,9 @@ def derived_options(checkpoint: Checkpoint, args: RunArgs) -> dict[str, Any]:
     if size:
         alternatives.append([f"train.{limit}" for limit in LENGTH_LIMITS])
     values: dict[str, Any] = {}
+    for option in ("data.split_by", "eval.weight_by"):
+        if is_unset(args, option):
+            values[option] = _saved_value(saved, option)
     for group in alternatives:
         if all(is_unset(args, option) for option in group):
             values |= {option: _saved_value(saved, option) for option in group}
@@ -315,10 +321,20 @@ def changed_arguments(checkpoint: Checkpoint, args: RunArgs) -> list[str]:
     ):
         # An option that was added after the checkpoint was saved had its default then.
         before[group] = dataclasses.asdict(type(getattr(args, group))()) | before[group]
+    if not args.lora.r:  # a release listed an adapter's defaults all the same
+        compared = [key for key in compared if key != "lora"]
     if args.optim.cooldown_steps is None:  # a cooldown goes on without being named again
         before["optim"] |= {"cooldown_steps": None, "cooldown_shape": args.optim.cooldown_shape}
     return differences({key: before[key] for key in compared}, {key: now[key] for key in compared})
 
 
 def saved_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
-    return yaml.safe_load((checkpoint.folder / CONFIG_FILE).read_text(encoding="utf-8"))
+    return read_saved_arguments(checkpoint.folder)
+
+
+def read_saved_arguments(folder: Path) -> dict[str, Any]:
+    saved = yaml.safe_load((folder / CONFIG_FILE).read_text(encoding="utf-8"))
+    for option, value in added_options(saved.get("format_version", 1)).items():
+        group, name = option.split(".")
+        saved[group][name] = value
+    return saved

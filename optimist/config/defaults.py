@@ -19,6 +19,8 @@ PRETRAINING: dict[str, Any] = {
 FINETUNING: dict[str, Any] = {"optim.name": "adamw", "optim.weight_decay": 0.02, "optim.schedule": "cosine"}
 LONGEST_WARMUP_STEPS = 100
 FINETUNING_WARMUP_FRACTION = 0.05
+LORA_ALPHA = 32.0
+VALIDATIONS = 10
 
 
 class Derived(NamedTuple):
@@ -49,19 +51,35 @@ def follows_the_rule(args: RunArgs) -> bool:
     return getattr(args, "derive_defaults", False) and args.optim.name in OPTIMIZERS_WITH_A_RULE
 
 
-def interval_defaults(args: RunArgs) -> dict[str, Derived]:
-    is_finetuning = isinstance(args, FinetuneArgs)
-    interval = 200 if is_finetuning else 1000
-    values = {"train.save_interval": interval, "eval.interval": interval, "eval.initial_validation": is_finetuning}
+def starts_trained(args: RunArgs) -> bool:
+    """Whether it takes the defaults of finetuning. Continued pretraining does, unless it asks for fixed ones."""
+    return isinstance(args, FinetuneArgs) or bool(args.starting_weights() and getattr(args, "derive_defaults", False))
+
+
+def interval_defaults(args: RunArgs, steps: int | None = None, validation_batches: int = 1) -> dict[str, Derived]:
+    """Without the run's `steps`, the validation interval of a run from trained weights stays unset."""
+    longest = 200 if isinstance(args, FinetuneArgs) else 1000
+    values = {"train.save_interval": longest, "eval.initial_validation": starts_trained(args)}
+    if not starts_trained(args):
+        values["eval.interval"] = longest
+    elif steps is not None:  # a batch costs a third as much to validate on as to train on
+        values["eval.interval"] = min(longest, max(ceil_div(steps, VALIDATIONS), validation_batches))
     return {option: Derived(value, "") for option, value in values.items() if is_unset(args, option)}
 
 
+def adapter_defaults(args: RunArgs) -> dict[str, Derived]:
+    if not args.lora.r:
+        return {}
+    derived = {f"lora.{name}": Derived(is_on, "") for name, is_on in args.lora.block_targets().items()}
+    derived["lora.alpha"] = Derived(LORA_ALPHA, "at which the best learning rate hardly depends on the rank")
+    return {option: each for option, each in derived.items() if is_unset(args, option)}
+
+
 def optimizer_defaults(args: RunArgs, steps: int | None) -> dict[str, Derived]:
-    """Without the run's `steps`, a pretraining run's warmup stays unset."""
-    if isinstance(args, FinetuneArgs):
-        derived = {option: Derived(value, "the default for finetuning") for option, value in FINETUNING.items()}
-        derived["optim.learning_rate"] = _finetuning_learning_rate(args)
-        warmup = {"train.lr_warmup_fraction": Derived(FINETUNING_WARMUP_FRACTION, "the default for finetuning")}
+    """Without the run's `steps`, a new model's warmup stays unset. A trained model's learning rate always does."""
+    if starts_trained(args):
+        derived = {option: Derived(value, "the default for trained weights") for option, value in FINETUNING.items()}
+        warmup = {"train.lr_warmup_fraction": Derived(FINETUNING_WARMUP_FRACTION, "the default for trained weights")}
     else:
         derived = {option: Derived(value, "the fixed default") for option, value in PRETRAINING.items()}
         warmup = {}
@@ -72,19 +90,9 @@ def optimizer_defaults(args: RunArgs, steps: int | None) -> dict[str, Derived]:
     return unset if has_warmup(args) else unset | warmup
 
 
-def _finetuning_learning_rate(args: FinetuneArgs) -> Derived:
-    if args.trains_on_pairs() and args.lora.r:
-        return Derived(1e-5, f"for {args.objective.name} with an adapter, ten times TRL's")
-    if args.trains_on_pairs():
-        return Derived(1e-6, f"for {args.objective.name}, as in TRL")
-    if args.lora.r:
-        return Derived(3e-4, "for an adapter")
-    return Derived(1e-5, "for finetuning all weights")
-
-
 def with_fixed_defaults(args: Args) -> Args:
     """With all that needs neither the model nor the data."""
-    derived = interval_defaults(args)
+    derived = interval_defaults(args) | adapter_defaults(args)
     if not follows_the_rule(args):
         derived |= optimizer_defaults(args, steps=None)
     return with_derived(args, derived)

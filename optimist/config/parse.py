@@ -16,6 +16,8 @@ from optimist.config.validate import to_plain
 _EVALUATION_OPTIONS = {
     "path",
     "split",
+    "split_by",
+    "ignore_columns",
     "format",
     "encoding",
     "quoted",
@@ -92,7 +94,9 @@ def parse_either(words: list[str]) -> Any:
     if words and "=" not in words[0] and not words[0].startswith("-"):  # a leading model name suits both
         settings = [setting for setting in settings if setting.value != words[0]]
     own = FINETUNE.options.keys() - PRETRAIN.options.keys()
-    is_finetuning = any(setting.key.startswith(("lora", *own)) for setting in settings)
+    is_finetuning = any(setting.key.startswith(tuple(own)) for setting in settings)
+    if not any(setting.key == "initial_checkpoint_dir" for setting in settings):
+        is_finetuning = is_finetuning or any(setting.key.startswith(("lora", "quantize")) for setting in settings)
     return parse(words, "plan", schema=FINETUNE if is_finetuning else PRETRAIN)
 
 

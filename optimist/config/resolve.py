@@ -148,6 +148,9 @@ def _resolve(sources: list[Source], schema: Schema, shared_sources: int | None) 
 
     if "mirror" in requested.origins and _turns_off(requested.origins["mirror"]):
         merged.values["mirror"] = False
+    length, limit = (merged.origins.get(option) for option in ("train.max_seq_length", "data.max_truncated"))
+    if length and limit and limit.from_preset and not length.from_preset:  # the user has chosen where to cut
+        merged.values["data.max_truncated"] = None
     merged.values |= translator.finish(merged.values)
     try:
         unused = [(setting, "Optimist has no such setting") for setting in translator.unsupported]
@@ -187,11 +190,12 @@ def _version(source: Source) -> int:
 
 
 def _earlier_defaults(source: Source, schema: Schema) -> Source:
-    return from_mapping(migration.earlier_defaults(_version(source), schema.recipe), "the defaults of its version")
+    values = migration.earlier_defaults(_version(source), schema.recipe, {each.key: each.value for each in source})
+    return from_mapping(values, "the defaults of its version")
 
 
 def _upgraded(source: Source, schema: Schema) -> Source:
-    values = migration.earlier_nulls(_version(source), schema.recipe, {each.key: each.value for each in source})
+    values = migration.earlier_values(_version(source), schema.recipe, {each.key: each.value for each in source})
     return [
         dataclasses.replace(setting, value=values[setting.key], text=None) if setting.key in values else setting
         for setting in source
@@ -238,7 +242,9 @@ def _peft_adapters_settings(checkpoint_dir: str | None) -> Source:
 
 def _read_saved_config(path: Path, requested: _MergedSettings, named: dict[str, Any]) -> Source:
     """`named` has the values that outrank it."""
-    settings = with_original_paths(_upgraded(read_file(path), requested.schema), path.parent)
+    source = read_file(path)
+    settings = with_original_paths(_upgraded(source, requested.schema), path.parent)
+    settings = [*from_mapping(migration.added_options(_version(source)), "the defaults of its version"), *settings]
     saved = {setting.key: setting.value for setting in settings}
     recipe = "finetune" if "checkpoint_dir" in saved else "pretrain"
     if recipe != requested.schema.recipe:

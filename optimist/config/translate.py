@@ -102,7 +102,7 @@ class Translator:
         if self._builtin_dataset and values.get("data.path") is None:
             raise self._builtin_dataset.error(
                 f"{self._builtin_dataset.value} is one of litgpt's built-in datasets, which Optimist does not "
-                "download. Name your copy of it with --data.path: its text, not litdata's tokenized chunks."
+                "download. Name your copy of it with --data.path: its text, or litdata's tokenized chunks."
             )
         enabled, steps = (self._accumulation.get(name) for name in ("accumulate_gradients", "accumulation_steps"))
         if steps is None:

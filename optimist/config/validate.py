@@ -14,6 +14,7 @@ from optimist.config.defaults import with_fixed_defaults
 from optimist.config.schema import FINETUNE, PRETRAIN
 from optimist.config.sources import COMMAND_LINE, Setting
 from optimist.utils import console
+from optimist.utils.refusals import refuse_new_run
 
 Args = TypeVar("Args", bound=RunArgs)
 
@@ -41,6 +42,22 @@ def validate_args(args: Args, recipe: str) -> Args:
             unused.append(f"{option} ({reason})")
     warn_unused(unused)
     return schema.build(values)
+
+
+def has_built_in_data(args: RunArgs) -> bool:
+    """Whether it may go without data.path: as the demo's model may, or one of the user's that is being tried out."""
+    if args.data.built_in or args.model_factory:
+        return True
+    is_the_demo = args.model_name == "optimist-tiny" or not (args.model_name or args.model_config)
+    return is_the_demo and not (args.starting_weights() or getattr(args, "size", None))
+
+
+def check_has_data(args: RunArgs) -> None:
+    if args.data.path is None and not has_built_in_data(args):
+        refuse_new_run(
+            "data.path is not set, and the built-in data is only meant for the demo.",
+            {"To train on your data": "--data.path FILE_OR_FOLDER", "To try it anyway": "--data.built_in true"},
+        )
 
 
 def warn_unused(options: list[str]) -> None:
@@ -127,6 +144,8 @@ def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
     if not args.guard.enabled:
         yield from _all_of(args, "guard", "guard.enabled is not set")
     yield from _unused_federated_options(args)
+    if not args.lora.r:
+        yield from _all_of(args, "lora", "lora.r is 0")
     if isinstance(args, FinetuneArgs):
         yield "data.token_dtype", "only pretraining reads token files"
         if args.objective.name != "simpo":
@@ -136,8 +155,6 @@ def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
         if args.trains_on_pairs():
             for name in ("data.mask_prompt", "train.goldfish_k", "lora.dropout"):
                 yield name, f"{args.objective.name} scores whole replies, without dropout"
-        if not args.lora.r:
-            yield from _all_of(args, "lora", "lora.r is 0")
         adds_tokens = args.data.special_tokens or args.data.chat_template
         if args.lora.r and not adds_tokens:
             for name in ("embedding_lr_ratio", "head_lr_ratio"):

@@ -9,7 +9,7 @@ from optimist.data.pretrain import shard
 from optimist.data.pretrain.shard import DamagedShardError, Shard
 from optimist.utils import files, urls
 
-FOLDER_KINDS = ("tokens", "examples", "tokenizers", "models", "rows")
+FOLDER_KINDS = ("tokens", "examples", "splits", "tokenizers", "models", "rows")
 DAYS_FOR_AN_UNFINISHED_SHARD = 1
 
 

@@ -55,7 +55,7 @@ def tokenized_data(
     name = type(dataset).__name__
     validation = {} if val_dataset is None else {"": val_dataset}
     if not isinstance(dataset, Dataset):
-        corpus = split_corpus(args, tokenizer, {name: dataset}, validation)
+        corpus = split_corpus(args, tokenizer, {name: dataset}, validation, {} if validation else {name: ""})
         return corpus.training_data(length, args.train.goldfish_k)
 
     if args.train.goldfish_k or args.data.split:

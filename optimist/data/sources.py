@@ -14,15 +14,17 @@ from typing import Any, TypeVar
 
 from args import DataArgs, UsageError
 from optimist.data.pretrain.token_files import listing
+from optimist.data.skipped_files import check_skipped
 from optimist.storage import remote
 from optimist.utils import console, urls
 from optimist.utils.files import fingerprint, stamp
 
 # Raise it with any change to which files are read, or to what they become. A run that started with a lower one then
 # goes on with the new reading, and says so.
-READING_VERSION = 2
+READING_VERSION = 3
 RANK_PLACEHOLDER = "{rank}"
 COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".lzma", ".bz2")
+COMPRESSION_RATIO = 3
 FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
     **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".jl"), "jsonl"),
@@ -78,6 +80,7 @@ def find_files(location: str | list[str], data: DataArgs, option: str) -> list[S
     skipped: set[Path] = set()
     displaced_tables: set[Path] = set()
     listed: set[Path] = set()
+    folders: dict[Path, tuple[list[Path], list[Path]]] = {}
     for entry in [location] if isinstance(location, str) else location:
         if urls.has_lost_credentials(entry):
             raise UsageError(
@@ -98,6 +101,7 @@ def find_files(location: str | list[str], data: DataArgs, option: str) -> list[S
                 problem = f"{match} has no {', '.join([*FORMATS, *listing.SUFFIXES])} files"
                 raise UsageError(f"{option}: {problem}. For other names, set --data.format.", option)
             paths += selected
+            folders[match] = visible, selected
             skipped.update(visible)
             if data.format == "auto":
                 displaced_tables.update(_displaced_tables(visible, selected))
@@ -108,10 +112,12 @@ def find_files(location: str | list[str], data: DataArgs, option: str) -> list[S
         advice = f"Choose with --data.format {_format_by_name(table)} or --data.format text, or give a glob"
         raise UsageError(f"{option}: {table} is a table in a folder that also has text files. {advice}.", option)
     skipped = skipped.difference(paths)
+    for folder, (visible, selected) in folders.items() if data.format == "auto" and not data.token_dtype else ():
+        _weigh_skipped(option, folder, selected, skipped.intersection(visible))
     if skipped:
-        examples = ", ".join(sorted(map(str, skipped))[:3])
-        console.warn(
-            f"{option}: skipped {console.plural(len(skipped), 'file')} by name, such as {examples}. "
+        examples = console.printable(", ".join(sorted(map(str, skipped))[:3]))
+        console.say(
+            f"In {option}, skipped {console.plural(len(skipped), 'file')} by name, such as {examples}. "
             "To read them, give a glob or --data.format."
         )
     reading = data.text_column, data.encoding, data.quoted
@@ -125,12 +131,32 @@ def find_files(location: str | list[str], data: DataArgs, option: str) -> list[S
         other = next((path for path in formats if formats[path] != "tokens" and path.name != "index.json"), None)
         if other:
             raise UsageError(f"{option} has token ids in {token_files[0]}, and text in {other}. Mix them by weight.")
-        folders = {path.parent for path in listed}
-        indexes = listing.with_indexes(token_files, lambda p: p in listed if p.parent in folders else _is_there(p))
+        parents = {path.parent for path in listed}
+        indexes = listing.with_indexes(token_files, lambda p: p in listed if p.parent in parents else _is_there(p))
         return [SourceFile(path, "tokens", index=index, listing=sizes) for path, index in indexes.items()]
     return [
         SourceFile(path, kind, *reading, is_by_name and kind == "text", listing=sizes) for path, kind in formats.items()
     ]
+
+
+def _weigh_skipped(option: str, folder: Path, selected: list[Path], skipped: set[Path]) -> None:
+    if not skipped:
+        return
+    stems = {_without_compression(path).with_suffix("") for path in selected}
+
+    def weight(path: Path, is_read: bool) -> float:
+        stem = _without_compression(path).with_suffix("")
+        if stem.name.lower() in _DOCUMENTATION_NAMES or (not is_read and _METADATA_NAME.fullmatch(stem.name.lower())):
+            return 0
+        # It may be the same data in a larger format, or embeddings of it.
+        is_doubtful = not is_read and (stem in stems or listing.is_token_file(path))
+        is_packed = path != _without_compression(path) or _format_by_name(path) == "parquet"
+        return _size(path) * (COMPRESSION_RATIO if is_packed else 1) / (_MAX_SIDECAR_RATIO if is_doubtful else 1)
+
+    read, others = {path: weight(path, True) for path in selected}, {path: weight(path, False) for path in skipped}
+    check_skipped(
+        option, str(folder), read, others, lambda path: bool(_format_by_name(path) or listing.is_token_file(path))
+    )
 
 
 def _expand(entry: str) -> list[tuple[Path, list[Path] | None]]:
@@ -176,34 +202,6 @@ def _saved_dataset_files(state: Path) -> list[Path]:
 
 def _reads_token_files(data: DataArgs) -> bool:
     return data.format in ("auto", "tokens")
-
-
-def validation_files(data: DataArgs) -> dict[str, list[SourceFile]]:
-    """The files of each validation set, by name. An unnamed set has the name ""."""
-    paths = {"": data.val_path} if isinstance(data.val_path, str) else data.val_path or {}
-    return {name: find_files(path, data, "data.val_path") for name, path in paths.items()}
-
-
-def training_files(data: DataArgs) -> list[list[SourceFile]]:
-    """The files of each corpus in the mixture."""
-    return [standard_library() if path is None else find_files(path, data, "data.path") for path, _ in data.mixture()]
-
-
-def check_paths_exist(data: DataArgs) -> None:
-    """A quick check before a run starts."""
-    with console.muted():
-        training_files(data)
-        validation_files(data)
-
-
-def exclude_validation_files(sources: list[SourceFile], validation: dict[str, list[SourceFile]]) -> list[SourceFile]:
-    """Removes the validation files from the training files, unless none would be left."""
-    held_out = {_real_path(source.path) for group in validation.values() for source in group}
-    kept = [source for source in sources if _real_path(source.path) not in held_out]
-    if kept != sources:
-        outcome = "and are not trained on" if kept else "so they are trained on"
-        console.warn(f"data.val_path's files are also in data.path, {outcome}.")
-    return kept or sources
 
 
 def mixture_names(data: DataArgs, unnamed: str) -> list[str]:

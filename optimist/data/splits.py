@@ -54,17 +54,6 @@ def check_has_part(data: DataArgs, part: str | None) -> None:
         )
 
 
-def warn_of_pooled_splits(location: str | list[str], sources: list[SourceFile]) -> None:
-    """Pretraining reads them all, since a corpus may well have a folder called test."""
-    splits = _assign(location, sources)
-    others = splits.val + splits.test
-    if others:
-        console.warn(
-            f"data.path includes {console.plural(len(others), 'file')} named like validation or test data, such as "
-            f"{others[0].path}. To hold such files out, name only the others in data.path, and see data.val_path."
-        )
-
-
 def _assign(location: str | list[str], sources: list[SourceFile]) -> Splits:
     """A file that is named by its own path is for training. So are all those of a folder that has only one split."""
     entries = [remote.as_path(entry) for entry in ([location] if isinstance(location, str) else location)]
@@ -91,6 +80,10 @@ def _root_of(entry: Path) -> Path:
 def _splits_in_folder(paths: dict[SourceFile, tuple[str, ...]]) -> dict[SourceFile, str]:
     """A word in a longer name may be a topic, as in blood_test. It counts beside a file for training, or a namesake."""
     exact = {source: next(filter(None, map(_exact_split, names)), None) for source, names in paths.items()}
+    if not all(exact.values()):  # among other documents, docs/testing.md and src/eval.py are just two more
+        exact = {
+            source: _split_of_text(paths[source]) if source.format == "text" else exact[source] for source in paths
+        }
     words = {source: _words("/".join([*names[:-1], names[-1].partition(".")[0]])) for source, names in paths.items()}
     loose = {
         source: None if source.format == "text" else next((_SPLITS[w] for w in reversed(found) if w in _SPLITS), None)
@@ -104,6 +97,11 @@ def _splits_in_folder(paths: dict[SourceFile, tuple[str, ...]]) -> dict[SourceFi
         return exact[source] or (loose[source] if has_training or has_namesake else None) or "train"
 
     return {source: split_of(source) for source in paths}
+
+
+def _split_of_text(names: tuple[str, ...]) -> str | None:
+    """Only a folder or a .txt file at the top counts."""
+    return _exact_split(names[0]) if names[1:] or "txt" in names[0].lower().split(".") else None
 
 
 def _exact_split(name: str) -> str | None:

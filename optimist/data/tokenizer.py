@@ -4,7 +4,7 @@ import copy
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,8 @@ _SETTINGS_FILES = ("config.json", "generation_config.json", "special_tokens_map.
 _TEMPLATE_FILE = "chat_template.jinja"
 _NAMED_TOKENS_KEY = "special_tokens_in_text"
 _BPE_FILES = ("vocab.json", "merges.txt")
-FILES = ("tokenizer.json", _TEMPLATE_FILE, *_BPE_FILES, "added_tokens.json", *_SETTINGS_FILES)
+NAMED_TEMPLATES = f"{hub.TEMPLATES_FOLDER}/*.jinja"
+FILES = ("tokenizer.json", _TEMPLATE_FILE, NAMED_TEMPLATES, *_BPE_FILES, "added_tokens.json", *_SETTINGS_FILES)
 _DEFAULT_SPECIAL_TOKENS = {"eos": (END_OF_TEXT, "</s>", "<eos>", "[EOS]", "[SEP]"), "bos": ()}
 
 
@@ -61,6 +62,10 @@ class Tokenizer:
             path = folder / _TEMPLATE_FILE
             if path.is_file():
                 self.settings["chat_template"] = path.read_text(encoding="utf-8-sig")
+            for path in sorted(folder.glob(NAMED_TEMPLATES)):
+                templates = {"default": self.chat_template, **self.named_templates}
+                templates[path.stem] = path.read_text(encoding="utf-8-sig")
+                self.settings["chat_template"] = _as_setting(templates)
             path = folder / "tokenizer.json"
             self.definition = path.read_text(encoding="utf-8-sig") if path.is_file() else self._from_bpe_files(folder)
             self.named_tokens: list[str] = self.settings.get(_NAMED_TOKENS_KEY, [])
@@ -105,7 +110,7 @@ class Tokenizer:
         new = [token for token in tokens if token not in added]
         whole.add_tokens([tokenizers.AddedToken(token, normalized=False, special=tokens[token]) for token in new])
         result = copy.copy(self)
-        for name in ("vocab_size", "fingerprint", "special_ids"):
+        for name in ("vocab_size", "fingerprint", "special_ids", "_special_tokens"):
             vars(result).pop(name, None)
         result.definition = whole.to_str() if new else self.definition
         result.named_tokens = named_tokens
@@ -137,6 +142,19 @@ class Tokenizer:
         """For a model that has several, such as one for tool use."""
         templates = self.settings.get("chat_template")
         return {each["name"]: each["template"] for each in templates} if isinstance(templates, list) else {}
+
+    @property
+    def end_of_text_markers(self) -> list[str]:
+        """What ends a document in a plain text file. Corpora are often written with GPT-2's, for any model."""
+        return list(dict.fromkeys(filter(None, [self.backend.id_to_token(self.eos_id), END_OF_TEXT])))
+
+    def starts_with_special_token(self, text: str) -> bool:
+        """Such a text was marked up by hand, or by a chat template. Prose only mentions one."""
+        return text[:256].lstrip().startswith(self._special_tokens)
+
+    @cached_property
+    def _special_tokens(self) -> tuple[str, ...]:
+        return tuple(token for token in self.special_ids if len(token.strip()) > 1)
 
     def check_token_id(self, largest_id: int, embedding_rows: int) -> None:
         if largest_id >= embedding_rows:
@@ -186,7 +204,8 @@ class Tokenizer:
             settings |= {_NAMED_TOKENS_KEY: self.named_tokens, "additional_special_tokens": self.named_tokens}
         settings |= {name: self.special_token(name) for name in ("pad_token", "unk_token") if self.special_token(name)}
         if chat_template and chat_template != self.chat_template:
-            settings["chat_template"] = chat_template
+            named = self.named_templates
+            settings["chat_template"] = _as_setting(named | {"default": chat_template}) if named else chat_template
         definition = self.definition if keeps_class else self._with_prefix()
         (folder / "tokenizer.json").write_text(definition, encoding="utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
@@ -232,6 +251,11 @@ class Tokenizer:
             return int(token_id[0] if isinstance(token_id, list) else token_id)
         defaults = map(self.backend.token_to_id, _DEFAULT_SPECIAL_TOKENS[role])
         return next((token_id for token_id in defaults if token_id is not None), None)
+
+
+def _as_setting(templates: Mapping[str, str | None]) -> list[dict[str, str]]:
+    """Named templates, as tokenizer_config.json lists them."""
+    return [{"name": name, "template": template} for name, template in templates.items() if template]
 
 
 def _make_backend(definition: str, named_tokens: list[str]) -> tokenizers.Tokenizer:

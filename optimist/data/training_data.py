@@ -40,6 +40,8 @@ class TrainingData:
         measures_bits_per_byte: Whether validation also gives `val_bpb`, which needs the tokenizer.
         validation_fingerprint: It changes when the validation sets do. A resumed run then resets its best value.
         files_fingerprint: Of the training files, apart from how they are read.
+        added_targets: The tokenizer's added tokens that the examples teach, such as the end of a turn.
+        validation_overlap: Says how much of the validation data is trained on too, if any is known to be.
     """
 
     train: Dataset | Mixture
@@ -58,6 +60,8 @@ class TrainingData:
     measures_bits_per_byte: bool = False
     validation_fingerprint: str = ""
     files_fingerprint: str = ""
+    added_targets: Sequence[int] = ()
+    validation_overlap: str = ""
 
     @cached_property
     def token_bytes(self) -> np.ndarray | None:
@@ -70,6 +74,12 @@ class TrainingData:
         for source in self.token_files:
             source.id_limit = rows
             source.read(0, min(len(source), CHECKED_AT_START))
+
+    def validation_weights(self) -> dict[str, float]:
+        """The training weight of each validation set, if they are the held-out parts of a mixture's corpora."""
+        if not isinstance(self.train, Mixture) or not self.validation.keys() <= self.train.sources.keys():
+            return {}
+        return dict(zip(self.train.sources, self.train.weights, strict=True))
 
     def new_tokens(self) -> dict[int, list[int]]:
         """The ids of `data.special_tokens`, each with the ids that spelled it before if it is new."""

@@ -20,7 +20,7 @@ from lightning.fabric.plugins.environments import SLURMEnvironment
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment, find_free_network_port
 from lightning.fabric.strategies import DDPStrategy
 
-from args import FinetuneArgs, RunArgs, UsageError
+from args import RunArgs, UsageError
 from optimist.distributed.cluster import launcher_job, may_be_restarted, reporting_a_long_wait, select_gloo_interface
 from optimist.distributed.collectives import collective_timeout
 from optimist.distributed.topology import Topology, find_topology
@@ -249,15 +249,14 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def _memory_advice(args: RunArgs, ranks: int) -> str:
     train = args.train
-    finetuning = args if isinstance(args, FinetuneArgs) else None
     micro_batch_may_shrink = ranks > 1 if train.micro_batch_size == "auto" else train.micro_batch_size != 1
     on_mps = args.accelerator == "mps"
     options = {
         "a smaller --train.micro_batch_size, which does not change the result": micro_batch_may_shrink,
         "--train.activation_checkpointing true": not train.activation_checkpointing,
         "--strategy fsdp": ranks > 1 and args.strategy != "fsdp" and args.can_shard(),
-        "--lora.r 8": finetuning and not finetuning.lora.r,
-        "--quantize bnb.nf4": finetuning and finetuning.lora.r and not finetuning.quantize and not on_mps,
+        "--lora.r 8": args.starting_weights() and not args.lora.r,
+        "--quantize bnb.nf4": args.lora.r and not args.quantize and not on_mps,
         "a shorter --train.max_seq_length": True,
         "more devices": args.can_shard() and not on_mps,
     }

@@ -8,11 +8,12 @@ from lightning.fabric.plugins.environments import LightningEnvironment
 
 from args import PretrainArgs, UsageError, ceil_div, split_evenly
 from optimist.causal_lm import CausalLM
-from optimist.data.finetune.cache import SampleRange
-from optimist.data.finetune.dataset import held_out_files
+from optimist.data.finetune.cache import SampleSet
 from optimist.data.finetune.loader import ExampleLoader
 from optimist.data.finetune.multiple_choice import LETTERS
 from optimist.data.finetune.samples import Examples, MultipleChoiceSet
+from optimist.data.finetune.splitting import split_examples
+from optimist.data.run_files import held_out_files
 from optimist.data.sampler import select_subset
 from optimist.data.splits import check_has_part, find_splits
 from optimist.distributed.data_parallel import DataParallel
@@ -20,17 +21,19 @@ from optimist.distributed.strategy import Strategy
 from optimist.objectives.cross_entropy import validate_cross_entropy
 from optimist.train.validation import confusion_matrix
 from optimist.utils import console
+from optimist.utils.intervals import wilson_interval
 
 
-def load_samples(loader: ExampleLoader, part: str | None) -> SampleRange:
+def load_samples(loader: ExampleLoader, part: str | None) -> SampleSet:
     """With `data.split`, the part that a run with that split validates on."""
     path = loader.data.path or ""
     if loader.data.split is None:
         check_has_part(loader.data, part)
-        samples = loader.load(held_out_files(loader, path, "data.path", part or "val"))
+        samples = loader.load(held_out_files(loader.data, path, "data.path", part or "val"))
     else:
         splits = find_splits(path, loader.data, "data.path")
-        samples = loader.split(loader.load(splits.train or splits.val))[2 if part == "test" else 1]
+        parts = split_examples(loader.load(splits.train or splits.val).cache, loader.data, 1)
+        samples = parts[2 if part == "test" else 1]
     loader.report.print_warnings()
     if not samples:
         raise UsageError(f"the {part or 'val'} part of data.split has no examples.")
@@ -39,7 +42,7 @@ def load_samples(loader: ExampleLoader, part: str | None) -> SampleRange:
 
 
 def measure(
-    model: CausalLM, samples: SampleRange, questions: MultipleChoiceSet, max_samples: int | None, micro_batch_size: int
+    model: CausalLM, samples: SampleSet, questions: MultipleChoiceSet, max_samples: int | None, micro_batch_size: int
 ) -> dict[str, Any]:
     accelerator = next(model.parameters()).device.type
     fabric = Fabric(accelerator=accelerator, devices=1, plugins=[LightningEnvironment()])  # also in a SLURM job
@@ -67,12 +70,10 @@ def measure(
 
 
 def _accuracy(strategy: Strategy, questions: MultipleChoiceSet, max_samples: int) -> dict[str, Any]:
-    from scipy.stats import binomtest
-
     console.say(f"Scoring the options of {console.plural(min(max_samples, len(questions)), 'question')}")
     counts = confusion_matrix(strategy, questions, max_samples).astype(int)
     correct, asked = int(counts.trace()), int(counts.sum())
-    low, high = binomtest(correct, asked).proportion_ci(method="wilson")
+    low, high = wilson_interval(correct / asked, asked)
     return {
         "accuracy": correct / asked,
         "accuracy_interval": [float(low), float(high)],

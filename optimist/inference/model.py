@@ -10,6 +10,7 @@ import torch
 
 from args import ExampleArgs, UsageError, split_names
 from optimist.causal_lm import CausalLM
+from optimist.checkpoint.resume import read_saved_arguments
 from optimist.config.options import GGUF_DTYPES, check_export
 from optimist.config.parse import evaluation_data, read_overrides
 from optimist.data.finetune.encoder import ExampleEncoder
@@ -121,6 +122,8 @@ class TrainedModel:
             raise UsageError(f"{min(data_options)} cannot apply: set it in the ExampleArgs.")
         if part not in (None, "val", "test"):
             raise UsageError(f"part is {part!r}. It must be val or test, and needs a split.")
+        if data.split_by is None and (self.folder / MANIFEST_FILE).exists():  # so that the part is the one it held out
+            data = dataclasses.replace(data, split_by=read_saved_arguments(self.folder)["data"].get("split_by"))
         length = self._saved.spec.sample_length(max_seq_length)
         samples = load_samples(ExampleLoader(ExampleEncoder(data, self.tokenizer, length, self._prompts)), part)
         model = self.module(samples.longest(with_scoring=True))
@@ -166,7 +169,8 @@ class TrainedModel:
         _check_range(1, math.inf, max_new_tokens=max_new_tokens, top_k=top_k)
         _check_range(0, math.inf, temperature=temperature, seed=seed)
         _check_range(0, 1, top_p=top_p)
-        template = self._template(prompt_style)
+        is_given = prompt_style not in (None, "auto")
+        template = self._template(prompt_style if is_given else self._prompts.dialogue_style(self.tokenizer))
         if template.style == "plain":
             console.warn("this model was not tuned on chats or instructions, so it will only continue your text.")
         given: dict[str, Any] = dict(temperature=temperature, top_k=top_k, top_p=top_p)

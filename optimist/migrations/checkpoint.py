@@ -1,11 +1,15 @@
-"""The checkpoints of runs that fc39351 started. They have no `file_rules`, or 1 if 212bcfb has resumed them."""
+"""The checkpoints of the releases' runs. Their `file_rules` is 2 if 212bcfb started them, and else 1 or missing."""
 
 import hashlib
 from collections.abc import Mapping
 from typing import Any
 
 from args import OptimArgs, RunArgs
+from optimist.checkpoint.format import Checkpoint
+from optimist.config.access import get_option
+from optimist.config.defaults import is_unset
 from optimist.data.finetune.samples import Examples
+from optimist.data.finetune.templates import PromptSettings
 from optimist.data.pretrain.corpus import TokenRange, Windows
 from optimist.data.sampler import Mixture
 from optimist.data.training_data import TrainingData
@@ -16,6 +20,14 @@ Manifest = Mapping[str, Any]
 def reading_version(manifest: Manifest) -> int:
     """The `READING_VERSION` with which the run read its data."""
     return manifest.get("file_rules", 1)
+
+
+def reading_options(checkpoint: Checkpoint, args: RunArgs) -> dict[str, Any]:
+    """A release took hh-rlhf's transcripts as plain text. DPO's stored reference fits no other reading."""
+    if reading_version(checkpoint.manifest) > 2 or not (args.trains_on_pairs() and is_unset(args, "data.prompt_style")):
+        return {}
+    is_plain = PromptSettings.from_checkpoint(checkpoint.folder).by_kind == {"completion": "plain"}
+    return {"data.prompt_style": "plain"} if is_plain and not get_option(args, "data.chat_template") else {}
 
 
 def has_same_samples(manifest: Manifest, args: RunArgs, data: TrainingData) -> bool:

@@ -1,22 +1,38 @@
-"""Configs of versions 1 and 2."""
+"""Configs of versions 1 and 2. `stated` has a config's values, by option."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from args import WARMUP_UNITS
+from args import LORA_BLOCK_TARGETS, WARMUP_UNITS
+
+_LORA = {"lora.alpha": 16.0, **{f"lora.{name}": name in ("query", "value") for name in LORA_BLOCK_TARGETS}}
 
 
-def earlier_defaults(version: int, recipe: str) -> dict[str, Any]:
+def added_options(version: int) -> dict[str, Any]:
+    """How its runs behaved, in the options that they did not have."""
+    return {"data.split_by": "position", "eval.weight_by": "tokens"} if version < 3 else {}
+
+
+def earlier_defaults(version: int, recipe: str, stated: Mapping[str, Any]) -> dict[str, Any]:
     """What a config meant by the options that it left unset, where that differs today."""
+    values = added_options(version)
+    if version < 3 and stated.get("data.path", "") is None:
+        values["data.built_in"] = True
+    if version < 3 and stated.get("lora.r"):
+        values |= _LORA
     if version == 1 and recipe == "pretrain":
-        return {"derive_defaults": False, "train.lr_warmup_steps": 100}
-    return {}
+        values |= {"derive_defaults": False, "train.lr_warmup_steps": 100}
+    return values
 
 
-def earlier_nulls(version: int, recipe: str, stated: Mapping[str, Any]) -> dict[str, Any]:
-    """What it meant by null, likewise. `stated` has its values, by option."""
-    has_no_warmup = all(stated.get(f"train.{unit}", 0) is None for unit in WARMUP_UNITS)
+def earlier_values(version: int, recipe: str, stated: Mapping[str, Any]) -> dict[str, Any]:
+    """What it meant by the values that it has, likewise."""
+    if version >= 3:
+        return {}
+    values: dict[str, Any] = {}
     is_derived = version == 2 and stated.get("derive_defaults", recipe == "pretrain")
-    if version < 3 and not is_derived and has_no_warmup:
-        return {"train.lr_warmup_steps": 0}
-    return {}
+    if not is_derived and all(stated.get(f"train.{unit}", 0) is None for unit in WARMUP_UNITS):
+        values["train.lr_warmup_steps"] = 0
+    if not stated.get("lora.r"):  # it lists the defaults of an adapter that it does not have
+        values |= {option: None for option, value in _LORA.items() if stated.get(option) == value}
+    return values

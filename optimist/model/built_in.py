@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from optimist.model.adapters.lora import Adapter
 from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
 from optimist.model.spec import Origin
 from optimist.utils import console
+
+_IN_A_BLOCK = re.compile(r"\.\d+\.")
 
 
 class Outline(NamedTuple):
@@ -115,6 +118,18 @@ class BuiltInLM(CausalLM):
         self.save_spec(directory)
         if self.adapter:
             self.adapter.save(directory)
+
+    def mean_weight(self) -> float | None:
+        """Of the blocks. It does not depend on which matrices a backend fuses."""
+        weights = self.weight_source.weights
+        if weights is None:
+            return None
+        sizes = {
+            name: shape.numel() for name, shape in weights.shapes.items() if len(shape) > 1 and _IN_A_BLOCK.search(name)
+        }
+        return sum(float(weights.read(name).abs().sum(dtype=torch.float64)) for name in sizes) / max(
+            1, sum(sizes.values())
+        )
 
     def description(self) -> str:
         outline = self.outline()

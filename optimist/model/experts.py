@@ -4,7 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+
+def takes_aux_loss(model: nn.Module, head_fn: object) -> bool:
+    """Whether this pass is for a gradient. Preference tuning takes its own in evaluation mode, to turn dropout off."""
+    return model.training or (head_fn is not None and torch.is_grad_enabled())
 
 
 def loss_per_sample(

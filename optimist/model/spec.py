@@ -32,11 +32,13 @@ class Origin:
         name: A folder, or a Hugging Face name with the commit that was used.
         config: Its config.json.
         generation: Its generation_config.json.
+        is_pretrained_here: Whether it goes back to one of Optimist's runs from random weights.
     """
 
     name: str | None = None
     config: dict[str, Any] = field(default_factory=dict)
     generation: dict[str, Any] = field(default_factory=dict)
+    is_pretrained_here: bool = False
 
     @classmethod
     def from_checkpoint(cls, folder: Path) -> "Origin":
@@ -45,7 +47,8 @@ class Origin:
 
         config = first(SOURCE_CONFIG_FILE, "config.json")
         generation = first(SOURCE_GENERATION_FILE, GENERATION_FILE)
-        return cls(first(ORIGIN_FILE).get("model"), config, generation)
+        stored = first(ORIGIN_FILE)
+        return cls(stored.get("model"), config, generation, stored.get("pretrained_here", False))
 
     def description(self) -> str:
         """For a model from the Hub, the end of a line of the run summary."""
@@ -54,7 +57,9 @@ class Origin:
 
     def save(self, folder: Path) -> None:
         stored = {SOURCE_CONFIG_FILE: self.config, SOURCE_GENERATION_FILE: self.generation}
-        for name, content in (stored | {ORIGIN_FILE: {"model": self.name} if self.name else {}}).items():
+        own = {"model": self.name, "pretrained_here": self.is_pretrained_here}
+        stored[ORIGIN_FILE] = {key: value for key, value in own.items() if value}
+        for name, content in stored.items():
             if content:
                 files.write_json(folder / name, content)
 
@@ -109,8 +114,8 @@ class ModelSpec(ABC):
         """A checkpoint's spec beside a `model_name` from the catalog. `amended` are the keys of `model_config`."""
         return self
 
-    def with_origin_name(self, name: str) -> Self:
-        return replace(self, origin=replace(self.origin, name=name))
+    def with_origin(self, **changes: Any) -> Self:
+        return replace(self, origin=replace(self.origin, **changes))
 
     @abstractmethod
     def new_adapter(self, adapter: Adapter) -> tuple[Self, Adapter]:

@@ -16,7 +16,7 @@ from optimist.model.adapters.lora import adapter_off, has_new_adapter
 from optimist.objectives.reference import CachedScores, log_probabilities, score
 
 REFERENCE = "reference"
-TIE = 1e-4  # in log-probability. Otherwise rounding would decide the first step's accuracy
+TIE = 1e-4  # in log-probability. A tie counts as half right, so DPO starts at chance whatever the rounding
 _VALIDATED = {"val_loss": "loss", "val_accuracy": "reward_accuracy", "val_margin": "reward_margin"}
 
 
@@ -72,7 +72,7 @@ class Preference(Objective):
         chosen, rejected = rewards[0::2], rewards[1::2]
         margins = chosen - rejected
         metrics = {
-            "reward_accuracy": (margins > TIE * self.beta).sum(),
+            "reward_accuracy": torch.where(margins.abs() > TIE * self.beta, margins > 0, 0.5).sum(),
             "reward_margin": margins.sum(),
             "reward_chosen": chosen.sum(),
             "reward_rejected": rejected.sum(),

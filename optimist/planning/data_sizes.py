@@ -3,15 +3,16 @@
 from typing import NamedTuple
 
 from args import RunArgs, UsageError
+from optimist.config.validate import has_built_in_data
 from optimist.data.pretrain.corpus import split_corpus
 from optimist.data.pretrain.token_files.source import TokenFiles
-from optimist.data.sources import COMPRESSIONS, SourceFile, exclude_validation_files, training_files, validation_files
+from optimist.data.run_files import find_run_files
+from optimist.data.sources import COMPRESSION_RATIO, COMPRESSIONS, SourceFile
 from optimist.errors import RunError
 from optimist.utils import console
 from optimist.utils.urls import without_credentials
 
 BYTES_PER_TOKEN = 4
-COMPRESSION_RATIO = 3
 
 
 class CorpusSize(NamedTuple):
@@ -22,8 +23,8 @@ class CorpusSize(NamedTuple):
 
 def corpus_sizes(args: RunArgs) -> tuple[list[CorpusSize], list[str]]:
     """Of each corpus in the mixture, or else a warning that says why they are unknown."""
-    if args.data.path is None and args.model_name != "optimist-tiny" and not getattr(args, "size", None):
-        return [], []  # a preset whose corpus is yet to be named
+    if args.data.path is None and not has_built_in_data(args):
+        return [], []  # its corpus is yet to be named
     if args.has_data_per_rank():
         return _guess(args)[0], []  # its paths may be on other machines
     return _guess(args)
@@ -32,19 +33,20 @@ def corpus_sizes(args: RunArgs) -> tuple[list[CorpusSize], list[str]]:
 def _guess(args: RunArgs) -> tuple[list[CorpusSize], list[str]]:
     try:
         with console.muted():
-            held_out = validation_files(args.data)
-            corpora = [exclude_validation_files(sources, held_out) for sources in training_files(args.data)]
-            return [_size(args, sources) for sources in corpora], []
+            found = find_run_files(args.data, args.eval.part)
+            return [_size(args, sources, name in found.to_split) for name, sources in found.train.items()], []
     except (UsageError, RunError, OSError) as error:
         return [], [f"the run would fail: {error}"]
 
 
-def _size(args: RunArgs, sources: list[SourceFile]) -> CorpusSize:
+def _size(args: RunArgs, sources: list[SourceFile], is_split: bool) -> CorpusSize:
     if all(source.format == "tokens" for source in sources):
-        corpus = split_corpus(args, None, {"": TokenFiles(sources, args.data.token_dtype)}, {})
+        corpus = split_corpus(
+            args, None, {"": TokenFiles(sources, args.data.token_dtype)}, {}, {"": ""} if is_split else {}
+        )
         return CorpusSize(max(1, len(corpus.train[""])), is_exact=True)
     paths = [source.path for source in sources]
-    weights = args.data.split_weights()
+    weights = args.data.split_weights() if is_split else (1.0,)
     size = sum(path.stat().st_size * (COMPRESSION_RATIO if path.suffix in COMPRESSIONS else 1) for path in paths)
     return CorpusSize(max(1, round(size / BYTES_PER_TOKEN * weights[0] / sum(weights))), is_exact=False)
 

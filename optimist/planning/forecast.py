@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,21 +13,25 @@ import torch
 
 from args import FinetuneArgs, PretrainArgs, RunArgs, UsageError, ceil_div
 from optimist.causal_lm import CausalLM
-from optimist.config.defaults import Derived, with_derived
+from optimist.config.defaults import Derived, adapter_defaults, with_derived
 from optimist.data.finetune.reading import read_examples
-from optimist.data.splits import find_splits
+from optimist.data.run_files import find_run_files
 from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE
 from optimist.distributed.stages import bubble, scheduled_micro_batches
 from optimist.distributed.topology import GPUS, Topology, count_gpus
 from optimist.errors import RunError
 from optimist.interfaces import Batch
 from optimist.model.adapters.lora import Adapter
+from optimist.model.built_in import BuiltInLM
+from optimist.model.loading import checkpoints, locating
+from optimist.model.loading.backends import LoadOptions
 from optimist.model.loading.for_training import request_model
 from optimist.model.loading.state_dict import WeightSource
 from optimist.model.native.catalog import is_known
 from optimist.model.spec import ModelSpec
 from optimist.planning import time_budget
 from optimist.planning.data_sizes import corpus_sizes, data_lines, describe_corpora
+from optimist.planning.finetuning_rate import LARGE_MODEL
 from optimist.planning.layouts import Cluster, describe_layouts, rank_layouts
 from optimist.planning.memory import MemoryModel, Sharding
 from optimist.planning.report import describe_derived, describe_schedule, describe_strategy, schedule_warnings
@@ -80,6 +85,7 @@ def forecast(
     device_bytes = psutil.virtual_memory().total / devices if on_cpu else (gpu_gigabytes or GPUS[gpu].gigabytes) * 2**30
     derived = size_precision(args, "cpu" if args.accelerator == "cpu" else "cuda")
     precision = derived["precision"].value if derived else precision
+    derived |= adapter_defaults(args)
     if isinstance(args, PretrainArgs) and args.size:
         peak_flops = None if on_cpu else GPUS[gpu].peak_flops(precision) * topology.ranks
         derived |= estimate_size(args, peak_flops, mfu, device_bytes, corpus_tokens, topology.data_ranks)
@@ -90,6 +96,7 @@ def forecast(
     length = spec.sample_length(args.train.max_seq_length)
     model = _build_empty(args, spec, length)
 
+    _add_starting_weights(args, spec, model)
     sizes, problems = corpus_sizes(args)
     sizes = [] if corpus_tokens or isinstance(args, FinetuneArgs) else sizes
     corpus_tokens = corpus_tokens or sum(size.tokens for size in sizes) or None
@@ -133,8 +140,7 @@ def forecast(
             f"it needs about {sum(parts.values()) / 1e9:,.0f} GB of a device's {device_bytes / 1e9:,.0f}. Try a "
             f"smaller micro-batch, train.activation_checkpointing, more devices, or {others}."
         )
-    has_adapter = isinstance(args, FinetuneArgs) and args.lora.r
-    parameters = memory.model.parameters - (memory.model.trainable if has_adapter else 0)
+    parameters = memory.model.parameters - (memory.model.trainable if args.lora.r else 0)
     warnings += problems + _time_and_tying_notes(args, hours, spec, parameters)
     figures: dict[str, Any] = {
         "parameters": parameters,
@@ -237,10 +243,27 @@ def _define_model(args: RunArgs) -> ModelSpec:
 
 
 def _build_empty(args: RunArgs, spec: ModelSpec, length: int) -> CausalLM:
-    if not (isinstance(args, FinetuneArgs) and args.lora.r):
+    if not args.lora.r:
         return spec.build(length, WeightSource())
     spec, adapter = spec.new_adapter(Adapter(args.lora, args.quantize, "", ""))
     return spec.build(length, WeightSource(quantize=args.quantize), adapter)
+
+
+def _add_starting_weights(args: RunArgs, spec: ModelSpec, model: CausalLM) -> None:
+    """A small published model's learning rate follows from its weights. A plan reads them only if they are on disk."""
+    model.is_pretrained_here = spec.origin.is_pretrained_here
+    is_small = model.footprint("cpu").parameters < LARGE_MODEL and not model.is_pretrained_here
+    if not (is_small and args.starting_weights() and args.optim.learning_rate is None and isinstance(model, BuiltInLM)):
+        return
+    name, option = locating.starting_name(args)
+    options = LoadOptions.from_args(args)
+    with suppress(UsageError, RunError), console.muted():
+        if any(
+            path.suffix in (".safetensors", ".bin", ".pth", ".lora")
+            for path in locating.locate_files(name, option, options).iterdir()
+        ):
+            folder = checkpoints.find_model(name, option, options, args.model_name)
+            model.weight_source = WeightSource(checkpoints.open_weights(folder, None, options), quantize=args.quantize)
 
 
 def _make_schedule(args: RunArgs, length: int, corpus_tokens: int | None) -> tuple[TrainingSchedule, list[str]]:
@@ -270,11 +293,12 @@ def _count_examples(args: FinetuneArgs) -> int:
     if args.data.path is None or args.has_data_per_rank():
         return 0
     weights = args.data.split_weights()
+    with console.muted():
+        found = find_run_files(args.data, args.eval.part)
     sizes = []
-    for path, _ in args.data.mixture():
-        splits = find_splits(path or "", args.data, "data.path")
-        share = 1 if splits.held_out(args.eval.part) and not args.data.split else weights[0] / sum(weights)
-        sizes.append(share * sum(1 for source in splits.train for _ in read_examples(source, args.data)))
+    for name, sources in found.train.items():
+        share = weights[0] / sum(weights) if name in found.to_split else 1
+        sizes.append(share * sum(1 for source in sources for _ in read_examples(source, args.data)))
     return sum(max(1, round(size)) for size in sizes)
 
 

@@ -4,11 +4,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from args import OptimArgs, RunArgs
+from args import OptimArgs, RunArgs, ceil_div
 from optimist.causal_lm import CausalLM
 from optimist.config.access import with_options
-from optimist.config.defaults import Derived, follows_the_rule, interval_defaults, optimizer_defaults, with_derived
+from optimist.config.defaults import (
+    Derived,
+    follows_the_rule,
+    interval_defaults,
+    is_unset,
+    optimizer_defaults,
+    starts_trained,
+    with_derived,
+)
 from optimist.planning.defaults import rule_defaults
+from optimist.planning.finetuning_rate import finetuning_rate
 from optimist.planning.schedule import TrainingSchedule
 
 
@@ -21,7 +30,11 @@ class RunPlan:
 
 
 def resolve_run(
-    args: RunArgs, model: CausalLM, schedule_of: Callable[[Any], TrainingSchedule], has_weights: bool = False
+    args: RunArgs,
+    model: CausalLM,
+    schedule_of: Callable[[Any], TrainingSchedule],
+    has_weights: bool = False,
+    validation_samples: int = 0,
 ) -> RunPlan:
     """The trainer, `optimist plan` and a study all take their values from this.
 
@@ -29,9 +42,12 @@ def resolve_run(
         model: On the meta device, it costs nothing.
         schedule_of: Gives the schedule of some arguments on the run's data.
         has_weights: Whether the run branches from a checkpoint with a new optimizer, and so initializes nothing.
+        validation_samples: How many one validation scores.
     """
     schedule = schedule_of(without_optimizer(args))
-    derived = interval_defaults(args)
+    derived = interval_defaults(args, schedule.total_steps, ceil_div(validation_samples, args.train.global_batch_size))
+    if starts_trained(args) and is_unset(args, "optim.learning_rate"):
+        derived["optim.learning_rate"] = finetuning_rate(args, model, schedule.decay_steps)
     if follows_the_rule(args):
         derived |= rule_defaults(args, model, schedule)
     if has_weights:

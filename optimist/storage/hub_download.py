@@ -18,6 +18,7 @@ from huggingface_hub import HfApi, ModelInfo, constants, errors, hf_hub_download
 
 from args import UsageError
 from optimist.errors import RunError
+from optimist.storage.hub import TEMPLATES_FOLDER
 from optimist.utils import console
 from optimist.utils.files import write_atomically
 
@@ -97,7 +98,7 @@ class Download:
         commit = str(info.sha)
         paths = [file.rfilename for file in info.siblings or []]
         paths = paths or api.list_repo_files(self.repository, revision=commit)  # some mirrors leave them out
-        names = sorted(path for path in paths if "/" not in path)
+        names = sorted(path for path in paths if "/" not in path.removeprefix(f"{TEMPLATES_FOLDER}/"))
         _remember(self._listing(commit), json.dumps(names))
         for name in self._absent(commit, names):
             hf_hub_download(self.repository, name, revision=commit)

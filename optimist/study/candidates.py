@@ -10,8 +10,11 @@ from args import PretrainArgs, UsageError
 from optimist.causal_lm import CausalLM
 from optimist.config.access import with_options
 from optimist.config.defaults import Derived, with_derived
+from optimist.config.validate import check_has_data
 from optimist.data.pretrain.corpus import load_corpus
-from optimist.data.sources import find_files, training_files, validation_files
+from optimist.data.run_files import find_run_files, held_out_files
+from optimist.data.splits import find_splits
+from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE
 from optimist.distributed.topology import find_topology
 from optimist.model.loading.for_training import request_model
 from optimist.optimizers.groups import divide_parameters
@@ -26,6 +29,7 @@ from optimist.study.search import Search, Trial
 from optimist.utils import console
 
 CURVE_POINTS = 10
+LARGEST_FOR_BUILT_IN_DATA = 1e7  # parameters. It has about 3M tokens
 DIAGNOSTIC_POINTS = 20
 DERIVED = "derived"
 
@@ -59,6 +63,11 @@ class StudyContext:
         request = request_model(base)
         self.length = request.length
         vocab_size = request.spec.vocab_size
+        if base.data.path is None:
+            model = request.build(self.length, vocab_size or DEFAULT_VOCAB_SIZE, {})
+            if model.footprint("cpu").parameters > LARGEST_FOR_BUILT_IN_DATA:
+                check_has_data(base)
+            study = self.study = with_each_arm(study, {"data.built_in": True})
         corpora = [load_corpus(args, vocab_size, request.tokenizer_folder) for args in (base, self.held_out(base))]
         if not all(corpus.validation for corpus in corpora):
             raise UsageError("a study needs validation and test data. Give data.split three weights, such as 90,5,5.")
@@ -176,6 +185,10 @@ class StudyContext:
         )
 
 
+def with_each_arm(study: Study, options: dict[str, Any]) -> Study:
+    return _with_each_arm(study, lambda _: {option: Derived(value, "") for option, value in options.items()})
+
+
 def _with_each_arm(study: Study, derive: Callable[[PretrainArgs], dict[str, Derived]]) -> Study:
     arms = {}
     for name, arm in study.arms.items():
@@ -189,15 +202,18 @@ def _with_held_out_data(args: PretrainArgs, study: Study) -> PretrainArgs:
     """Checks that the test data is held out. If there is none, half of the validation split becomes the test split."""
     if bool(args.data.val_path) != bool(study.test_path):
         raise UsageError("data.val_path and the study's test_path must both be set: one to tune on, one to test on.")
+    with console.muted():
+        folders = [find_splits(path, args.data, "data.path") for path, _ in args.data.mixture() if path]
+        tuning = [source for sources in find_run_files(args.data).validation.values() for source in sources]
+        test = held_out_files(args.data, study.test_path, "test_path", "test") if study.test_path else []
     if study.test_path:
-        tuning = [source for sources in validation_files(args.data).values() for source in sources]
-        training = [source for sources in training_files(args.data) for source in sources]
-        parts = (training, tuning, find_files(study.test_path, args.data, "test_path"))
+        parts = ([source for folder in folders for source in folder.train], tuning, test)
         for one, other in itertools.combinations(({source.path.resolve() for source in part} for part in parts), 2):
             shared = one & other
             if shared:
                 raise UsageError(f"{min(shared)} is in two of data.path, data.val_path and test_path. Separate them.")
-    train, validation, test = args.data.split_weights()
-    if args.data.val_path or test:
+    train, validation, test_share = args.data.split_weights()
+    has_own_files = not args.data.split and folders and all(folder.val and folder.test for folder in folders)
+    if args.data.val_path or test_share or has_own_files:
         return args
     return with_options(args, {"data.split": [train, validation / 2, validation / 2]})

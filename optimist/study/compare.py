@@ -12,6 +12,7 @@ from tqdm import tqdm
 from args import UsageError
 from optimist.config.access import with_options
 from optimist.distributed.topology import count_gpus
+from optimist.migrations.study_in_progress import open_context
 from optimist.study.candidates import Candidate, StudyContext
 from optimist.study.design import Study, rescale_schedule
 from optimist.study.folder import StudyFolder, open_study_folder
@@ -40,8 +41,8 @@ def compare(
     """
     # Every size is checked before the first run of any.
     sizes = {size_folder(name, index): name for index, name in enumerate(study.sizes, 1)}
-    contexts = {subfolder: StudyContext(study.sizes[name]) for subfolder, name in sizes.items()}
-    contexts = contexts or {"": StudyContext(study)}
+    studies = {subfolder: study.sizes[name] for subfolder, name in sizes.items()} or {"": study}
+    contexts = {subfolder: open_context(each, runs_dir) for subfolder, each in studies.items()}
     with open_study_folder(out_dir, study, contexts, may_rename) as folder:
         try:
             runs_dir.mkdir(parents=True, exist_ok=True)

@@ -33,9 +33,9 @@ optim: {name: adamw, learning_rate: 1.0e-05, min_lr: null, embedding_lr_ratio: n
   cheat_batch: null, random_scaling: null, state_bits: null, lr_scaling: null, reference_batch_size: null,
   init_args: null}
 data: {path: null, val_path: null, split: null, format: auto, text_column: text, encoding: utf-8,
-  quoted: true, shuffle: true, cache_dir: null}
+  quoted: true, shuffle: true, cache_dir: null, split_by: position}
 eval: {interval: 1000, max_iters: 100, initial_validation: false, final_validation: true, max_samples: null,
-  part: val, max_new_tokens: 100, keep_best: null, patience: null}
+  part: val, max_new_tokens: 100, keep_best: null, patience: null, weight_by: tokens}
 log: {project: null, run: null, group: null, diagnostics_interval: null}
 loss_scale: {initial: 65536.0, floor: 1.0, window: 2000, applies_to: mean}
 guard: {enabled: false, window: 50, threshold: 6.0, patience: 5, max_rollbacks: 3, lr_factor: 1.0}

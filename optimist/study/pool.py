@@ -32,6 +32,10 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def run_directory(runs_dir: Path, args: PretrainArgs, inputs: Any) -> Path:
+    return runs_dir / run_name(args, [inputs, without_credentials(args.data.val_path)])
+
+
 class Pool:
     def __init__(self, runs_dir: Path, inputs: Any, workers: int | None, gpus: int) -> None:
         self.runs_dir = runs_dir
@@ -76,7 +80,7 @@ class Pool:
         return [result for path in run_dirs if (result := load_result(path))]
 
     def run_dir(self, args: PretrainArgs) -> Path:
-        return self.runs_dir / run_name(args, [self.inputs, without_credentials(args.data.val_path)])
+        return run_directory(self.runs_dir, args, self.inputs)
 
     def _is_missing(self, run_dir: Path) -> bool:
         """A run that failed gets one more try in each launch of the study."""

@@ -31,7 +31,14 @@ HINT_METRICS = ("hint_cosine", "hint_relative_error")
 
 # Where things are stored or logged does not change a result. Data is identified by its content.
 NOT_IN_NAME = {"out_dir", "resume", "logger_name", "tokenizer_dir", "log.project", "log.run", "log.group"}
-NOT_IN_NAME |= {"data.path", "data.val_path", "data.cache_dir", "train.save_interval", "train.keep_checkpoints"}
+NOT_IN_NAME |= {
+    "data.path",
+    "data.val_path",
+    "data.built_in",
+    "data.cache_dir",
+    "train.save_interval",
+    "train.keep_checkpoints",
+}
 
 
 @dataclass(frozen=True)

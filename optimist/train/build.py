@@ -54,7 +54,9 @@ def resolve_options(run: Run, model: CausalLM, data: TrainingData) -> Run:
         sampler = Sampler(data.train, args.seed, shuffled=args.data.shuffle)
         return make_schedule(run.strategy, data, sampler, TrainState(), args)
 
-    derived = resolve_run(args, model, schedule_of, has_weights=checkpoint is not None).derived
+    scored = sum(min(len(dataset), args.validation_samples()) for dataset in data.validation.values())
+    scored = max(run.strategy.gather_datasets(scored))
+    derived = resolve_run(args, model, schedule_of, checkpoint is not None, scored).derived
     if "model_config.init_std" in derived:
         model.set_init_std(derived["model_config.init_std"].value)
     return run.with_derived(derived)

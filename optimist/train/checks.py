@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from args import FinetuneArgs, RunArgs, UsageError
+from args import RunArgs, UsageError
 from optimist.callbacks.base import Callback
 from optimist.causal_lm import CausalLM
 from optimist.distributed.stages import check_stages
@@ -24,7 +24,7 @@ def check_own_model(args: RunArgs, model: CausalLM) -> int:
     check_model(model)
     if args.model_factory:
         raise UsageError("the run was given both a model and model_factory. Keep one.")
-    if args.starting_weights() or (isinstance(args, FinetuneArgs) and args.lora.r):
+    if args.starting_weights() or args.lora.r:
         raise UsageError("a model of your own brings its weights. Unset the checkpoint to start from, and lora.r.")
     if args.model_config or args.model_name not in (None, DEFAULT_MODEL) or args.train.tie_embeddings is not None:
         console.warn("model_name, model_config and train.tie_embeddings have no effect: the run was given a model.")

@@ -12,7 +12,7 @@ from optimist.config.defaults import follows_the_rule, with_derived, with_fixed_
 from optimist.config.options import Parser, bounded
 from optimist.config.parse import parse
 from optimist.config.schema import FINETUNE, PRETRAIN
-from optimist.data.sources import check_paths_exist
+from optimist.data.run_files import check_paths_exist
 from optimist.distributed.cluster import fit_to_restarted_job
 from optimist.distributed.topology import find_topology
 from optimist.storage.restore import restore_from_mirror
@@ -50,7 +50,7 @@ class TrainCommand:
             with console.muted():
                 args = parse(words, recipe, HELP[recipe], schema)
         if not args.has_data_per_rank():  # a rank's own files may be on its machine only
-            check_paths_exist(args.data)
+            check_paths_exist(args.data, args.eval.part)
         return cls(fit_to_restarted_job(args), preview)
 
     def run(self, train: Callable[[Any], Any], preview: Callable[[Any, int], str] | None = None) -> int:

@@ -11,6 +11,8 @@ from optimist.data.sources import READING_VERSION
 from optimist.data.training_data import TrainingData
 from optimist.migrations import checkpoint as migration
 
+_SELECT_SAMPLES = ("split", "split_by", "shuffle", "columns", "mask_prompt", "text_column")
+
 
 @dataclass(frozen=True)
 class ResumedData:
@@ -35,10 +37,12 @@ def compare_data(run_dir: RunDirectory, args: RunArgs, data: TrainingData, corpu
         return ResumedData()
 
     # Without a hash of the files, all that can be compared is their paths.
-    saved, now = saved_arguments(run_dir.checkpoint)["data"], public_options(args)["data"]
+    saved_options = saved_arguments(run_dir.checkpoint)
+    saved, now = saved_options["data"], public_options(args)["data"]
     has_same_files = manifest.get("data_files", saved["path"]) in (data.files_fingerprint, now["path"])
-    has_same_order = all(saved[option] == now[option] for option in ("split", "shuffle"))
-    is_corrected = has_same_files and has_same_order
+    has_same_options = all(saved.get(option, now.get(option)) == now.get(option) for option in _SELECT_SAMPLES)
+    has_same_length = saved_options["train"]["max_seq_length"] == args.train.max_seq_length
+    is_corrected = has_same_files and has_same_options and has_same_length
     return ResumedData(is_same_corpus=is_corrected, is_corrected=is_corrected)
 
 

@@ -20,8 +20,8 @@ from optimist.checkpoint.resume import (
 )
 from optimist.checkpoint.run_dir import RunDirectory
 from optimist.config.access import with_options
-from optimist.config.defaults import Derived, with_derived
-from optimist.config.validate import validate_args
+from optimist.config.defaults import Derived, adapter_defaults, with_derived
+from optimist.config.validate import check_has_data, validate_args
 from optimist.data.in_memory import UserData, with_rows_as_files
 from optimist.data.sources import rank_data
 from optimist.data.tokenizer import has_tokenizer
@@ -37,6 +37,7 @@ from optimist.migrations import checkpoint as migration
 from optimist.optimizers.factory import decoupling, own_betas
 from optimist.planning.size import size_precision
 from optimist.storage.restore import restore_from_mirror
+from optimist.utils import refusals
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,10 @@ class Run:
         It yields the arguments with this rank's data paths, which include any strings or rows given here.
         """
         args = self.args
-        with self.starting(), sync_errors(self.fabric):
+        is_resuming = self.checkpoint is not None and not args.reset_data_position
+        with self.starting(), sync_errors(self.fabric), refusals.resuming(is_resuming):
+            if dataset is None and not self.checkpoint:
+                check_has_data(args)
             if args.has_data_per_rank() and dataset is None:
                 ranks = self.fabric.global_rank, self.fabric.world_size, find_topology(args).devices
                 args = dataclasses.replace(args, data=rank_data(args.data, *ranks))
@@ -124,8 +128,9 @@ def start_run(args: RunArgs, recipe: str, strategy: type[Strategy] | None = None
                 with sync_errors(fabric):
                     args = with_options(args, derived_options(directory.checkpoint, args))
                     args = with_options(args, _earlier_optimizer_defaults(directory.checkpoint.manifest, args))
+                    args = with_options(args, migration.reading_options(directory.checkpoint, args))
                 instance.args = args
-            yield Run(args, recipe, instance, directory, started, derived)
+            yield Run(args, recipe, instance, directory, started, derived).with_derived(adapter_defaults(args))
 
 
 def _earlier_optimizer_defaults(manifest: dict[str, Any], args: RunArgs) -> dict[str, Any]:

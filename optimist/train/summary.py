@@ -1,7 +1,6 @@
 """What a run prints at its start, after each step and at its end."""
 
 import json
-import math
 import shlex
 from collections.abc import Mapping
 
@@ -11,7 +10,6 @@ from args import FinetuneArgs, RunArgs
 from optim import O2NC
 from optim.catalog import OPTIMIZERS, users_code
 from optimist.checkpoint.format import Checkpoint
-from optimist.checkpoint.logs import read_records
 from optimist.config.defaults import Derived
 from optimist.config.resolve import HARDWARE_OPTIONS
 from optimist.data.sampler import Mixture
@@ -22,7 +20,7 @@ from optimist.optimizers.wrapper import TrainOptimizer
 from optimist.planning.auto import AutoDecision
 from optimist.planning.report import describe_derived, describe_schedule, describe_strategy, schedule_warnings
 from optimist.planning.schedule import TrainingSchedule
-from optimist.storage.layout import BEST, FINAL, METRICS_FILE
+from optimist.storage.layout import FINAL
 from optimist.utils import console, cpu
 from optimist.utils.urls import HIDDEN, without_credentials
 
@@ -57,6 +55,8 @@ def print_start(
         **describe_strategy(args, topology, auto.sharding),
         "Model": model_description,
     }
+    if start := args.starting_weights():
+        lines["Start"] = console.printable(start)
     backend = strategy.model.backend_description()
     if backend:
         lines["Backend"] = backend
@@ -76,6 +76,8 @@ def print_start(
         console.warn("optim.embedding_lr_ratio has no effect: a tied embedding takes optim.head_lr_ratio.")
     if not any(strategy.gather_datasets(bool(data.validation))):
         console.warn("there is no validation data, so no validation loss. See data.split and data.val_path.")
+    if data.validation_overlap:
+        console.say(f"{'Overlap':<9} {data.validation_overlap}")
     if precision == "bf16-true":
         console.warn("with bf16-true, an update below about 1/256 of its weight is lost. bf16-mixed keeps it.")
         if len(ours) < len(optimizer.parts):
@@ -103,12 +105,11 @@ def print_resuming(checkpoint: Checkpoint, changes: list[str]) -> None:
         console.say(f"{'Changed':<9} {change}")
 
 
-def progress_line(metrics: Metrics, validation: dict[str, float]) -> str:
+def progress_line(metrics: Metrics, validation: dict[str, float], validated_step: int) -> str:
     parts = [f"skipped ({metrics['skipped']})" if "skipped" in metrics else f"loss {metrics['loss']:.3f}"]
     if "val_loss" in validation:
-        parts.append(f"validation {validation['val_loss']:.3f}")
-    if "val_accuracy" in validation:
-        parts.append(f"accuracy {validation['val_accuracy']:.1%}")
+        accuracy = f" and accuracy {validation['val_accuracy']:.1%}" if "val_accuracy" in validation else ""
+        parts.append(f"validation {validation['val_loss']:.3f}{accuracy} at step {validated_step:,}")
     return ", ".join([*parts, f"{metrics['tokens_per_s']:,.0f} tokens/s"])
 
 
@@ -140,30 +141,6 @@ def _model_code_flags(args: RunArgs) -> str:
     if args.model_factory:
         return f" --model_factory {shlex.quote(args.model_factory)}"
     return " --trust_remote_code" if args.trust_remote_code else ""
-
-
-def print_results(outcome: Outcome, is_cross_entropy: bool = True) -> None:
-    first = next(read_records(outcome.out_dir / METRICS_FILE), {})
-    initial = first if first.get("step") == 0 else {}
-
-    def from_start(metric: str, form: str) -> str:
-        return "" if initial.get(metric) is None else f", from {initial[metric]:{form}} at the start"
-
-    loss = outcome.val_loss
-    if loss is not None:
-        perplexity = f" (perplexity {math.exp(min(loss, 700)):,.4g})" if is_cross_entropy else ""
-        console.say(f"\nValidation loss {loss:.4f}{perplexity}{from_start('val_loss', '.4f')}")
-    bits = outcome.validation.get("val_bpb")
-    if bits is not None:
-        console.say(f"That is {bits:.4f} bits per byte, which compares between tokenizers")
-    accuracy = outcome.validation.get("val_accuracy")
-    if accuracy is not None:
-        console.say(f"Validation accuracy {accuracy:.1%}{from_start('val_accuracy', '.1%')}")
-    best = outcome.best
-    if best and best.value is not None:
-        console.say(
-            f"The best {best.metric} was {best.value:.4f}, at step {best.step:,} of {outcome.step:,}: see {BEST}/."
-        )
 
 
 def print_files(outcome: Outcome, what: str, commands: list[str], args: RunArgs | None = None) -> None:

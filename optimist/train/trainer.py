@@ -39,7 +39,7 @@ from optimist.train.requests import Requests, Rollback, Save, Stop
 from optimist.train.rollback import roll_back
 from optimist.train.run import Run
 from optimist.train.skipping import LISTED, NOT_FINITE, OVERFLOW, check_not_diverged, count_skip, select_skip_reason
-from optimist.train.validation import select_metric, validate, validation_fingerprint, validation_metrics
+from optimist.train.validation import select_metric, validate, validation_fingerprint, validation_sizes
 from optimist.utils import console, signals
 from optimist.utils.seeds import derive_seed
 
@@ -88,7 +88,8 @@ class Trainer:
 
         with sync_errors(self.fabric):
             checks.check_objective(self.objective, model)
-        best_metric = select_metric(args.eval.best_metric(), validation_metrics(run.strategy, data, self.objective))
+        self.validation_sizes = validation_sizes(run.strategy, data, self.objective)
+        best_metric = select_metric(args.eval.best_metric(), set(self.validation_sizes))
         self._validated_on = validation_fingerprint(run.strategy, data)
         with sync_errors(self.fabric):
             callbacks = checks.validate_callbacks(callbacks)
@@ -122,6 +123,7 @@ class Trainer:
         self.stop: Stop | None = None
         self.metrics_file: MetricsFile | None = None
         self.validation: dict[str, float] = {}
+        self._validated_step = self.state.step
         self.step_flops, self._positions = 0.0, range(0)
 
         if self.auto.needs_probe:
@@ -271,7 +273,9 @@ class Trainer:
                         if self._serve_requests(metrics, is_validated=False):
                             self._validate_and_log(metrics)
                             self.checkpoints.poll()
-                            bar.show(self.state.step, summary.progress_line(metrics, self.validation))
+                            bar.show(
+                                self.state.step, summary.progress_line(metrics, self.validation, self._validated_step)
+                            )
             except ContractError as error:
                 raise RankError(f"{error}. `optimist check-optimizer` makes all such checks.") from error
             except RunError as error:
@@ -427,6 +431,7 @@ class Trainer:
         """Returns the step's metrics with the validation's, and with what callbacks have added."""
         with self.train_optimizer.evaluation_mode():
             self.validation = validate(self.strategy, self.data, self.objective, self.args.validation_samples())
+            self._validated_step = self.state.step
             logged = metrics | self.validation
             for callback in self.callbacks if self.validation else ():
                 callback.on_validation_end(self, logged)

@@ -1,6 +1,7 @@
 """Validation: on a fixed subset of the samples, the same for every seed and topology."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sized
 
 import numpy as np
 
@@ -34,15 +35,33 @@ def validate(strategy: Strategy, data: TrainingData, objective: Objective, max_s
     empty = [key for key, (_, count) in totals.items() if not (count or key.startswith("val_bpb"))]
     if empty:
         raise UsageError(f"{empty[0]} cannot be computed: the validation samples have no targets.")
-    return {key: float(total / count) for key, (total, count) in totals.items() if count}
+    means = {key: float(total / count) for key, (total, count) in totals.items() if count}
+
+    # A mixture's loss estimates its training loss, in which a corpus counts by its weight and not by its size.
+    weights = (
+        {}
+        if strategy.args.eval.weight_by == "tokens" or strategy.args.has_data_per_rank()
+        else data.validation_weights()
+    )
+    for metric in {key for key in means if "/" not in key} - {"val_accuracy"}:
+        names = [name for name in weights if f"{metric}/{name}" in means]
+        if names:
+            means[metric] = float(
+                np.average([means[f"{metric}/{name}"] for name in names], weights=[weights[name] for name in names])
+            )
+    return means
 
 
-def validation_metrics(strategy: Strategy, data: TrainingData, objective: Objective) -> set[str]:
-    """The names of the metrics that `validate` will return."""
-    with_accuracy = data.validation if objective.validates_accuracy else data.multiple_choice
-    sets = {"val_loss": data.validation, "val_accuracy": with_accuracy}
-    own = {key for metric, names in sets.items() for name in names for key in _metric_names(metric, name)}
-    return set().union(*strategy.gather_datasets(own))
+def validation_sizes(strategy: Strategy, data: TrainingData, objective: Objective) -> dict[str, int]:
+    """For each name of `val_loss` and `val_accuracy`, the number of samples, pairs or questions behind it."""
+    with_accuracy: Mapping[str, Sized] = data.validation if objective.validates_accuracy else data.multiple_choice
+    sizes: Counter[str] = Counter()
+    for metric, sets in {"val_loss": data.validation, "val_accuracy": with_accuracy}.items():
+        for name, samples in sets.items():
+            sizes.update(
+                dict.fromkeys(_metric_names(metric, name), min(len(samples), strategy.args.validation_samples()))
+            )
+    return dict(sum(strategy.gather_datasets(sizes), Counter()))
 
 
 def validation_fingerprint(strategy: Strategy, data: TrainingData) -> str:

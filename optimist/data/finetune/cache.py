@@ -29,6 +29,7 @@ _DTYPES: dict[str, Any] = {
     "examples": "<i8",
     "questions": QUESTION,
     "lengths": "<u4",
+    "keys": [("prompt", "<u8"), ("whole", "<u8")],
 }
 
 
@@ -42,7 +43,7 @@ class Chunk(NamedTuple):
 def pack(examples: Iterable[TokenizedExample], report: Report) -> Chunk:
     tokens = [np.zeros(0, np.uint32)]
     is_target = [np.zeros(0, bool)]
-    samples, questions, ends = [], [], []
+    samples, questions, ends, keys = [], [], [], []
     lengths: list[int] = []
     size = 0
     for example in examples:
@@ -72,8 +73,9 @@ def pack(examples: Iterable[TokenizedExample], report: Report) -> Chunk:
                 lengths.append(len(part))
                 size += len(part)
         ends.append(len(samples))
+        keys.append(example.keys)
     tables: dict[str, Any] = {"samples": samples, "examples": ends, "questions": questions, "lengths": lengths}
-    arrays = {name: np.array(rows, _DTYPES[name]) for name, rows in tables.items()}
+    arrays = {name: np.array(rows, _DTYPES[name]) for name, rows in (tables | {"keys": keys}).items()}
     return Chunk(arrays | {"tokens": np.concatenate(tokens), "is_target": np.concatenate(is_target)}, report)
 
 
@@ -127,35 +129,32 @@ class ExampleCache:
         self.report = Report.from_dict(manifest["report"])
 
         def load(name: str, dtype: Any) -> np.ndarray:
-            size = manifest["sizes"][name]
+            size = manifest["sizes"].get(name)
             return np.asarray(np.memmap(folder / f"{name}.bin", dtype, "r", shape=size)) if size else np.zeros(0, dtype)
 
         self.tokens = load("tokens", manifest["dtype"])
-        self.is_target, self.samples, self.examples, self.questions, self.lengths = map(load, _DTYPES, _DTYPES.values())
+        arrays = map(load, _DTYPES, _DTYPES.values())
+        self.is_target, self.samples, self.examples, self.questions, self.lengths, self.keys = arrays
 
-    def all_samples(self) -> "SampleRange":
-        return SampleRange(self, 0, len(self.samples))
+    def all_samples(self) -> "SampleSet":
+        return SampleSet(self, np.ones(len(self.samples), bool))
 
 
-@dataclass(frozen=True)
-class SampleRange(Sequence[Sample]):
-    """Consecutive samples of a cache."""
+class SampleSet(Sequence[Sample]):
+    """The samples of a cache for which `is_member` is true."""
 
-    cache: ExampleCache
-    start: int
-    stop: int
+    def __init__(self, cache: ExampleCache, is_member: np.ndarray) -> None:
+        self.cache = cache
+        self.table = cache.samples if is_member.all() else cache.samples[is_member]
+        self.questions = cache.questions[is_member[cache.questions["sample"]]]
 
     def __len__(self) -> int:
-        return self.stop - self.start
+        return len(self.table)
 
     def __getitem__(self, index: Any) -> Sample:  # type: ignore[override]
         sequence, start, stop, *_ = self.table[index].item()
         span = slice(sequence, sequence + stop)
         return Sample(self.cache.tokens[span], self.cache.is_target[span], start, stop)
-
-    @property
-    def table(self) -> np.ndarray:
-        return self.cache.samples[self.start : self.stop]
 
     def digest(self) -> str:
         return hashlib.sha256(self.table["hash"].tobytes()).hexdigest()
@@ -164,13 +163,11 @@ class SampleRange(Sequence[Sample]):
         return self.table["stop"] - self.table["start"] - 1
 
     def multiple_choice(self) -> MultipleChoiceSet:
-        first, last = np.searchsorted(self.cache.questions["sample"], [self.start, self.stop])
-        return MultipleChoiceSet(_Questions(self.cache, self.cache.questions[first:last]))
+        return MultipleChoiceSet(_Questions(self.cache, self.questions))
 
     def longest(self, with_scoring: bool = False) -> int:
         """Of the samples, and if asked of the sequences that scoring the questions makes."""
-        first, last = np.searchsorted(self.cache.questions["sample"], [self.start, self.stop])
-        scored = self.cache.questions["longest"][first:last].max(initial=0) if with_scoring else 0
+        scored = self.questions["longest"].max(initial=0) if with_scoring else 0
         return int(max(scored, self.lengths().max(initial=0)))
 
     def max_token_id(self) -> int:

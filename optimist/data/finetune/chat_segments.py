@@ -2,11 +2,14 @@
 
 The template is asked twice for each reply: for the chat before it with the generation prompt, and for the chat up to
 its end. A chat stays one sequence for as long as each context continues the text so far.
+
+That would take quadratic time. So in a long chat the template sees only the opening and the latest turns, and each
+sequence is then checked against one rendering of all its turns.
 """
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from optimist.data.finetune.chat_template import ChatTemplate, Form, TemplateError
@@ -24,6 +27,9 @@ from optimist.data.finetune.lost_text import (
 
 _MARK = "OptimistMark"
 _MAX_CHECKED_FORMS = 4096
+_WINDOW = 24  # messages
+_MAX_MISSING = 32
+_ONLY_WARNED_OF = (NAME, PARAMETERS, "a reply's reasoning", "a reply's text")  # templates do strip earlier replies
 _CUT_TAG = re.compile(r"[<\[][^\s<>\[\]]*\Z")
 
 
@@ -72,12 +78,81 @@ def _check_form(template: ChatTemplate, chat: Conversation, form: Form) -> tuple
     return template.checked[key]
 
 
+class _Turn(NamedTuple):
+    """A reply as it is rendered, after all that comes before it."""
+
+    context: str
+    reply: str
+    prompt: str
+    """What the model sees at inference. It is the context, unless the template renders a whole chat otherwise."""
+
+    @property
+    def text(self) -> str:
+        return self.context + self.reply
+
+
+class _NeedsAllTurnsError(Exception):
+    """The template renders a turn by what is far before it, as one that numbers its rounds does."""
+
+
 def _render_in_form(
     template: ChatTemplate, chat: Conversation, form: Form, is_too_long: Callable[[str], bool]
 ) -> RenderedChat:
+    try:
+        return _segments(chat, _turns(template, chat, form, _WINDOW), is_too_long)
+    except (_NeedsAllTurnsError, TemplateError):
+        if len(chat.messages) <= _WINDOW:
+            raise
+    return _segments(chat, _turns(template, chat, form, len(chat.messages)), is_too_long)
+
+
+def _turns(template: ChatTemplate, chat: Conversation, form: Form, window: int) -> Iterator[tuple[_Turn, int | None]]:
+    """Each target's turn, and where in its context the last one ends. That is None if it starts a new sequence."""
     spelled, variables = template.spell(chat, form)
+    targets = [index for index in range(len(spelled)) if is_target(chat.messages, index)]
+    opening = next((index for index, message in enumerate(chat.messages) if index and message.role == "assistant"), 0)
+
+    def render(index: int, first: int = opening) -> _Turn:
+        """Without the messages from the opening's end up to `first`."""
+        messages = spelled[:opening] + spelled[first : index + 1]
+        prompt = template.render(messages[:-1], True, **variables)
+        whole = template.render(messages, False, **variables)
+        if whole.startswith(prompt):
+            context, reply = prompt, whole[len(prompt) :]
+        else:
+            context, reply = _divide(template, messages, variables, prompt, whole)
+        return _Turn(context, _with_end_marker(template, reply, chat.messages[index]), prompt)
+
+    def check_sequence() -> None:
+        if first != opening and render(last).text != "".join(parts):
+            raise _NeedsAllTurnsError
+
+    parts: list[str] = []  # of the current sequence
+    first = last = opening
+    text = ""  # up to the last reply, as it is rendered from `first` on
+    for index in targets:
+        if parts and index - first > window and len(parts) > 1:
+            first = last
+            text = render(last, first).text
+        turn = render(index, first)
+        if first != opening and not turn.context.startswith(text):
+            check_sequence()
+            first, text = opening, "".join(parts)
+            turn = render(index)
+        start = len(text) if parts and turn.context.startswith(text) else None
+        if start is None:
+            parts.clear()
+        parts.append(turn.text[start:])
+        last, text = index, turn.text
+        if index == targets[-1]:
+            check_sequence()
+        yield turn, start
+
+
+def _segments(
+    chat: Conversation, turns: Iterator[tuple[_Turn, int | None]], is_too_long: Callable[[str], bool]
+) -> RenderedChat:
     sequences: list[list[Segment]] = []
-    text = ""
     warnings = []
     is_cut = False
     # The texts of the turns that are only context: those since the last reply, and those that no context has shown.
@@ -87,44 +162,34 @@ def _render_in_form(
         if not is_target(chat.messages, index):
             new += pieces_of_message(message)
             continue
-        prompt = template.render(spelled[:index], True, **variables)
-        is_cut = bool(sequences) and is_too_long(prompt)
+        (context, reply, prompt), start = next(turns)
+        is_cut = bool(sequences) and start is None and is_too_long(prompt)
         if is_cut:
             break
-        whole = template.render(spelled[: index + 1], False, **variables)
-        if whole.startswith(prompt):
-            context, reply = prompt, whole[len(prompt) :]
-        else:
-            context, reply = _divide(template, spelled[: index + 1], variables, prompt, whole)
-            opened = prompt[len(context) :].strip()
-            if opened:
-                warnings.append(
-                    f"the template starts a reply in {{}} without its generation prompt's {opened[:60]!r} | "
-                    "Those replies are trained as the template renders the whole chat."
-                )
-        reply = _with_end_marker(template, reply, message)
-
+        opened = prompt[len(context) :].strip()
+        if opened:
+            warnings.append(
+                f"the template starts a reply in {{}} without its generation prompt's {opened[:60]!r} | "
+                "Those replies are trained as the template renders the whole chat."
+            )
         for kind, piece in pieces_of_message(message):
             if kind == NAME:
                 new.append((kind, piece))
             elif not appears(piece, reply) and not _starts_in(context, piece, reply):
                 raise LostTextError(kind, piece)
-        missing = [(kind, piece) for kind, piece in missing + new if not appears(piece, context)]
+        missing = [(kind, piece) for kind, piece in dict.fromkeys(missing + new) if not appears(piece, context)]
+        missing = sorted(missing, key=lambda piece: piece[0] in _ONLY_WARNED_OF)[:_MAX_MISSING]
         new = []
-        if not (sequences and context.startswith(text)):
+        if start is None:
             sequences.append([])
-            text = ""
         starts_with_content = context == prompt and reply[:1] == message.content[:1]
-        sequences[-1] += [Segment(context[len(text) :], False), Segment(reply, True, starts_with_content)]
-        text = context + reply
+        sequences[-1] += [Segment(context[start:], False), Segment(reply, True, starts_with_content)]
 
     for kind, piece in missing:
-        if kind in (NAME, PARAMETERS):
-            warnings.append(f"the chat template leaves out {kind} in {{}}")
-        elif kind in ("a reply's reasoning", "a reply's text"):  # templates do strip earlier replies
-            warnings.append(f"the chat template leaves out {kind} in {{}}, where that reply is only context")
-        else:
+        if kind not in _ONLY_WARNED_OF:
             raise LostTextError(kind, piece)
+        where = "" if kind in (NAME, PARAMETERS) else ", where that reply is only context"
+        warnings.append(f"the chat template leaves out {kind} in {{}}{where}")
     return RenderedChat(sequences, warnings, is_cut)
 
 

@@ -21,6 +21,7 @@ DEFAULT_CHAT_TEMPLATE = (
 )
 ADVICE = "Choose another with --data.chat_template, such as chatml, which renders tools and reasoning."
 _ASKED, _ANSWERED, _NEXT = "OptimistAsked", "OptimistAnswered", "OptimistNext"
+_RESPONSE_TAGS = re.compile(r"\A\s*<tool_response>\n?|\n?</tool_response>\s*\Z")
 _CALL = Message("assistant", ("",), tool_calls=(ToolCall("look_up", {"word": _ANSWERED}, "call00001"),))
 
 
@@ -136,6 +137,14 @@ class ChatTemplate:
         return Ending(marker[0], last[marker.end() :])
 
     @cached_property
+    def reply_opening(self) -> str:
+        """What stands between a request and its reply. Empty if prose might have it too."""
+        opening = _after(self.try_to_render(request(_ASKED), add_generation_prompt=True), _ASKED)
+        closing = _after(self.try_to_render(request(_ASKED), reply(_ANSWERED)), _ASKED).partition(_ANSWERED)[0]
+        shared = os.path.commonprefix([opening, closing]).strip()  # one of them may go on to open the reasoning
+        return shared if re.search(r"[<\[#]", shared) else ""
+
+    @cached_property
     def call_ending(self) -> Ending:
         """Some templates end a tool call with a token of its own."""
         marker, trailer = self.reply_ending
@@ -190,6 +199,9 @@ class ChatTemplate:
     def _spell_message(self, message: Message, form: Form) -> dict[str, Any]:
         role = "system" if message.role == "developer" and "developer" not in self.source else message.role
         spelled: dict[str, Any] = {"role": role, "content": message.content}
+        if message.role == "tool" and "<tool_response>" in self.all_sources:  # Hermes' data has the tags too
+            message = message._replace(parts=(_RESPONSE_TAGS.sub("", message.content),))
+            spelled["content"] = message.content
         if form.null_content and message.tool_calls and not message.content:
             spelled["content"] = None
         elif form.parts == "always" or (form.parts == "several" and len(message.parts) > 1):

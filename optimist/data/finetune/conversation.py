@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
-Kind = Literal["chat", "choice", "instruction", "completion", "text"]
+Kind = Literal["chat", "choice", "instruction", "completion", "continuation", "text"]
 
 
 class ToolCall(NamedTuple):
@@ -46,13 +46,14 @@ class Conversation(NamedTuple):
     """One example. Plain text is a reply to nothing.
 
     Attributes:
-        kind: Selects the prompt style.
+        kind: Selects the prompt style. A continuation's prompt is only the start of a text.
         tools: The definitions of the tools, as JSON schemas.
         template_variables: For the chat template, such as `enable_thinking`.
         options: For multiple choice, each reply that could follow the prompt.
         rejected: For a preference pair, the turns that were rejected in favor of the trained ones.
         has_wrong_reply: Whether the data marks a reply as not to be learned.
         chosen_turns: For a preference pair, how many of the last messages `rejected` is the alternative to.
+        is_templated: Whether its text already has the model's markers, and so is used as it is.
     """
 
     kind: Kind
@@ -63,6 +64,12 @@ class Conversation(NamedTuple):
     rejected: tuple[Message, ...] = ()
     has_wrong_reply: bool = False
     chosen_turns: int = 0
+    is_templated: bool = False
+
+    def texts(self) -> list[str]:
+        """Those of its turns, in order."""
+        turns = ((*turn.parts, turn.input, turn.reasoning) for turn in (*self.messages, *self.rejected))
+        return [text for texts in turns for text in texts if text]
 
 
 class Segment(NamedTuple):

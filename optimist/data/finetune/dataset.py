@@ -1,28 +1,27 @@
 """A finetuning run's examples, as training and validation parts."""
 
-import dataclasses
 import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from args import UsageError
-from optimist.data.finetune.cache import SampleRange
+from optimist.data.finetune.cache import SampleSet
 from optimist.data.finetune.loader import ExampleLoader
 from optimist.data.finetune.pairs import Pairs
 from optimist.data.finetune.preview import mark_targets
 from optimist.data.finetune.samples import Examples
+from optimist.data.finetune.splitting import split_examples
 from optimist.data.finetune.templates import PromptSettings
+from optimist.data.run_files import find_run_files
 from optimist.data.sampler import Mixture
-from optimist.data.sources import SourceFile, exclude_validation_files, fingerprint_files, mixture_names
-from optimist.data.splits import find_splits
+from optimist.data.sources import fingerprint_files
 from optimist.data.tokenizer import Tokenizer
 from optimist.data.training_data import TrainingData
 from optimist.interfaces import Dataset
 from optimist.utils import console
 
-BUILT_IN_EXAMPLES = Path(__file__).with_name("model-written-examples.jsonl")
 PREVIEW_CHARACTERS = 300
 PROMPT_TOKENS = 16  # of a sample that has no prompt
 
@@ -40,19 +39,21 @@ class ExampleData:
     tokenizer: Tokenizer
     prompts: PromptSettings
     stop_id: int
-    train: dict[str, SampleRange]
+    train: dict[str, SampleSet]
     weights: list[float]
-    validation: dict[str, SampleRange]
+    validation: dict[str, SampleSet]
     fingerprint: str
     files_fingerprint: str
     description: str
     has_pairs: bool = False
+    added_targets: Sequence[int] = ()
+    overlap: str = ""
 
-    def parts(self) -> list[SampleRange]:
+    def parts(self) -> list[SampleSet]:
         return [*self.train.values(), *self.validation.values()]
 
     def training_data(self, goldfish_k: int | None) -> TrainingData:
-        def dataset(samples: SampleRange, goldfish_k: int | None = None) -> Dataset:
+        def dataset(samples: SampleSet, goldfish_k: int | None = None) -> Dataset:
             return Pairs(samples) if self.has_pairs else Examples(samples, goldfish_k)
 
         datasets = {name: dataset(samples, goldfish_k) for name, samples in self.train.items()}
@@ -78,6 +79,8 @@ class ExampleData:
             save_files=self.prompts.save,
             validation_fingerprint=" ".join(samples.digest() for samples in self.validation.values()),
             files_fingerprint=self.files_fingerprint,
+            added_targets=self.added_targets,
+            validation_overlap=self.overlap,
         )
 
     def preview(self, count: int) -> str:
@@ -99,50 +102,33 @@ class ExampleData:
 
 
 def load_example_data(loader: ExampleLoader, part: str = "val") -> ExampleData:
-    """`data.val_path` and `data.split` outrank a folder's own validation and test files, which are never trained on."""
     data = loader.data
     if data.path is None and data.shape != "auto":
         raise UsageError(f"data.shape is {data.shape}. Name your examples with --data.path.")
-    paths = {"": data.val_path} if isinstance(data.val_path, str) else data.val_path or {}
-    held_out = {name: held_out_files(loader, path, "data.val_path", part) for name, path in paths.items()}
-    val_sources = dict(held_out)
-    train_files = []
-    names = mixture_names(data, "the built-in examples, which a language model wrote")
-    train, validation = {}, {}
-    for name, (path, _) in zip(names, data.mixture(), strict=True):
-        splits = find_splits(path or str(BUILT_IN_EXAMPLES), data, "data.path")
-        val_name = name if names[1:] else ""
-        if not splits.train:
-            raise UsageError(f"{name} has validation and test files, but none to train on. Name one with --data.path.")
-        train_files.append(splits.train)
-        own = [] if held_out or data.split else splits.held_out(part)
-        samples = loader.load(exclude_validation_files(splits.train, held_out))
-        if own:
-            train[name] = samples
-            val_sources[val_name] = own
-        else:
-            train[name], val, test = loader.split(samples)
-            loader.check_has_samples(train[name], name)
-            validation[val_name] = test if part == "test" else val
-        used = {source.path.resolve() for group in val_sources.values() for source in group}
-        _report_held_out(own, [source for source in splits.val + splits.test if source.path.resolve() not in used])
-    style = loader.report.main_style()
-    validation |= {name: loader.load(sources) for name, sources in val_sources.items()}
+    files = find_run_files(data, part)
+    together = loader.encoder.samples_per_example
+    train = {name: loader.load(sources) for name, sources in files.train.items()}
+    validation = {}
+    for name, val_name in files.to_split.items():
+        train[name], val, test = split_examples(train[name].cache, data, together)
+        loader.check_has_samples(train[name], name)
+        validation[val_name] = test if part == "test" else val
+    style, added_targets = loader.report.main_style(), loader.report.added_targets
+    validation |= {name: loader.load(sources) for name, sources in files.validation.items()}
     validation = {name: samples for name, samples in validation.items() if samples}
     loader.report.print_warnings()
 
     tokens = sum(int(samples.lengths().sum()) for samples in train.values())
     targets = sum(int(samples.table["targets"].sum()) for samples in train.values())
-    together = loader.encoder.samples_per_example
     sizes = [sum(map(len, part.values())) // together for part in (train, validation)]
     description = (
-        f"{', '.join(names)}: {loader.report.description()}. "
+        f"{', '.join(train)}: {loader.report.description()}. "
         f"{console.plural(sizes[0], 'pair' if together > 1 else 'sample')} to train on, with "
         f"{console.count(tokens)} tokens and {console.count(targets)} targets, and {sizes[1]:,} to validate on"
     )
     weights = [weight for _, weight in data.mixture()]
     encoder = loader.encoder
-    prompts = dataclasses.replace(encoder.settings, style=style, by_kind=loader.report.style_by_kind())
+    prompts = encoder.settings.after_training(style, loader.report.style_by_kind())
     fingerprint = loader.fingerprint(train.values(), weights)
     return ExampleData(
         encoder.tokenizer,
@@ -152,27 +138,16 @@ def load_example_data(loader: ExampleLoader, part: str = "val") -> ExampleData:
         weights,
         validation,
         fingerprint,
-        fingerprint_files(train_files),
+        fingerprint_files(files.train.values()),
         description,
         together > 1,
+        added_targets,
+        _overlap(train.values(), validation.values()),
     )
 
 
-def held_out_files(loader: ExampleLoader, location: str | list[str], option: str, part: str) -> list[SourceFile]:
-    """The files to measure on. Of a folder with several splits, they are those of `part`, or else of the other one."""
-    splits = find_splits(location, loader.data, option)
-    chosen = splits.held_out(part) or splits.val or splits.test
-    if not chosen:
-        return splits.train
-    _report_held_out(chosen, [source for group in splits for source in group if source not in chosen])
-    return chosen
-
-
-def _report_held_out(used: list[SourceFile], unused: list[SourceFile]) -> None:
-    def listed(sources: list[SourceFile]) -> str:
-        return console.printable(str(sources[0].path)) + (f" and {len(sources) - 1:,} more" if sources[1:] else "")
-
-    if used:
-        console.say(f"By its name, the held-out data is {listed(used)}.")
-    if unused:
-        console.warn(f"not used, as another split by its name: {listed(unused)}. To read a file, give its own path.")
+def _overlap(train: Iterable[SampleSet], validation: Iterable[SampleSet]) -> str:
+    """Validation files of the user's may repeat examples that are trained on."""
+    trained = np.concatenate([samples.table["hash"] for samples in train])
+    repeats = sum(int(np.isin(samples.table["hash"], trained).sum()) for samples in validation)
+    return f"{console.plural(repeats, 'validation sample')} also in the training data" if repeats else ""

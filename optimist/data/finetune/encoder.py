@@ -9,7 +9,7 @@ from optimist.data.finetune.chat_segments import is_target
 from optimist.data.finetune.conversation import Conversation, reply, request
 from optimist.data.finetune.report import Report
 from optimist.data.finetune.segment_ids import encode_prompt, encode_sequence
-from optimist.data.finetune.templates import PromptSettings, PromptTemplate
+from optimist.data.finetune.templates import TEMPLATED, PromptSettings, PromptTemplate
 from optimist.data.finetune.truncation import TokenizedExample, Truncation
 from optimist.data.tokenizer import Tokenizer
 
@@ -49,19 +49,35 @@ class ExampleEncoder:
         return [tokenizer.fingerprint, tokenizer.stop_tokens, template, reading, rendering]
 
     def encode(self, conversation: Conversation, where: str, report: Report) -> TokenizedExample:
+        kind: str = conversation.kind
         try:
-            template = self.template(self.select_style(conversation.kind))
+            if self.data.prompt_style in ("auto", "chat", "plain") and self.template("plain").holds_markers(
+                conversation
+            ):
+                kind, conversation = TEMPLATED, conversation._replace(is_templated=True)
+                report.note("read the model's markers as tokens in {} that had them already", where)
+            template = self.template(self.select_style(kind))
+            if kind == "completion" and self.data.prompt_style == "auto" and template.style != "plain":
+                conversation = _without_joining_space(conversation)
             rendered = template.render(conversation, lambda text: self._is_too_long(template, text))
         except UsageError as error:
             raise UsageError(f"{where}: {error}", error.option) from error
-        report.styles[f"{conversation.kind} {template.style}"] += 1
+        report.styles[f"{kind} {template.style}"] += 1
         if not rendered.sequences:
-            report.warn(f"dropped {{}} {_why_dropped(conversation)}", where)
+            if conversation.has_wrong_reply:
+                report.note("left out {} whose replies are all marked as not to be learned", where)
+            else:
+                lacking = {"choice": "answer", "text": "text"}.get(conversation.kind, "reply")
+                report.warn(f"dropped {{}} with no {lacking}", where)
             return TokenizedExample([])
         has_results = any(message.role == "tool" for message in conversation.messages)
         keeps_mask = not self.data.mask_prompt and (conversation.has_wrong_reply or has_results)
-        for warning in (*rendered.warnings, *_warnings_about_turns(conversation, keeps_mask)):
+        for warning in (*rendered.warnings, *_warnings_about_turns(conversation)):
             report.warn(warning, where)
+        if conversation.rejected:
+            report.note("only the chosen reply is learned in {}, where --objective.name dpo would use both", where)
+        if keeps_mask:
+            report.note("the prompts stay masked in {} with a tool's result or a wrong reply", where)
 
         truncation = Truncation(self.length, self.data.mask_prompt or keeps_mask, report, where)
         encoded = [
@@ -77,13 +93,9 @@ class ExampleEncoder:
         return "chat" if self.data.chat_template else self.data.prompt_style
 
     def select_style(self, kind: str) -> str:
-        is_templated = kind == "completion" and self.data.parse_special_tokens
-        style = self.settings.select_style(
-            kind, self.data.prompt_style if is_templated else self._asked_style(), self.tokenizer
-        )
-        if self.data.prompt_style not in ("auto", style):
-            held = "multiple choice" if kind == "choice" else "plain text"
-            raise UsageError(f"data.prompt_style cannot apply: the file holds {held}.")
+        style = self.settings.select_style(kind, self._asked_style(), self.tokenizer)
+        if kind == "text" and self.data.prompt_style not in ("auto", style):
+            raise UsageError("data.prompt_style cannot apply: the file holds plain text.")
         return style
 
     def _is_too_long(self, template: PromptTemplate, text: str) -> bool:
@@ -104,13 +116,15 @@ def prompt_ids_change(template: PromptTemplate) -> bool:
     )
 
 
-def _why_dropped(conversation: Conversation) -> str:
-    if conversation.has_wrong_reply:
-        return "whose replies are all marked as not to be learned | --data.columns.train '' ignores a column's marks."
-    return "with no " + {"choice": "answer", "text": "text"}.get(conversation.kind, "reply")
+def _without_joining_space(conversation: Conversation) -> Conversation:
+    """A completion often starts with the space that would join it to its prompt. A template sets them apart itself."""
+    *earlier, last = conversation.messages
+    if last.content[:1] != " " or last.content[1:2].isspace():
+        return conversation
+    return conversation._replace(messages=(*earlier, last._replace(parts=(last.content[1:],))))
 
 
-def _warnings_about_turns(conversation: Conversation, keeps_mask: bool) -> Iterator[str]:
+def _warnings_about_turns(conversation: Conversation) -> Iterator[str]:
     messages = conversation.messages
     if conversation.kind == "text":
         return
@@ -124,7 +138,3 @@ def _warnings_about_turns(conversation: Conversation, keeps_mask: bool) -> Itera
         yield "did not train on the first turn of {}, a reply that has no prompt"
     if any(message.trained and message.is_empty for message in messages):
         yield "did not train on an empty reply in {}"
-    if conversation.rejected:
-        yield "trained on the chosen reply and left out the rejected one in {} | --objective.name dpo learns from both."
-    if keeps_mask:
-        yield "masked the prompts of {} despite data.mask_prompt, since they hold a tool's result or a wrong reply"

@@ -1,19 +1,24 @@
-"""Tokenizes files of examples into the cache, once, and splits them."""
+"""Tokenizes files of examples into the cache, once."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from args import UsageError
 from optimist.data.finetune import cache
-from optimist.data.finetune.cache import Chunk, ExampleCache, SampleRange
+from optimist.data.finetune.cache import Chunk, ExampleCache, SampleSet
 from optimist.data.finetune.encoder import ExampleEncoder, prompt_ids_change
 from optimist.data.finetune.reading import RawExample, read_examples
 from optimist.data.finetune.report import Report
+from optimist.data.finetune.splitting import keys_of
+from optimist.data.finetune.truncation import TokenizedExample
+from optimist.data.finetune.unread_columns import check_columns
 from optimist.data.parallel import map_in_order
 from optimist.data.sources import READING_VERSION, SourceFile
 from optimist.utils import console, files
+from optimist.utils.refusals import refuse_new_run
 
 _KEY_SALT = "0.1.0"  # it is in the names of stored caches
 CHUNK_EXAMPLES = 512
@@ -37,8 +42,9 @@ class ExampleLoader:
         self.data = encoder.data
         self.report = Report()
         self.stop_ids: dict[str, int] = {}
+        self._added_ids = list(encoder.tokenizer.backend.get_added_tokens_decoder())
 
-    def load(self, sources: list[SourceFile]) -> SampleRange:
+    def load(self, sources: list[SourceFile]) -> SampleSet:
         stamps = [[str(source.path), *source.stamp()] for source in sources]
         key = [cache.FORMAT_VERSION, READING_VERSION, _KEY_SALT, self.encoder.cache_key(), stamps]
         loaded = self._open(key, sources)
@@ -49,9 +55,24 @@ class ExampleLoader:
         self.report.merge(loaded.report)
         self.stop_ids |= loaded.manifest["stop_ids"]
         self.check_has_samples(loaded.all_samples(), str(sources[0].path))
+        loaded.report.raise_refusals()
+        check_columns(loaded.report, self.data)
+        self._check_truncation(loaded)
         return loaded.all_samples()
 
-    def check_has_samples(self, samples: SampleRange, name: str) -> None:
+    def _check_truncation(self, loaded: ExampleCache) -> None:
+        report, limit, examples = loaded.report, self.data.max_truncated, len(loaded.examples)
+        if limit is not None and report.cut > limit * examples:
+            refuse_new_run(
+                f"train.max_seq_length is {self.encoder.length:,}, which would cut {report.cut:,} of {examples:,} "
+                "examples, so the model would not learn how they end.",
+                {
+                    "To keep them whole, with more memory": f"--train.max_seq_length {report.longest}",
+                    "To cut them": "--data.max_truncated 1",
+                },
+            )
+
+    def check_has_samples(self, samples: SampleSet, name: str) -> None:
         if samples:
             return
         self.report.print_warnings()
@@ -61,24 +82,10 @@ class ExampleLoader:
                 f"no example of {name} has a target within {self.encoder.length:,} tokens. "
                 f"The shortest needs a train.max_seq_length of {needed:,}."
             )
-        raise UsageError(f"{name} has no example with anything to learn.")
+        notes = "".join(f" It {note.format('some')}." for note in self.report.notes if note.startswith("left out"))
+        raise UsageError(f"{name} has no example with anything to learn.{notes}")
 
-    def split(self, samples: SampleRange) -> list[SampleRange]:
-        """Consecutive parts. Dropped examples count, so that the parts are the same for every model and length."""
-        weights = self.data.split_weights()
-        ends: Any
-        together = self.encoder.samples_per_example
-        for ends in (samples.cache.examples, range(together, len(samples) + 1, together)):
-            bounds = [0, *(max(1, round(len(ends) * total / sum(weights))) for total in itertools.accumulate(weights))]
-            if all(
-                stop > start or not weight
-                for (start, stop), weight in zip(itertools.pairwise(bounds), weights, strict=True)
-            ):
-                break
-        bounds = [int(ends[bound - 1]) if bound else 0 for bound in bounds]
-        return [SampleRange(samples.cache, start, stop) for start, stop in itertools.pairwise(bounds)]
-
-    def fingerprint(self, parts: Iterable[SampleRange], weights: list[float]) -> str:
+    def fingerprint(self, parts: Iterable[SampleSet], weights: list[float]) -> str:
         """Of the training samples. Moving the files, or saving them in another format, does not change it."""
         digests = [part.digest() for part in parts]
         return files.fingerprint([digests, [weight / sum(weights) for weight in weights]])
@@ -103,15 +110,24 @@ class ExampleLoader:
 
     def _read(self, sources: list[SourceFile]) -> Iterator[RawExample]:
         sizes = [source.path.stat().st_size for source in sources]
+        markers = self.encoder.tokenizer.end_of_text_markers
         done = 0
         with console.ProgressBar("Tokenizing", sum(sizes), as_percentage=True) as bar:
             for source, size in zip(sources, sizes, strict=True):
-                yield from read_examples(source, self.data, lambda position: bar.show(done + position))  # noqa: B023
+                yield from read_examples(source, self.data, lambda at: bar.show(done + at), markers)  # noqa: B023
                 done += size
 
     def _tokenize_chunk(self, examples: list[RawExample]) -> Chunk:
         report = Report()
-        return cache.pack((self.encoder.encode(raw.parse(report), raw.where, report) for raw in examples), report)
+
+        def encode(raw: RawExample) -> TokenizedExample:
+            conversation = raw.parse(report)
+            return self.encoder.encode(conversation, raw.where, report)._replace(keys=keys_of(conversation))
+
+        chunk = cache.pack(map(encode, examples), report)
+        targets = chunk.arrays["tokens"][chunk.arrays["is_target"]]
+        report.added_targets = np.intersect1d(targets, self._added_ids).tolist()
+        return chunk
 
 
 def _in_chunks(examples: Iterator[RawExample]) -> Iterator[list[RawExample]]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from optimist.data.finetune.conversation import Message, Role, ToolCall, reply, request
+from optimist.data.finetune.layouts import vendors
 from optimist.data.finetune.row import Row
 from optimist.data.readers.record import format_names, normalize_name
 
@@ -15,10 +16,10 @@ _ROLES |= dict.fromkeys(("user", "human", "prompter"), "user")
 _ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai"), "assistant")
 _ROLES |= dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "function_response"), "tool")
 _CALLING_ROLES = ("function_call", "tool_call")  # the assistant's, with the call as its content
-_ROLE_KEYS = ("role", "from", "speaker")
-_TEXT_KEYS = ("content", "value", "text")
+ROLE_KEYS = ("role", "from", "speaker")
+TEXT_KEYS = ("content", "value", "text")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
-_TRAINED_KEYS = ("weight", "train", "training", "trainable", "loss_mask")
+_TRAINED_KEYS = ("weight", "train", "training", "trainable", "loss_mask", "loss_weight")
 _TRAINED_KEYS_IF_BOOLEAN = {"label": True, "loss": True, "correct": True, "masked": False, "mask": False}
 _PAIR_KEYS: dict[str, Role] = _ROLES | dict.fromkeys(("input", "prompt", "question", "query", "instruction"), "user")
 _PAIR_KEYS |= dict.fromkeys(("output", "response", "answer"), "assistant")
@@ -28,7 +29,13 @@ _BOOLEANS |= {"yes": True, "no": False}
 
 def is_message(value: Any) -> bool:
     names = {normalize_name(str(key)) for key in value} if isinstance(value, dict) else set()
-    return bool(names.intersection(_ROLE_KEYS) and names.intersection((*_TEXT_KEYS, "tool_calls")))
+    return bool(names.intersection(ROLE_KEYS) and names.intersection((*TEXT_KEYS, "tool_calls", "parts")))
+
+
+def role_of(message: dict[str, Any]) -> Role | None:
+    speaker = next((value for key, value in message.items() if normalize_name(str(key)) in ROLE_KEYS), "")
+    name = normalize_name(str(speaker))
+    return "assistant" if name in _CALLING_ROLES else _ROLES.get(name)
 
 
 def are_messages(value: Any) -> bool:
@@ -69,8 +76,7 @@ class _Keys:
 
     def report_unread(self) -> None:
         for key, value in self.left.values():
-            if value not in ("", [], {}):
-                self.row.report.add_unread(f"{self.name}.{key}", self.row.record.where)
+            self.row.leave_unread(f"{self.name}.{key}", value)
 
 
 class MessageReader:
@@ -131,7 +137,7 @@ class MessageReader:
                 f"{column!r} must be a list of JSON schemas, or that as a string. "
                 "To leave the column out, set --data.columns.tools ''."
             )
-        return tuple(map(self._cleaned, tools))
+        return tuple(each for tool in tools for each in vendors.as_openai_tools(self._cleaned(tool)))
 
     def _not_messages(self, column: str) -> Exception:
         return self.row.error(f'{column!r} must be a list of messages such as {{"role": "user", "content": "..."}}.')
@@ -144,8 +150,11 @@ class MessageReader:
         entry = self.row.parsed(entry)
         if not isinstance(entry, dict):
             raise self._not_messages(column)
-        keys = _Keys(entry, column, self.row)
-        speaker = keys.text(*_ROLE_KEYS)
+        for message in vendors.as_openai_messages(entry):
+            yield from self._read_object(_Keys(message, column, self.row), column)
+
+    def _read_object(self, keys: _Keys, column: str) -> Iterator[Message]:
+        speaker = keys.text(*ROLE_KEYS)
         if speaker:
             yield self._read_message(speaker, keys)
         else:  # as in {"user": ..., "assistant": ...}
@@ -163,7 +172,7 @@ class MessageReader:
         role = "assistant" if is_call else _ROLES.get(name)
         if role is None:
             raise self.row.error(f"the role {speaker[:40]!r} is not one of {', '.join(_ROLES)}.")
-        content = keys.take(*_TEXT_KEYS)
+        content = keys.take(*TEXT_KEYS)
         calls = None
         if is_call:
             content, calls = None, content
@@ -195,12 +204,12 @@ class MessageReader:
                 continue
             keys = _Keys(entry, f"{column}.content", self.row)
             kind = keys.text("type") or "text"
-            if kind in ("text", "input_text", "output_text") and (keys.left.keys() & _TEXT_KEYS or "type" in entry):
-                parts.append(keys.text(*reversed(_TEXT_KEYS)))
+            if kind in ("text", "input_text", "output_text") and (keys.left.keys() & TEXT_KEYS or "type" in entry):
+                parts.append(keys.text(*reversed(TEXT_KEYS)))
             elif kind not in _REASONING_KEYS or role != "assistant":
                 raise self.row.error(f"a message has a part of type {kind[:40]!r}, or without text. Only text is read.")
             elif self.reads_reasoning:
-                reasoning.append(keys.text(*_REASONING_KEYS, *_TEXT_KEYS))
+                reasoning.append(keys.text(*_REASONING_KEYS, *TEXT_KEYS))
             keys.report_unread()
         return tuple(parts) or ("",), "".join(reasoning)
 
@@ -237,14 +246,21 @@ class MessageReader:
                     raise self.row.error(
                         f"a message's {name} is {str(value)[:40]}, but must be 0 or 1, or true or false."
                     )
-                self.row.warn(f"took a message's {name} as 1 in {{}}, since a reply is either trained on or not")
+                if role == "assistant":
+                    self.row.report.refuse(
+                        f"a reply's {name} is neither 0 nor 1 in {{}} | A reply is trained on or not, so make it "
+                        "one of those. To weight whole files, give data.path a list of {path, weight}.",
+                        self.row.record.where,
+                    )
             flags.append(flag is not False)
         for name, meaning in _TRAINED_KEYS_IF_BOOLEAN.items():
             if isinstance(keys.peek(name), bool):
                 flags.append(keys.take(name) == meaning)
         if role != "assistant":
             if any(flags):
-                self.row.warn("ignored a mark to train on a turn that is not the assistant's in {}")
+                self.row.report.note(
+                    "only the assistant's turns are targets in {} with others marked too", self.row.record.where
+                )
             return False
         if not all(flags):
             self.has_wrong_reply = True

@@ -67,8 +67,9 @@ def read_options(row: Row, value: Any, column: str) -> Options:
         label, text = ("key", "value") if "key" in value[0] else ("label", "text")
         if not all(label in each and text in each for each in value):
             raise row.error(f"each option in {column!r} needs a label and a text, or a key and a value.")
-        for key in {key for each in value for key in each if key not in (label, text) and each[key] is not None}:
-            row.report.add_unread(f"{column}.{key}", row.record.where)
+        for each in value:
+            for key in each.keys() - {label, text}:
+                row.leave_unread(f"{column}.{key}", each[key])
         by_label = {each[label]: each[text] for each in value if isinstance(each[label], str | int)}
         return read_options(row, by_label if len(by_label) == len(value) else None, column)
     if not isinstance(value, list):

@@ -30,6 +30,7 @@ class PairEncoder(ExampleEncoder):
             )
         prompt = conversation.messages[: -conversation.chosen_turns]
         samples = []
+        cut_before = report.cut
         for messages in (conversation.messages, prompt + conversation.rejected):
             own = super().encode(conversation._replace(messages=messages, rejected=()), where, report).samples
             if len(own) > 1:
@@ -37,6 +38,7 @@ class PairEncoder(ExampleEncoder):
                     f"{where}: a side of this pair has several replies, and the chat template rewrites the earlier "
                     "ones, so they are no single sequence. Keep one reply on each side, or set --data.chat_template."
                 )
+            report.cut = min(report.cut, cut_before + 1)  # a pair counts once
             if not own:  # the report says why
                 return TokenizedExample([])
             samples += own

@@ -2,12 +2,14 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from args import ExampleArgs, UsageError
 from optimist.data.finetune import multiple_choice, schemas
 from optimist.data.finetune.conversation import Conversation, reply
+from optimist.data.finetune.layouts import message_table
+from optimist.data.finetune.layouts.rows import adapt_row, is_known_header
 from optimist.data.finetune.messages import are_messages, is_message
 from optimist.data.finetune.parsing import RowParser
 from optimist.data.finetune.report import Report
@@ -16,6 +18,7 @@ from optimist.data.finetune.schemas import SCHEMAS
 from optimist.data.readers import read_records, read_text
 from optimist.data.readers.csv import ColumnSpec
 from optimist.data.readers.decoding import OnPosition
+from optimist.data.readers.markers import split_at_markers
 from optimist.data.readers.record import Record, find_column, format_names
 from optimist.data.sources import SourceFile
 
@@ -42,9 +45,12 @@ class RawExample(NamedTuple):
         return self.value
 
 
-def read_examples(source: SourceFile, data: ExampleArgs, on_position: OnPosition | None = None) -> Iterator[RawExample]:
+def read_examples(
+    source: SourceFile, data: ExampleArgs, on_position: OnPosition | None = None, markers: Sequence[str] = ()
+) -> Iterator[RawExample]:
+    """Each of `markers` ends an example in a plain text file."""
     if source.format == "text":
-        yield from _read_text_file(source, data)
+        yield from _read_text_file(source, data, markers)
         return
     rows = _read_rows(source, data, on_position)
     first = next(rows, None)
@@ -66,13 +72,15 @@ def read_examples(source: SourceFile, data: ExampleArgs, on_position: OnPosition
         yield RawExample(row.where, row.fields, parser, size)
 
 
-def _read_text_file(source: SourceFile, data: ExampleArgs) -> Iterator[RawExample]:
+def _read_text_file(source: SourceFile, data: ExampleArgs, markers: Sequence[str]) -> Iterator[RawExample]:
     text = "".join(read_text(source))
     if data.shape == "choice" or (data.shape == "auto" and multiple_choice.starts_with_record(text)):
         for where, question in multiple_choice.read_text_records(text, source.path):
             yield RawExample(where, question.conversation(), None, len(question.prompt()))
     elif data.shape in ("auto", "text"):
-        yield RawExample(str(source.path), Conversation("text", (reply(text),)), None, len(text))
+        for number, blocks in enumerate(split_at_markers([text], markers), start=1):
+            where, document = f"{source.path}{f', document {number}' if number > 1 else ''}", "".join(blocks)
+            yield RawExample(where, Conversation("text", (reply(document),)), None, len(document))
     else:
         raise UsageError(f"data.shape is {data.shape}, but {source.path} is a text file. See --data.format.")
 
@@ -103,14 +111,20 @@ def _detect(fields: dict[str, Any], data: ExampleArgs) -> tuple[str, schemas.Col
 
 def _read_rows(source: SourceFile, data: ExampleArgs, on_position: OnPosition | None = None) -> Iterator[Record]:
     def is_header(names: list[str]) -> bool:
-        return schemas.detect_schema(tuple(names), data) is not None
+        is_adapted = is_known_header(names) or message_table.has_table_columns(names)
+        return is_adapted or schemas.detect_schema(tuple(names), data) is not None
 
     def starts_chat(fields: dict[str, Any]) -> bool:
         return is_message(fields) and not is_header(list(fields))
 
     infer_header = multiple_choice.infer_mmlu_header if data.shape in ("auto", "choice") else None
     records = read_records(source, ColumnSpec(is_header, _advice(data), infer_header, starts_chat), on_position)
+    records = (adapt_row(record, data) for record in records)
     start = list(itertools.islice(records, 2))
+    may_be_chats = data.shape in ("auto", "chat") and not schemas.named_columns(data)
+    if start and may_be_chats and message_table.is_table_of_messages(start[0].fields):
+        yield from message_table.join_messages(itertools.chain(start, records))
+        return
     is_nested = bool(start) and _inner_rows(start[0], data, len(start) == 1) is not None
     for record in itertools.chain(start, records):
         inner = _inner_rows(record, data, len(start) == 1) if is_nested else None

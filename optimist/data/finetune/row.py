@@ -8,13 +8,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from args import UsageError
-from optimist.data.finetune.conversation import strings_in
 from optimist.data.finetune.report import Report
 from optimist.data.readers.record import Record, find_column, format_names, normalize_name
 
 MAX_DEPTH = 64
-# These may say that a reply is wrong, so they earn a warning although they hold no text.
-_JUDGMENTS = ("label", "weight", "loss_weight", "is_correct", "correct", "train")
 _STEP = re.compile(r"[^.\[\]]+")
 
 Path = tuple[str | int, ...]
@@ -27,6 +24,7 @@ class Row:
         self.record = record
         self.report = report
         self._read: set[Path] = set()
+        self._unread_keys: list[tuple[str, Any]] = []
 
     def error(self, problem: str) -> UsageError:
         return self.record.error(problem)
@@ -48,10 +46,11 @@ class Row:
         self._read.add(found[0])
         return found[1]
 
-    def text(self, column: str, required: bool = True) -> str:
+    def text(self, column: str, required: bool = True, as_json: bool = False) -> str:
+        """With `as_json`, an object or a list of them is spelled as JSON instead of being refused."""
         if "{" in column and not self._find(column):
             parts = string.Formatter().parse(column)
-            return "".join(literal + (self.text(name, required) if name else "") for literal, name, _, _ in parts)
+            return "".join(literal + (self.text(name, required, True) if name else "") for literal, name, _, _ in parts)
         found = self._find(column)
         if found is None:
             parent = self.peek(re.sub(r"[.\[]-?\d+\]?$", "", column))  # as for SQuAD's questions without an answer
@@ -60,25 +59,14 @@ class Row:
             return self.record.as_text(self.value(column, required and parent != []), column)
         path, value = found
         if isinstance(value, list) and all(isinstance(each, str) for each in value):
-            if required:  # alternatives. The others are reported as unread
-                path, value = ((*path, 0), value[0]) if value else (path, "")
-            else:
-                value = "\n\n".join(value)
+            value = "\n\n".join(value[:1] if required and not as_json else value)  # a reply's are alternatives
+        elif as_json and isinstance(value, dict | list):
+            value = json.dumps(value, ensure_ascii=False, default=str)
         self._read.add(path)
         return str(value).lower() if isinstance(value, bool) else self.record.as_text(value, column)
 
     def parsed(self, value: Any) -> Any:
-        """Parses a cell that stores a list or mapping as JSON, or as the Python literal that pandas writes."""
-        if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
-            return value
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                result = parse(value.strip())
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
-            measure(result, self.record)
-            return result
-        return value
+        return parse_cell(value, self.record)
 
     def roles(self, columns: dict[str, Any]) -> dict[str, None]:
         """For the run summary: the columns that were read, each with its role unless that is its name."""
@@ -89,13 +77,14 @@ class Row:
                 described.append(name if normalize_name(name) == role else f"{name} (as {role})")
         return dict.fromkeys(described)
 
-    def report_unread(self) -> None:
-        for path, value in self._unread((), self.record.fields):
-            name = ".".join(map(str, path))
-            if any(map(str.strip, strings_in(value))) or (name.lower() in _JUDGMENTS and value is not None):
-                self.report.add_unread(name, self.record.where)
-            elif not isinstance(value, str | list | dict | None) or any(_leaves(value)):
-                self.report.other_columns[name[:60]] = None
+    def leave_unread(self, name: str, value: Any) -> None:
+        """For a key inside a column that is read, such as a message's."""
+        self._unread_keys.append((name, value))
+
+    def unread(self) -> list[tuple[str, Any]]:
+        """The name and the value of each column, or part of one, that has not been read."""
+        columns = [(".".join(map(str, path)), value) for path, value in self._unread((), self.record.fields)]
+        return columns + self._unread_keys
 
     def _has(self, column: str) -> bool:
         return "{" in column or ", " in column or self._find(column) is not None
@@ -126,6 +115,20 @@ class Row:
                 yield from self._unread(inner, self.parsed(value))
             else:
                 yield inner, value
+
+
+def parse_cell(value: Any, record: Record) -> Any:
+    """Parses a cell that stores a list or mapping as JSON, or as the Python literal that pandas writes."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            result = parse(value.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        measure(result, record)
+        return result
+    return value
 
 
 def has_column(names: Iterable[str], column: str) -> bool:
@@ -165,12 +168,3 @@ def measure(value: Any, record: Record) -> int:
         size += len(inner)
         level = inner
     raise record.error(f"a row may nest {MAX_DEPTH} levels deep. Fix or remove it.")
-
-
-def _leaves(value: Any) -> Iterator[bool]:
-    """For each value that is no container, whether it is a number or anything else but text."""
-    if isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(each)
-    else:
-        yield not isinstance(value, str | None)

@@ -31,7 +31,7 @@ SCHEMAS = {  # in order of preference
     "text": Schema("plain text", ("text",)),
 }
 _ALIASES = {
-    "messages": ("messages", "conversations", "conversation", "input.messages"),
+    "messages": ("messages", "conversations", "conversation", "contents", "input.messages"),
     "question": (
         "question.stem",
         "question",
@@ -58,9 +58,9 @@ _ALIASES = {
     "instruction": ("instruction", "question", "input"),
     "input": ("input", "context", "passage", "article", "paragraph"),
     "output": ("output", "response", "answer"),
-    "system": ("system", "system_prompt"),
+    "system": ("system", "system_prompt", "system_message", "system_instruction", "systemInstruction"),
     "history": ("history", "chat_history"),
-    "tools": ("tools", "functions", "input.tools"),
+    "tools": ("tools", "functions", "toolConfig.tools", "input.tools"),
     "completion": ("completion", "response"),
     "chosen": ("chosen", "chosen_response", "response_chosen", "chosen_messages", "preferred_output"),
     "rejected": ("rejected", "rejected_response", "response_rejected", "rejected_messages", "non_preferred_output"),
@@ -72,10 +72,10 @@ _NUMBERINGS = (LETTERS.lower(), [str(number) for number in range(26)], [str(numb
 
 
 def column_names(fields: dict[str, Any]) -> tuple[str, ...]:
-    """With those that ARC and OpenAI nest, and without a `chosen` that holds no reply."""
+    """With those that ARC, OpenAI and Bedrock nest, and without a `chosen` that holds no reply."""
     names = list(fields)
     for name, value in fields.items():
-        if isinstance(value, dict) and normalize_name(name) in ("question", "input"):
+        if isinstance(value, dict) and normalize_name(name) in ("question", "input", "toolconfig"):
             names += (f"{name}.{key}" for key in value)
         elif not isinstance(value, str | list | dict) and normalize_name(name) in _ALIASES["chosen"]:
             names.remove(name)
@@ -109,6 +109,11 @@ def detect_schema(names: tuple[str, ...], data: ExampleArgs) -> tuple[str, Colum
 def with_optional_roles(schema: str, columns: Columns, names: tuple[str, ...], data: ExampleArgs) -> Columns:
     given = named_columns(data)
     return with_roles(columns, [role for role in SCHEMAS[schema].optional if role not in given], names)
+
+
+def declined_columns(names: tuple[str, ...], data: ExampleArgs) -> list[str]:
+    """Those that would have a role, had the user not left that role unread."""
+    return flatten(with_roles({}, [role for role, column in named_columns(data).items() if not column], names))
 
 
 def with_roles(columns: Columns, roles: list[str], names: tuple[str, ...]) -> Columns:

@@ -11,6 +11,7 @@ from optimist.data.finetune.conversation import Segment
 from optimist.data.finetune.templates import ESCAPE, PromptTemplate, unescape
 
 _ANCHOR = "\n"
+_CONTEXT_SEGMENTS = 2
 Encoded = tuple[np.ndarray, np.ndarray]  # a sequence's ids, and whether each belongs to a reply
 
 
@@ -53,14 +54,14 @@ def _encode_whole(template: PromptTemplate, segments: list[Segment]) -> Encoded 
 def encode_by_prefix(template: PromptTemplate, segments: list[Segment]) -> Encoded:
     """No token spans two segments."""
     parts = []
-    previous_ids: list[int] = []
-    for segment, text in zip(segments, itertools.accumulate(segment.text for segment in segments), strict=True):
-        prefix_ids = encode_prompt(template, text)
-        if prefix_ids[: len(previous_ids)] == previous_ids:
-            parts.append(prefix_ids[len(previous_ids) :])
-        else:
-            parts.append(_encode_continuation(template, segment.text))
-        previous_ids = prefix_ids
+    ids: list[int] = []
+    for index, segment in enumerate(segments):
+        # Only the last few segments can change a token, and encoding all again would take quadratic time.
+        before = "".join(each.text for each in segments[max(0, index - _CONTEXT_SEGMENTS) : index])
+        before_ids = ids if index <= _CONTEXT_SEGMENTS else encode_prompt(template, before)
+        ids = encode_prompt(template, before + segment.text)
+        is_continued = ids[: len(before_ids)] == before_ids
+        parts.append(ids[len(before_ids) :] if is_continued else _encode_continuation(template, segment.text))
     is_reply = np.repeat([segment.is_reply for segment in segments], list(map(len, parts)))
     return np.fromiter(itertools.chain.from_iterable(parts), np.uint32), is_reply
 

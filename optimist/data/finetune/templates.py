@@ -3,7 +3,7 @@
 import datetime
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import yaml
@@ -26,6 +26,9 @@ from optimist.data.tokenizer import Tokenizer
 from optimist.utils.text import did_you_mean, first_surrogate
 
 STYLE_FILE = "prompt.yaml"
+TEMPLATED = "templated"  # counts as the kind of an example that has the model's markers already
+DIALOGUE_KINDS = ("chat", TEMPLATED, "instruction", "completion")
+_MAY_BE_TEMPLATED = ("instruction", "completion", "continuation")
 ESCAPE = "\ufdd0"  # a Unicode noncharacter, inserted into a special token's string to keep it plain text
 
 
@@ -75,19 +78,35 @@ class PromptSettings:
             save_prompt_style(self.style, folder)
 
     def select_style(self, kind: str, asked: str, tokenizer: Tokenizer) -> str:
-        if kind in ("choice", "text"):
+        if kind == "text":
             return "plain"
+        if kind == TEMPLATED:
+            return "chat" if tokenizer.chat_template and asked != "plain" else "plain"
         if kind == "chat":
             if asked not in ("auto", "chat"):
                 raise UsageError(f"data.prompt_style is {asked}, but chats need the style chat.", "data.prompt_style")
             return "chat"
-        if asked != "auto":
-            return asked
-        if kind in self.by_kind or kind == "completion":
-            return self.by_kind.get(kind, "plain")
+        if asked != "auto" or kind in self.by_kind:
+            return self.by_kind[kind] if asked == "auto" else asked
+        style = self.dialogue_style(tokenizer)
+        if kind == "continuation" or (kind == "choice" and style != "chat"):
+            return "plain"
+        if kind == "instruction" and style == "plain":
+            return "chat" if tokenizer.chat_template else "alpaca"
+        return style
+
+    def dialogue_style(self, tokenizer: Tokenizer) -> str:
+        """The one in which the model has learned to answer. Training on plain text does not change it."""
+        learned = [self.by_kind[kind] for kind in DIALOGUE_KINDS if kind in self.by_kind]
         if self.style not in (None, "plain"):
             return str(self.style)
-        return "chat" if tokenizer.chat_template else "alpaca"
+        return learned[0] if learned else "chat" if tokenizer.chat_template else "plain"
+
+    def after_training(self, style: str, by_kind: dict[str, str]) -> "PromptSettings":
+        """Those of a model that was trained further, mostly in that style."""
+        if by_kind.keys().isdisjoint(DIALOGUE_KINDS):
+            by_kind = {kind: each for kind, each in self.by_kind.items() if kind in DIALOGUE_KINDS} | by_kind
+        return replace(self, style=style, by_kind=by_kind)
 
 
 class PromptTemplate:
@@ -141,17 +160,16 @@ class PromptTemplate:
 
     def render(self, conversation: Conversation, is_too_long: Callable[[str], bool] = lambda _: False) -> RenderedChat:
         """The sequences to train on: one for each option of a question, or for each piece of a split chat."""
-        conversation, warnings = self._escaped(conversation)
+        conversation, warnings = self._escaped(self._without_end_of_text(conversation))
         messages = conversation.messages
         if conversation.kind == "text":
             text = self._with_bos(self._with_eos(messages[0].content))
             return RenderedChat([] if messages[0].is_empty else [[Segment(text, True)]], warnings)
         if conversation.kind == "choice":
-            prompt = Segment(self._with_bos(messages[0].content), False)
-            options = conversation.options
-            return RenderedChat(
-                [[prompt, Segment(each + self.eos, True)] for each in options if messages[1:]], warnings
-            )
+            options = conversation.options if messages[1:] else ()
+            return RenderedChat([self._render_option(messages[0], option) for option in options], warnings)
+        if conversation.is_templated:
+            return RenderedChat(self._render_as_it_is(messages), warnings)
         if self.style != "chat":
             return RenderedChat(self._render_in_style(conversation), warnings)
         if self.settings.parses_special_tokens:  # the template adds the end marker
@@ -159,12 +177,54 @@ class PromptTemplate:
         rendered = render_chat(self.chat, conversation, is_too_long)
         return rendered._replace(warnings=warnings + rendered.warnings)
 
+    def holds_markers(self, conversation: Conversation) -> bool:
+        """Whether it is a text, or a lone prompt and its reply, that was put in the model's template beforehand."""
+        messages = conversation.messages
+        is_lone = (
+            len(messages) == 2 and messages[0].role == "user" and not (conversation.tools or messages[1].reasoning)
+        )
+        if conversation.kind != "text" and not (is_lone and conversation.kind in _MAY_BE_TEMPLATED):
+            return False
+        text = messages[0].content
+        if self.tokenizer.starts_with_special_token(text):
+            return True
+        opening = self.tokenizer.chat_template and self.chat.reply_opening
+        return bool(opening) and str(opening) in text
+
+    def _render_as_it_is(self, messages: tuple[Message, ...]) -> list[list[Segment]]:
+        if not is_target(messages, 1):
+            return []
+        answer = messages[1].content
+        is_ended = answer.rstrip().endswith((self.end_of_reply, self.eos))
+        answer = answer.rstrip() if is_ended else answer + self.end_of_reply
+        return [[Segment(self._with_bos(messages[0].content), False), Segment(answer, True)]]
+
+    def _render_option(self, question: Message, option: str) -> list[Segment]:
+        if self.style != "chat":
+            prompt = self._with_bos(self._styled(question, ""))
+            return [Segment(prompt, False), Segment(option + self.eos, True)]
+        return render_chat(
+            self.chat, Conversation("chat", (question, reply(option.lstrip()))), lambda _: False
+        ).sequences[0]
+
+    def _without_end_of_text(self, conversation: Conversation) -> Conversation:
+        """Many trainers ask their users to append it to a text or a completion. Here that is done for them."""
+        if conversation.kind in ("chat", "choice") or conversation.is_templated or not conversation.messages:
+            return conversation
+        *earlier, last = conversation.messages
+        text = last.content.rstrip()
+        ending = next((marker for marker in (self.eos, self.end_of_reply) if text.endswith(marker)), None)
+        if ending is None or last.role != "assistant":
+            return conversation
+        return conversation._replace(messages=(*earlier, last._replace(parts=(text.removesuffix(ending),))))
+
     def _escaped(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
         """Marks the special tokens' strings in a user's text, so that they are encoded as plain text."""
         text = "".join(strings_in(conversation, with_keys=True))
         if first_surrogate(text) is not None:
             raise UsageError("the text holds half of a surrogate pair. Fix or remove it.")
-        spelled = None if self.settings.parses_special_tokens else self.special_pattern.search(text)
+        are_tokens = self.settings.parses_special_tokens or conversation.is_templated
+        spelled = None if are_tokens else self.special_pattern.search(text)
         if not (spelled or ESCAPE in text):
             return conversation, []
 
@@ -177,7 +237,7 @@ class PromptTemplate:
         joined = tuple(message._replace(parts=("".join(message.parts),)) for message in conversation.messages)
         warning = (
             "read the spelling of a special token as plain text in {} | "
-            "If the text was templated beforehand, set --data.parse_special_tokens true."
+            "--data.parse_special_tokens true would make it that token."
         )
         return map_strings(conversation._replace(messages=joined), escape), [warning] if spelled else []
 

@@ -15,6 +15,8 @@ class TokenizedExample(NamedTuple):
 
     samples: list[Sample]
     choice: Choice | None = None
+    keys: tuple[int, int] = (0, 0)
+    """Hashes of its prompt and of all its text, which are the same for every model."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,12 @@ class Truncation:
                 samples.append(Sample(ids, is_target, 0, int(kept[-1]) + 1))
             elif targets.size:
                 self.report.needs_length(int(targets[0]))
+        longest = max(len(ids) - 1 for ids, _ in sequences)
+        if is_cut or longest > self.length:
+            self._count_cut(longest)
         if not samples:
             self.report.warn(f"dropped {{}} whose reply starts after {self.length:,} tokens", self.where)
-        elif is_cut or any(len(ids) > self.length + 1 for ids, _ in sequences):
+        elif is_cut or longest > self.length:
             self.report.warn(f"truncated the end of {{}} of more than {self.length:,} tokens", self.where)
         return TokenizedExample(samples)
 
@@ -51,13 +56,19 @@ class Truncation:
         ids, is_reply = by_option[answer]
         options = [option_ids[is_option][:-1] for option_ids, is_option in by_option]  # scored without EOS
         longest = max(map(len, options))
+        prompt = ids[~is_reply]
+        if len(prompt) + longest > self.length:
+            self._count_cut(len(prompt) + longest)
         if longest >= self.length:
             self.report.needs_length(longest + 1)
             self.report.warn(f"dropped {{}} with an option of {self.length:,} tokens or more", self.where)
             return TokenizedExample([])
-        prompt = ids[~is_reply]
         start = max(0, len(prompt) + longest - self.length)
         if start:
             self.report.warn(f"truncated the start of {{}} of more than {self.length:,} tokens", self.where)
         is_target = is_reply if self.mask_prompt else np.ones_like(is_reply)
         return TokenizedExample([Sample(ids, is_target, start, len(ids))], Choice(prompt[start:], options, answer))
+
+    def _count_cut(self, tokens: int) -> None:
+        self.report.cut += 1
+        self.report.longest = max(self.report.longest, tokens, self.length + 1)

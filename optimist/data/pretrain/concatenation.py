@@ -34,7 +34,7 @@ class Concatenation:
 
 
 class DocumentEnds(Sequence[int]):
-    """The ends of all parts' documents, read on demand. A split needs only a few of them."""
+    """The ends of all parts' documents, read on demand. A split by position needs only a few of them."""
 
     def __init__(self, tokens: Concatenation, counts: Sequence[int], end_in_part: Callable[[int, int], int]) -> None:
         self.tokens = tokens

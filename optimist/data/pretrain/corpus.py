@@ -9,19 +9,13 @@ import numpy as np
 
 from args import RunArgs, UsageError
 from optimist.data import goldfish
+from optimist.data.pretrain.splitting import Spans, split_bounds, splits_by_position, spread_split
 from optimist.data.pretrain.token_cache import TokenCache, tokenize
 from optimist.data.pretrain.token_files.source import TokenFiles
 from optimist.data.readers import has_ids
+from optimist.data.run_files import find_run_files
 from optimist.data.sampler import Mixture
-from optimist.data.sources import (
-    SourceFile,
-    exclude_validation_files,
-    fingerprint_files,
-    mixture_names,
-    training_files,
-    validation_files,
-)
-from optimist.data.splits import warn_of_pooled_splits
+from optimist.data.sources import SourceFile, fingerprint_files
 from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE, SMALLEST_VOCAB_SIZE, Tokenizer, has_tokenizer, train_tokenizer
 from optimist.data.training_data import TrainingData
 from optimist.errors import RankError
@@ -106,6 +100,9 @@ class Corpus:
         """Makes `identity` independent of how the text is divided into files, as a study needs. It reads it all."""
         for cache in self.caches:
             cache.fingerprint = cache.digest[:24]
+        for tokens in (*self.train.values(), *self.validation.values()):
+            if isinstance(tokens.source, Spans):
+                tokens.source.identify()
 
     def identity(self) -> dict[str, str | None]:
         """What must stay the same for a run to resume. Moving or touching the files does not change it."""
@@ -144,7 +141,13 @@ class Corpus:
                 f"{tokens.source.fingerprint}:{tokens.start}:{tokens.stop}" for tokens in self.validation.values()
             ),
             files_fingerprint=self.files_fingerprint,
+            validation_overlap=self._overlap(),
         )
+
+    def _overlap(self) -> str:
+        trained = {(tokens.source.fingerprint, tokens.start) for tokens in self.train.values()}
+        is_copy = any((tokens.source.fingerprint, tokens.start) in trained for tokens in self.validation.values())
+        return "a copy of the training data among the validation data" if is_copy else ""
 
 
 def find_tokenizer(args: RunArgs, checkpoint: Path | None) -> Tokenizer | None:
@@ -162,12 +165,7 @@ def load_corpus(args: RunArgs, vocab_size: int | None, checkpoint: Path | None) 
     """Tokenizes what is not cached yet. Without `tokenizer_dir`, the tokenizer is the checkpoint's or a new one."""
     data = args.data
     cache = files.cache_root(args.data.cache_dir)
-    val_files = validation_files(data)
-    groups = zip(mixture_names(data, "Python's standard library"), training_files(data), strict=True)
-    train_files = {name: exclude_validation_files(group, val_files) for name, group in groups}
-    for (path, _), sources in zip(data.mixture(), train_files.values(), strict=True):
-        warn_of_pooled_splits(path or [], sources)
-
+    train_files, val_files, to_split = find_run_files(data, args.eval.part)
     groups_of_files = [*train_files.values(), *val_files.values()]
     with_ids = [group for group in groups_of_files if group[0].format == "tokens" or has_ids(group[0])]
     if data.token_dtype and not any(group[0].format == "tokens" for group in groups_of_files):
@@ -187,7 +185,8 @@ def load_corpus(args: RunArgs, vocab_size: int | None, checkpoint: Path | None) 
         return tokenize(group, None if group in with_ids else tokenizer, cache)
 
     training = {name: source_of(group) for name, group in train_files.items()}
-    corpus = split_corpus(args, tokenizer, training, {name: source_of(group) for name, group in val_files.items()})
+    held_out = {name: source_of(group) for name, group in val_files.items()}
+    corpus = split_corpus(args, tokenizer, training, held_out, to_split)
     return replace(corpus, files_fingerprint=fingerprint_files(train_files.values()))
 
 
@@ -213,41 +212,41 @@ def split_corpus(
     tokenizer: Tokenizer | None,
     sources: Mapping[str, TokenSource],
     val_sources: Mapping[str, TokenSource],
+    to_split: Mapping[str, str],
 ) -> Corpus:
-    """Without `val_sources`, `data.split` takes the validation tokens from the end of each source."""
-    train: dict[str, TokenRange] = {}
-    validation = {name: TokenRange(source, 0, len(source)) for name, source in val_sources.items()}
-    documents = 0
+    """`to_split` has the sources that `data.split` divides, each with the name of its validation set."""
+    train = {name: _whole(source) for name, source in sources.items()}
+    validation = {name: _whole(source) for name, source in val_sources.items()}
+    documents = sum(len(source.document_ends) for source in sources.values() if source.document_ends is not None)
+    weights = args.data.split_weights()
     remark = ""
-    for name, source in sources.items():
-        ends = [len(source)] if source.document_ends is None else source.document_ends
-        bounds, by_documents = split_bounds(ends, (1, 0, 0) if val_sources else args.data.split_weights())
-        train[name], val, test = (TokenRange(source, start, stop) for start, stop in itertools.pairwise(bounds))
-        documents += 0 if source.document_ends is None else len(ends)
-        if not by_documents:
-            reason = "no documents are marked" if source.document_ends is None else "too few documents to split"
-            remark = f" ({reason}, so split by tokens)"
-        if not val_sources:
-            validation[name if len(sources) > 1 else ""] = test if args.eval.part == "test" else val
+    for name, val_name in to_split.items() if any(weights[1:]) else ():
+        source = sources[name]
+        if splits_by_position(source, args.data):
+            bounds, by_documents = split_bounds(
+                [len(source)] if source.document_ends is None else source.document_ends, weights
+            )
+            parts = [TokenRange(source, start, stop) for start, stop in itertools.pairwise(bounds)]
+            if not by_documents:
+                reason = "no documents are marked" if source.document_ends is None else "too few documents to split"
+                remark = f" ({reason}, so split by tokens)"
+        else:
+            parts = list(map(_whole, spread_split(source, args.data)))
+        train[name] = parts[0]
+        validation[val_name] = parts[2 if args.eval.part == "test" else 1]
     validation = {name: tokens for name, tokens in validation.items() if len(tokens) > 1}
 
-    weights = [weight for _, weight in args.data.mixture()]
+    shares = [weight for _, weight in args.data.mixture()]
     names = list(sources)
     if len(names) > 1:
-        names = [f"{name} ({weight / sum(weights):.0%})" for name, weight in zip(names, weights, strict=True)]
+        names = [f"{name} ({share / sum(shares):.0%})" for name, share in zip(names, shares, strict=True)]
     description = (
         f"{', '.join(names)}: {console.plural(documents, 'document') + ', ' if documents else ''}"
         f"{console.count(sum(map(len, train.values())))} tokens to train on and "
         f"{console.count(sum(map(len, validation.values())))} to validate on{remark}"
     )
-    return Corpus(tokenizer, train, weights, validation, [*sources.values(), *val_sources.values()], description)
+    return Corpus(tokenizer, train, shares, validation, [*sources.values(), *val_sources.values()], description)
 
 
-def split_bounds(document_ends: Sequence[int] | np.ndarray, weights: tuple[float, ...]) -> tuple[list[int], bool]:
-    """The parts' bounds in tokens, and whether they fall between documents: they do if each part gets one."""
-    shares = [total / sum(weights) for total in itertools.accumulate(weights, initial=0.0)]
-    documents = [round(share * len(document_ends)) for share in shares]
-    sizes = [stop - start for start, stop in itertools.pairwise(documents)]
-    if all(size or not weight for size, weight in zip(sizes, weights, strict=True)):
-        return [int(document_ends[count - 1]) if count else 0 for count in documents], True
-    return [round(share * int(document_ends[-1])) for share in shares], False
+def _whole(source: TokenSource) -> TokenRange:
+    return TokenRange(source, 0, len(source))

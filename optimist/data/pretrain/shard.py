@@ -57,6 +57,7 @@ class Shard:
         files.check_format_version(path, manifest["format_version"], FORMAT_VERSION)
         self.dtype = np.dtype(manifest["dtype"])
         self.data_bytes = manifest["data_bytes"]
+        self.reads_markers = manifest.get("reads_markers", False)
         self.entries = [Entry(**entry) for entry in manifest["entries"]]
 
     def read(self, reader: RangeReader, start: int, size: int) -> bytes:
@@ -101,7 +102,7 @@ class ShardWriter:
     def finish(self) -> None:
         entries = [entry._asdict() for entry in self.entries]
         manifest = dict(format_version=FORMAT_VERSION, dtype=self.dtype.str, data_bytes=self._written, entries=entries)
-        text = json.dumps(manifest).encode()
+        text = json.dumps(manifest | {"reads_markers": True}).encode()
         self.file.write(self._checksums + _checksums(self._partial_block) + text)
         self.file.write(_TRAILER.pack(len(text), zlib.crc32(text)))
 

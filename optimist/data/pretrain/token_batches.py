@@ -3,11 +3,13 @@
 import itertools
 import re
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from optimist.data.readers import Document, read_documents, read_ids
 from optimist.data.readers.decoding import OnPosition
+from optimist.data.readers.markers import split_at_markers
 from optimist.data.sources import SourceFile
 from optimist.data.tokenizer import Tokenizer
 
@@ -21,6 +23,12 @@ MAX_SPLIT_ATTEMPTS = 12
 _WORD_END = re.compile(r"(?<=\w)(?=\W)")
 
 
+class Chunk(NamedTuple):
+    text: str
+    is_marked_up: bool
+    """Whether its document starts with a special token. The others that it spells are then tokens too."""
+
+
 def token_batches(
     source: SourceFile, tokenizer: Tokenizer | None, on_position: OnPosition
 ) -> Iterator[tuple[np.ndarray, list[int]]]:
@@ -32,7 +40,11 @@ def token_batches(
         return
     in_document = False
     for batch in _batched(_read_chunks(source, tokenizer, on_position)):
-        encoded = tokenizer.encode_all([chunk for chunk in batch if chunk is not None])
+        chunks = [chunk for chunk in batch if chunk is not None]
+        encoded = {
+            is_marked: tokenizer.encode_all([text for text, kind in chunks if kind == is_marked], is_marked)
+            for is_marked in (False, True)
+        }
         ids: list[int] = []
         ends = []
         for chunk in batch:
@@ -40,28 +52,47 @@ def token_batches(
                 ids.append(tokenizer.eos_id)
                 ends.append(len(ids))
             else:
-                ids += [] if in_document else tokenizer.prefix
-                ids += next(encoded)
+                own = next(encoded[chunk.is_marked_up])
+                has_start = in_document or (chunk.is_marked_up and own[:1] == tokenizer.prefix)
+                ids += own if has_start else tokenizer.prefix + own
             in_document = chunk is not None
         yield np.array(ids, np.uint32), ends
 
 
-def _read_chunks(source: SourceFile, tokenizer: Tokenizer, on_position: OnPosition) -> Iterator[str | None]:
+def _read_chunks(source: SourceFile, tokenizer: Tokenizer, on_position: OnPosition) -> Iterator[Chunk | None]:
     """Yields each document's chunks, followed by None. Skips empty documents."""
+    for document in _documents(source, tokenizer, on_position):
+        blocks = filter(None, document)
+        first = next(blocks, None)
+        if first is None:
+            continue
+        is_marked_up = tokenizer.starts_with_special_token(first)
+        encode = (lambda text: next(tokenizer.encode_all([text], True))) if is_marked_up else tokenizer.encode
+        for text in split_into_chunks(itertools.chain([first], blocks), encode):
+            yield Chunk(text, is_marked_up)
+        yield None
+
+
+def _documents(source: SourceFile, tokenizer: Tokenizer, on_position: OnPosition) -> Iterator[Document]:
+    """Within a record the end-of-text marker is plain text, as on a web page about it. At its end, it is the end."""
+    markers = tuple(tokenizer.end_of_text_markers)
     for document in read_documents(source, on_position):
-        chunk = None
-        for chunk in split_into_chunks(document, tokenizer.encode):
-            yield chunk
-        if chunk is not None:
-            yield None
+        if source.format == "text":
+            yield from split_at_markers(document, markers)
+            continue
+        blocks = list(document)
+        ending = "".join(blocks[-2:]).rstrip()
+        if ending.endswith(markers):
+            blocks[-2:] = [ending.removesuffix(next(filter(ending.endswith, markers)))]
+        yield blocks
 
 
-def _batched(items: Iterator[str | None]) -> Iterator[list[str | None]]:
-    batch: list[str | None] = []
+def _batched(items: Iterator[Chunk | None]) -> Iterator[list[Chunk | None]]:
+    batch: list[Chunk | None] = []
     characters = 0
     for item in items:
         batch.append(item)
-        characters += len(item or "")
+        characters += len(item.text) if item else 0
         if characters >= BATCH_CHARACTERS or len(batch) >= BATCH_CHUNKS:
             yield batch
             batch, characters = [], 0

@@ -22,7 +22,7 @@ from optimist.data.ranges import RangeReader
 from optimist.data.sources import SourceFile
 from optimist.data.tokenizer import Tokenizer
 from optimist.errors import RunError
-from optimist.migrations.token_cache import WholeCorpusCache, find_cache
+from optimist.migrations.token_cache import WholeCorpusCache, find_cache, has_markers
 from optimist.utils import console, files
 
 SHARD_SOURCE_BYTES = 1 << 24
@@ -41,6 +41,7 @@ class ShardedCache:
         self.folder = cache / "shards" / (tokenizer.fingerprint if tokenizer else "ids")
         self.stamps = [source.stamp() for source in sources]
         self.keys = [files.fingerprint(stamp) for stamp in self.stamps]
+        self._sources_by_key = dict(zip(self.keys, sources, strict=True))
         self.places = self._find_or_build()
         entries = [entry for _, entry in self.places]
         self.parts = Concatenation([entry.tokens for entry in entries])
@@ -72,14 +73,22 @@ class ShardedCache:
                 digest.update(self._read_ids(*piece).data)
         return digest.hexdigest()
 
+    def all_document_ends(self) -> np.ndarray:
+        counts = (entry.documents for _, entry in self.places)
+        ends = [self.parts.starts[index] + self._ends(index, 0, count) for index, count in enumerate(counts) if count]
+        return np.concatenate(ends)
+
     def _read_ids(self, index: int, start: int, stop: int) -> np.ndarray:
         dtype = self.places[index][0].dtype
         return np.frombuffer(self._read(index, start * dtype.itemsize, (stop - start) * dtype.itemsize), dtype)
 
     def _document_end(self, index: int, document: int) -> int:
+        return int(self._ends(index, document, 1)[0])
+
+    def _ends(self, index: int, first: int, count: int) -> np.ndarray:
         holder, entry = self.places[index]
-        start = entry.tokens * holder.dtype.itemsize + document * OFFSET_DTYPE.itemsize
-        return int(np.frombuffer(self._read(index, start, OFFSET_DTYPE.itemsize), OFFSET_DTYPE)[0])
+        start = entry.tokens * holder.dtype.itemsize + first * OFFSET_DTYPE.itemsize
+        return np.frombuffer(self._read(index, start, count * OFFSET_DTYPE.itemsize), OFFSET_DTYPE)
 
     def _read(self, index: int, start: int, size: int) -> bytes:
         """After a failure it first looks again, since another process may have rebuilt or pruned the shard."""
@@ -114,17 +123,23 @@ class ShardedCache:
 
     def _look(self, found: dict[str, tuple[Shard, Entry]], seen: set[Path]) -> bool:
         """Adds the shards that it has not seen yet. Returns whether a file is still in none."""
-        wanted = set(self.keys)
+        wanted = self._sources_by_key.keys()
         for path in sorted(set(self.folder.glob(f"*{shard.SUFFIX}")) - seen):
             try:
                 holder = Shard(path)
-                found |= {entry.key: (holder, entry) for entry in holder.entries if entry.key in wanted}
+                entries = [entry for entry in holder.entries if entry.key in wanted]
+                if self.tokenizer and not holder.reads_markers:
+                    entries = [entry for entry in entries if not self._has_markers(path, entry.key, self.tokenizer)]
+                found |= {entry.key: (holder, entry) for entry in entries}
                 seen.add(path)
             except DamagedShardError as error:
                 _discard(path, error)
             except FileNotFoundError:
                 continue
         return len(found) < len(wanted)
+
+    def _has_markers(self, path: Path, key: str, tokenizer: Tokenizer) -> bool:
+        return has_markers(self._sources_by_key[key], tokenizer, path)
 
     def _build_missing(self, found: dict[str, tuple[Shard, Entry]], seen: set[Path]) -> None:
         """Processes share the work: each takes the shards that no other has begun, and then waits for the rest."""
@@ -165,7 +180,7 @@ class ShardedCache:
                 bar.show(done)
 
     def _build(self, group: list[int], waits: bool, on_position: Callable[[int], None]) -> None:
-        path = self.folder / (files.fingerprint([self.keys[index] for index in group]) + shard.SUFFIX)
+        path = self.folder / (files.fingerprint(["markers", *(self.keys[index] for index in group)]) + shard.SUFFIX)
         dtype = np.dtype("<u2" if self.tokenizer and self.tokenizer.vocab_size <= 1 << 16 else "<u4")
         with suppress(Timeout), files.locked(path.with_name(f".{path.name}.lock"), math.inf if waits else 0):
             if path.exists():
@@ -185,7 +200,7 @@ def tokenize(sources: list[SourceFile], tokenizer: Tokenizer | None, cache: Path
     """Tokenizes the files that are not cached yet. Without a tokenizer, their records hold the ids."""
     if tokenizer:
         stored = find_cache(cache, tokenizer.fingerprint, tokenizer.eos_id, (source.stamp() for source in sources))
-        if stored:
+        if stored and not any(has_markers(source, tokenizer, stored.folder) for source in sources):
             files.mark_as_used(stored.folder)
             return stored
     return ShardedCache(sources, tokenizer, cache)

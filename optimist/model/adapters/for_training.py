@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from args import FinetuneArgs, LoraArgs, UsageError
+from args import RunArgs, UsageError
 from optimist.causal_lm import CausalLM
+from optimist.config.defaults import LORA_ALPHA
 from optimist.interfaces import BaseFolder
 from optimist.model.adapters import bases
 from optimist.model.adapters.lora import Adapter
@@ -20,7 +21,7 @@ _MERGE_FIRST = "To start a new adapter from it, merge it first with `optimist ex
 
 
 def start_adapter(
-    args: FinetuneArgs, spec: ModelSpec, checkpoint: Path, length: int, tokens: Mapping[int, Sequence[int]]
+    args: RunArgs, spec: ModelSpec, checkpoint: Path, length: int, tokens: Mapping[int, Sequence[int]]
 ) -> CausalLM:
     """A new adapter on that checkpoint, or the PEFT adapter that it is."""
     options = LoadOptions.from_args(args)
@@ -28,8 +29,10 @@ def start_adapter(
     stored = Adapter.from_checkpoint(checkpoint)
     if stored and locating.is_peft_adapter(checkpoint):
         if tokens:
-            option = "data.special_tokens" if args.data.special_tokens else "data.chat_template"
-            raise UsageError(f"{option} cannot apply to the existing adapter {name}. {_MERGE_FIRST}")
+            cause = "data.special_tokens" if args.data.special_tokens else "data.chat_template"
+            if not (args.data.special_tokens or getattr(args.data, "chat_template", None)):
+                cause = "training the rows of the markers that its base has never learned"
+            raise UsageError(f"{cause} cannot apply to the existing adapter {name}. {_MERGE_FIRST}")
         _check_settings(args, stored, name)
         adapter = _with_run_settings(args, stored)
         name = stored.base
@@ -45,7 +48,7 @@ def start_adapter(
     return model
 
 
-def resume_adapter(args: FinetuneArgs, spec: ModelSpec, checkpoint: Path, length: int) -> CausalLM:
+def resume_adapter(args: RunArgs, spec: ModelSpec, checkpoint: Path, length: int) -> CausalLM:
     """An adapter's checkpoints do not hold the frozen weights, so a resumed run reads its base again."""
     options = LoadOptions.from_args(args)
     name, option = locating.starting_name(args)
@@ -94,15 +97,17 @@ def _folders_to_keep(base: str, adapter: Adapter, options: LoadOptions) -> dict[
     return kept
 
 
-def _check_settings(args: FinetuneArgs, stored: Adapter, name: str) -> None:
+def _check_settings(args: RunArgs, stored: Adapter, name: str) -> None:
     if args.lora.r != stored.lora.r:
         raise UsageError(f"lora.r is {args.lora.r}, but {name} has rank {stored.lora.r}. {_MERGE_FIRST}", "lora.r")
-    given = {key: value for key, value in vars(args.lora).items() if value != getattr(LoraArgs, key)}
-    if ignored := [key for key, value in given.items() if key != "dropout" and value != getattr(stored.lora, key)]:
-        console.warn(f"lora.{' and lora.'.join(ignored)} cannot change an existing adapter. Its own settings hold.")
+    if args.lora.alpha not in (stored.lora.alpha, LORA_ALPHA):
+        problem = f"lora.alpha is {args.lora.alpha:g}, but {name} has {stored.lora.alpha:g}, which cannot change"
+        raise UsageError(f"{problem}. Give --lora.alpha {stored.lora.alpha:g}. {_MERGE_FIRST}", "lora.alpha")
+    if args.lora.head or not all(args.lora.block_targets().values()):
+        raise UsageError(f"{name} keeps the layers that it adapts, so leave out lora's targets. {_MERGE_FIRST}")
 
 
-def _with_run_settings(args: FinetuneArgs, stored: Adapter) -> Adapter:
+def _with_run_settings(args: RunArgs, stored: Adapter) -> Adapter:
     """An adapter keeps its own settings, except for dropout and the base's precision."""
     lora = dataclasses.replace(stored.lora, dropout=args.lora.dropout)
     peft = stored.peft and {**stored.peft, "lora_dropout": args.lora.dropout}

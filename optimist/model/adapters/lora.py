@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import yaml
 from torch import Tensor, nn
 
-from args import FinetuneArgs, LoraArgs, UsageError
+from args import FinetuneArgs, LoraArgs, RunArgs, UsageError
 from optimist.kernels.loss import LinearWeights
 from optimist.model.adapters.quantization import METHODS
 from optimist.model.native.config import Config
@@ -65,8 +65,10 @@ class Adapter:
             raise UsageError(f"cannot read {folder / ADAPTER_FILE}: {error}") from error
 
 
-def method_identity(args: FinetuneArgs, model: nn.Module) -> dict[str, Any]:
-    """What a resumed finetuning run must share with its checkpoint, besides the model and the data."""
+def method_identity(args: RunArgs, model: nn.Module) -> dict[str, Any]:
+    """What a resumed run must share with its checkpoint, besides the model and the data."""
+    if not (args.lora.r or isinstance(args, FinetuneArgs)):
+        return {}
     lora = {key: getattr(args.lora, key) for key in STORED_LORA_KEYS if key != "dropout"}
     return {
         "method": {"lora": lora if args.lora.r else None, "quantize": args.quantize},

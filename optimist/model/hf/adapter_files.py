@@ -1,5 +1,6 @@
 """Reads PEFT's adapter files, on the transformers backend."""
 
+import dataclasses
 import json
 import re
 from typing import Any, NamedTuple
@@ -49,7 +50,8 @@ def read_adapter(
     if (copies_a_table or any(map("\n".join(tensors).count, changed))) and not settings.get("ensure_weight_tying"):
         spec = spec.amended({}, tie_embeddings=False)
 
-    lora = LoraArgs(settings.get("r", 8), settings.get("lora_alpha", 8), settings.get("lora_dropout", 0.0))
+    lora = LoraArgs(settings.get("r", 8), settings.get("lora_alpha", 8), settings.get("lora_dropout", 0.0), query=True)
+    lora = dataclasses.replace(lora, **lora.block_targets())  # only `settings` says what it really adapts
     model = spec.build(1, WeightSource(), Adapter(lora, None, "", "", peft=settings))
     params = dict(model.named_parameters())
     wanted = [name for name, param in params.items() if param.requires_grad]

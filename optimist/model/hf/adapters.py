@@ -69,16 +69,19 @@ def lora_settings(network: Any, bypassed: Collection[str], args: LoraArgs, token
         found[target] = [p for p in layers if p not in found["mlp"] and pattern.fullmatch(p.rpartition(".")[2])]
     experts = fused_experts(network) if args.mlp else []
     asked = [target for target in found if getattr(args, target)]
-    modules = sorted({path for target in asked for path in found[target]})
+    is_everything = all(args.block_targets().values())  # also the layers of a family that have none of those names
+    modules = sorted({*(path for target in asked for path in found[target]), *(layers if is_everything else ())})
     name = type(network).__name__
     absent = [t for t in asked if not (found[t] or (t == "mlp" and experts))]
     if not (modules or experts):
         others = ", ".join(f"lora.{target}" for target in found if found[target])
         raise UsageError(f"{name} has no layers for lora.{' or lora.'.join(asked)}. Set one of {others}.", "lora.r")
-    if absent:
+    if absent and not is_everything:
         console.warn(f"{name} has no layers for lora.{' or lora.'.join(absent)}.")
     if experts and args.dropout:
-        raise UsageError(f"lora.dropout cannot apply to the fused experts of {name}. Unset it, or lora.mlp.")
+        raise UsageError(
+            f"lora.dropout cannot apply to the fused experts of {name}. Unset it, or give --lora.mlp false."
+        )
 
     settings = {"r": args.r, "lora_alpha": args.alpha, "lora_dropout": args.dropout, "target_modules": modules}
     settings["fan_in_fan_out"] = any(not isinstance(network.get_submodule(path), nn.Linear) for path in modules)

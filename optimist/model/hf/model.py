@@ -17,6 +17,7 @@ from optimist.interfaces import Head
 from optimist.model.adapters import quantization
 from optimist.model.adapters.lora import Adapter
 from optimist.model.built_in import BuiltInLM, Outline
+from optimist.model.experts import takes_aux_loss
 from optimist.model.hf import adapters
 from optimist.model.hf.config import quiet
 from optimist.model.hf.fused_layers import fuse_layers
@@ -104,7 +105,7 @@ class TransformersLM(WrappedLM, BuiltInLM):
     ) -> Tensor:
         """`head_fn(hidden, head)`, or without one the logits."""
         traits = self.traits
-        with_aux_loss = self.training and self.traits.has_aux_loss
+        with_aux_loss = traits.has_aux_loss and takes_aux_loss(self, head_fn)
         with quiet():
             hidden, aux_loss = traits.runner.hidden_states(self.network, input_ids, sequences, with_aux_loss)
         head = Head(self.output_layer(), traits.logit_cap, self.compiles_loss, traits.logit_scale, aux_loss)

@@ -11,6 +11,7 @@ from torch import Tensor
 from args import UsageError
 from optimist.causal_lm import WEIGHTS_FILE
 from optimist.checkpoint.format import save_tensors
+from optimist.data.tokenizer import NAMED_TEMPLATES
 from optimist.model.loading.backends import LoadOptions, conversion_versions, select_backend, transformers_spec
 from optimist.model.loading.state_dict import LazyStateDict, on_disk
 from optimist.model.native import naming
@@ -19,7 +20,7 @@ from optimist.model.spec import ModelSpec, Origin
 from optimist.utils import console, files
 
 _COPIED: tuple[str, ...] = ("tokenizer*.json", "*_tokens*.json", "vocab.json", "merges.txt", "*.jinja", "prompt*.yaml")
-_COPIED += ("config.json", "generation_config.json")
+_COPIED += ("config.json", "generation_config.json", NAMED_TEMPLATES)
 _WARNINGS_FILE = "warnings.json"
 
 
@@ -35,7 +36,8 @@ def cached_conversion(
         except OSError as error:
             raise files.cache_error(staging.parent, error) from error
 
-    stamps = [files.stamp(path) for path in sorted(source.iterdir()) if path.is_file() and _is_read(path)]
+    paths = sorted([*source.iterdir(), *source.glob(NAMED_TEMPLATES)])
+    stamps = [files.stamp(path) for path in paths if path.is_file() and _is_read(path)]
     name = files.fingerprint([*conversion_versions(), label, key, stamps])
     folder = files.cached_folder(options.models_cache / name, build)
     for warning in files.read_json(folder / _WARNINGS_FILE)["warnings"]:
@@ -46,7 +48,9 @@ def cached_conversion(
 def copy_small_files(source: Path, target: Path) -> None:
     for pattern in _COPIED:
         for path in source.glob(pattern):
-            shutil.copyfile(path, target / path.name)
+            copy = target / path.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
 
 
 def _is_read(path: Path) -> bool:

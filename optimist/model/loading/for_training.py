@@ -1,11 +1,12 @@
 """The model that a run's arguments ask for: its spec, and the checkpoint that it starts from."""
 
 import dataclasses
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from args import FinetuneArgs, RunArgs, UsageError
+from args import RunArgs, UsageError
 from optimist.causal_lm import CausalLM
 from optimist.model.adapters.for_training import resume_adapter, start_adapter
 from optimist.model.adapters.lora import Adapter
@@ -24,6 +25,9 @@ from optimist.model.native.spec import SHAPE, NativeSpec
 from optimist.model.spec import ModelSpec, stored_backend
 from optimist.storage import hub
 from optimist.utils import console, files
+from optimist.utils.refusals import refuse_new_run
+
+ROUTER_AUX_LOSS = 0.01  # the Switch Transformer's
 
 
 @dataclass(frozen=True)
@@ -53,12 +57,17 @@ class RequestedModel:
 
     def build(self, length: int, vocab_size: int | None, tokens: Mapping[int, Sequence[int]]) -> CausalLM:
         """With at least `vocab_size` rows, and new ones for `tokens`. The trainer reads the weights one at a time."""
+        model = self._build(length, vocab_size, tokens)
+        model.is_pretrained_here = self.spec.origin.is_pretrained_here
+        return model
+
+    def _build(self, length: int, vocab_size: int | None, tokens: Mapping[int, Sequence[int]]) -> CausalLM:
         args, spec, checkpoint = self.args, self.spec, self.checkpoint
         if vocab_size:
             spec = spec.with_vocabulary(vocab_size, args.tensor_parallel)
         if checkpoint is None:
             return spec.build(length, WeightSource())
-        if isinstance(args, FinetuneArgs) and args.lora.r:
+        if args.lora.r:
             if self.is_resumed:
                 return resume_adapter(args, spec, checkpoint, length)
             return start_adapter(args, spec, checkpoint, length, tokens)
@@ -68,8 +77,9 @@ class RequestedModel:
             return model
         adapter = Adapter.from_checkpoint(checkpoint)
         if adapter and locating.is_peft_adapter(checkpoint):
-            alone = f"`finetune --lora.r {adapter.lora.r}` trains it alone"
-            console.warn(f"the adapter is merged, and all weights are trained. {alone}.")
+            console.say(
+                f"The adapter is merged, and all weights are trained. --lora.r {adapter.lora.r} trains it alone."
+            )
         weights = checkpoints.open_weights(checkpoint, None, LoadOptions.from_args(args))
         model = spec.build(length, WeightSource(weights, tokens=tokens))
         model.starting_weights = starting_weights.describe(args, weights)
@@ -89,7 +99,9 @@ def request_model(args: RunArgs, resumed: Path | None = None, with_weights: bool
             folder = locating.locate_files(name, option, options)
         spec = _from_checkpoint(args, folder, options)
         if not spec.origin.name:  # a run or a litgpt model, which may be on the Hub too
-            spec = spec.with_origin_name(locating.pinned(name, options))
+            spec = spec.with_origin(name=locating.pinned(name, options))
+        if starting_weights.is_from_scratch(folder):
+            spec = spec.with_origin(is_pretrained_here=True)
         return RequestedModel(args, spec, folder, False, folder)
     if args.model_factory:
         return RequestedModel(args, FactorySpec(args.model_factory, {}).for_run(args), None, False, None)
@@ -97,7 +109,7 @@ def request_model(args: RunArgs, resumed: Path | None = None, with_weights: bool
         spec, folder = _from_config_json(args, options)
         has_tokenizer = any((folder / file).exists() for file in ("tokenizer.json", "vocab.json"))
         return RequestedModel(args, spec, None, False, folder if has_tokenizer else None)
-    return RequestedModel(args, _from_fields(args, options), None, False, None)
+    return RequestedModel(args, _from_fields(args, options, ROUTER_AUX_LOSS), None, False, None)
 
 
 def _resume(args: RunArgs, checkpoint: Path, options: LoadOptions) -> RequestedModel:
@@ -112,7 +124,7 @@ def _resume(args: RunArgs, checkpoint: Path, options: LoadOptions) -> RequestedM
     if args.starting_weights() or args.model_factory or not (args.model_name or args.model_config):
         spec = _from_checkpoint(args, checkpoint, options)
     elif not _names_a_config(args, is_resumed=True):
-        spec = _from_fields(args, options)
+        spec = _from_fields(args, options, getattr(getattr(spec, "config", None), "router_aux_loss_coef", 0.0))
     elif Path(args.model_name or "").expanduser().is_dir():
         spec, _ = _from_config_json(args, options)
     else:
@@ -147,7 +159,10 @@ def _names_a_config(args: RunArgs, is_resumed: bool) -> bool:
     is_folder = Path(name).expanduser().is_dir()
     if is_known(name) and not args.revision:
         if (Path(name) / "config.json").exists():
-            console.warn(f"{name} is the built-in model of that name. For the folder, give --model_name ./{name}")
+            refuse_new_run(
+                f"model_name: {name} is both a built-in model and a folder here.",
+                {"For the folder": f"--model_name {shlex.quote(f'./{name}')}", "For the other": "rename the folder"},
+            )
         return False
     if is_folder and any(Path(name).expanduser().glob("*config.*")):
         return True
@@ -167,11 +182,11 @@ def _read_spec(name: str, folder: Path, options: LoadOptions) -> ModelSpec:
         return _read_spec(name, locating.locate_files(name, "its base", options), options)
     if options.factory:
         raise UsageError(f"model_factory cannot apply: {name} is a Hugging Face model.", "model_factory")
-    return spec_from_config(folder, locating.label_of(name), options).with_origin_name(hub.pinned_name(name, folder))
+    return spec_from_config(folder, locating.label_of(name), options).with_origin(name=hub.pinned_name(name, folder))
 
 
-def _from_fields(args: RunArgs, options: LoadOptions) -> ModelSpec:
-    """A model that a known name or `model_config` defines."""
+def _from_fields(args: RunArgs, options: LoadOptions, router_aux_loss: float) -> ModelSpec:
+    """A model that a known name or `model_config` defines. Any experts get that weight for their load's balance."""
     name, overrides = args.model_name, args.model_config or {}
     if not overrides or (name and is_known(name)):
         fields = named_fields(name or DEFAULT_MODEL)
@@ -183,4 +198,8 @@ def _from_fields(args: RunArgs, options: LoadOptions) -> ModelSpec:
         )
     else:
         fields = {"label": name} if name else {}
-    return spec_from_fields(NativeSpec(fields).for_run(args), options)
+    spec = NativeSpec(fields).for_run(args)
+    config = spec.config
+    if router_aux_loss and config.n_expert and not (config.n_expert_groups or config.first_k_dense_replace):
+        spec = dataclasses.replace(spec, fields={"router_aux_loss_coef": router_aux_loss} | spec.fields)
+    return spec_from_fields(spec, options)

@@ -25,6 +25,13 @@ def stored_record(checkpoint: Path) -> Record | None:
     return layout.manifest_of(checkpoint).get("starting_weights")
 
 
+def is_from_scratch(checkpoint: Path) -> bool:
+    """Whether it is of a run that started from random weights."""
+    if layout.manifest_of(checkpoint).get("identity", {}).get("recipe") != "pretrain":
+        return False
+    return not yaml.safe_load((checkpoint / layout.CONFIG_FILE).read_text(encoding="utf-8"))["initial_checkpoint_dir"]
+
+
 def has_the_same_name(args: RunArgs, checkpoint: Path) -> bool:
     """The folder of that name may be gone by now, or hold a later model. The run still means the one that it had."""
     name, option = locating.starting_name(args)

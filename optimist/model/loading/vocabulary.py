@@ -1,8 +1,6 @@
 """The rows of the embedding and the head for tokens that a run adds, and a check for rows that were never trained."""
 
 import dataclasses
-import json
-import shlex
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +8,6 @@ import torch
 from torch import Tensor
 
 from optimist.model.loading.state_dict import LazyStateDict, WeightSource
-from optimist.utils import console
 
 # Rows that never were a target get the same gradients, so they end far closer to each other than trained rows do.
 UNTRAINED_DISTANCE = 0.1
@@ -48,15 +45,11 @@ def with_tokens(
     return LazyStateDict(weights.folder, weights.shapes | grown, read, (weights,))
 
 
-def warn_of_untrained_token(model: Any, token: int, text: str) -> None:
-    """For the token that ends a reply, in a model on the meta device that has an adapter."""
-    head = None if token in model.adapter.tokens else model.frozen_head()
-    if head is not None and is_untrained(head, token):
-        fix = shlex.quote(json.dumps([text], ensure_ascii=False))
-        console.warn(
-            f"the end marker {text} has an untrained row in the model's head, which LoRA leaves frozen, so replies may "
-            f"never stop. Train that row with --data.special_tokens {fix}, or start from the instruction-tuned model."
-        )
+def frozen_untrained_tokens(model: Any, targets: Collection[int]) -> list[int]:
+    """Those that an adapter could never teach it to write. The model is on the meta device."""
+    targets = [token for token in targets if token not in model.adapter.tokens]
+    head = model.frozen_head() if targets else None
+    return [] if head is None else [token for token in targets if is_untrained(head, token)]
 
 
 def is_untrained(head: Tensor, token: int) -> bool:

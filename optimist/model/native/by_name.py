@@ -16,7 +16,7 @@ from args import UsageError
 from optimist.causal_lm import WEIGHTS_FILE
 from optimist.model.loading.state_dict import load_tensors
 from optimist.model.native.config import make_config, source_config
-from optimist.utils import console
+from optimist.utils.refusals import refuse_new_run
 
 
 def amend_fields(fields: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def amend_fields(fields: dict[str, Any], source: dict[str, Any]) -> dict[str, An
         "sliding window": window != fields.get("sliding_window_size"),
     }
     for what in filter(differs.get, differs):
-        console.warn(f"litgpt's {fields['name']} has another {what} than config.json, so the logits may differ.")
+        refuse_new_run(f"litgpt's {fields['name']} has another {what} than config.json, so it is another model.")
     return fields
 
 

@@ -21,7 +21,7 @@ from optimist.interfaces import Head
 from optimist.model.adapters import lora, quantization
 from optimist.model.adapters.lora import is_adapter
 from optimist.model.built_in import BuiltInLM, Outline
-from optimist.model.experts import load_balancing_loss, loss_per_sample
+from optimist.model.experts import load_balancing_loss, loss_per_sample, takes_aux_loss
 from optimist.model.native.attention import Attention
 from optimist.model.native.config import Config
 from optimist.model.native.fused_layers import fuse_layers
@@ -90,7 +90,7 @@ class GPT(litgpt.model.GPT, BuiltInLM):
                 return super().forward(idx, input_pos, input_pos_maxp1)  # litgpt's, which can use the KV cache
         router_logits: list[Tensor] = []
         with ExitStack() as stack:
-            if self.training and self.config.router_aux_loss_coef:
+            if self.config.router_aux_loss_coef and takes_aux_loss(self, head_fn):
                 for block in self.blocks:
                     hook = block.mlp.gate.register_forward_hook(lambda *call: router_logits.append(call[-1]))
                     stack.enter_context(hook)

@@ -19,6 +19,7 @@ MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 LLMC_HEADER_BYTES = 1024
 LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+SNIFFED_BYTES = 4096
 LLMC_EVALUATION = 20240522
 LITDATA_DTYPES = {
     "no_header_tensor": {
@@ -74,16 +75,29 @@ class LayoutReader:
         if start.startswith(b"\x93NUMPY"):
             return self._numpy(path)
         if self.token_dtype is None:
+            width = "uint32, by the look of them" if self._looks_wide(path) else "uint16 as nanoGPT writes, or uint32"
             raise UsageError(
                 f"{path} has no header and no index, so it counts as a bare array of token ids. Give their type with "
-                "--data.token_dtype: uint16 as nanoGPT writes, or uint32 for a vocabulary above 65,536.",
+                f"--data.token_dtype: {width}.",
                 "data.token_dtype",
             )
         bare = np.dtype(self.token_dtype).newbyteorder("<")
         tokens, rest = divmod(path.stat().st_size, bare.itemsize)
         if rest:
             raise UsageError(f"{path} is truncated, or not {self.token_dtype}: its size is no multiple of that type's.")
+        if self.token_dtype == "uint16" and self._looks_wide(path):
+            raise UsageError(
+                f"{path} holds ids of 32 bits: as uint16, every other one is about 0. Give --data.token_dtype uint32.",
+                "data.token_dtype",
+            )
         return Layout(path, "bare array", bare, 0, tokens)
+
+    def _looks_wide(self, path: Path) -> bool:
+        """Whether the upper halves of its first ids are all tiny, and the lower ones are not."""
+        content = self.reader.read(path, 0, SNIFFED_BYTES)
+        low, high = np.frombuffer(content[: len(content) // 4 * 4], "<u2").reshape(-1, 2).T
+        is_wide = len(low) >= 16 and high.max() < 16 and np.mean(high < 4) > 0.99 and np.mean(low >= 16) > 0.25
+        return bool(is_wide) and not path.stat().st_size % 4
 
     def _numpy(self, path: Path) -> Layout:
         stream = BytesIO(self.reader.read(path, 0, 1024))
