@@ -27,6 +27,7 @@ DECAY_UNITS = ("lr_decay_steps", "lr_decay_samples")
 LENGTH_LIMITS = ("max_steps", "max_tokens", "max_samples", "epochs")
 FINETUNING_BATCH: dict[str, Any] = {"global_batch_size": 16, "micro_batch_size": "auto"}
 OBJECTIVES_ON_PAIRS = ("dpo", "simpo")  # the others read examples
+LORA_ALPHA = 32.0
 LORA_BLOCK_TARGETS = ("query", "key", "value", "projection", "mlp")
 LORA_TARGETS = (*LORA_BLOCK_TARGETS, "head")
 COLUMN_ROLES: tuple[str, ...] = ("messages", "question", "options", "answer")

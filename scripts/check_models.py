@@ -135,7 +135,10 @@ class Stages:
         self.data.write_text("".join(json.dumps(row) + "\n" for row in ROWS))
         self.options = QUICK | ({} if backend == "auto" else {"model_backend": backend})
         self.finetuning = self.options | {"checkpoint_dir": self.base, "data.path": self.data}
-        self.finetuning |= {"data.val_path": self.data, "train.micro_batch_size": len(ROWS) - 1}
+        self.finetuning |= {
+            "data.val_path": shutil.copy(self.data, folder / "copy.jsonl"),
+            "train.micro_batch_size": len(ROWS) - 1,
+        }
         self.tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(self.base / "tokenizer.json"))
         self.eos_id = self.tokenizer.convert_tokens_to_ids(tiny_models.SPECIAL_TOKENS["eos_token"])
         encode = self.tokenizer.encode

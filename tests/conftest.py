@@ -2,6 +2,7 @@ import gc
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -225,11 +226,13 @@ def tune(optimist, tiny_finetune):
 
 @pytest.fixture
 def finetune(optimist):
-    """Finetunes a model for three steps on rows.jsonl, and validates on the same."""
+    """Finetunes a model for three steps on rows.jsonl, and validates on a copy of it."""
     quick = "--train.max_steps 3 --train.global_batch_size 3 --train.lr_warmup_steps 0 --optim.learning_rate 0.01"
-    quick += " --eval.max_new_tokens 0 --logger_name none --data.path rows.jsonl --data.val_path rows.jsonl"
+    quick += " --eval.max_new_tokens 0 --logger_name none --data.path rows.jsonl --data.val_path copy.jsonl"
 
     def call(out_dir, flags="", model="model", status=0):
+        if not Path("copy.jsonl").exists() or Path("copy.jsonl").read_bytes() != Path("rows.jsonl").read_bytes():
+            shutil.copy("rows.jsonl", "copy.jsonl")
         return optimist("finetune", model, "--out_dir", out_dir, *quick.split(), *flags.split(), status=status)
 
     return call

@@ -160,7 +160,7 @@ def test_strings_and_rows_train_as_their_files_do(run, tune, tiny, tiny_finetune
     args = api.load_config("finetune", tiny_finetune, overrides={"out_dir": "rows"})
     api.finetune(args, dataset=instructions(30), val_dataset=instructions(4, seed=1))
     assert_same_run("files", "rows")
-    assert f"⟦{instructions(1)[0]['output']}<|endoftext|>⟧" in api.preview(args, 1)
+    assert f"⟦{instructions(1)[0]['output']}<|endoftext|>⟧" in api.preview(args, 30)
 
 
 def test_a_token_source_and_a_dataset_train_as_the_corpus_does_and_are_not_resumed_on_other_data(run, tiny):

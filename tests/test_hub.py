@@ -206,7 +206,7 @@ def test_a_cached_model_that_has_become_private_is_used_with_a_warning(server, c
 )
 def test_a_model_that_the_hub_does_not_supply_is_told_apart(server, optimist, name, stage, fault, status, message):
     server.faults[stage] = [fault] * 50
-    assert message in optimist("finetune", "--checkpoint_dir", name, status=status)
+    assert message in optimist("finetune", "--checkpoint_dir", name, "--data.built_in", status=status)
 
 
 def test_a_revision_may_be_given_apart_from_the_name():

@@ -80,7 +80,7 @@ def test_the_model_is_finetuned_on_padded_batches(base):
         args = api.load_config("finetune", overrides=overrides | {"optim.eps": 1e-3})
         api.finetune(args, model=model, dataset=instructions(9), val_dataset=questions(8))
     assert_same_curve("1", "4")
-    assert len(losses("4", "val_accuracy")) == 2
+    assert len(losses("4", "val_accuracy")) == 3
 
 
 def test_the_token_source_is_learned_down_to_its_entropy(config):

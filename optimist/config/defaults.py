@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from args import WARMUP_UNITS, FinetuneArgs, RunArgs, ceil_div
+from args import LORA_ALPHA, WARMUP_UNITS, FinetuneArgs, RunArgs, ceil_div
 from optimist.config.access import get_option, with_options
 
 Args = TypeVar("Args", bound=RunArgs)
@@ -19,7 +19,6 @@ PRETRAINING: dict[str, Any] = {
 FINETUNING: dict[str, Any] = {"optim.name": "adamw", "optim.weight_decay": 0.02, "optim.schedule": "cosine"}
 LONGEST_WARMUP_STEPS = 100
 FINETUNING_WARMUP_FRACTION = 0.05
-LORA_ALPHA = 32.0
 VALIDATIONS = 10
 
 

@@ -15,6 +15,7 @@ from args import UsageError
 from optimist.data.readers import read_documents
 from optimist.data.sources import SourceFile
 from optimist.storage import hub
+from optimist.storage.layout import NAMED_TEMPLATES
 from optimist.utils import console, files
 
 END_OF_TEXT = "<|endoftext|>"
@@ -26,7 +27,6 @@ _SETTINGS_FILES = ("config.json", "generation_config.json", "special_tokens_map.
 _TEMPLATE_FILE = "chat_template.jinja"
 _NAMED_TOKENS_KEY = "special_tokens_in_text"
 _BPE_FILES = ("vocab.json", "merges.txt")
-NAMED_TEMPLATES = f"{hub.TEMPLATES_FOLDER}/*.jinja"
 FILES = ("tokenizer.json", _TEMPLATE_FILE, NAMED_TEMPLATES, *_BPE_FILES, "added_tokens.json", *_SETTINGS_FILES)
 _DEFAULT_SPECIAL_TOKENS = {"eos": (END_OF_TEXT, "</s>", "<eos>", "[EOS]", "[SEP]"), "bos": ()}
 

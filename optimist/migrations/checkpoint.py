@@ -2,12 +2,10 @@
 
 import hashlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from args import OptimArgs, RunArgs
-from optimist.checkpoint.format import Checkpoint
-from optimist.config.access import get_option
-from optimist.config.defaults import is_unset
+from args import FinetuneArgs, OptimArgs, RunArgs
 from optimist.data.finetune.samples import Examples
 from optimist.data.finetune.templates import PromptSettings
 from optimist.data.pretrain.corpus import TokenRange, Windows
@@ -22,12 +20,13 @@ def reading_version(manifest: Manifest) -> int:
     return manifest.get("file_rules", 1)
 
 
-def reading_options(checkpoint: Checkpoint, args: RunArgs) -> dict[str, Any]:
+def reading_options(manifest: Manifest, folder: Path, args: RunArgs) -> dict[str, Any]:
     """A release took hh-rlhf's transcripts as plain text. DPO's stored reference fits no other reading."""
-    if reading_version(checkpoint.manifest) > 2 or not (args.trains_on_pairs() and is_unset(args, "data.prompt_style")):
+    if reading_version(manifest) > 2 or not (isinstance(args, FinetuneArgs) and args.trains_on_pairs()):
         return {}
-    is_plain = PromptSettings.from_checkpoint(checkpoint.folder).by_kind == {"completion": "plain"}
-    return {"data.prompt_style": "plain"} if is_plain and not get_option(args, "data.chat_template") else {}
+    is_plain = PromptSettings.from_checkpoint(folder).by_kind == {"completion": "plain"}
+    is_open = args.data.prompt_style == "auto" and not args.data.chat_template
+    return {"data.prompt_style": "plain"} if is_plain and is_open else {}
 
 
 def has_same_samples(manifest: Manifest, args: RunArgs, data: TrainingData) -> bool:

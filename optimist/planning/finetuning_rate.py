@@ -4,19 +4,20 @@ import math
 
 import numpy as np
 
-from args import RunArgs
+from args import LORA_ALPHA, RunArgs
 from optimist.causal_lm import CausalLM
-from optimist.config.defaults import LORA_ALPHA, Derived
+from optimist.config.defaults import Derived
 
 LARGE_MODEL = 9e8  # parameters
 RATE_FOR_LARGE_MODELS = 1e-5  # the published one. Higher rates have caused loss spikes
-# The best rates of models pretrained here, by width. They lead down to the published one.
-WIDTHS, RATES = (32, 128, 576, 2048), (1e-2, 5e-3, 6e-4, RATE_FOR_LARGE_MODELS)
+# The best rates that were measured at each width. They lead down to the published one.
+WIDTHS, RATES = (32, 128, 576, 2048), (1e-2, 5e-3, 3e-4, RATE_FOR_LARGE_MODELS)
 # A published model has been trained for far longer, and takes steps in proportion to its weights.
 RATE_PER_WEIGHT = 4e-3
 USUAL_WEIGHT = 0.02
-LONGEST_SHORT_RUN = 50  # steps
+LONGEST_SHORT_RUN = 200  # steps. Up to about there, the best rate did not fall with the length
 WIDEST_FOR_LORA = 4096
+HIGHEST_FOR_LORA = 1.2e-2
 
 
 def finetuning_rate(args: RunArgs, model: CausalLM, steps: int) -> Derived:
@@ -25,7 +26,8 @@ def finetuning_rate(args: RunArgs, model: CausalLM, steps: int) -> Derived:
     rate, reason = _full_rate(model, width, footprint.parameters, steps)
     if args.lora.r:
         # An adapter changes a weight by about alpha / sqrt(width) for each unit that its own parameters move.
-        factor = math.sqrt(min(width, WIDEST_FOR_LORA) * LORA_ALPHA / (args.lora.alpha or LORA_ALPHA)) / 2
+        factor = min(math.sqrt(min(width, WIDEST_FOR_LORA)) / 2, HIGHEST_FOR_LORA / rate)
+        factor *= math.sqrt(LORA_ALPHA / (args.lora.alpha or LORA_ALPHA))
         rate, reason = rate * factor, f"{reason}, x {factor:.1f} for LoRA"
     if args.trains_on_pairs():
         factor = 30 if args.lora.r and footprint.parameters >= LARGE_MODEL else 10

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from args import UsageError
 
-TEMPLATES_FOLDER = "additional_chat_templates"  # the only one whose files are fetched
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _REVISION = re.compile(r"\w[\w.+=@-]*(/\w[\w.+=@-]*)*")  # it names a file in the cache, so no part may be ".."
 _RENAMED = {name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")}

@@ -18,7 +18,7 @@ from huggingface_hub import HfApi, ModelInfo, constants, errors, hf_hub_download
 
 from args import UsageError
 from optimist.errors import RunError
-from optimist.storage.hub import TEMPLATES_FOLDER
+from optimist.storage.layout import TEMPLATES_FOLDER
 from optimist.utils import console
 from optimist.utils.files import write_atomically
 

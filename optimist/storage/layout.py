@@ -11,6 +11,8 @@ from typing import Any
 from optimist.storage.folders import Folder, LocalFolder
 from optimist.storage.ownership import DISCARDED, MANIFEST_FILE, RECORD_FILE, Owner, read_manifest
 
+TEMPLATES_FOLDER = "additional_chat_templates"  # where transformers saves a tokenizer's named templates
+NAMED_TEMPLATES = f"{TEMPLATES_FOLDER}/*.jinja"
 CONFIG_FILE = "config.yaml"
 EVENTS_FILE = "events.jsonl"
 METRICS_FILE = "metrics.jsonl"

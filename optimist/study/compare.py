@@ -12,9 +12,9 @@ from tqdm import tqdm
 from args import UsageError
 from optimist.config.access import with_options
 from optimist.distributed.topology import count_gpus
-from optimist.migrations.study_in_progress import open_context
 from optimist.study.candidates import Candidate, StudyContext
 from optimist.study.design import Study, rescale_schedule
+from optimist.study.earlier_split import open_context
 from optimist.study.folder import StudyFolder, open_study_folder
 from optimist.study.pool import Job, Pool
 from optimist.study.report import write_report

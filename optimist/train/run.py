@@ -125,10 +125,11 @@ def start_run(args: RunArgs, recipe: str, strategy: type[Strategy] | None = None
             restore_from_mirror(args)
         with open_run_directory(instance, args, recipe) as directory:
             if directory.checkpoint:
+                manifest = directory.checkpoint.manifest
                 with sync_errors(fabric):
                     args = with_options(args, derived_options(directory.checkpoint, args))
-                    args = with_options(args, _earlier_optimizer_defaults(directory.checkpoint.manifest, args))
-                    args = with_options(args, migration.reading_options(directory.checkpoint, args))
+                    args = with_options(args, _earlier_optimizer_defaults(manifest, args))
+                    args = with_options(args, migration.reading_options(manifest, directory.checkpoint.folder, args))
                 instance.args = args
             yield Run(args, recipe, instance, directory, started, derived).with_derived(adapter_defaults(args))
 

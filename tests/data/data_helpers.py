@@ -70,6 +70,7 @@ def load(tokenizer, rows, length=5000, name="a.jsonl", **data):
     path = written(name, lines(*rows) if isinstance(rows, list) else rows)
     samples = loader.load(find_files(path, loader.data, "data.path"))
     loader.report.print_warnings()
+    print(loader.report.description())
     return list(samples)
 
 

@@ -183,15 +183,14 @@ def test_a_template_for_tools_a_rows_variables_and_the_date_are_used():
     assert shown(tokenizer, rows, template_date="2031-05-17")[0].startswith("17 May 2031!")
 
 
-def test_markers_in_text_are_tokens_only_on_request(capsys):
-    tokenizer, text = byte_tokenizer(), "<turn>user a\ufdd0<end>"
+def test_markers_that_a_text_only_mentions_are_tokens_on_request(capsys):
+    tokenizer, text = byte_tokenizer(), "Write <turn>user a\ufdd0<end> there."
     theirs = transformers.AutoTokenizer.from_pretrained("bytes")
     (spelled,) = load(tokenizer, [{"text": text}])
     assert tokenizer.decode(spelled.ids.tolist()) == text and len(spelled.ids) == len(text.encode()) + 1
-    assert "in 1 example. The first is a.jsonl, line 1. If the text was templated" in capsys.readouterr().err
+    assert "in 1 example. The first is a.jsonl, line 1. --data.parse_special_tokens" in capsys.readouterr().err
     (parsed,) = load(tokenizer, [{"text": text}], parse_special_tokens=True)
     assert parsed.ids.tolist() == theirs.encode(text + "<eos>") and not capsys.readouterr().err
-    assert shown(tokenizer, [{"prompt": "a", "completion": "b<eos>"}], parse_special_tokens=True) == ["a[b<eos>]"]
     assert shown(tokenizer, [{"messages": chat("a", "b<end>")}], parse_special_tokens=True)[0].endswith(" [b<end>]")
     (call,) = load(
         tokenizer, [{"messages": chat("a", "", tool_calls=[{"name": "f", "arguments": {"<end>": "<end>"}}])}]

@@ -1,4 +1,4 @@
-"""Every column and turn of a row is in the tokens, or named in a warning."""
+"""Every column and turn of a row is in the tokens, or named in a warning or the summary."""
 
 import json
 import random
@@ -69,7 +69,7 @@ SPELLINGS = {
     "passage": ({"article": "p", "question": "a", "answer": "b"}, ONE.replace("user a", "user a\n\np")),
     "passage before options": (
         {"passage": "p", "question": "a", "options": ["x", "y"], "answer": "B"},
-        "p\n\na\nA. x\nB. y\nAnswer:[ B. y<eos>]",
+        "<turn>user p\n\na\nA. x\nB. y\nAnswer:<end><turn>assistant [B. y<end>]",
     ),
     "reasoning_content": ({"messages": chat("a", "b", reasoning_content="r")}, REASONED),
     "thinking": ({"messages": chat("a", "b", thinking="r")}, REASONED),
@@ -127,8 +127,8 @@ def tokenizer():
 def test_each_spelling_gives_the_same_conversation(tokenizer, capsys, name):
     row, expected = SPELLINGS[name]
     assert shown(tokenizer, [row, row]) == [expected] * 2
-    said = capsys.readouterr().err
-    assert "left out the rejected one in 2 examples" in said if "wrong" in str(row) else not said
+    said, warned = capsys.readouterr()
+    assert not warned and ("only the chosen reply is learned in 2 examples" in said) == ("wrong" in str(row))
 
 
 def test_parquets_null_keys_and_a_csvs_strings_change_nothing(tokenizer):
@@ -150,8 +150,7 @@ def test_columns_may_be_nested_or_formatted(tokenizer, capsys):
     row = {"meta": {"title": "t", "note": "n"}, "body": "x", "answers": {"text": ["b", "other"]}, "why": "r", "n": 3}
     columns = {"instruction": "{meta.title} {{{n}}}\n{Body}", "output": "answers.text[0]", "reasoning": "why"}
     assert shown(tokenizer, [row], columns=columns) == [REASONED.replace("user a", "user t {3}\nx")]
-    said = capsys.readouterr().err
-    assert "not read: 'meta.note' in 1 example, first in a.jsonl, line 1; 'answers.text.1' in" in said
+    assert "not read: meta.note, answers.text.1" in capsys.readouterr().out
     for column, problem in (("{body.__class__}", "no column 'body.__class__'"), ("{n:>99}", "only a column's name")):
         with pytest.raises(UsageError, match=problem):
             load(tokenizer, [row], columns=columns | {"instruction": column})
@@ -162,7 +161,7 @@ def test_the_preview_says_what_was_read_as_what(optimist, tiny_finetune):
     columns = ["--data.columns.instruction", r"{title}:\n{body}", "--data.columns.output", "Reply"]
     said = optimist("finetune", "--config", tiny_finetune, "--preview", "--data.path", path, *columns)
     assert "instructions in {title}:\\n{body} (as instruction), Reply (as output)" in said
-    assert "not read: source, id" in said and "| t:\n  | x" in said and "⟦‹<|endoftext|>›<|endoftext|>⟧" in said
+    assert "not read: id, source" in said and "| t:\n  | x" in said and "⟦‹<|endoftext|>›<|endoftext|>⟧" in said
 
 
 def test_a_role_can_be_left_unread(tokenizer, capsys):
@@ -170,24 +169,32 @@ def test_a_role_can_be_left_unread(tokenizer, capsys):
     with pytest.raises(UsageError, match=r"data\.columns\.tools ''"):
         load(tokenizer, [row | {"tools": "[a hammer"}])
     assert shown(tokenizer, [row], columns={"tools": "", "reasoning": ""}) == [ONE]
-    assert "not read: 'messages.reasoning' in 1 example, first in a.jsonl, line 1; 'tools'" in capsys.readouterr().err
+    assert "not read: tools, messages.reasoning" in capsys.readouterr().out
 
 
 WARNINGS = {
     "left out the turns after the last trained reply of 2 examples": {"messages": [A, B, C, C]},
     "did not train on the first turn of 2 examples, a reply that has no prompt": {"messages": [D, A, B]},
     "did not train on an empty reply in 2 examples": {"messages": chat("a", " ", "c", "", "e", "f")},
-    "dropped 2 examples whose replies are all marked as not to be learned": {"messages": chat("a", "b", weight=0)},
     "dropped 2 examples with no reply": {"messages": [A]},
-    "ignored a mark to train on a turn that is not the assistant's in 2 examples": {"messages": [A | {"train": 1}, B]},
     "the chat template leaves out a speaker's name in 2 examples": {"messages": [A | {"name": "Zoe"}, B]},
-    "not read: 'messages.score' in 2 examples": {"messages": [A | {"score": 1}, B | {"score": 2}]},
-    "not read: 'label' in 2 examples": {"messages": [A, B], "label": 0},
-    "not read: 'history' in 2 examples": {"messages": [A, B], "history": "Smoker"},
-    "took a message's weight as 1 in 2 examples": {"messages": chat("a", "b", weight=0.5)},
     "has no variable 'persona', set in 2 examples": {"messages": [A, B], "chat_template_kwargs": {"persona": "x"}},
-    "not read: 'late' in 2 examples": {"messages": [A, B], "late": {"deep": ["text"]}},
 }
+NOTES = {
+    "left out 2 examples whose replies are all marked as not to be learned": {"messages": chat("a", "b", weight=0)},
+    "only the assistant's turns are targets in 2 examples": {"messages": [A | {"train": 1}, B]},
+    "not read: messages.score": {"messages": [A | {"score": 1}, B | {"score": 2}]},
+    "not read: label": {"messages": [A, B], "label": 3},
+    "not read: history": {"messages": [A, B], "history": "Smoker"},
+    "not read: late": {"messages": [A, B], "late": {"deep": ["text"]}},
+}
+
+
+@pytest.mark.parametrize("note", NOTES)
+def test_what_has_one_reading_is_in_the_summary_also_from_the_cache(tokenizer, capsys, note):
+    load(tokenizer, [{"messages": [A, B]}, NOTES[note], NOTES[note]])
+    assert note in load_example_data(loader_for(tokenizer, path="a.jsonl")).description
+    assert not capsys.readouterr().err
 
 
 @pytest.mark.parametrize("warning", WARNINGS)
@@ -203,10 +210,10 @@ def test_a_wrong_reply_is_never_a_target(tokenizer, capsys):
     rows = [{"prompt": [A], "completion": [reply], "label": reply is B} for reply in (WRONG, B)]
     assert shown(tokenizer, rows) == [ONE]
     assert shown(tokenizer, [SPELLINGS["weight"][0]], mask_prompt=False) == [LAST_ONLY]
-    assert "despite data.mask_prompt" in capsys.readouterr().err
+    assert "the prompts stay masked in 1 example" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("mark", [{"label": False}, {"weight": 0}, {"kto_tag": -1}, {"is_correct": "no"}])
+@pytest.mark.parametrize("mark", [{"label": False}, {"weight": 0}, {"kto_tag": -1}, {"train": "no"}])
 def test_a_row_that_is_marked_as_wrong_is_dropped(tokenizer, mark):
     assert shown(tokenizer, [{"messages": [A, B]}, {"messages": [A, WRONG], **mark}]) == [ONE]
 
@@ -295,9 +302,9 @@ def test_a_folders_splits_keep_their_roles(tokenizer, capsys, names):
     train, _, test = paths = [f"test/{name}" for name in names]
     for path, size in zip(paths, (12, 3, 5), strict=True):
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        written(path, lines(*[{"messages": [A, B]}] * size))
+        written(path, lines(*({"messages": chat(str(number), "b")} for number in range(size))))
     assert split_sizes(tokenizer, path="test") == split_sizes(tokenizer, path="test/**/*.json*") == [12, 3]
-    assert f"not used, as another split by its name: {test}" in capsys.readouterr().err
+    assert f"Not used, as another split by its name: {test}" in capsys.readouterr().out
     assert split_sizes(tokenizer, "test", path="test") == split_sizes(tokenizer, path="test", val_path=test) == [12, 5]
     assert split_sizes(tokenizer, path=train, val_path="test") == [12, 3]
     assert split_sizes(tokenizer, path="test", split="2,1") == [8, 4]
@@ -365,7 +372,7 @@ class RandomRow:
             lambda: {"instruction": self.text(), "output": self.text()},
             lambda: {"prompt": self.messages("prompt"), "completion": self.messages("completion")},
             lambda: {"question": self.text(), "options": [self.text(), self.text()], "answer": "A"},
-            lambda: {"question": self.text(), "chosen": self.text(), "rejected": self.text("rejected one")},
+            lambda: {"question": self.text(), "chosen": self.text(), "rejected": self.text("only the chosen")},
             lambda: {"text": self.text("'text'")},
         ]
         names = ("system", "input", "context", "article", "response", "reasoning", "title", "answer_text")
@@ -377,18 +384,18 @@ class RandomRow:
         )
 
 
-def test_each_piece_of_text_is_in_the_tokens_or_named_in_a_warning(tokenizer, capsys):
+def test_each_piece_of_text_is_in_the_tokens_or_named(tokenizer, capsys):
     rng, counts = random.Random(0), {True: 0, False: 0}
     for _ in range(300):
         row = RandomRow(rng)
         fields = row.build()
         try:
-            text = "".join(shown(tokenizer, [fields]))
-        except UsageError:
-            assert "warning: dropped 1 example" in capsys.readouterr().err, fields
+            text = "".join(shown(tokenizer, [fields], ignore_columns="context"))
+        except UsageError as error:
+            assert "no example with anything to learn" in str(error), fields
             continue
-        said = capsys.readouterr().err
+        said = "".join(capsys.readouterr())
         for word, excuses in row.excuses.items():
-            assert word in text or any(excuse in said for excuse in excuses), (word, fields, said)
+            assert word in text or any(excuse.strip("'") in said for excuse in excuses), (word, fields, said)
             counts[word in text] += 1
     assert counts[True] > 1000 and counts[False] > 500

@@ -34,14 +34,20 @@ def test_workers_give_each_rows_ids_and_count_all_warnings(small_chunks, capsys)
         asked, answered = (message["content"] for message in row["messages"])
         assert tokenizer.decode(sample.ids.tolist()) == f"user {asked}assistant {answered}"
         assert tokenizer.decode(sample.ids[sample.is_target].tolist(), with_specials=True) == f"{answered}<end>"
-    assert "'note' in 9 examples, first in a.jsonl, line 4" in capsys.readouterr().err
+    assert "not read: note" in capsys.readouterr().out
+    with pytest.raises(
+        UsageError, match="'correct' is false in 9 examples, first in a.jsonl, line 4".replace(".", "[.]")
+    ):
+        load(tokenizer, [row | {"correct": "note" not in row} for row in ROWS])
     with pytest.raises(UsageError, match="line 41: the role 'x'"):
         load(tokenizer, [*ROWS[:40], {"messages": chat("a", role="x")}, *ROWS])
 
 
 def test_questions_keep_their_options_across_chunks(small_chunks):
-    tokenizer, rows = byte_tokenizer(), questions(30)
-    found = load_example_data(loader_for(tokenizer, path=written("q.jsonl", lines(*rows)), split="1,1"))
+    tokenizer, rows = byte_tokenizer(None), questions(30)
+    found = load_example_data(
+        loader_for(tokenizer, path=written("q.jsonl", lines(*rows)), split="1,1", split_by="position")
+    )
     for row, (prompt, options, answer) in zip(rows[15:], found.validation[""].multiple_choice().questions, strict=True):
         assert tokenizer.decode(prompt.tolist()).startswith(row["question"]) and "ABCD"[answer] == row["answer"]
         assert [tokenizer.decode(option.tolist())[4:] for option in options] == row["choices"]

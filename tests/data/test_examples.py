@@ -310,7 +310,7 @@ def test_long_question_is_left_truncated_and_long_text_is_windowed(tokenizer):
 
 
 def test_preview_marks_the_targets(optimist, tiny_finetune):
-    output = optimist("finetune", "--config", tiny_finetune, "--preview", "2")
+    output = optimist("finetune", "--config", tiny_finetune, "--preview", "2", "--data.split_by", "position")
     first, second, third = instructions(3)
     assert all(f"| ⟦{row['output']}<|endoftext|>⟧" in output for row in (first, second))
     assert third["instruction"] not in output and "instructions in instruction, output" in output

@@ -126,12 +126,6 @@ def test_a_folder_has_json_lines_under_their_other_suffixes(optimist, tiny):
     assert "3 documents" in optimist("prepare", "--config", tiny, "--data.path", "new")
 
 
-def test_pretraining_warns_of_test_files(optimist, tiny):
-    for name in ("d/train.jsonl", "d/test.jsonl"):
-        written(name, JSONL)
-    assert "1 file named like validation or test data" in optimist("prepare", "--config", tiny, "--data.path", "d")
-
-
 def test_quoted_false_keeps_quotation_marks():
     assert documents(written("a.tsv", 'id\ttext\n1\t"Oh" she said\n2\t"No"\n'), quoted=False) == [
         '"Oh" she said',

@@ -27,7 +27,7 @@ def write_all(files):
 def test_directories_and_globs(capsys):
     for name in ("c/b.txt", "c/a.txt", "c/deep/z.md", "c/.git/x.txt", "c/code.py"):
         written(name, name)
-    assert documents("c") == ["c/a.txt", "c/b.txt", "c/deep/z.md"] and "code.py" in capsys.readouterr().err
+    assert documents("c") == ["c/a.txt", "c/b.txt", "c/deep/z.md"] and "code.py" in capsys.readouterr().out
     assert documents("c/**/*.py") == ["c/code.py"] and len(documents("c", format="text")) == 4
     for name, content in {"d/part.jsonl": JSONL, "d/README.md": "about", "d/dataset_info.json": "{}"}.items():
         written(name, content)

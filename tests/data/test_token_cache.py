@@ -106,7 +106,7 @@ def test_prepare_builds_the_cache_that_the_run_uses(optimist, run, tiny):
     assert "200 documents" in optimist("prepare", "--config", tiny, "--data.cache_dir", "cache")
     prepared = sorted(Path("cache").glob("*/[!.]*"))
     run("run", "--data.cache_dir cache")
-    assert len(prepared) == 2 and sorted(Path("cache").glob("*/[!.]*")) == prepared
+    assert len(prepared) == 3 and sorted(Path("cache").glob("*/[!.]*")) == prepared
 
 
 @pytest.fixture
@@ -211,7 +211,7 @@ def test_a_cache_of_version_1_is_used_unless_it_is_damaged(tokenizer, tokenized,
 def test_a_study_knows_several_files_by_one_digest(tokenizer):
     texts = write_files(5)
     tokenizer.save(Path())
-    corpus = load_corpus(parse(["--data.path=corpus", "--tokenizer_dir=."]), None, None)
+    corpus = load_corpus(parse(["--data.path=corpus", "--tokenizer_dir=.", "--data.split_by=position"]), None, None)
     corpus.identify_by_digest()
     digest = hashlib.sha256(np.array(encoded(tokenizer, texts), "<u2").data).hexdigest()
     assert corpus.identity()["corpus"].startswith(f"{digest[:24]}:")

@@ -17,6 +17,7 @@ from data_helpers import documents, sources
 from helpers import ONE_STEP, llama_style_tokenizer, parquet, whole, written
 
 import optimist as api
+from args import UsageError
 from optimist.config.parse import parse
 from optimist.data import ranges
 from optimist.data.bytes_per_token import bytes_per_token
@@ -65,12 +66,13 @@ def test_every_format_gives_the_ids_and_the_documents(name):
 
 
 def test_the_same_ids_give_the_same_run(run):
+    shutil.copy("llama3.bin", "held.bin")
     for index, name in enumerate(WITH_DOCUMENTS + WITHOUT):
-        run(f"run-{index}", f"--data.path {name} --data.val_path llama3.bin --train.max_steps 2")
+        run(f"run-{index}", f"--data.path {name} --data.val_path held.bin --train.max_steps 2")
         assert_same_run(f"run-{index}", "run-0")
-    run("parts", f"--data.path megatron --data.val_path llama3.bin --train.max_steps 2 {ONE_STEP}", status=75)
+    run("parts", f"--data.path megatron --data.val_path held.bin --train.max_steps 2 {ONE_STEP}", status=75)
     Path("megatron").rename("moved")
-    run("parts", "--data.path moved --data.val_path llama3.bin --train.max_steps 2 --resume true")
+    run("parts", "--data.path moved --data.val_path held.bin --train.max_steps 2 --resume true")
     assert_same_run("parts", "run-0")
     assert "corpus has changed" in run("parts", "--data.path moved/0 --resume true", status=2)
 
@@ -148,9 +150,12 @@ def test_a_saved_dataset_of_text_serves_pretraining_and_finetuning(tune):
     assert "another split by its name: datasets-text/test/data-00000-of-00001.arrow" in output
 
 
-def test_text_beside_arrays_is_still_the_data():
+def test_text_beside_arrays_is_the_data_unless_they_dwarf_it():
     written("llmc/notes.txt", "the cat")
-    assert documents("llmc") == ["the cat"] and len(sources("llmc", format="tokens")) == 2
+    with pytest.raises(UsageError, match="more data in files that would be skipped"):
+        documents("llmc")
+    written("llmc/notes.txt", "the cat" * 200)
+    assert documents("llmc") == ["the cat" * 200] and len(sources("llmc", format="tokens")) == 2
 
 
 def test_plan_counts_the_tokens_and_warns(optimist):

@@ -56,7 +56,7 @@ def test_an_adapter_brings_its_grown_embedding(finetune, optimist):
 
 def test_an_adapter_is_merged_for_full_finetuning_and_takes_a_4_bit_base(finetune):
     expected = save_adapter("gpt2", target_modules=["c_attn"], fan_in_fan_out=True)
-    assert "the adapter is merged" in finetune("full", "--lora.r 0", "adapter")
+    assert "The adapter is merged" in finetune("full", "--lora.r 0", "adapter")
     assert first_and_last("full")[0] == expected
     assert "its blocks in bnb.nf4" in finetune("small", "--quantize bnb.nf4", "adapter")
     assert first_and_last("small")[0] == pytest.approx(first_and_last("full")[0], abs=0.2)
@@ -66,7 +66,8 @@ def test_what_cannot_be_continued_is_refused_with_the_fix(finetune):
     save_adapter(**SETTINGS["plain"])
     assert "has rank 4" in finetune("a", "--lora.r 8", "adapter", status=2)
     assert "needs the transformers backend" in finetune("a", "--model_backend native", "adapter", status=2)
-    assert "lora.mlp cannot change" in finetune("b", "--lora.mlp", "adapter")
+    assert "keeps the layers that it adapts" in finetune("a", "--lora.mlp", "adapter", status=2)
+    assert "which cannot change" in finetune("a", "--lora.alpha 3", "adapter", status=2)
     original = Path("adapter/adapter_config.json").read_text()
     for changes, message in [
         (dict(peft_type="IA3"), "not LoRA"),

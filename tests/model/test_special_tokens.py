@@ -69,18 +69,18 @@ def test_brackets_that_yaml_would_eat_and_blank_tokens_are_refused(finetune):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_an_untrained_frozen_end_marker_is_warned_of_and_the_fix_works(finetune, optimist, backend):
+def test_an_adapter_also_trains_an_end_marker_that_its_base_never_learned(finetune, optimist, backend):
     chat = [{"role": "user", "content": "Knock"}, {"role": "assistant", "content": "Come in."}]
     model = loaded(build("llama", rows=[{"messages": chat}] * 3, tie_word_embeddings=False))
     template = "{% for m in messages %}{{ m.content }}<pad>{% endfor %}"
     amend("model/tokenizer_config.json", chat_template=template)
-    assert "untrained" not in finetune("healthy", f"{LORA} --model_backend {backend}")
+    assert "never learned" not in finetune("healthy", f"{LORA} --model_backend {backend}")
 
     head = model.lm_head.weight.data
     head[[0, *range(259, 320)]] = head.mean(0) + 1e-4 * torch.randn(62, 64)
     model.save_pretrained("model")
     flags = f"{LORA} --lora.mlp --model_backend {backend} --train.max_steps 40 --optim.learning_rate 0.02"
-    assert """--data.special_tokens '["<pad>"]'""" in finetune("frozen", f"{flags} --train.max_steps 1")
-    assert "untrained" not in finetune("fixed", f'{flags} --data.special_tokens ["<pad>"]')
+    assert "also trains the rows of <pad>" in finetune("fixed", f"{flags} --train.max_time 1e-9", status=75)
+    finetune("fixed", f"{flags} --resume true")
     assert optimist("generate", "fixed", "--prompt", "Knock", "--temperature", 0).strip() == "Come in."
     assert Path("fixed/final/lit_model.pth.lora").stat().st_size < Path("model/model.safetensors").stat().st_size / 4

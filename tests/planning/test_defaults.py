@@ -113,6 +113,7 @@ def test_in_version_1_null_is_the_fixed_default(optimist, flags):
     fixed = (
         "--optim.learning_rate=6e-4 --optim.min_lr=6e-5 --optim.beta1=0.9 --optim.weight_decay=0.1 --optim.name=omuon"
     )
+    fixed += " --data.split_by=position"
     optimist("pretrain", *flags, *fixed.split(), "--derive_defaults=false", "--train.lr_warmup_steps=1", "--out_dir=x")
     assert losses("1") == pytest.approx(losses("x"), abs=1e-6)
     assert saved("2")["optim"]["beta1"] == 0.65 and saved("2")["format_version"] == 3

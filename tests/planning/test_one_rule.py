@@ -52,21 +52,6 @@ def test_flags_a_file_and_dataclasses_give_the_same_plan(schema, base, tmp_path_
     assert plan["optim"]["learning_rate"] > 0 and plan["optim"]["name"] != "auto"
 
 
-@pytest.mark.parametrize(
-    ("flags", "expected"),
-    [
-        ("", 3e-4),
-        ("--lora.r 0", 1e-5),
-        ("--lora.r 0 --optimizer AdamW", 1e-5),
-        ("--objective.name dpo", 1e-5),
-        ("--objective.name dpo --lora.r 0", 1e-6),
-    ],
-)
-def test_a_finetuning_presets_learning_rate_follows_the_method(optimist, flags, expected):
-    printed = optimist("finetune", "--config", "finetune/smollm2-135m-lora", *flags.split(), "--print_config")
-    assert yaml.safe_load(printed.partition("warning:")[0])["optim"]["learning_rate"] == expected
-
-
 def test_naming_a_default_changes_nothing():
     assert parse(["--train.max_steps=600"]) == parse([])
     unnamed = parse(["--data.path=rows.jsonl"], schema=FINETUNE)

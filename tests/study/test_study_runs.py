@@ -75,7 +75,7 @@ def test_run_names_equal_those_of_version_1():
     omuon += " --optim.embedding_lr_ratio 4"
     other = "--optim.learning_rate 3e-3 --optim.schedule cosine"
     common = "--kernel torch --derive_defaults false --optim.weight_decay 0.1 --train.lr_warmup_fraction 0.05"
-    common += " --eval.initial_validation false"
+    common += " --eval.initial_validation false --data.split_by position --eval.weight_by tokens"
     lines = (f"omuon {omuon}", f"adamw --seed 1 {other}", f"optim.ftrl.FTRL {other}")
     names = [run_name(parse(f"--optim.name {line} {common}".split()), "data") for line in lines]
     assert names == json.loads((ROOT / "tests/stored/version-1-runs/study-runs.json").read_text()), (

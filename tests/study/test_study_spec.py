@@ -59,12 +59,10 @@ def test_flag_is_rejected_if_no_arm_uses_it_and_warns_if_some_do_not(capsys):
 
 def test_a_study_does_not_train_on_its_held_out_files(optimist):
     Path("corpus").mkdir()
-    for name in ("corpus/a.txt", "val.txt", "corpus/test.txt"):
+    for name in ("corpus/a.txt", "val.txt", "corpus/b.txt"):
         Path(name).write_text("some text")
-    Path("study.yaml").write_text(
-        TWO_ARMS + "base: {data: {path: corpus, val_path: val.txt}}\ntest_path: corpus/test.txt"
-    )
-    assert "test.txt is in two of" in optimist("compare", "--config", "study.yaml", status=2)
+    Path("study.yaml").write_text(TWO_ARMS + "base: {data: {path: corpus, val_path: val.txt}}\ntest_path: corpus/b.txt")
+    assert "b.txt is in two of" in optimist("compare", "--config", "study.yaml", status=2)
 
 
 @pytest.mark.parametrize("name", [name for name in presets() if name.startswith("studies/") and name.endswith("-cpu")])

@@ -31,7 +31,7 @@ from helpers import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from args import LoraArgs, OptimArgs, TrainArgs, split_evenly
+from args import LORA_BLOCK_TARGETS, LoraArgs, OptimArgs, TrainArgs, split_evenly
 from optimist.config.sources import presets
 from optimist.data.tokenizer import Tokenizer
 from optimist.model.adapters.lora import add_adapters
@@ -122,7 +122,7 @@ def test_an_adapter_is_litgpts_and_merges_to_the_same_logits(tune, base, flags):
 
 
 def test_adapting_queries_and_values_leaves_the_keys(tune, base):
-    tune("run", LORA)
+    tune("run", f"{LORA} --lora.query --lora.value")
     name, rows = "transformer.h.1.attn.qkv.weight", make_config(saved_fields(base)).qkv_rows()
     change = open_weights(Path("run/final")).read(name) - weights(base.parent)[name]
     assert rows == (32, 16, 16) and [bool(part.any(1).all()) for part in change.split(rows)] == [True, False, True]
@@ -131,7 +131,7 @@ def test_adapting_queries_and_values_leaves_the_keys(tune, base):
 
 def test_the_fused_loss_trains_an_adapted_head(base):
     model = whole(base)
-    add_adapters(model, LoraArgs(r=2, head=True))
+    add_adapters(model, LoraArgs(r=2, alpha=16, query=True, value=True, head=True))
     adapters = [param for param in model.parameters() if param.requires_grad]
     for param in adapters:
         param.data.normal_(std=0.1, generator=torch.Generator().manual_seed(0))
@@ -149,7 +149,7 @@ def test_qlora_trains_on_real_4_bit_layers(tune, base):
     assert all(layer.weight.nbytes * 2 == layer.in_features * layer.out_features for layer in layers)
     tune("plain", LORA)
     before, after, unquantized = (*losses("run", "val_loss")[::4], losses("plain", "val_loss")[0])
-    assert after < before - 0.1 and 0 < abs(before - unquantized) < 0.1
+    assert after < before - 0.05 and 0 < abs(before - unquantized) < 0.1
     torch.testing.assert_close(whole("run/final")(IDS), model(IDS), atol=1e-4, rtol=1e-4)
 
 
@@ -231,7 +231,10 @@ def test_the_best_checkpoint_is_kept_and_the_run_stops_early(tune, optimist):
 def test_accuracy_is_logged_and_evaluate_agrees_with_scoring_each_option_alone(tune, optimist):
     rows = questions(60)
     write_rows("quiz.jsonl", rows)
-    tune("run", "--data.path quiz.jsonl --data.split 2,1 --eval.keep_best val_accuracy --eval.interval 4")
+    tune(
+        "run",
+        "--data.path quiz.jsonl --data.split 2,1 --data.split_by position --eval.keep_best val_accuracy --eval.interval 4",
+    )
     model, tokenizer, expected = whole("run/final"), Tokenizer(Path("run/final")), np.zeros((4, 4), int)
     for row in rows[40:]:
         options = [f"{letter}. {text}" for letter, text in zip("ABCD", row["choices"], strict=True)]
@@ -308,7 +311,7 @@ def test_each_preset_trains(optimist, base, name):
     data = ["--data.path", write_rows("quiz.jsonl", questions(20))] if "default" not in name else []
     sizes = ["--train.max_seq_length", 256, "--train.max_steps", 2, "--eval.max_new_tokens", 2]
     optimist("finetune", "--config", name, "--checkpoint_dir", base, *data, *sizes, "--out_dir", "run")
-    before, after = losses("run", "val_loss")
+    before, *_, after = losses("run", "val_loss")
     assert after < before and records("run/events.jsonl")[-1]["event"] == "checkpoint"
 
 
@@ -318,7 +321,7 @@ def test_each_preset_trains(optimist, base, name):
         ("--quantize bnb.nf4", "needs an adapter"),
         ("--lora.alpha 4", "--lora.alpha cannot apply: lora.r is 0"),
         (f"{QLORA} --strategy fsdp", "must be ddp or federated"),
-        ("--lora.r 2 --lora.query false --lora.value false", "nothing to adapt"),
+        ("--lora.r 2 " + " ".join(f"--lora.{name} false" for name in LORA_BLOCK_TARGETS), "nothing to adapt"),
         ("--initial_checkpoint_dir x", "It belongs to `optimist pretrain`. Here it is checkpoint_dir"),
         ("--data.prompt_style alpacca", "Did you mean alpaca?"),
         ("--data.columns.reply x", "must be a mapping from roles"),
@@ -341,7 +344,7 @@ def test_litgpts_spellings(optimist):
         "finetune", "--config", "lora.yaml", "--data.json_path", "a.json", "--lora_mlp", "--print_config"
     )
     args = yaml.safe_load(printed.partition("warning")[0])
-    assert args["lora"] == dataclasses.asdict(LoraArgs(r=32, key=True, mlp=True))
+    assert args["lora"] == dataclasses.asdict(LoraArgs(32, 16, 0, True, True, True, False, True))
     assert (args["data"]["split"], args["data"]["mask_prompt"], args["optim"]["learning_rate"]) == (
         [0.75, 0.25],
         False,

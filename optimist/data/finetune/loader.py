@@ -54,9 +54,9 @@ class ExampleLoader:
             loaded = self._open([key, styles], sources)
         self.report.merge(loaded.report)
         self.stop_ids |= loaded.manifest["stop_ids"]
-        self.check_has_samples(loaded.all_samples(), str(sources[0].path))
         loaded.report.raise_refusals()
         check_columns(loaded.report, self.data)
+        self.check_has_samples(loaded.all_samples(), str(sources[0].path))
         self._check_truncation(loaded)
         return loaded.all_samples()
 

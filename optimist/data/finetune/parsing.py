@@ -22,7 +22,7 @@ _RESERVED_VARIABLES = {"self", "conversation", "conversations", "messages", "too
 _RESERVED_VARIABLES |= {"add_generation_prompt", "continue_final_message", "tokenize", "return_assistant_tokens_mask"}
 _PROMPT_ROLES = {"messages", "question", "instruction", "prompt", "text"}
 _SAYS_WHETHER_TO_TRAIN = ("kto_tag", "train", "weight")
-_NO = re.compile(r"\W*(no|false|0|incorrect|wrong)\b", re.IGNORECASE)
+_NO = re.compile(r"\W*(no|false|0)\b", re.IGNORECASE)
 
 
 class RowParser:
@@ -234,12 +234,14 @@ class _Dialogue:
         if flag is None:
             if "train" in self.named or name == "kto_tag":
                 raise self.row.error(f"{column!r} is {str(value)[:40]!r}, but must be true or false, or 1 or 0.")
-            report.classes[column] = None
+            report.settled[column] = None
             return False
         if "train" not in self.named and name not in _SAYS_WHETHER_TO_TRAIN:
             is_mark = name != "label" or str(value).lower() in ("true", "false")  # 0 may be a class
             is_kto = name == "label" and is_mark and self.schema in ("completion", "chat")
-            if not flag and (not is_kto or (messages and _NO.match(messages[-1].content))):
+            if not flag and is_kto and not (messages and _NO.match(messages[-1].content)):
+                report.settled[column] = None  # so the label is not just the answer to a yes-or-no question
+            elif not flag:
                 report.add_mark(column, where)
             if not is_mark:
                 return False

@@ -22,7 +22,7 @@ class Report:
         unread: The same for each column, or key of a message, that was not read.
         content: The same for those of them that held text which a model might need.
         marks: The same for each column that was false, which may mean that a reply is wrong.
-        classes: The columns of marks that also had other values than true and false.
+        settled: Those of them whose meaning other rows show.
         place_for_text: The role that could put more text in the prompt, and the column that it has now.
         columns: For each schema's description, the columns that were read.
         styles: The number of examples by kind and prompt style, as "kind style".
@@ -37,7 +37,7 @@ class Report:
     refusals: dict[str, list[Any]] = field(default_factory=dict)
     content: dict[str, list[Any]] = field(default_factory=dict)
     marks: dict[str, list[Any]] = field(default_factory=dict)
-    classes: dict[str, None] = field(default_factory=dict)
+    settled: dict[str, None] = field(default_factory=dict)
     place_for_text: tuple[str, str] = ("input", "")
     columns: dict[str, dict[str, None]] = field(default_factory=dict)
     styles: Counter[str] = field(default_factory=Counter)
@@ -76,7 +76,7 @@ class Report:
         for kind in ("unread", "content"):
             for name, entry in getattr(other, kind).items():
                 _count(getattr(self, kind), self._unread_name(name), entry)
-        self.classes |= other.classes
+        self.settled |= other.settled
         for schema, columns in other.columns.items():
             self.columns.setdefault(schema, {}).update(columns)
         self.styles.update(other.styles)

@@ -209,7 +209,7 @@ class PromptTemplate:
 
     def _without_end_of_text(self, conversation: Conversation) -> Conversation:
         """Many trainers ask their users to append it to a text or a completion. Here that is done for them."""
-        if conversation.kind in ("chat", "choice") or conversation.is_templated or not conversation.messages:
+        if conversation.kind not in ("text", "completion") or conversation.is_templated:
             return conversation
         *earlier, last = conversation.messages
         text = last.content.rstrip()

@@ -69,7 +69,7 @@ def check_columns(report: Report, data: ExampleArgs) -> None:
         return any(normalize_name(name.rsplit(".", depth)[0]) in ignored for depth in range(name.count(".") + 1))
 
     for name, (count, first, _) in report.marks.items():
-        if not is_ignored(name) and name not in report.classes:
+        if not is_ignored(name) and name not in report.settled:
             refuse_new_run(
                 f"{name!r} is false in {console.plural(count, 'example')}, first in {first}. That may mark a wrong "
                 "reply, or be part of the task. Say which:",

@@ -4,9 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from args import RunArgs, UsageError
+from args import LORA_ALPHA, RunArgs, UsageError
 from optimist.causal_lm import CausalLM
-from optimist.config.defaults import LORA_ALPHA
 from optimist.interfaces import BaseFolder
 from optimist.model.adapters import bases
 from optimist.model.adapters.lora import Adapter

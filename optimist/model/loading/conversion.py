@@ -11,12 +11,12 @@ from torch import Tensor
 from args import UsageError
 from optimist.causal_lm import WEIGHTS_FILE
 from optimist.checkpoint.format import save_tensors
-from optimist.data.tokenizer import NAMED_TEMPLATES
 from optimist.model.loading.backends import LoadOptions, conversion_versions, select_backend, transformers_spec
 from optimist.model.loading.state_dict import LazyStateDict, on_disk
 from optimist.model.native import naming
 from optimist.model.native.spec import NativeSpec
 from optimist.model.spec import ModelSpec, Origin
+from optimist.storage.layout import NAMED_TEMPLATES
 from optimist.utils import console, files
 
 _COPIED: tuple[str, ...] = ("tokenizer*.json", "*_tokens*.json", "vocab.json", "merges.txt", "*.jinja", "prompt*.yaml")
