@@ -13,6 +13,7 @@ import pytest
 from huggingface_hub import constants
 
 from args import UsageError
+from optimist.data import tokenizer
 from optimist.errors import RunError
 from optimist.storage import hub
 
@@ -236,3 +237,9 @@ def test_a_mirror_that_describes_only_the_main_branch_still_gives_its_commit(ser
     server.faults["listing"] = [(404, {})]
     with pytest.raises(UsageError, match=f"has no branch, tag or commit {OLD}"):
         locate(f"{NAME}@{OLD}")
+
+
+def test_named_chat_templates_are_fetched_from_their_folder(server, monkeypatch):
+    template = "additional_chat_templates/tool_use.jinja"
+    monkeypatch.setitem(globals(), "FILES", (*FILES, template))
+    assert template in contents(locate(files=tokenizer.FILES))

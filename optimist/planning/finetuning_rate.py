@@ -17,7 +17,7 @@ RATE_PER_WEIGHT = 4e-3
 USUAL_WEIGHT = 0.02
 LONGEST_SHORT_RUN = 200  # steps. Up to about there, the best rate did not fall with the length
 WIDEST_FOR_LORA = 4096
-HIGHEST_FOR_LORA = 1.2e-2
+HIGHEST_FOR_LORA = 8e-3  # at three times this, an adapter learned nothing
 
 
 def finetuning_rate(args: RunArgs, model: CausalLM, steps: int) -> Derived:

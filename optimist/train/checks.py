@@ -44,7 +44,10 @@ def check_objective(objective: Objective, model: CausalLM) -> None:
         raise UsageError(f"{objective!r} must be an instance of a subclass of optimist.Objective.")
     own = objective.parameters() if isinstance(objective, nn.Module) else vars(objective).values()
     if {value for value in own if isinstance(value, nn.Parameter) and value.requires_grad} - set(model.parameters()):
-        console.warn(f"{type(objective).__name__}'s own parameters are not trained. Only the model's are.")
+        raise UsageError(
+            f"{type(objective).__name__}'s own parameters would not be trained. Make them part of the model, or call "
+            "requires_grad_(False) on them if they are to stay as they are."
+        )
 
 
 def validate_callbacks(given: Iterable[Callback]) -> list[Callback]:
@@ -59,7 +62,10 @@ def validate_callbacks(given: Iterable[Callback]) -> list[Callback]:
             raise UsageError(f"a callback's state_key cannot be {callback.state_key!r}. Choose another, without a /.")
         for name in dir(type(callback)):
             if name.startswith("on_") and name not in hooks:
-                console.warn(f"{type(callback).__name__}.{name} is not a hook.{did_you_mean(name, hooks)}")
+                raise UsageError(
+                    f"{type(callback).__name__}.{name} is not a hook.{did_you_mean(name, hooks)} It would never be "
+                    "called. If it is a helper, give it a name that does not start with on_."
+                )
     return callbacks
 
 

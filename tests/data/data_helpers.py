@@ -75,9 +75,13 @@ def load(tokenizer, rows, length=5000, name="a.jsonl", **data):
 
 
 def shown(tokenizer, rows, **options):
+    return marked(tokenizer, load(tokenizer, rows, **options))
+
+
+def marked(tokenizer, samples):
     """Each sample's text, with its targets in square brackets."""
     texts = []
-    for ids, is_target, start, stop in load(tokenizer, rows, **options):
+    for ids, is_target, start, stop in samples:
         runs = itertools.groupby(range(start, stop), is_target.__getitem__)
         parts = [(counts, tokenizer.decode(ids[list(run)].tolist(), with_specials=True)) for counts, run in runs]
         texts.append("".join(f"[{text}]" if counts else text for counts, text in parts))

@@ -242,10 +242,13 @@ def test_consecutive_calls_are_one_turn(tokenizer):
 
 def test_a_format_strings_fields_are_read_once_and_a_missing_path_is_reported(tokenizer, capsys):
     rows = [{"context": "p", "question": "q", "answers": {"text": texts}} for texts in (["b"], [])]
-    columns = {"instruction": "{context} {question}", "output": "answers.text.0", "system": "answers.typo"}
+    columns = {"instruction": "{context} {question}", "output": "answers.text.0", "system": "answers.system"}
+    with pytest.raises(UsageError, match=r"names 'answers\.system', which no example has"):
+        shown(tokenizer, rows, columns=columns)
+    rows[1]["answers"]["system"] = "s"
     assert shown(tokenizer, rows, columns=columns) == [ONE.replace("user a", "user p q")]
-    said = capsys.readouterr().err
-    assert "found no column 'answers.typo' in 2 examples" in said and "dropped 1 example with no reply" in said
+    said = capsys.readouterr()
+    assert "no answers.system in 1 example" in said.out and "dropped 1 example with no reply" in said.err
 
 
 def test_history_in_a_style_without_a_template(tokenizer):

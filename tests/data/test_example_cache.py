@@ -35,10 +35,8 @@ def test_workers_give_each_rows_ids_and_count_all_warnings(small_chunks, capsys)
         assert tokenizer.decode(sample.ids.tolist()) == f"user {asked}assistant {answered}"
         assert tokenizer.decode(sample.ids[sample.is_target].tolist(), with_specials=True) == f"{answered}<end>"
     assert "not read: note" in capsys.readouterr().out
-    with pytest.raises(
-        UsageError, match="'correct' is false in 9 examples, first in a.jsonl, line 4".replace(".", "[.]")
-    ):
-        load(tokenizer, [row | {"correct": "note" not in row} for row in ROWS])
+    with pytest.raises(UsageError, match=r"'correct' is false in 9 examples, first in a\.jsonl, line 4"):
+        load(tokenizer, [row | {"correct": not row["note"]} for row in ROWS])
     with pytest.raises(UsageError, match="line 41: the role 'x'"):
         load(tokenizer, [*ROWS[:40], {"messages": chat("a", role="x")}, *ROWS])
 

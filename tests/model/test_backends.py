@@ -141,6 +141,24 @@ def test_the_auxiliary_loss_trains_the_router_and_does_not_depend_on_the_micro_b
     assert losses("without", "grad_norm")[1] != pytest.approx(losses("by-1", "grad_norm")[1], rel=1e-4)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("objective", ["dpo", "simpo"])
+def test_preference_tuning_keeps_the_auxiliary_loss(finetune, backend, objective):
+    pairs = [{"prompt": f"{number}+1=", "chosen": str(number + 1), "rejected": "none"} for number in range(3)]
+    for coefficient in (0.5, 0.0):
+        build("mixtral", rows=pairs, router_aux_loss_coef=coefficient)
+        finetune(f"run-{coefficient}", f"--model_backend {backend} --objective.name {objective}")
+    assert losses("run-0.5", "aux_loss")[0] > 0
+    assert losses("run-0.5", "grad_norm")[1] != pytest.approx(losses("run-0.0", "grad_norm")[1], rel=1e-4)
+
+
+def test_new_experts_are_balanced_unless_the_user_says_not_to(run):
+    experts = "--model_config.mlp_class_name LLaMAMoE --model_config.n_expert 4 --model_config.n_expert_per_token 2"
+    assert "warning" not in run("balanced", experts) and losses("balanced", "aux_loss")[0] > 0.01 * 2 * 0.99
+    run("free", f"{experts} --model_config.router_aux_loss_coef 0")
+    assert not losses("free", "aux_loss")
+
+
 def test_the_native_load_balancing_loss_is_the_switch_transformers():
     from optimist.model.experts import load_balancing_loss
 

@@ -54,18 +54,18 @@ REFUSED = {
     "16 integers, not int64 of shape (15,)": lambda: dict(dataset=source_with(lambda n: np.ones(n - 1, np.int64))),
     "16 integers, not float64": lambda: dict(dataset=source_with(np.ones)),
     "validation samples have no targets": lambda: dict(dataset=dataset_with(1), val_dataset=dataset_with(-100)),
-}
-WARNED = {
     "Mine.on_step_ends is not a hook. Did you mean on_step_end?": lambda: dict(
         callbacks=[subclass(api.Callback, on_step_ends=print)]
     ),
-    "after the run's last checkpoint": lambda: dict(
-        callbacks=[subclass(api.Callback, on_train_end=lambda self, trainer, _: trainer.request_checkpoint("late"))]
-    ),
-    "own parameters are not trained": lambda: dict(
+    "own parameters would not be trained": lambda: dict(
         objective=subclass(
             api.CrossEntropy, __init__=lambda self: setattr(self, "t", torch.nn.Parameter(torch.ones(1)))
         )
+    ),
+}
+WARNED = {
+    "after the run's last checkpoint": lambda: dict(
+        callbacks=[subclass(api.Callback, on_train_end=lambda self, trainer, _: trainer.request_checkpoint("late"))]
     ),
     "have no targets": lambda: dict(dataset=dataset_with(-100)),
 }

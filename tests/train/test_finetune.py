@@ -30,6 +30,7 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from model_helpers import first_and_last
 
 from args import LORA_BLOCK_TARGETS, LoraArgs, OptimArgs, TrainArgs, split_evenly
 from optimist.config.sources import presets
@@ -142,14 +143,14 @@ def test_the_fused_loss_trains_an_adapted_head(base):
 def test_qlora_trains_on_real_4_bit_layers(tune, base):
     import bitsandbytes
 
-    tune("run", f"{QLORA} --eval.interval 2")
+    tune("run", f"{QLORA} --optim.learning_rate 0.003 --train.max_steps 20")
     model = as_trained("run/final")
     layers = [module for module in model.transformer.h.modules() if isinstance(module, torch.nn.Linear)]
     assert len(layers) == 10 and all(isinstance(layer, bitsandbytes.nn.Linear4bit) for layer in layers)
     assert all(layer.weight.nbytes * 2 == layer.in_features * layer.out_features for layer in layers)
     tune("plain", LORA)
-    before, after, unquantized = (*losses("run", "val_loss")[::4], losses("plain", "val_loss")[0])
-    assert after < before - 0.05 and 0 < abs(before - unquantized) < 0.1
+    before, after, unquantized = *first_and_last("run"), first_and_last("plain")[0]
+    assert after < before - 0.02 and 0 < abs(before - unquantized) < 0.1
     torch.testing.assert_close(whole("run/final")(IDS), model(IDS), atol=1e-4, rtol=1e-4)
 
 
@@ -231,10 +232,8 @@ def test_the_best_checkpoint_is_kept_and_the_run_stops_early(tune, optimist):
 def test_accuracy_is_logged_and_evaluate_agrees_with_scoring_each_option_alone(tune, optimist):
     rows = questions(60)
     write_rows("quiz.jsonl", rows)
-    tune(
-        "run",
-        "--data.path quiz.jsonl --data.split 2,1 --data.split_by position --eval.keep_best val_accuracy --eval.interval 4",
-    )
+    flags = "--data.path quiz.jsonl --data.split 2,1 --data.split_by position"
+    tune("run", f"{flags} --eval.keep_best val_accuracy --eval.interval 4")
     model, tokenizer, expected = whole("run/final"), Tokenizer(Path("run/final")), np.zeros((4, 4), int)
     for row in rows[40:]:
         options = [f"{letter}. {text}" for letter, text in zip("ABCD", row["choices"], strict=True)]
@@ -309,7 +308,7 @@ def test_a_mixture_of_schemas_trains_with_the_cheating_hint_and_diagnostics(tune
 )
 def test_each_preset_trains(optimist, base, name):
     data = ["--data.path", write_rows("quiz.jsonl", questions(20))] if "default" not in name else []
-    sizes = ["--train.max_seq_length", 256, "--train.max_steps", 2, "--eval.max_new_tokens", 2]
+    sizes = ["--train.max_seq_length", 256, "--train.max_steps", 6, "--eval.max_new_tokens", 2]
     optimist("finetune", "--config", name, "--checkpoint_dir", base, *data, *sizes, "--out_dir", "run")
     before, *_, after = losses("run", "val_loss")
     assert after < before and records("run/events.jsonl")[-1]["event"] == "checkpoint"

@@ -55,7 +55,7 @@ class ExampleLoader:
         self.report.merge(loaded.report)
         self.stop_ids |= loaded.manifest["stop_ids"]
         loaded.report.raise_refusals()
-        check_columns(loaded.report, self.data)
+        check_columns(loaded.report, self.data, len(loaded.examples))
         self.check_has_samples(loaded.all_samples(), str(sources[0].path))
         self._check_truncation(loaded)
         return loaded.all_samples()

@@ -21,6 +21,7 @@ class Report:
         refusals: The same for what a new run may not train on.
         unread: The same for each column, or key of a message, that was not read.
         content: The same for those of them that held text which a model might need.
+        absent: The same for each column that the user named and a row did not have.
         marks: The same for each column that was false, which may mean that a reply is wrong.
         settled: Those of them whose meaning other rows show.
         place_for_text: The role that could put more text in the prompt, and the column that it has now.
@@ -36,6 +37,7 @@ class Report:
     notes: dict[str, list[Any]] = field(default_factory=dict)
     refusals: dict[str, list[Any]] = field(default_factory=dict)
     content: dict[str, list[Any]] = field(default_factory=dict)
+    absent: dict[str, list[Any]] = field(default_factory=dict)
     marks: dict[str, list[Any]] = field(default_factory=dict)
     settled: dict[str, None] = field(default_factory=dict)
     place_for_text: tuple[str, str] = ("input", "")
@@ -61,6 +63,9 @@ class Report:
         for entries in (self.unread, self.content) if is_content else (self.unread,):
             _count(entries, name, [1, where, where])
 
+    def add_absent(self, name: str, where: str) -> None:
+        _count(self.absent, name, [1, where, where])
+
     def add_mark(self, name: str, where: str) -> None:
         _count(self.marks, name, [1, where, where])
 
@@ -70,7 +75,7 @@ class Report:
     def merge(self, other: "Report") -> None:
         if other.content and not self.content:
             self.place_for_text = other.place_for_text
-        for kind in ("warnings", "notes", "refusals", "marks"):
+        for kind in ("warnings", "notes", "refusals", "absent", "marks"):
             for key, entry in getattr(other, kind).items():
                 _count(getattr(self, kind), key, entry)
         for kind in ("unread", "content"):
@@ -99,6 +104,8 @@ class Report:
         text = "; ".join(parts) + (f", in the style {' or '.join(styles)}" if styles else "")
         if self.unread:
             text += f"; not read: {', '.join(self.unread)}"
+        for name, (count, _, _) in self.absent.items():
+            text += f"; no {name} in {console.plural(count, 'example')}"
         for note, (count, _, _) in self.notes.items():
             text += f"; {note.replace('{}', console.plural(count, 'example'), 1)}"
         return console.printable(text.replace("\n", "\\n"))

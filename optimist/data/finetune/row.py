@@ -29,9 +29,6 @@ class Row:
     def error(self, problem: str) -> UsageError:
         return self.record.error(problem)
 
-    def warn(self, warning: str) -> None:
-        self.report.warn(warning, self.record.where)
-
     def peek(self, column: str) -> Any:
         """The value, or None. It does not count as read."""
         found = self._find(column)
@@ -55,7 +52,7 @@ class Row:
         if found is None:
             parent = self.peek(re.sub(r"[.\[]-?\d+\]?$", "", column))  # as for SQuAD's questions without an answer
             if parent != [] and not required and column not in self.record.fields:
-                self.warn(f"found no column {column[:60]!r} in {{}}")
+                self.report.add_absent(column[:60], self.record.where)
             return self.record.as_text(self.value(column, required and parent != []), column)
         path, value = found
         if isinstance(value, list) and all(isinstance(each, str) for each in value):

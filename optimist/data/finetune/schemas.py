@@ -60,7 +60,7 @@ _ALIASES = {
     "output": ("output", "response", "answer"),
     "system": ("system", "system_prompt", "system_message", "system_instruction", "systemInstruction"),
     "history": ("history", "chat_history"),
-    "tools": ("tools", "functions", "toolConfig.tools", "input.tools"),
+    "tools": ("tools", "functions", "input.tools"),
     "completion": ("completion", "response"),
     "chosen": ("chosen", "chosen_response", "response_chosen", "chosen_messages", "preferred_output"),
     "rejected": ("rejected", "rejected_response", "response_rejected", "rejected_messages", "non_preferred_output"),
@@ -72,10 +72,10 @@ _NUMBERINGS = (LETTERS.lower(), [str(number) for number in range(26)], [str(numb
 
 
 def column_names(fields: dict[str, Any]) -> tuple[str, ...]:
-    """With those that ARC, OpenAI and Bedrock nest, and without a `chosen` that holds no reply."""
+    """With those that ARC and OpenAI nest, and without a `chosen` that holds no reply."""
     names = list(fields)
     for name, value in fields.items():
-        if isinstance(value, dict) and normalize_name(name) in ("question", "input", "toolconfig"):
+        if isinstance(value, dict) and normalize_name(name) in ("question", "input"):
             names += (f"{name}.{key}" for key in value)
         elif not isinstance(value, str | list | dict) and normalize_name(name) in _ALIASES["chosen"]:
             names.remove(name)

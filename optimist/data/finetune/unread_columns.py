@@ -61,13 +61,16 @@ def _is_copy(text: str, read: list[str]) -> bool:
     return has_all and len(text) - sum(map(len, quoted)) <= MAX_BOILERPLATE + 40 * len(quoted[2:])
 
 
-def check_columns(report: Report, data: ExampleArgs) -> None:
-    """Refuses the columns that are content in most of the rows that have them, and marks that may be answers."""
+def check_columns(report: Report, data: ExampleArgs, examples: int) -> None:
+    """Refuses named columns that no row has, marks that may be answers, and unread columns that are mostly content."""
     ignored = set(map(normalize_name, split_names(data.ignore_columns or [])))
 
     def is_ignored(name: str) -> bool:
         return any(normalize_name(name.rsplit(".", depth)[0]) in ignored for depth in range(name.count(".") + 1))
 
+    for name, (count, first, _) in report.absent.items():
+        if count >= examples:
+            refuse_new_run(f"data.columns names {name!r}, which no example has. The first is {first}.")
     for name, (count, first, _) in report.marks.items():
         if not is_ignored(name) and name not in report.settled:
             refuse_new_run(

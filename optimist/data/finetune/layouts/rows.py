@@ -16,6 +16,8 @@ _SIDES = ("chosen", "rejected")
 _CHATS = ("messages", "conversations")
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _XLAM_COLUMNS = {"query", "answers", "tools"}
+_ULTRACHAT_COLUMNS = {"id", "data"}
+_ULTRAFEEDBACK_COLUMNS = {"instruction", "models", "completions"}
 
 
 def adapt_row(record: Record, data: ExampleArgs) -> Record:
@@ -32,7 +34,8 @@ def adapt_row(record: Record, data: ExampleArgs) -> Record:
 
 
 def is_known_header(names: Iterable[str]) -> bool:
-    return set(names) >= _XLAM_COLUMNS
+    columns = set(names)
+    return columns >= _XLAM_COLUMNS or columns >= _ULTRAFEEDBACK_COLUMNS or columns == _ULTRACHAT_COLUMNS
 
 
 def _sides_as_rows(record: Record) -> Fields | None:
@@ -73,10 +76,10 @@ def _turns(transcript: str) -> list[Fields] | None:
 
 def _ultrachat(record: Record) -> Fields | None:
     """The original release: `data` has the user's and the assistant's turns in alternation."""
-    turns = record.fields.get("data")
-    if record.fields.keys() != {"id", "data"} or not isinstance(turns, list):
+    if record.fields.keys() != _ULTRACHAT_COLUMNS:
         return None
-    if not all(isinstance(turn, str) for turn in turns):
+    turns = parse_cell(record.fields["data"], record)
+    if not isinstance(turns, list) or not all(isinstance(turn, str) for turn in turns):
         return None
     messages = [{"role": ("user", "assistant")[index % 2], "content": turn} for index, turn in enumerate(turns)]
     return _without(record.fields, "data") | {"messages": messages}
@@ -84,10 +87,10 @@ def _ultrachat(record: Record) -> Fields | None:
 
 def _ultrafeedback(record: Record) -> Fields | None:
     """The original release: several scored `completions`. The best is chosen, and the worst is rejected."""
-    completions = record.fields.get("completions")
-    if not isinstance(completions, list) or not {"instruction", "models"} <= record.fields.keys():
+    if not record.fields.keys() >= _ULTRAFEEDBACK_COLUMNS:
         return None
-    if not all(isinstance(each, dict) and "response" in each for each in completions):
+    completions = parse_cell(record.fields["completions"], record)
+    if not isinstance(completions, list) or not all(isinstance(c, dict) and "response" in c for c in completions):
         return None
     # The mean of four ratings, which its authors added when many overall scores turned out to be wrong.
     keys = ("fine-grained_score", "overall_score")
@@ -128,6 +131,13 @@ def _with_json_schema(tool: Fields) -> Fields:
     return {"type": "function", "function": tool | {"parameters": schema}}
 
 
+def _bedrock_tools(record: Record) -> Fields | None:
+    config = parse_cell(record.fields.get("toolConfig"), record)
+    if not isinstance(config, dict) or "tools" in record.fields:
+        return None
+    return _without(record.fields, "toolConfig") | {"tools": config.get("tools")}
+
+
 def _masks_in_a_column(record: Record) -> Fields | None:
     """A list beside the messages, with a 0 or a 1 for each of them, or for each reply."""
     fields = record.fields
@@ -157,5 +167,6 @@ _ADAPTERS: tuple[Callable[[Record], Fields | None], ...] = (
     _ultrachat,
     _ultrafeedback,
     _xlam,
+    _bedrock_tools,
     _masks_in_a_column,
 )

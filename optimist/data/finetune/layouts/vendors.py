@@ -44,8 +44,8 @@ def system_text(value: Any) -> str | None:
 
 
 def as_openai_tools(tool: Fields) -> list[Fields]:
-    """One of Gemini's holds several, as does Bedrock's `toolConfig`."""
-    inner = _first(tool, "functionDeclarations", "function_declarations", "tools")
+    """One of Gemini's holds several."""
+    inner = _first(tool, "functionDeclarations", "function_declarations")
     if isinstance(inner, list) and all(isinstance(each, dict) for each in inner) and "name" not in tool:
         return [_wrapped(function) for each in inner for function in as_openai_tools(each)]
     tool = tool["toolSpec"] if isinstance(tool.get("toolSpec"), dict) else tool
