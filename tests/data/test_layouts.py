@@ -278,6 +278,7 @@ def saved_as(rows):
     yield "a.json", json.dumps(rows, indent=2)
     cells = [[json.dumps(cell) if isinstance(cell, list | dict) else cell for cell in row.values()] for row in rows]
     yield "a.csv", table([list(rows[0]), *cells])
+    yield "typed.csv", table([[f"{name[0].upper()}{name[1:]} " for name in rows[0]], *cells])
     try:
         content = parquet({name: [row[name] for row in rows] for name in rows[0]})
     except pyarrow.ArrowException:  # such as a content that is text in one message and a list in the next

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from optimist.data.finetune.messages import MAX_MESSAGES, ROLE_KEYS, TEXT_KEYS, as_boolean, is_message, role_of
-from optimist.data.readers.record import Record, find_column
+from optimist.data.readers.record import Record, find_column, normalize_name
 
 _IDS = ("message_id", "id")
 _PARENTS = ("parent_id", "parent_message_id", "parent")
@@ -26,7 +26,8 @@ def has_table_columns(names: Iterable[str]) -> bool:
 
 def join_messages(records: Iterator[Record]) -> Iterator[Record]:
     """It holds the whole table, whose rows may be in any order."""
-    rows = [row for record in records for row in _flattened(record)]
+    flat = (row for record in records for row in _flattened(record))
+    rows = [Record(row.where, {normalize_name(name): value for name, value in row.fields.items()}) for row in flat]
     names = {name for row in rows for name in row.fields}
     own, parent, conversation = (_column(names, aliases) for aliases in (_IDS, _PARENTS, _CONVERSATIONS))
     if own and parent:
@@ -101,7 +102,7 @@ def _is_withdrawn(fields: dict[str, Any]) -> bool:
 
 
 def _message(row: Record) -> dict[str, Any]:
-    return {name: value for name, value in row.fields.items() if name.lower() in _OF_A_MESSAGE and value != ""}
+    return {name: value for name, value in row.fields.items() if name in _OF_A_MESSAGE and value != ""}
 
 
 def _column(names: Iterable[str], aliases: Iterable[str]) -> str | None:

@@ -1,5 +1,6 @@
 """Rows as public data sets distribute them. An adapter returns its rows in a standard schema, and None for others."""
 
+import functools
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,7 +9,7 @@ from args import ExampleArgs
 from optimist.data.finetune import schemas
 from optimist.data.finetune.messages import are_messages, role_of
 from optimist.data.finetune.row import has_column, parse_cell
-from optimist.data.readers.record import Record
+from optimist.data.readers.record import Record, find_column
 
 Fields = dict[str, Any]
 
@@ -18,24 +19,34 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _XLAM_COLUMNS = {"query", "answers", "tools"}
 _ULTRACHAT_COLUMNS = {"id", "data"}
 _ULTRAFEEDBACK_COLUMNS = {"instruction", "models", "completions"}
+_TRUTHFULQA_COLUMNS = ("correct_answers", "incorrect_answers")  # in UltraFeedback, for its raters
 
 
 def adapt_row(record: Record, data: ExampleArgs) -> Record:
     """An adapter does not apply if it would take away a column that the user has named."""
+    spelled = Record(record.where, dict(zip(_usual_names(tuple(record.fields)), record.fields.values(), strict=True)))
     for adapter in _ADAPTERS:
         keeps_text = adapter is _transcripts and data.prompt_style not in ("auto", "chat")
-        fields = None if keeps_text else adapter(record)
+        fields = None if keeps_text else adapter(spelled)
         if fields is None:
             continue
         named = filter(None, schemas.flatten(schemas.named_columns(data)))
         if all(has_column(fields, str(column)) for column in named):
-            record = Record(record.where, fields)
+            record = spelled = Record(record.where, fields)
     return record
 
 
 def is_known_header(names: Iterable[str]) -> bool:
-    columns = set(names)
+    columns = set(_usual_names(tuple(names)))
     return columns >= _XLAM_COLUMNS or columns >= _ULTRAFEEDBACK_COLUMNS or columns == _ULTRACHAT_COLUMNS
+
+
+@functools.lru_cache(64)
+def _usual_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    """A spreadsheet's header may have capitals and spaces."""
+    known = (*_SIDES, *_CHATS, *_XLAM_COLUMNS, *_ULTRACHAT_COLUMNS, *_ULTRAFEEDBACK_COLUMNS, *_MASK_COLUMNS)
+    usual = {find_column(names, name): name for name in (*known, *_TRUTHFULQA_COLUMNS, "prompt", "toolConfig")}
+    return tuple(usual.get(name, name) for name in names)
 
 
 def _sides_as_rows(record: Record) -> Fields | None:
@@ -98,7 +109,7 @@ def _ultrafeedback(record: Record) -> Fields | None:
     if key is None:
         raise record.error(f"each of the completions needs a number as its {' or '.join(keys)}.")
     ranked = [each["response"] for each in sorted(completions, key=lambda each: -each[key])] or [""]
-    rest = _without(record.fields, "completions", "models", "correct_answers", "incorrect_answers")
+    rest = _without(record.fields, "completions", "models", *_TRUTHFULQA_COLUMNS)
     return rest | {"chosen": ranked[0], "rejected": ranked[-1]}
 
 
