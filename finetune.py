@@ -14,10 +14,11 @@ from typing import Any
 
 from args import FinetuneArgs, UsageError
 from optimist.callbacks.base import Callback
+from optimist.callbacks.replies import SampleReplies
 from optimist.callbacks.tasks import benchmark_callbacks
 from optimist.causal_lm import CausalLM
 from optimist.config.validate import check_has_data, validate_args
-from optimist.data.finetune.dataset import PREVIEW_CHARACTERS, ExampleData, load_example_data
+from optimist.data.finetune.dataset import ExampleData, load_example_data
 from optimist.data.finetune.encoder import ExampleEncoder
 from optimist.data.finetune.loader import ExampleLoader
 from optimist.data.finetune.pairs import PairEncoder
@@ -32,7 +33,6 @@ from optimist.distributed.strategy import Strategy
 from optimist.distributed.topology import find_topology
 from optimist.interfaces import Objective, Outcome
 from optimist.model.adapters.lora import method_identity
-from optimist.model.decoding import Sampling, generate, with_stop_ids
 from optimist.model.loading.for_training import RequestedModel, request_model
 from optimist.model.loading.vocabulary import frozen_untrained_tokens
 from optimist.objectives.catalog import OBJECTIVES
@@ -41,7 +41,6 @@ from optimist.train.checks import check_own_model, validate_callbacks
 from optimist.train.results import print_results
 from optimist.train.run import start_run
 from optimist.train.trainer import Trainer
-from optimist.utils import console
 
 
 def finetune(
@@ -74,7 +73,8 @@ def finetune(
                 objective = OBJECTIVES[args.objective.name](args.objective, model)
             elif args.objective.name != "cross_entropy":
                 raise UsageError("the run was given both an objective and objective.name. Keep one.")
-            callbacks = [*benchmark_callbacks(args, data), *validate_callbacks(callbacks)]
+            replies = SampleReplies(data, is_wanted=is_built_here)
+            callbacks = [replies, *benchmark_callbacks(args, data), *validate_callbacks(callbacks)]
 
         # The trainer loads the weights, quantizing them if asked, and restores the state of a resumed run.
         trainer = Trainer(run, model, data, objective, callbacks, method_identity(args, model))
@@ -83,8 +83,7 @@ def finetune(
         if outcome.stopped_by:
             summary.print_how_to_resume(args, outcome, "finetune", needs_python)
         elif run.fabric.is_global_zero:
-            with run.fabric.autocast():  # frozen matrices may be in 16 bits
-                report(trainer, outcome, is_built_here)
+            report(trainer, outcome, is_built_here, replies)
     return outcome
 
 
@@ -153,20 +152,13 @@ def preview(args: FinetuneArgs, count: int = 3) -> str:
     return load_examples(args, request.length, request.tokenizer_folder, None).preview(count)
 
 
-def report(trainer: Trainer, outcome: Outcome, can_be_loaded: bool) -> None:
+def report(trainer: Trainer, outcome: Outcome, can_be_loaded: bool, replies: SampleReplies) -> None:
     args, model, data = trainer.args, trainer.model, trainer.data
     print_results(trainer, outcome)
-    tokenizer = data.tokenizer
-    if not (tokenizer and can_be_loaded):
+    if not (data.tokenizer and can_be_loaded):
         summary.print_files(outcome, "the model", [])
         return
-    prompt = list(data.sample_prompt)
-    if args.eval.max_new_tokens and prompt and not trainer.strategy.shards:  # a sharded model needs all its ranks
-        stop_ids = with_stop_ids(model.generation_settings(), [tokenizer.eos_id, data.sample_stop_id])["eos_token_id"]
-        sampling = Sampling(tuple(stop_ids), temperature=0)
-        reply = generate(model, prompt, args.eval.max_new_tokens, sampling, vocab_size=tokenizer.vocab_size)
-        sample = f"…{tokenizer.decode(prompt)[-PREVIEW_CHARACTERS:]}⟦{tokenizer.decode(reply)}⟧"
-        console.say(f"\nA sample, with the model's reply between ⟦ and ⟧:\n{console.quoted(sample)}")
+    replies.show(trainer)
     commands = [
         "generate {} --prompt 'A question'",
         "chat {}",

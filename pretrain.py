@@ -22,8 +22,9 @@ from optimist.distributed.strategy import Strategy
 from optimist.distributed.topology import find_topology
 from optimist.interfaces import Objective, Outcome
 from optimist.model.adapters.lora import method_identity
-from optimist.model.decoding import Sampling, generate, with_stop_ids
+from optimist.model.decoding import generate
 from optimist.model.loading.for_training import request_model
+from optimist.model.sampling import Sampling, with_stop_ids
 from optimist.train import summary
 from optimist.train.checks import check_own_model, check_pipeline, validate_callbacks
 from optimist.train.results import print_results
@@ -114,7 +115,7 @@ def report(trainer: Trainer, outcome: Outcome, can_be_loaded: bool) -> None:
     if not (tokenizer and can_be_loaded):
         summary.print_files(outcome, "the model", [])
         return
-    prompt = list(data.sample_prompt)
+    prompt = list(data.sample_prompt)[: max(1, model.context_length() // 2)]
     if args.eval.max_new_tokens and prompt and not trainer.strategy.shards:  # a sharded model needs all its ranks
         stop_ids = with_stop_ids(model.generation_settings(), [tokenizer.eos_id])["eos_token_id"]
         sampling = Sampling(tuple(stop_ids))

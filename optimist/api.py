@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from args import FinetuneArgs, PretrainArgs, UsageError
 from optimist.config import sources
 from optimist.config.defaults import with_derived
-from optimist.config.options import BACKENDS
+from optimist.config.options import BACKENDS, PRECISIONS
 from optimist.config.parse import read_overrides
 from optimist.config.resolve import resolve
 from optimist.config.schema import FINETUNE, PRETRAIN
@@ -64,6 +64,7 @@ def load(
     model_factory: str | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    precision: str | None = None,
 ) -> TrainedModel:
     """Opens a model to generate with, evaluate or export.
 
@@ -76,7 +77,10 @@ def load(
         model_factory: The function that the checkpoint's run was given, as file.py:name.
         revision: A branch, tag or commit on Hugging Face.
         trust_remote_code: Runs the Python code that comes with the model.
+        precision: As a run's. By default 32-true, or bf16-true for a model that needs that to fit its GPU.
     """
+    if precision not in (None, *PRECISIONS):
+        raise UsageError(f"precision is {precision!r}, but must be {' or '.join(PRECISIONS)}.", "precision")
     if model_backend not in BACKENDS:
         raise UsageError(f"model_backend is {model_backend!r}, but must be {' or '.join(BACKENDS)}.", "model_backend")
     name = hub.with_revision(os.fspath(checkpoint), revision)
@@ -86,7 +90,7 @@ def load(
     tokenizer, moved_base = (None if path is None else os.fspath(path) for path in (tokenizer_dir, base))
     with preserve_process_state():
         options = LoadOptions(model_backend, None, trust_remote_code, model_factory)
-        return TrainedModel(name, tokenizer, moved_base, model_name, options)
+        return TrainedModel(name, tokenizer, moved_base, model_name, options, precision)
 
 
 def plan(

@@ -12,10 +12,11 @@ from finetune import finetune
 from optimist.config.parse import parse
 from optimist.config.schema import FINETUNE
 from optimist.data.tokenizer import Tokenizer
-from optimist.model.decoding import Sampling, generate
+from optimist.model.decoding import generate
 from optimist.model.loading.backends import LoadOptions
 from optimist.model.loading.checkpoints import find_model
 from optimist.model.loading.saved_model import SavedModel
+from optimist.model.sampling import Sampling
 from optimist.utils import console
 
 PASSAGES, PROMPT_TOKENS, REST_TOKENS = 8, 16, 64

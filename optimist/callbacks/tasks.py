@@ -1,16 +1,12 @@
 """`eval.tasks`: runs lm-evaluation-harness at each validation."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-
 from args import RunArgs, UsageError
 from optimist.callbacks.base import Callback, TrainerView
-from optimist.causal_lm import CausalLM
 from optimist.data.training_data import TrainingData
 from optimist.distributed.watchdog import watch_work
 from optimist.interfaces import Metrics
-from optimist.model.decoding import Sampling, with_stop_ids
+from optimist.model.decoding import for_inference
+from optimist.model.sampling import Sampling, with_stop_ids
 from optimist.utils import console
 
 
@@ -43,7 +39,7 @@ class Benchmarks(Callback):
         settings = with_stop_ids(model.generation_settings(), self.stop_ids)
         sampling = Sampling.from_generation_config(settings, is_stated=True)
         watch = watch_work(args.train.stall_timeout, "running eval.tasks")
-        with watch, _as_exported(model), trainer.fabric.autocast():
+        with watch, for_inference(model), trainer.fabric.autocast():
             adapter = HarnessModel(model, self.tokenizer, sampling, uses_cache=not trainer.strategy.shards)
             results = self.tasks.run(adapter, limit=args.eval.task_limit, bootstrap_iters=0).get("results", {})
         scores = {
@@ -54,20 +50,3 @@ class Benchmarks(Callback):
         }
         metrics.update(scores)
         console.say(", ".join(f"{name.removeprefix('tasks/')} {value:.4g}" for name, value in scores.items()))
-
-
-@contextmanager
-def _as_exported(model: CausalLM) -> Iterator[None]:
-    """Without dropout, and with its whole context, where a run may have built it for shorter samples."""
-    was_training = model.training
-    length = model.max_seq_length
-    tables: dict[str, Any] = dict(model.named_buffers(recurse=False))  # the rotary ones follow the length
-    model.eval()
-    model.max_seq_length = model.context_length()
-    try:
-        yield
-    finally:
-        model.train(was_training)
-        model.max_seq_length = length
-        for name, table in tables.items():
-            setattr(model, name, table)

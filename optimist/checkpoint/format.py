@@ -98,10 +98,10 @@ def write_manifest(folder: Path, manifest: dict[str, Any], known: dict[str, str]
     return manifest
 
 
-def save_tensors(content: Any, path: Path) -> None:
+def save_tensors(content: Any, path: Path, wrap_file: Callable[[Any], Any] = lambda file: file) -> None:
     try:
         with path.open("wb") as file:
-            torch.save(content, file)
+            torch.save(content, wrap_file(file))
     except RuntimeError as error:  # torch hides a full disk behind one
         raise OSError(str(error.__context__ if isinstance(error.__context__, OSError) else error)) from error
 

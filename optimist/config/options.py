@@ -11,6 +11,8 @@ from args import UsageError
 from optimist.storage.publishing import check_target_folder
 
 BACKENDS = ("auto", "native", "transformers")
+# A trained model's weights are held in that type, since there are no small updates to keep.
+PRECISIONS = {"32-true": "float32", "bf16-true": "bfloat16", "bf16-mixed": "bfloat16", "16-mixed": "float16"}
 EXPORT_FORMATS = ("transformers", "peft", "litgpt", "gguf")
 EXPORT_DTYPES = ("float32", "bfloat16", "float16")
 GGUF_DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"} | {
@@ -43,7 +45,9 @@ def boolean(text: str) -> bool:
     return text.lower() == "true"
 
 
-def check_export(path: Path, form: str, dtype: str | None) -> None:
+def check_export(path: Path, form: str, dtype: str | None, push: str | None = None, public: bool = False) -> None:
+    if public and not push:
+        raise UsageError("--public cannot apply: it needs --push.")
     if form not in EXPORT_FORMATS or dtype not in (None, *GGUF_DTYPES):
         raise UsageError(f"format must be {' or '.join(EXPORT_FORMATS)}, and dtype {' or '.join(GGUF_DTYPES)}.")
     if form != "gguf" and dtype not in (None, *EXPORT_DTYPES):

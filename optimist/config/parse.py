@@ -13,20 +13,9 @@ from optimist.config.schema import FINETUNE, PRETRAIN, Schema
 from optimist.config.sources import COMMAND_LINE, Setting, dump_config, read_config, read_flag
 from optimist.config.validate import to_plain
 
-_EVALUATION_OPTIONS = {
-    "path",
-    "split",
-    "split_by",
-    "ignore_columns",
-    "format",
-    "encoding",
-    "quoted",
-    "text_column",
-    "shape",
-    "columns",
-    "answer_form",
-}
-_EVALUATION_OPTIONS |= {"prompt_style", "mask_prompt", "template_date", "parse_special_tokens", "cache_dir"}
+EVALUATION_OPTIONS = {"path", "val_path", "split", "split_by", "format", "encoding", "quoted", "cache_dir"}
+EVALUATION_OPTIONS |= {"text_column", "shape", "columns", "ignore_columns", "answer_form"}
+EVALUATION_OPTIONS |= {"prompt_style", "mask_prompt", "template_date", "parse_special_tokens"}
 _CHECKED_BY_DEFAULT = {**FINETUNING, "optim.name": "oftrl", "optim.learning_rate": 1e-5, "optim.max_norm": None}
 
 
@@ -113,19 +102,15 @@ def read_overrides(overrides: Mapping[str, Any]) -> list[Setting]:
 
 
 def evaluation_data(settings: list[Setting]) -> ExampleArgs:
-    """The `data.*` options of `evaluate`."""
+    """The `data.*` options of `evaluate` and `generate`."""
     values: dict[str, Any] = {}
     for setting in settings:
         name = FINETUNE.find_option(setting).removeprefix("data.")
-        if name not in _EVALUATION_OPTIONS:
-            raise UsageError(f"--{setting.key} cannot apply to evaluate.")
+        if name not in EVALUATION_OPTIONS:
+            raise UsageError(f"--{setting.key} cannot apply to a trained model.")
         value = FINETUNE.convert(setting)
         values[name] = values.get(name, {}) | {setting.path[2]: value} if setting.path[2:] else value
-    data = ExampleArgs(**values)
-    if data.path is None or len(data.mixture()) > 1:
-        raise UsageError("evaluate needs --data.path: a file, a folder, a glob or a list of them, without weights.")
-    data.path = data.mixture()[0][0]
-    return data
+    return ExampleArgs(**values)
 
 
 def optimizer_options(settings: list[Setting]) -> OptimArgs:

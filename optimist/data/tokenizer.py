@@ -187,8 +187,14 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], with_specials: bool = False) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=not with_specials)
 
-    def save(self, folder: Path, chat_template: str | None = None, keeps_class: bool = True) -> None:
-        """Writes files that this class, litgpt and transformers all load.
+    def save(
+        self,
+        folder: Path,
+        chat_templates: Mapping[str, str] | None = None,
+        keeps_class: bool = True,
+        visible: Sequence[str] = (),
+    ) -> None:
+        """Writes files that this class, litgpt and transformers all load. Decoding will not hide `visible` tokens.
 
         litgpt decodes by the original class's name. Given that name, transformers may not run tokenizer.json as it is.
         """
@@ -201,12 +207,13 @@ class Tokenizer:
         kept = ("tokenizer_class", "chat_template") if keeps_class else ("chat_template",)
         settings |= {key: self.settings[key] for key in kept if key in self.settings}
         if self.named_tokens:
-            settings |= {_NAMED_TOKENS_KEY: self.named_tokens, "additional_special_tokens": self.named_tokens}
+            special = [token for token in self.named_tokens if token not in visible]
+            settings |= {_NAMED_TOKENS_KEY: self.named_tokens, "additional_special_tokens": special}
         settings |= {name: self.special_token(name) for name in ("pad_token", "unk_token") if self.special_token(name)}
-        if chat_template and chat_template != self.chat_template:
-            named = self.named_templates
-            settings["chat_template"] = _as_setting(named | {"default": chat_template}) if named else chat_template
-        definition = self.definition if keeps_class else self._with_prefix()
+        if chat_templates:
+            is_alone = list(chat_templates) == ["default"]
+            settings["chat_template"] = chat_templates["default"] if is_alone else _as_setting(chat_templates)
+        definition = _as_ordinary(self.definition if keeps_class else self._with_prefix(), visible)
         (folder / "tokenizer.json").write_text(definition, encoding="utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
@@ -258,14 +265,19 @@ def _as_setting(templates: Mapping[str, str | None]) -> list[dict[str, str]]:
     return [{"name": name, "template": template} for name, template in templates.items() if template]
 
 
+def _as_ordinary(definition: str, tokens: Sequence[str]) -> str:
+    """An added token that is not special is always matched in a text, and never hidden in decoding."""
+    if not tokens:
+        return definition
+    parts = json.loads(definition)
+    for token in parts["added_tokens"]:
+        if token["content"] in tokens:
+            token["special"] = False
+    return json.dumps(parts)
+
+
 def _make_backend(definition: str, named_tokens: list[str]) -> tokenizers.Tokenizer:
-    if named_tokens:  # an added token that is not special is always matched
-        parts = json.loads(definition)
-        for token in parts["added_tokens"]:
-            if token["content"] in named_tokens:
-                token["special"] = False
-        definition = json.dumps(parts)
-    backend = tokenizers.Tokenizer.from_str(definition)
+    backend = tokenizers.Tokenizer.from_str(_as_ordinary(definition, named_tokens))
     backend.no_padding()
     backend.no_truncation()
     backend.encode_special_tokens = True

@@ -1,12 +1,12 @@
 """How a checkpoint generates, as the content of its export's generation_config.json."""
 
 from optimist.data.finetune.templates import PromptTemplate
-from optimist.model.decoding import Sampling, with_stop_ids
 from optimist.model.loading.saved_model import SavedModel
+from optimist.model.sampling import Sampling, with_stop_ids
 from optimist.model.spec import Origin
 from optimist.utils import console
 
-_NOT_APPLIED = ("min_p", "typical_p", "no_repeat_ngram_size", "suppress_tokens", "bad_words_ids", "num_beams")
+_NOT_APPLIED = ("typical_p", "num_beams")
 
 
 def generation_settings(saved: SavedModel, template: PromptTemplate) -> dict:
@@ -16,8 +16,8 @@ def generation_settings(saved: SavedModel, template: PromptTemplate) -> dict:
     return {"bos_token_id": tokenizer.bos_id, **settings}
 
 
-def default_sampling(saved: SavedModel, template: PromptTemplate) -> Sampling:
-    settings = generation_settings(saved, template)
+def default_sampling(saved: SavedModel, template: PromptTemplate, must_sample: bool = False) -> Sampling:
+    settings = generation_settings(saved, template) | ({"do_sample": True} if must_sample else {})
     if ignored := [name for name in _NOT_APPLIED if settings.get(name) not in (None, 0, 1, [])]:
         console.warn(f"the model's generation settings have {' and '.join(ignored)}, which Optimist does not apply.")
     return Sampling.from_generation_config(settings, is_stated=bool(_base_settings(saved)))

@@ -1,21 +1,21 @@
-"""Compares an export, as its reader sees it, with what was trained: the logits, the token ids and the chat template."""
+"""Compares the logits of an export, as its reader computes them, with those of the model that was trained."""
 
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
 
-import litgpt
-import psutil
 import torch
-import transformers
 from torch import Tensor
 
-from optimist.causal_lm import CausalLM
-from optimist.data.finetune.conversation import Conversation, request
-from optimist.data.finetune.segment_ids import encode_prompt
-from optimist.data.finetune.templates import PromptTemplate
+from args import UsageError
 from optimist.data.tokenizer import Tokenizer
-from optimist.model.hf.config import quiet
+from optimist.export.request import ExportRequest
+from optimist.model.adapters.lora import Adapter
+from optimist.model.built_in import BuiltInLM
+from optimist.model.loading.block_by_block import with_stored_weights
 from optimist.model.loading.saved_model import SavedModel
+from optimist.model.loading.state_dict import LazyStateDict, WeightSource
+from optimist.model.spec import ModelSpec
 from optimist.utils import console
 
 TEXT = "An export should compute what the trained model did,  to within rounding: 1, 22, 333.\n\n\tNaïve café, 東京 🙂"
@@ -25,19 +25,27 @@ TOLERANCE = 1e-3
 TOLERANCE_OF_FEW = 3e-2
 FEW = 0.1
 NOTABLE_ROUNDING = 0.05
-BYTES_PER_PARAMETER = 7  # one fp32 copy, beside 16-bit weights and some room
+
+Rounding = Callable[[str, Tensor], Tensor]
 
 
 class ExportMismatchError(Exception):
     pass
 
 
+class Rounded(NamedTuple):
+    """The weights to write, with any adapter merged, and their logits. Rounding can outweigh a mistake."""
+
+    dtype: str
+    weights: LazyStateDict
+    logits: Tensor
+
+
 class ExportCheck:
-    """The ids to compare logits on. One model is in memory at a time."""
+    """The ids to compare logits on. Every model runs block by block, so it need not fit in memory."""
 
     def __init__(self, saved: SavedModel, tokenizer: Tokenizer) -> None:
-        self.needed_bytes = BYTES_PER_PARAMETER * saved.parameter_count()
-        self.fits_in_memory = self.needed_bytes < available_memory()
+        self.saved = saved
         self.has_experts = any(
             "expert" in name for name in (saved.source.weights.shapes if saved.source.weights else ())
         )
@@ -47,9 +55,19 @@ class ExportCheck:
         self.ids = torch.tensor([ids[: min(MAX_TOKENS, saved.spec.context_length or MAX_TOKENS)]])
         self.length = self.ids.size(1)
 
+    @cached_property
+    def trained(self) -> Tensor:
+        logits = self.logits(self.saved.spec, self.saved.source, self.saved.adapter)
+        if not logits.isfinite().all():
+            raise FloatingPointError("the model's logits are not finite: its training has diverged.")
+        return logits
+
     @torch.no_grad()
-    def logits(self, model: CausalLM) -> Tensor:
-        return model(self.ids)[0]
+    def logits(self, spec: ModelSpec, source: WeightSource, adapter: Adapter | None = None) -> Tensor:
+        model = spec.build(self.length, source, adapter)
+        assert isinstance(model, BuiltInLM)
+        with with_stored_weights(model):
+            return model(self.ids)[0]
 
     def compare(self, found: Tensor, expected: Tensor, reader: str) -> None:
         if found.shape != expected.shape:
@@ -61,59 +79,56 @@ class ExportCheck:
                 f"in {reader}, its logits differ from training's by up to {gaps.max():.2g}, in a range of {spread:.3g}."
             )
 
-    def report(self, found: Tensor, trained: Tensor, reader: str) -> str:
+    def conclude(self, found: Tensor, rounded: Rounded, reader: str) -> str:
+        self.compare(found, rounded.logits, reader)
+        return self.report(found, self.trained, f"in {rounded.dtype} with {reader}")
+
+    def report(self, found: Tensor, trained: Tensor, how: str) -> str:
         gap, spread = (found - trained).abs().max(), _spread(trained)
         if gap > NOTABLE_ROUNDING * spread:
-            console.warn("rounding to 16 bits changes this model's logits noticeably. --dtype float32 keeps them.")
-        return (
-            f"Read back with {reader}. On {self.length} tokens the logit gap is {gap:.2g}, in a range of {spread:.3g}."
-        )
-
-    def skipped(self) -> str:
-        console.warn(
-            f"the weights were not checked: reading them back takes {self.needed_bytes / 1e9:,.0f} GB of memory."
-        )
-        return "Only the tokenizer was read back."
+            console.warn("rounding to the --dtype that you gave changes this model's logits noticeably.")
+        return f"Read back {how}. On {self.length} tokens the logit gap is {gap:.2g}, in a range of {spread:.3g}."
 
 
-def available_memory() -> float:
-    return psutil.virtual_memory().available
+def _cast(dtype: str) -> Rounding:
+    return lambda _, tensor: tensor.to(getattr(torch, dtype)) if tensor.is_floating_point() else tensor
+
+
+def select_rounding(
+    request: ExportRequest,
+    check: ExportCheck,
+    saved: SavedModel,
+    default: str = "float32",
+    rounding: Callable[[str], Rounding] = _cast,
+) -> Rounded:
+    """To the user's dtype, or else to the source's, unless that would change the model. `saved` may be converted."""
+    dtype, merged = request.dtype or request.source_dtype or default, saved.merged_weights()
+
+    def rounded_to(dtype: str) -> LazyStateDict:
+        def read(name: str) -> Tensor:
+            tensor = rounding(dtype)(name, merged.read(name))
+            if not tensor.isfinite().all():
+                raise _NotFiniteError(f"{name} is not finite as {dtype}. Try --dtype bfloat16 or float32.")
+            return tensor
+
+        return LazyStateDict(merged.folder, merged.shapes, read)
+
+    trained = check.trained
+    if dtype != "float32":
+        try:
+            logits = check.logits(saved.spec, WeightSource(rounded_to(dtype)))
+            if request.dtype or (logits - trained).abs().max() <= NOTABLE_ROUNDING * _spread(trained):
+                return Rounded(dtype, rounded_to(dtype), logits)
+        except _NotFiniteError:
+            if request.dtype:
+                raise
+        console.say(f"Rounding to {dtype} would change this model noticeably, so the export is in float32.")
+    return Rounded("float32", rounded_to("float32"), trained)
+
+
+class _NotFiniteError(UsageError):
+    pass
 
 
 def _spread(logits: Tensor) -> float:
     return (logits.max() - logits.min()).item()
-
-
-def check_tokenizer(folder: Path, template: PromptTemplate, form: str) -> None:
-    """Text must get the ids that training gave it: plain, around special tokens, and through the chat template."""
-    ours = template.tokenizer
-    reader = "litgpt" if form == "litgpt" else "transformers"
-    markers = [template.end_of_reply, *ours.named_tokens]
-    marked = "".join(f"{marker}Word{marker} word\n" for marker in markers)
-    expected = {"plain text": ours.prefix + ours.encode(TEXT), "special tokens": next(ours.encode_all([marked], True))}
-    try:
-        if form == "litgpt":
-            theirs: Any = litgpt.Tokenizer(folder)
-            found = {"plain text": theirs.encode(TEXT).tolist()}
-            found["special tokens"] = theirs.encode("a" + marked, bos=False).tolist()
-            expected["special tokens"] = next(ours.encode_all(["a" + marked], True))
-        else:
-            with quiet():
-                theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-                found = {"plain text": theirs(TEXT)["input_ids"][: len(expected["plain text"])]}
-                found["special tokens"] = theirs(marked, add_special_tokens=False)["input_ids"]
-                if template.style == "chat":
-                    options = dict(
-                        add_generation_prompt=True, return_dict=False, strftime_now=template.chat.date.strftime
-                    )
-                    chat = Conversation("chat", (request(TEXT),))
-                    messages, _ = template.chat.spell(chat, next(template.chat.forms(chat)))
-                    found["a chat"] = theirs.apply_chat_template(messages, **options)
-                    expected["a chat"] = encode_prompt(template, template.prompt(TEXT))
-    except Exception as error:
-        raise ExportMismatchError(f"{reader} cannot use its tokenizer: {type(error).__name__}: {error}.") from error
-    for kind, ids in expected.items():
-        if list(found[kind]) != ids:
-            raise ExportMismatchError(
-                f"for {kind}, {reader} gets other token ids from its tokenizer than training did."
-            )

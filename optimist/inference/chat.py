@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from args import UsageError
 from optimist.causal_lm import CausalLM
-from optimist.data.finetune.conversation import Message, reply, request
+from optimist.data.finetune.conversation import Conversation, Message, reply, request
 from optimist.data.finetune.segment_ids import encode_prompt
 from optimist.data.finetune.templates import PromptTemplate
-from optimist.model.decoding import Decoder, Sampling
+from optimist.model.decoding import Decoder, Prompt
+from optimist.model.sampling import Sampling
 from optimist.utils import console
 
 
@@ -24,7 +25,7 @@ class Chat:
         self._model = model
         self._template = template
         self._sampling = sampling
-        self._decoder = Decoder(model, template.tokenizer.vocab_size, model.kv_cache())
+        self._decoder = Decoder(model, template.tokenizer.vocab_size)
         self._context = model.max_seq_length
         self._max_new_tokens = max_new_tokens
         self._next_seed = seed
@@ -41,8 +42,7 @@ class Chat:
         messages, prompt = self._fitting([*self.messages, request(text)])
         tokenizer.check_token_id(max(prompt), self._model.vocab_size)
         self._model.max_seq_length = self._context  # `generate` may have shortened it since the last turn
-        room = min(self._max_new_tokens, self._context + 1 - len(prompt))
-        tokens = self._decoder.stream(prompt, room, self._sampling, self._next_seed)
+        tokens = self._decoder.stream(Prompt(prompt, self._max_new_tokens, (self._next_seed,)), self._sampling)
         self._next_seed += 1
         ids: list[int] = []
         shown = ""
@@ -69,7 +69,7 @@ class Chat:
         first = len(self._opening)
         for start in range(first, len(messages), 2):
             kept = messages[:first] + messages[start:]
-            ids = encode_prompt(self._template, self._template.prompt_after(kept))
+            ids = encode_prompt(self._template, self._template.prompt_for(Conversation("chat", tuple(kept))))
             if len(ids) + room <= self._context:
                 break
         if len(ids) > self._context:

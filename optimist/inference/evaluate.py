@@ -1,104 +1,111 @@
-"""`optimist evaluate`: a run's validation metrics, for any checkpoint and file."""
+"""`optimist evaluate`: a run's validation metrics, for any checkpoint and data."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from lightning.fabric import Fabric
-from lightning.fabric.plugins.environments import LightningEnvironment
+import numpy as np
 
-from args import PretrainArgs, UsageError, ceil_div, split_evenly
-from optimist.causal_lm import CausalLM
-from optimist.data.finetune.cache import SampleSet
-from optimist.data.finetune.loader import ExampleLoader
+from args import ExampleArgs
 from optimist.data.finetune.multiple_choice import LETTERS
-from optimist.data.finetune.samples import Examples, MultipleChoiceSet
-from optimist.data.finetune.splitting import split_examples
-from optimist.data.run_files import held_out_files
-from optimist.data.sampler import select_subset
-from optimist.data.splits import check_has_part, find_splits
-from optimist.distributed.data_parallel import DataParallel
-from optimist.distributed.strategy import Strategy
-from optimist.objectives.cross_entropy import validate_cross_entropy
-from optimist.train.validation import confusion_matrix
+from optimist.inference.loaded import LoadedModel
+from optimist.inference.run_data import find_sets
+from optimist.inference.scoring import EncodedSet, encode_set, score_set
 from optimist.utils import console
 from optimist.utils.intervals import wilson_interval
 
-
-def load_samples(loader: ExampleLoader, part: str | None) -> SampleSet:
-    """With `data.split`, the part that a run with that split validates on."""
-    path = loader.data.path or ""
-    if loader.data.split is None:
-        check_has_part(loader.data, part)
-        samples = loader.load(held_out_files(loader.data, path, "data.path", part or "val"))
-    else:
-        splits = find_splits(path, loader.data, "data.path")
-        parts = split_examples(loader.load(splits.train or splits.val).cache, loader.data, 1)
-        samples = parts[2 if part == "test" else 1]
-    loader.report.print_warnings()
-    if not samples:
-        raise UsageError(f"the {part or 'val'} part of data.split has no examples.")
-    console.say(f"{'Data':<11} {loader.report.description()}")
-    return samples
+TIE = 1e-4  # in log-probability
 
 
-def measure(
-    model: CausalLM, samples: SampleSet, questions: MultipleChoiceSet, max_samples: int | None, micro_batch_size: int
-) -> dict[str, Any]:
-    accelerator = next(model.parameters()).device.type
-    fabric = Fabric(accelerator=accelerator, devices=1, plugins=[LightningEnvironment()])  # also in a SLURM job
-    strategy = DataParallel(fabric, PretrainArgs())
-    strategy.micro_batch_size = micro_batch_size
-    strategy.setup(model, initialize=False)
+@dataclass(frozen=True)
+class Limits:
+    part: str | None
+    max_samples: int | None
+    max_seq_length: int | None
+    micro_batch_size: int
 
-    sampler, positions = select_subset(Examples(samples), max_samples or len(samples))
-    total = targets = 0.0
-    with console.ProgressBar("Scoring", len(positions), as_percentage=True) as bar:
-        for part in split_evenly(positions, ceil_div(len(positions), micro_batch_size)):
-            loss, count = validate_cross_entropy(strategy, sampler.batch, part)["val_loss"]
-            total, targets = total + loss, targets + count
-            bar.show(part.stop)
-    loss = total / targets
-    if not math.isfinite(loss):
-        raise FloatingPointError("the loss is not finite: this model's training has diverged.")
-    metrics = {
+
+def evaluate_model(model: LoadedModel, data: ExampleArgs, limits: Limits) -> dict[str, Any]:
+    length = model.saved.spec.sample_length(limits.max_seq_length)
+    found = find_sets(model.folder, data, limits.part)
+    sets = {name: encode_set(model, each, limits.part, length) for name, each in found.items()}
+    say_data(sets)
+    scores = {
+        name: score_set(model, each, each.subset(limits.max_samples), limits.micro_batch_size)
+        for name, each in sets.items()
+    }
+    by_set = {name: summarize(each) for name, each in scores.items() if name}
+    return summarize(np.concatenate(list(scores.values()))) | ({"sets": by_set} if by_set else {})
+
+
+def say_data(sets: Mapping[str, EncodedSet]) -> None:
+    for name, each in sets.items():
+        console.say(f"{'Data':<11} {console.printable(name and f'{name}: ')}{each.description}")
+
+
+def summarize(scores: np.ndarray) -> dict[str, Any]:
+    loss = float(scores["loss"].sum() / scores["targets"].sum())
+    metrics: dict[str, Any] = {
         "loss": loss,
         "perplexity": math.exp(min(loss, 700)),
-        "examples": len(positions),
-        "targets": int(targets),
+        "examples": len(scores),
+        "targets": int(scores["targets"].sum()),
     }
-    return metrics | (_accuracy(strategy, questions, max_samples or len(questions)) if questions else {})
+    right = is_right(scores)
+    if len(right):
+        metrics |= {
+            "accuracy": float(right.mean()),
+            "accuracy_interval": list(wilson_interval(float(right.mean()), len(right))),
+        }
+    questions, margins = scores[scores["options"] > 0], margins_of(scores)
+    if len(questions):
+        confusion = np.zeros((questions["options"].max(),) * 2, int)
+        np.add.at(confusion, (questions["answer"], questions["choice"]), 1)
+        chance = float(np.mean(1 / questions["options"]))
+        metrics |= {"chance": chance, "questions": len(questions), "confusion": confusion.tolist()}
+    if len(margins):
+        metrics |= {"margin": float(margins.mean()), "pairs": len(margins)}
+    return metrics
 
 
-def _accuracy(strategy: Strategy, questions: MultipleChoiceSet, max_samples: int) -> dict[str, Any]:
-    console.say(f"Scoring the options of {console.plural(min(max_samples, len(questions)), 'question')}")
-    counts = confusion_matrix(strategy, questions, max_samples).astype(int)
-    correct, asked = int(counts.trace()), int(counts.sum())
-    low, high = wilson_interval(correct / asked, asked)
-    return {
-        "accuracy": correct / asked,
-        "accuracy_interval": [float(low), float(high)],
-        "chance": questions.chance(),
-        "questions": asked,
-        "confusion": counts.tolist(),
-    }
+def margins_of(scores: np.ndarray) -> np.ndarray:
+    return scores["margin"][~np.isnan(scores["margin"])]
+
+
+def is_right(scores: np.ndarray) -> np.ndarray:
+    """For each question and each pair."""
+    questions = scores[scores["options"] > 0]
+    return np.concatenate([questions["answer"] == questions["choice"], is_positive(margins_of(scores))])
+
+
+def is_positive(margins: np.ndarray) -> np.ndarray:
+    """A tie counts as half right."""
+    return np.where(np.abs(margins) > TIE, margins > 0, 0.5)
 
 
 def format_metrics(metrics: dict[str, Any]) -> str:
+    sets = metrics.get("sets", {})
+    parts = [f"{console.printable(name)}\n{_format_set(each)}" for name, each in sets.items()]
+    return "\n\n".join([*parts, *([] if len(sets) == 1 else [("All sets\n" if sets else "") + _format_set(metrics)])])
+
+
+def _format_set(metrics: dict[str, Any]) -> str:
     examples = console.plural(metrics["examples"], "example")
     lines = [
         f"{'Loss':<11} {metrics['loss']:.4f} over {metrics['targets']:,} targets in {examples}",
         f"{'Perplexity':<11} {metrics['perplexity']:,.4g}",
     ]
-    if "accuracy" not in metrics:
-        return "\n".join(lines)
-    low, high = metrics["accuracy_interval"]
-    verdict = ", which is within the interval" if low <= metrics["chance"] <= high else ""
-    lines += [
-        f"{'Accuracy':<11} {metrics['accuracy']:.1%} of {metrics['questions']:,} (95%: {low:.1%} to {high:.1%})",
-        f"{'Chance':<11} {metrics['chance']:.1%}{verdict}",
-        "",
-        "right \\ chosen" + "".join(f"{letter:>7}" for letter in LETTERS[: len(metrics["confusion"])]),
-    ]
-    for letter, row in zip(LETTERS, metrics["confusion"], strict=False):
-        lines.append(f"{letter:<14}" + "".join(f"{count:>7,}" for count in row))
+    if "accuracy" in metrics:
+        low, high = metrics["accuracy_interval"]
+        count = metrics.get("questions", 0) + metrics.get("pairs", 0)
+        lines.append(f"{'Accuracy':<11} {metrics['accuracy']:.1%} of {count:,} (95%: {low:.1%} to {high:.1%})")
+    if "margin" in metrics:
+        lines.append(f"{'Margin':<11} {metrics['margin']:+.4g}, the chosen reply's log-probability minus the other's")
+    if "confusion" in metrics:
+        verdict = ", which is within the interval" if low <= metrics["chance"] <= high else ""
+        lines += [f"{'Chance':<11} {metrics['chance']:.1%}{verdict}", ""]
+        lines.append("right \\ chosen" + "".join(f"{letter:>7}" for letter in LETTERS[: len(metrics["confusion"])]))
+        for letter, row in zip(LETTERS, metrics["confusion"], strict=False):
+            lines.append(f"{letter:<14}" + "".join(f"{count:>7,}" for count in row))
     return "\n".join(lines)

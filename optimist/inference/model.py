@@ -1,41 +1,31 @@
-"""A checkpoint with its tokenizer and its prompt style, ready to use."""
+"""What `optimist.load` returns: the commands on a trained model, as methods."""
 
-import dataclasses
 import importlib.util
 import math
+import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from args import ExampleArgs, UsageError, split_names
-from optimist.causal_lm import CausalLM
-from optimist.checkpoint.resume import read_saved_arguments
-from optimist.config.options import GGUF_DTYPES, check_export
+from args import ExampleArgs, UsageError
+from optimist.config.options import check_export
 from optimist.config.parse import evaluation_data, read_overrides
-from optimist.data.finetune.encoder import ExampleEncoder
-from optimist.data.finetune.loader import ExampleLoader
 from optimist.data.finetune.segment_ids import encode_prompt
-from optimist.data.finetune.templates import PromptSettings, PromptTemplate
-from optimist.data.tokenizer import Tokenizer
-from optimist.distributed.topology import count_gpus
-from optimist.export.generation_settings import default_sampling, generation_settings
+from optimist.export.request import ExportRequest
 from optimist.inference.chat import Chat
-from optimist.inference.evaluate import load_samples, measure
-from optimist.model.adapters.bases import places_in_its_run
-from optimist.model.decoding import Sampling, generate
-from optimist.model.loading.backends import LoadOptions
-from optimist.model.loading.checkpoints import find_model
-from optimist.model.loading.saved_model import SavedModel
-from optimist.storage import layout
-from optimist.storage.ownership import MANIFEST_FILE
+from optimist.inference.comparison.baseline import Comparison
+from optimist.inference.evaluate import Limits, evaluate_model
+from optimist.inference.loaded import LoadedModel
+from optimist.inference.replies import Request, reply_to_file
+from optimist.inference.tasks import TaskOptions, run_tasks
+from optimist.model.decoding import Completion
 from optimist.utils import console
 from optimist.utils.process import preserve_process_state
 
-FP32_SHARE = 0.6  # of a GPU's memory. A larger model is loaded in bf16
+StrPath = str | os.PathLike[str]
 
 
-class TrainedModel:
+class TrainedModel(LoadedModel):
     """What `load` returns. The weights are read on first use, and then kept.
 
     Attributes:
@@ -45,90 +35,107 @@ class TrainedModel:
         prompt_style: The one that it was finetuned with. Else chat for a model that came with a template, or plain.
     """
 
-    def __init__(
-        self, checkpoint: str, tokenizer_dir: str | None, base: str | None, model_name: str | None, options: LoadOptions
-    ) -> None:
-        self.folder = find_model(checkpoint, "checkpoint", options, model_name)
-        self._saved = SavedModel(self.folder, base, options)
-        self.backend = self._saved.spec.backend
-        self.tokenizer = Tokenizer.from_name(tokenizer_dir or str(self.folder))
-        is_chat_model = self.tokenizer.chat_template and not (self.folder / MANIFEST_FILE).exists()
-        self._prompts = PromptSettings.from_checkpoint(self.folder)
-        self.prompt_style = self._prompts.style or ("chat" if is_chat_model else "plain")
-        self._module: CausalLM | None = None
-        self._checksum = layout.manifest_of(self.folder).get("checksum")
-
-    @preserve_process_state()
-    def module(self, max_seq_length: int | None = None) -> CausalLM:
-        """The `nn.Module`, in evaluation mode and on a GPU if there is one. It maps token ids to logits."""
-        length = self._saved.spec.sample_length(max_seq_length)
-        if self._module is None:
-            self._follow_checkpoint()
-            device, dtype = torch.device("cpu"), torch.float32
-            if count_gpus():
-                device = torch.device("cuda")
-                size = 4 * self._saved.parameter_count()
-                dtype = torch.bfloat16 if size > FP32_SHARE * torch.cuda.mem_get_info()[0] else dtype
-            self._module = self._saved.load(length, device, dtype)
-        self._module.max_seq_length = length
-        return self._module
+    module = LoadedModel.module  # so that the reference lists it
 
     def generate(
         self,
-        prompt: str = "",
+        prompt: str | Sequence[str] = "",
         *,
         input: str = "",
         system: str = "",
         prompt_style: str | None = None,
         max_new_tokens: int = 200,
-        temperature: float = 0.8,
-        top_k: int = 50,
-        top_p: float = 1.0,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
         seed: int = 42,
-    ) -> str:
-        """The reply to the prompt, or in the plain style the prompt with its continuation."""
-        _check_range(1, math.inf, max_new_tokens=max_new_tokens, top_k=top_k)
-        _check_range(0, math.inf, temperature=temperature, seed=seed)
-        _check_range(0, 1, top_p=top_p)
-        tokenizer = self.tokenizer
-        template = self._template(prompt_style)
-        ids = encode_prompt(template, template.prompt(prompt, input, system)) or [tokenizer.eos_id]
-        length = len(ids) + max_new_tokens
-        model = self.module(min(self._saved.spec.context_length or length, length))
-        tokenizer.check_token_id(max(ids), model.vocab_size)
-        stop_ids = generation_settings(self._saved, template)["eos_token_id"]
-        sampling = Sampling(tuple(stop_ids), temperature, top_k, top_p)
-        new = generate(model, ids, max_new_tokens, sampling, vocab_size=tokenizer.vocab_size, seed=seed)
-        return tokenizer.decode(ids + new if template.style == "plain" else new)
+        samples: int | None = None,
+        batch_size: int | None = None,
+    ) -> Any:
+        """The reply to the prompt, or in the plain style the prompt with its continuation.
+
+        For a list of prompts it returns a list, and with `samples` each reply is a list of that many. Sampling defaults
+        to the model's generation settings, or else to a temperature of 0.8 and a `top_k` of 50.
+        """
+        request = _request(max_new_tokens, samples, seed, batch_size, temperature=temperature, top_k=top_k, top_p=top_p)
+        texts = [prompt] if isinstance(prompt, str) else list(prompt)
+        if not all(isinstance(text, str) for text in texts):
+            raise UsageError("a prompt is a string, and several are a list of strings. For rows, see generate_file.")
+        template, tokenizer = self.template(prompt_style), self.tokenizer
+        prompts = [
+            encode_prompt(template, template.prompt(text, input, system)) or [tokenizer.eos_id] for text in texts
+        ]
+        decoder = self.decoder(max(map(len, prompts), default=0) + max_new_tokens, batch_size)
+        for ids in prompts:
+            decoder.check_fits(ids)
+            tokenizer.check_token_id(max(ids), decoder.model.vocab_size)
+
+        def text_of(ids: list[int], completion: Completion) -> str:
+            return tokenizer.decode(ids + completion.text_ids if template.style == "plain" else completion.text_ids)
+
+        sampling = self.sampling([template], samples or 1, **request.sampling)
+        found = list(decoder.complete(map(request.prompt, prompts, range(len(prompts))), sampling))
+        if any(each.end == "context" for completions in found for each in completions):
+            console.say(f"The model's context of {decoder.model.max_seq_length:,} tokens is full, so it stops there.")
+        replies = [
+            [text_of(ids, each) for each in completions] for ids, completions in zip(prompts, found, strict=True)
+        ]
+        results = replies if samples else [reply for (reply,) in replies]
+        return results[0] if isinstance(prompt, str) else results
+
+    def generate_file(
+        self,
+        data: StrPath | list[str] | ExampleArgs,
+        out: StrPath,
+        *,
+        max_new_tokens: int = 200,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 42,
+        samples: int | None = None,
+        batch_size: int | None = None,
+        **data_options: Any,
+    ) -> dict[str, int]:
+        """Writes each row of a file with its reply to `out`, as JSON lines, and goes on from any that are there.
+
+        Returns the number of `rows` and of those with `errors`, and this call's `new_tokens` and `unfinished` replies.
+        """
+        request = _request(max_new_tokens, samples, seed, batch_size, temperature=temperature, top_k=top_k, top_p=top_p)
+        args = _data_args(data, data_options)
+        if args.path is None or args.split or args.val_path or args.mixture()[1:]:
+            raise UsageError("generate replies to every row of --data.path, and takes no split, val_path or weights.")
+        args.path = args.mixture()[0][0]
+        return reply_to_file(self, args, Path(out).expanduser(), request, batch_size)
 
     @preserve_process_state()
     def evaluate(
         self,
-        data: str | Path | list[str] | ExampleArgs,
+        data: StrPath | list[str] | ExampleArgs | None = None,
         *,
         part: str | None = None,
         max_samples: int | None = None,
         max_seq_length: int | None = None,
         micro_batch_size: int = 4,
+        baseline: "StrPath | TrainedModel | None" = None,
+        page: StrPath | None = None,
         **data_options: Any,
     ) -> dict[str, Any]:
-        """The metrics of `optimist evaluate --json` on a file, folder or glob. `split="95,5"` is `--data.split`."""
+        """The metrics of `optimist evaluate --json` on a file, folder or glob. `split="95,5"` is `--data.split`.
+
+        Without data, it takes what the run validated on. With a `baseline`, it can write the comparison to `page`.
+        """
         _check_range(
             1, math.inf, max_samples=max_samples, max_seq_length=max_seq_length, micro_batch_size=micro_batch_size
         )
-        if not isinstance(data, ExampleArgs):
-            data = evaluation_data(read_overrides({"data": {"path": data, **data_options}}))
-        elif data_options:
-            raise UsageError(f"{min(data_options)} cannot apply: set it in the ExampleArgs.")
         if part not in (None, "val", "test"):
             raise UsageError(f"part is {part!r}. It must be val or test, and needs a split.")
-        if data.split_by is None and (self.folder / MANIFEST_FILE).exists():  # so that the part is the one it held out
-            data = dataclasses.replace(data, split_by=read_saved_arguments(self.folder)["data"].get("split_by"))
-        length = self._saved.spec.sample_length(max_seq_length)
-        samples = load_samples(ExampleLoader(ExampleEncoder(data, self.tokenizer, length, self._prompts)), part)
-        model = self.module(samples.longest(with_scoring=True))
-        self.tokenizer.check_token_id(samples.max_token_id(), model.vocab_size)
-        return measure(model, samples, samples.multiple_choice(), max_samples, micro_batch_size)
+        args, limits = _data_args(data, data_options), Limits(part, max_samples, max_seq_length, micro_batch_size)
+        if baseline is None:
+            if page is not None:
+                raise UsageError("page cannot apply: it needs a baseline.")
+            return evaluate_model(self, args, limits)
+        return Comparison(self, baseline, page).run(args, limits, None)
 
     @preserve_process_state()
     def evaluate_tasks(
@@ -140,19 +147,15 @@ class TrainedModel:
         num_fewshot: int | None = None,
         apply_chat_template: bool = False,
         max_seq_length: int | None = None,
+        baseline: "StrPath | TrainedModel | None" = None,
     ) -> dict[str, Any]:
-        """What lm-evaluation-harness's `simple_evaluate` returns, whose options these are. It needs the extra eval."""
-        from optimist.model.harness import HarnessModel, Tasks
+        """What lm-evaluation-harness's `simple_evaluate` returns, whose options these are. It needs the extra eval.
 
+        A `baseline` adds `baseline_results` and `differences`.
+        """
         _check_range(1, math.inf, limit=limit, max_seq_length=max_seq_length)
-        found = Tasks(split_names(tasks), None if include_path is None else str(include_path))
-        found.load()
-        template = self._template()
-        if apply_chat_template and not (self.tokenizer.chat_template or template.style == "chat"):
-            raise UsageError("apply_chat_template cannot apply: the model has no chat template.")
-        model = self.module(max_seq_length or self._saved.spec.context_length)
-        adapter = HarnessModel(model, self.tokenizer, default_sampling(self._saved, template), template.chat.render)
-        return found.run(adapter, limit=limit, num_fewshot=num_fewshot, apply_chat_template=apply_chat_template)
+        options = TaskOptions(tasks, include_path, limit, num_fewshot, apply_chat_template, max_seq_length)
+        return run_tasks(self, options) if baseline is None else Comparison(self, baseline).run(None, None, options)
 
     def chat(
         self,
@@ -165,56 +168,59 @@ class TrainedModel:
         top_p: float | None = None,
         seed: int = 42,
     ) -> Chat:
-        """Starts a conversation. Sampling defaults to the model's generation settings, or else to `generate`'s."""
-        _check_range(1, math.inf, max_new_tokens=max_new_tokens, top_k=top_k)
-        _check_range(0, math.inf, temperature=temperature, seed=seed)
-        _check_range(0, 1, top_p=top_p)
-        is_given = prompt_style not in (None, "auto")
-        template = self._template(prompt_style if is_given else self._prompts.dialogue_style(self.tokenizer))
+        """Starts a conversation. Sampling defaults to `generate`'s."""
+        request = _request(max_new_tokens, None, seed, None, temperature=temperature, top_k=top_k, top_p=top_p)
+        template = self.dialogue_template(prompt_style)
         if template.style == "plain":
             console.warn("this model was not tuned on chats or instructions, so it will only continue your text.")
-        given: dict[str, Any] = dict(temperature=temperature, top_k=top_k, top_p=top_p)
-        sampling = dataclasses.replace(
-            default_sampling(self._saved, template),
-            **{name: value for name, value in given.items() if value is not None},
-        )
-        return Chat(self.module(self._saved.spec.context_length), template, sampling, system, max_new_tokens, seed)
+        sampling = self.sampling([template], 1, **request.sampling)
+        return Chat(self.module(self.saved.spec.context_length), template, sampling, system, max_new_tokens, seed)
 
     @preserve_process_state()
-    def export(self, out_dir: str | Path, format: str = "transformers", dtype: str | None = None) -> Path:
+    def export(
+        self,
+        out_dir: str | Path,
+        format: str = "transformers",
+        dtype: str | None = None,
+        *,
+        text_only: bool = False,
+        push: str | None = None,
+        public: bool = False,
+    ) -> Path:
         """Writes into a folder for transformers, peft or litgpt, or a file for gguf. All but peft merge an adapter.
 
-        `dtype` defaults to float32. For gguf it is f16, bf16, q8_0 or f32, and defaults to f16.
+        Args:
+            dtype: By default that of the published model that it comes from, or else float32, and for gguf f16.
+            text_only: Leaves out a multimodal model's other towers.
+            push: A repository on the Hugging Face Hub, to which the export is then uploaded.
+            public: Lets that repository be public.
         """
-        check_export(Path(out_dir), format, dtype)
+        check_export(Path(out_dir), format, dtype, push, public)
+        if format == "gguf" and not importlib.util.find_spec("gguf"):
+            raise UsageError("--format gguf needs the package gguf: pip install 'optimist[gguf]'")
+        self.follow_checkpoint()
+        from optimist.export.job import export  # it imports transformers, which takes seconds
+
         target = Path(out_dir).expanduser().resolve()
-        self._follow_checkpoint()
-        if format == "gguf":
-            if not importlib.util.find_spec("gguf"):
-                raise UsageError("--format gguf needs the package gguf: pip install 'optimist[gguf]'")
-            from optimist.export.gguf.writer import export_gguf
-
-            export_gguf(self._saved, self._template(), target, GGUF_DTYPES[dtype or "f16"])
-        else:
-            from optimist.export.folder import export_checkpoint  # it imports transformers, which takes seconds
-
-            export_checkpoint(self._saved, self._template(), target, format, dtype or "float32")
+        request = ExportRequest(self.saved, self.template(), self.dialogue_template(), target, format, dtype, text_only)
+        export(request, push, public)
         return target
 
-    def _follow_checkpoint(self) -> None:
-        """Its run may have gone on since it was loaded, and given its name to other weights."""
-        if layout.manifest_of(self.folder).get("checksum") == self._checksum:
-            return
-        places = places_in_its_run(str(self.folder.resolve()))
-        moved = next((place for place in places if layout.manifest_of(place).get("checksum") == self._checksum), None)
-        if moved is None:
-            raise UsageError(f"{self.folder} has been replaced or deleted since it was loaded. Load it again.")
-        self.folder, self._saved = moved, dataclasses.replace(self._saved, folder=moved)
 
-    def _template(self, style: str | None = None) -> PromptTemplate:
-        return PromptTemplate(
-            self.tokenizer, self.prompt_style if style in (None, "auto") else str(style), self._prompts
-        )
+def _data_args(data: Any, options: dict[str, Any]) -> ExampleArgs:
+    if not isinstance(data, ExampleArgs):
+        return evaluation_data(read_overrides({"data": {"path": data, **options}}))
+    if options:
+        raise UsageError(f"{min(options)} cannot apply: set it in the ExampleArgs.")
+    return data
+
+
+def _request(max_new_tokens: int, samples: int | None, seed: int, batch_size: int | None, **sampling: Any) -> Request:
+    _check_range(1, math.inf, max_new_tokens=max_new_tokens, samples=samples, batch_size=batch_size)
+    _check_range(1, math.inf, top_k=sampling["top_k"])
+    _check_range(0, math.inf, temperature=sampling["temperature"], seed=seed)
+    _check_range(0, 1, top_p=sampling["top_p"])
+    return Request(max_new_tokens, samples, seed, sampling)
 
 
 def _check_range(low: float, high: float, **values: float | None) -> None:

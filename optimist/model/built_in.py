@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from optimist.causal_lm import WEIGHTS_FILE, CausalLM
 from optimist.interfaces import Batch
 from optimist.model.adapters import quantization
 from optimist.model.adapters.lora import Adapter
-from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE, WeightSource
+from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE, LazyStateDict, WeightSource
 from optimist.model.spec import Origin
 from optimist.utils import console
 
@@ -59,6 +59,22 @@ class BuiltInLM(CausalLM):
 
     def active_share(self, name: str, shape: torch.Size) -> float:
         """Of the tokens that use that parameter. It is below 1 for experts."""
+        raise NotImplementedError
+
+    def initial_state(self, seed: int) -> LazyStateDict:
+        """`initial_weights`, in any order."""
+        raise NotImplementedError
+
+    def initial_weights(self, seed: int, is_wanted: Callable[[str], bool] = bool) -> Iterator[tuple[str, Tensor]]:
+        state = self.initial_state(seed)
+        return ((name, state.read(name)) for name in filter(is_wanted, state.shapes))
+
+    def is_transposed(self, name: str) -> bool:
+        """Whether that matrix has a row for each input, as GPT-2's have in transformers."""
+        return False
+
+    def generates_in_batches(self) -> bool:
+        """Whether `forward` takes a `CachedPass` as `cached=`."""
         raise NotImplementedError
 
     def save_spec(self, directory: Path) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from args import UsageError
 from optimist.causal_lm import CausalLM
 from optimist.errors import RunError
 from optimist.interfaces import Head
-from optimist.model.decoding import Decoder, Sampling
+from optimist.model.decoding import Decoder, Prompt
+from optimist.model.sampling import Sampling
 from optimist.utils import console
 from optimist.utils.text import did_you_mean
 
@@ -82,36 +83,46 @@ class HarnessModel(TemplateLM):
         return [sum(next(scores)[0] for _ in each) for each in by_text]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        texts = []
-        cache = self.model.kv_cache() if self.uses_cache else None
-        with (
-            closing(Decoder(self.model, self.ours.vocab_size, cache)) as decoder,
-            console.ProgressBar("Generating", len(requests), as_percentage=True) as bar,
-        ):
-            for request in requests:
-                texts.append(self._generate(decoder, *request.args))
-                bar.show(len(texts))
-        return texts
+        """Requests with the same settings share a batch."""
+        by_settings: dict[str, list[int]] = {}
+        for index, request in enumerate(requests):
+            by_settings.setdefault(repr(request.args[1]), []).append(index)
+        decoder = Decoder(self.model, self.ours.vocab_size, uses_cache=self.uses_cache)
+        texts: dict[int, str] = {}
+        with console.ProgressBar("Generating", len(requests), as_percentage=True) as bar:
+            for indices in by_settings.values():
+                contexts = {index: requests[index].args[0] for index in indices}
+                for index, text in zip(
+                    indices, self._generate(decoder, contexts, requests[indices[0]].args[1]), strict=True
+                ):
+                    texts[index] = text
+                    bar.show(len(texts))
+        return [texts[index] for index in range(len(requests))]
 
-    def _generate(self, decoder: Decoder, context: str, given: dict[str, Any]) -> str:
+    def _generate(self, decoder: Decoder, contexts: dict[int, str], given: dict[str, Any]) -> Iterator[str]:
         options: dict[str, Any] = dict(normalize_gen_kwargs(given))
         until = handle_stop_sequences(options.pop("until"), self.ours.decode([self.eot_token_id], with_specials=True))
         count = options.pop("max_gen_toks")
         del options["do_sample"]
+        if options.get("num_beams") == 1:  # which is no search
+            del options["num_beams"]
         if unknown := options.keys() - {field.name for field in dataclasses.fields(Sampling)}:
             raise UsageError(f"a task sets {min(unknown)} for generating, which Optimist does not apply.")
         length = self.model.max_seq_length
         if count >= length:
             raise UsageError(f"a task generates up to {count:,} tokens, and the model's context is {length:,}.")
         sampling = dataclasses.replace(self.sampling, **{"temperature": 0.0, **options})
-        ids: list[int] = []
-        prompt = self.tok_encode(context)[count - length :] or [self.prefix_token_id]
-        for token in decoder.stream(prompt, count, sampling):
-            ids.append(token)
+
+        def has_stop_string(ids: list[int]) -> bool:
             text = self.ours.decode(ids, with_specials=True)
-            if any(stop and stop in text for stop in until):
-                break
-        return postprocess_generated_text(self.ours.decode(ids), until, None)
+            return any(stop and stop in text for stop in until)
+
+        def prompt(index: int, context: str) -> Prompt:
+            ids = self.tok_encode(context)[count - length :] or [self.prefix_token_id]
+            return Prompt(ids, count, (torch.initial_seed(), index), is_finished=has_stop_string)  # the harness's seed
+
+        for (completion,) in decoder.complete(itertools.starmap(prompt, contexts.items()), sampling):
+            yield postprocess_generated_text(self.ours.decode(completion.text_ids), until, None)
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         """Requests with the same inputs, as options of one token have, share a row."""
@@ -160,6 +171,8 @@ class Tasks:
         if folder and not Path(folder).is_dir():
             raise UsageError(f"include_path: there is no folder {include_path}.")
         self.names = list(names)
+        self.aggregations: dict[str, Any] = {}
+        """Once they are loaded, each task's function for each metric."""
         # Listing the harness's own tasks takes seconds.
         self.manager: Any = TaskManager(include_path=folder, include_defaults=False) if folder else None
         if self.manager is None or not set(names) <= set(self.manager.all_tasks) or self._has_groups():
@@ -175,15 +188,22 @@ class Tasks:
         """Reads or downloads their data."""
         with _keeping_random_state():
             try:
-                self.manager.load(self.names)
+                tasks = self.manager.load(self.names)["tasks"]
             except Exception as error:  # a task's file may cause any
                 raise RunError(f"cannot load {', '.join(self.names)}: {type(error).__name__}: {error}") from error
+        for name, task in tasks.items():
+            if getattr(task, "UNSAFE_CODE", False):
+                raise UsageError(
+                    f"the task {name} runs code that the model writes, which Optimist never does. Export the model, "
+                    "and run lm_eval on that in a sandbox."
+                )
+            self.aggregations[name] = task.aggregation()
 
-    def run(self, model: HarnessModel, **options: Any) -> dict[str, Any]:
+    def run(self, model: HarnessModel, log_samples: bool = False, **options: Any) -> dict[str, Any]:
         """`options` are `simple_evaluate`'s. The result is empty on a rank other than a node's first."""
         with _keeping_random_state():
             found = lm_eval.simple_evaluate(
-                model, tasks=self.names, task_manager=self.manager, log_samples=False, **options
+                model, tasks=self.names, task_manager=self.manager, log_samples=log_samples, **options
             )
         return dict(found or {})
 

@@ -1,7 +1,7 @@
 """What defines a model before it is built, on any backend, and what it keeps from the model that it came from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -149,7 +149,12 @@ class ModelSpec(ABC):
     def check_exportable(self, folder: Path) -> None:  # noqa: B027
         """A backend that passes this defines the methods below."""
 
-    def merged_weights(self, source: WeightSource, adapter: Adapter, scratch: Path) -> LazyStateDict:
+    @property
+    def is_text_tower(self) -> bool:
+        """Whether it is only the decoder of the multimodal model that it came from."""
+        return "text_config" in self.origin.config or "vision_config" in self.origin.config
+
+    def merged_weights(self, source: WeightSource, adapter: Adapter) -> LazyStateDict:
         """A 4-bit base is rounded as it was in training, and the adapter is added to that in fp32."""
         raise NotImplementedError
 
@@ -157,19 +162,15 @@ class ModelSpec(ABC):
         """The config.json with which transformers computes the same model."""
         raise NotImplementedError
 
-    def transformers_tensors(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Its weights under the names that `transformers_config` calls for."""
-        return tensors
-
-    def save_for_transformers(
-        self, source: WeightSource, adapter: Adapter | None, dtype: torch.dtype, target: Path
-    ) -> dict[str, Tensor]:
-        """An adapter is merged. Returns the weights that the files should hold, under this backend's names."""
+    def save_transformers_config(self, dtype: torch.dtype, target: Path) -> None:
+        """That config.json, and any code that it needs."""
         raise NotImplementedError
 
-    def save_for_peft(
-        self, source: WeightSource, adapter: Adapter, base: str, dtype: torch.dtype, target: Path, base_config: dict
-    ) -> None:
+    def transformers_tensors(self, weights: LazyStateDict) -> Iterator[tuple[str, Tensor]]:
+        """Its weights as transformers' files have them. It holds those of one block at a time."""
+        raise NotImplementedError
+
+    def save_for_peft(self, source: WeightSource, adapter: Adapter, base: str, target: Path, base_config: dict) -> None:
         """`base` names the adapter's base. `base_config` is that one's config.json, unless it is a checkpoint."""
         raise NotImplementedError
 

@@ -19,10 +19,15 @@ _MODEL_FILE = re.compile(
     r"(adapter_|generation_|tokenizer_|source_|source_generation_)?config\.json|(tokenizer|vocab|origin|backend)\.json"
     r"|(special_tokens_map|added_tokens)\.json|tokenizer\.model|merges\.txt|chat_template\.(jinja|json)"
     r"|(prompt|prompt_style|model_config|model_extras|adapter)\.yaml|model.*\.index\.json|(modeling|configuration)_.*\.py"
+    r"|\w*processor_config\.json|additional_chat_templates"
 )
 _LAST_FILES = ("config.json", "adapter_config.json", "lit_model.pth")  # nothing loads without its format's
 _ARRIVALS_FILE = ".arrivals.json"
 _STAGING_NAME = "optimist-export"
+
+
+def is_model_file(name: str) -> bool:
+    return bool(_MODEL_FILE.fullmatch(name))
 
 
 def check_target_folder(target: Path, with_base: bool = False) -> None:
@@ -30,7 +35,7 @@ def check_target_folder(target: Path, with_base: bool = False) -> None:
     if target.exists() and not target.is_dir():
         raise UsageError(f"{target} is a file. Name a folder.")
     names = {path.name for path in target.glob("*")} - {path.name for path in _left_by_killed_exports(target)}
-    taken = [*filter(_MODEL_FILE.fullmatch, names), layout.weights_among(names)]
+    taken = [*filter(is_model_file, names), layout.weights_among(names)]
     if with_base and BASE_FOLDER in names:
         taken.append(BASE_FOLDER)
     file = min(filter(None, taken), default=None)

@@ -5,14 +5,17 @@ from pathlib import Path
 
 import pytest
 import tokenizers
+import torch
 import transformers
 from conftest import sentences
 from helpers import LORA
 from model_helpers import amend, build, first_and_last, loaded, loss_of
+from safetensors.torch import save_file
 
 from optimist.data.tokenizer import Tokenizer
-from optimist.export import verification
-from optimist.model.native import peft_export, spec
+from optimist.model.loading import mapped, weight_files
+from optimist.model.loading.state_dict import load_tensors
+from optimist.model.native import peft_export
 
 
 def drop_a_tensor(tensors):
@@ -34,8 +37,8 @@ def fill_the_disk(tensors):
     [(drop_a_tensor, "misses model.norm.weight"), (swap_keys_and_values, "logits differ"), (fill_the_disk, "No space")],
 )
 def test_a_fault_in_writing_fails_the_export_and_leaves_nothing(optimist, monkeypatch, fault, message, dtype):
-    save = spec.save_safetensors
-    monkeypatch.setattr(spec, "save_safetensors", lambda tensors, path: (fault(tensors), save(tensors, path)))
+    save = weight_files._write_safetensors
+    monkeypatch.setattr(weight_files, "_write_safetensors", lambda tensors, path: (fault(tensors), save(tensors, path)))
     assert message in optimist("export", build("llama"), "exports/out", "--dtype", dtype, status=1)
     assert not list(Path("exports").iterdir())
 
@@ -73,7 +76,7 @@ def test_a_tokenizer_that_transformers_would_rebuild_gives_the_trained_ids(finet
     )
 
     save = Tokenizer.save
-    monkeypatch.setattr(Tokenizer, "save", lambda self, folder, template, _: save(self, folder, template))
+    monkeypatch.setattr(Tokenizer, "save", lambda self, folder, templates, *_: save(self, folder, templates))
     assert "gets other token ids" in optimist("export", "run", "rebuilt", status=1)
 
 
@@ -81,7 +84,8 @@ def test_a_chat_template_that_is_not_the_trained_one_fails(finetune, optimist, m
     build("llama")
     finetune("run", "--data.prompt_style chat")
     save = Tokenizer.save
-    monkeypatch.setattr(Tokenizer, "save", lambda self, folder, *_: save(self, folder, "{{ messages[0].content }}"))
+    other = {"default": "{{ messages[0].content }}"}
+    monkeypatch.setattr(Tokenizer, "save", lambda self, folder, _, *rest: save(self, folder, other, *rest))
     assert "for a chat, transformers gets other token ids" in optimist("export", "run", "out", status=1)
 
 
@@ -96,12 +100,26 @@ def test_the_bases_generation_settings_survive_two_runs(finetune, optimist, back
     assert {key: kept[key] for key in settings} == settings | {"eos_token_id": [9, 7, 2]}
 
 
-def test_a_model_too_large_to_read_back_says_so(finetune, optimist, monkeypatch):
-    build("cohere")
+@pytest.mark.parametrize("model_type", ["llama", "cohere", "mixtral"])
+def test_a_model_that_is_treated_as_too_large_for_memory_is_written_in_shards_and_checked(
+    finetune, optimist, monkeypatch, model_type
+):
+    build(model_type)
     finetune("run", LORA)
-    monkeypatch.setattr(verification, "available_memory", lambda: 1000)
-    monkeypatch.setattr("optimist.model.loading.state_dict.SMALLEST_TENSOR_ON_DISK", 0)
-    output = optimist("export", "run", "out")
-    assert "the weights were not checked" in output and "logit gap" not in output
+    monkeypatch.setattr(mapped, "SMALLEST_TENSOR_ON_DISK", 0)
+    monkeypatch.setattr(mapped, "SMALLEST_TO_DROP", 0)
+    monkeypatch.setattr(weight_files, "SHARD_BYTES", 200_000)
+    assert "logit gap" in optimist("export", "run", "out")
+    assert len(list(Path("out").glob("model-*.safetensors"))) > 1
     assert first_and_last("run")[1] == loss_of(loaded("out"))
-    assert not [path for path in Path("out").iterdir() if path.name.startswith("tmp")]
+    assert not [path for path in Path("out").iterdir() if path.name.startswith(("tmp", "shard"))]
+
+
+def test_a_tensor_is_known_to_be_mapped_from_a_file():
+    """Or a large model's weights would be copied to disk once more, or would stay in memory."""
+    tensors = {"a": torch.ones(1 << 17)}
+    torch.save(tensors, "a.pth")
+    save_file(tensors, "a.safetensors")
+    stored = [load_tensors(Path(name))["a"] for name in ("a.pth", "a.safetensors")]
+    assert not any(map(mapped.is_computed, [*stored, mapped.on_disk(tensors["a"], Path())]))
+    assert mapped.is_computed(stored[0].half())

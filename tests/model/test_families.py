@@ -338,7 +338,7 @@ def export_adapter(ours, source, folder, base_name="someone/base", **targets):
     randomize(factors.values())
     Origin(config=source).save(folder)
     stored = as_lazy(folder, {name: weight.detach() for name, weight in factors.items()})
-    save_for_peft(ours.config, stored, folder, lora.Adapter(args, None, base_name, ""), base_name, torch.float32)
+    save_for_peft(ours.config, stored, folder, lora.Adapter(args, None, base_name, ""), base_name)
 
 
 def assert_peft_computes(ours, base, folder):

@@ -11,9 +11,10 @@ from conftest import losses, weights
 from helpers import ARCHITECTURES, SMALL, Trap, build_model, fused_loss
 
 from optimist.data.tokenizer import Tokenizer
-from optimist.model.decoding import Sampling, generate
+from optimist.model.decoding import generate
 from optimist.model.native.catalog import named_fields
 from optimist.model.native.config import make_config, saved_fields
+from optimist.model.sampling import Sampling
 
 
 def small_model(name, seed=0, **changes):
@@ -90,7 +91,7 @@ def test_cached_generation_is_the_likeliest_token_each_time(name):
     found = generate(model, ids, 60, Sampling((95,), temperature=0), vocab_size=90)
     for _ in range(20):
         ids = [*ids, int(model(torch.tensor([ids]))[0, -1, :90].argmax())]
-    assert found[:20] == ids[3:] and len(found) == 60 and max(found) < 90
+    assert found[:20] == ids[3:] and len(ids[:3] + found) == model.context_length() + 1 and max(found) < 90
     model.set_kv_cache(batch_size=1)
     torch.testing.assert_close(model(torch.tensor([ids]), torch.arange(len(ids))), model(torch.tensor([ids])))
 

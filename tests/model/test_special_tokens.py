@@ -39,7 +39,8 @@ def test_new_tokens_are_trained_resumed_and_exported(finetune, optimist, backend
 
     optimist("export", "run", "out")
     tokenizer, base, model = transformers.AutoTokenizer.from_pretrained("out"), loaded("model"), loaded("out")
-    assert tokenizer.encode("<call><result>") == [259, 260] and "<call>" in tokenizer.all_special_tokens
+    assert tokenizer.encode("<call><result>") == [259, 260]
+    assert tokenizer.decode([259, 2], skip_special_tokens=True) == "<call>"
     assert model.config.vocab_size == max(rows, 261) and first_and_last("run")[1] == loss_of(model, "out", ROWS)
     pieces = transformers.AutoTokenizer.from_pretrained("model").encode("<call>")
     for table in ("get_input_embeddings", "get_output_embeddings"):

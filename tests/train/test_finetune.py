@@ -259,7 +259,8 @@ def test_generate_uses_the_style_that_the_run_trained_with(tune, optimist):
     write_rows("a.jsonl", [{"instruction": "the cat", "output": "sees a dog"}])
     flags = "--data.path a.jsonl --data.split 1,0 --train.max_steps 25 --eval.max_new_tokens 20"
     for style in ("alpaca", "chat"):
-        assert "⟦sees a dog⟧" in tune(style, f"{flags} --data.prompt_style {style}")
+        before, after = tune(style, f"{flags} --data.prompt_style {style}").split("The reply after:")
+        assert "sees a dog" in after and "sees a dog" not in before.split("The reply before:")[1]
         assert optimist("generate", style, "--prompt", "the cat", "--temperature", 0) == "sees a dog\n"
 
 

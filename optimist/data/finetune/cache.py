@@ -145,6 +145,7 @@ class SampleSet(Sequence[Sample]):
 
     def __init__(self, cache: ExampleCache, is_member: np.ndarray) -> None:
         self.cache = cache
+        self.is_member = is_member
         self.table = cache.samples if is_member.all() else cache.samples[is_member]
         self.questions = cache.questions[is_member[cache.questions["sample"]]]
 

@@ -49,13 +49,8 @@ class ExampleEncoder:
         return [tokenizer.fingerprint, tokenizer.stop_tokens, template, reading, rendering]
 
     def encode(self, conversation: Conversation, where: str, report: Report) -> TokenizedExample:
-        kind: str = conversation.kind
         try:
-            if self.data.prompt_style in ("auto", "chat", "plain") and self.template("plain").holds_markers(
-                conversation
-            ):
-                kind, conversation = TEMPLATED, conversation._replace(is_templated=True)
-                report.note("read the model's markers as tokens in {} that had them already", where)
+            kind, conversation = self._with_kind(conversation, where, report)
             template = self.template(self.select_style(kind))
             if kind == "completion" and self.data.prompt_style == "auto" and template.style != "plain":
                 conversation = _without_joining_space(conversation)
@@ -88,6 +83,21 @@ class ExampleEncoder:
         if conversation.kind == "choice":
             return truncation.cut_question(encoded, conversation.options.index(conversation.messages[1].content))
         return truncation.cut_end(encoded, rendered.is_cut)
+
+    def encode_prompt(self, conversation: Conversation, where: str, report: Report) -> tuple[PromptTemplate, list[int]]:
+        """For a conversation that has no reply yet. The ids are those that training would put before one."""
+        answered = conversation._replace(messages=(*conversation.messages, reply("...")))
+        kind, marked = self._with_kind(conversation if conversation.kind == "text" else answered, where, report)
+        template = self.template(self.select_style(kind))
+        report.styles[f"{kind} {template.style}"] += 1
+        text = template.prompt_for(conversation._replace(is_templated=marked.is_templated))
+        return template, encode_prompt(template, text) or [self.tokenizer.eos_id]
+
+    def _with_kind(self, conversation: Conversation, where: str, report: Report) -> tuple[str, Conversation]:
+        if self.data.prompt_style in ("auto", "chat", "plain") and self.template("plain").holds_markers(conversation):
+            report.note("read the model's markers as tokens in {} that had them already", where)
+            return TEMPLATED, conversation._replace(is_templated=True)
+        return conversation.kind, conversation
 
     def _asked_style(self) -> str:
         return "chat" if self.data.chat_template else self.data.prompt_style

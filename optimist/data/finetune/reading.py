@@ -37,6 +37,8 @@ class RawExample(NamedTuple):
     value: Any
     parser: RowParser | None
     size: int
+    original: Any = None
+    """Where replies are not read, the row as the file has it."""
 
     def parse(self, report: Report) -> Conversation:
         if self.parser:
@@ -46,21 +48,25 @@ class RawExample(NamedTuple):
 
 
 def read_examples(
-    source: SourceFile, data: ExampleArgs, on_position: OnPosition | None = None, markers: Sequence[str] = ()
+    source: SourceFile,
+    data: ExampleArgs,
+    on_position: OnPosition | None = None,
+    markers: Sequence[str] = (),
+    has_replies: bool = True,
 ) -> Iterator[RawExample]:
-    """Each of `markers` ends an example in a plain text file."""
+    """Each of `markers` ends an example in a plain text file. Without `has_replies`, a prompt makes an example."""
     if source.format == "text":
         yield from _read_text_file(source, data, markers)
         return
-    rows = _read_rows(source, data, on_position)
+    rows = _read_rows(source, data, on_position, has_replies)
     first = next(rows, None)
     if first is None:
         raise UsageError(f"there are no examples in {source.path}.")
-    found = _detect(first.fields, data)
+    found = _detect(first.fields, data) if has_replies else _detect_prompt(first.fields, data)
     if found is None:
         raise first.error(f"the columns are {format_names(first.fields)}. {_advice(data)}")
     parser = RowParser(*found, data, source.format == "parquet")
-    if parser.schema == "choice":
+    if parser.schema == "choice" and has_replies:
         # HellaSwag counts its endings from 0, which a few of its rows could not show.
         form = "from_0" if data.answer_form == "auto" and parser.columns["options"] == "endings" else "label"
         answers = ((row, *parser.read_answer(Row(row, Report()))) for row in _read_rows(source, data))
@@ -69,7 +75,7 @@ def read_examples(
         size = measure(row.fields, row)
         if size > MAX_ROW_CHARACTERS and parser.schema != "text":
             raise row.error(f"an example may have {MAX_ROW_CHARACTERS:,} characters, and this has {size:,}. Split it.")
-        yield RawExample(row.where, row.fields, parser, size)
+        yield RawExample(row.where, row.fields, parser, size, None if has_replies else row.original or row.fields)
 
 
 def _read_text_file(source: SourceFile, data: ExampleArgs, markers: Sequence[str]) -> Iterator[RawExample]:
@@ -109,8 +115,24 @@ def _detect(fields: dict[str, Any], data: ExampleArgs) -> tuple[str, schemas.Col
     return None
 
 
-def _read_rows(source: SourceFile, data: ExampleArgs, on_position: OnPosition | None = None) -> Iterator[Record]:
+def _detect_prompt(fields: dict[str, Any], data: ExampleArgs) -> tuple[str, schemas.Columns] | None:
+    """As if the row had a reply, unless it has a schema as it is."""
+    found = _detect(fields, data)
+    if found and found[0] != "text":
+        return found
+    for schema, reply_column in (("choice", "answer"), ("completion", "completion"), ("instruction", "answer")):
+        with_reply = _detect(fields | {reply_column: ""}, data)
+        if with_reply and with_reply[0] == schema:
+            return with_reply
+    return found
+
+
+def _read_rows(
+    source: SourceFile, data: ExampleArgs, on_position: OnPosition | None = None, has_replies: bool = True
+) -> Iterator[Record]:
     def is_header(names: list[str]) -> bool:
+        if not has_replies and _detect_prompt(dict.fromkeys(names, ""), data):
+            return True
         is_adapted = is_known_header(names) or message_table.has_table_columns(names)
         return is_adapted or schemas.detect_schema(tuple(names), data) is not None
 

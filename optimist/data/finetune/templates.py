@@ -150,9 +150,11 @@ class PromptTemplate:
             self._styled(conversation.messages[-1], conversation.messages[0].content if system else "")
         )
 
-    def prompt_after(self, messages: list[Message]) -> str:
-        """The text before the reply to a whole conversation."""
-        conversation, _ = self._escaped(Conversation("chat", tuple(messages)))
+    def prompt_for(self, conversation: Conversation) -> str:
+        """The text before the reply to a whole conversation, or the text that a document is to go on from."""
+        conversation, _ = self._escaped(conversation)
+        if conversation.kind == "text" or conversation.is_templated:
+            return self._with_bos(conversation.messages[0].content)
         if self.style == "chat":
             return self.chat.prompt(conversation)
         (segments,) = self._render_in_style(conversation._replace(messages=(*conversation.messages, reply("..."))))

@@ -13,6 +13,8 @@ class Record(NamedTuple):
     where: str
     """Its file and line, for messages."""
     fields: dict[str, Any]
+    original: dict[str, Any] | None = None
+    """The fields as the file has them, if an adapter has changed them."""
 
     def error(self, problem: str) -> UsageError:
         return UsageError(f"{self.where}: {problem}")

@@ -10,7 +10,8 @@ from typing import Any
 import gguf
 
 from args import UsageError
-from optimist.data.finetune.templates import PromptTemplate
+from optimist.data.finetune.segment_ids import encode_prompt
+from optimist.export.request import ExportRequest
 from optimist.utils import console
 
 _GPT4_STYLE = (
@@ -36,8 +37,9 @@ class UnsupportedError(UsageError):
         )
 
 
-def add_vocabulary(writer: gguf.GGUFWriter, template: PromptTemplate, rows: int, stop_ids: list[int]) -> None:
+def add_vocabulary(writer: gguf.GGUFWriter, request: ExportRequest, rows: int) -> None:
     """`rows` are the embedding's."""
+    template = request.dialogue
     tokenizer = template.tokenizer
     definition = json.loads(tokenizer.definition)
     model = definition["model"]
@@ -51,7 +53,8 @@ def add_vocabulary(writer: gguf.GGUFWriter, template: PromptTemplate, rows: int,
         tokens[index], types[index] = token, gguf.TokenType.BYTE if is_byte else gguf.TokenType.NORMAL
     for added in definition["added_tokens"]:
         tokens[added["id"]] = added["content"]
-        types[added["id"]] = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+        is_hidden = added["special"] and added["content"] not in request.visible_tokens
+        types[added["id"]] = gguf.TokenType.CONTROL if is_hidden else gguf.TokenType.USER_DEFINED
 
     if model.get("byte_fallback"):
         _add_sentencepiece(writer, definition, tokens, merges)
@@ -63,19 +66,41 @@ def add_vocabulary(writer: gguf.GGUFWriter, template: PromptTemplate, rows: int,
     writer.add_token_types(types)
     writer.add_bos_token_id(tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id)
     writer.add_eos_token_id(tokenizer.eos_id)
-    writer.add_add_bos_token(bool(tokenizer.prefix))
+    writer.add_add_bos_token(adds_bos(request))
     writer.add_add_eos_token(False)
-    others = [token for token in dict.fromkeys([template.stop_id, *stop_ids]) if token != tokenizer.eos_id]
+    others = [
+        token
+        for token in dict.fromkeys([template.stop_id, *request.generation["eos_token_id"]])
+        if token != tokenizer.eos_id
+    ]
     for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False):
         add(token)
     if others[2:]:
         console.warn(f"GGUF has room for three stop tokens, so {tokens[others[2]]} is left out.")
-    if template.style == "chat" or tokenizer.chat_template:
-        named = tokenizer.named_templates | {"default": template.chat.source}
-        templates = [{"name": name, "template": source} for name, source in named.items()]
-        writer.add_chat_template(templates if templates[1:] else template.chat.source)
-    if template.style not in ("chat", "plain"):
-        console.warn(f"the model was tuned in the style {template.style}, which llama.cpp's chat will not use.")
+    templates = [{"name": name, "template": source} for name, source in chat_templates(request).items()]
+    if templates:
+        writer.add_chat_template(templates if templates[1:] else templates[0]["template"])
+
+
+def adds_bos(request: ExportRequest) -> bool:
+    """llama.cpp adds it to chats too, where transformers leaves that to the template."""
+    template = request.dialogue
+    prefix = template.tokenizer.prefix
+    if not prefix or "default" not in request.chat_templates:
+        return bool(prefix)
+    return encode_prompt(template, template.prompt("Hello."))[:1] == prefix
+
+
+def chat_templates(request: ExportRequest) -> dict[str, str]:
+    """llama.cpp always has a BOS token to give a template, and never one for padding or unknown text."""
+    tokens = request.dialogue.chat.special_tokens
+    unlike = {name: text for name, text in tokens.items() if name != "eos_token" and not (name == "bos_token" and text)}
+
+    def with_values(source: str) -> str:
+        used = [name for name in unlike if name in source]
+        return "".join(f"{{% set {name} = {json.dumps(unlike[name], ensure_ascii=False)} %}}" for name in used) + source
+
+    return {name: with_values(source) for name, source in request.chat_templates.items()}
 
 
 def _splitting_rule(definition: dict[str, Any]) -> str:

@@ -1,8 +1,12 @@
 """The model's settings and tensors, under llama.cpp's names."""
 
+import dataclasses
 import re
 from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
 import gguf
 import numpy as np
@@ -11,18 +15,22 @@ from litgpt.model import build_rope_cache
 from torch import Tensor
 
 from args import UsageError
-from optimist.data.finetune.templates import PromptTemplate
-from optimist.errors import RunError
-from optimist.export.generation_settings import generation_settings
-from optimist.export.gguf.vocabulary import UnsupportedError, add_vocabulary
-from optimist.model.loading import checkpoints
+from optimist.config.options import GGUF_DTYPES
+from optimist.errors import RunError, one_line
+from optimist.export.card import CARD_FILE, card_name, model_card
+from optimist.export.gguf.readback import GgufModel
+from optimist.export.gguf.vocabulary import UnsupportedError, add_vocabulary, chat_templates
+from optimist.export.request import ExportRequest
+from optimist.export.towers import OtherTowers
+from optimist.export.verification import ExportCheck, ExportMismatchError, select_rounding
 from optimist.model.loading.saved_model import SavedModel
 from optimist.model.loading.state_dict import LazyStateDict
 from optimist.model.native import families
 from optimist.model.native.config import Config
 from optimist.utils import console, files
 
-Type = gguf.GGMLQuantizationType
+Type: TypeAlias = gguf.GGMLQuantizationType
+_LONG_NAMES = {short: name for name, short in GGUF_DTYPES.items() if name != short}
 _TYPES = {"f32": Type.F32, "f16": Type.F16, "bf16": Type.BF16, "q8_0": Type.Q8_0}
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 _ARCHITECTURES |= {"gpt_neox": "gptneox", "gpt2": "gpt2"}
@@ -34,50 +42,102 @@ _LAYERS |= {"mlp.fc": "ffn_up", "mlp.fc_1": "ffn_gate", "mlp.fc_2": "ffn_up", "m
 _LLAMA_3_SCALING = {"factor", "low_freq_factor", "high_freq_factor", "original_max_seq_len"}
 
 
-def export_gguf(saved: SavedModel, template: PromptTemplate, target: Path, dtype: str) -> None:
-    """An adapter is merged."""
-    saved.spec.check_exportable(saved.folder)
-    settings = generation_settings(saved, template)
+def export_gguf(request: ExportRequest) -> dict[str, Path]:
+    """An adapter is merged. Returns the file and its model card, by their names in a repository."""
+    target = request.target
+    request.saved.spec.check_exportable(request.saved.folder)
     try:
-        saved, spec = saved.as_native()
+        saved, spec = request.saved.as_native()
     except UsageError as error:
-        raise UnsupportedError(saved.spec.label) from error
+        raise UnsupportedError(request.saved.spec.label) from error
     config = spec.config
     architecture = _architecture(saved, config)
-    weights = checkpoints.open_weights(saved.folder, saved.base, saved.options)
+    OtherTowers.find(request)
     staging = files.staging_path(target)
     writer = gguf.GGUFWriter(staging, architecture)
+    _add_sizes(writer, config, architecture)
+    add_vocabulary(writer, request, config.padded_vocab_size)
+
+    check = ExportCheck(request.saved, request.template.tokenizer)
+    request = dataclasses.replace(request, dtype=request.dtype and _LONG_NAMES.get(request.dtype, request.dtype))
+    rounded = select_rounding(request, check, saved, "float16", lambda dtype: partial(_round, GGUF_DTYPES[dtype]))
+    dtype = GGUF_DTYPES[rounded.dtype]
     writer.add_name(config.display_name)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    _add_sizes(writer, config, architecture)
-    add_vocabulary(writer, template, config.padded_vocab_size, settings["eos_token_id"])
-    unquantized = []
-    for name, tensor in _tensors(weights, config, architecture):
-        kind = _TYPES[dtype] if tensor.ndim == 2 and not name.startswith("position") else Type.F32
-        if kind == Type.Q8_0 and tensor.size(1) % gguf.GGML_QUANT_SIZES[kind][0]:
-            kind = Type.F16
-            unquantized.append(name)
-        if not (tensor.half() if kind == Type.F16 else tensor).isfinite().all():
-            raise UsageError(f"{name} is not finite as {dtype}. Try --dtype bf16.")
-        writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(tensor.float().numpy()), kind), raw_dtype=kind)
+    card = target.with_name(card_name(target.parent, f"{target.name}.README"))
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+        _write(writer, saved.merged_weights(), config, architecture, dtype)
+        result = check.conclude(_read_back(staging, request, config, check), rounded, "gguf")
         files.sync(staging)
         files.link_without_replacing(staging, target)
+        with card.open("x", encoding="utf-8") as file:
+            file.write(model_card(request, result))
     except FileExistsError as error:
-        raise UsageError(f"{target} has appeared during the export. Name another file.") from error
+        raise UsageError(f"{error.filename} has appeared during the export. Name another file.") from error
     except OSError as error:
         raise RunError(f"cannot write {target}: {error}. Nothing was left there.") from error
+    except ExportMismatchError as error:
+        raise RunError(f"the export failed its check, so nothing was written: {error}") from error
     finally:
         staging.unlink(missing_ok=True)
-    if unquantized:
-        console.warn(f"{console.plural(len(unquantized), 'tensor')} stayed in f16: q8_0 needs rows of 32 x N values.")
+    console.say(result)
     console.say(f"Wrote {target} for llama.cpp, as {architecture} in {dtype}: {target.stat().st_size / 1e6:,.1f} MB.")
+    return {target.name: target, CARD_FILE: card}
+
+
+def _write(writer: gguf.GGUFWriter, weights: LazyStateDict, config: Config, architecture: str, dtype: str) -> None:
+    """The header needs every tensor's size, so a first pass goes over their shapes alone."""
+    shapes = dataclasses.replace(weights, read=lambda name: torch.empty(weights.shapes[name], device="meta"))
+    kinds = {}
+    for name, tensor in _tensors(shapes, config, architecture):
+        kinds[name] = _type_of(dtype, name, tensor)
+        values, size = gguf.GGML_QUANT_SIZES[kinds[name]]
+        writer.add_tensor_info(name, tensor.shape, np.dtype("f4"), tensor.numel() // values * size, kinds[name])
+    with closing(writer):
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for name, tensor in _tensors(weights, config, architecture):
+            writer.write_tensor_data(_quantized(tensor, kinds[name]))
+    if dtype == "q8_0" and (count := list(kinds.values()).count(Type.F16)):
+        console.say(f"{console.plural(count, 'tensor')} stayed in f16: q8_0 needs rows of 32 x N values.")
+
+
+def _read_back(path: Path, request: ExportRequest, config: Config, check: ExportCheck) -> Tensor:
+    """The logits, once the tokenizer has proved to be the trained one."""
+    tokenizer = request.template.tokenizer
+    try:
+        model = GgufModel(path, config.gelu_approximate)
+        logits = model.logits(check.ids[0])
+        tokens = model.value("tokenizer.ggml.tokens")
+    except (KeyError, ValueError, TypeError, RuntimeError) as error:
+        raise ExportMismatchError(f"gguf cannot load it: {one_line(error)}.") from error
+    if model.unread:
+        raise ExportMismatchError(f"llama.cpp has no use for {min(model.unread)}.")
+    if any(tokens[index] != token for token, index in tokenizer.backend.get_vocab().items()):
+        raise ExportMismatchError("its vocabulary is not the tokenizer's.")
+    if model.value("tokenizer.chat_template") != chat_templates(request).get("default"):
+        raise ExportMismatchError("its chat template is not the trained one.")
+    return logits
+
+
+def _type_of(dtype: str, name: str, tensor: Tensor) -> Type:
+    """`name` is ours or llama.cpp's."""
+    kind = _TYPES[dtype] if tensor.ndim == 2 and not name.startswith(("position", "transformer.wpe")) else Type.F32
+    return Type.F16 if tensor.size(-1) % gguf.GGML_QUANT_SIZES[kind][0] else kind
+
+
+def _quantized(tensor: Tensor, kind: Type) -> np.ndarray:
+    with np.errstate(over="ignore"):  # the check reports it
+        return gguf.quantize(np.ascontiguousarray(tensor.float().numpy()), kind)
+
+
+def _round(dtype: str, name: str, tensor: Tensor) -> Tensor:
+    """Each row is rounded alone, so the order that llama.cpp has them in does not matter."""
+    kind = _type_of(dtype, name, tensor)
+    return torch.from_numpy(gguf.dequantize(_quantized(tensor, kind), kind))
 
 
 def _architecture(saved: SavedModel, config: Config) -> str:

@@ -21,6 +21,7 @@ from optimist.utils.seeds import derive_seed
 
 ADAPTER_FILE = "adapter.yaml"
 PEFT_CONFIG_FILE = "adapter_config.json"
+PEFT_WEIGHTS_FILE = "adapter_model.safetensors"
 STORED_LORA_KEYS = ("r", "alpha", "dropout", "query", "key", "value", "projection", "mlp", "head")
 
 

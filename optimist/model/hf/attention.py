@@ -15,32 +15,36 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from optimist.model.cached_attention import CachedPass, additive_mask, grouped_attention
 from optimist.model.packing import Packing
 
 PACKED = "optimist_packed"
 
-_current: ContextVar[tuple[Packing, str]] = ContextVar("packing")
+_current: ContextVar[tuple[Packing | CachedPass, str]] = ContextVar("packing")
 
 
-@dataclass
+@dataclass(eq=False)
 class _PackedMask:
     """Stands in for the mask, so it also reaches a block that activation checkpointing runs again."""
 
-    packing: Packing
+    packing: Packing | CachedPass
     kernel: str
     allows: Callable[..., Tensor]
     """The layer's pattern, such as a sliding window, as a function of batch, head, query and key indices."""
     _by_length: dict[int, Tensor | None] = field(default_factory=dict)
 
+    def pattern(self, queries: Tensor, keys: Tensor) -> Tensor:
+        zero = queries.new_zeros(())
+        return self.allows(zero, zero, queries, keys)
+
     def for_sample(self, query: Tensor) -> Tensor | None:
         length = query.size(2)
         if length not in self._by_length:
             positions = torch.arange(length, device=query.device)
-            zero = query.new_zeros((), dtype=torch.long)
-            allowed = self.allows(zero, zero, positions[:, None], positions).expand(1, 1, length, length)
+            allowed = self.pattern(positions[:, None], positions).expand(1, 1, length, length)
             mask: Tensor | None
             if self.kernel == "eager":
-                mask = torch.zeros_like(allowed, dtype=query.dtype).masked_fill(~allowed, torch.finfo(query.dtype).min)
+                mask = additive_mask(allowed, query)
             else:  # the fastest kernels take no mask
                 mask = None if allowed[0, 0].equal(positions[:, None] >= positions) else allowed
             self._by_length[length] = mask
@@ -48,7 +52,7 @@ class _PackedMask:
 
 
 @contextmanager
-def packed(packing: Packing, kernel: str) -> Iterator[None]:
+def packed(packing: Packing | CachedPass, kernel: str) -> Iterator[None]:
     """Wraps a forward pass of a model whose attention implementation is `PACKED`. `kernel` is sdpa or eager."""
     token = _current.set((packing, kernel))
     try:
@@ -68,6 +72,14 @@ def _attend(
     packing = attention_mask.packing
     if attention_mask.kernel == "eager":
         kernel = sys.modules[type(module).__module__].eager_attention_forward
+    if isinstance(packing, CachedPass):
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None) -> Tensor:
+            if attention_mask.kernel == "eager":
+                return kernel(module, q, k, v, additive_mask(allowed, q), **options)[0]
+            return grouped_attention(q, k, v, allowed, options.get("scaling"))
+
+        return packing.attend(query, key, value, attend, attention_mask.pattern).contiguous(), None
     batches = zip(*map(packing.unpack, (query, key, value)), strict=True)
     outputs = [kernel(module, q, k, v, attention_mask.for_sample(q), **options)[0] for q, k, v in batches]
     return packing.pack(outputs), None

@@ -1,44 +1,49 @@
-"""Writes a model of the transformers backend for transformers, with any adapter merged, or for peft."""
+"""Writes a model of the transformers backend for transformers, or its adapter for peft."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 
 from args import UsageError
-from optimist.model.adapters import quantization
-from optimist.model.adapters.lora import PEFT_CONFIG_FILE
+from optimist.model.adapters.lora import PEFT_CONFIG_FILE, PEFT_WEIGHTS_FILE
 from optimist.model.hf.adapters import import_peft
 from optimist.model.hf.config import empty_base, quiet, refusing
 from optimist.model.hf.model import TransformersLM
-from optimist.model.hf.network import replace_parameters
-from optimist.model.loading.state_dict import LazyStateDict, on_disk, save_safetensors
-from optimist.model.spec import GENERATION_FILE
+from optimist.model.loading.state_dict import LazyStateDict, save_safetensors
 from optimist.storage import hub
 from optimist.utils import files
 
 PREFIX = "base_model.model."
-SHARD_SIZE = "5GB"  # safetensors copies a whole file's tensors as it writes them
 
 
-def write_network(network: Any, source: Mapping[str, Any], target: Path) -> None:
-    """`source` is its config.json. A generation_config.json that is already in `target` stays."""
-    generation = (target / GENERATION_FILE).read_bytes() if (target / GENERATION_FILE).exists() else b"{}"
+def write_config(network: Any, source: Mapping[str, Any], dtype: torch.dtype, target: Path) -> None:
+    """As `save_pretrained` would. `source` is its config.json."""
+    network.config.dtype = str(dtype).removeprefix("torch.")
+    network.config.architectures = [type(network).__name__]
     with quiet():
-        network.save_pretrained(target, max_shard_size=SHARD_SIZE)
-    (target / GENERATION_FILE).write_bytes(generation)
+        network.config.save_pretrained(target)
     if "text_config" in source and network.config.model_type != source["model_type"]:
         # transformers finds this decoder's class only through the multimodal model's config.
-        files.write_json(target / "config.json", {**source, "text_config": network.config.to_dict()})
-    for path in target.glob("*.safetensors"):  # safetensors creates them with mode 0600
-        path.chmod(target.stat().st_mode & 0o666)
+        whole = {**source, "text_config": network.config.to_dict(), "dtype": network.config.dtype}
+        files.write_json(target / "config.json", whole)
+
+
+def stored_tensors(network: Any, weights: LazyStateDict) -> Iterator[tuple[str, Tensor]]:
+    """Under the names and in the layout that `save_pretrained` gives them, which needs them all in memory."""
+    left_out = [*network.all_tied_weights_keys, *(network._keys_to_ignore_on_save or ())]
+    for tensors in weights.without(left_out).in_groups():
+        with quiet():
+            converted = revert_weight_conversion(network, tensors)
+        yield from converted.items()
 
 
 def write_adapter(
-    model: TransformersLM, stored: LazyStateDict, base_name: str, base_config: dict, dtype: torch.dtype, target: Path
+    model: TransformersLM, stored: LazyStateDict, base_name: str, base_config: dict, target: Path
 ) -> None:
     """`model` may be on the meta device: the tensors are those of `stored`. `base_config` is the base's config.json."""
     if base_config.get("rescale_every"):
@@ -48,7 +53,7 @@ def write_adapter(
     peft = import_peft()
     repository, revision = hub.split_revision(base_name)
     state = {PREFIX + name: tensor for name, tensor in model.state_dict().items()}
-    state |= {PREFIX + name: stored.read(name).to(dtype) for name in stored.shapes}
+    state |= {PREFIX + name: stored.read(name).float() for name in stored.shapes}
     with refusing("peft cannot save the adapter"):
         tensors = peft.get_peft_model_state_dict(model.peft_model, state, save_embedding_layers=False)
         model.peft_model.peft_config["default"].save_pretrained(target)
@@ -66,33 +71,7 @@ def write_adapter(
         settings = json.loads(json.dumps(settings).replace('"model.', f'"{decoder}.'))
         tensors = {name.replace(f"{PREFIX}model.", f"{PREFIX}{decoder}.", 1): tensors[name] for name in tensors}
     files.write_json(target / PEFT_CONFIG_FILE, settings)
-    save_safetensors(tensors, target / "adapter_model.safetensors")
-
-
-@torch.no_grad()
-def merged_network(model: TransformersLM, dtype: torch.dtype, scratch: Path) -> Any:
-    """Uses up a model on the meta device. An adapter is added in fp32, to a 4-bit base as training rounded it."""
-    tensors = model.state_dict(keep_vars=True)
-    method = model.weight_source.quantize
-    replacements = {}
-    for name, tensor in model.initial_weights(0):
-        if not isinstance(tensors[name], torch.nn.Parameter):
-            tensors[name].copy_(tensor)
-            continue
-        if method and model.is_frozen_matrix(name, tensors[name]):
-            is_transposed = isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D)
-            rounded = quantization.fake_quantize(tensor.T.contiguous() if is_transposed else tensor, method)
-            tensor = rounded.T.contiguous() if is_transposed else rounded
-        is_adapted = model.base_names.get(name) != name
-        replacements[tensors[name]] = on_disk(tensor.to(torch.float32 if is_adapted else dtype, copy=True), scratch)
-    replace_parameters(model, replacements)
-    network = model.network
-    if model.adapter:
-        with refusing("peft cannot merge the adapter"):
-            network = model.peft_model.merge_and_unload()
-    wider = [param for param in network.parameters() if param.dtype != dtype]
-    replace_parameters(network, {param: on_disk(param.to(dtype), scratch) for param in wider})
-    return network
+    save_safetensors(tensors, target / PEFT_WEIGHTS_FILE)
 
 
 def is_text_tower(base_config: dict[str, Any], spec: Any) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from optimist.model.cached_attention import CachedPass
 from optimist.model.experts import loss_per_sample
 from optimist.model.hf.attention import PACKED, packed
 from optimist.model.output_layer import HeadReached, stop_at
@@ -69,6 +70,20 @@ class Runner:
         if packing is not None and not is_packed:
             hidden = hidden.flatten(0, 1).index_select(0, packing.slots)[None]
         return hidden, aux_loss
+
+    def cached_states(self, network: Any, ids: Tensor, cached: CachedPass) -> Tensor:
+        """The output layer's input, in a pass of batched generation."""
+        self.select_kernels(network, ids.device, is_packed=True)
+        options = {"position_ids": cached.positions[None], "attention_mask": torch.ones_like(ids), "use_cache": False}
+        with packed(cached, self.attention), stop_at(network.get_output_embeddings()) as inputs, suppress(HeadReached):
+            network(input_ids=ids, **options)
+        return inputs[0]
+
+
+def has_fixed_rotation(network: Any) -> bool:
+    """LongRoPE and dynamic scaling follow the longest sequence of a pass, so a row would depend on its batch."""
+    kinds = (str(getattr(module, "rope_type", "")) for module in network.modules())
+    return not any("longrope" in kind or "dynamic" in kind for kind in kinds)
 
 
 @contextmanager

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optimist.model.decoding import is_as_uncached
 from optimist.model.hf.config import quiet
+from optimist.model.row_caches import is_as_uncached
 
 SHORTEST = 4  # of a sequence whose cache is reused. Some convolutions keep a wrong state after fewer tokens
 

@@ -17,14 +17,17 @@ from optimist.interfaces import Head
 from optimist.model.adapters import quantization
 from optimist.model.adapters.lora import Adapter
 from optimist.model.built_in import BuiltInLM, Outline
+from optimist.model.cached_attention import CachedPass
 from optimist.model.experts import takes_aux_loss
 from optimist.model.hf import adapters
 from optimist.model.hf.config import quiet
+from optimist.model.hf.forward import has_fixed_rotation
 from optimist.model.hf.fused_layers import fuse_layers
 from optimist.model.hf.kv_cache import working_cache
 from optimist.model.hf.network import decoder_blocks, initialized_weights
 from optimist.model.hf.probe import Traits, vocabulary
-from optimist.model.loading.state_dict import WeightSource
+from optimist.model.loading.state_dict import LazyStateDict, WeightSource
+from optimist.model.row_caches import many_rows_work
 from optimist.model.spec import Origin
 from optimist.model.wrapper import WrappedLM
 
@@ -102,12 +105,16 @@ class TransformersLM(WrappedLM, BuiltInLM):
         input_ids: Tensor,
         head_fn: Callable[[Tensor, Head], Tensor] | None = None,
         sequences: list[np.ndarray] | None = None,
+        cached: CachedPass | None = None,
     ) -> Tensor:
         """`head_fn(hidden, head)`, or without one the logits."""
         traits = self.traits
         with_aux_loss = traits.has_aux_loss and takes_aux_loss(self, head_fn)
         with quiet():
-            hidden, aux_loss = traits.runner.hidden_states(self.network, input_ids, sequences, with_aux_loss)
+            if cached:
+                hidden, aux_loss = traits.runner.cached_states(self.network, input_ids, cached), None
+            else:
+                hidden, aux_loss = traits.runner.hidden_states(self.network, input_ids, sequences, with_aux_loss)
         head = Head(self.output_layer(), traits.logit_cap, self.compiles_loss, traits.logit_scale, aux_loss)
         return head_fn(hidden, head) if head_fn else head(hidden)
 
@@ -116,6 +123,9 @@ class TransformersLM(WrappedLM, BuiltInLM):
 
     def output_layer(self) -> nn.Module:
         return self.network.get_output_embeddings()
+
+    def generates_in_batches(self) -> bool:
+        return self.traits.runner.packs and has_fixed_rotation(self.network) and many_rows_work(self)
 
     def kv_cache(self) -> KVCache | None:
         return working_cache(self)
@@ -162,7 +172,7 @@ class TransformersLM(WrappedLM, BuiltInLM):
         if weight.ndim == 3:
             layer.register_parameter(key, quantization.make_stack(weight, method, device))
         else:
-            weight = weight.T.contiguous() if isinstance(layer, Conv1D) else weight
+            weight = weight.T.contiguous() if self.is_transposed(name) else weight
             super().set_quantized(name, weight, method, dtype, device)
 
     def is_frozen_matrix(self, name: str, tensor: Tensor) -> bool:
@@ -170,23 +180,33 @@ class TransformersLM(WrappedLM, BuiltInLM):
         is_frozen = self.adapter is not None and name not in self._trained
         return is_frozen and name in self._matrices and self.base_names[name] not in self._read_directly
 
-    def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
+    def is_transposed(self, name: str) -> bool:
+        return isinstance(self.get_submodule(name.rpartition(".")[0]), Conv1D)
+
+    def initial_weights(self, seed: int, is_wanted: Callable[[str], bool] = bool) -> Iterator[tuple[str, Tensor]]:
+        if self.weight_source.weights is None:
+            return initialized_weights(self.spec.empty_network(), seed)
+        return super().initial_weights(seed, is_wanted)
+
+    def initial_state(self, seed: int) -> LazyStateDict:
+        """Only of a model that starts from stored weights."""
         base, stored_adapter = self.weight_source.weights, self.weight_source.adapter
-        if base is None:
-            yield from initialized_weights(self.spec.empty_network(), seed)
-            return
+        assert base
         base.check_shapes(self.base_shapes)
         self._check_ties(base.read)
         shapes = {name: tensor.shape for name, tensor in self.state_dict().items()}
         if stored_adapter:
             stored_adapter.check_shapes({name: shape for name, shape in shapes.items() if name in self._trained})
-        for name in [name for name, _ in (*self.named_parameters(), *self.named_buffers()) if name in shapes]:
+
+        def read(name: str) -> Tensor:
             if stored_adapter and name in stored_adapter.shapes:
-                yield name, stored_adapter.read(name)
-            elif name in self.base_names:
-                yield name, base.read(self.base_names[name])
-            else:
-                yield name, adapters.initial_value(name, shapes[name], seed, base, self.adapter)
+                return stored_adapter.read(name)
+            if name in self.base_names:
+                return base.read(self.base_names[name])
+            return adapters.initial_value(name, shapes[name], seed, base, self.adapter)
+
+        names = [name for name, _ in (*self.named_parameters(), *self.named_buffers()) if name in shapes]
+        return LazyStateDict(base.folder, {name: shapes[name] for name in names}, read)
 
     def _check_ties(self, read: Callable[[str], Tensor]) -> None:
         for alias, name in self.network.all_tied_weights_keys.items():

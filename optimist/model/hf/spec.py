@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,12 @@ from args import RunArgs, UsageError
 from optimist.model.adapters.lora import Adapter
 from optimist.model.hf import adapters, export
 from optimist.model.hf.config import context_length, is_built_in, load_config, refusing
+from optimist.model.hf.merging import Merger
 from optimist.model.hf.model import TransformersLM
 from optimist.model.hf.network import empty_network
 from optimist.model.hf.probe import Traits, has_experts, probe
 from optimist.model.loading import vocabulary
-from optimist.model.loading.state_dict import LazyStateDict, WeightSource, as_lazy
+from optimist.model.loading.state_dict import LazyStateDict, WeightSource
 from optimist.model.spec import BACKEND_FILE, ModelSpec, Origin
 from optimist.utils import console, files
 from optimist.utils.text import did_you_mean
@@ -177,27 +178,30 @@ class TransformersSpec(ModelSpec):
         rows = network.get_output_embeddings().out_features
         return TransformersLM(self, length, vocabulary.extended(weights, names, rows), adapter)
 
-    def merged_weights(self, source: WeightSource, adapter: Adapter, scratch: Path) -> LazyStateDict:
+    @property
+    def is_text_tower(self) -> bool:
+        return super().is_text_tower and self.config.model_type != self.origin.config["model_type"]
+
+    def merged_weights(self, source: WeightSource, adapter: Adapter) -> LazyStateDict:
         assert source.weights and source.adapter
-        network = export.merged_network(self.build(1, source, adapter), torch.float32, scratch)
-        return as_lazy(source.adapter.folder, network.state_dict(), (source.weights, source.adapter))
+        model = self.build(1, source, adapter)
+        return LazyStateDict(
+            source.adapter.folder, model.base_shapes, Merger(model).read, (source.weights, source.adapter)
+        )
 
     def transformers_config(self) -> dict[str, Any]:
         return dict(self.source)
 
-    def save_for_transformers(
-        self, source: WeightSource, adapter: Adapter | None, dtype: torch.dtype, target: Path
-    ) -> dict[str, Tensor]:
-        network = export.merged_network(self.build(1, source, adapter), dtype, target)
-        export.write_network(network, self.source, target)
+    def save_transformers_config(self, dtype: torch.dtype, target: Path) -> None:
+        export.write_config(self.empty_network(), self.source, dtype, target)
         self._save_code(target)
-        return network.state_dict()
 
-    def save_for_peft(
-        self, source: WeightSource, adapter: Adapter, base: str, dtype: torch.dtype, target: Path, base_config: dict
-    ) -> None:
+    def transformers_tensors(self, weights: LazyStateDict) -> Iterator[tuple[str, Tensor]]:
+        return export.stored_tensors(self.empty_network(), weights)
+
+    def save_for_peft(self, source: WeightSource, adapter: Adapter, base: str, target: Path, base_config: dict) -> None:
         assert source.adapter
-        export.write_adapter(self.build(1, source, adapter), source.adapter, base, base_config, dtype, target)
+        export.write_adapter(self.build(1, source, adapter), source.adapter, base, base_config, target)
 
     def architecture(self) -> dict[str, Any]:
         """The keys that decide what the weights mean."""

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from args import UsageError
 from optimist.model.hf.config import refusing
-from optimist.model.loading.state_dict import on_disk
+from optimist.model.loading.mapped import is_computed, on_disk
 from optimist.utils.process import preserve_process_state
 
 _DECODER_PREFIX = re.compile(r"(model\.)?(language_model|text_model)\.")
@@ -33,12 +33,8 @@ def read_weights(
 ) -> LoadedWeights:
     """`tensors` are the files'. With `is_text_tower`, they are of a multimodal model, and `config` is its decoder's."""
     if is_text_tower:
-        tensors = _decoder_tensors(tensors, model_class.base_model_prefix)
-    dtypes = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point() and tensor.ndim}
-    if any(dtype.itemsize < 2 for dtype in dtypes):
-        raise UsageError("its weights are quantized to 8 bits or fewer. Use the unquantized model, with --quantize.")
-    dtype = next(iter(dtypes)) if len(dtypes) == 1 else torch.float32
-    with refusing("transformers cannot load the weights"), _new_parameters_on_disk(scratch, tensors, dtypes):
+        tensors = {own: tensors[name] for name, own in decoder_names(tensors, model_class.base_model_prefix).items()}
+    with refusing("transformers cannot load the weights"), loading_in_place(tensors.values(), scratch) as dtype:
         network, report = model_class.from_pretrained(
             None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
         )
@@ -58,31 +54,32 @@ def read_weights(
 
 
 @contextmanager
-def _new_parameters_on_disk(scratch: Path, tensors: dict[str, Tensor], dtypes: set[torch.dtype]) -> Iterator[None]:
-    """Most parameters are views of the mapped files. Those that are computed are moved out of memory as they appear."""
-    mapped = {tensor.untyped_storage().data_ptr() for tensor in tensors.values()}
+def loading_in_place(stored: Iterable[Tensor], scratch: Path) -> Iterator[torch.dtype]:
+    """Yields the dtype in which most parameters are views of the files. Any others go to `scratch` as they appear."""
+    dtypes = {tensor.dtype for tensor in stored if tensor.is_floating_point() and tensor.ndim}
     narrowest = min(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)
+    if narrowest.itemsize < 2:
+        raise UsageError("its weights are quantized to 8 bits or fewer. Use the unquantized model, with --quantize.")
 
     def move(module: nn.Module, name: str, param: nn.Parameter) -> None:
-        if not param.is_meta and param.untyped_storage().data_ptr() not in mapped:
+        if not param.is_meta and is_computed(param):
             narrow = param.data.to(narrowest)
             param.data = on_disk(narrow if narrow.to(param.dtype).equal(param) else param.data, scratch)
-            mapped.add(param.untyped_storage().data_ptr())
 
     with preserve_process_state(), register_module_parameter_registration_hook(move):
         os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # or it reads ahead without a limit
-        yield
+        yield narrowest if len(dtypes) == 1 else torch.float32
 
 
-def _decoder_tensors(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    """The decoder's tensors, named as in a checkpoint of the decoder alone."""
-    if not any(map(_DECODER_PREFIX.match, tensors)):  # Qwen2-VL keeps the decoder's own names
-        return {name: tensor for name, tensor in tensors.items() if name.startswith((f"{prefix}.", "lm_head."))}
-    renamed = {name: tensor for name, tensor in tensors.items() if name.startswith("lm_head.")}
-    for name, tensor in tensors.items():
+def decoder_names(names: Collection[str], prefix: str) -> dict[str, str]:
+    """For each of a multimodal model's tensors that is its decoder's, the name in a checkpoint of that alone."""
+    if not any(map(_DECODER_PREFIX.match, names)):  # Qwen2-VL keeps the decoder's own names
+        return {name: name for name in names if name.startswith((f"{prefix}.", "lm_head."))}
+    renamed = {name: name for name in names if name.startswith("lm_head.")}
+    for name in names:
         if match := _DECODER_PREFIX.match(name):
             rest = name[match.end() :].removeprefix("language_model.")
-            renamed[rest if rest.startswith(("model.", "lm_head.")) else f"model.{rest}"] = tensor
+            renamed[name] = rest if rest.startswith(("model.", "lm_head.")) else f"model.{rest}"
     return renamed
 
 

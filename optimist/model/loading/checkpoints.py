@@ -40,16 +40,21 @@ from optimist.storage import hub
 from optimist.storage.ownership import MANIFEST_FILE
 from optimist.utils import console, files
 
-_MODEL_FILES = ("model*.safetensors", "pytorch_model*.bin")
+MODEL_FILES = ("model*.safetensors", "pytorch_model*.bin")
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _DEFAULTS = LoadOptions()
 
 
-def find_model(name: str, option: str, options: LoadOptions, model_name: str | None = None) -> Path:
-    """Hugging Face's are downloaded and converted, once. `model_name` is litgpt's, for one that transformers lacks."""
+def find_model(
+    name: str, option: str, options: LoadOptions, model_name: str | None = None, base: str | None = None
+) -> Path:
+    """Hugging Face's are downloaded and converted, once.
+
+    `model_name` is litgpt's, for one that transformers lacks. `base` is where a PEFT adapter's base is now.
+    """
     folder = locate_files(name, option, options)
     if is_peft_adapter(folder):
-        return _convert_adapter(name, folder, option, options)
+        return _convert_adapter(name, folder, option, options, base)
     if not (has_spec(folder) or (folder / MANIFEST_FILE).exists()):
         return _convert_model(name, folder, option, options, model_name)
     if not has_own_weights(folder):  # in litgpt's layout, with its weights yet to be downloaded
@@ -73,7 +78,7 @@ def _convert_model(
     origin = dataclasses.replace(Origin.from_checkpoint(folder), name=hub.pinned_name(name, folder))
     label = label_of(name)
     fields = fields or _select_fields(origin.config, label, folder, options, model_name)
-    folder, weight_files = download_weights(name, folder, option, _MODEL_FILES)
+    folder, weight_files = download_weights(name, folder, option, MODEL_FILES)
 
     def convert(target: Path) -> list[str]:
         if fields and fields.get("hf_config"):
@@ -107,7 +112,7 @@ def _select_fields(
     return None
 
 
-def _convert_adapter(name: str, folder: Path, option: str, options: LoadOptions) -> Path:
+def _convert_adapter(name: str, folder: Path, option: str, options: LoadOptions, moved_base: str | None) -> Path:
     from optimist.model.hf import adapter_files, adapters
 
     if has_own_weights(folder):
@@ -117,11 +122,11 @@ def _convert_adapter(name: str, folder: Path, option: str, options: LoadOptions)
     if options.backend == "native":
         raise UsageError(f"{name} is a PEFT adapter, which needs the transformers backend.", "model_backend")
     options = dataclasses.replace(options, backend="transformers")
-    base_name = peft_base(folder)
+    base_name = moved_base or peft_base(folder)
     try:
         base = find_model(base_name, "its base", options)
     except UsageError as error:
-        fix = f"If it has moved, correct base_model_name_or_path in {PEFT_CONFIG_FILE}."
+        fix = f"If it has moved, give --base, or correct base_model_name_or_path in {PEFT_CONFIG_FILE}."
         raise UsageError(f"{option}: {name} is a PEFT adapter, and needs {error} {fix}") from error
     folder, (weights_file,) = download_weights(name, folder, option, _ADAPTER_FILES)
 
@@ -171,7 +176,7 @@ def open_weights(folder: Path, base: str | None = None, options: LoadOptions = _
     adapter = Adapter.from_checkpoint(folder)
     if adapter is None:
         return open_file(folder, WEIGHTS_FILE)
-    return saved_spec(folder, options).merged_weights(open_source(folder, base, options), adapter, options.models_cache)
+    return saved_spec(folder, options).merged_weights(open_source(folder, base, options), adapter)
 
 
 def open_base(

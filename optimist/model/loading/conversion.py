@@ -10,9 +10,10 @@ from torch import Tensor
 
 from args import UsageError
 from optimist.causal_lm import WEIGHTS_FILE
-from optimist.checkpoint.format import save_tensors
 from optimist.model.loading.backends import LoadOptions, conversion_versions, select_backend, transformers_spec
-from optimist.model.loading.state_dict import LazyStateDict, on_disk
+from optimist.model.loading.mapped import MappedPages, on_disk
+from optimist.model.loading.state_dict import LazyStateDict
+from optimist.model.loading.weight_files import save_for_torch
 from optimist.model.native import naming
 from optimist.model.native.spec import NativeSpec
 from optimist.model.spec import ModelSpec, Origin
@@ -87,12 +88,14 @@ def convert_tensors(
     else:
         was_untied = getattr(theirs.config, "tie_word_embeddings", False) and not loaded.is_tied
         dataclasses.replace(theirs.amended({}, False if was_untied else None), origin=origin).save(target)
+    pages, state = MappedPages(loaded.state.values()), {}
     mapped = {tensor.untyped_storage().data_ptr() for tensor in loaded.state.values()}
-    state = {
-        name: tensor if tensor.untyped_storage().data_ptr() in mapped else on_disk(tensor, target)
-        for name, tensor in weights
-    }
-    save_tensors(state, target / WEIGHTS_FILE)
+    for name, tensor in weights:
+        state[name] = tensor
+        if tensor.untyped_storage().data_ptr() not in mapped:
+            state[name] = on_disk(tensor, target)
+            pages.drop()
+    save_for_torch(state, target / WEIGHTS_FILE)
     return loaded.warnings
 
 
@@ -101,11 +104,9 @@ def switch_backend(spec: ModelSpec, weights: Callable[[], LazyStateDict], folder
     spec.check_exportable(folder)
 
     def convert(target: Path) -> list[str]:
-        stored = weights()
-        tensors = {name: on_disk(stored.read(name), target) for name in stored.shapes}
         source = spec.transformers_config()
         fields = select_backend(source, str(folder), options).fields
-        tensors = spec.transformers_tensors(tensors)
+        tensors = {name: on_disk(tensor, target) for name, tensor in spec.transformers_tensors(weights())}
         return convert_tensors(source, tensors, fields, spec.label, spec.origin, folder, target, options)
 
     return cached_conversion(folder, spec.label, [options.backend], options, convert)

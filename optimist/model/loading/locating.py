@@ -12,10 +12,11 @@ from optimist.checkpoint.sharded import is_sharded
 from optimist.model.adapters.lora import ADAPTER_FILE, PEFT_CONFIG_FILE
 from optimist.model.loading.backends import LoadOptions, has_spec
 from optimist.model.loading.state_dict import ADAPTER_WEIGHTS_FILE
-from optimist.storage import hub
+from optimist.storage import hub, layout
 from optimist.storage.ownership import MANIFEST_FILE
 from optimist.storage.publishing import BASE_FOLDER
 from optimist.utils import console, files
+from optimist.utils.refusals import refuse_new_run
 
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "prompt*.yaml", "model_*.yaml")
 
@@ -26,7 +27,7 @@ def locate_files(name: str, option: str, options: LoadOptions) -> Path:
     folder = hub.locate(name, patterns, option, is_enough=_describes_a_model)
     for candidate in (folder, folder / "final"):
         if has_own_weights(candidate):
-            _warn_of_later_steps(candidate, folder)
+            _check_is_latest(candidate, folder, option)
             return candidate
     if steps := sorted(folder.glob(f"step-*/{MANIFEST_FILE}")):
         raise UsageError(f"{option}: the run in {name} has not finished. Its newest checkpoint is {steps[-1].parent}.")
@@ -74,9 +75,9 @@ def has_own_weights(folder: Path) -> bool:
 def download_weights(name: str, folder: Path, option: str, patterns: Sequence[str]) -> tuple[Path, list[Path]]:
     """The files of the first format that the model has."""
     for pattern in patterns:
-        if not _weight_files(folder, patterns):
+        if not weight_files(folder, patterns):
             folder = hub.locate(hub.pinned_name(name, folder), [pattern], option)
-    paths = _weight_files(folder, patterns)
+    paths = weight_files(folder, patterns)
     if not paths:
         raise UsageError(f"{option}: {name} lacks its weights, or some of them: {' or '.join(patterns)}.")
     return folder, paths
@@ -86,7 +87,7 @@ def _describes_a_model(folder: Path) -> bool:
     return has_spec(folder) or (folder / "config.json").exists() or is_peft_adapter(folder)
 
 
-def _weight_files(folder: Path, patterns: Sequence[str]) -> list[Path]:
+def weight_files(folder: Path, patterns: Sequence[str]) -> list[Path]:
     """All the weight files, or none if any is missing."""
     for pattern in patterns:
         index = folder / f"{pattern.replace('*', '')}.index.json"
@@ -99,13 +100,15 @@ def _weight_files(folder: Path, patterns: Sequence[str]) -> list[Path]:
     return []
 
 
-def _warn_of_later_steps(chosen: Path, run: Path) -> None:
-    """A finished run that was extended and then stopped still has its old final/."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        step = json.loads((chosen / MANIFEST_FILE).read_text(encoding="utf-8"))["progress"]["step"]
-        newest = max(run.glob(f"step-*/{MANIFEST_FILE}")).parent
-        if newest.name > f"step-{step:08d}":
-            console.warn(f"using {chosen}, from step {step:,}. The run continued to {newest}.")
+def _check_is_latest(chosen: Path, run: Path, option: str) -> None:
+    """A run that a release has finished, extended and then stopped still has its old final/."""
+    steps = sorted(run.glob(f"step-*/{MANIFEST_FILE}"))
+    step = layout.manifest_of(chosen).get("progress", {}).get("step")
+    if steps and isinstance(step, int) and steps[-1].parent.name > layout.step_name(step):
+        refuse_new_run(
+            f"{option}: the run in {run} finished at step {step:,}, went on, and stopped. Name one of its models:",
+            {"The finished one": str(chosen), "The newest": str(steps[-1].parent)},
+        )
 
 
 def verify_weights(folder: Path, option: str) -> None:

@@ -10,7 +10,7 @@ from optimist.causal_lm import CausalLM
 from optimist.model.adapters.lora import Adapter
 from optimist.model.loading.backends import LoadOptions, saved_spec
 from optimist.model.loading.checkpoints import open_source, switch_backend
-from optimist.model.loading.state_dict import WeightSource
+from optimist.model.loading.state_dict import LazyStateDict, WeightSource
 from optimist.model.native.spec import NativeSpec
 from optimist.model.spec import ModelSpec
 
@@ -40,6 +40,14 @@ class SavedModel:
     def parameter_count(self) -> int:
         return sum(shape.numel() for shape in self.source.weights.shapes.values()) if self.source.weights else 0
 
+    def fingerprint(self) -> list[str]:
+        return [each.fingerprint() for each in (self.source.weights, self.source.adapter) if each]
+
+    def merged_weights(self) -> LazyStateDict:
+        """The full model's, with any adapter merged."""
+        assert self.source.weights
+        return self.spec.merged_weights(self.source, self.adapter) if self.adapter else self.source.weights
+
     def as_native(self) -> tuple["SavedModel", NativeSpec]:
         """On the native backend. Converting it from the other merges an adapter."""
         if isinstance(self.spec, NativeSpec):
@@ -47,20 +55,8 @@ class SavedModel:
         return SavedModel(switch_backend(self.folder, self.base, replace(self.options, backend="native"))).as_native()
 
     def load(self, length: int, device: torch.device = CPU, dtype: torch.dtype = torch.float32) -> CausalLM:
-        """As it was trained."""
-        return load_model(self.spec, self.source, self.adapter, length, device, dtype)
-
-
-def load_model(
-    spec: ModelSpec,
-    source: WeightSource,
-    adapter: Adapter | None,
-    length: int,
-    device: torch.device = CPU,
-    dtype: torch.dtype = torch.float32,
-) -> CausalLM:
-    """In evaluation mode."""
-    model = spec.build(length, source, adapter)
-    if next(model.parameters()).is_meta:
-        model.materialize(0, device, dtype)
-    return model.to(device, dtype).eval()
+        """As it was trained, in evaluation mode."""
+        model = self.spec.build(length, self.source, self.adapter)
+        if next(model.parameters()).is_meta:
+            model.materialize(0, device, dtype)
+        return model.to(device, dtype).eval()

@@ -2,10 +2,11 @@
 
 import hashlib
 import pickle
-import tempfile
+import re
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import safetensors.torch
@@ -14,9 +15,9 @@ from torch import Tensor
 
 from args import UsageError
 from optimist.causal_lm import WEIGHTS_FILE
+from optimist.model.loading.mapped import MappedPages
 
 ADAPTER_WEIGHTS_FILE = f"{WEIGHTS_FILE}.lora"
-SMALLEST_TENSOR_ON_DISK = 1 << 23  # bytes
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,17 @@ class LazyStateDict:
                 raise UsageError(
                     f"the weights in {self.folder} do not fit this model: {name} is {found}, and it expects {needed}."
                 )
+
+    def in_groups(self) -> Iterator[dict[str, Tensor]]:
+        """Each block's tensors, and those outside the blocks. A format may fuse or split tensors within a block."""
+        groups = defaultdict(list)
+        for name in self.shapes:
+            block = re.match(r".*?\.\d+\.", name)
+            groups[block[0] if block else ""].append(name)
+        return ({name: self.read(name) for name in names} for names in groups.values())
+
+    def without(self, names: Collection[str]) -> "LazyStateDict":
+        return replace(self, shapes={name: shape for name, shape in self.shapes.items() if name not in names})
 
     def is_tied(self) -> bool:
         return self.read("lm_head.weight").equal(self.read("transformer.wte.weight"))
@@ -65,20 +77,15 @@ class WeightSource:
         return WeightSource(quantize=self.quantize)
 
 
-def as_lazy(folder: Path, tensors: Mapping[str, Tensor], merged_from: tuple[LazyStateDict, ...] = ()) -> LazyStateDict:
-    shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    return LazyStateDict(folder, shapes, tensors.__getitem__, merged_from)
+def as_lazy(folder: Path, tensors: Mapping[str, Tensor]) -> LazyStateDict:
+    """What it reads must not be changed in place."""
+    pages = MappedPages(tensors.values())
 
+    def read(name: str) -> Tensor:
+        pages.drop()
+        return tensors[name]
 
-def on_disk(tensor: Tensor, scratch: Path) -> Tensor:
-    """A large tensor's copy in a temporary memory-mapped file, so that a model need not fit in memory."""
-    if tensor.nbytes < SMALLEST_TENSOR_ON_DISK:
-        return tensor
-    scratch.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=scratch) as file:  # the mapping outlives the name
-        file.write(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
-        file.flush()
-        return torch.from_file(file.name, shared=True, size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
+    return LazyStateDict(folder, {name: tensor.shape for name, tensor in tensors.items()}, read)
 
 
 def load_tensors(path: Path) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """litgpt's attention, extended with dropout and with packed sequences that do not attend to each other."""
 
+import functools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,12 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from optimist.model.cached_attention import CachedPass, Pattern, additive_mask, causal, grouped_attention
 from optimist.model.packing import Packing
 
 
 class Attention(litgpt.model.CausalSelfAttention):
     apply_sliding_window_attention: bool
-    packing: Packing | None = None
+    packing: Packing | CachedPass | None = None
     tensor_rank: int | None = None
     """Tensor-parallel ranks share a random state, but each needs a different dropout mask for its heads."""
     longest_in_fp32 = 0
@@ -32,20 +34,34 @@ class Attention(litgpt.model.CausalSelfAttention):
         x: Tensor,
         cos: Tensor,
         sin: Tensor,
-        mask: Tensor | Packing | None = None,
+        mask: Tensor | Packing | CachedPass | None = None,
         input_pos: Tensor | None = None,
         input_pos_maxp1: int | None = None,
     ) -> Tensor:
-        """litgpt's blocks forward only a mask, so a `Packing` is passed as `mask`."""
-        self.packing = mask if isinstance(mask, Packing) else None
+        """litgpt's blocks forward only a mask, so a `Packing` or a `CachedPass` is passed as `mask`."""
+        self.packing = mask if isinstance(mask, Packing | CachedPass) else None
         cache_mask = None if input_pos is None else self._cache_mask(input_pos, cast(Tensor, mask).size(-1), x.dtype)
         return super().forward(x, cos, sin, cache_mask, input_pos, input_pos_maxp1)
 
     def scaled_dot_product_attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         if self.packing is None:
             return self._attend(q, k, v, self._window_mask(q) if mask is None else mask)
+        if isinstance(self.packing, CachedPass):
+            cached, self.packing = self.packing, None  # or the layer would keep the cache alive
+            group = self.config.n_head // self.config.n_query_groups  # litgpt has repeated the keys and values
+            return cached.attend(q, k[:, ::group], v[:, ::group], self._attend_cached, _pattern(self.window))
         batches = zip(*map(self.packing.unpack, (q, k, v)), strict=True)
         return self.packing.pack([self._attend(q, k, v, self._window_mask(q)) for q, k, v in batches])
+
+    @property
+    def scale(self) -> float:
+        return self.mscale**2 / math.sqrt(self.config.attention_scores_scalar or self.config.head_size)
+
+    def _attend_cached(self, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None) -> Tensor:
+        if self.config.attention_logit_softcapping is None:
+            return grouped_attention(q, k, v, allowed, self.scale)
+        k, v = (heads.repeat_interleave(q.size(1) // k.size(1), dim=1) for heads in (k, v))
+        return super().scaled_dot_product_attention(q, k, v, additive_mask(allowed, q))
 
     def _cache_mask(self, positions: Tensor, length: int, dtype: torch.dtype) -> Tensor:
         """An additive mask, because litgpt's soft-capped attention adds any mask to the scores."""
@@ -66,10 +82,14 @@ class Attention(litgpt.model.CausalSelfAttention):
         dropout = self.config.attention_dropout
         if not (self.training and dropout):
             return super().scaled_dot_product_attention(q, k, v, mask)
-        scale = self.mscale**2 / math.sqrt(self.config.attention_scores_scalar or self.config.head_size)
         with nullcontext() if self.tensor_rank is None else _fork_rng_for_rank(q.device, self.tensor_rank):
-            attended = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, scale=scale)
+            attended = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, scale=self.scale)
         return attended.transpose(1, 2)
+
+
+@functools.cache
+def _pattern(window: int | None) -> Pattern:
+    return causal if window is None else lambda queries, keys: causal(queries, keys) & (queries - keys < window)
 
 
 @contextmanager

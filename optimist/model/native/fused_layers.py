@@ -1,6 +1,5 @@
 """Gives litgpt's layers the operations of `optimist.kernels.fused`. Their parameters stay as they are."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -38,8 +37,7 @@ class FusedAttention(Attention):
             q, k = self.norm_q(q), self.norm_k(k)
         q, k = (fused.rotate(heads, cos[:, :, None], sin[:, :, None]) for heads in (q, k))
         v = v.contiguous()  # a view would keep the unrotated queries and keys in memory
-        scale = self.mscale**2 / math.sqrt(config.attention_scores_scalar or config.head_size)
-        attend = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=True)
+        attend = partial(F.scaled_dot_product_attention, scale=self.scale, enable_gqa=True)
         outputs = []
         for query, key, value in zip(*(mask.unpack(heads.transpose(1, 2)) for heads in (q, k, v)), strict=True):
             window = self._window_mask(query)

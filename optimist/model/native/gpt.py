@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,9 @@ from optimist.interfaces import Head
 from optimist.model.adapters import lora, quantization
 from optimist.model.adapters.lora import is_adapter
 from optimist.model.built_in import BuiltInLM, Outline
+from optimist.model.cached_attention import CachedPass
 from optimist.model.experts import load_balancing_loss, loss_per_sample, takes_aux_loss
+from optimist.model.loading.state_dict import LazyStateDict
 from optimist.model.native.attention import Attention
 from optimist.model.native.config import Config
 from optimist.model.native.fused_layers import fuse_layers
@@ -83,6 +85,7 @@ class GPT(litgpt.model.GPT, BuiltInLM):
         *,
         head_fn: Callable[[Tensor, Head], Tensor] | None = None,
         sequences: list[np.ndarray] | None = None,
+        cached: CachedPass | None = None,
     ) -> Tensor:
         """`head_fn(hidden, head)`. Without one, the logits."""
         if head_fn is None and sequences is None:
@@ -94,29 +97,29 @@ class GPT(litgpt.model.GPT, BuiltInLM):
                 for block in self.blocks:
                     hook = block.mlp.gate.register_forward_hook(lambda *call: router_logits.append(call[-1]))
                     stack.enter_context(hook)
-            packing = None if sequences is None else Packing.from_sequences(sequences, idx.device)
+            packing = cached if sequences is None else Packing.from_sequences(sequences, idx.device)
             hidden = self.hidden_states(idx, packing)
         aux_loss = self._aux_loss(router_logits, idx, sequences) if router_logits else None
         head = self.head(aux_loss)
         return head_fn(hidden, head) if head_fn else head(hidden)
 
-    def hidden_states(self, idx: Tensor, packing: Packing | None = None) -> Tensor:
+    def hidden_states(self, idx: Tensor, packing: Packing | CachedPass | None = None) -> Tensor:
         """The head's input. litgpt's `forward` cannot stop there."""
         return self.transformer.ln_f(self.run_blocks(self.embed(idx, packing), range(len(self.blocks)), packing))
 
-    def embed(self, idx: Tensor, packing: Packing | None) -> Tensor:
+    def embed(self, idx: Tensor, packing: Packing | CachedPass | None) -> Tensor:
         if packing and self.config.latent_attention:
             raise UsageError("a model with latent attention cannot take packed examples, so it cannot be finetuned.")
         x = self._add_positions(self.transformer.wte(idx), packing.positions if packing else None)
         return x * torch.tensor(self.config.n_embd**0.5, dtype=x.dtype) if self.config.scale_embeddings else x
 
-    def run_blocks(self, x: Tensor, indices: range, packing: Packing | None) -> Tensor:
+    def run_blocks(self, x: Tensor, indices: range, packing: Packing | CachedPass | None) -> Tensor:
         rows = packing.positions if packing else slice(x.size(1))
         rope = (self.cos[rows][None], self.sin[rows][None])
         bases = self.config.rope_indices
         for index in indices:
             cos, sin = rope if bases is None else [table[..., bases[index]] for table in rope]
-            if self.checkpoints_activations:
+            if self.checkpoints_activations and torch.is_grad_enabled():
                 x = checkpoint(self.blocks[index], x, cos, sin, packing, use_reentrant=False)
             else:
                 x = self.blocks[index](x, cos, sin, packing)
@@ -129,6 +132,9 @@ class GPT(litgpt.model.GPT, BuiltInLM):
         loss = functools.partial(load_balancing_loss, top_k=self.config.n_expert_per_token)
         samples = sequences or np.arange(idx.numel()).reshape(idx.shape)
         return self.config.router_aux_loss_coef * loss_per_sample(loss, router_logits, samples)
+
+    def generates_in_batches(self) -> bool:
+        return not self.config.latent_attention
 
     def kv_cache(self) -> KVCache:
         return NativeCache(self)
@@ -150,7 +156,7 @@ class GPT(litgpt.model.GPT, BuiltInLM):
     def is_frozen_matrix(self, name: str, tensor: Tensor) -> bool:
         return not tensor.requires_grad and quantization.applies_to(name, tensor)
 
-    def initial_weights(self, seed: int, is_wanted: Callable[[str], bool] = bool) -> Iterator[tuple[str, Tensor]]:
+    def initial_state(self, seed: int) -> LazyStateDict:
         shapes = {name: tensor.shape for name, tensor in self.state_dict().items()}
         names = [name for name, _ in (*self.named_parameters(), *self.named_buffers()) if name in shapes]
         base, adapter = self.weight_source.weights, self.weight_source.adapter
@@ -162,14 +168,15 @@ class GPT(litgpt.model.GPT, BuiltInLM):
                 )
         if adapter:
             adapter.check_shapes({name: shape for name, shape in shapes.items() if is_adapter(name)})
-        for name in filter(is_wanted, names):
-            stored = adapter if is_adapter(name) else base
-            if stored:
-                yield name, stored.read(lora.base_name(name))
-            elif base and self.adapter and name.endswith(".lora_rows"):
-                yield name, base.read(name.replace(".lora_rows", ".weight"))[sorted(self.adapter.tokens)]
-            else:
-                yield name, self._initialize(name, shapes[name], seed)
+
+        def read(name: str) -> Tensor:
+            if stored := adapter if is_adapter(name) else base:
+                return stored.read(lora.base_name(name))
+            if base and self.adapter and name.endswith(".lora_rows"):
+                return base.read(name.replace(".lora_rows", ".weight"))[sorted(self.adapter.tokens)]
+            return self._initialize(name, shapes[name], seed)
+
+        return LazyStateDict(base.folder if base else Path(), {name: shapes[name] for name in names}, read)
 
     def takes_init_std(self) -> bool:
         return self.config.init_std is None and next(self.parameters()).is_meta and not self.weight_source.weights

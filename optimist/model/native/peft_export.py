@@ -31,9 +31,7 @@ class _Factors:
     up: Tensor
 
 
-def save_for_peft(
-    config: Config, stored: LazyStateDict, target: Path, adapter: lora.Adapter, base_name: str, dtype: torch.dtype
-) -> None:
+def save_for_peft(config: Config, stored: LazyStateDict, target: Path, adapter: lora.Adapter, base_name: str) -> None:
     """Layers that transformers keeps apart each get their own factors. Those it fuses get one pair of higher rank."""
     folder = stored.folder
     args = adapter.lora
@@ -56,8 +54,8 @@ def save_for_peft(
         )
         if base.get_submodule(module) is base.get_output_embeddings():  # it may have rows that litgpt's config omits
             up = F.pad(up, (0, 0, 0, max(0, base.get_output_embeddings().out_features - len(up))))
-        tensors[f"base_model.model.{module}.lora_A.weight"] = factors.down.to(dtype).contiguous()
-        tensors[f"base_model.model.{module}.lora_B.weight"] = up.to(dtype).contiguous()
+        tensors[f"base_model.model.{module}.lora_A.weight"] = factors.down.float().contiguous()
+        tensors[f"base_model.model.{module}.lora_B.weight"] = up.float().contiguous()
         ranks[module] = len(factors.down)
 
     repository, revision = hub.split_revision(base_name)
@@ -80,10 +78,10 @@ def save_for_peft(
     for layer, table in (("transformer.wte", base.get_input_embeddings()), ("lm_head", base.get_output_embeddings())):
         if f"{layer}.lora_rows" in stored.shapes:
             settings.setdefault("trainable_token_indices", {})[paths[table]] = sorted(adapter.tokens)
-            rows = stored.read(f"{layer}.lora_rows").to(dtype)
+            rows = stored.read(f"{layer}.lora_rows").float()
             tensors[f"base_model.model.{paths[table]}.token_adapter.trainable_tokens_delta"] = rows
     files.write_json(target / lora.PEFT_CONFIG_FILE, settings)
-    save_safetensors(tensors, target / "adapter_model.safetensors")
+    save_safetensors(tensors, target / lora.PEFT_WEIGHTS_FILE)
 
 
 def _base_definition(folder: Path, base: Path, config: Config) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The native model, as its config fields describe it."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,11 @@ from torch import Tensor
 
 from args import RunArgs, UsageError, ceil_div
 from optimist.causal_lm import WEIGHTS_FILE
-from optimist.checkpoint.format import save_tensors
 from optimist.model.adapters import lora
 from optimist.model.loading import vocabulary
-from optimist.model.loading.state_dict import LazyStateDict, WeightSource, save_safetensors
+from optimist.model.loading.mapped import on_disk
+from optimist.model.loading.state_dict import LazyStateDict, WeightSource
+from optimist.model.loading.weight_files import save_for_torch
 from optimist.model.native import families, merging, naming
 from optimist.model.native.catalog import is_published_tied, named_fields
 from optimist.model.native.config import Config, make_config, saved_fields, stated_vocab_size, validate_fields
@@ -144,7 +145,7 @@ class NativeSpec(ModelSpec):
         self.config.save(folder)
         self.origin.save(folder)
 
-    def merged_weights(self, source: WeightSource, adapter: lora.Adapter, scratch: Path) -> LazyStateDict:
+    def merged_weights(self, source: WeightSource, adapter: lora.Adapter) -> LazyStateDict:
         return merging.merged_weights(self.config, adapter, source)
 
     def transformers_config(self) -> dict[str, Any]:
@@ -158,53 +159,31 @@ class NativeSpec(ModelSpec):
             )
         return source
 
-    def transformers_tensors(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        config = self.config
-        if config.tie_embeddings:
-            tensors = {name: tensor for name, tensor in tensors.items() if name != "lm_head.weight"}
-        return naming.to_transformers(self.transformers_config()["model_type"], config, tensors)
-
-    def save_for_transformers(
-        self, source: WeightSource, adapter: lora.Adapter | None, dtype: torch.dtype, target: Path
-    ) -> dict[str, Tensor]:
+    def save_transformers_config(self, dtype: torch.dtype, target: Path) -> None:
         name = str(dtype).removeprefix("torch.")
         files.write_json(target / "config.json", self.transformers_config() | {"torch_dtype": name, "dtype": name})
-        weights = self._rounded_weights(source, adapter, dtype)
-        save_safetensors(self.transformers_tensors(weights), target / "model.safetensors")
-        return weights
 
-    def save_for_litgpt(
-        self, source: WeightSource, adapter: lora.Adapter | None, dtype: torch.dtype, target: Path
-    ) -> dict[str, Tensor]:
-        weights = self._rounded_weights(source, adapter, dtype)
+    def transformers_tensors(self, weights: LazyStateDict) -> Iterator[tuple[str, Tensor]]:
+        config, model_type = self.config, self.transformers_config()["model_type"]
+        for tensors in weights.without(["lm_head.weight"] if config.tie_embeddings else []).in_groups():
+            yield from naming.to_transformers(model_type, config, tensors).items()
+
+    def save_for_litgpt(self, weights: LazyStateDict, target: Path) -> None:
+        is_tied = self.config.tie_embeddings
+        names = weights.without(["lm_head.weight"] if is_tied else []).shapes
+        tensors = {name: on_disk(weights.read(name), target) for name in names}
+        if is_tied:
+            tensors["lm_head.weight"] = tensors["transformer.wte.weight"]
         self.save(target)
-        save_tensors(weights, target / WEIGHTS_FILE)
-        return weights
+        save_for_torch(tensors, target / WEIGHTS_FILE)
 
     def save_for_peft(
-        self,
-        source: WeightSource,
-        adapter: lora.Adapter,
-        base: str,
-        dtype: torch.dtype,
-        target: Path,
-        base_config: dict,
+        self, source: WeightSource, adapter: lora.Adapter, base: str, target: Path, base_config: dict
     ) -> None:
         from optimist.model.native.peft_export import save_for_peft  # it imports transformers, which takes seconds
 
         assert source.adapter
-        save_for_peft(self.config, source.adapter, target, adapter, base, dtype)
-
-    def _rounded_weights(
-        self, source: WeightSource, adapter: lora.Adapter | None, dtype: torch.dtype
-    ) -> dict[str, Tensor]:
-        config = self.config
-        stored = merging.merged_weights(config, adapter, source) if adapter else source.weights
-        assert stored
-        weights = {name: stored.read(name).to(dtype) for name in stored.shapes}
-        if config.tie_embeddings:
-            weights["lm_head.weight"] = weights["transformer.wte.weight"]
-        return weights
+        save_for_peft(self.config, source.adapter, target, adapter, base)
 
     def _with(self, **changes: Any) -> "NativeSpec":
         return dataclasses.replace(self, fields=self.fields | changes)

@@ -32,7 +32,7 @@ def adapt_row(record: Record, data: ExampleArgs) -> Record:
             continue
         named = filter(None, schemas.flatten(schemas.named_columns(data)))
         if all(has_column(fields, str(column)) for column in named):
-            record = spelled = Record(record.where, fields)
+            record = spelled = Record(record.where, fields, record.original or record.fields)
     return record
 
 

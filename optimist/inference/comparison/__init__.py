@@ -1,0 +1,1 @@
+"""`evaluate --baseline`: whether a model is better than another, and where."""
