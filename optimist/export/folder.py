@@ -8,7 +8,7 @@ import torch
 
 from args import UsageError
 from optimist.errors import RunError
-from optimist.export import readback
+from optimist.export import qwen2, readback
 from optimist.export.adapter import export_adapter
 from optimist.export.card import CARD_FILE, card_name, model_card
 from optimist.export.request import ExportRequest
@@ -71,6 +71,8 @@ def _export_for_transformers(
         towers.copy_processor(staging)
     else:
         config |= {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
+    if qwen2.would_lose_its_tokenizer(config, tokenizer, staging):
+        config, tensors = qwen2.as_llama(config, tensors)
     files.write_json(staging / "config.json", config)
     weight_files.save_for_transformers(tensors, staging)
     found = readback.transformers_logits(staging, check.ids, saved.options, staging, has_towers=bool(towers))

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -18,10 +19,12 @@ import tokenizers
 import torch
 import transformers
 from conftest import ROOT, from_the_hub, sentences
-from model_helpers import build
+from model_helpers import amend, build
 from tokenizers import decoders, normalizers, pre_tokenizers
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 import optimist as api
+from optimist.export.gguf import writer
 
 SERVER = shutil.which("llama-server", path=f"{sys.prefix}/llama.cpp/bin{os.pathsep}{os.environ['PATH']}")
 needs_llama_cpp = pytest.mark.skipif(not SERVER, reason="`make test` installs llama.cpp if there is micromamba")
@@ -207,6 +210,64 @@ def test_a_published_chat_model():
     assert_same_ids(file, model.tokenizer)
     assert_same_perplexity(file, model, (ROOT / "README.md").read_text())
     assert_same_replies(file, model, ["What is the capital of France?", "And of Spain?"])
+
+
+TURNS = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+TURNS += "{% if add_generation_prompt %}a:{% endif %}"
+TEMPLATES = {"with BOS": "{{ bos_token }}" + TURNS, "without BOS": TURNS, "none, so Alpaca's style": None}
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+@pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.parametrize("bos", ["added", "not added", "undefined"])
+@pytest.mark.parametrize("reply", ["Done.", "<act>bell</act>"])
+def test_the_served_prompt_and_reply_are_the_trained_ones(finetune, bos, template, reply):
+    build("llama", rows=[{"instruction": "Ring.", "output": reply}] * 3, max_position_embeddings=256)
+    settings = dict(add_bos_token=bos == "added", bos_token=None if bos == "undefined" else "<s>")
+    amend("model/tokenizer_config.json", **settings, chat_template=TEMPLATES[template])
+    if bos == "undefined":
+        amend("model/config.json", bos_token_id=None)
+        Path("model/generation_config.json").unlink()
+    tokens = '--data.special_tokens ["<act>","</act>"]' if "<" in reply else ""
+    trained = []
+    with register_module_forward_pre_hook(partial(note_ids, trained)):
+        finetune("run", f"--train.max_steps 30 --train.global_batch_size 1 {tokens}")
+    model, messages = api.load("run"), [{"role": "user", "content": "Ring."}]
+    reply_ids = model.tokenizer.encode(reply)
+    prompt = trained[-1][
+        : next(at for at in range(len(trained[-1])) if trained[-1][at:][: len(reply_ids)] == reply_ids)
+    ]
+
+    pipeline = transformers.pipeline("text-generation", str(model.export("out")), device="cpu")
+    assert pipeline.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False) == prompt
+    assert pipeline(messages, do_sample=False)[0]["generated_text"][-1]["content"] == reply
+    with served(model.export("model.gguf", "gguf")) as client:
+        text = client.post("/apply-template", json=dict(messages=messages)).json()["prompt"]
+        assert client.post("/tokenize", json=dict(content=text, add_special=True)).json()["tokens"] == prompt
+        answer = client.post("/v1/chat/completions", json=dict(messages=messages, temperature=0, max_tokens=20)).json()
+    assert (answer["usage"]["prompt_tokens"], answer["choices"][0]["message"]["content"]) == (len(prompt), reply)
+
+
+def note_ids(found, module, inputs):
+    if isinstance(module, torch.nn.Embedding) and torch.is_grad_enabled():
+        found.append(inputs[0][0].tolist())
+
+
+def without_the_permutation(tensors):
+    return lambda weights, config, architecture: tensors(weights, config, "qwen2")
+
+
+def without_a_norm(tensors):
+    return lambda *arguments: (pair for pair in tensors(*arguments) if pair[0] != "blk.1.ffn_norm.weight")
+
+
+@pytest.mark.parametrize("dtype", ["f16", "q8_0"])
+@pytest.mark.parametrize(("fault", "message"), [(without_the_permutation, "differ"), (without_a_norm, "ffn_norm")])
+def test_a_fault_in_writing_is_found_in_reading_back(optimist, monkeypatch, fault, message, dtype):
+    monkeypatch.setattr(writer, "_tensors", fault(writer._tensors))
+    assert message in optimist("export", build("llama"), "model.gguf", "--format=gguf", "--dtype", dtype, status=1)
+    assert not any(Path().glob("*gguf*"))
 
 
 @pytest.mark.parametrize("model_type", ["gemma2", "mamba", "qwen2"])

@@ -84,3 +84,30 @@ def test_sharded_ranks_take_part_and_a_pipeline_is_refused(run, tiny, optimist):
             assert ours == pytest.approx(theirs, rel=1e-3)
     assert "1 with eval.tasks" in run("stages", f"{flags} {NOISY} --pipeline_parallel 2 --devices 2", status=2)
     assert "no task 'hellaswg'. Did you mean hellaswag" in optimist("evaluate", "one", "--tasks=hellaswg", status=2)
+
+
+def test_a_baseline_is_paired_by_document_for_means_and_for_metrics_of_the_corpus(tune, optimist, base):
+    tune("run", "--train.max_steps 20")
+    found, ours, theirs = (
+        json.JSONDecoder().raw_decode(optimist("evaluate", *words, *FLAGS, "--json"))[0]
+        for words in (["run", "--baseline", "base"], ["run"], [base])
+    )
+    after, before = scores(ours["results"]), scores(theirs["results"])
+    differences = {
+        f"tasks/{task}/{name}": each for task, own in found["differences"].items() for name, each in own.items()
+    }
+    assert differences.keys() == after.keys() and Path(found["page"]).exists()
+    for name, each in differences.items():
+        assert each["difference"] == pytest.approx(after[name] - before[name], rel=1e-4, abs=1e-6)
+        assert each["difference_low"] < each["difference"] < each["difference_high"] or not each["difference"]
+
+
+def test_one_beam_is_greedy_and_a_task_that_runs_the_models_code_is_refused(optimist, base):
+    task = yaml.safe_load(Path("tasks/generation.yaml").read_text())
+    one_beam = task | {"task": "one_beam", "generation_kwargs": task["generation_kwargs"] | {"num_beams": 1}}
+    Path("tasks/one_beam.yaml").write_text(yaml.safe_dump(one_beam))
+    Path("tasks/marked.yaml").write_text(yaml.safe_dump(task | {"task": "marked", "unsafe_code": True}))
+    output = optimist("evaluate", base, "--include_path=tasks", "--tasks=generation,one_beam", "--json")
+    found = scores(json.JSONDecoder().raw_decode(output)[0]["results"])
+    assert found["tasks/one_beam/chrf"] == found["tasks/generation/chrf"]
+    assert "marked" in optimist("evaluate", base, "--include_path=tasks", "--tasks=marked", status=2)
