@@ -159,7 +159,9 @@ def report(trainer: Trainer, outcome: Outcome, can_be_loaded: bool, replies: Sam
         summary.print_files(outcome, "the model", [])
         return
     replies.show(trainer)
+    can_compare = "val_loss" in outcome.validation and args.starting_weights() and not args.has_data_per_rank()
     commands = [
+        *(["evaluate {} --baseline base"] if can_compare and args.data.path else []),
         "generate {} --prompt 'A question'",
         "chat {}",
         *([] if args.model_factory else ["export {} exported/"]),

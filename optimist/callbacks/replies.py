@@ -30,7 +30,7 @@ class SampleReplies(Callback):
         before = next(
             (each["reply"] for each in events if each.get("event") == "sample" and each["prompt"] == key), None
         )
-        prompt = self.data.tokenizer.decode(self.prompt)
+        prompt = self.data.tokenizer.decode(self.prompt, with_specials=True)
         texts = {"A sample": "…" * (len(prompt) > PREVIEW_CHARACTERS) + prompt[-PREVIEW_CHARACTERS:]}
         texts |= {"The reply": after} if before is None else {"The reply before": before, "The reply after": after}
         console.say(

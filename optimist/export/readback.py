@@ -15,6 +15,7 @@ from args import UsageError
 from optimist.causal_lm import WEIGHTS_FILE
 from optimist.errors import one_line
 from optimist.export.verification import ExportCheck, ExportMismatchError
+from optimist.model.adapters.quantization import quiet_bitsandbytes
 from optimist.model.hf.adapters import import_peft
 from optimist.model.hf.config import auto_class, quiet
 from optimist.model.hf.network import empty_network
@@ -96,7 +97,8 @@ def _with_adapter(model: Any, adapter: Path, vocab_size: int) -> Any:
         if needs_rows:
             model.resize_token_embeddings(vocab_size, mean_resizing=False)
         peft = import_peft()
-        model = peft.get_peft_model(model, peft.PeftConfig.from_pretrained(adapter))
+        with quiet_bitsandbytes():
+            model = peft.get_peft_model(model, peft.PeftConfig.from_pretrained(adapter))
         report = model.load_adapter(adapter, "default")
         if wrong := [*report.missing_keys, *report.unexpected_keys]:
             raise ExportMismatchError(f"peft does not find its layers and the file's alike, as for {min(wrong)}.")
