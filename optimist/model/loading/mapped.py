@@ -61,5 +61,10 @@ class MappedPages:
                 self._ranges[index] = min(low, start - start % mmap.PAGESIZE), max(high, stop)
 
     def drop(self) -> None:
+        if not self._ranges:
+            return
+        libc = ctypes.CDLL(None)
         for start, stop in self._ranges.values():
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
+            libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
+        if hasattr(libc, "malloc_trim"):  # glibc's heap would keep the holes that each layer's copies leave
+            libc.malloc_trim(0)
