@@ -38,7 +38,7 @@ from optimist.utils import console
 from pretrain import pretrain
 
 SHORT_RUN = "--optim.name oftrl --train.max_steps 8 --eval.max_iters 2 --eval.max_new_tokens 4 --logger_name none"
-SHORT_RUN += " --derive_defaults false"  # the tolerances are for a low learning rate
+SHORT_RUN += " --data.built_in true --derive_defaults false"  # the tolerances are for a low learning rate
 
 
 class NotApplicableError(Exception):
@@ -128,7 +128,7 @@ class Checks:
         """Packed examples, with every method."""
         self.train("base", "")
         flags = f"--checkpoint_dir {self.folder / 'base'} --train.max_steps 3 --train.global_batch_size 4 --devices 1"
-        flags += " --data.prompt_style plain --eval.max_new_tokens 2 --logger_name none"
+        flags += " --data.built_in true --data.prompt_style plain --eval.max_new_tokens 2 --logger_name none"
         gaps = {}
         for method in ("--lora.r 0", "--lora.r 4 --lora.head", "--lora.r 4 --quantize bnb.nf4-dq"):
             curves = []

@@ -72,5 +72,5 @@ def test_the_finetuning_recipe_runs_as_a_script(tiny_finetune):
 
     refused = script("--lora.r", "-1")
     assert refused.returncode == 2 and "error: lora.r is -1" in refused.stderr and " torch\n" not in refused.stderr
-    assert f"⟦{instructions(1)[0]['output']}" in script("--preview").stdout
+    assert f"⟦{instructions(1)[0]['output']}" in script("--preview", "--data.split", "1,0").stdout
     assert script("--train.max_time", "1e-9").returncode == 75

@@ -29,13 +29,17 @@ class ExportRequest:
     text_only: bool = False
 
     @property
+    def has_own_weights(self) -> bool:
+        """Whether it took at most its architecture from a published model."""
+        return self.saved.spec.origin.is_pretrained_here or is_from_scratch(self.saved.folder)
+
+    @property
     def source_dtype(self) -> str | None:
         """That of the published model that it comes from, if it has 16 bits."""
-        origin = self.saved.spec.origin
-        configs = (origin.config, origin.config.get("text_config") or {})
+        config = self.saved.spec.origin.config
+        configs = (config, config.get("text_config") or {})
         stated = next(filter(None, (each.get(key) for each in configs for key in ("dtype", "torch_dtype"))), None)
-        has_own_weights = origin.is_pretrained_here or is_from_scratch(self.saved.folder)
-        return stated if stated in ("bfloat16", "float16") and not has_own_weights else None
+        return stated if stated in ("bfloat16", "float16") and not self.has_own_weights else None
 
     @cached_property
     def chat_templates(self) -> dict[str, str]:

@@ -35,7 +35,7 @@ class OtherTowers:
         origin = saved.spec.origin
         if not saved.spec.is_text_tower or request.text_only or request.form == "peft":
             return None
-        if request.form != "transformers" or not origin.name or origin.is_pretrained_here:
+        if request.form != "transformers" or not origin.name or request.has_own_weights:
             console.say("Of this multimodal model, the export has only the text decoder.")
             return None
         try:

@@ -15,7 +15,7 @@ from optimist.config.parse import parse
 from optimist.storage.layout import METRICS_FILE
 from optimist.utils import console
 
-QUIET = "--eval.final_validation false --eval.max_new_tokens 0 --compile false"
+QUIET = "--data.built_in true --eval.final_validation false --eval.max_new_tokens 0 --compile false"
 TINY = (
     f"{QUIET} --model_config.n_layer 1 --model_config.n_embd 32 --model_config.intermediate_size 64 "
     "--train.max_seq_length 32 --train.global_batch_size 2 --train.max_steps 20000 --train.save_interval 10 "

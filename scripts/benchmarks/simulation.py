@@ -26,7 +26,7 @@ from pretrain import load_model_and_data
 MODEL = (
     "--model_name pythia-31m --model_config.vocab_size 2048 --model_config.padded_vocab_size 2048 --optim.name adamw "
     "--train.max_seq_length 256 --train.global_batch_size 8 --train.micro_batch_size 2 --train.max_steps 2 "
-    "--accelerator cpu --compile false --kernel torch --logger_name none"
+    "--accelerator cpu --compile false --kernel torch --logger_name none --data.built_in true"
 )
 LAYOUTS = (
     "--strategy ddp",
@@ -40,7 +40,7 @@ TRAIN = "import sys, optimist; from optimist.config.parse import parse; optimist
 LARGE = (
     "--model_name pythia-160m --model_config.vocab_size 2048 --model_config.padded_vocab_size 2048 --optim.name adamw "
     "--train.max_seq_length 8 --train.global_batch_size 4 --eval.max_samples 4 --strategy fsdp --accelerator cpu "
-    "--eval.max_new_tokens 0 --compile false --logger_name none --resume auto"
+    "--eval.max_new_tokens 0 --compile false --logger_name none --resume auto --data.built_in true"
 )
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 

@@ -39,7 +39,8 @@ def test_token_files_are_fetched_by_range_and_dropped_connections_are_retried(s3
     run("remote", f"--data.path s3://data/tokens/ {BARE}")
     assert_same_run("local", "remote")
     trained = 6 * 10 * 32 * 2
-    assert trained < Proxy.sent <= 2 * trained and Proxy.drops <= 0
+    sampled = 3 * 4096  # each file's start shows whether its ids have 16 bits
+    assert trained < Proxy.sent - sampled <= 2 * trained and Proxy.drops <= 0
 
 
 def test_a_changed_object_is_noticed(s3, tiny, monkeypatch):

@@ -129,7 +129,7 @@ def test_a_model_that_was_trained_here(run, finetune, optimist):
     write_rows("rows.jsonl", [row | {"output": "the cat"} for row in instructions(30)])
     finetune(
         "tuned",
-        "--data.chat_template chatml --lora.r 8 --lora.mlp true --lora.head true --train.max_steps 40",
+        "--data.chat_template chatml --lora.r 8 --lora.alpha 8 --lora.mlp true --lora.head true --train.max_steps 40",
         model="base/final",
     )
     model = api.load("tuned")

@@ -108,7 +108,7 @@ def test_what_is_no_trainable_causal_model_is_refused_before_its_weights_are_nee
 def test_the_text_tower_of_a_multimodal_model_trains_and_exports(finetune, optimist, backend):
     build("gemma3")
     assert f"Backend   {backend}" in finetune("run", f"--model_backend {backend} {LORA}")
-    optimist("export", "run", "out")
+    optimist("export", "run", "out", "--text_only")
     optimist("export", "run", "adapter", "--format", "peft")
     assert loaded("out").config.model_type == "gemma3_text"
     assert first_and_last("run") == (loss_of(loaded("model")), loss_of(loaded("out")))
@@ -124,7 +124,7 @@ def test_a_runs_checkpoint_moves_between_the_backends_but_does_not_resume_on_the
     assert "Backend   native" in finetune("third", "--model_backend native", "second")
     assert first_and_last("second")[0] == pytest.approx(first_and_last("first")[1], abs=1e-4)
     assert first_and_last("third")[0] == pytest.approx(first_and_last("second")[1], abs=1e-4)
-    assert "Read back with litgpt" in optimist("export", "second", "lit", "--format", "litgpt")
+    assert "in float32 with litgpt" in optimist("export", "second", "lit", "--format", "litgpt")
     assert "on another backend" in finetune("first", "--resume true --model_backend transformers", status=2)
 
 
@@ -339,8 +339,11 @@ def test_a_decoder_is_taken_from_a_model_that_transformers_loads_only_whole(fine
     whole = transformers.AutoModelForImageTextToText.from_config(config).eval()
     whole.save_pretrained("model")
     finetune("run", f"{LORA} --model_backend transformers")
-    optimist("export", "run", "out")
+    optimist("export", "run", "out", "--text_only")
     assert first_and_last("run") == (loss_of(whole, "run/final"), loss_of(loaded("out"), "out"))
+    optimist("export", "run", "all")
+    exported, report = transformers.AutoModelForImageTextToText.from_pretrained("all", output_loading_info=True)
+    assert not report["missing_keys"] and first_and_last("run")[1] == loss_of(exported, "out")
     optimist("export", "run", "adapter", "--format", "peft")
     assert first_and_last("run")[1] == loss_of(peft.PeftModel.from_pretrained(whole, "adapter"), "out")
     finetune("more", model="adapter")

@@ -83,8 +83,8 @@ def test_a_file_that_arrives_during_the_export_is_not_replaced(export_to, meanwh
 
 @pytest.mark.slow
 def test_after_a_kill_at_any_change_it_is_complete_or_can_be_repeated(export_to, base):
-    export_to("whole")
-    whole, states = contents("whole") | {"README.md": b"mine"}, set()
+    export_to(Path(written("whole/README.md", "mine")).parent)
+    whole, states = contents("whole"), set()
     for change in itertools.count(1):
         folder = Path(written(f"out-{change}/README.md", "mine")).parent
         status, output = run_command(["export", str(base), str(folder), "--format", "litgpt"], kill_at=change)

@@ -289,11 +289,12 @@ def test_the_printed_command_resumes_a_run_with_a_users_hint(run, optimist):
     assert losses("run", "step")[-1] == 6
 
 
-def test_a_final_that_the_run_has_gone_past_is_remarked_on(run, optimist):
+def test_a_final_that_the_run_has_gone_past_must_be_named(run, optimist):
     run("run")
-    assert "continued" not in optimist("generate", "run", "--max_new_tokens", 1)
+    optimist("generate", "run", "--max_new_tokens", 1)
     run("run", "--resume true --train.max_steps 9 --train.max_time 1e-9", status=75)
-    assert "from step 6. The run continued to run/step-00000007" in optimist("generate", "run", "--max_new_tokens", 1)
+    assert "The newest: run/step-00000007" in optimist("generate", "run", status=2)
+    optimist("generate", "run/final", "--max_new_tokens", 1)
 
 
 def test_the_printed_command_keeps_the_hardware_options_that_were_set(run):
