@@ -24,7 +24,8 @@ MODELS = {
     "--optim.name adamw --train.max_seq_length 128 --train.micro_batch_size 2 --train.global_batch_size 4 "
     "--train.activation_checkpointing",
 }
-COMMON = "--data.built_in true --devices 1 --train.global_batch_size 16 --train.max_steps 2 --compile false --logger_name none"
+COMMON = "--devices 1 --train.global_batch_size 16 --train.max_steps 2 --compile false --logger_name none"
+COMMON += " --data.built_in true"
 SHARDED = "--model_name pythia-14m --train.max_seq_length 32 --devices 2 --accelerator cpu --strategy"
 
 
