@@ -9,6 +9,8 @@ from optimist.model.sampling import Sampling, with_stop_ids
 from optimist.storage.layout import EVENTS_FILE
 from optimist.utils import console, files
 
+SHOWN_LINES = 8
+
 
 class SampleReplies(Callback):
     """The first reply is kept in events.jsonl, so that a resumed run has it too."""
@@ -32,7 +34,8 @@ class SampleReplies(Callback):
         )
         prompt = self.data.tokenizer.decode(self.prompt, with_specials=True)
         texts = {"A sample": "…" * (len(prompt) > PREVIEW_CHARACTERS) + prompt[-PREVIEW_CHARACTERS:]}
-        texts |= {"The reply": after} if before is None else {"The reply before": before, "The reply after": after}
+        replies = {"The reply": after} if before is None else {"The reply before": before, "The reply after": after}
+        texts |= {title: _first_lines(reply) for title, reply in replies.items()}
         console.say(
             "\n" + "\n".join(f"{title}:\n{console.quoted(text.strip() or ' ')}" for title, text in texts.items())
         )
@@ -48,3 +51,9 @@ class SampleReplies(Callback):
         with trainer.fabric.autocast():  # frozen matrices may be in 16 bits
             ids = generate(trainer.model, self.prompt, count, sampling, vocab_size=tokenizer.vocab_size)
         return tokenizer.decode(ids)
+
+
+def _first_lines(text: str) -> str:
+    """An untuned model often repeats itself."""
+    lines = text.strip().splitlines()
+    return "\n".join(lines[:SHOWN_LINES]) + "…" * (len(lines) > SHOWN_LINES)

@@ -48,7 +48,9 @@ class OtherTowers:
                 f"the other towers of this multimodal model are not in its checkpoint, so it needs {error} "
                 "Restore that, or give --text_only to export the decoder alone."
             ) from error
-        return cls(folder, origin.config, {name: each for path in paths for name, each in load_tensors(path).items()})
+        tensors = {name: each for path in paths for name, each in load_tensors(path).items()}
+        has_others = len(decoder_names(tensors, "model")) < len(tensors)
+        return cls(folder, origin.config, tensors) if has_others else None
 
     def config(self, decoder: dict[str, Any], dtype: str) -> dict[str, Any]:
         """The source's config.json, with what a run may have changed in the `decoder`'s."""
@@ -67,6 +69,7 @@ class OtherTowers:
         example = next(own for own in in_source if own.startswith("model."))
         prefix = in_source[example].removesuffix(example.removeprefix("model."))
         for name, tensor in decoder:
+            name = decoder_names([name], "model").get(name, name)  # Qwen3.5's decoder is saved as a part even alone
             if name.startswith("model."):
                 yield in_source.get(name, prefix + name.removeprefix("model.")), tensor
             else:  # a head that the run has untied is new

@@ -76,6 +76,11 @@ def test_a_multimodal_model_keeps_its_vision_tower(finetune, optimist, backend, 
         assert first_and_last("run")[1] == loss_of(loaded("without"), "without")
 
 
+def test_a_decoder_that_transformers_saves_under_its_part_s_names_keeps_its_towers(optimist):
+    optimist("export", build("qwen3_5"), "out")
+    torch.testing.assert_close(load_file("out/model.safetensors"), load_file("model/model.safetensors"))
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_stacked_adapters_become_one_on_the_first_base(finetune, optimist, backend):
     build("llama")
