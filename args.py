@@ -629,7 +629,7 @@ class RunArgs:
     allow_code_change: bool = field(default=False, kw_only=True)
     """Resumes even if your optimizer, hint or model was edited after the checkpoint. The run records the change."""
     precision: Literal["32-true", "bf16-mixed", "bf16-true", "16-mixed"] | None = None
-    """Numerical precision. Defaults to bf16-mixed on a GPU that supports it, and to 32-true otherwise."""
+    """Numerical precision. Defaults to bf16-mixed on a GPU, 16-mixed on a T4 or V100, and otherwise 32-true."""
     accelerator: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """The device type. auto uses CUDA GPUs if there are any. mps, a Mac's GPU, is opt-in and has never been run."""
     devices: int | Literal["auto"] = "auto"

@@ -34,17 +34,19 @@ def orthogonalize(
     x = x.mT if tall else x
     for order in (math.inf, 2):  # the max norm first, because the squares of a tiny update would underflow
         x = x / torch.linalg.vector_norm(x, order, (1, 2), keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
-    is_fp32_on_gpu = x.is_cuda and x.dtype == torch.float32  # most CPUs are far slower in bf16
-    if (allows_bf16 and is_fp32_on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)) or (
-        cpu_products == "bf16" and x.dtype == torch.float32
-    ):
-        x = x.bfloat16()
+    x = x.to(_working_dtype(x, allows_bf16, cpu_products))
     steps = steps or NEWTON_SCHULZ_STEPS
     rows, columns = x.shape[1:]
     pairs = steps // 2 if cpu_products != "torch" and rows >= PAIR_STEPS_FROM_ROWS and columns >= 2 * rows else 0
     for is_pair in [True] * pairs + [False] * (steps - 2 * pairs):
         x = _newton_schulz(x, is_pair, cpu_products)
     return (x.mT if tall else x).contiguous().to(matrices.dtype).reshape(matrices.shape)
+
+
+def _working_dtype(x: Tensor, allows_bf16: bool, cpu_products: str) -> torch.dtype:
+    """Most CPUs are far slower in bf16."""
+    is_on_gpu = allows_bf16 and x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if x.dtype == torch.float32 and (is_on_gpu or cpu_products == "bf16") else x.dtype
 
 
 def _newton_schulz(x: Tensor, is_pair: bool, cpu_products: str) -> Tensor:
@@ -102,18 +104,30 @@ class Orthogonalizing(O2NC):
         return is_matrix and group.get("orthogonalize", True)
 
     def reshape(self, update: Tensor, group: Group) -> Tensor:
-        size = group["lr"] * ADAM_UPDATE_RMS * math.sqrt(max(update.shape[-2:]))
-        return orthogonalize(update, self.allows_bf16, group.get("ns_steps", self.ns_steps), self.cpu_products) * size
+        return self._orthogonalize(update, group) * _step_size(update, group)
 
     def reshape_all(self, updates: dict[Tensor, Tensor], group: Group) -> Iterator[dict[Tensor, Tensor]]:
         """Batches matrices of the same shape, because kernel launches would dominate their small matrix products."""
         can_batch = type(self).reshape is Orthogonalizing.reshape  # an override expects a single matrix
-        if not (can_batch and self.shards.are_whole):
+        if not (can_batch and self.shards.are_whole and updates):
             yield from super().reshape_all(updates, group)
             return
+        for params in bundles(self.shards.own_part(updates), Tensor.size, ELEMENTS_IN_A_STACK):
+            own = [updates[param] for param in params]
+            torch._foreach_copy_(own, self._orthogonalize(torch.stack(own), group).unbind())
+        # Before they are scaled, they have no more bits than they were computed in.
+        dtype = _working_dtype(next(iter(updates.values())), self.allows_bf16, self.cpu_products)
+        self.shards.share({param: [update] for param, update in updates.items()}, dtype)
         for params in bundles(updates, Tensor.size, ELEMENTS_IN_A_STACK):
-            stack = torch.stack([updates[param] for param in params])
-            yield dict(zip(params, self.reshape(stack, group), strict=True))
+            torch._foreach_mul_([updates[param] for param in params], _step_size(params[0], group))
+            yield {param: updates[param] for param in params}
+
+    def _orthogonalize(self, update: Tensor, group: Group) -> Tensor:
+        return orthogonalize(update, self.allows_bf16, group.get("ns_steps", self.ns_steps), self.cpu_products)
+
+
+def _step_size(update: Tensor, group: Group) -> float:
+    return group["lr"] * ADAM_UPDATE_RMS * math.sqrt(max(update.shape[-2:]))
 
 
 class OMuon(Orthogonalizing, OFTRL):

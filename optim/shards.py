@@ -1,6 +1,6 @@
 """The operations for which an optimizer needs full tensors, when its parameters may be shards."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -19,6 +19,13 @@ class Unsharded:
 
     def full_shape(self, param: Tensor) -> torch.Size:
         return param.shape
+
+    def own_part(self, params: Iterable[Tensor]) -> list[Tensor]:
+        """Those that this rank works on, where several ranks hold them in full. `share` then completes the others."""
+        return list(params)
+
+    def share(self, tensors: Mapping[Tensor, list[Tensor]], dtype: torch.dtype | None = None) -> None:
+        """Overwrites each parameter's tensors with those of the rank that worked on it. They travel as `dtype`."""
 
     def map_whole(
         self, function: Callable[[Tensor, Tensor], Tensor], tensors: dict[Tensor, Tensor]

@@ -85,11 +85,14 @@ class OSoap(OMuon):
             for param, (update,) in self.shards.map_several(for_head, inputs, 1, replicated):
                 yield {param: update}
             return
-        inputs = {param: [*tensors, states[param]["variance"]] for param, tensors in inputs.items()}
+        inputs = {param: [*inputs[param], states[param]["variance"]] for param in self.shards.own_part(updates)}
         for param, (update, variance) in self.shards.map_several(for_matrix, inputs, 2, replicated):
             updates[param].copy_(update)
             states[param]["variance"] = variance
-        if self.shards.are_whole:  # then they are orthogonalized in batches
+        # Any rank's state can then be saved. An override of `reshape` runs on all ranks, so it needs the updates too.
+        is_overridden = type(self).reshape is not OMuon.reshape
+        self.shards.share({p: [states[p]["variance"], *replicated[p], *[updates[p]] * is_overridden] for p in updates})
+        if self.shards.are_whole:  # then they are orthogonalized in batches, each on the same rank
             yield from super().reshape_all(updates, group)
         elif updates:
             yield updates

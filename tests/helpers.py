@@ -184,7 +184,7 @@ def head_loss(*arguments, **options):
 
 
 def fused_loss(model, inputs, targets):
-    return model(inputs, head_fn=lambda hidden, head: cross_entropy(hidden, head, targets, packed=False))
+    return model(inputs, head_fn=lambda hidden, head: cross_entropy(hidden, head, targets))
 
 
 def whole(folder):

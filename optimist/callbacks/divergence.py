@@ -1,7 +1,7 @@
 """Finds the first value of a run that is not finite: at which step, of what kind, and in which parameter."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -53,7 +53,11 @@ class DivergenceWatch(Callback):
         self.overflow: HintOverflowError | None = None
         self._watches_state = True
         self._judged_step = 0
-        self._lost: Finding | None = None
+        self.alarm: float | Tensor = 0.0
+        """Whether the last update may have left a value that is not finite. Reading it would wait for the GPU."""
+        self._arriving: float | Tensor = 0.0
+        """Its copy on the host, which is valid once the host has next waited."""
+        self._updated_step = 0
 
     def should_skip_step(self, trainer: TrainerView, grads: GradStats) -> None:
         is_lookahead = self._judged_step == trainer.state.step
@@ -67,35 +71,47 @@ class DivergenceWatch(Callback):
         else:  # the backward pass reaches the last of them first
             names = _not_finite((name, param.grad) for name, param in self.optimizer.params.items())
             finding = Finding("gradient", self._in_model_order(trainer, names)[::-1])
-        self._record(trainer, finding)
+        self._record(trainer, finding, trainer.state.step)
         console.warn(f"{self.cause}. Steps are skipped for as long as that lasts.")
 
+    @torch.no_grad()
     def on_step_end(self, trainer: TrainerView, metrics: Metrics) -> None:
         if "skipped" in metrics:
             return
-        finding = self._inspect(trainer)
-        if not sum_over_ranks(trainer.fabric, finding is not None)[0]:
+        self._updated_step = trainer.state.step
+        watched = [tensor for _, tensor in _floating([*self._state_entries(), *self.optimizer.params.items()])]
+        device = trainer.fabric.device
+        norms = [norm.to(device) for norm in tensor_norms(watched)] if watched else [torch.zeros((), device=device)]
+        self.alarm = 1.0 if self.overflow else ~torch.stack(norms).isfinite().all()
+        self._arriving = (
+            self.alarm.to("cpu", non_blocking=not self.alarm.is_mps) if torch.is_tensor(self.alarm) else 1.0
+        )
+
+    def check_last_update(self, trainer: TrainerView) -> None:
+        """If it has not been judged yet. Call it once the host has waited for the GPU, and before the next update."""
+        if self._updated_step:
+            self.judge_update(
+                trainer,
+                bool(self._arriving),
+                has_rollback=False,
+            )
+
+    def judge_update(self, trainer: TrainerView, any_alarm: bool, has_rollback: bool) -> None:
+        """All ranks call it, once every callback has seen the step."""
+        step, self._updated_step, self.alarm = self._updated_step, 0, 0.0
+        if not step:
+            return
+        finding = self._inspect(trainer) if any_alarm else None  # a norm may overflow where no value does
+        if not (any_alarm and sum_over_ranks(trainer.fabric, finding is not None)[0]):
             self.cause = None
             return
         is_fatal = any(all_gather(trainer.fabric, self.overflow is not None))
         is_lost = any(all_gather(trainer.fabric, bool(_not_finite(self.optimizer.params.items()))))
-        finding = self._record(trainer, finding)
-        if is_fatal:
+        finding = self._record(trainer, finding, step)
+        if is_fatal or (is_lost and not (self.may_roll_back or has_rollback)):
             self._end_the_run(finding)
-        if is_lost and not self.may_roll_back:
-            self._lost = finding
-            return
         self._watches_state = is_lost  # otherwise training goes on, and would warn at each step
         console.warn(f"{self.cause}." + ("" if is_lost else " Those weights may no longer move."))
-
-    def check_weights(self, trainer: TrainerView, has_rollback: bool) -> None:
-        """All ranks call it, once every callback has seen the step."""
-        finding, self._lost = self._lost, None
-        if finding is None:
-            return
-        if not any(all_gather(trainer.fabric, has_rollback)):
-            self._end_the_run(finding)
-        console.warn(f"{self.cause}.")
 
     def _end_the_run(self, finding: Finding) -> NoReturn:
         cause, self.cause = self.cause, None
@@ -126,14 +142,7 @@ class DivergenceWatch(Callback):
             hints = ((name, state[params[name]].get("hint")) for name in names)
             found = _not_finite((name, hint.float().square()) for name, hint in hints if hint is not None)
             return Finding("hint", found or names, str(self.overflow.hint))
-        watched = params if self._watches_state else {}
-        entries = [
-            ((key, name), value)
-            for name, param in watched.items()
-            for key, value in state.get(param, {}).items()
-            if key != "update"
-        ]
-        in_state = _not_finite(entries)
+        in_state = _not_finite(self._state_entries())
         if in_state:
             key = in_state[0][0]
             names = [name for other, name in in_state if other == key]
@@ -141,19 +150,27 @@ class DivergenceWatch(Callback):
         names = _not_finite(params.items())
         return Finding("update", self._in_model_order(trainer, names)) if names else None
 
+    def _state_entries(self) -> Iterator[tuple[tuple[str, str], Any]]:
+        for name, param in self.optimizer.params.items() if self._watches_state else ():
+            state = self.optimizer.inner.state.get(param, {})
+            yield from (((key, name), value) for key, value in state.items() if key != "update")
+
     def _in_model_order(self, trainer: TrainerView, names: list[str]) -> list[str]:
         order = {name: index for index, (name, _) in enumerate(trainer.model.named_parameters())}
         return sorted(names, key=lambda name: order.get(name, 0))
 
-    def _record(self, trainer: TrainerView, own: Finding | None) -> Finding:
+    def _record(self, trainer: TrainerView, own: Finding | None, step: int) -> Finding:
         """All ranks call it. Each may have found another part of it."""
         findings = [finding for finding in all_gather(trainer.fabric, own) if finding]
         first = min(findings, key=lambda finding: _KINDS.index(finding.kind))
         names = dict.fromkeys(name for each in findings if each[::2] == first[::2] for name in each.parameters)
         finding = first._replace(parameters=list(names))
-        self.cause = finding.describe(trainer.state.step)
+        self.cause = finding.describe(step)
         details = {"value": finding.kind, "parameter": next(iter(names), None), "parameters": len(names)}
-        trainer.record_event("non_finite", **details, **({"name": finding.detail} if finding.detail else {}))
+        if trainer.run_dir.is_writer:
+            trainer.run_dir.record_event(
+                "non_finite", step, **details, **({"name": finding.detail} if finding.detail else {})
+            )
         return finding
 
     def _advice(self, finding: Finding) -> str:
@@ -168,12 +185,17 @@ class DivergenceWatch(Callback):
         return f"The hint {hint} overflowed, or its square did. Choose a bounded hint{lower}."
 
 
+def _floating(values: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Any, Tensor]]:
+    for key, value in values:
+        if torch.is_tensor(value) and value.is_floating_point() and value.ndim and not value.is_sparse:
+            yield key, value.detach()
+
+
 def _not_finite(tensors: Iterable[tuple[Any, Any]]) -> list[Any]:
     """The keys of those that have such a value. Their norms tell in one pass which might."""
     by_device: dict[torch.device, list[tuple[Any, Tensor]]] = {}
-    for key, tensor in tensors:
-        if torch.is_tensor(tensor) and tensor.is_floating_point() and tensor.ndim and not tensor.is_sparse:
-            by_device.setdefault(tensor.device, []).append((key, tensor.detach()))
+    for key, tensor in _floating(tensors):
+        by_device.setdefault(tensor.device, []).append((key, tensor))
     found = []
     for pairs in by_device.values():
         are_finite = torch.stack(tensor_norms([tensor for _, tensor in pairs])).isfinite().tolist()

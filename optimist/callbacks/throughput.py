@@ -14,7 +14,10 @@ from optimist.interfaces import Metrics
 
 
 class Throughput(Callback):
-    """Times the steps alone, without validation and saving."""
+    """Times the steps alone, without validation and saving.
+
+    It does not wait for a GPU, whose optimizer step therefore counts toward the next step.
+    """
 
     peak_flops = 0
 
@@ -33,10 +36,6 @@ class Throughput(Callback):
 
     def on_step_end(self, trainer: TrainerView, metrics: Metrics) -> None:
         device = trainer.fabric.device
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        elif device.type == "mps":
-            torch.mps.synchronize()
         seconds = time.perf_counter() - self.started
         metrics["tokens_per_s"] = (trainer.state.tokens - self.tokens_before) / seconds
         metrics["step_time_s"] = seconds

@@ -20,7 +20,7 @@ from optimist.checkpoint.state import STATE_FILE, load_states, rank_state_file, 
 from optimist.checkpoint.streaming import stream_state_dict
 from optimist.checkpoint.verification import checkpoint_opener
 from optimist.config.sources import dump_config
-from optimist.distributed.collectives import all_gather, collective_timeout, sum_over_ranks, sync_errors
+from optimist.distributed.collectives import all_gather, collective_timeout, sync_errors
 from optimist.distributed.strategy import Strategy
 from optimist.distributed.watchdog import watch_work
 from optimist.errors import DivergedError
@@ -118,10 +118,10 @@ class CheckpointManager:
         if not self.args.train.save_in_background:
             self.wait()
 
-    def poll(self) -> None:
-        """Completes the save that is under way if every rank has done its part, so that a failure shows soon."""
-        if self.pending and not sum_over_ranks(self.fabric, not self.pending[0].done())[0]:
-            self.wait()
+    @property
+    def is_writing(self) -> bool:
+        """Once no rank is, `wait` returns at once."""
+        return self.pending is not None and not self.pending[0].done()
 
     def wait(self) -> None:
         """Older checkpoints are removed only when this one is complete on every rank."""

@@ -228,7 +228,7 @@ def _parser(command: str, description: str | None, has_precision: bool = True) -
     trust: Any = dict(nargs="?", const=True, default=False, type=boolean, metavar="true")
     option("--trust_remote_code", **trust, help="Runs the Python code that comes with the model.")
     if has_precision:
-        option("--precision", choices=PRECISIONS, help="By default 32-true, unless only bf16 would fit the GPU.")
+        option("--precision", choices=PRECISIONS, help="By default 16 bits on a GPU, and 32-true on a CPU.")
     return parser
 
 

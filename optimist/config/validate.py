@@ -125,7 +125,7 @@ def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
         yield "shard_size", "strategy is not hsdp"
     if args.pipeline_parallel == 1:
         yield "pipeline_schedule", "pipeline_parallel is 1"
-    if args.precision != "16-mixed":
+    if args.precision not in (None, "16-mixed"):
         yield from _all_of(args, "loss_scale", "precision is not 16-mixed")
     if args.logger_name != "wandb":
         for name in ("project", "run", "group"):

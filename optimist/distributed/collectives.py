@@ -1,15 +1,18 @@
 """What the ranks of a run do together: wait, fail as one, and share values."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.fabric import Fabric
+from torch import Tensor
 
 from args import RunArgs, UsageError
+from optimist.causal_lm import to_device
 from optimist.errors import RunError
 
 
@@ -42,9 +45,19 @@ def all_gather(fabric: Fabric, own: Any, group: Any = None) -> list[Any]:
     return everyone
 
 
-def sum_over_ranks(fabric: Fabric, *values: float | torch.Tensor) -> list[float]:
+def sum_over_ranks(fabric: Fabric, *values: float | Tensor) -> list[float]:
+    """In one all-reduce, for which the host waits once."""
     if fabric.world_size == 1:
-        return [float(value) for value in values]
-    totals = torch.stack([torch.as_tensor(value, dtype=torch.float64, device=fabric.device) for value in values])
+        return read_all(values)
+    known = np.array([0 if torch.is_tensor(value) else value for value in values], np.float64)
+    sent = zip(values, to_device(known, fabric.device), strict=True)
+    totals = torch.stack([value.to(copy) if torch.is_tensor(value) else copy for value, copy in sent])
     torch.distributed.all_reduce(totals)
     return totals.tolist()
+
+
+def read_all(values: Sequence[float | Tensor]) -> list[float]:
+    """The host waits once for those that are on a GPU."""
+    on_gpu = [value.double() for value in values if torch.is_tensor(value) and value.is_cuda]
+    read = iter(torch.stack(on_gpu).tolist() if on_gpu else ())
+    return [next(read) if torch.is_tensor(value) and value.is_cuda else float(value) for value in values]

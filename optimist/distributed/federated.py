@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from args import FederatedArgs, RunArgs, UsageError
 from optimist.causal_lm import CausalLM
-from optimist.distributed.collectives import all_gather, sum_over_ranks, sync_errors
+from optimist.distributed.collectives import all_gather, read_all, sum_over_ranks, sync_errors
 from optimist.distributed.strategy import Strategy
 from optimist.interfaces import GradStats, Metrics
 from optimist.utils import console
@@ -103,7 +103,7 @@ class Federated(Strategy):
             param.copy_(part.view_as(param))
 
     def sum(self, *values: float | Tensor) -> list[float]:
-        return list(map(float, values))
+        return read_all(values)
 
     def gather_datasets(self, value: T) -> list[T]:
         return all_gather(self.fabric, value)

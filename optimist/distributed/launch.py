@@ -23,7 +23,7 @@ from lightning.fabric.strategies import DDPStrategy
 from args import RunArgs, UsageError
 from optimist.distributed.cluster import launcher_job, may_be_restarted, reporting_a_long_wait, select_gloo_interface
 from optimist.distributed.collectives import collective_timeout
-from optimist.distributed.topology import Topology, find_topology
+from optimist.distributed.topology import Topology, default_precision, find_topology
 from optimist.distributed.watchdog import abort, exit_with_launcher, kill_other_ranks
 from optimist.errors import ALSO_ON_RANK_0, RankError, RunError
 from optimist.utils import console
@@ -193,9 +193,8 @@ def _fork_ranks(topology: Topology) -> Iterator[None]:
 
 
 def _make_fabric(args: RunArgs, topology: Topology, backend: str | None, is_forked: bool) -> Fabric:
-    has_bf16 = topology.accelerator == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     precision, plugins = precision_plugin(
-        args.precision or ("bf16-mixed" if has_bf16 else "32-true"), topology.accelerator
+        args.precision or default_precision(topology.accelerator), topology.accelerator
     )
     job = launcher_job()
     if job and job[0] == "srun":  # Fabric would go by the job's name

@@ -15,7 +15,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleIn
 
 from args import RunArgs
 from optimist.causal_lm import CausalLM, to_device
-from optimist.distributed.collectives import collective_timeout
+from optimist.distributed.collectives import collective_timeout, read_all
 from optimist.distributed.fsdp import FSDP
 from optimist.distributed.shards import Shards, local_tensor
 from optimist.distributed.stages import divide_blocks, scheduled_micro_batches
@@ -47,7 +47,7 @@ class Pipeline(FSDP):
         self._lend_tied_weights()
         self._run(batches, lambda hidden, head, batch: compute_loss(hidden, head, batch) * _weight(batch, weight))
         self._return_tied_gradients()
-        return self._from_last_stage({name: float(value) for name, value in sums.items()})
+        return self._from_last_stage(dict(zip(sums, read_all(list(sums.values())), strict=True)))
 
     def evaluate(
         self, read: ReadBatch, positions: range, batch_fn: BatchFn, micro_batch_size: int | None = None

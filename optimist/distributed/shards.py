@@ -1,16 +1,21 @@
 """A sharded model's parameters as plain local tensors, which any elementwise optimizer can step."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from optim.shards import Unsharded, tensor_norms
+from optimist.causal_lm import to_device
+from optimist.distributed.replicas import assign_owners, broadcast_from_owners
+from optimist.distributed.row_exchange import ByParameter, rows_from_owners, rows_to_owners
+
+ELEMENTS_FOR_A_RANK = 1 << 23  # in a round, unless one parameter has more
 
 
 class Shards(Unsharded):
@@ -52,11 +57,15 @@ class Shards(Unsharded):
         parts = math.prod(size for size, placement in sizes if not placement.is_replicate())
         return parts / dist.get_world_size(self.group)
 
+    def own_squares(self, tensors: dict[Tensor, Tensor]) -> Tensor:
+        """This rank's part of the sum of their squares."""
+        if not tensors:  # one stage may have none
+            return next(iter(self.local.values())).new_zeros((), dtype=torch.float64)
+        norms = torch.stack(tensor_norms(list(tensors.values()))).double()
+        return norms.square() @ to_device(np.array([self.weight_in_sums(param) for param in tensors]), norms.device)
+
     def norm(self, tensors: dict[Tensor, Tensor]) -> float:
-        squares = next(iter(self.local.values())).new_zeros((), dtype=torch.float64)
-        if tensors:  # one stage may have none
-            norms = torch.stack(tensor_norms(list(tensors.values()))).double()
-            squares = norms.square() @ norms.new_tensor([self.weight_in_sums(param) for param in tensors])
+        squares = self.own_squares(tensors)
         dist.all_reduce(squares)
         return squares.sqrt().item()
 
@@ -70,22 +79,60 @@ class Shards(Unsharded):
         outputs: int,
         replicated: dict[Tensor, list[Tensor]],
     ) -> Iterator[tuple[Tensor, list[Tensor]]]:
-        """In rounds in which every rank works on one parameter, of about the same size."""
+        """In rounds, in each of which every rank works on about the same amount."""
         rank, ranks = dist.get_rank(self.group), dist.get_world_size(self.group)
-        pending = iter(sorted(tensors, key=lambda param: self.full_shape(param).numel()))
-        while params := list(itertools.islice(pending, ranks)):
-            own = None
-            for owner, param in enumerate(params):
-                inputs = [self.gather(self.names[param], tensor) for tensor in tensors[param]]
-                own = (param, *inputs) if owner == rank else own
-            computed = [result.contiguous() for result in function(*own)] if own else []
-            for owner, param in enumerate(params):
-                results = computed
-                if owner != rank:
-                    results = [tensors[param][0].new_empty(self.full_shape(param)) for _ in range(outputs)]
-                for tensor in (*results, *replicated.get(param, ())):
+        for params in self._rounds(tensors, ranks):
+            owners = assign_owners({param: self.full_shape(param) for param in params}, ranks)
+            by_rank = [[param for param in params if owners[param] == each] for each in range(ranks)]
+            in_one_call = all(map(self._is_split_by_rows, params))
+            if in_one_call:
+                full = rows_to_owners(by_rank, tensors, self.full_shape, self.group)
+            else:
+                full = self._gather_each(by_rank, tensors)
+            results = {param: function(param, *full.pop(param)) for param in by_rank[rank]}
+            like = {param: tensors[param][:1] * outputs for param in params}
+            if in_one_call:
+                parts = rows_from_owners(by_rank, results, like, self.group)
+            else:
+                parts = self._broadcast_each(by_rank, results, like)
+            broadcast_from_owners({param: replicated.get(param, []) for param in params}, owners, self.group)
+            yield from parts.items()
+
+    def _rounds(self, params: Iterable[Tensor], ranks: int) -> Iterator[list[Tensor]]:
+        """Each has a parameter for every rank, or more while they are small."""
+        chosen: list[Tensor] = []
+        for param in sorted(params, key=lambda param: self.full_shape(param).numel()):
+            size = (len(chosen) + 1) * self.full_shape(param).numel()
+            if chosen and len(chosen) % ranks == 0 and size > ranks * ELEMENTS_FOR_A_RANK:
+                yield chosen
+                chosen = []
+            chosen.append(param)
+        yield from [chosen] if chosen else []
+
+    def _is_split_by_rows(self, param: Tensor) -> bool:
+        """Over all the ranks, and in no other way, as under plain FSDP."""
+        sharded = self.sharded[self.names[param]]
+        return sharded.placements == (Shard(0),) and sharded.device_mesh.size() == dist.get_world_size(self.group)
+
+    def _gather_each(self, by_rank: list[list[Tensor]], tensors: ByParameter) -> ByParameter:
+        full = {}
+        for owner, params in enumerate(by_rank):
+            for param in params:
+                gathered = [self.gather(self.names[param], tensor) for tensor in tensors[param]]
+                if owner == dist.get_rank(self.group):
+                    full[param] = gathered
+        return full
+
+    def _broadcast_each(self, by_rank: list[list[Tensor]], results: ByParameter, like: ByParameter) -> ByParameter:
+        parts = {}
+        for owner, params in enumerate(by_rank):
+            for param in params:
+                empty = (each.new_empty(self.full_shape(param)) for each in like[param])
+                full = [each.contiguous() for each in results.get(param, empty)]
+                for tensor in full:
                     dist.broadcast(tensor, group=self.group, group_src=owner)
-                yield param, [self.local_part(self.names[param], result) for result in results]
+                parts[param] = [self.local_part(self.names[param], tensor) for tensor in full]
+        return parts
 
     def gather(self, name: str, local: Tensor) -> Tensor:
         """Gathers a tensor that is sharded like that parameter, with its rows in their original order."""

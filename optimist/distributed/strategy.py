@@ -12,7 +12,7 @@ from lightning.fabric import Fabric
 from torch import Tensor, nn
 
 from args import RunArgs, UsageError, ceil_div, micro_batches
-from optim.shards import Unsharded
+from optim.shards import tensor_norms
 from optimist.causal_lm import CausalLM, to_device
 from optimist.distributed.collectives import all_gather, sum_over_ranks
 from optimist.distributed.dims import ParallelDims
@@ -55,6 +55,7 @@ class Strategy:
         self.kernel = "torch"
         self.forward_passes = 0
         self._reduction_gain = 1.0  # what reducing the gradients leaves, relative to the ranks' mean
+        self._metric_names = ["loss"]
         self._last_read: tuple[Any, list[Batch]] = (None, [])
 
     def setup(self, model: CausalLM, initialize: bool) -> dict[str, nn.Parameter]:
@@ -90,13 +91,19 @@ class Strategy:
         if self.shards:
             self.shards.take_gradients()
         grads: dict[Tensor, Tensor] = {param: param.grad for param in self.trained_parameters if param.grad is not None}
+        own_norm: float | Tensor = 0.0
+        if self.shards:
+            own_norm = self.shards.own_squares(grads) * self.dims.model
+        elif grads and self.data_rank == 0:  # the other ranks have the same
+            own_norm = torch.stack(tensor_norms(list(grads.values()))).norm()
+        norm, sums = self._sum_by_name(sums, own_norm)
         scale = loss_scale * self._reduction_gain
         max_norm = self.args.optim.max_norm
-        norm = (self.shards or Unsharded()).norm(grads) / scale
+        norm = (math.sqrt(norm) if self.shards else norm) / scale
         clip = min(1.0, max_norm / (norm + 1e-6)) if max_norm and math.isfinite(norm) else 1.0
         if grads and clip != scale:
             torch._foreach_mul_(list(grads.values()), clip / scale)
-        means = {name: total / (totals.denominator or 1) for name, total in self._sum_by_name(sums).items()}
+        means = {name: total / (totals.denominator or 1) for name, total in sums.items()}
         return totals._replace(loss=means.pop("loss"), norm=norm, metrics=means)
 
     def after_step(self, step: int, is_last: bool, applied: GradStats | None) -> None:
@@ -201,7 +208,7 @@ class Strategy:
             metrics = {**metrics, "loss": loss}
             if head.aux_loss is not None:  # logged apart, so that the loss stays comparable between models
                 shares = batch.targets_per_sample() * objective.count(batch) / max(1, batch.target_count())
-                metrics["aux_loss"] = (head.aux_loss * head.aux_loss.new_tensor(shares)).sum()
+                metrics["aux_loss"] = (head.aux_loss * to_device(shares.astype(np.float32), hidden.device)).sum()
                 loss = loss + metrics["aux_loss"]
             if batch.tokens:
                 for name, value in metrics.items():
@@ -220,14 +227,18 @@ class Strategy:
         finally:
             self.model.train(was_training)
 
-    def _sum_by_name(self, sums: Metrics) -> dict[str, float]:
-        """An objective may return other metrics for other batches, so the ranks' names may differ."""
-        loss, metric_count = self.sum(sums["loss"], len(sums) - 1)
-        if not metric_count:
-            return {"loss": loss}
-        everyones = all_gather(self.fabric, list(sums)) if self.data_ranks > 1 else [list(sums)]
-        names = sorted(set().union(*everyones))
-        return dict(zip(names, self.sum(*(sums.get(name, 0.0) for name in names)), strict=True))
+    def _sum_by_name(self, sums: Metrics, norm: float | Tensor) -> tuple[float, dict[str, float]]:
+        """In one all-reduce. An objective may return other metrics for other batches, so a new name takes more."""
+        if self.data_ranks == 1:
+            self._metric_names = sorted(sums)
+        names = self._metric_names
+        values = [value for name in names for value in (sums.get(name, 0.0), name in sums)]
+        total_norm, has_new, *totals = self.sum(norm, bool(sums.keys() - names), *values)
+        if has_new:
+            self._metric_names = sorted(set(names).union(*all_gather(self.fabric, list(sums))))
+            return self._sum_by_name(sums, norm)
+        found = zip(names, totals[0::2], totals[1::2], strict=True)
+        return total_norm, {name: total for name, total, is_present in found if is_present}
 
     def _load_unsharded(self, model: CausalLM, initialize: bool) -> None:
         self.model = model

@@ -73,6 +73,14 @@ def count_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
+def default_precision(accelerator: str) -> str:
+    """16 bits on any GPU that has tensor cores. Those before Ampere have only fp16."""
+    import torch
+
+    generation = torch.cuda.get_device_capability()[0] if accelerator == "cuda" else 0
+    return "bf16-mixed" if generation >= 8 else "16-mixed" if generation == 7 else "32-true"
+
+
 def device_memory(topology: Topology) -> float:
     """In bytes. CPU processes share their machine's."""
     if topology.accelerator == "cpu":

@@ -11,7 +11,7 @@ from optimist.causal_lm import CausalLM
 from optimist.config.options import PRECISIONS
 from optimist.data.finetune.templates import PromptSettings, PromptTemplate
 from optimist.data.tokenizer import Tokenizer
-from optimist.distributed.topology import count_gpus
+from optimist.distributed.topology import count_gpus, default_precision
 from optimist.export.generation_settings import default_sampling
 from optimist.model.adapters.bases import places_in_its_run
 from optimist.model.built_in import BuiltInLM
@@ -26,8 +26,6 @@ from optimist.storage import layout
 from optimist.storage.ownership import MANIFEST_FILE
 from optimist.utils import cpu
 from optimist.utils.process import preserve_process_state
-
-FP32_SHARE = 0.6  # of a GPU's memory. A larger model is loaded in bf16
 
 
 class LoadedModel:
@@ -106,9 +104,4 @@ class LoadedModel:
         self.folder, self.saved = moved, dataclasses.replace(self.saved, folder=moved)
 
     def _dtype(self, device: torch.device) -> torch.dtype:
-        if self.precision:
-            return getattr(torch, PRECISIONS[self.precision])
-        is_large = (
-            device.type == "cuda" and 4 * self.saved.parameter_count() > FP32_SHARE * torch.cuda.mem_get_info()[0]
-        )
-        return torch.bfloat16 if is_large else torch.float32
+        return getattr(torch, PRECISIONS[self.precision or default_precision(device.type)])

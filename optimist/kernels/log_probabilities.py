@@ -7,20 +7,22 @@ is known only later.
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from optimist.causal_lm import to_device
 from optimist.interfaces import Head
-from optimist.kernels.loss import LinearWeights, as_linear, head_losses, unfused_losses
+from optimist.kernels.loss import LinearWeights, as_linear, head_losses, target_rows, unfused_losses
 
-HeadLosses = Callable[[Tensor, LinearWeights, Tensor], tuple[Tensor, Tensor]]
+HeadLosses = Callable[..., tuple[Tensor, Tensor]]
 
 
 def sequence_log_probabilities(
-    hidden: Tensor, head: Head, targets: Tensor, counts: list[int], gradient_scale: float = 1.0
+    hidden: Tensor, head: Head, all_targets: np.ndarray, counts: list[int], gradient_scale: float = 1.0
 ) -> Tensor:
-    """In float64, or float32 on MPS. `counts` has each sequence's number of targets, in the order of `targets`."""
-    hidden, targets = hidden[targets >= 0], targets[targets >= 0]
+    """In float64, or float32 on MPS. `counts` has each sequence's number of targets, in the order of `all_targets`."""
+    hidden, targets = target_rows(hidden, all_targets)
     product = as_linear(hidden, head)
     if product is None:
         return -_sums(unfused_losses(hidden, head, targets), counts)
@@ -28,9 +30,12 @@ def sequence_log_probabilities(
     device = hidden.device.type
     autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
 
-    def losses(rows: Tensor, weights: LinearWeights, row_targets: Tensor) -> tuple[Tensor, Tensor]:
+    def losses(
+        rows: Tensor, weights: LinearWeights, row_targets: Tensor, row_weights: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        scale = gradient_scale if row_weights is None else 1.0  # those have the final size already
         with torch.autocast(device, *autocast):  # also in the backward pass
-            options: Any = dict(softcap=head.softcap, gradient_scale=gradient_scale, kernel=head.kernel)
+            options: Any = dict(softcap=head.softcap, gradient_scale=scale, kernel=head.kernel, row_weights=row_weights)
             return head_losses(rows, weights, row_targets, **options)
 
     if not torch.is_grad_enabled():
@@ -66,20 +71,15 @@ class _SequenceLosses(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
+        by_row = weights.float()[to_device(np.repeat(np.arange(len(ctx.counts)), ctx.counts), weights.device)]
         if not ctx.trains_head:
             (grad,) = ctx.saved_tensors
-            by_row = weights.float().repeat_interleave(torch.tensor(ctx.counts, device=weights.device))
             return (grad * by_row[:, None]).to(grad.dtype), *[None] * 5
-        hidden, *head, targets = ctx.saved_tensors
-        head = [None if each is None else each.detach().requires_grad_() for each in head]
-        hidden_grads = []
-        for rows, row_targets, weight in zip(hidden.split(ctx.counts), targets.split(ctx.counts), weights, strict=True):
-            with torch.enable_grad():
-                rows = rows.detach().requires_grad_()
-                total, _ = ctx.losses(rows, LinearWeights(*head), row_targets)
-            total.backward(weight.to(total.dtype))
-            hidden_grads.append(rows.grad)
-        return torch.cat(hidden_grads), *(None if each is None else each.grad for each in head), *[None] * 3
+        *saved, targets = ctx.saved_tensors
+        inputs: list[Any] = [None if each is None else each.detach().requires_grad_() for each in saved]
+        with torch.enable_grad():
+            ctx.losses(inputs[0], LinearWeights(*inputs[1:]), targets, by_row)[0].backward()
+        return *(None if each is None else each.grad for each in inputs), *[None] * 3
 
 
 def _sums(terms: Tensor, counts: list[int]) -> Tensor:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from optim.products import onednn_matmul, repeated_linear
+from optimist.causal_lm import to_device
 from optimist.interfaces import Head
 
 # Logits per chunk, and the fewest and most rows. A GPU wants few, large kernels.
@@ -30,12 +32,17 @@ class LinearWeights(NamedTuple):
     bias: Tensor | None
 
 
+def target_rows(hidden: Tensor, targets: np.ndarray) -> tuple[Tensor, Tensor]:
+    """The rows that have a target, and those targets. They are found on the host, which then need not wait."""
+    rows = np.flatnonzero(targets >= 0)
+    device = hidden.device
+    return hidden.flatten(0, -2).index_select(0, to_device(rows, device)), to_device(targets.ravel()[rows], device)
+
+
 def cross_entropy(
-    hidden: Tensor, head: Head, targets: Tensor, *, packed: bool, summed: bool = True, gradient_scale: float = 1.0
+    hidden: Tensor, head: Head, targets: Tensor, *, summed: bool = True, gradient_scale: float = 1.0
 ) -> Tensor:
     """Summed over the targets that are not negative, or else each one's loss, which has no gradient."""
-    if packed:  # prompts are long enough to repay a GPU's wait for the count
-        hidden, targets = hidden[targets >= 0], targets[targets >= 0]
     product = as_linear(hidden, head)
     if product is None:
         terms = unfused_losses(hidden, head, targets)
@@ -77,6 +84,7 @@ def head_losses(
     compiled: bool = False,
     chunk_rows: int | None = None,
     kernel: str = "torch",
+    row_weights: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The summed loss, and each target's.
 
@@ -86,6 +94,7 @@ def head_losses(
             gradients be formed at their final size, where they do not underflow.
         compiled: Compiles the softmax, which pays on a GPU.
         kernel: As the option of that name.
+        row_weights: Each row's factor in the gradients, where all rows have targets. They change no value.
     """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
@@ -102,7 +111,7 @@ def head_losses(
         bias = bias.to_local() if isinstance(bias, DTensor) else None
     softmax = _compiled_softmax() if compiled else _softmax_loss
     is_plain = softcap is None and group is None
-    if kernel == "triton" and is_plain:
+    if kernel == "triton" and is_plain and row_weights is None:
         from optimist.kernels.softmax_kernel import softmax_loss as softmax  # only torch's GPU builds have Triton
     options = _Options(
         dtype=dtype,
@@ -116,7 +125,7 @@ def head_losses(
         grad_enabled=torch.is_grad_enabled(),
     )
     with torch.autocast(device, enabled=False):
-        return _HeadLoss.apply(hidden, weight, bias, targets, options)
+        return _HeadLoss.apply(hidden, weight, bias, targets, row_weights, options)
 
 
 def chunk_rows_for(vocabulary: int, device: str, compiled: bool = False) -> int:
@@ -152,7 +161,13 @@ class _Head:
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, options: _Options
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        row_weights: Tensor | None,
+        options: _Options,
     ) -> tuple[Tensor, Tensor]:
         dtype, wide = options.dtype, torch.promote_types(options.dtype, torch.float32)
         wanted = [options.grad_enabled and needed for needed in ctx.needs_input_grad[:3]]
@@ -166,7 +181,8 @@ class _HeadLoss(torch.autograd.Function):
         terms = hidden.new_empty(len(hidden), dtype=wide)
         for start in range(0, len(hidden), options.rows):
             rows = slice(start, start + options.rows)
-            chunk = (hidden[rows].to(dtype), targets[rows], head, None if hidden_grad is None else hidden_grad[rows])
+            grad, factors = (None if each is None else each[rows] for each in (hidden_grad, row_weights))
+            chunk = (hidden[rows].to(dtype), targets[rows], head, grad, factors)
             tiled_chunk = _onednn_chunk if options.kernel == "onednn" else _tiled_chunk
             losses = tiled_chunk(*chunk) if options.tiled else None
             terms[rows] = _full_chunk(*chunk, options) if losses is None else losses
@@ -181,13 +197,16 @@ class _HeadLoss(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, output_grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         factor = output_grad / ctx.scale
-        return *(None if grad is None else grad * factor for grad in ctx.saved_tensors), None, None
+        return *(None if grad is None else grad * factor for grad in ctx.saved_tensors), None, None, None
 
 
-def _full_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tensor | None, options: _Options) -> Tensor:
+def _full_chunk(
+    inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tensor | None, factors: Tensor | None, options: _Options
+) -> Tensor:
     """Returns each row's loss, writes `inputs_grad`, and adds to the head's gradients."""
     wanted = any(grad is not None for grad in (inputs_grad, head.weight_grad, head.bias_grad))
     scale = torch.full((), options.scale, device=inputs.device) if wanted else None
+    scale = scale if scale is None or factors is None else scale * factors
     logits = nn.functional.linear(inputs, head.weight, head.bias)
     losses, logits_grad = options.softmax(logits, targets, options.softcap, scale)
     if logits_grad is not None:
@@ -242,7 +261,9 @@ def _compiled_softmax() -> Callable[..., tuple[Tensor, Tensor | None]]:
     return torch.compile(_softmax_loss)
 
 
-def _tiled_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tensor | None) -> Tensor | None:
+def _tiled_chunk(
+    inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tensor | None, factors: Tensor | None
+) -> Tensor | None:
     """`_full_chunk` for a CPU: it works on a tile of the vocabulary while that is in the cache.
 
     Logits are measured from the target's instead of the largest, which is known before the first tile. The loss is
@@ -272,19 +293,23 @@ def _tiled_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tens
     if not (normalizer < LARGEST_NORMALIZER).all():
         return None
 
+    factors = torch.ones_like(normalizer) if factors is None else factors.to(normalizer.dtype)
     if inputs_grad is not None:
-        inputs_grad.copy_(expected_weights / normalizer[:, None] - target_weights)
+        inputs_grad.copy_((expected_weights / normalizer[:, None] - target_weights) * factors[:, None])
     if head.weight_grad is not None:
+        inputs = inputs * factors[:, None]
         normalized_inputs = inputs / normalizer[:, None]
         for tile in reversed(tiles):
             head.weight_grad[tile].addmm_(odds[tile], normalized_inputs)
         head.weight_grad.index_add_(0, targets, inputs, alpha=-1)
     if head.bias_grad is not None:
-        head.bias_grad.addmv_(odds, 1 / normalizer).index_add_(0, targets, torch.ones_like(shift), alpha=-1)
+        head.bias_grad.addmv_(odds, factors / normalizer).index_add_(0, targets, factors, alpha=-1)
     return normalizer.log()
 
 
-def _onednn_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tensor | None) -> Tensor | None:
+def _onednn_chunk(
+    inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tensor | None, factors: Tensor | None
+) -> Tensor | None:
     """`_tiled_chunk` with oneDNN's products, which cannot accumulate. In bf16, tiles are added up in fp32."""
     weight = head.weight
     bias = head.bias
@@ -313,15 +338,17 @@ def _onednn_chunk(inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Ten
     if not (normalizer < LARGEST_NORMALIZER).all():
         return None
 
+    factors = torch.ones_like(normalizer) if factors is None else factors.to(normalizer.dtype)
     if inputs_grad is not None:
-        inputs_grad.copy_(expected_weights / normalizer[:, None] - target_weights)
+        inputs_grad.copy_((expected_weights / normalizer[:, None] - target_weights) * factors[:, None])
     if head.weight_grad is not None:
-        expected_inputs = repeated_linear((inputs / normalizer[:, None]).to(inputs.dtype).T)
+        weighted = inputs * factors[:, None]
+        expected_inputs = repeated_linear((weighted / normalizer[:, None]).to(inputs.dtype).T)
         for tile, odds in reversed(kept):
             head.weight_grad[tile] += expected_inputs(odds)
-        head.weight_grad.index_add_(0, targets, inputs.to(wide), alpha=-1)
+        head.weight_grad.index_add_(0, targets, weighted, alpha=-1)
     if head.bias_grad is not None:
         for tile, odds in kept:
-            head.bias_grad[tile].addmv_(odds.to(wide), 1 / normalizer)
-        head.bias_grad.index_add_(0, targets, torch.ones_like(normalizer), alpha=-1)
+            head.bias_grad[tile].addmv_(odds.to(wide), factors / normalizer)
+        head.bias_grad.index_add_(0, targets, factors, alpha=-1)
     return normalizer.log() - (target_bits + shift) / to_bits

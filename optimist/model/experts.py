@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from optimist.causal_lm import to_device
+
 
 def takes_aux_loss(model: nn.Module, head_fn: object) -> bool:
     """Whether this pass is for a gradient. Preference tuning takes its own in evaluation mode, to turn dropout off."""
@@ -20,7 +22,7 @@ def loss_per_sample(
     It is not a sum over tokens. Computed over a micro-batch, it would make the gradient depend on the batch's division.
     """
     stacked = torch.stack([logits.flatten(0, -2) for logits in router_logits])
-    return torch.stack([loss(stacked[:, torch.from_numpy(rows)].unbind()) for rows in samples]).float()
+    return torch.stack([loss(stacked[:, to_device(rows, stacked.device)].unbind()) for rows in samples]).float()
 
 
 def load_balancing_loss(router_logits: Sequence[Tensor], top_k: int) -> Tensor:

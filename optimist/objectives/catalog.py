@@ -13,3 +13,7 @@ OBJECTIVES: dict[str, Callable[[ObjectiveArgs, CausalLM], Objective]] = {
     "dpo": Preference,
     "simpo": Preference,
 }
+
+
+def is_built_in(objective: Objective) -> bool:
+    return type(objective).__module__.startswith(f"{__package__}.")

@@ -10,15 +10,18 @@ from torch import Tensor
 from optimist.causal_lm import to_device
 from optimist.distributed.strategy import ReadBatch, Strategy
 from optimist.interfaces import Batch, Head, Metrics, Objective
-from optimist.kernels.loss import cross_entropy
+from optimist.kernels.loss import cross_entropy, target_rows
 
 
 class CrossEntropy(Objective):
     """The mean cross-entropy over the target tokens, fused with the head. It is the default."""
 
     def loss(self, hidden: Tensor, head: Head, batch: Batch, grad_scale: float = 1.0) -> tuple[Tensor, Metrics]:
-        targets = to_device(batch.targets, hidden.device)
-        return cross_entropy(hidden, head, targets, packed=batch.sequences is not None, gradient_scale=grad_scale), {}
+        if batch.sequences is None:
+            targets = to_device(batch.targets, hidden.device)
+        else:  # prompts are long enough to repay the copy
+            hidden, targets = target_rows(hidden, batch.targets)
+        return cross_entropy(hidden, head, targets, gradient_scale=grad_scale), {}
 
 
 def summed_loss(hidden: Tensor, head: Head, batch: Batch) -> Tensor:
@@ -26,7 +29,8 @@ def summed_loss(hidden: Tensor, head: Head, batch: Batch) -> Tensor:
 
 
 def loss_per_target(hidden: Tensor, head: Head, batch: Batch) -> Tensor:
-    return cross_entropy(hidden, head, to_device(batch.targets, hidden.device), packed=True, summed=False)
+    rows, targets = target_rows(hidden, batch.targets)
+    return cross_entropy(rows, head, targets, summed=False)
 
 
 def validate_cross_entropy(

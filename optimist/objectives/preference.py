@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from args import ObjectiveArgs
 from optimist.callbacks.base import TrainerView
-from optimist.causal_lm import CausalLM
+from optimist.causal_lm import CausalLM, to_device
 from optimist.data.training_data import TrainingData
 from optimist.distributed.strategy import ReadBatch, Strategy
 from optimist.interfaces import Batch, Head, Metrics, Objective
@@ -65,10 +65,12 @@ class Preference(Objective):
         return self.loss_from(log_probabilities(hidden, head, batch, grad_scale * self.beta), batch)
 
     def loss_from(self, policy: Tensor, batch: Batch) -> tuple[Tensor, Metrics]:
+        device = policy.device
         if self.has_reference:
-            rewards = self.beta * (policy - batch.extras[REFERENCE].to(policy))
+            reference = batch.extras[REFERENCE].to(policy.dtype)
+            rewards = self.beta * (policy - (to_device(reference.numpy(), device) if reference.is_cpu else reference))
         else:
-            rewards = self.beta * policy / policy.new_tensor(batch.targets_per_sample()).clamp(min=1)
+            rewards = self.beta * policy / to_device(batch.targets_per_sample(), device).clamp(min=1)
         chosen, rejected = rewards[0::2], rewards[1::2]
         margins = chosen - rejected
         metrics = {

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from args import UsageError, ceil_div, split_evenly
 from optimist.callbacks.base import TrainerView
-from optimist.causal_lm import to_device
 from optimist.data.sampler import Mixture, Sampler
 from optimist.data.training_data import TrainingData
 from optimist.distributed.collectives import all_gather
@@ -22,8 +21,7 @@ from optimist.utils import console
 
 def log_probabilities(hidden: Tensor, head: Head, batch: Batch, grad_scale: float = 1.0) -> Tensor:
     """Of each reply: the first pair's chosen one, its rejected one, and so on."""
-    targets, counts = to_device(batch.targets, hidden.device), batch.targets_per_sample().tolist()
-    return sequence_log_probabilities(hidden, head, targets, counts, grad_scale)
+    return sequence_log_probabilities(hidden, head, batch.targets, batch.targets_per_sample().tolist(), grad_scale)
 
 
 class CachedScores:

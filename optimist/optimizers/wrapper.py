@@ -78,6 +78,11 @@ class TrainOptimizer:
             self.state_is_per_rank = True
             self.label += f" on {topology}"
 
+    def use_replicas(self, replicas: Unsharded) -> None:
+        for part in self.parts:
+            if isinstance(part, O2NC):
+                part.shards = replicas
+
     def set_learning_rate(self, learning_rate: float) -> None:
         for group, ratio in zip(self.inner.param_groups, self._ratios, strict=True):
             group["lr"] = learning_rate * ratio

@@ -81,7 +81,7 @@ def forecast(
     devices = args.devices if args.devices != "auto" else max(args.model_parallel(), 0 if on_cpu else count_gpus())
     splits = args.tensor_parallel, args.pipeline_parallel
     topology = Topology("cpu" if on_cpu else "cuda", devices, args.num_nodes, *splits).validate(args)
-    precision = args.precision or ("32-true" if on_cpu else "bf16-mixed" if GPUS[gpu].has_bf16 else "32-true")
+    precision = args.precision or ("32-true" if on_cpu else "bf16-mixed" if GPUS[gpu].has_bf16 else "16-mixed")
     device_bytes = psutil.virtual_memory().total / devices if on_cpu else (gpu_gigabytes or GPUS[gpu].gigabytes) * 2**30
     derived = size_precision(args, "cpu" if args.accelerator == "cpu" else "cuda")
     precision = derived["precision"].value if derived else precision

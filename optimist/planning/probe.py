@@ -1,13 +1,18 @@
 """Finds the fastest micro-batch that fits on a GPU, by trying them."""
 
+import gc
+import math
 import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from args import ceil_div
+from optimist.distributed.launch import is_out_of_memory
 from optimist.distributed.strategy import Strategy
+from optimist.interfaces import Batch
 from optimist.planning.memory import USABLE_SHARE, MemoryModel
 
 Measure = Callable[[int], tuple[float, float]]
@@ -15,28 +20,45 @@ Measure = Callable[[int], tuple[float, float]]
 
 
 def probe_micro_batch(
-    strategy: Strategy, memory: MemoryModel, shard_size: int, run_pass: Callable[[range], Any]
+    strategy: Strategy, memory: MemoryModel, shard_size: int, run_pass: Callable[[range], Any], is_timed: bool
 ) -> int:
-    """`run_pass` computes the gradients of the samples at some positions."""
-    fabric = strategy.fabric
+    """`run_pass` computes this rank's gradients of the samples at some positions. Untimed, the largest size wins."""
+    fabric, device = strategy.fabric, strategy.fabric.device
+
+    def attempt(size: int) -> tuple[float, float]:
+        torch.cuda.reset_peak_memory_stats(device)
+        for _ in range(2):  # the first compiles, and leaves gradients as accumulation does
+            started = time.perf_counter()
+            with strategy.accumulating(is_last=False):  # with no reduction, one rank can fail alone
+                run_pass(range(size * strategy.data_ranks))
+            torch.cuda.synchronize(device)
+        return time.perf_counter() - started if is_timed else 1.0, torch.cuda.max_memory_allocated(device)
 
     def measure(size: int) -> tuple[float, float]:
         strategy.micro_batch_size = size
-        torch.cuda.reset_peak_memory_stats(fabric.device)
-        for _ in range(2):  # the first compiles, and leaves gradients as accumulation does
-            started = time.perf_counter()
-            run_pass(range(size * strategy.data_ranks))
-            seconds = time.perf_counter() - started
-        for param in strategy.trained_parameters:
-            param.grad = None
-        worst = torch.tensor([seconds, torch.cuda.max_memory_allocated(fabric.device)], device=fabric.device)
-        seconds, peak = fabric.all_reduce(worst, reduce_op="max").tolist()  # type: ignore[union-attr]
-        return seconds, peak
+        own = math.inf, math.inf
+        try:
+            own = attempt(size)
+        except (RuntimeError, MemoryError) as error:
+            if strategy.shards or not is_out_of_memory(error):  # the other ranks would be waiting for a gather
+                raise
+        strategy.model.zero_grad()
+        gc.collect()
+        torch.cuda.empty_cache()
+        return worst(*own)
 
-    unallocated = memory.parts(shard_size, 1)["optimizer"]
-    budget = fabric.broadcast(USABLE_SHARE * memory.device_bytes - unallocated)
+    def worst(*values: float) -> Any:
+        return fabric.all_reduce(torch.tensor(values, device=device), reduce_op="max").tolist()  # type: ignore[union-attr]
+
+    # Other programs may hold a part of the GPU. What they hold varies, so a deterministic run does not go by it.
+    ours = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    usable = USABLE_SHARE * (memory.device_bytes if memory.args.deterministic else ours)
+    budget = -worst(memory.parts(shard_size, 1)["optimizer"] - usable)[0]
     per_sample = memory.total(shard_size, 2) - memory.total(shard_size, 1)
-    return fastest_that_fits(memory.args.train.batch_size(strategy.data_ranks), budget, per_sample, measure)
+    size = fastest_that_fits(memory.args.train.batch_size(strategy.data_ranks), budget, per_sample, measure)
+    # Having seen several sizes, compiled blocks would stay on graphs for any size, which a resumed run does not have.
+    torch.compiler.reset()
+    return size
 
 
 def fastest_that_fits(share: int, budget: float, bytes_per_sample: float, measure: Measure) -> int:
@@ -56,3 +78,9 @@ def fastest_that_fits(share: int, budget: float, bytes_per_sample: float, measur
         tried.append((size, *measure(size)))
     fitting = [trial for trial in tried if trial[2] <= budget] or tried[:1]
     return min(fitting, key=lambda trial: ceil_div(share, trial[0]) * trial[1])[0]
+
+
+def longest_examples(length: int, sides: int, positions: range) -> Batch:
+    """The most that so many examples can need: each has the full length, and all its tokens are targets."""
+    ids = np.zeros((1, len(positions) * sides * length), np.int64)
+    return Batch(ids, ids, ids.size, list(np.arange(ids.size).reshape(-1, length)))

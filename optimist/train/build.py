@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from args import PretrainArgs, RunArgs, UsageError
@@ -28,12 +29,15 @@ from optimist.checkpoint.resume import (
 from optimist.checkpoint.state import load_weights
 from optimist.data.sampler import Sampler
 from optimist.data.training_data import TrainingData
-from optimist.distributed.collectives import sync_errors
+from optimist.distributed.collectives import all_gather, sync_errors
 from optimist.distributed.data_parallel import DataParallel
 from optimist.distributed.fsdp import FSDP
+from optimist.distributed.replicas import Replicas
 from optimist.distributed.strategy import Strategy
 from optimist.distributed.topology import device_memory, find_topology
 from optimist.interfaces import Batch, Objective, Stateful, TrainState
+from optimist.kernels.compiling import why_compiling_fails
+from optimist.objectives.catalog import is_built_in
 from optimist.objectives.cross_entropy import CrossEntropy
 from optimist.optimizers.wrapper import TrainOptimizer
 from optimist.planning.auto import AutoDecision, resolve_auto_settings
@@ -42,6 +46,7 @@ from optimist.planning.resolve import resolve_run
 from optimist.planning.schedule import Epochs, TrainingSchedule
 from optimist.train import kernels
 from optimist.train.run import Run
+from optimist.utils import console
 
 
 def resolve_options(run: Run, model: CausalLM, data: TrainingData) -> Run:
@@ -90,7 +95,12 @@ def make_memory_model(run: Run, model: CausalLM, data: TrainingData) -> MemoryMo
 
 
 def decide_settings(
-    run: Run, model: CausalLM, memory: MemoryModel, schedule: TrainingSchedule, variable_length: bool
+    run: Run,
+    model: CausalLM,
+    memory: MemoryModel,
+    schedule: TrainingSchedule,
+    variable_length: bool,
+    objective: Objective,
 ) -> AutoDecision:
     ids, checkpoint = np.zeros((1, schedule.length), np.int64), run.directory.checkpoint
     decision = resolve_auto_settings(
@@ -101,9 +111,26 @@ def decide_settings(
         may_shard=type(run.strategy) is DataParallel,
         saved=settings_from_dict(checkpoint.manifest["choices"]) if checkpoint else None,
     )
-    # A probe's few trials say little about batches of other lengths, or about other ranks' data.
-    needs_probe = decision.needs_probe and not (variable_length or run.args.has_data_per_rank())
-    return run.strategy.broadcast(dataclasses.replace(decision, needs_probe=needs_probe))
+    # Examples are probed with made-up ones, which another's objective might not take. Participants choose alone.
+    needs_probe = (
+        decision.needs_probe and (is_built_in(objective) or not variable_length) and not run.args.has_data_per_rank()
+    )
+    settings = _without_failing_compiler(run, decision.settings)
+    return run.strategy.broadcast(dataclasses.replace(decision, needs_probe=needs_probe, settings=settings))
+
+
+def _without_failing_compiler(run: Run, settings: AutoSettings) -> AutoSettings:
+    """The optimizer's kernels fall back by themselves."""
+    is_tried = settings.compile_blocks and run.fabric.device.type == "cuda"
+    reason = next(filter(None, all_gather(run.fabric, is_tried and why_compiling_fails(run.fabric.device))), None)
+    if not reason:
+        return settings
+    if run.args.compile is True:
+        raise UsageError(
+            f"compile is true, but torch.compile fails on this GPU: {reason}. Use --compile auto.", "compile"
+        )
+    console.warn(f"torch.compile fails on this GPU, so nothing is compiled and the run is slower: {reason}.")
+    return dataclasses.replace(settings, compile_blocks=False, fuse_optimizer=False)
 
 
 def place_model(run: Run, model: CausalLM, settings: AutoSettings) -> tuple[Strategy, dict[str, nn.Parameter]]:
@@ -112,6 +139,7 @@ def place_model(run: Run, model: CausalLM, settings: AutoSettings) -> tuple[Stra
     if run.args.train.activation_checkpointing:
         model.enable_activation_checkpointing()
     if settings.compile_blocks:
+        torch._dynamo.config.optimize_ddp = False  # it would cut a block in two to overlap what blocks already do
         model.compile_blocks()
     if settings.fuse_layers:
         model.fuse_layers()
@@ -148,6 +176,8 @@ def make_optimizer(
             if args.pipeline_parallel > 1:
                 topology += f", {args.pipeline_parallel} stages, {args.pipeline_schedule}"
             optimizer.use_shards(strategy.shards, topology)
+        elif isinstance(strategy, DataParallel) and strategy.data_ranks > 1:
+            optimizer.use_replicas(Replicas())
         if optimizer.with_modes and strategy.sync_interval > 1:
             raise UsageError(
                 f"{optimizer.label} keeps weights of its own for evaluation, which rounds would not average."

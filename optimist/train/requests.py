@@ -2,11 +2,16 @@
 
 import signal
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from lightning.fabric import Fabric
+from torch import Tensor
 
+from args import UsageError
 from optimist.distributed.collectives import all_gather, sum_over_ranks
+from optimist.errors import RunError
 
 
 class Stop(NamedTuple):
@@ -24,6 +29,9 @@ class Rollback(NamedTuple):
     lr_factor: float
 
 
+Request = Stop | Save | Rollback | Exception
+
+
 class Agreed(NamedTuple):
     stop: Stop | None = None
     saves: tuple[str | None, ...] = ()
@@ -35,7 +43,7 @@ class Requests:
         """`deadline` is by `time.monotonic`."""
         self.fabric = fabric
         self.deadline = deadline
-        self.pending: list[Stop | Save | Rollback] = []
+        self.pending: list[Request] = []
         self.signaled = False
 
     @property
@@ -54,12 +62,25 @@ class Requests:
         elif self.deadline is not None and time.monotonic() >= self.deadline:
             self.pending.append(Stop("train.max_time"))
 
-    def agree(self) -> Agreed:
-        """The requests of all ranks. All ranks must call it."""
+    @contextmanager
+    def deferring_errors(self) -> Iterator[None]:
+        """Like `sync_errors`, but all ranks raise the error in the next `agree`, so that none has to wait now."""
+        try:
+            yield
+        except (UsageError, RunError, OSError) as error:
+            self.pending.append(RunError(str(error)) if isinstance(error, OSError) else error)
+
+    def agree(self, *flags: float | Tensor) -> tuple[Agreed, list[float]]:
+        """The requests of all ranks, and the sums of their other `flags`. All ranks must call it."""
         own, self.pending = self.pending, []
-        if not sum_over_ranks(self.fabric, len(own))[0]:
-            return Agreed()
+        count, *sums = sum_over_ranks(self.fabric, len(own), *flags)
+        return self._merge(own) if count else Agreed(), sums
+
+    def _merge(self, own: list[Request]) -> Agreed:
         requests = [request for each in all_gather(self.fabric, own) for request in each]
+        for request in requests:
+            if isinstance(request, Exception):
+                raise request
         stops = [request for request in requests if isinstance(request, Stop)]
         rollback = min((request for request in requests if isinstance(request, Rollback)), default=None)
         if rollback:

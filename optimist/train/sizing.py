@@ -114,7 +114,7 @@ def _time_a_step(run: Run, args: PretrainArgs) -> float:
     ids = torch.randint(model.vocab_size, (micro, request.length), device=fabric.device)
 
     def loss_of(hidden: Tensor, head: Head) -> Tensor:
-        return cross_entropy(hidden, dataclasses.replace(head, kernel=kernel), ids.roll(1, 1), packed=False)
+        return cross_entropy(hidden, dataclasses.replace(head, kernel=kernel), ids.roll(1, 1))
 
     def forward_backward() -> None:
         with fabric.autocast():

@@ -3,6 +3,7 @@
 from lightning.fabric import Fabric
 
 from args import OptimArgs
+from optimist.callbacks.base import Callback
 from optimist.distributed.collectives import all_gather, sum_over_ranks
 from optimist.errors import DivergedError
 from optimist.interfaces import GradStats, TrainState
@@ -17,10 +18,17 @@ LISTED = "train.skip_steps"
 MAX_SKIPS_AT_END = 3  # a run that ends in this many has diverged, even if there was no time for more
 
 
-def select_skip_reason(fabric: Fabric, optim: OptimArgs, grads: GradStats, vetoes: list[str | None]) -> str | None:
+def may_veto(callback: Callback) -> bool:
+    """Optimist's own callbacks go by figures that all ranks share. Another's answer may differ between them."""
+    return getattr(callback.should_skip_step, "__func__", None) is not Callback.should_skip_step
+
+
+def select_skip_reason(
+    fabric: Fabric, optim: OptimArgs, grads: GradStats, vetoes: list[str | None], may_differ: bool
+) -> str | None:
     """The same on all ranks, which must all call it. `vetoes` are the answers of this rank's callbacks."""
     veto = next(filter(None, vetoes), None)
-    if sum_over_ranks(fabric, veto is not None)[0]:  # ranks that disagreed would drift apart
+    if may_differ and sum_over_ranks(fabric, veto is not None)[0]:  # ranks that disagreed would drift apart
         veto = next(filter(None, all_gather(fabric, veto)))
     if not grads.is_finite:
         return NOT_FINITE

@@ -5,6 +5,7 @@ import gc
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,19 +27,28 @@ from optimist.data.sampler import Sampler
 from optimist.data.training_data import TrainingData
 from optimist.distributed.collectives import all_gather, sync_errors
 from optimist.distributed.launch import is_out_of_memory
-from optimist.distributed.strategy import BatchFn
+from optimist.distributed.strategy import BatchFn, ReadBatch
 from optimist.distributed.watchdog import watch_for_stalls
 from optimist.errors import DivergedError, RankError, RunError
 from optimist.interfaces import GradStats, Metrics, Objective, Outcome, Stateful
 from optimist.objectives.cross_entropy import CrossEntropy, summed_loss
-from optimist.planning.probe import probe_micro_batch
+from optimist.planning.probe import longest_examples, probe_micro_batch
 from optimist.storage.layout import FINAL
 from optimist.train import build, checks, launch_record, resumed_data, summary
+from optimist.train.counting import BatchCounter
 from optimist.train.loss_scale import LossScaler
-from optimist.train.requests import Requests, Rollback, Save, Stop
+from optimist.train.requests import Agreed, Requests, Rollback, Save, Stop
 from optimist.train.rollback import roll_back
 from optimist.train.run import Run
-from optimist.train.skipping import LISTED, NOT_FINITE, OVERFLOW, check_not_diverged, count_skip, select_skip_reason
+from optimist.train.skipping import (
+    LISTED,
+    NOT_FINITE,
+    OVERFLOW,
+    check_not_diverged,
+    count_skip,
+    may_veto,
+    select_skip_reason,
+)
 from optimist.train.validation import select_metric, validate, validation_fingerprint, validation_sizes
 from optimist.utils import console, signals
 from optimist.utils.seeds import derive_seed
@@ -108,16 +118,19 @@ class Trainer:
         self._dataset_index = self.fabric.global_rank if args.has_data_per_rank() else 0
 
         memory, roles = build.make_memory_model(run, model, data), model.parameter_roles()
-        self.auto = build.decide_settings(run, model, memory, self.schedule, data.variable_length)
+        self.auto = build.decide_settings(run, model, memory, self.schedule, data.variable_length, self.objective)
         self._model_description = model.description()  # before sharding or quantizing changes the sizes
         self.strategy, params = build.place_model(run, model, self.auto.settings)
         self.train_optimizer = build.make_optimizer(self.strategy, params, roles, self.auto.settings)
         self.optimizer, self.parameters = self.train_optimizer.inner, self.train_optimizer.params
-        self.loss_scaler = LossScaler(args.loss_scale if args.precision == "16-mixed" else None)
+        self.loss_scaler = LossScaler(args.loss_scale if self.strategy.compute_dtype == torch.float16 else None)
         self._code, self._code_changes = build.find_code(run)
         self._watch = DivergenceWatch(self.train_optimizer, may_roll_back=args.guard.enabled)
         prefetch = build.make_prefetch(data, self.sampler, lambda: self.schedule)
         self.callbacks = build.make_callbacks(self, self._watch, [*prefetch, *callbacks])
+
+        self._counter = BatchCounter(self.strategy, model, self.objective)
+        self._ranks_may_disagree = any(map(may_veto, callbacks))
 
         self.requests = Requests(self.fabric, args.train.max_time and run.started + args.train.max_time)
         self.stop: Stop | None = None
@@ -127,7 +140,10 @@ class Trainer:
         self.step_flops, self._positions = 0.0, range(0)
 
         if self.auto.needs_probe:
-            size = probe_micro_batch(self.strategy, memory, self.auto.settings.shard_size, self._accumulate_gradients)
+            worst = partial(longest_examples, data.max_seq_length, 2 if args.trains_on_pairs() else 1)
+            run_pass = partial(self._forward_backward, worst if data.variable_length else self.sampler.batch)
+            is_timed = not (args.deterministic or data.variable_length)  # real examples are shorter
+            size = probe_micro_batch(self.strategy, memory, self.auto.settings.shard_size, run_pass, is_timed)
             self.strategy.micro_batch_size = size
         if self.strategy.needs_warmup_pass:
             self._accumulate_gradients(range(self.fabric.world_size))
@@ -147,6 +163,7 @@ class Trainer:
 
         grads = self.compute_gradients(self.sampler, self._positions, batch_size)
         state.tokens += grads.tokens
+        self._watch.check_last_update(self)  # on a lone GPU it is still open, and by now its result has arrived
         skip_reason = self._skip_reason(grads)
         if self.train_optimizer.needs_lookahead and not skip_reason:
             skip_reason = self._compute_lookahead_gradients(batch_size)
@@ -185,22 +202,21 @@ class Trainer:
         return grads
 
     def _accumulate_gradients(self, positions: range, sampler: Sampler | None = None) -> GradStats:
+        results = self._forward_backward((sampler or self.sampler).batch, positions)
+        self.strategy.micro_batches(self.sampler.batch, self._next_batch()[1])  # read ahead while a GPU is working
+        return self.strategy.finish_gradients(*results)
+
+    def _forward_backward(self, read: ReadBatch, positions: range) -> tuple[Metrics, GradStats, float]:
+        """Returns the arguments of `finish_gradients`."""
         strategy, objective = self.strategy, self.objective
-        batches = strategy.micro_batches((sampler or self.sampler).batch, positions)
+        batches = strategy.micro_batches(read, positions)
         with torch.no_grad(), self.fabric.autocast():
             batches = checks.prepare_batches(objective, self.model, batches, self.state.step)
-
-        # The denominator is counted over all ranks first, so that every micro-batch gets its exact weight.
-        real = [batch for batch in batches if batch.tokens]
-        count, tokens, flops = strategy.sum(
-            sum(map(objective.count, real)), sum(batch.tokens for batch in real), sum(map(self.model.flops, real))
-        )
-        loss_scale = self.loss_scaler.scale_of_mean((count or 1) / strategy.data_ranks)
-        sums = strategy.forward_backward(batches, objective, weight=loss_scale * strategy.data_ranks / (count or 1))
-
-        strategy.micro_batches(self.sampler.batch, self._next_batch()[1])  # read ahead while a GPU is still working
-        totals = GradStats(math.nan, math.nan, count, int(tokens), flops, local_denominator=count)
-        return strategy.finish_gradients(sums, totals, loss_scale)
+        totals = self._counter.totals(read, positions, batches)
+        count = totals.denominator or 1
+        loss_scale = self.loss_scaler.scale_of_mean(count / strategy.data_ranks)
+        sums = strategy.forward_backward(batches, objective, weight=loss_scale * strategy.data_ranks / count)
+        return sums, totals, loss_scale
 
     def _compute_lookahead_gradients(self, batch_size: int) -> str | None:
         """The cheating hint: a second gradient, at the provisional weights. Its batch is not consumed."""
@@ -218,7 +234,7 @@ class Trainer:
         if not grads.is_finite and self.loss_scaler.can_shrink:
             return OVERFLOW
         vetoes = [callback.should_skip_step(self, grads) for callback in self.callbacks]
-        return select_skip_reason(self.fabric, self.args.optim, grads, vetoes)
+        return select_skip_reason(self.fabric, self.args.optim, grads, vetoes, self._ranks_may_disagree)
 
     def _optimizer_step(self, scale: float) -> None:
         with sync_errors(self.fabric) if self.args.has_data_per_rank() else nullcontext():
@@ -272,7 +288,6 @@ class Trainer:
                         # Saving comes first, so that a failure in validation loses nothing.
                         if self._serve_requests(metrics, is_validated=False):
                             self._validate_and_log(metrics)
-                            self.checkpoints.poll()
                             bar.show(
                                 self.state.step, summary.progress_line(metrics, self.validation, self._validated_step)
                             )
@@ -390,7 +405,6 @@ class Trainer:
         try:
             for callback in self.callbacks:
                 callback.on_step_end(self, metrics)
-            self._watch.check_weights(self, self.requests.has_rollback)
             count_skip(self.state, reason)
             if reason and not self.requests.has_rollback:
                 check_not_diverged(self.state, reason, self.args.train.max_skipped_steps, self._is_finished)
@@ -404,7 +418,7 @@ class Trainer:
 
     def _serve_requests(self, metrics: Metrics, is_validated: bool) -> bool:
         """Saves or rolls back as the ranks have asked, and at the end of the run. Returns False after a rollback."""
-        agreed = self.requests.agree()
+        agreed = self._agree(metrics)
         if agreed.rollback:
             if not is_validated:
                 self._log(metrics)  # it stays if the rollback fails
@@ -420,16 +434,42 @@ class Trainer:
             self.checkpoints.save_final()
         return True
 
+    def _agree(self, metrics: Metrics) -> Agreed:
+        """A step's flags and the next one's counts travel in one sum. A lone GPU waits only if something is due."""
+        is_due = self.requests.pending or self._is_finished or self._is_validation_due
+        must_wait = is_due or self.fabric.world_size > 1 or self.fabric.device.type == "cpu"
+        alarm = self._watch.alarm if must_wait else 0
+        upcoming = self.sampler.batch, range(0) if self._is_finished or not self._positions else self._next_batch()[1]
+        counts = self._counter.own_ahead(*upcoming)
+        agreed, (alarms, writers, *counts) = self.requests.agree(alarm, self.checkpoints.is_writing, *counts)
+        self._counter.remember(*upcoming, counts)
+        if not writers:  # so that a failure shows soon
+            self.checkpoints.wait()
+        try:
+            if must_wait:
+                self._watch.judge_update(self, bool(alarms), has_rollback=agreed.rollback is not None)
+        except DivergedError:
+            self._log(metrics, is_notable=True)
+            raise
+        return agreed
+
+    @property
+    def _is_validation_due(self) -> bool:
+        return self._is_in_sync and self._is_due(self.args.eval.interval, within=self.strategy.sync_interval)
+
     def _validate_and_log(self, metrics: Metrics) -> None:
-        is_due = self._is_in_sync and self._is_due(self.args.eval.interval, within=self.strategy.sync_interval)
-        if not (self.state.step == 0 or is_due or (self._is_finished and self.args.eval.final_validation)):
+        if not (
+            self.state.step == 0 or self._is_validation_due or (self._is_finished and self.args.eval.final_validation)
+        ):
             return self._log(metrics)
         self._log(self._validate(metrics))
         self._serve_requests(metrics, is_validated=True)
 
     def _validate(self, metrics: Metrics) -> Metrics:
         """Returns the step's metrics with the validation's, and with what callbacks have added."""
-        with self.train_optimizer.evaluation_mode():
+        # Compiled blocks would need more graphs, for no gradients and for other batch sizes.
+        stance = torch.compiler.set_stance("force_eager") if self.auto.settings.compile_blocks else nullcontext()
+        with self.train_optimizer.evaluation_mode(), stance:
             self.validation = validate(self.strategy, self.data, self.objective, self.args.validation_samples())
             self._validated_step = self.state.step
             logged = metrics | self.validation
@@ -442,7 +482,8 @@ class Trainer:
         is_notable = is_notable or self._is_finished or "val_loss" in metrics or "skipped" in metrics
         is_due = self._is_due(self.args.train.log_interval) or self._is_due(self.args.log.diagnostics_interval)
         if (is_notable or is_due) and (self.state.step or self.validation):
-            with sync_errors(self.fabric):
+            is_followed = not (is_notable or self.stop) and self.fabric.world_size > 1  # by another step's flags
+            with self.requests.deferring_errors() if is_followed else sync_errors(self.fabric):
                 line = to_json_values(metrics)
                 for callback in self.callbacks:
                     callback.on_log(self, line)

@@ -12,7 +12,7 @@ import torch
 BESIDE_TORCH = """
 import torch
 import torch.nn.functional as F
-from optimist.model.softmax_kernel import COLUMNS_AT_ONCE, softmax_loss
+from optimist.kernels.softmax_kernel import COLUMNS_AT_ONCE, softmax_loss
 
 torch.manual_seed(0)
 torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
@@ -36,3 +36,18 @@ for width in (5, 1000, 2 * COLUMNS_AT_ONCE + 3):
 def test_losses_and_gradients_are_torchs():
     interpret = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
     subprocess.run([sys.executable, "-c", BESIDE_TORCH], env=os.environ | interpret, check=True)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="only torch's GPU builds come with Triton")
+@pytest.mark.parametrize("capability", [75, 80, 90])
+def test_it_compiles_for_a_t4_an_a100_and_an_h100(capability):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from optimist.kernels.softmax_kernel import COLUMNS_AT_ONCE, WARPS, _one_row
+
+    constants = dict(WIDTH=50304, COLUMNS=COLUMNS_AT_ONCE)
+    types = dict(logits="*fp16" if capability < 80 else "*bf16", targets="*i64", losses="*fp32", scale="*fp32")
+    source = triton.compiler.ASTSource(_one_row, types | dict.fromkeys(constants, "constexpr"), constants)
+    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": WARPS})
+    assert f".target sm_{capability}" in compiled.asm["ptx"] and compiled.asm["cubin"]

@@ -93,13 +93,15 @@ def test_each_sample_is_used_once_an_epoch_and_the_plan_knows_it(sizes, batch, p
     assert taken == [list(range(passes * size)) for size in sizes]
 
 
-@pytest.mark.parametrize("as_one_batch", [False, True])
+@pytest.mark.parametrize("band", [512, 1])
 @pytest.mark.parametrize("name", [*ARCHITECTURES])
-def test_packing_changes_no_gradient(name, as_one_batch):
+def test_packing_changes_no_gradient(name, band, monkeypatch):
     model = build_model(make_config(named_fields(name) | SMALL | ARCHITECTURES[name]), 24, seed=0).eval()
     ids = torch.randint(96, (1, 40), generator=torch.Generator().manual_seed(0))
     sequences = [np.arange(3), np.arange(3, 24), np.r_[3:10, 24:33], np.arange(33, 40)]  # the third shares a start
-    packed = model.hidden_states(ids, Packing.from_sequences(sequences, ids.device, as_one_batch))
+    with monkeypatch.context() as patch:
+        patch.setattr("optimist.model.attention.QUERIES_IN_A_BAND", band)
+        packed = model.hidden_states(ids, Packing.from_sequences(sequences, ids.device))
     apart = [model.hidden_states(ids[:, columns]) for columns in sequences]
     apart = torch.cat([apart[0], apart[1], apart[2][:, 7:], apart[3]], dim=1)
     torch.testing.assert_close(packed, apart, atol=1e-5, rtol=1e-5)

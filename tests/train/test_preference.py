@@ -92,7 +92,7 @@ def test_log_probabilities_have_the_gradients_of_the_full_logits(trains_head):
     targets, head = torch.tensor([[-100, 3, 4, -100, 5, 6, 7, 8, -100]]), api.Head(layer, softcap=3.0, scale=0.5)
     terms = -F.cross_entropy(head(hidden)[0], targets[0], reduction="none")
     expected = torch.stack([terms[:3].sum(), terms[:0].sum(), terms[3:].sum()]).double()
-    found = sequence_log_probabilities(hidden, head, targets, [2, 0, 4])
+    found = sequence_log_probabilities(hidden, head, targets.numpy(), [2, 0, 4])
     inputs, weights = [hidden, *(layer.parameters() if trains_head else ())], torch.tensor([0.3, 1, -2.0]).double()
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
     torch.testing.assert_close(

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import litgpt.lora
+import numpy as np
 import torch
 import torch.nn.functional as F
 import yaml
 from torch import Tensor, nn
 
 from args import FinetuneArgs, LoraArgs, RunArgs, UsageError
+from optimist.causal_lm import to_device
 from optimist.kernels.loss import LinearWeights
 from optimist.model.adapters.quantization import METHODS
 from optimist.model.native.config import Config
@@ -108,28 +110,27 @@ class HeadWithRows(nn.Module):
 
     def __init__(self, linear: nn.Linear, ids: list[int], tied_to: nn.Module | None) -> None:
         super().__init__()
-        self.linear, self.ids = linear, ids
+        self.linear, self.ids = linear, np.array(ids)
         if tied_to is None:
             self.lora_rows = nn.Parameter(linear.weight.new_empty(len(ids), linear.in_features))
         self._owner = [tied_to or self]  # in a list, so that it is no submodule
 
     def forward(self, x: Tensor) -> Tensor:
         logits = self.linear(x)
-        return logits.index_add(-1, torch.tensor(self.ids, device=x.device), self._change(x).to(logits.dtype))
+        return logits.index_add(-1, to_device(self.ids, x.device), self._change(x).to(logits.dtype))
 
     def as_one_product(self, x: Tensor) -> tuple[Tensor, LinearWeights]:
         """[W E] and [x, change], where E has a one in each row to change. So the loss forms no gradient for W."""
-        selector = self.linear.weight.new_zeros(self.linear.out_features, len(self.ids))
-        selector[self.ids, range(len(self.ids))] = 1
-        weight = torch.cat([self.linear.weight, selector], dim=1)
+        selector = torch.arange(self.linear.out_features, device=x.device)[:, None] == to_device(self.ids, x.device)
+        weight = torch.cat([self.linear.weight, selector.to(self.linear.weight.dtype)], dim=1)
         return torch.cat([x, self._change(x)], dim=-1), LinearWeights(weight, self.linear.bias)
 
     def _change(self, x: Tensor) -> Tensor:
-        return F.linear(x, self._owner[0].lora_rows - self.linear.weight[self.ids])  # type: ignore[operator]
+        return F.linear(x, self._owner[0].lora_rows - self.linear.weight[to_device(self.ids, x.device)])  # type: ignore[operator]
 
 
 def _replace_rows(ids: list[int], embedding: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-    is_replaced, row = (inputs[0][..., None] == inputs[0].new_tensor(ids)).max(-1)
+    is_replaced, row = (inputs[0][..., None] == to_device(np.array(ids), output.device)).max(-1)
     return torch.where(is_replaced[..., None], F.embedding(row, embedding.lora_rows), output)
 
 

@@ -30,7 +30,14 @@ def make_linear(
     layer.weight = bnb.nn.Params4bit(weight.float(), **options, module=layer).to(device or "cpu")
     layer.bias = bias
     layer.support_avx512bf16_for_cpu = False  # otherwise validation repacks the weight in an untrainable form
+    layer.register_forward_pre_hook(_autocast_input)
     return layer
+
+
+def _autocast_input(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """The output has the input's dtype, which after a norm is fp32."""
+    device = inputs[0].device.type
+    return (inputs[0].to(torch.get_autocast_dtype(device)),) if torch.is_autocast_enabled(device) else inputs
 
 
 def make_stack(weight: Tensor, method: str, device: torch.device) -> nn.Parameter:

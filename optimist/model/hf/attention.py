@@ -7,54 +7,62 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from optimist.model.cached_attention import CachedPass, additive_mask, grouped_attention
+from optimist.model.attention import attend, plain_attention
+from optimist.model.cached_attention import CachedPass, Kernel, additive_mask, grouped_attention
 from optimist.model.packing import Packing
 
 PACKED = "optimist_packed"
 
-_current: ContextVar[tuple[Packing | CachedPass, str]] = ContextVar("packing")
+Layout = Packing | CachedPass | None
+"""None is for whole rows."""
+_current: ContextVar[tuple[Layout, str, int]] = ContextVar("packing")
 
 
-@dataclass(eq=False)
 class _PackedMask:
-    """Stands in for the mask, so it also reaches a block that activation checkpointing runs again."""
+    """Stands in for the mask, so it also reaches a block that activation checkpointing runs again.
 
-    packing: Packing | CachedPass
-    kernel: str
-    allows: Callable[..., Tensor]
-    """The layer's pattern, such as a sliding window, as a function of batch, head, query and key indices."""
-    _by_length: dict[int, Tensor | None] = field(default_factory=dict)
+    Attributes:
+        allows: The layer's pattern, as a function of batch, head, query and key indices.
+        window: How many tokens a query sees in a sample of `length`, or None for another pattern, such as chunks.
+    """
+
+    def __init__(self, packing: Layout, kernel: str, length: int, allows: Callable[..., Tensor]) -> None:
+        self.packing, self.kernel, self.allows = packing, kernel, allows
+        self.window = None if isinstance(packing, CachedPass) else self._find_window(length)
 
     def pattern(self, queries: Tensor, keys: Tensor) -> Tensor:
         zero = queries.new_zeros(())
         return self.allows(zero, zero, queries, keys)
 
-    def for_sample(self, query: Tensor) -> Tensor | None:
-        length = query.size(2)
-        if length not in self._by_length:
-            positions = torch.arange(length, device=query.device)
-            allowed = self.pattern(positions[:, None], positions).expand(1, 1, length, length)
-            mask: Tensor | None
-            if self.kernel == "eager":
-                mask = additive_mask(allowed, query)
-            else:  # the fastest kernels take no mask
-                mask = None if allowed[0, 0].equal(positions[:, None] >= positions) else allowed
-            self._by_length[length] = mask
-        return self._by_length[length]
+    def _find_window(self, length: int) -> int | None:
+        """On the CPU, from the last row and the diagonals at a window's edges."""
+        positions = torch.arange(length)
+        try:
+            window = int(self.pattern(positions[-1:], positions).sum())
+        except RuntimeError:  # the pattern holds tensors on a GPU
+            return None
+        inside = [self.pattern(positions[back:], positions[: length - back]) for back in (0, max(0, window - 1))]
+        outside = [
+            self.pattern(positions[window:], positions[: length - window]),
+            self.pattern(positions[:-1], positions[1:]),
+        ]
+        return window if torch.cat(inside).all() and not torch.cat(outside).any() else None
 
 
 @contextmanager
-def packed(packing: Packing | CachedPass, kernel: str) -> Iterator[None]:
-    """Wraps a forward pass of a model whose attention implementation is `PACKED`. `kernel` is sdpa or eager."""
-    token = _current.set((packing, kernel))
+def packed(packing: Layout, kernel: str, length: int = 0) -> Iterator[None]:
+    """Wraps a forward pass of a model whose attention implementation is `PACKED`.
+
+    `kernel` is sdpa or eager, and `length` that of the longest sample.
+    """
+    token = _current.set((packing, kernel, length))
     try:
         yield
     finally:
@@ -68,21 +76,31 @@ def _make_mask(mask_function: Callable[..., Tensor], **_: Any) -> _PackedMask:
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: _PackedMask, **options: Any
 ) -> tuple[Tensor, None]:
-    kernel = sdpa_attention_forward
-    packing = attention_mask.packing
-    if attention_mask.kernel == "eager":
-        kernel = sys.modules[type(module).__module__].eager_attention_forward
-    if isinstance(packing, CachedPass):
+    mask, scale = attention_mask, options.get("scaling")
+    kernel: Kernel | None = None
+    if mask.kernel == "eager":
+        kernel = partial(_eager_attention, module, options)
+    elif options.get("dropout"):
+        kernel = partial(plain_attention, scale=scale, dropout=options["dropout"])
+    if isinstance(mask.packing, CachedPass):
+        kernel = kernel or partial(grouped_attention, scale=scale)
+        return mask.packing.attend(query, key, value, kernel, mask.pattern).contiguous(), None
+    if mask.window is None:
+        kernel = partial(_with_dense_mask, kernel or partial(plain_attention, scale=scale), mask)
+    return attend(query, key, value, mask.packing, mask.window, scale, kernel).contiguous(), None
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None) -> Tensor:
-            if attention_mask.kernel == "eager":
-                return kernel(module, q, k, v, additive_mask(allowed, q), **options)[0]
-            return grouped_attention(q, k, v, allowed, options.get("scaling"))
 
-        return packing.attend(query, key, value, attend, attention_mask.pattern).contiguous(), None
-    batches = zip(*map(packing.unpack, (query, key, value)), strict=True)
-    outputs = [kernel(module, q, k, v, attention_mask.for_sample(q), **options)[0] for q, k, v in batches]
-    return packing.pack(outputs), None
+def _eager_attention(
+    module: nn.Module, options: dict[str, Any], q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None
+) -> Tensor:
+    """The family's own, which knows its soft caps and attention sinks."""
+    function = sys.modules[type(module).__module__].eager_attention_forward
+    return function(module, q, k, v, additive_mask(allowed, q), **options)[0]
+
+
+def _with_dense_mask(kernel: Kernel, mask: _PackedMask, q: Tensor, k: Tensor, v: Tensor, _: Tensor | None) -> Tensor:
+    positions = torch.arange(q.size(2), device=q.device)
+    return kernel(q, k, v, mask.pattern(positions[:, None], positions).expand(1, 1, q.size(2), q.size(2)))
 
 
 AttentionInterface.register(PACKED, _attend)

@@ -12,9 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from optimist.model.attention import select_kernel
 from optimist.model.cached_attention import CachedPass
 from optimist.model.experts import loss_per_sample
 from optimist.model.hf.attention import PACKED, packed
+from optimist.model.hf.experts import select_experts
 from optimist.model.output_layer import HeadReached, stop_at
 from optimist.model.packing import Packing
 
@@ -33,29 +35,32 @@ class Runner:
 
     def select_kernels(self, network: Any, device: torch.device, is_packed: bool = False) -> None:
         network.config._attn_implementation = PACKED if is_packed else self.attention
-        if device.type != "cuda":  # the grouped matrix product is for GPUs
-            network.config._experts_implementation = "eager"
+        network.config._experts_implementation = select_experts(device)
 
     def hidden_states(
         self, network: Any, ids: Tensor, sequences: list[np.ndarray] | None = None, with_aux_loss: bool = False
     ) -> tuple[Tensor, Tensor | None]:
         """The output layer's input, laid out like `ids`, and each sample's auxiliary loss."""
-        is_packed = self.packs and sequences is not None and len(sequences) > 1
+        has_several = sequences is not None and len(sequences) > 1
+        # On a GPU, transformers' own attention would take a dense mask for a window, even over whole rows.
+        is_packed = self.packs and (has_several or ids.is_cuda)
         self.select_kernels(network, ids.device, is_packed)
+        select_kernel(ids.device, network.get_input_embeddings().weight.dtype)
         options: dict[str, Any] = {"use_cache": False}
         if getattr(network.config, "output_router_logits", False) or with_aux_loss:
             options["output_router_logits"] = with_aux_loss
         packing = None
         with ExitStack() as stack:
-            if sequences is not None and len(sequences) > 1:
-                packing = Packing.from_sequences(sequences, ids.device, as_one_batch=None if is_packed else True)
+            if sequences and has_several:
+                packing = Packing.from_sequences(sequences, ids.device, padded=not is_packed)
                 stack.enter_context(_rotary_by_sample(network, sequences, is_packed))
                 if is_packed:
-                    stack.enter_context(packed(packing, self.attention))
-                    # With a mask, transformers does not look for packed samples itself.
-                    options |= {"position_ids": packing.positions[None], "attention_mask": torch.ones_like(ids)}
+                    options["position_ids"] = packing.positions[None]
                 else:  # padding comes last, where a causal model does not see it
-                    ids = ids[0, packing.columns].view(packing.shapes[0])
+                    ids = ids[0, packing.columns].view(len(sequences), -1)
+            if is_packed:
+                stack.enter_context(packed(packing, self.attention, packing.longest if packing else ids.size(1)))
+                options["attention_mask"] = torch.ones_like(ids)  # or transformers would look for packed samples
             router_logits = stack.enter_context(recording_router_logits(network)) if with_aux_loss else []
             with stop_at(network.get_output_embeddings()) as inputs, suppress(HeadReached):
                 network(input_ids=ids, **options)

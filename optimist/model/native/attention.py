@@ -8,9 +8,9 @@ from typing import cast
 
 import litgpt.model
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from optimist.model.attention import attend, plain_attention
 from optimist.model.cached_attention import CachedPass, Pattern, additive_mask, causal, grouped_attention
 from optimist.model.packing import Packing
 
@@ -44,14 +44,19 @@ class Attention(litgpt.model.CausalSelfAttention):
         return super().forward(x, cos, sin, cache_mask, input_pos, input_pos_maxp1)
 
     def scaled_dot_product_attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-        if self.packing is None:
-            return self._attend(q, k, v, self._window_mask(q) if mask is None else mask)
         if isinstance(self.packing, CachedPass):
             cached, self.packing = self.packing, None  # or the layer would keep the cache alive
             group = self.config.n_head // self.config.n_query_groups  # litgpt has repeated the keys and values
             return cached.attend(q, k[:, ::group], v[:, ::group], self._attend_cached, _pattern(self.window))
-        batches = zip(*map(self.packing.unpack, (q, k, v)), strict=True)
-        return self.packing.pack([self._attend(q, k, v, self._window_mask(q)) for q, k, v in batches])
+        if mask is not None:  # litgpt's own cache
+            return super().scaled_dot_product_attention(q, k, v, mask)
+        config = self.config
+        is_usual = not (config.attention_logit_softcapping or self.dropout or self.longest_in_fp32)
+        return attend(q, k, v, self.packing, self.window, self.scale, None if is_usual else self._attend)
+
+    @property
+    def dropout(self) -> float:
+        return self.config.attention_dropout if self.training else 0.0
 
     @property
     def scale(self) -> float:
@@ -69,22 +74,15 @@ class Attention(litgpt.model.CausalSelfAttention):
         masked = (distances < 0) | (distances >= (self.window or length))
         return torch.zeros_like(masked, dtype=dtype).masked_fill(masked, -math.inf).unsqueeze(-3)
 
-    def _window_mask(self, q: Tensor) -> Tensor | None:
-        if self.window is None or q.size(2) <= self.window:
-            return None
-        masked = q.new_full((q.size(2), q.size(2)), -math.inf)
-        return (masked.triu(1) + masked.tril(-self.window))[None, None]
-
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        if q.size(2) <= self.longest_in_fp32 and mask is None and torch.is_autocast_enabled(q.device.type):
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None) -> Tensor:
+        if q.size(2) <= self.longest_in_fp32 and allowed is None and torch.is_autocast_enabled(q.device.type):
             with torch.autocast(q.device.type, enabled=False):
                 return self._attend(q.float(), k.float(), v.float(), None)
-        dropout = self.config.attention_dropout
-        if not (self.training and dropout):
-            return super().scaled_dot_product_attention(q, k, v, mask)
-        with nullcontext() if self.tensor_rank is None else _fork_rng_for_rank(q.device, self.tensor_rank):
-            attended = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, scale=self.scale)
-        return attended.transpose(1, 2)
+        if self.config.attention_logit_softcapping and not self.dropout:
+            return super().scaled_dot_product_attention(q, k, v, additive_mask(allowed, q))
+        shares_state = self.dropout and self.tensor_rank is not None
+        with _fork_rng_for_rank(q.device, self.tensor_rank or 0) if shares_state else nullcontext():
+            return plain_attention(q, k, v, allowed, self.scale, self.dropout)
 
 
 @functools.cache

@@ -1,13 +1,12 @@
 """Gives litgpt's layers the operations of `optimist.kernels.fused`. Their parameters stay as they are."""
 
-from functools import partial
 from typing import Any
 
 import litgpt.model
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from optimist.kernels import fused
+from optimist.model.attention import attend
 from optimist.model.native.attention import Attention
 from optimist.model.packing import Packing
 
@@ -37,12 +36,8 @@ class FusedAttention(Attention):
             q, k = self.norm_q(q), self.norm_k(k)
         q, k = (fused.rotate(heads, cos[:, :, None], sin[:, :, None]) for heads in (q, k))
         v = v.contiguous()  # a view would keep the unrotated queries and keys in memory
-        attend = partial(F.scaled_dot_product_attention, scale=self.scale, enable_gqa=True)
-        outputs = []
-        for query, key, value in zip(*(mask.unpack(heads.transpose(1, 2)) for heads in (q, k, v)), strict=True):
-            window = self._window_mask(query)
-            outputs.append(attend(query, key, value, window, is_causal=window is None).transpose(1, 2))
-        return self.proj(mask.pack(outputs).flatten(-2))
+        q, k, v = (heads.transpose(1, 2) for heads in (q, k, v))
+        return self.proj(attend(q, k, v, mask, self.window, self.scale).flatten(-2))
 
 
 def fuse_layers(model: nn.Module, config: Any) -> None:

@@ -20,6 +20,7 @@ from optimist.causal_lm import Footprint, KVCache, Role
 from optimist.interfaces import Head
 from optimist.model.adapters import lora, quantization
 from optimist.model.adapters.lora import is_adapter
+from optimist.model.attention import select_kernel
 from optimist.model.built_in import BuiltInLM, Outline
 from optimist.model.cached_attention import CachedPass
 from optimist.model.experts import load_balancing_loss, loss_per_sample, takes_aux_loss
@@ -114,6 +115,7 @@ class GPT(litgpt.model.GPT, BuiltInLM):
         return x * torch.tensor(self.config.n_embd**0.5, dtype=x.dtype) if self.config.scale_embeddings else x
 
     def run_blocks(self, x: Tensor, indices: range, packing: Packing | CachedPass | None) -> Tensor:
+        select_kernel(x.device, x.dtype)
         rows = packing.positions if packing else slice(x.size(1))
         rope = (self.cos[rows][None], self.sin[rows][None])
         bases = self.config.rope_indices
