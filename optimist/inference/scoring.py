@@ -86,7 +86,7 @@ def score_set(loaded: LoadedModel, encoded: EncodedSet, units: np.ndarray, micro
     loaded.tokenizer.check_token_id(samples.max_token_id(), model.vocab_size)
     log_probs = _log_probabilities(model, encoded.dataset, units.tolist(), micro_batch_size, "Scoring")
     if not np.isfinite(log_probs).all():
-        raise FloatingPointError("the loss is not finite: this model's training has diverged.")
+        raise FloatingPointError("the loss is not finite: this model has diverged, or needs --precision 32-true.")
     scores = np.zeros(len(units), SCORE)
     scores["row"], scores["loss"] = encoded.rows[units], -log_probs[::sides]
     scores["targets"] = samples.table["targets"][sides * units]

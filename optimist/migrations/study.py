@@ -5,7 +5,7 @@ from typing import Any
 
 # The name of a cached run covers the code in optim/. While that trains as it did in fc39351 and 212bcfb, the name has
 # the hash that they used. After a refactoring that scripts/compare_with_release.py finds equal, update the key.
-RELEASED_OPTIM_HASHES = {"40bd19b1ec30ad7977385c54": "7dd1e0900da65eed66e27186"}
+RELEASED_OPTIM_HASHES = {"4cdede63e724214fdb41b9d1": "7dd1e0900da65eed66e27186"}
 
 
 def upgrade_results(results: dict[str, Any]) -> dict[str, Any]:

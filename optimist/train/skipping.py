@@ -46,7 +46,7 @@ def count_skip(state: TrainState, reason: str | None) -> None:
         state.skipped_in_a_row += 1
 
 
-def check_not_diverged(state: TrainState, reason: str, limit: int, is_last_step: bool) -> None:
+def check_not_diverged(state: TrainState, reason: str, limit: int, is_last_step: bool, is_fp16: bool = False) -> None:
     """Called after a skipped step."""
     if is_last_step:
         limit = min(limit, state.step, MAX_SKIPS_AT_END if reason == NOT_FINITE else limit)
@@ -55,4 +55,5 @@ def check_not_diverged(state: TrainState, reason: str, limit: int, is_last_step:
     steps = f"{console.plural(state.skipped_in_a_row, 'step')} in a row, up to step {state.step}"
     if reason == ABOVE_MAX_NORM:
         raise DivergedError(f"the gradient was above optim.max_norm in {steps}. Raise it, or clip instead.")
-    raise DivergedError(f"the loss or its gradient was not finite in {steps}. Try a lower optim.learning_rate.")
+    fp32 = ", or --precision 32-true, since some models overflow fp16" if is_fp16 else ""
+    raise DivergedError(f"the loss or its gradient was not finite in {steps}. Try a lower optim.learning_rate{fp32}.")

@@ -407,7 +407,8 @@ class Trainer:
                 callback.on_step_end(self, metrics)
             count_skip(self.state, reason)
             if reason and not self.requests.has_rollback:
-                check_not_diverged(self.state, reason, self.args.train.max_skipped_steps, self._is_finished)
+                limit, is_fp16 = self.args.train.max_skipped_steps, self.loss_scaler.args is not None
+                check_not_diverged(self.state, reason, limit, self._is_finished, is_fp16)
         except DivergedError:
             self._log(metrics, is_notable=True)
             raise
