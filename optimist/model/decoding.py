@@ -178,7 +178,9 @@ class Decoder:
     def _pick(self, logits: Tensor, rows: list[_Row], sampling: Sampling) -> tuple[list[int], list[float]]:
         log_probs = logits.log_softmax(-1)
         if log_probs[:, 0].isnan().any():  # any NaN or infinity spreads to the whole row
-            raise FloatingPointError("the model's logits are not finite: it has diverged, or needs --precision 32-true.")
+            raise FloatingPointError(
+                "the model's logits are not finite: it has diverged, or needs --precision 32-true."
+            )
         seen, new = [row.ids for row in rows], [len(row.completion.ids) for row in rows]
         tokens = sampling.pick(logits[:, : self.vocab_size], seen, new, [1 - row.random.random() for row in rows])
         return tokens.tolist(), log_probs.gather(-1, tokens[:, None])[:, 0].tolist()

@@ -90,7 +90,10 @@ def test_losses_and_gradients_are_trls(name):
 def test_log_probabilities_have_the_gradients_of_the_full_logits(trains_head, softcap, kernel):
     torch.manual_seed(0)
     hidden, layer = torch.randn(1, 9, 8, requires_grad=True), torch.nn.Linear(8, 20).requires_grad_(trains_head)
-    targets, head = torch.tensor([[-100, 3, 4, -100, 5, 6, 7, 8, -100]]), api.Head(layer, softcap, scale=0.5, kernel=kernel)
+    targets, head = (
+        torch.tensor([[-100, 3, 4, -100, 5, 6, 7, 8, -100]]),
+        api.Head(layer, softcap, scale=0.5, kernel=kernel),
+    )
     terms = -F.cross_entropy(head(hidden)[0], targets[0], reduction="none")
     expected = torch.stack([terms[:3].sum(), terms[:0].sum(), terms[3:].sum()]).double()
     found = sequence_log_probabilities(hidden, head, targets.numpy(), [2, 0, 4])
