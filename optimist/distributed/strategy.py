@@ -231,12 +231,13 @@ class Strategy:
         """In one all-reduce. An objective may return other metrics for other batches, so a new name takes more."""
         if self.data_ranks == 1:
             self._metric_names = sorted(sums)
-        names = self._metric_names
-        values = [value for name in names for value in (sums.get(name, 0.0), name in sums)]
-        total_norm, has_new, *totals = self.sum(norm, bool(sums.keys() - names), *values)
-        if has_new:
+        for _ in range(2):
+            names = self._metric_names
+            values = [value for name in names for value in (sums.get(name, 0.0), name in sums)]
+            total_norm, has_new, *totals = self.sum(norm, bool(sums.keys() - names), *values)
+            if not has_new:
+                break
             self._metric_names = sorted(set(names).union(*all_gather(self.fabric, list(sums))))
-            return self._sum_by_name(sums, norm)
         found = zip(names, totals[0::2], totals[1::2], strict=True)
         return total_norm, {name: total for name, total, is_present in found if is_present}
 

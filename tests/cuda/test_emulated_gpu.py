@@ -170,4 +170,4 @@ def test_two_gpus(folder):
         assert (len(results[name]["waits"]), len(sums)) == (2, 2), (name, results[name]["waits"])
     with contextlib.chdir(folder):
         for index, words in enumerate(ON_TWO.values()):
-            assert_same_losses(f"two/{index}", next(each for each in RUNS.values() if words.startswith(each)))
+            assert_same_losses(f"two/{index}", max(filter(words.startswith, RUNS.values()), key=len))
