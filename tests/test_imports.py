@@ -19,7 +19,7 @@ ALLOWED = {
     "utils": {"args", "optimist.errors"},
     "storage": BASE,
     "migrations": BASE | {"data", "model"},  # each stands beside the package whose files it opens
-    "distributed": BASE | {"optim.shards"},
+    "distributed": BASE | {"optim.bundles", "optim.shards"},
     "config": BASE | {"optim.catalog", "optim.hints", "optim.plugins", "optimist.distributed.topology"},
     "checkpoint": BASE | {"distributed", "config"},
     "data": BASE,
