@@ -15,6 +15,7 @@ from optim import muon
 from optim.muon import orthogonalize
 from optim.products import has_onednn, onednn_matmul, repeated_linear
 from optimist.kernels import loss
+from optimist.model.adapters.quantization import make_linear
 from optimist.utils import cpu
 
 pytestmark = pytest.mark.skipif(not has_onednn(), reason="this torch has no oneDNN")
@@ -152,3 +153,9 @@ def test_fp8(run, tiny, monkeypatch):
     runs = [("whole", "--fp8 --eval.max_new_tokens 2"), ("parts", f"--fp8 {ONE_STEP}"), ("parts", "--resume true")]
     under_torchrun(1, tiny, runs)
     assert_rounds_more_and_resumes_exactly()
+
+
+def test_a_4_bit_layer_keeps_autocasts_16_bits_after_a_norm():
+    layer = make_linear(torch.randn(64, 64), None, "bnb.nf4", torch.bfloat16, None)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert layer(torch.randn(2, 64)).dtype == torch.bfloat16
