@@ -28,6 +28,7 @@ LENGTH_LIMITS = ("max_steps", "max_tokens", "max_samples", "epochs")
 FINETUNING_BATCH: dict[str, Any] = {"global_batch_size": 16, "micro_batch_size": "auto"}
 OBJECTIVES_ON_PAIRS = ("dpo", "simpo")  # the others read examples
 LORA_ALPHA = 32.0
+VALIDATION_BATCHES = 100
 LORA_BLOCK_TARGETS = ("query", "key", "value", "projection", "mlp")
 LORA_TARGETS = (*LORA_BLOCK_TARGETS, "head")
 COLUMN_ROLES: tuple[str, ...] = ("messages", "question", "options", "answer")
@@ -76,7 +77,8 @@ class TrainArgs:
     max_steps: int | None = None
     """Ends the run after this many steps."""
     max_seq_length: int | None = None
-    """Sequence length in tokens; in finetuning, the maximum. Defaults to the model's context length."""
+    """Sequence length in tokens; in finetuning, the maximum. Defaults to the model's context length. In pretraining
+    from a checkpoint, a longer one extends that context."""
     tie_embeddings: bool | None = None
     """Shares the weights of the output head and the token embedding. Defaults to the model's or checkpoint's
     setting."""
@@ -112,6 +114,9 @@ class TrainArgs:
     as long while the run starts or saves. null disables the timeout."""
     max_skipped_steps: int = 20
     """Fails the run after this many consecutive steps skipped for a gradient that is not finite or above max_norm."""
+    z_loss: float | None = field(default=None, kw_only=True)
+    """Adds this times the squared log of the softmax's normalizer to each token's loss, as PaLM does. It is logged
+    apart. Defaults to 1e-4 for a new model of 100M parameters or more, and otherwise to 0."""
 
     def __post_init__(self) -> None:
         check = _Checks(self, "train.")
@@ -120,7 +125,7 @@ class TrainArgs:
         check.at_least(1, "keep_checkpoints", "max_skipped_steps", "round_steps", *DECAY_UNITS)
         check.at_least(2, "goldfish_k")
         check.that("skip_steps", _parse_steps, "steps from 1 or ranges of them, such as 1200-1250,1400")
-        check.at_least(0, *WARMUP_UNITS)
+        check.at_least(0, *WARMUP_UNITS, "z_loss")
         check.positive("max_time", "stall_timeout")
         check.that("lr_warmup_fraction", lambda fraction: fraction <= 1, "at most 1")
         check.that("micro_batch_size", lambda size: size == "auto" or size >= 1, "at least 1, or auto")
@@ -232,10 +237,14 @@ class OptimArgs:
     0 returns a run to its schedule."""
     cooldown_shape: Literal["linear", "sqrt"] | None = field(default=None, kw_only=True)
     """The cooldown's decay: 1 - x (linear, the default) or 1 - sqrt(x)."""
+    embedding_weight_decay: float | None = field(default=None, kw_only=True)
+    """Weight decay of the embeddings, and of a head that is tied to them. Defaults to 0 for a new model of 100M
+    parameters or more, and otherwise to weight_decay."""
 
     def __post_init__(self) -> None:
         check = _Checks(self, "optim.")
         check.at_least(0, "learning_rate", "min_lr", "weight_decay", "eps", "eps_root", "cooldown_steps")
+        check.at_least(0, "embedding_weight_decay")
         check.at_least(1, "reference_batch_size")
         check.positive("max_norm", "decay_power", "embedding_lr_ratio", "head_lr_ratio")
         check.that("decay_fraction", lambda fraction: 0 < fraction <= 1, "above 0 and at most 1")
@@ -264,6 +273,8 @@ class OptimArgs:
         if "lr_ratio" in own or "learning_rate" in own:
             inherited |= {"embedding_lr_ratio": None, "head_lr_ratio": None}
             inherited["learning_rate"] = self.learning_rate and self.learning_rate * own.get("lr_ratio", 1)
+        if "weight_decay" in own:
+            inherited["embedding_weight_decay"] = None
         for key in own.keys() & {"init_args", "hint_args"}:
             own[key] = (inherited.get(key, getattr(self, key)) or {}) | own[key]
         return replace(self, **inherited | {key: own[key] for key in own.keys() - {"params", "lr_ratio"}})
@@ -289,7 +300,8 @@ class DataArgs:
 
     path: str | list | None = None
     """A file, directory, glob, URL or list of them, optionally compressed. A list of {path, weight} is a weighted
-    mixture, whose entries may have a name for their metrics."""
+    mixture, whose entries may have a name for their metrics. In pretraining a weight may change: {0: 1, 0.8: 5} maps
+    fractions of the run to the weight from there on."""
     val_path: str | dict | None = None
     """Validation data: a path, or a mapping from names to paths. Defaults to a folder's validation files, or else to a
     split of the training data."""
@@ -319,10 +331,16 @@ class DataArgs:
     built_in: bool = field(default=False, kw_only=True)
     """Without a path, trains on the demo's data: the source of Python's standard library, or in finetuning 40
     model-written examples."""
+    mask_documents: bool = field(default=False, kw_only=True)
+    """In pretraining, restarts attention and positions at each document, so that each is scored as it is alone."""
 
     def __post_init__(self) -> None:
         check = _Checks(self, "data.")
-        check.that("path", _is_corpus, "a path, a list of paths, or a list of {path, weight} with weights above 0")
+        weights = "weights above 0, or with mappings from a fraction below 1 to a weight, such as {0: 1, 0.8: 5}"
+        check.that("path", _is_corpus, f"a path, a list of paths, or a list of {{path, weight}} with {weights}")
+        for fraction, stage in self.stages():
+            if not any(stage):
+                raise UsageError(f"data.path has no corpus with a weight from {fraction:g} of the run on.", "data.path")
         check.that("encoding", _is_encoding, "the name of a text encoding, such as cp1252")
         check.that("val_path", _is_val_path, "a path, or a mapping from names to paths")
         check.that("split", _parse_split, "two or three weights such as 950,50,0, none negative and the first positive")
@@ -335,10 +353,28 @@ class DataArgs:
         return list(dict.fromkeys(tokens or ()))
 
     def mixture(self) -> list[tuple[str | list[str] | None, float]]:
-        """Each corpus and its weight. Most runs have one."""
-        if isinstance(self.path, list) and isinstance(self.path[0], dict):
-            return [(entry["path"], entry["weight"]) for entry in self.path]
-        return [(self.path, 1.0)]
+        """Each corpus and its weight. Most runs have one. Where weights change, it is their mean share."""
+        if not (isinstance(self.path, list) and isinstance(self.path[0], dict)):
+            return [(self.path, 1.0)]
+        stages = self.stages()
+        weights = stages[0][1]
+        if stages[1:]:
+            ends = [*(fraction for fraction, _ in stages[1:]), 1.0]
+            parts = [(stage, (end - start) / sum(stage)) for (start, stage), end in zip(stages, ends, strict=True)]
+            weights = [sum(stage[index] * factor for stage, factor in parts) for index in range(len(weights))]
+        return [(entry["path"], weight) for entry, weight in zip(self.path, weights, strict=True)]
+
+    def stages(self) -> list[tuple[float, list[float]]]:
+        """Each fraction of the run at which the mixture changes, from 0, with every corpus's weight from there on."""
+        if not (isinstance(self.path, list) and isinstance(self.path[0], dict)):
+            return [(0.0, [1.0])]
+        schedules = [_parse_weight(entry["weight"]) for entry in self.path]
+        stages = [(0.0, [each.get(0.0, 0) for each in schedules])]
+        for fraction in sorted(set().union(*schedules)):
+            weights = [each.get(fraction, before) for each, before in zip(schedules, stages[-1][1], strict=True)]
+            if weights != stages[-1][1]:
+                stages.append((fraction, weights))
+        return stages
 
     def mixture_names(self) -> list[str | None]:
         """The name that each corpus was given, if any."""
@@ -491,8 +527,9 @@ class EvalArgs:
     interval: Interval = AUTO
     """Steps between validations. auto is 1000 for a new model. From a checkpoint it is a tenth of the run, up to 200,
     and at least the number of batches in a validation."""
-    max_iters: int = 100
-    """Maximum global batches per validation. The samples do not depend on the seed or the number of devices."""
+    max_iters: int | None = None
+    """Maximum global batches per validation. Defaults to 100, and to about 10M tokens for a new model of 100M
+    parameters or more. The samples do not depend on the seed or the number of devices."""
     initial_validation: Derivable[bool] = NOT_GIVEN
     """Validates before the first step, and logs the result as step 0. By default a run from a checkpoint does."""
     final_validation: bool = True
@@ -608,6 +645,9 @@ class RunArgs:
     describes, and otherwise transformers. A run's checkpoint keeps its backend."""
     model_factory: str | None = field(default=None, kw_only=True)
     """A function that returns a model of your own, as file.py:name. It must be given again to load the checkpoints."""
+    rope_scaling: Literal["base", "yarn", "none"] | None = field(default=None, kw_only=True)
+    """How the rotary embedding adapts when a run goes beyond its checkpoint's context: by a larger base, by YaRN, or
+    not at all. Defaults to base, or to yarn for a model that has it already."""
     revision: str | None = field(default=None, kw_only=True)
     """A branch, tag or commit of the model on Hugging Face. NAME@REVISION means the same."""
     trust_remote_code: bool = field(default=False, kw_only=True)
@@ -625,7 +665,8 @@ class RunArgs:
     fresh_optimizer: bool = False
     """Resets the optimizer state when resuming a checkpoint into a new out_dir, which allows another optimizer."""
     reset_data_position: bool = False
-    """Resumes from the start of the data, which allows other data. A requeued job resets the position only once."""
+    """Resumes from the start of the data, which allows other data in the same run. A requeued job resets the position
+    only once. A branch of a pretraining run can change its mixture without this."""
     allow_code_change: bool = field(default=False, kw_only=True)
     """Resumes even if your optimizer, hint or model was edited after the checkpoint. The run records the change."""
     precision: Literal["32-true", "bf16-mixed", "bf16-true", "16-mixed"] | None = None
@@ -640,7 +681,7 @@ class RunArgs:
     """ddp replicates the model on every rank, fsdp shards it over all ranks, and hsdp over groups of shard_size. auto
     picks the first of ddp, hsdp and fsdp that fits. With federated, each rank trains on its own data, in rounds."""
     shard_size: int | None = None
-    """Number of data-parallel ranks over which hsdp shards the model. Defaults to those of one node."""
+    """Number of data- and context-parallel ranks over which hsdp shards the model. Defaults to those of one node."""
     tensor_parallel: int = 1
     """Number of devices over which each layer is split. They process the same samples."""
     pipeline_parallel: int = field(default=1, kw_only=True)
@@ -648,6 +689,9 @@ class RunArgs:
     pretraining of native models."""
     pipeline_schedule: Literal["1f1b", "interleaved"] = field(default="1f1b", kw_only=True)
     """interleaved gives each device two stages. That halves its idle time, and doubles the activations it sends."""
+    context_parallel: int = field(default=1, kw_only=True)
+    """Number of devices over which each sample's tokens are split. They count as one data-parallel rank. It covers
+    native models."""
     gradient_predivide: float | None = None
     """Divides gradients by this before summing them over ranks, and by ranks / this afterwards, to avoid overflow."""
     compile: bool | Literal["auto"] = "auto"
@@ -680,6 +724,9 @@ class RunArgs:
     def __post_init__(self) -> None:
         check = _Checks(self, "")
         check.at_least(1, "num_nodes", "shard_size", "tensor_parallel", "pipeline_parallel", "gradient_predivide")
+        check.at_least(1, "context_parallel")
+        if self.pipeline_parallel > 1:
+            check.that("context_parallel", lambda ranks: ranks == 1, "1 with pipeline_parallel")
         check.that("seed", lambda seed: 0 <= seed < 2**32, "from 0 to 4294967295")
         check.that("devices", lambda count: count == "auto" or count >= 1, "at least 1, or auto")
         for name in ("model_name", "tokenizer_dir", "out_dir", "resume", "revision", "mirror"):
@@ -694,8 +741,12 @@ class RunArgs:
         if self.strategy == "federated":
             if self.train.round_steps is None:
                 raise UsageError("strategy federated needs train.round_steps, the local steps per round.", "strategy")
-            for name in ("tensor_parallel", "pipeline_parallel"):
+            for name in ("tensor_parallel", "pipeline_parallel", "context_parallel"):
                 check.that(name, lambda ranks: ranks == 1, "1 under strategy federated")
+            if self.data.stages()[1:]:
+                raise UsageError(
+                    "data.path has weights that change, which strategy federated cannot follow.", "strategy"
+                )
             check.that("mirror", lambda url: not url, "left out under strategy federated, whose ranks save separately")
         if getattr(self.eval, "tasks", None):
             check.that(
@@ -723,17 +774,21 @@ class RunArgs:
             raise UsageError(message, "tensor_parallel")
         if ranks % self.model_parallel():
             available = f"devices x num_nodes{' / tensor_parallel' if self.tensor_parallel > 1 else ''}"
-            message = f"pipeline_parallel is {self.pipeline_parallel}, but must divide {available}"
-            raise UsageError(f"{message} ({ranks // self.tensor_parallel}).", "pipeline_parallel")
+            name = "pipeline_parallel" if self.pipeline_parallel > 1 else "context_parallel"
+            message = f"{name} is {getattr(self, name)}, but must divide {available}"
+            raise UsageError(f"{message} ({ranks // self.tensor_parallel}).", name)
         if self.train.global_batch_size is not None:
             self.train.batch_size(ranks // self.model_parallel())
 
+    def parallel_sizes(self) -> tuple[int, int, int]:
+        return self.tensor_parallel, self.pipeline_parallel, self.context_parallel
+
     def model_parallel(self) -> int:
         """The number of ranks that process the same samples."""
-        return self.tensor_parallel * self.pipeline_parallel
+        return math.prod(self.parallel_sizes())
 
     def validation_samples(self) -> int:
-        return self.eval.max_samples or self.eval.max_iters * self.train.global_batch_size
+        return self.eval.max_samples or (self.eval.max_iters or VALIDATION_BATCHES) * self.train.global_batch_size
 
     def starting_weights(self) -> str | None:
         raise NotImplementedError
@@ -792,6 +847,8 @@ class FinetuneArgs(RunArgs):
         check = _Checks(self, "")
         check.that("checkpoint_dir", bool, "set or left out")
         check.that("pipeline_parallel", lambda ranks: ranks == 1, "1 in finetuning. strategy fsdp shards it")
+        if self.data.stages()[1:]:
+            raise UsageError("data.path has weights that change, which only pretraining supports.", "data.path")
         if self.strategy == "federated" and self.train.max_tokens:
             message = "train.max_tokens cannot apply: participants do not share example lengths. Use train.max_samples."
             raise UsageError(message, "train.max_tokens")
@@ -853,9 +910,19 @@ def _parse_steps(steps: str | int | list) -> list[range]:
 def _is_corpus(path: Any, may_mix: bool = True) -> bool:
     entries = path if isinstance(path, list) and path else [path]
     if may_mix and all(isinstance(entry, dict) and set(entry) - {"name"} == {"path", "weight"} for entry in entries):
-        weights_are_numbers = all(type(entry["weight"]) in (int, float) for entry in entries)
-        return weights_are_numbers and all(0 < e["weight"] < math.inf and _is_corpus(e["path"], False) for e in entries)
+        return all(_parse_weight(entry["weight"]) and _is_corpus(entry["path"], False) for entry in entries)
     return all(isinstance(entry, str | os.PathLike) and entry for entry in entries)
+
+
+def _parse_weight(weight: Any) -> dict[float, float]:
+    """From each fraction of the run to the weight from there on. Empty if it is malformed. JSON's keys are text."""
+    given = weight if isinstance(weight, dict) else {0: weight}
+    try:
+        schedule = {float(fraction): value for fraction, value in given.items()}
+    except (TypeError, ValueError):
+        return {}
+    valid = all(0 <= at < 1 and type(value) in (int, float) and 0 <= value < math.inf for at, value in schedule.items())
+    return schedule if valid and len(schedule) == len(given) and any(schedule.values()) else {}
 
 
 def _is_val_path(path: str | dict) -> bool:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from args import UsageError as UsageError
     from finetune import finetune as finetune
     from finetune import preview as preview
+    from optimist.api import average as average
     from optimist.api import compare as compare
     from optimist.api import load as load
     from optimist.api import load_config as load_config
@@ -48,7 +49,7 @@ if TYPE_CHECKING:
     from pretrain import pretrain as pretrain
 
 _NAMES_BY_MODULE = {
-    "optimist.api": "load_config load plan prepare compare presets",
+    "optimist.api": "load_config load plan prepare compare average presets",
     "pretrain": "pretrain",
     "finetune": "finetune preview",
     "optimist.inference.model": "TrainedModel",

@@ -183,6 +183,22 @@ def run_study(
         return compare_arms(study, folder, runs_dir, workers, estimate, may_rename=out_dir is None)
 
 
+def average(
+    *checkpoints: StrPath, out_dir: StrPath, model_factory: str | None = None, trust_remote_code: bool = False
+) -> Path:
+    """Writes the mean of some checkpoints' weights to `out_dir`, as a model that `load` and every command take."""
+    if len(checkpoints) < 2:
+        raise UsageError("average needs at least two checkpoints, such as out/run/step-*.")
+    from optimist.export.average import average_checkpoints
+    from optimist.model.loading.backends import LoadOptions
+
+    target = Path(out_dir).expanduser()
+    with preserve_process_state():
+        options = LoadOptions(trust_remote_code=trust_remote_code, factory=model_factory)
+        average_checkpoints([os.fspath(each) for each in checkpoints], target, options)
+    return target
+
+
 def presets() -> dict[str, str]:
     """Each preset's name, and a line about it."""
     return {name: sources.summary(path) for name, path in sources.presets().items()}

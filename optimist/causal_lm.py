@@ -48,6 +48,14 @@ class KVCache(Protocol):
     def clear(self) -> None: ...
 
 
+@dataclass(frozen=True)
+class Extension:
+    """How a run has extended the context of its checkpoint. A resumed one has the `identity` that it had before."""
+
+    description: str
+    earlier_identity: dict[str, Any] | None
+
+
 class CausalLM(nn.Module):
     """A model that the trainer can train. A subclass sets the first three attributes and defines `forward`.
 
@@ -78,6 +86,11 @@ class CausalLM(nn.Module):
     is_pretrained_here = False
     starting_weights: dict[str, str] | None = None
     base_folders: Mapping[str, BaseFolder] = MappingProxyType({})
+
+    extension: Extension | None = None
+
+    has_many_shapes = False
+    """The trainer sets it before compiling, if the micro-batches will have more than a few sizes."""
 
     def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
         """For a model on the meta device: each parameter and stored buffer, unsharded, one at a time."""
@@ -128,14 +141,19 @@ class CausalLM(nn.Module):
     def compile_blocks(self) -> None:
         """The blocks share one compiled graph, so a deep model compiles as fast as a shallow one."""
         for block in self.blocks:
-            block.compile()
+            # Left to torch, the graph for a size would depend on which sizes came first, and so on resuming.
+            block.compile(dynamic=self.has_many_shapes)
 
     def fuse_layers(self) -> None:
-        """Called for fp32 finetuning on a CPU. It may replace layers by faster ones that differ only in rounding."""
+        """Called for fp32 training on a CPU. It may replace layers by faster ones that differ only in rounding."""
 
     def apply_tensor_parallel(self, mesh: Any) -> dict[str, Tensor]:
         """Splits the layers over a `DeviceMesh`. Returns the new row order of each parameter that it regrouped."""
         raise UsageError(f"tensor_parallel cannot apply: {type(self).__name__} does not define apply_tensor_parallel.")
+
+    def check_context_parallel(self, ranks: int, tensor_parallel: int) -> None:
+        """Refuses `context_parallel`, unless `forward` takes `context_group=`. Only the native model's does."""
+        raise UsageError("context_parallel needs the native backend. Use strategy fsdp.", "context_parallel")
 
     def pipeline_stage(self, blocks: range) -> nn.Module:
         """A module that computes those blocks, for `pipeline_parallel`. Only the native model has one."""

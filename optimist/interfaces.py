@@ -35,7 +35,8 @@ class Batch(_BatchFields):
         inputs: Token ids, as an int64 array of shape (samples, length).
         targets: The token that follows each input, or `IGNORE_INDEX` (-100) where no loss is computed.
         tokens: The number of inputs that are not padding.
-        sequences: Only where samples are packed into one row: the columns of each. They may share their start.
+        sequences: Only where samples or documents are packed into one row: the columns of each. Samples may share
+            their start.
     """
 
     @cached_property
@@ -117,6 +118,9 @@ class Head:
         aux_loss: A term that the model adds to any objective, such as its routers' load-balancing loss. It has a value
             for each sample, which is weighted by that sample's targets.
         kernel: The run's kernel, which the trainer fills in.
+        z_loss: `train.z_loss` in a training pass, which the trainer fills in too.
+        expert_counts: The tokens that each expert got, as (layers, experts). The run logs their balance.
+        context_group: The context-parallel ranks. They have the same hidden states, and must return the same loss.
     """
 
     linear: nn.Module
@@ -125,6 +129,9 @@ class Head:
     scale: float = 1.0
     aux_loss: Tensor | None = None
     kernel: str = "torch"
+    z_loss: float = 0.0
+    expert_counts: Tensor | None = None
+    context_group: Any = None
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """The logits."""

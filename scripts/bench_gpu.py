@@ -18,7 +18,7 @@ from check_gpu import Checks, NotApplicableError, main
 import optimist
 from optimist.checkpoint.logs import read_records
 from optimist.config.parse import parse
-from optimist.data.pretrain.corpus import Windows
+from optimist.data.pretrain.windows import Windows
 from optimist.kernels.loss import head_losses
 from optimist.utils import console
 

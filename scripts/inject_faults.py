@@ -44,6 +44,8 @@ PRETRAIN = (
     "--model_config.vocab_size 300 --model_config.dropout 0.1 --optim.name oftrl"
 )
 FINETUNE = f"finetune {SHARED} --checkpoint_dir ../base/run --lora.r 2 --lora.dropout 0.1 --train.max_seq_length 64"
+STAGES = '[{"path":"../0.jsonl","weight":{"0":3,"0.6":1}},{"path":"../1.jsonl","weight":{"0.3":2}}]'
+EXTENDED = "--train.max_seq_length 320 --rope_scaling yarn"
 GUARD = "--guard.enabled --guard.window 5 --guard.patience 2 --optim.learning_rate 0.02 --optim.random_scaling none"
 LAYOUTS = {
     "one": (1, PRETRAIN),
@@ -53,6 +55,10 @@ LAYOUTS = {
     "hsdp": (4, f"{PRETRAIN} --strategy hsdp --shard_size 2"),
     "pipeline": (2, f"{PRETRAIN} --pipeline_parallel 2 --train.tie_embeddings"),
     "interleaved": (2, f"{PRETRAIN} --pipeline_parallel 2 --pipeline_schedule interleaved --model_config.n_layer 4"),
+    "context": (2, f"{PRETRAIN} --context_parallel 2 --strategy fsdp --data.mask_documents true"),
+    "staged": (2, f"{PRETRAIN} --data.path {STAGES} --model_config.norm_qk true --train.z_loss 1e-4"),
+    "experts": (1, f"{PRETRAIN} --model_config.n_expert 4"),
+    "extended": (1, f"pretrain {SHARED} --initial_checkpoint_dir ../base/run --data.path ../0.jsonl {EXTENDED}"),
     "guarded": (
         1,
         f"{PRETRAIN} --data.path ../poisoned.jsonl --data.shuffle false --model_config.vocab_size 257 {GUARD}",

@@ -18,7 +18,7 @@ from helpers import assert_same_curve
 import optimist as api
 from args import DataArgs, EvalArgs, FinetuneArgs, OptimArgs, PretrainArgs, TrainArgs
 from optimist.config.parse import parse
-from optimist.data.pretrain.corpus import Windows
+from optimist.data.pretrain.windows import Windows
 from optimist.utils import console
 
 QUICK = dict(train=TrainArgs(max_steps=2, global_batch_size=2, max_seq_length=8), eval=EvalArgs(max_new_tokens=0))

@@ -1,6 +1,7 @@
 """The docs: their examples run, what they name exists, and their references cover the code."""
 
 import ast
+import glob
 import io
 import json
 import math
@@ -139,6 +140,25 @@ def test_the_readme_runs(follow):
 def test_the_pretraining_config_runs(follow):
     follow(DOCS / "pretraining.md", "Configuration")
     assert yaml.safe_load(Path("out/books/config.yaml").read_text())["optim"]["name"] == "adamw"
+
+
+@pytest.mark.slow
+def test_the_guide_to_stages_runs(optimist):
+    """At its real sizes, since the stages depend on each other."""
+    for folder, count in {"web": 90, "books": 30}.items():
+        for index in range(count):
+            written(f"{folder}/{index}.txt", " ".join(sentences(60, f"{folder} {index}")))
+    page = DOCS / "stages.md"
+    for name, body in zip(("stages.yaml", "anneal.yaml"), blocks(page, "yaml", "The whole run"), strict=True):
+        written(name, body)
+    for block in blocks(page, "sh"):
+        for _, *words in command_lines(block):
+            optimist(*(name for word in words for name in (sorted(glob.glob(word)) if "*" in word else [word])))
+    assert [losses(f"out/{name}", "step")[-1] for name in ("stable", "annealed", "long")] == [200, 240, 252]
+    assert losses("out/annealed", "lr")[-1] == 0 < losses("out/long", "lr")[0]
+    exported = transformers.AutoModelForCausalLM.from_pretrained("exported")
+    ids = torch.tensor([api.load("out/mean").tokenizer.encode(" ".join(sentences(30, "new")))[:256]])
+    assert ids.size(1) == 256 and exported(ids, labels=ids).loss < 1.1 * losses("out/long", "val_loss")[-1]
 
 
 @pytest.mark.slow
@@ -318,8 +338,13 @@ def test_every_metric_is_documented(run, tune):
     write_jsonl("web.jsonl", sentences(10, 1))
     write_rows("quiz.jsonl", questions(4))
     flags = "--precision 16-mixed --log.diagnostics_interval 1 --log.diagnostics_per_layer --train.skip_steps 2"
-    run("text", f"{flags} --data.val_path.NAME web.jsonl")
+    run("text", f"{flags} --train.z_loss 1e-4 --data.val_path.NAME web.jsonl")
     tune("quiz", "--train.max_steps 1 --data.val_path.NAME quiz.jsonl")
     logged = {name for folder in ("text", "quiz") for row in records(f"{folder}/metrics.jsonl") for name in row}
     logged = {re.sub(r"/[\w.]+\.weight$", "/NAME", name) for name in logged}
-    assert documented("metrics.md", "Metrics") == logged | {"mfu", "aux_loss"}  # those need a GPU, and experts
+    assert documented("metrics.md", "Metrics") == logged | {
+        "mfu",
+        "aux_loss",
+        "expert_load",
+        "idle_experts",
+    }  # these need a GPU, and experts

@@ -17,7 +17,10 @@ SAMPLES_AHEAD = 256  # of this rank, and at least two steps
 class Prefetch(Callback):
     """The results are dropped: the source keeps the bytes, and a failure shows again when the trainer reads them."""
 
-    def __init__(self, data: TrainingData, sampler: Sampler, schedule: Callable[[], TrainingSchedule]) -> None:
+    def __init__(
+        self, data: TrainingData, sampler: Callable[[], Sampler], schedule: Callable[[], TrainingSchedule]
+    ) -> None:
+        """A rollback replaces the sampler and the schedule."""
         self.data = data
         self.sampler = sampler
         self.schedule = schedule
@@ -37,7 +40,7 @@ class Prefetch(Callback):
             positions = self.schedule().advance(state, dataset_index)[1]
             samples += max(1, len(positions) // trainer.strategy.data_ranks)
             if positions.start >= self.next_position:
-                self._fetch(trainer, self.sampler, positions)
+                self._fetch(trainer, self.sampler(), positions)
                 self.next_position = positions.stop
         step = trainer.state.step + 1
         if (step == trainer.total_steps and args.eval.final_validation) or not step % (args.eval.interval or step + 1):

@@ -28,6 +28,7 @@ def settings_to_dict(settings: AutoSettings) -> dict[str, Any]:
     return {
         "layout": [topology.accelerator, topology.devices, topology.nodes, topology.tensor_parallel],
         **({"pipeline_parallel": topology.pipeline_parallel} if topology.pipeline_parallel > 1 else {}),
+        **({"context_parallel": topology.context_parallel} if topology.context_parallel > 1 else {}),
         "strategy": settings.strategy,
         "shard_size": settings.shard_size,
         "micro_batch_size": settings.micro_batch_size,
@@ -41,8 +42,9 @@ def settings_to_dict(settings: AutoSettings) -> dict[str, Any]:
 
 def settings_from_dict(stored: dict[str, Any]) -> AutoSettings:
     accelerator, devices, nodes, tensor_parallel = stored["layout"]
+    later_sizes = (stored.get(name, 1) for name in ("pipeline_parallel", "context_parallel"))
     return AutoSettings(
-        topology=Topology(accelerator, devices, nodes, tensor_parallel, stored.get("pipeline_parallel", 1)),
+        topology=Topology(accelerator, devices, nodes, tensor_parallel, *later_sizes),
         strategy=stored["strategy"],
         shard_size=stored["shard_size"],
         micro_batch_size=stored["micro_batch_size"],

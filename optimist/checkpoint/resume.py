@@ -13,7 +13,6 @@ import yaml
 from args import LENGTH_LIMITS, LORA_BLOCK_TARGETS, WARMUP_UNITS, RunArgs, UsageError
 from optimist.checkpoint.format import Checkpoint, OpenCheckpoint
 from optimist.checkpoint.logs import read_records
-from optimist.checkpoint.records import state_from_dict
 from optimist.checkpoint.run_dir import RunDirectory, lock_directory, newest_valid, own_checkpoint_folders, step_of
 from optimist.checkpoint.verification import checkpoint_opener
 from optimist.config.defaults import is_unset
@@ -21,7 +20,6 @@ from optimist.config.sources import public_options, read_file
 from optimist.distributed.collectives import all_gather, sync_errors
 from optimist.distributed.strategy import Strategy
 from optimist.distributed.watchdog import watch_work
-from optimist.interfaces import Best, Cooldown, TrainState
 from optimist.migrations.config import added_options
 from optimist.storage import run_owner
 from optimist.storage.layout import BEST, CONFIG_FILE, EVENTS_FILE, METRICS_FILE, checkpoint_folders, step_in
@@ -33,6 +31,7 @@ STRATEGY_KEY = "federation"  # in a checkpoint's identity
 _NEW_RUN = "start a new run from its weights with --{option} {checkpoint} --out_dir NEW_FOLDER"
 _FIXES = {
     "corpus": "continue from the start of the new one with --reset_data_position true",
+    "train.max_seq_length": "branch with --resume {checkpoint} --out_dir NEW_FOLDER",
     "base model": "name the folder that it is in now with --checkpoint_dir",
     "optimizer": "branch with --resume {checkpoint} --out_dir NEW_FOLDER --fresh_optimizer true",
     "seed": "branch with --resume {checkpoint} --out_dir NEW_FOLDER",
@@ -198,68 +197,15 @@ def check_identity(run_dir: RunDirectory, identity: dict[str, Any]) -> None:
             detail = "" if is_hash else f" ({'; '.join(differences(before, now)[:5])})"
             option = "checkpoint_dir" if identity.get("recipe", stored["recipe"]) == "finetune" else None
             fix = _FIXES.get(name, _NEW_RUN).format(checkpoint=folder, option=option or "initial_checkpoint_dir")
+            if name == "corpus" and "train.max_seq_length" in stored and not run_dir.is_branch:
+                fix += f". For another mixture of the same corpora, branch with --resume {folder} --out_dir NEW_FOLDER"
             raise UsageError(f"cannot resume {folder}: the {name} has changed{detail}. Change it back, or {fix}.")
-
-
-def starting_state(
-    run_dir: RunDirectory,
-    args: RunArgs,
-    identity: dict[str, Any],
-    is_same_corpus: bool,
-    best_metric: str | None,
-    resets_best: bool,
-) -> TrainState:
-    """A new state, or the checkpoint's if the run is the same one."""
-    state = TrainState()
-    checkpoint = run_dir.checkpoint
-    if checkpoint:
-        state = state_from_dict(checkpoint.manifest["progress"])
-        resets_position = _resets_data_position(checkpoint, args, is_same_corpus)
-        if resets_position:
-            state.data_position = 0
-        if resets_position or is_same_corpus:
-            identity = {name: part for name, part in identity.items() if name != "corpus"}
-        check_identity(run_dir, identity)
-    state.cooldown = _select_cooldown(run_dir, args, state)
-    has_lost_best = resets_best or run_dir.is_branch or run_dir.path / BEST in run_dir.superseded
-    if has_lost_best or state.best is None or state.best.metric != best_metric:
-        state.best = Best(best_metric) if best_metric else None
-    return state
 
 
 def has_other_validation(run_dir: RunDirectory, fingerprint: str) -> bool:
     """Whether the run's earlier validation losses were measured on other samples. A release did not record them."""
     checkpoint = run_dir.own_checkpoint
     return checkpoint is not None and checkpoint.manifest.get("validation", fingerprint) != fingerprint
-
-
-def _select_cooldown(run_dir: RunDirectory, args: RunArgs, state: TrainState) -> Cooldown | None:
-    """A run goes on with its cooldown, also when a requeued job repeats the option."""
-    steps = args.optim.cooldown_steps
-    shape = args.optim.cooldown_shape or "linear"
-    current = state.cooldown
-    if not steps:
-        return current if steps is None else None
-    learning_rate = run_dir.checkpoint.manifest["metrics"].get("lr") if run_dir.checkpoint else None
-    if learning_rate is None:
-        raise UsageError("optim.cooldown_steps needs a checkpoint after the first step: name it with --resume.")
-    if current and not run_dir.is_branch and (current.steps, current.shape) == (steps, shape):
-        return current
-    _, minimum = args.optim.rates(args.train.global_batch_size)
-    if learning_rate / state.lr_factor <= minimum:
-        raise UsageError(
-            f"optim.cooldown_steps has nothing to decay: the checkpoint's learning rate is {learning_rate:g}, and "
-            f"optim.min_lr is {minimum:g}. Branch from an earlier checkpoint, or lower optim.min_lr."
-        )
-    return Cooldown(state.step, steps, learning_rate / state.lr_factor, shape)
-
-
-def _resets_data_position(checkpoint: Checkpoint, args: RunArgs, is_same_corpus: bool) -> bool:
-    """A requeued job repeats its flags, and must not reset again. Naming a checkpoint or new data always does."""
-    if not args.reset_data_position:
-        return False
-    is_repeat = args.resume in (True, "auto") and saved_arguments(checkpoint)["reset_data_position"]
-    return not (is_repeat and is_same_corpus)
 
 
 def has_new_optimizer(checkpoint: Checkpoint, args: RunArgs) -> bool:
@@ -273,10 +219,11 @@ def derived_options(checkpoint: Checkpoint, args: RunArgs) -> dict[str, Any]:
     if size and size != saved.get("size"):
         raise UsageError(f"cannot resume {checkpoint.folder} with another size. Start a new run in another --out_dir.")
     options = ["optim.name", "optim.schedule", "train.save_interval", "eval.interval", "eval.initial_validation"]
+    options += ["eval.max_iters", "train.z_loss"]
     if args.lora.r and saved.get("lora", {}).get("r"):
         options += ["lora.alpha", *(f"lora.{target}" for target in LORA_BLOCK_TARGETS)]
     if not has_new_optimizer(checkpoint, args):
-        options += ["optim.learning_rate", "optim.weight_decay"]
+        options += ["optim.learning_rate", "optim.weight_decay", "optim.embedding_weight_decay"]
     if saved.get("derive_defaults"):
         options += ["optim.decay_fraction", "model_config.init_std"]
         if not has_new_optimizer(checkpoint, args):

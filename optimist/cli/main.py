@@ -20,6 +20,7 @@ COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "evaluate": model_commands.evaluate,
     "generate": model_commands.generate,
     "chat": model_commands.chat,
+    "average": model_commands.average,
     "export": model_commands.export,
     "presets": train_commands.list_presets,
 }

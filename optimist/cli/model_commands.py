@@ -177,6 +177,23 @@ def _generate_file(options: dict[str, Any], data_words: list[str]) -> int:
     return 0
 
 
+def average(words: list[str]) -> int:
+    """Writes the mean of several checkpoints' weights, as a model that every command takes.
+
+    They should be near each other, as a run's last checkpoints and its branches are. Adapters are merged first.
+    """
+    parser = Parser("average", average.__doc__)
+    option = parser.add_argument
+    option(
+        "checkpoints", nargs="+", metavar="CHECKPOINT", help="Runs, their checkpoints, or other models of one shape."
+    )
+    option("--out_dir", required=True, type=Path, help="A folder that holds no model yet.")
+    _add_code_options(parser)
+    options = vars(parser.parse_args(words))
+    api.average(*options.pop("checkpoints"), **options)
+    return 0
+
+
 def export(words: list[str]) -> int:
     """Writes a model as a folder that transformers loads, or a GGUF file. An adapter is merged, or written for PEFT."""
     parser = _parser("export", export.__doc__, has_precision=False)
@@ -223,13 +240,18 @@ def _parser(command: str, description: str | None, has_precision: bool = True) -
     option("--base", help="Where an adapter's base model is now, if it has moved.")
     option("--model_name", help="litgpt's name for a model's architecture, if transformers does not know it.")
     option("--model_backend", choices=BACKENDS, default="auto", help="By default a checkpoint's own, or as in a run.")
-    option("--model_factory", metavar="FILE.py:NAME", help="The function that the checkpoint's run was given.")
     option("--revision", help="A branch, tag or commit on Hugging Face.")
-    trust: Any = dict(nargs="?", const=True, default=False, type=boolean, metavar="true")
-    option("--trust_remote_code", **trust, help="Runs the Python code that comes with the model.")
+    _add_code_options(parser)
     if has_precision:
         option("--precision", choices=PRECISIONS, help="By default 16 bits on a GPU, and 32-true on a CPU.")
     return parser
+
+
+def _add_code_options(parser: Parser) -> None:
+    option = parser.add_argument
+    option("--model_factory", metavar="FILE.py:NAME", help="The function that the checkpoint's run was given.")
+    trust: Any = dict(nargs="?", const=True, default=False, type=boolean, metavar="true")
+    option("--trust_remote_code", **trust, help="Runs the Python code that comes with the model.")
 
 
 def _separate_data_options(words: list[str]) -> tuple[list[str], list[str]]:

@@ -14,6 +14,7 @@ from optimist.config.sources import Setting, from_mapping, presets, read_file
 from optimist.config.translate import Translator
 from optimist.config.validate import unused_options, warn_unused
 from optimist.migrations import config as migration
+from optimist.storage import layout
 from optimist.utils import files
 
 FINETUNING_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,7 +44,7 @@ _LIMITS = [f"train.{name}" for name in LENGTH_LIMITS]
 # These belong to one launch of a run, so resuming does not take them from the saved config.
 HARDWARE_OPTIONS = (
     *("accelerator", "devices", "num_nodes", "strategy", "shard_size"),
-    *("tensor_parallel", "pipeline_parallel", "pipeline_schedule"),
+    *("tensor_parallel", "pipeline_parallel", "pipeline_schedule", "context_parallel"),
 )
 _PER_LAUNCH = {*HARDWARE_OPTIONS, "out_dir", "resume", "fresh_optimizer", "reset_data_position", "train.max_time"}
 _PER_LAUNCH |= {"trust_remote_code", "allow_code_change", "optim.cooldown_steps", "optim.cooldown_shape"}
@@ -253,6 +254,7 @@ def _read_saved_config(path: Path, requested: _MergedSettings, named: dict[str, 
     per_launch = _PER_LAUNCH - _KEPT_IF_FEDERATED if saved.get("strategy") == "federated" else _PER_LAUNCH
     # A branch must not write to its parent's mirror, and a checkpoint from elsewhere must not choose where to upload.
     inherited = [setting for setting in settings if setting.key not in (*per_launch, "mirror")]
+    inherited += from_mapping(_at_equal_tokens(path.parent, saved, named), "the run's batch at another length")
     if not named.get("fresh_optimizer"):
         return inherited
 
@@ -262,6 +264,19 @@ def _read_saved_config(path: Path, requested: _MergedSettings, named: dict[str, 
     if named.get("optim.name") not in (None, saved.get("optim.name")):
         dropped |= _TUNED_FOR_AN_OPTIMIZER | ({"optim.min_lr"} if saved.get("optim.min_lr") else set())
     return [setting for setting in inherited if ".".join(setting.path[:2]) not in dropped]
+
+
+def _at_equal_tokens(folder: Path, saved: dict[str, Any], named: dict[str, Any]) -> dict[str, Any]:
+    """A branch with another sample length keeps the tokens of a step, for which its learning rate was chosen."""
+    before = layout.manifest_of(layout.any_checkpoint(folder) or folder).get("identity", {}).get("train.max_seq_length")
+    fields = named.get("model_config") or {}
+    context = fields.get("block_size") or fields.get("max_position_embeddings")
+    after = named.get("train.max_seq_length") or saved.get("train.max_seq_length") or context
+    if not (before and isinstance(after, int) and after > 0) or after == before:
+        return {}
+    sizes = {option: saved.get(option) for option in ("train.global_batch_size", "train.micro_batch_size")}
+    scaled = {option: max(1, round(size * before / after)) for option, size in sizes.items() if isinstance(size, int)}
+    return scaled | {"train.batch_ramp": None}
 
 
 def _without_others_betas(source: Source, optimizer: str | None) -> Source:

@@ -114,7 +114,7 @@ class Translator:
         micro_batch_size = values.get("train.micro_batch_size", TrainArgs.micro_batch_size)
         if not all(type(number) is int and number >= 1 for number in (steps.value, micro_batch_size)):
             raise steps.error("train.accumulation_steps and train.micro_batch_size must be whole numbers from 1.")
-        names = ("accelerator", "devices", "num_nodes", "tensor_parallel", "pipeline_parallel")
+        names = ("accelerator", "devices", "num_nodes", "tensor_parallel", "pipeline_parallel", "context_parallel")
         hardware = {name: values[name] for name in names if name in values}
         ranks = find_topology(PretrainArgs(**hardware, train=TrainArgs(global_batch_size=sys.maxsize))).data_ranks
         return {"train.global_batch_size": steps.value * micro_batch_size * ranks}

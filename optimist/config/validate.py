@@ -119,6 +119,8 @@ def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
             yield name, "model_factory defines the model"
     elif not (args.starting_weights() or args.model_name):
         yield "revision", "no model is named"
+    if args.model_factory or (args.resume is False and not args.starting_weights()):
+        yield "rope_scaling", "it adapts a checkpoint of a built-in backend"
     if args.precision not in (None, "bf16-mixed"):
         yield "bf16_activations", "precision is not bf16-mixed"
     if args.strategy != "hsdp":
@@ -148,12 +150,13 @@ def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
         yield from _all_of(args, "lora", "lora.r is 0")
     if isinstance(args, FinetuneArgs):
         yield "data.token_dtype", "only pretraining reads token files"
+        yield "data.mask_documents", "examples never attend to each other"
         if args.objective.name != "simpo":
             yield "objective.gamma", "objective.name is not simpo"
         if not args.trains_on_pairs():
             yield "objective.beta", f"{args.objective.name} has no such setting"
         if args.trains_on_pairs():
-            for name in ("data.mask_prompt", "train.goldfish_k", "lora.dropout"):
+            for name in ("data.mask_prompt", "train.goldfish_k", "train.z_loss", "lora.dropout"):
                 yield name, f"{args.objective.name} scores whole replies, without dropout"
         adds_tokens = args.data.special_tokens or args.data.chat_template
         if args.lora.r and not adds_tokens:

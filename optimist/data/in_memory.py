@@ -58,8 +58,11 @@ def tokenized_data(
         corpus = split_corpus(args, tokenizer, {name: dataset}, validation, {} if validation else {name: ""})
         return corpus.training_data(length, args.train.goldfish_k)
 
-    if args.train.goldfish_k or args.data.split:
-        raise UsageError("train.goldfish_k and data.split cannot apply to a Dataset, which makes its own samples.")
+    if args.train.goldfish_k or args.data.split or args.data.mask_documents:
+        raise UsageError(
+            "train.goldfish_k, data.mask_documents and data.split cannot apply to a Dataset, "
+            "which makes its own samples."
+        )
     probe = _probe(dataset)
     if not np.any(np.asarray(probe.targets) != IGNORE_INDEX):
         console.warn(f"the samples that were checked in {name} have no targets: all are IGNORE_INDEX.")

@@ -1,19 +1,21 @@
 """The order of the samples. It depends only on the seed and the data, so the sampler has no state."""
 
+import bisect
 import hashlib
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from functools import cached_property
 
 import numpy as np
 
+from optimist.data.stages import Stage, by_key, first_keys
 from optimist.interfaces import Batch, Dataset
 
 
 def concatenate(batches: Sequence[Batch]) -> Batch:
+    if len(batches) == 1:
+        return batches[0]
     inputs, targets, tokens, packs = zip(*batches, strict=True)
     if packs[0] is None:
         return Batch(np.concatenate(inputs), np.concatenate(targets), sum(tokens))
@@ -24,7 +26,7 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
 
 @dataclass(frozen=True)
 class Mixture:
-    """Several data sets, interleaved so that every range of positions has them in proportion to their weights."""
+    """Several data sets. Where their weights change during the run, `weights` are the means."""
 
     sources: dict[str, Dataset]
     weights: Sequence[float]
@@ -32,43 +34,49 @@ class Mixture:
     def __len__(self) -> int:
         return sum(map(len, self.sources.values()))
 
-    def locate(self, position: int) -> tuple[str, int]:
-        """The source of a position, and how many of that source's samples come before it."""
-        for name, share in zip(self.sources, self._shares_of_remainder, strict=True):
-            taken = math.floor(position * share + Fraction(1, 2))
-            if math.floor((position + 1) * share + Fraction(1, 2)) > taken:
-                return name, taken
-            position -= taken
-        raise AssertionError("the last source takes all that is left")
-
     def epochs(self, samples: int) -> dict[str, float]:
         pairs = zip(self.sources.items(), self.weights, strict=True)
         return {name: samples * weight / sum(self.weights) / len(source) for (name, source), weight in pairs}
 
-    @cached_property
-    def _shares_of_remainder(self) -> list[Fraction]:
-        weights = [Fraction(str(weight)) for weight in self.weights]
-        return [weight / sum(weights[index:]) for index, weight in enumerate(weights)]
+
+def sources_of(samples: Dataset | Mixture) -> list[Dataset]:
+    return list(samples.sources.values()) if isinstance(samples, Mixture) else [samples]
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """Epoch after epoch of `samples`, each in a new order. Samplers with different names are independent."""
+    """Epoch after epoch of `samples`, each in a new order. Samplers with different names are independent.
+
+    Attributes:
+        keys: Of the data sets, as `stages` call them. Without both, a mixture keeps its weights from position 0 on.
+    """
 
     samples: Dataset | Mixture
     seed: int
     name: str = "train"
     shuffled: bool = True
+    keys: Sequence[str] = ()
+    stages: Sequence[Stage] = ()
 
     def batch(self, positions: Sequence[int]) -> Batch:
-        if not isinstance(self.samples, Mixture):
+        if not isinstance(self.samples, Mixture) and not self.stages:
             return self.samples.batch([self.index(position) for position in positions])
-        # A source is shuffled by its index in the list, not by its name, which is a path and may change.
-        samplers = {
-            name: Sampler(source, self.seed, f"{self.name} {place}", self.shuffled)
-            for place, (name, source) in enumerate(self.samples.sources.items())
-        }
-        return concatenate([samplers[name].batch([taken]) for name, taken in map(self.samples.locate, positions)])
+        by_source = itertools.groupby(map(self.locate, positions), key=lambda place: place[0])
+        return concatenate([self._samplers[key].batch([taken for _, taken in places]) for key, places in by_source])
+
+    def locate(self, position: int) -> tuple[str, int]:
+        """The key of a position's data set, and how many of that set's samples come before it."""
+        return self._stages[bisect.bisect(self._stages, position, key=lambda stage: stage.start) - 1].locate(position)
+
+    @cached_property
+    def _samplers(self) -> dict[str, "Sampler"]:
+        sources = sources_of(self.samples)
+        pairs = zip(self.keys or first_keys(len(sources)), sources, strict=True)
+        return {key: Sampler(source, self.seed, f"{self.name} {key}".rstrip(), self.shuffled) for key, source in pairs}
+
+    @cached_property
+    def _stages(self) -> Sequence[Stage]:
+        return self.stages or [Stage(0, by_key(self._samplers, getattr(self.samples, "weights", [1])))]
 
     def index(self, position: int) -> int:
         epoch, offset = divmod(position, len(self.samples))

@@ -42,6 +42,7 @@ class TrainingData:
         files_fingerprint: Of the training files, apart from how they are read.
         added_targets: The tokenizer's added tokens that the examples teach, such as the end of a turn.
         validation_overlap: Says how much of the validation data is trained on too, if any is known to be.
+        corpus_fingerprints: Of each corpus of a pretraining run, by name. With them, a branch can change its mixture.
     """
 
     train: Dataset | Mixture
@@ -62,6 +63,7 @@ class TrainingData:
     files_fingerprint: str = ""
     added_targets: Sequence[int] = ()
     validation_overlap: str = ""
+    corpus_fingerprints: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def token_bytes(self) -> np.ndarray | None:

@@ -70,13 +70,14 @@ def fit_to_restarted_job(args: Args) -> Args:
     groups = max(1, ranks // args.tensor_parallel)
     stages = math.gcd(args.pipeline_parallel, groups)
     fitted = {
+        "context_parallel": math.gcd(args.context_parallel, groups),
         "num_nodes": ranks // per_node if args.num_nodes > 1 or args.devices != "auto" else 1,
         "pipeline_parallel": stages,
         "pipeline_schedule": args.pipeline_schedule if stages > 1 else "1f1b",
         "shard_size": args.shard_size and math.gcd(args.shard_size, groups // stages),
     }
     if os.environ["RANK"] == "0":
-        for name in ("pipeline_parallel", "shard_size"):
+        for name in ("pipeline_parallel", "context_parallel", "shard_size"):
             if fitted[name] != getattr(args, name):
                 console.warn(
                     f"the job has {console.plural(ranks, 'rank')}, so {name} is {fitted[name]} in this launch."

@@ -1,5 +1,6 @@
 """What the ranks of a run do together: wait, fail as one, and share values."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -50,14 +51,20 @@ def sum_over_ranks(fabric: Fabric, *values: float | Tensor) -> list[float]:
     if fabric.world_size == 1:
         return read_all(values)
     known = np.array([0 if torch.is_tensor(value) else value for value in values], np.float64)
-    sent = zip(values, to_device(known, fabric.device), strict=True)
-    totals = torch.stack([value.to(copy) if torch.is_tensor(value) else copy for value, copy in sent])
+    sent = zip(values, to_device(known, fabric.device).split(1), strict=True)
+    totals = torch.cat([value.to(copy).view(-1) if torch.is_tensor(value) else copy for value, copy in sent])
     torch.distributed.all_reduce(totals)
     return totals.tolist()
 
 
 def read_all(values: Sequence[float | Tensor]) -> list[float]:
-    """The host waits once for those that are on a GPU."""
-    on_gpu = [value.double() for value in values if torch.is_tensor(value) and value.is_cuda]
-    read = iter(torch.stack(on_gpu).tolist() if on_gpu else ())
-    return [next(read) if torch.is_tensor(value) and value.is_cuda else float(value) for value in values]
+    """A vector gives all its elements. The host waits once for those that are on a GPU."""
+    on_gpu = [value.double().view(-1) for value in values if torch.is_tensor(value) and value.is_cuda]
+    read = iter(torch.cat(on_gpu).tolist() if on_gpu else ())
+    numbers: list[float] = []
+    for value in values:
+        if torch.is_tensor(value) and value.is_cuda:
+            numbers += itertools.islice(read, value.numel())
+        else:
+            numbers += map(float, value.tolist()) if torch.is_tensor(value) and value.ndim else [float(value)]
+    return numbers

@@ -30,7 +30,7 @@ class DataParallel(Strategy):
         self.ddp = ddp
         # DDP regroups its buckets after one backward pass, which changes how sums of three or more round.
         # Without a warmup pass, the first step after resuming would differ from that step in an uninterrupted run.
-        self.needs_warmup_pass = self.data_ranks > 2
+        self.needs_warmup_pass = self.dims.copies > 2
         divisor = self.args.gradient_predivide
         if ddp is not None and divisor:
 
@@ -39,7 +39,7 @@ class DataParallel(Strategy):
                 return work.get_future().then(lambda done: done.value()[0])
 
             ddp.register_comm_hook(None, divide_and_sum)
-            self._reduction_gain = self.data_ranks / divisor
+            self._reduction_gain = self.dims.copies / divisor
         return dict(model.named_parameters())
 
     def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:

@@ -22,7 +22,7 @@ _mesh_numbers = itertools.count()
 
 
 class FSDP(Strategy):
-    """Each `shard_size` data-parallel ranks share one copy of the weights, gradients and optimizer state.
+    """Each `shard_size` data- or context-parallel ranks share one copy of the weights, gradients and optimizer state.
 
     Gradients are reduced after every micro-batch: to accumulate them first, each rank would need room for all of them.
     """
@@ -91,7 +91,7 @@ class FSDP(Strategy):
                 unit.set_gradient_divide_factor(1.0)
                 unit.set_force_sum_reduction_for_comms(True)
                 unit.set_custom_reduce_scatter(_DivideAndScatter(divisor))
-                self._reduction_gain = self.data_ranks / divisor
+                self._reduction_gain = self.dims.copies / divisor
 
     def _from_rank_0(self, tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors.items():

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from args import RunArgs, UsageError, ceil_div, micro_batches
 from optim.shards import tensor_norms
 from optimist.causal_lm import CausalLM, to_device
-from optimist.distributed.collectives import all_gather, sum_over_ranks
+from optimist.distributed.collectives import all_gather, collective_timeout, sum_over_ranks
 from optimist.distributed.dims import ParallelDims
 from optimist.distributed.shards import Shards
 from optimist.errors import RankError
@@ -29,7 +30,7 @@ class Strategy:
     """A subclass defines `setup`. The defaults suit ranks that share one data set and one gradient.
 
     Attributes:
-        dims: The number of ranks in each kind of parallelism: `pipeline`, `data` and `tensor`.
+        dims: The number of ranks in each kind of parallelism: `pipeline`, `data`, `context` and `tensor`.
         data_rank: This rank's index among those that divide the global batch.
         data_ranks: Their number.
         shards: The parameters' shards, if the model is sharded.
@@ -44,7 +45,7 @@ class Strategy:
     def __init__(self, fabric: Fabric, args: RunArgs) -> None:
         self.fabric = fabric
         self.args = args
-        self.dims = ParallelDims.from_ranks(fabric.world_size, args.tensor_parallel, args.pipeline_parallel)
+        self.dims = ParallelDims.from_ranks(fabric.world_size, *args.parallel_sizes())
         self.data_rank = self.dims.data_rank(fabric.global_rank)
         self.data_ranks = self.dims.data
         self.shards: Shards | None = None
@@ -56,6 +57,7 @@ class Strategy:
         self.forward_passes = 0
         self._reduction_gain = 1.0  # what reducing the gradients leaves, relative to the ranks' mean
         self._metric_names = ["loss"]
+        self._expert_counts: Tensor | None = None
         self._last_read: tuple[Any, list[Batch]] = (None, [])
 
     def setup(self, model: CausalLM, initialize: bool) -> dict[str, nn.Parameter]:
@@ -96,7 +98,7 @@ class Strategy:
             own_norm = self.shards.own_squares(grads) * self.dims.model
         elif grads and self.data_rank == 0:  # the other ranks have the same
             own_norm = torch.stack(tensor_norms(list(grads.values()))).norm()
-        norm, sums = self._sum_by_name(sums, own_norm)
+        norm, sums, expert_load = self._sum_by_name(sums, own_norm)
         scale = loss_scale * self._reduction_gain
         max_norm = self.args.optim.max_norm
         norm = (math.sqrt(norm) if self.shards else norm) / scale
@@ -104,7 +106,7 @@ class Strategy:
         if grads and clip != scale:
             torch._foreach_mul_(list(grads.values()), clip / scale)
         means = {name: total / (totals.denominator or 1) for name, total in sums.items()}
-        return totals._replace(loss=means.pop("loss"), norm=norm, metrics=means)
+        return totals._replace(loss=means.pop("loss"), norm=norm, metrics=means | expert_load)
 
     def after_step(self, step: int, is_last: bool, applied: GradStats | None) -> None:
         """Called at the end of every step. `applied` is None if it was skipped."""
@@ -116,7 +118,9 @@ class Strategy:
     def forward(self, batch: Batch, batch_fn: BatchFn) -> Tensor:
         """Runs the model, and returns `batch_fn(hidden, head, batch)`."""
         self.forward_passes += 1
-        packing = {} if batch.sequences is None else {"sequences": batch.sequences}
+        layout: dict[str, Any] = {} if batch.sequences is None else {"sequences": batch.sequences}
+        if self.dims.context > 1:
+            layout["context_group"] = self._context_group
         ids = to_device(batch.inputs, self.fabric.device)
         name = type(self.model).__name__
         results: list[Tensor] = []
@@ -132,7 +136,7 @@ class Strategy:
                 raise RankError(f"{name}.forward must return head_fn's result as it is. Add terms as Head.aux_loss.")
 
         with self.model.register_forward_hook(check_output, prepend=True):
-            return self._call_model(ids, head_fn=head_fn, **packing)
+            return self._call_model(ids, head_fn=head_fn, **layout)
 
     def evaluate(
         self, read: ReadBatch, positions: range, batch_fn: BatchFn, micro_batch_size: int | None = None
@@ -151,7 +155,7 @@ class Strategy:
         return total, targets
 
     def sum(self, *values: float | Tensor) -> list[float]:
-        """Sums over the ranks that divide the global batch."""
+        """Sums over the ranks that divide the global batch. A vector gives one sum for each of its elements."""
         # The ranks that share a copy of the model hold equal values.
         return [total / self.dims.model for total in sum_over_ranks(self.fabric, *values)]
 
@@ -195,10 +199,17 @@ class Strategy:
         dtypes = {"32-true": torch.float32, "16-mixed": torch.float16}
         return dtypes.get(self.fabric.strategy.precision.precision, torch.bfloat16)
 
+    @cached_property
+    def _context_group(self) -> Any:
+        groups = self.dims.context_groups()
+        return torch.distributed.new_subgroups_by_enumeration(groups, collective_timeout(self.args))[0]
+
     def _loss_function(self, objective: Objective, weight: float, sums: Metrics) -> BatchFn:
         """It returns a micro-batch's summed loss, and adds its metrics to `sums`."""
+        self._expert_counts = None
 
         def compute_loss(hidden: Tensor, head: Head, batch: Batch) -> Tensor:
+            head = dataclasses.replace(head, z_loss=self.args.train.z_loss or 0.0)
             result = objective.loss(hidden, head, batch, weight)
             if not (isinstance(result, tuple) and len(result) == 2):
                 raise RankError(f"{type(objective).__name__}.loss must return a pair: the loss, and a dict of metrics.")
@@ -210,6 +221,9 @@ class Strategy:
                 shares = batch.targets_per_sample() * objective.count(batch) / max(1, batch.target_count())
                 metrics["aux_loss"] = (head.aux_loss * to_device(shares.astype(np.float32), hidden.device)).sum()
                 loss = loss + metrics["aux_loss"]
+            if head.expert_counts is not None:
+                counts = head.expert_counts * bool(batch.tokens)
+                self._expert_counts = counts if self._expert_counts is None else self._expert_counts + counts
             if batch.tokens:
                 for name, value in metrics.items():
                     sums[name] = sums.get(name, self._zero()) + (value.detach() if torch.is_tensor(value) else value)
@@ -227,19 +241,23 @@ class Strategy:
         finally:
             self.model.train(was_training)
 
-    def _sum_by_name(self, sums: Metrics, norm: float | Tensor) -> tuple[float, dict[str, float]]:
+    def _sum_by_name(self, sums: Metrics, norm: float | Tensor) -> tuple[float, dict[str, float], Metrics]:
         """In one all-reduce. An objective may return other metrics for other batches, so a new name takes more."""
         if self.data_ranks == 1:
             self._metric_names = sorted(sums)
+        counts = [] if self._expert_counts is None else [self._expert_counts.flatten()]
         for _ in range(2):
             names = self._metric_names
             values = [value for name in names for value in (sums.get(name, 0.0), name in sums)]
-            total_norm, has_new, *totals = self.sum(norm, bool(sums.keys() - names), *values)
+            total_norm, has_new, *totals = self.sum(norm, bool(sums.keys() - names), *values, *counts)
             if not has_new:
                 break
             self._metric_names = sorted(set(names).union(*all_gather(self.fabric, list(sums))))
-        found = zip(names, totals[0::2], totals[1::2], strict=True)
-        return total_norm, {name: total for name, total, is_present in found if is_present}
+        found = zip(names, totals[0::2], totals[1::2], strict=False)
+        by_name = {name: total for name, total, is_present in found if is_present}
+        if self._expert_counts is None:
+            return total_norm, by_name, {}
+        return total_norm, by_name, describe_load(np.reshape(totals[len(values) :], self._expert_counts.shape))
 
     def _load_unsharded(self, model: CausalLM, initialize: bool) -> None:
         self.model = model
@@ -293,3 +311,9 @@ class Strategy:
     def _zero(self) -> Tensor:
         dtype = torch.float32 if self.fabric.device.type == "mps" else torch.float64  # MPS has no float64
         return torch.zeros((), dtype=dtype, device=self.fabric.device)
+
+
+def describe_load(counts: np.ndarray) -> Metrics:
+    """From the tokens of each layer's experts in a step."""
+    busiest = counts.max(1) / counts.mean(1).clip(min=1e-9)
+    return {"expert_load": float(busiest.max()), "idle_experts": float((counts == 0).mean())}

@@ -15,6 +15,7 @@ class Topology(NamedTuple):
     nodes: int
     tensor_parallel: int = 1
     pipeline_parallel: int = 1
+    context_parallel: int = 1
 
     @property
     def ranks(self) -> int:
@@ -22,7 +23,7 @@ class Topology(NamedTuple):
 
     @property
     def dims(self) -> ParallelDims:
-        return ParallelDims.from_ranks(self.ranks, self.tensor_parallel, self.pipeline_parallel)
+        return ParallelDims.from_ranks(self.ranks, self.tensor_parallel, self.pipeline_parallel, self.context_parallel)
 
     @property
     def data_ranks(self) -> int:
@@ -115,7 +116,7 @@ def find_topology(args: RunArgs) -> Topology:
         _check_mps_is_available()
         return topology
     accelerator = "cuda" if gpus else "cpu"
-    return Topology(accelerator, devices, nodes, args.tensor_parallel, args.pipeline_parallel).validate(args)
+    return Topology(accelerator, devices, nodes, *args.parallel_sizes()).validate(args)
 
 
 class GPU(NamedTuple):

@@ -113,6 +113,8 @@ def _with_adapter(model: Any, adapter: Path, vocab_size: int) -> Any:
 @torch.no_grad()
 def litgpt_logits(folder: Path, config: Config, check: ExportCheck) -> tuple[str, Tensor]:
     """Also returns the reader's name."""
+    if config.yarn_factor:
+        raise UsageError("--format litgpt cannot apply: litgpt would load this model, and compute it without YaRN.")
     if config.learned_positions or config.mlp_class_name == "ReLUMLP":
         console.warn("litgpt has no learned positions and no ReLU, so only Optimist can load this folder.")
         saved = SavedModel(folder)

@@ -14,7 +14,8 @@ from optimist.config.parse import EVALUATION_OPTIONS, evaluation_data
 from optimist.config.saved_paths import with_original_paths
 from optimist.config.sources import read_file
 from optimist.data.finetune.prompts import read_rows
-from optimist.data.pretrain.corpus import TokenRange, load_corpus
+from optimist.data.pretrain.corpus import load_corpus
+from optimist.data.pretrain.windows import TokenRange
 from optimist.data.run_files import find_run_files, held_out_files
 from optimist.data.sources import SourceFile, find_files, fingerprint_files, mixture_names
 from optimist.data.splits import check_has_part, find_splits

@@ -20,8 +20,13 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotates each pair of features that are half a head apart. `cos` and `sin` get no gradient."""
+    """Rotates as many features as `cos` has, in pairs that are half of those apart. The angles get no gradient."""
     return _Rotate.apply(x, cos, sin)
+
+
+def split_and_rotate(heads: Tensor, counts: tuple[int, int, int], cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    """The queries, keys and values among the heads of (rows, length, heads, size), with the first two rotated."""
+    return _SplitAndRotate.apply(heads, counts, cos, sin)
 
 
 class _RMSNorm(Function):
@@ -70,9 +75,27 @@ class _Rotate(Function):
         return _rotated(grad, cos, second, first, direction=-1), None, None
 
 
+class _SplitAndRotate(Function):
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, counts: tuple[int, int, int], cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(cos, sin)
+        q, k, v = heads.split(counts, dim=2)
+        first, second = sin.chunk(2, -1)
+        return *(_rotated(each, cos, first, second, direction=1) for each in (q, k)), v.contiguous()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
+        cos, sin = ctx.saved_tensors
+        first, second = sin.chunk(2, -1)
+        rotated = [_rotated(each, cos, second, first, direction=-1) for each in grads[:2]]
+        return torch.cat([*rotated, grads[2]], dim=2), None, None, None
+
+
 def _rotated(x: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor, direction: int) -> Tensor:
-    result = x * cos
-    half = x.size(-1) // 2
-    result[..., :half].addcmul_(x[..., half:], first_sin, value=-direction)
-    result[..., half:].addcmul_(x[..., :half], second_sin, value=direction)
+    size = cos.size(-1)
+    half = size // 2
+    result = x * (cos if size == x.size(-1) else F.pad(cos, (0, x.size(-1) - size), value=1.0))
+    result[..., :half].addcmul_(x[..., half:size], first_sin, value=-direction)
+    result[..., half:size].addcmul_(x[..., :half], second_sin, value=direction)
     return result

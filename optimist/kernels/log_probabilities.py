@@ -25,7 +25,7 @@ def sequence_log_probabilities(
     hidden, targets = target_rows(hidden, all_targets)
     product = as_linear(hidden, head)
     if product is None:
-        return -_sums(unfused_losses(hidden, head, targets), counts)
+        return -_sums(unfused_losses(hidden, head, targets).terms, counts)
     hidden, linear = product
     device = hidden.device.type
     autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)

@@ -16,14 +16,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from optim.products import onednn_matmul, repeated_linear
 from optimist.causal_lm import to_device
 from optimist.interfaces import Head
+from optimist.kernels.exchange import all_gather
+from optimist.kernels.tiled_loss import HeadState, Losses, onednn_chunk, tiled_chunk
 
 # Logits per chunk, and the fewest and most rows. A GPU wants few, large kernels.
 CHUNK_SIZES = {"cpu": (1 << 25, 128, 1024), "cuda": (1 << 28, 512, 1 << 15), "mps": (1 << 26, 512, 1 << 15)}
-LOGITS_PER_TILE = 1 << 20
-LARGEST_NORMALIZER = 1e30
 UNFUSED_ROWS = 512
 
 
@@ -43,13 +42,31 @@ def cross_entropy(
     hidden: Tensor, head: Head, targets: Tensor, *, summed: bool = True, gradient_scale: float = 1.0
 ) -> Tensor:
     """Summed over the targets that are not negative, or else each one's loss, which has no gradient."""
+    if summed:
+        return with_z_loss(hidden, head, targets, gradient_scale)[0]
+    return _losses(hidden, head, targets, gradient_scale, compiled=False)[1]
+
+
+def with_z_loss(hidden: Tensor, head: Head, targets: Tensor, gradient_scale: float) -> tuple[Tensor, Tensor]:
+    """The summed cross-entropy and the summed z-loss. The first has the gradient of both."""
+    group = head.context_group
+    if group:  # its ranks have the same rows, and each takes a part
+        parts = (each.tensor_split(group.size()) for each in (hidden.flatten(0, -2), targets.flatten()))
+        hidden, targets = (each[group.rank()] for each in parts)
+    total, terms = _losses(hidden, head, targets, gradient_scale, head.compiled)
+    z_loss = total.detach() - terms.sum()
+    if group:
+        total, z_loss = all_gather(torch.stack([total, z_loss]), group).sum(0)
+    return total - z_loss.detach() if head.z_loss else total, z_loss.detach()
+
+
+def _losses(hidden: Tensor, head: Head, targets: Tensor, scale: float, compiled: bool) -> tuple[Tensor, Tensor]:
     product = as_linear(hidden, head)
     if product is None:
-        terms = unfused_losses(hidden, head, targets)
-        return terms.sum() if summed else terms.detach()
-    options = dict(softcap=head.softcap, gradient_scale=gradient_scale, compiled=head.compiled and summed)
-    total, terms = head_losses(*product, targets, kernel=head.kernel, **options)  # type: ignore[arg-type]
-    return total if summed else terms
+        terms, normalizers = unfused_losses(hidden, head, targets)
+        return (terms + head.z_loss * normalizers.square()).sum(), terms.detach()
+    options: Any = dict(softcap=head.softcap, kernel=head.kernel, z_loss=head.z_loss)
+    return head_losses(*product, targets, gradient_scale=scale, compiled=compiled, **options)
 
 
 def as_linear(hidden: Tensor, head: Head) -> tuple[Tensor, LinearWeights] | None:
@@ -64,14 +81,16 @@ def as_linear(hidden: Tensor, head: Head) -> tuple[Tensor, LinearWeights] | None
     return hidden * head.scale, LinearWeights(linear.weight, None if linear.bias is None else linear.bias * head.scale)
 
 
-def unfused_losses(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
+def unfused_losses(hidden: Tensor, head: Head, targets: Tensor) -> Losses:
     """For a head that is not a plain linear layer. Each chunk's logits are computed again in the backward pass."""
 
     def chunk_losses(rows: Tensor, row_targets: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(head(rows).float(), row_targets, reduction="none")
+        logits = head(rows).float()
+        losses = nn.functional.cross_entropy(logits, row_targets, reduction="none")
+        return torch.stack([losses, logits.logsumexp(1) * (row_targets >= 0)])
 
     chunks = zip(hidden.flatten(0, -2).split(UNFUSED_ROWS), targets.flatten().split(UNFUSED_ROWS), strict=True)
-    return torch.cat([checkpoint(chunk_losses, *chunk, use_reentrant=False) for chunk in chunks])
+    return Losses(*torch.cat([checkpoint(chunk_losses, *chunk, use_reentrant=False) for chunk in chunks], dim=1))
 
 
 def head_losses(
@@ -85,8 +104,9 @@ def head_losses(
     chunk_rows: int | None = None,
     kernel: str = "torch",
     row_weights: Tensor | None = None,
+    z_loss: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    """The summed loss, and each target's.
+    """The summed loss, and each target's cross-entropy.
 
     Args:
         softcap: Applies softcap · tanh(logits / softcap) first.
@@ -95,6 +115,7 @@ def head_losses(
         compiled: Compiles the softmax, which pays on a GPU.
         kernel: As the option of that name.
         row_weights: Each row's factor in the gradients, where all rows have targets. They change no value.
+        z_loss: Adds this times the square of each row's log Z to the sum (Chowdhery et al., 2022).
     """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
@@ -109,7 +130,7 @@ def head_losses(
         group = weight.device_mesh.get_group()
         weight = weight.to_local()
         bias = bias.to_local() if isinstance(bias, DTensor) else None
-    softmax = _compiled_softmax() if compiled else _softmax_loss
+    softmax: Any = _compiled_softmax() if compiled else _softmax_loss
     is_plain = softcap is None and group is None
     if kernel == "triton" and is_plain and row_weights is None:
         from optimist.kernels.softmax_kernel import softmax_loss as softmax  # only torch's GPU builds have Triton
@@ -117,6 +138,7 @@ def head_losses(
         dtype=dtype,
         rows=chunk_rows or chunk_rows_for(len(head.weight), device, compiled or (kernel == "triton" and is_plain)),
         softcap=softcap,
+        z_loss=z_loss,
         scale=gradient_scale if dtype == torch.float16 else 1.0,
         softmax=functools.partial(softmax, group=group, first_id=group.rank() * len(weight)) if group else softmax,
         group=group,
@@ -140,22 +162,13 @@ class _Options:
     dtype: torch.dtype
     rows: int
     softcap: float | None
+    z_loss: float
     scale: float
-    softmax: Callable[..., tuple[Tensor, Tensor | None]]
+    softmax: Callable[..., tuple[Losses, Tensor | None]]
     group: dist.ProcessGroup | None
     tiled: bool
     kernel: str
     grad_enabled: bool
-
-
-@dataclass(frozen=True)
-class _Head:
-    """The head, and its gradients so far where they are wanted."""
-
-    weight: Tensor
-    bias: Tensor | None
-    weight_grad: Tensor | None
-    bias_grad: Tensor | None
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -172,26 +185,26 @@ class _HeadLoss(torch.autograd.Function):
         dtype, wide = options.dtype, torch.promote_types(options.dtype, torch.float32)
         wanted = [options.grad_enabled and needed for needed in ctx.needs_input_grad[:3]]
         hidden_grad = torch.empty_like(hidden) if wanted[0] else None
-        head = _Head(
+        head = HeadState(
             weight.to(dtype),
             None if bias is None else bias.to(dtype),
             torch.zeros_like(weight, dtype=wide) if wanted[1] else None,
             torch.zeros_like(bias, dtype=wide) if wanted[2] and bias is not None else None,
         )
-        terms = hidden.new_empty(len(hidden), dtype=wide)
+        terms, normalizers = (hidden.new_empty(len(hidden), dtype=wide) for _ in Losses._fields)
         for start in range(0, len(hidden), options.rows):
             rows = slice(start, start + options.rows)
             grad, factors = (None if each is None else each[rows] for each in (hidden_grad, row_weights))
             chunk = (hidden[rows].to(dtype), targets[rows], head, grad, factors)
-            tiled_chunk = _onednn_chunk if options.kernel == "onednn" else _tiled_chunk
-            losses = tiled_chunk(*chunk) if options.tiled else None
-            terms[rows] = _full_chunk(*chunk, options) if losses is None else losses
+            in_tiles = onednn_chunk if options.kernel == "onednn" else tiled_chunk
+            losses = in_tiles(*chunk, options.z_loss) if options.tiled else None
+            terms[rows], normalizers[rows] = losses or _full_chunk(*chunk, options)
         if options.group and hidden_grad is not None:
             dist.all_reduce(hidden_grad, group=options.group)
         ctx.scale = options.scale
         ctx.save_for_backward(hidden_grad, head.weight_grad, head.bias_grad)
         ctx.mark_non_differentiable(terms)
-        return terms.sum(), terms
+        return (terms + options.z_loss * normalizers.square() if options.z_loss else terms).sum(), terms
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -201,14 +214,19 @@ class _HeadLoss(torch.autograd.Function):
 
 
 def _full_chunk(
-    inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tensor | None, factors: Tensor | None, options: _Options
-) -> Tensor:
-    """Returns each row's loss, writes `inputs_grad`, and adds to the head's gradients."""
+    inputs: Tensor,
+    targets: Tensor,
+    head: HeadState,
+    inputs_grad: Tensor | None,
+    factors: Tensor | None,
+    options: _Options,
+) -> Losses:
+    """Writes `inputs_grad`, and adds to the head's gradients."""
     wanted = any(grad is not None for grad in (inputs_grad, head.weight_grad, head.bias_grad))
     scale = torch.full((), options.scale, device=inputs.device) if wanted else None
     scale = scale if scale is None or factors is None else scale * factors
     logits = nn.functional.linear(inputs, head.weight, head.bias)
-    losses, logits_grad = options.softmax(logits, targets, options.softcap, scale)
+    losses, logits_grad = options.softmax(logits, targets, options.softcap, scale, options.z_loss)
     if logits_grad is not None:
         if inputs_grad is not None:
             inputs_grad.copy_(logits_grad @ head.weight)
@@ -226,9 +244,10 @@ def _softmax_loss(
     targets: Tensor,
     softcap: float | None,
     scale: Tensor | None,
+    z_loss: float,
     group: dist.ProcessGroup | None = None,
     first_id: int = 0,
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Losses, Tensor | None]:
     """Each row's loss and, given a scale, the logits' gradient. The softmax is at least fp32.
 
     With a `group`, these are the logits from `first_id` on, and its other ranks have the rest.
@@ -246,109 +265,25 @@ def _softmax_loss(
         dist.all_gather(everyone, own, group)
         normalizers, parts = torch.stack(everyone).unbind(1)
         normalizer, target_logits = normalizers.logsumexp(0), parts.sum(0)
-    losses = (normalizer - target_logits)[:, 0] * counted
+    losses = Losses((normalizer - target_logits)[:, 0] * counted, normalizer[:, 0] * counted)
     if scale is None:
         return losses, None
     is_target = torch.arange(logits.size(1), device=logits.device) == columns
-    gradient = ((wide - normalizer).exp() - is_target.to(wide.dtype)) * (counted * scale)[:, None]
+    softmax = (wide - normalizer).exp()
+    softmax = softmax * (1 + 2 * z_loss * normalizer) if z_loss else softmax
+    gradient = (softmax - is_target.to(wide.dtype)) * (counted * scale)[:, None]
     if softcap is not None:
         gradient = gradient * (1 - (wide / softcap) ** 2)
     return losses, gradient.to(logits.dtype)
 
 
 @functools.cache
-def _compiled_softmax() -> Callable[..., tuple[Tensor, Tensor | None]]:
-    return torch.compile(_softmax_loss)
+def _compiled_softmax() -> Callable[..., tuple[Losses, Tensor | None]]:
+    compiled = torch.compile(_softmax_loss, dynamic=False)
 
+    def for_any_rows(logits: Tensor, targets: Tensor, *others: Any, **options: Any) -> tuple[Losses, Tensor | None]:
+        for tensor in (logits, targets):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled(logits, targets, *others, **options)
 
-def _tiled_chunk(
-    inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tensor | None, factors: Tensor | None
-) -> Tensor | None:
-    """`_full_chunk` for a CPU: it works on a tile of the vocabulary while that is in the cache.
-
-    Logits are measured from the target's instead of the largest, which is known before the first tile. The loss is
-    then the log of the sum of their exponentials. Where that overflows, it adds nothing and returns None.
-    """
-    weight = head.weight
-    bias = head.bias
-    to_bits = math.log2(math.e)  # exp2 is the cheaper exponential
-    target_weights = weight[targets]
-    shift = (inputs * target_weights).sum(1) + (0 if bias is None else bias[targets])
-    shift = -to_bits * shift
-    scaled_inputs = (to_bits * inputs).T
-
-    width = max(1, LOGITS_PER_TILE // len(inputs))
-    tiles = [slice(start, start + width) for start in range(0, len(weight), width)]
-    keeps_tiles = head.weight_grad is not None or head.bias_grad is not None
-    odds = inputs.new_empty(len(weight) if keeps_tiles else min(width, len(weight)), len(inputs))
-    normalizer, expected_weights = torch.zeros_like(shift), torch.zeros_like(inputs)
-    for tile in tiles:
-        tile_odds = odds[tile] if keeps_tiles else odds[: len(weight[tile])]
-        torch.addmm(shift, weight[tile], scaled_inputs, out=tile_odds)
-        if bias is not None:
-            tile_odds.add_(bias[tile, None], alpha=to_bits)
-        normalizer += tile_odds.exp2_().sum(0)
-        if inputs_grad is not None:
-            expected_weights.addmm_(tile_odds.T, weight[tile])
-    if not (normalizer < LARGEST_NORMALIZER).all():
-        return None
-
-    factors = torch.ones_like(normalizer) if factors is None else factors.to(normalizer.dtype)
-    if inputs_grad is not None:
-        inputs_grad.copy_((expected_weights / normalizer[:, None] - target_weights) * factors[:, None])
-    if head.weight_grad is not None:
-        inputs = inputs * factors[:, None]
-        normalized_inputs = inputs / normalizer[:, None]
-        for tile in reversed(tiles):
-            head.weight_grad[tile].addmm_(odds[tile], normalized_inputs)
-        head.weight_grad.index_add_(0, targets, inputs, alpha=-1)
-    if head.bias_grad is not None:
-        head.bias_grad.addmv_(odds, factors / normalizer).index_add_(0, targets, factors, alpha=-1)
-    return normalizer.log()
-
-
-def _onednn_chunk(
-    inputs: Tensor, targets: Tensor, head: _Head, inputs_grad: Tensor | None, factors: Tensor | None
-) -> Tensor | None:
-    """`_tiled_chunk` with oneDNN's products, which cannot accumulate. In bf16, tiles are added up in fp32."""
-    weight = head.weight
-    bias = head.bias
-    wide = torch.promote_types(inputs.dtype, torch.float32)
-    target_weights = weight[targets].to(wide)
-    to_bits = math.log2(math.e)
-    scaled_inputs = to_bits * inputs
-    target_bits = (scaled_inputs * target_weights).sum(1) + (0 if bias is None else to_bits * bias[targets].to(wide))
-    shift = -target_bits.to(inputs.dtype)  # the product adds it as a bias, before it rounds to bf16
-    shifted_logits = repeated_linear(scaled_inputs, shift)
-
-    width = max(1, 2 * LOGITS_PER_TILE // len(inputs))  # oneDNN has a larger cost per call
-    tiles = [slice(start, start + width) for start in range(0, len(weight), width)]
-    kept = []
-    normalizer = torch.zeros_like(target_bits)
-    expected_weights = torch.zeros_like(target_weights)
-    for tile in tiles:
-        odds = shifted_logits(weight[tile])
-        if bias is not None:
-            odds.add_(bias[tile, None], alpha=to_bits)
-        normalizer += odds.exp2_().sum(0)
-        if inputs_grad is not None:
-            expected_weights += onednn_matmul(weight[tile].T, odds).T if weight.dtype == wide else odds.T @ weight[tile]
-        if head.weight_grad is not None or head.bias_grad is not None:
-            kept.append((tile, odds))
-    if not (normalizer < LARGEST_NORMALIZER).all():
-        return None
-
-    factors = torch.ones_like(normalizer) if factors is None else factors.to(normalizer.dtype)
-    if inputs_grad is not None:
-        inputs_grad.copy_((expected_weights / normalizer[:, None] - target_weights) * factors[:, None])
-    if head.weight_grad is not None:
-        weighted = inputs * factors[:, None]
-        expected_inputs = repeated_linear((weighted / normalizer[:, None]).to(inputs.dtype).T)
-        for tile, odds in reversed(kept):
-            head.weight_grad[tile] += expected_inputs(odds)
-        head.weight_grad.index_add_(0, targets, weighted, alpha=-1)
-    if head.bias_grad is not None:
-        for tile, odds in kept:
-            head.bias_grad[tile].addmv_(odds.to(wide), factors / normalizer)
-        head.bias_grad.index_add_(0, targets, factors, alpha=-1)
-    return normalizer.log() - (target_bits + shift) / to_bits
+    return for_any_rows

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from args import FinetuneArgs, OptimArgs, RunArgs
+from args import DataArgs, FinetuneArgs, OptimArgs, RunArgs
 from optimist.data.finetune.samples import Examples
 from optimist.data.finetune.templates import PromptSettings
-from optimist.data.pretrain.corpus import TokenRange, Windows
-from optimist.data.sampler import Mixture
+from optimist.data.pretrain.windows import TokenRange, Windows
+from optimist.data.sampler import sources_of
+from optimist.data.stages import first_keys
 from optimist.data.training_data import TrainingData
 
 Manifest = Mapping[str, Any]
@@ -33,7 +34,7 @@ def has_same_samples(manifest: Manifest, args: RunArgs, data: TrainingData) -> b
     """Whether it trained on these samples, which fc39351 hashed in another way. This reads all of them."""
     if reading_version(manifest) > 1:
         return False
-    datasets: list[Any] = list(data.train.sources.values()) if isinstance(data.train, Mixture) else [data.train]
+    datasets: list[Any] = sources_of(data.train)
     weights = [weight for _, weight in args.data.mixture()]
     shares = [weight / sum(weights) for weight in weights]
     if all(isinstance(dataset, Examples) for dataset in datasets):
@@ -43,6 +44,22 @@ def has_same_samples(manifest: Manifest, args: RunArgs, data: TrainingData) -> b
     else:
         return False
     return manifest["identity"]["corpus"] == (corpus if args.data.shuffle else f"{corpus} unshuffled")
+
+
+def data_history(manifest: Manifest, saved_data: Mapping[str, Any]) -> dict[str, Any]:
+    """A pretraining run had one stage. Its corpus's identity starts with a word for each of the corpora."""
+    data = DataArgs(path=saved_data["path"])
+    paths, weights = zip(*data.mixture(), strict=True)
+    names = [
+        name or " + ".join([path or ""] if not isinstance(path, list) else path)
+        for name, path in zip(data.mixture_names(), paths, strict=True)
+    ]
+    keys = first_keys(len(names))
+    corpora = zip(keys, names, manifest["identity"]["corpus"].split(), strict=False)
+    return {
+        "corpora": [{"key": key, "name": name, "fingerprint": content, "seen": 0.0} for key, name, content in corpora],
+        "stages": [{"start": 0, "weights": list(zip(keys, weights, strict=True)), "taken": {}, "fraction": 0.0}],
+    }
 
 
 def _hash_tokens(tokens: TokenRange) -> str:

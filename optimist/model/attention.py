@@ -69,10 +69,15 @@ def plain_attention(
 ) -> Tensor:
     """The usual `Kernel`."""
     has_flash = allowed is None and _flash_kernels.get((q.device, _compute_dtype(q.device, q.dtype)))
-    if q.is_cuda and not has_flash and k.size(1) != q.size(1):  # or torch would store all the scores
-        k, v = (heads.repeat_interleave(q.size(1) // heads.size(1), dim=1) for heads in (k, v))
+    if q.is_cuda and not has_flash:  # or torch would store all the scores
+        k, v = repeat_heads(k, q.size(1)), repeat_heads(v, q.size(1))
     options: dict[str, Any] = dict(is_causal=allowed is None, scale=scale, enable_gqa=k.size(1) != q.size(1))
     return F.scaled_dot_product_attention(q, k, v, allowed, dropout, **options).transpose(1, 2)
+
+
+def repeat_heads(x: Tensor, heads: int) -> Tensor:
+    """Grouped keys or values, with that many heads."""
+    return x if x.size(1) == heads else x.repeat_interleave(heads // x.size(1), dim=1)
 
 
 def _in_bands(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:

@@ -147,12 +147,21 @@ class BuiltInLM(CausalLM):
             1, sum(sizes.values())
         )
 
+    def idle_parameters(self) -> int:
+        """Those in the experts that a token does not use."""
+        in_blocks = (each for layer in self.outline().layers for each in layer.named_parameters())
+        return round(sum(param.numel() * (1 - self.active_share(name, param.shape)) for name, param in in_blocks))
+
     def description(self) -> str:
         outline = self.outline()
         sizes = {name: param.numel() for name, param in self.named_parameters()}
         base = sum(size for name, size in sizes.items() if self.belongs_to_base(name))
         adapters = sum(sizes.values()) - base
-        line = f"{outline.label}: {console.count(base)} parameters, {console.plural(len(outline.layers), 'layer')}"
+        idle = self.idle_parameters()
+        active = f" ({console.count(base - idle)} active)" if idle and not adapters else ""
+        line = (
+            f"{outline.label}: {console.count(base)} parameters{active}, {console.plural(len(outline.layers), 'layer')}"
+        )
         line += f" of width {outline.width:,}, a vocabulary of {outline.vocab_size:,}"
         if adapters:
             line += f", frozen, with adapters of {console.count(adapters)}"

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -64,12 +64,22 @@ class Origin:
                 files.write_json(folder / name, content)
 
 
+class Rotation(NamedTuple):
+    """A rotary embedding's base, and with YaRN the factor by which it extends the original context."""
+
+    base: float
+    yarn_factor: float | None = None
+    yarn_context: int | None = None
+
+
 @dataclass(frozen=True)
 class ModelSpec(ABC):
     """A model before it is built. Each backend has a subclass, and `loading/backends.py` selects one."""
 
     backend: ClassVar[str]
     context_key: ClassVar[str] = "max_position_embeddings"
+    position_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys of `model_config` that extending the context may change. Without any, it cannot be extended."""
     origin: Origin = field(default_factory=Origin, kw_only=True)
 
     @property
@@ -92,12 +102,13 @@ class ModelSpec(ABC):
         """Of a sample, if there is no limit and none is asked for."""
         return DEFAULT_LENGTH
 
-    def sample_length(self, max_seq_length: int | None) -> int:
+    def sample_length(self, max_seq_length: int | None, or_else: str = "") -> int:
+        """`or_else` is another way out, for a command that has one."""
         context = self.context_length
         if context and max_seq_length and max_seq_length > context:
             raise UsageError(
                 f"train.max_seq_length is {max_seq_length}, beyond the model's context of {context}. "
-                f"Lower it, or raise --model_config.{self.context_key}.",
+                f"Lower it{or_else and f', or {or_else}'}.",
                 "train.max_seq_length",
             )
         return max_seq_length or context or self.default_length
@@ -109,6 +120,17 @@ class ModelSpec(ABC):
     @abstractmethod
     def with_vocabulary(self, tokens: int, multiple_of: int = 1) -> Self:
         """With at least that many rows in its embedding and head."""
+
+    def rotation(self) -> Rotation | None:
+        """None if it has no rotary embedding."""
+        raise NotImplementedError
+
+    def with_context(self, length: int, rotation: Rotation | None) -> Self:
+        raise NotImplementedError
+
+    def with_positions_of(self, other: Any) -> Self:
+        """With the `position_keys` of another spec of this backend."""
+        raise NotImplementedError
 
     def with_known_name(self, name: str, amended: Collection[str]) -> Self:
         """A checkpoint's spec beside a `model_name` from the catalog. `amended` are the keys of `model_config`."""
@@ -129,9 +151,7 @@ class ModelSpec(ABC):
     def check_run(self, tensor_parallel: int, ranks: int) -> None:
         """Refuses, or warns of, what this model cannot do in a run. It is called before the data is tokenized."""
 
-    def check_plan(self, tensor_parallel: int) -> list[str]:
-        """For `optimist plan`. Returns warnings, and refuses only what leaves nothing to estimate."""
-        self.check_run(tensor_parallel, 1)
+    def plan_warnings(self) -> list[str]:
         return []
 
     def tying_warnings(self, parameters: int) -> list[str]:

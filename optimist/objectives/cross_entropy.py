@@ -10,7 +10,7 @@ from torch import Tensor
 from optimist.causal_lm import to_device
 from optimist.distributed.strategy import ReadBatch, Strategy
 from optimist.interfaces import Batch, Head, Metrics, Objective
-from optimist.kernels.loss import cross_entropy, target_rows
+from optimist.kernels.loss import cross_entropy, target_rows, with_z_loss
 
 
 class CrossEntropy(Objective):
@@ -21,7 +21,8 @@ class CrossEntropy(Objective):
             targets = to_device(batch.targets, hidden.device)
         else:  # prompts are long enough to repay the copy
             hidden, targets = target_rows(hidden, batch.targets)
-        return cross_entropy(hidden, head, targets, gradient_scale=grad_scale), {}
+        loss, z_loss = with_z_loss(hidden, head, targets, grad_scale)
+        return loss, {"z_loss": z_loss} if head.z_loss else {}
 
 
 def summed_loss(hidden: Tensor, head: Head, batch: Batch) -> Tensor:

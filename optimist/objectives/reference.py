@@ -9,7 +9,7 @@ from torch import Tensor
 
 from args import UsageError, ceil_div, split_evenly
 from optimist.callbacks.base import TrainerView
-from optimist.data.sampler import Mixture, Sampler
+from optimist.data.sampler import Sampler, sources_of
 from optimist.data.training_data import TrainingData
 from optimist.distributed.collectives import all_gather
 from optimist.distributed.strategy import ReadBatch, Strategy
@@ -36,7 +36,7 @@ class CachedScores:
             return
         if trainer.state.step and not trainer.run_dir.is_branch:
             raise UsageError("the checkpoint has no reference log-probabilities, so this run cannot go on with DPO.")
-        training = data.train.sources.values() if isinstance(data.train, Mixture) else [data.train]
+        training = sources_of(data.train)
         datasets = [*training, *data.validation.values()]
         strategy, scores, done = trainer.strategy, dict[int, float](), 0
         console.say("Scoring every pair with the model as it is now, which is DPO's reference")

@@ -27,10 +27,12 @@ class OptimizerOptions:
     Attributes:
         fused: Whether the steps of those in `optim` are compiled.
         decays_vectors: For a group that has only vectors, and a weight decay of its own.
+        is_tied: Whether the head is the embedding too.
     """
 
     fused: bool = False
     decays_vectors: bool = False
+    is_tied: bool = False
 
 
 def build_optimizer(
@@ -82,6 +84,8 @@ def _construct(args: OptimArgs, groups: dict[Role, list[nn.Parameter]], how: Opt
     for role in filter(groups.get, ROLES):
         group: dict[str, Any] = {"params": groups[role], "lr": args.learning_rate * (ratios.get(role) or 1)}
         decay = 0.0 if role == "vectors" and not how.decays_vectors else args.weight_decay
+        if role == ("head" if how.is_tied else "embeddings") and args.embedding_weight_decay is not None:
+            decay = args.embedding_weight_decay
         if "weight_decay" in accepted:
             group["weight_decay"] = decay if decays_itself else 0.0
         if not decays_itself:

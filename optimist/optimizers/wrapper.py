@@ -39,7 +39,7 @@ class TrainOptimizer:
             by_role = {role: [params[name] for name in names if roles[name] == role] for role in ROLES}
             own = (args.groups or {}).get(prefix.removeprefix("optim.groups."), {})
             decays_vectors = bool(own.get("weight_decay")) and len(by_role["vectors"]) == len(names)
-            options = OptimizerOptions(fused, decays_vectors)
+            options = OptimizerOptions(fused, decays_vectors, is_tied="embeddings" not in self.roles)
             optimizer, label = build_optimizer(settings, by_role, options, prefix)
             self.parts.append(optimizer)
             labels.append(f"{label} for {title}" if title else label)

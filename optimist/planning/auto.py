@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from args import FinetuneArgs, RunArgs, UsageError
+from args import RunArgs, UsageError
 from optim.fusion import missing_compiler
 from optim.products import has_onednn
 from optimist.checkpoint.records import AutoSettings
@@ -95,4 +95,4 @@ def select_kernel(args: RunArgs, accelerator: str, precision: str, saved: str | 
 
 def _may_fuse_layers(memory: MemoryModel) -> bool:
     is_fp32_on_cpu = memory.topology.accelerator == "cpu" and memory.precision == "32-true"
-    return isinstance(memory.args, FinetuneArgs) and is_fp32_on_cpu and memory.args.tensor_parallel == 1
+    return is_fp32_on_cpu and memory.args.kernel != "torch" and memory.args.tensor_parallel == 1

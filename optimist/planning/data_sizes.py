@@ -7,8 +7,13 @@ from optimist.config.validate import has_built_in_data
 from optimist.data.pretrain.corpus import split_corpus
 from optimist.data.pretrain.token_files.source import TokenFiles
 from optimist.data.run_files import find_run_files
-from optimist.data.sources import COMPRESSION_RATIO, COMPRESSIONS, SourceFile
+from optimist.data.sources import COMPRESSION_RATIO, COMPRESSIONS, SourceFile, mixture_names
+from optimist.data.stages import first_keys
 from optimist.errors import RunError
+from optimist.interfaces import TrainState
+from optimist.planning.data_history import DataHistory
+from optimist.planning.schedule import TrainingSchedule
+from optimist.planning.stage_table import stage_figures
 from optimist.utils import console
 from optimist.utils.urls import without_credentials
 
@@ -64,6 +69,14 @@ def describe_corpora(args: RunArgs, sizes: list[CorpusSize], run_tokens: int) ->
         }
         for (path, weight), size in zip(mixture, sizes, strict=False)
     ]
+
+
+def describe_stages(args: RunArgs, sizes: list[CorpusSize], schedule: TrainingSchedule) -> list[dict]:
+    names = mixture_names(args.data, "the default corpus")
+    tokens = [sizes[place].tokens if sizes else None for place in range(len(names))]
+    history = DataHistory(keys=first_keys(len(names))).planned(args, schedule, TrainState(), has_new_weights=True)
+    corpora = dict(zip(history.keys, zip(names, tokens, strict=True), strict=True))
+    return stage_figures(history.stages, schedule.total_samples, schedule.length, corpora)
 
 
 def data_lines(corpora: list[dict]) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from args import RunArgs
+from args import VALIDATION_BATCHES, RunArgs, ceil_div, parse_size
 from optimist.causal_lm import CausalLM
 from optimist.config.access import get_option
 from optimist.config.defaults import Derived, has_warmup
@@ -40,11 +40,19 @@ LARGEST_WEIGHT_DECAY = 0.1
 # Where osoap has been measured to reach a loss sooner than omuon. Its extra cost grows with width / tokens per step.
 WIDEST_FOR_OSOAP = 256
 TOKENS_PER_WIDTH_FOR_OSOAP = 8
+FITTED_WIDTHS, FITTED_STEPS = (32, 192), (FEWEST_STEPS, 600)
+LONGEST_WARMUP = 2000  # as in OLMo 2 and Llama 2
+
+# From this size, published recipes take over where the rule has no evidence.
+LARGE_MODEL = 1e8
+Z_LOSS = 1e-4  # PaLM's
+VALIDATION_TOKENS = 10**7
+LARGEST_SCALED_DECAY = 0.3
 
 
 def optimizer_rule(name: str, width: int, tokens: int, steps: int) -> dict[str, Derived]:
     """Every value of the rule, for `steps` steps of `tokens` tokens."""
-    reference = REFERENCES["adamw" if name == "adam" else name]
+    reference = _reference(name)
     shortness = REFERENCE_STEPS / max(steps, FEWEST_STEPS)
     by_width = math.sqrt(REFERENCE_WIDTH / width)
     by_length = shortness ** (1 / 3)
@@ -55,7 +63,7 @@ def optimizer_rule(name: str, width: int, tokens: int, steps: int) -> dict[str, 
     for_tables /= by_width * by_length
     by_batch = math.sqrt((1 + SATURATING_TOKENS / REFERENCE_TOKENS) / (1 + SATURATING_TOKENS / tokens))
     beta1 = 1 - (1 - reference.beta1) * min(1.25, math.sqrt(shortness))
-    tuned = f"tuned for {name}"
+    tuned = f"fitted for {name} on small models"
     return {
         "optim.learning_rate": Derived(
             _rounded(reference.learning_rate * by_width * by_length * by_batch),
@@ -80,6 +88,35 @@ def optimizer_rule(name: str, width: int, tokens: int, steps: int) -> dict[str, 
     }
 
 
+def large_model_rule(name: str, parameters: int, rate: float, tokens: int, steps: int) -> dict[str, Derived]:
+    """What replaces the rule's values from `LARGE_MODEL` on, for a peak learning rate of `rate`."""
+    timescale = 1.084 * (tokens * steps / parameters) ** -0.527  # as a share of the run (Bergsma et al., 2025)
+    decay = min(LARGEST_SCALED_DECAY, 1 / (max(rate, 1e-12) * timescale * steps))
+    batches = min(VALIDATION_BATCHES, ceil_div(VALIDATION_TOKENS, tokens))
+    values = {
+        "optim.weight_decay": Derived(
+            _rounded(decay), f"Power Lines' timescale of {timescale:.2f} of the run, up to {LARGEST_SCALED_DECAY}"
+        ),
+        "optim.embedding_weight_decay": Derived(0.0, "as in OLMo 2, where decay made the embeddings too small"),
+        "train.z_loss": Derived(Z_LOSS, "as in PaLM, it keeps the logits from drifting"),
+        "eval.max_iters": Derived(batches, "about 10M tokens in a validation"),
+    }
+    if not _reference(name).orthogonalizes:
+        values |= dict.fromkeys(
+            ("optim.embedding_lr_ratio", "optim.head_lr_ratio"), Derived(1.0, "one rate, as in published recipes")
+        )
+    return values
+
+
+def describe_extrapolation(width: int, steps: int) -> str:
+    """Empty within the range that the rule was fitted on."""
+    ranges = {f"a width of {width:,}": (width, FITTED_WIDTHS), f"{steps:,} steps": (steps, FITTED_STEPS)}
+    beyond = [words for words, (value, (low, high)) in ranges.items() if not low <= value <= high]
+    fitted = "the rule was fitted on widths of {} to {}, and {} to {} steps".format(*FITTED_WIDTHS, *FITTED_STEPS)
+    advice = "Before an expensive run, try half and twice its learning rate"
+    return f"{fitted}. At {' and '.join(beyond)} it is extrapolating. {advice}" if beyond else ""
+
+
 def default_optimizer(width: int, tokens: int) -> Derived:
     if width > WIDEST_FOR_OSOAP:
         return Derived("omuon", f"osoap has not been compared with it above width {WIDEST_FOR_OSOAP}")
@@ -91,7 +128,8 @@ def default_optimizer(width: int, tokens: int) -> Derived:
 def rule_defaults(args: RunArgs, model: CausalLM, schedule: TrainingSchedule) -> dict[str, Derived]:
     """The values of the options that a new run leaves unset. None for a model that does not state its width."""
     optim = args.optim
-    width = model.footprint("cpu").width
+    footprint = model.footprint("cpu")
+    width, steps = footprint.width, schedule.decay_steps
     # With lr_scaling, the learning rate is that of the reference batch size.
     tokens = ((optim.lr_scaling and optim.reference_batch_size) or args.train.global_batch_size) * schedule.length
     if not width:
@@ -99,7 +137,7 @@ def rule_defaults(args: RunArgs, model: CausalLM, schedule: TrainingSchedule) ->
     derived = {"optim.name": default_optimizer(width, tokens)} if optim.name == "auto" else {}
     name = derived["optim.name"].value if derived else optim.name
     # The usual rates for Adam are meant for every parameter.
-    is_one_rate = optim.learning_rate is not None and not REFERENCES["adamw" if name == "adam" else name].orthogonalizes
+    is_one_rate = optim.learning_rate is not None and not _reference(name).orthogonalizes
     does_not_apply = {
         # The schedule's values were tuned together.
         "optim.decay_fraction": optim.schedule is not None,
@@ -108,12 +146,27 @@ def rule_defaults(args: RunArgs, model: CausalLM, schedule: TrainingSchedule) ->
         "optim.embedding_lr_ratio": is_one_rate or "embeddings" not in model.parameter_roles().values(),
         "optim.head_lr_ratio": is_one_rate,
         "train.lr_warmup_fraction": has_warmup(args),
+        "train.lr_warmup_steps": has_warmup(args),
         "model_config.init_std": not model.takes_init_std(),
+        "eval.max_iters": args.eval.max_samples is not None,
     }
-    for option, value in optimizer_rule(name, width, tokens, schedule.decay_steps).items():
+    rule = optimizer_rule(name, width, tokens, steps)
+    if (parse_size(getattr(args, "size", None) or "") or footprint.parameters) >= LARGE_MODEL:
+        rate = rule["optim.learning_rate"].value if optim.learning_rate is None else optim.learning_rate
+        rule |= large_model_rule(name, footprint.parameters, rate, tokens, steps)
+    if (fraction := rule["train.lr_warmup_fraction"].value) * schedule.total_steps > LONGEST_WARMUP:
+        del rule["train.lr_warmup_fraction"]
+        rule["train.lr_warmup_steps"] = Derived(
+            LONGEST_WARMUP, f"{fraction:.0%} of the run, up to {LONGEST_WARMUP:,} steps"
+        )
+    for option, value in rule.items():
         if not does_not_apply.get(option) and get_option(args, option) is None:
             derived[option] = value
     return derived
+
+
+def _reference(name: str) -> Reference:
+    return REFERENCES["adamw" if name == "adam" else name]
 
 
 def _rounded(value: float) -> float:

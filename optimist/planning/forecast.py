@@ -13,7 +13,7 @@ import torch
 
 from args import FinetuneArgs, PretrainArgs, RunArgs, UsageError, ceil_div
 from optimist.causal_lm import CausalLM
-from optimist.config.defaults import Derived, adapter_defaults, with_derived
+from optimist.config.defaults import Derived, adapter_defaults, follows_the_rule, with_derived
 from optimist.data.finetune.reading import read_examples
 from optimist.data.run_files import find_run_files
 from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE
@@ -25,20 +25,28 @@ from optimist.model.adapters.lora import Adapter
 from optimist.model.built_in import BuiltInLM
 from optimist.model.loading import checkpoints, locating
 from optimist.model.loading.backends import LoadOptions
-from optimist.model.loading.for_training import request_model
+from optimist.model.loading.for_training import RequestedModel, request_model
 from optimist.model.loading.state_dict import WeightSource
 from optimist.model.native.catalog import is_known
 from optimist.model.spec import ModelSpec
 from optimist.planning import time_budget
-from optimist.planning.data_sizes import corpus_sizes, data_lines, describe_corpora
+from optimist.planning.data_sizes import corpus_sizes, data_lines, describe_corpora, describe_stages
+from optimist.planning.defaults import describe_extrapolation
 from optimist.planning.finetuning_rate import LARGE_MODEL
 from optimist.planning.layouts import Cluster, describe_layouts, rank_layouts
 from optimist.planning.memory import MemoryModel, Sharding
-from optimist.planning.report import describe_derived, describe_schedule, describe_strategy, schedule_warnings
+from optimist.planning.report import (
+    describe_derived,
+    describe_optimizer,
+    describe_schedule,
+    describe_strategy,
+    schedule_warnings,
+)
 from optimist.planning.resolve import resolve_run
 from optimist.planning.schedule import Epochs, TrainingSchedule
 from optimist.planning.size import count_parameters, size_precision, size_recipe
-from optimist.storage import hub
+from optimist.planning.stage_table import stage_lines
+from optimist.storage import hub, layout
 from optimist.utils import console, cpu
 from optimist.utils.console import plural
 
@@ -79,8 +87,7 @@ def forecast(
 ) -> Forecast:
     on_cpu = args.accelerator in ("cpu", "mps")  # a Mac's GPU shares the machine's memory
     devices = args.devices if args.devices != "auto" else max(args.model_parallel(), 0 if on_cpu else count_gpus())
-    splits = args.tensor_parallel, args.pipeline_parallel
-    topology = Topology("cpu" if on_cpu else "cuda", devices, args.num_nodes, *splits).validate(args)
+    topology = Topology("cpu" if on_cpu else "cuda", devices, args.num_nodes, *args.parallel_sizes()).validate(args)
     precision = args.precision or ("32-true" if on_cpu else "bf16-mixed" if GPUS[gpu].has_bf16 else "16-mixed")
     device_bytes = psutil.virtual_memory().total / devices if on_cpu else (gpu_gigabytes or GPUS[gpu].gigabytes) * 2**30
     derived = size_precision(args, "cpu" if args.accelerator == "cpu" else "cuda")
@@ -91,11 +98,13 @@ def forecast(
         derived |= estimate_size(args, peak_flops, mfu, device_bytes, corpus_tokens, topology.data_ranks)
     args = with_derived(args, derived)
     topology.validate(args)
-    spec = _define_model(args)
-    model_warnings = spec.check_plan(args.tensor_parallel)
-    length = spec.sample_length(args.train.max_seq_length)
+    request = _define_model(args)
+    spec, length = request.spec, request.length
+    spec.check_run(args.tensor_parallel, 1)
     model = _build_empty(args, spec, length)
 
+    if args.context_parallel > 1:
+        model.check_context_parallel(args.context_parallel, args.tensor_parallel)
     _add_starting_weights(args, spec, model)
     sizes, problems = corpus_sizes(args)
     sizes = [] if corpus_tokens or isinstance(args, FinetuneArgs) else sizes
@@ -130,7 +139,7 @@ def forecast(
         )
     if args.devices == "auto" and args.num_nodes > 1:
         warnings.append(f"this counts {plural(devices, 'device')} per node. Give the real number with --devices.")
-    warnings += _topology_warnings(args, topology, micro) + model_warnings
+    warnings += _topology_warnings(args, topology, micro) + spec.plan_warnings()
     fits = memory.fits(sharding.shard_size, ceil_div(share, accumulation))
     if not fits:
         others = (
@@ -144,6 +153,7 @@ def forecast(
     warnings += problems + _time_and_tying_notes(args, hours, spec, parameters)
     figures: dict[str, Any] = {
         "parameters": parameters,
+        "active_parameters": parameters - (model.idle_parameters() if isinstance(model, BuiltInLM) else 0),
         "trainable_parameters": memory.model.trainable,
         "backend": spec.backend,
         "data_parallel_size": topology.data_ranks,
@@ -166,18 +176,25 @@ def forecast(
         "at": {str(step): _at(schedule, step) for step in steps},
         "warnings": warnings,
         "data": corpora,
+        "stages": describe_stages(args, sizes, schedule) if args.data.stages()[1:] else [],
         "derived": {option: each._asdict() for option, each in derived.items() if each.reason},
     }
     backend = model.backend_description()
     lines = {
         "Model": f"{model.description()}, {precision}",
         **({"Backend": backend} if backend else {}),
-        **describe_schedule(schedule, args.optim, topology, micro),
+        **({"Context": request.extended.description} if request.extended and request.extended.earlier else {}),
+        **describe_schedule(schedule, args.optim, topology, micro, with_epochs=not corpora),
+        **describe_optimizer(args.optim),
         **data_lines(corpora),
+        **stage_lines(figures["stages"]),
         **describe_strategy(args, topology, sharding),
         **_describe_costs(figures, f"{plural(topology.ranks, gpu)} at {mfu:.0%} MFU"),
         **describe_derived(derived, with_reasons=True),
     }
+    extrapolation = describe_extrapolation(memory.model.width, schedule.decay_steps) if follows_the_rule(args) else ""
+    if extrapolation and "optim.learning_rate" in derived:
+        lines["Caution"] = extrapolation
     device = "this machine" if on_cpu else "the GPU" if gpu_gigabytes else gpu
     lines["Memory"] += f". It {'fits' if fits else 'does not fit'} in the {device_bytes / 1e9:,.0f} GB of {device}"
     step_flops = flops / schedule.total_samples * args.train.global_batch_size
@@ -188,9 +205,9 @@ def derived_without_data(args: PretrainArgs) -> dict[str, Derived]:
     """For a run whose length is given in steps, samples or tokens."""
     derived = size_recipe(args) if args.size else {}
     args = with_derived(args, derived)
-    spec = _define_model(args)
-    spec.check_plan(args.tensor_parallel)
-    length = spec.sample_length(args.train.max_seq_length)
+    request = _define_model(args)
+    spec, length = request.spec, request.length
+    spec.check_run(args.tensor_parallel, 1)
     model = _build_empty(args, spec, length)
     return {**derived, **resolve_run(args, model, lambda args: _make_schedule(args, length, None)[0]).derived}
 
@@ -226,10 +243,10 @@ def estimate_size(
     )
 
 
-def _define_model(args: RunArgs) -> ModelSpec:
+def _define_model(args: RunArgs) -> RequestedModel:
     """It downloads no weights. Without the Hub, a name that litgpt knows takes litgpt's definition."""
     try:
-        spec = request_model(args, with_weights=False).spec
+        request = request_model(args, _resumed_checkpoint(args), with_weights=False)
     except (UsageError, RunError) as error:
         start = args.starting_weights()
         name = args.model_name or hub.absolute_name(start or "")
@@ -238,8 +255,14 @@ def _define_model(args: RunArgs) -> ModelSpec:
         console.warn(f"{error} So this is the plan for the built-in definition of {name}.")
         weights = "checkpoint_dir" if isinstance(args, FinetuneArgs) else "initial_checkpoint_dir"
         unloaded: Any = {weights: None, "model_name": name, "revision": None}
-        spec = request_model(dataclasses.replace(args, **unloaded)).spec
-    return spec if spec.vocab_size else spec.with_vocabulary(DEFAULT_VOCAB_SIZE)
+        request = request_model(dataclasses.replace(args, **unloaded))
+    spec = request.spec
+    return request if spec.vocab_size else dataclasses.replace(request, spec=spec.with_vocabulary(DEFAULT_VOCAB_SIZE))
+
+
+def _resumed_checkpoint(args: RunArgs) -> Path | None:
+    name = args.out_dir if args.resume in (True, "auto") else args.resume
+    return layout.any_checkpoint(Path(str(name)).expanduser()) if name else None
 
 
 def _build_empty(args: RunArgs, spec: ModelSpec, length: int) -> CausalLM:

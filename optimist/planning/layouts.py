@@ -97,6 +97,7 @@ def _seconds(memory: MemoryModel, shard_size: int, micro: int, step_flops: float
     args, model, topology = memory.args, memory.model, memory.topology
     tensor = topology.tensor_parallel
     pipeline = topology.pipeline_parallel
+    slices = topology.context_parallel
     schedule = args.pipeline_schedule
     samples = args.train.batch_size(topology.data_ranks)
     loads = memory.loads(micro)
@@ -108,7 +109,9 @@ def _seconds(memory: MemoryModel, shard_size: int, micro: int, step_flops: float
 
     head = model.vocab_size * model.width
     work = [load.blocks * model.largest_block + (head if load.has_head else 0) for load in loads]
-    compute = step_flops * samples / args.train.global_batch_size * max(work) / sum(work) / tensor / cluster.flops
+    compute = (
+        step_flops * samples / args.train.global_batch_size * max(work) / sum(work) / (tensor * slices * cluster.flops)
+    )
     compute *= RECOMPUTATION if args.train.activation_checkpointing else 1
 
     def ring(size: float, ranks: int, stride: int) -> float:
@@ -120,14 +123,15 @@ def _seconds(memory: MemoryModel, shard_size: int, micro: int, step_flops: float
     compute_bytes = 4 if memory.precision == "32-true" else 2
     stream = samples * memory.length * model.width * compute_bytes
     reductions = max(load.blocks for load in loads) * (6 if args.train.activation_checkpointing else 4)
-    exposed = 2 * ring(reductions * stream, tensor, 1)
+    exposed = 2 * ring(reductions * stream / slices, tensor, 1)
+    exposed += 2 * ring(reductions * stream / slices / tensor, slices, tensor)  # queries, keys, values and outputs
     if pipeline > 1:  # a ring of two moves half
         exposed += ring(4 * stages.STAGES_PER_RANK[schedule] * stream, 2, topology.dims.ranks_per_stage)
 
     weights = max(load.parameters for load in loads) / tensor
     gradients = 4 * weights * model.trainable / model.parameters
     gather = ring(compute_bytes * weights, shard_size, tensor)
-    replicas = topology.data_ranks // shard_size
+    replicas = topology.dims.copies // shard_size
     reduce = ring(gradients, shard_size, tensor) + 2 * ring(gradients / shard_size, replicas, shard_size * tensor)
     if pipeline > 1 or shard_size * tensor == 1:
         network = passes * (exposed + gather + reduce)

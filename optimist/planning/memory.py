@@ -86,9 +86,10 @@ class MemoryModel:
         compute_bytes = 4 if self.precision == "32-true" else 2
         held = load.parameters / split / shard_size
         trained = held * (model.trainable / max(1, model.parameters))
-        is_sharded = shard_size * args.model_parallel() > 1
+        is_sharded = shard_size * split * args.pipeline_parallel > 1
 
-        tokens = micro_batch_size * self.length * (2 if args.trains_on_pairs() else 1)
+        slices = self.topology.context_parallel
+        tokens = micro_batch_size * ceil_div(self.length, slices) * (2 if args.trains_on_pairs() else 1)
         # FSDP gathers weights in 16 bits, so the residual stream is in 16 too. Under autocast alone it stays fp32.
         stream_bytes = compute_bytes if is_sharded else weight_bytes
         block: float = stream_bytes * model.replicated_activations
@@ -98,6 +99,8 @@ class MemoryModel:
         else:
             activations = load.blocks_in_flight * block
         activations += 3 * stream_bytes * model.width  # the last norm, and the gradient that the loss leaves there
+        if slices > 1:  # all the tokens' last hidden states, and their gradients
+            activations += 2 * slices * stream_bytes * model.width
 
         tiled = self.topology.accelerator == "cpu" and compute_bytes == 4 and split == 1
         logits = min(tokens, chunk_rows_for(model.vocab_size, self.topology.accelerator)) * model.vocab_size / split
@@ -134,10 +137,10 @@ class MemoryModel:
 
     def select_sharding(self, may_shard: bool = True) -> Sharding:
         args = self.args
-        ranks = self.topology.data_ranks
+        ranks = self.topology.dims.copies
         per_node = max(1, self.topology.devices // self.topology.tensor_parallel)
         if args.strategy == "hsdp" and ranks % (args.shard_size or per_node):
-            raise UsageError(f"shard_size must divide the {ranks} data-parallel ranks.", "shard_size")
+            raise UsageError(f"shard_size must divide the {ranks} data- and context-parallel ranks.", "shard_size")
         if args.strategy != "auto":
             return Sharding(args.strategy, {"hsdp": args.shard_size or per_node, "fsdp": ranks}.get(args.strategy, 1))
         if ranks == 1 or not (may_shard and args.can_shard()):

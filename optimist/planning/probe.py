@@ -40,7 +40,8 @@ def probe_micro_batch(
         try:
             own = attempt(size)
         except (RuntimeError, MemoryError) as error:
-            if strategy.shards or not is_out_of_memory(error):  # the other ranks would be waiting for a gather
+            is_awaited = strategy.shards or strategy.dims.context > 1  # by other ranks, in a collective
+            if is_awaited or not is_out_of_memory(error):
                 raise
         strategy.model.zero_grad()
         gc.collect()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from itertools import groupby
 
 from args import LENGTH_LIMITS, OptimArgs, RunArgs, micro_batches
+from optim.catalog import find_optimizer
 from optimist.config.defaults import Derived
 from optimist.distributed.federated import describe_rounds
 from optimist.distributed.topology import Topology
@@ -18,7 +19,7 @@ JUMP = 0.02
 
 
 def describe_schedule(
-    schedule: TrainingSchedule, optim: OptimArgs, topology: Topology, micro_batch_size: int
+    schedule: TrainingSchedule, optim: OptimArgs, topology: Topology, micro_batch_size: int, with_epochs: bool = True
 ) -> dict[str, str]:
     batch = schedule.train.global_batch_size
     length = schedule.length
@@ -26,13 +27,13 @@ def describe_schedule(
     lines = {
         "Batch": f"{plural(batch, 'sample')} of {length:,} tokens = {batch * length:,} tokens per step",
         "Devices": _describe_accumulation(batch, 0 if schedule.tokens_at else length, topology, micro_batch_size),
-        "Length": f"{plural(schedule.total_steps, 'step')} = {count(schedule.total_samples * length)} tokens",
+        "Length": f"{plural(schedule.total_steps, 'step')} = {count(schedule.total_tokens)} tokens",
         "LR": f"{lr.peak:g} after {plural(schedule.warmup_steps, 'step')} of warmup, then {optim.schedule}",
     }
     if schedule.tokens_at:
         lines["Batch"] = f"{plural(batch, 'sample')} of up to {length:,} tokens per step"
         lines["Length"] = f"{plural(schedule.total_steps, 'step')} = {plural(schedule.total_samples, 'sample')}"
-    if schedule.epoch_samples:
+    if schedule.epoch_samples and with_epochs:
         lines["Length"] += f" = {schedule.total_samples / schedule.epoch_samples:.2f} epochs"
     if optim.schedule != "constant" or schedule.decay_steps < schedule.total_steps:
         lines["LR"] += f" to {lr.floor:g} at step {schedule.decay_steps:,}"
@@ -48,16 +49,30 @@ def describe_schedule(
     return lines
 
 
+def describe_optimizer(optim: OptimArgs) -> dict[str, str]:
+    """The settings that are not derived. Another's class may have defaults of its own."""
+    entry = find_optimizer(optim.name)
+    parts = [optim.name]
+    for name, default in zip(("beta1", "beta2"), entry.betas, strict=True):
+        if getattr(optim, name) is not None or name in (entry.settings or ()):
+            parts.append(f"{name} {default if getattr(optim, name) is None else getattr(optim, name):g}")
+    action = "steps skipped above" if optim.skip_above_max_norm else "gradients clipped to"
+    parts.append(f"{action} a norm of {optim.max_norm:g}" if optim.max_norm else "no clipping")
+    return {"Optimizer": ", ".join(parts)}
+
+
 def describe_strategy(args: RunArgs, topology: Topology, sharding: Sharding) -> dict[str, str]:
     strategy, shard_size, reason = sharding.strategy, sharding.shard_size, sharding.reason
     if strategy == "federated":
         return {"Strategy": describe_rounds(args, topology.ranks)}
     if topology.ranks == 1:
         return {} if strategy == "ddp" else {"Strategy": f"none: {strategy} has nothing to shard over on one device"}
-    copies = plural(topology.data_ranks // shard_size, "replica")
+    copies = plural(topology.dims.copies // shard_size, "replica")
     line = f"{strategy}: {copies}" + (f" in {shard_size:,} shards" if shard_size > 1 else "")
     if topology.tensor_parallel > 1:
         line += f", each layer split over {topology.tensor_parallel} devices"
+    if topology.context_parallel > 1:
+        line += f", each sample split over {topology.context_parallel} devices"
     if topology.pipeline_parallel > 1:
         line += f", in a pipeline of {topology.pipeline_parallel} devices ({args.pipeline_schedule})"
     return {"Strategy": line + (f" (auto: {reason})" if reason else "")}
@@ -114,7 +129,8 @@ def resuming_warnings(
             change.startswith(tuple(f"train.{limit} " for limit in LENGTH_LIMITS)) for change in changes
         )
         problem = f"the cooldown ends the run at step {schedule.total_steps:,}, whatever its length limit says."
-        return [f"{problem} --optim.cooldown_steps 0 returns to the schedule."] if changes_length else []
+        is_overruled = changes_length and schedule.steps_by_limits != schedule.total_steps
+        return [f"{problem} --optim.cooldown_steps 0 returns to the schedule."] if is_overruled else []
     if last_rate is None or state.step >= schedule.total_steps:
         return []
     # At the same step, so that a steep schedule is no jump.
@@ -131,6 +147,7 @@ def _describe_accumulation(batch: int, length: int, topology: Topology, micro_ba
     ranks = topology.data_ranks
     worker = "CPU process" if topology.accelerator == "cpu" else "GPU"
     worker = worker if topology.tensor_parallel == 1 else "tensor-parallel group"
+    worker = worker if topology.context_parallel == 1 else "context-parallel group"
     worker = worker if topology.pipeline_parallel == 1 else "pipeline"
     shares = [
         [len(part) for part in micro_batches(range(batch), rank, ranks, micro_batch_size)] for rank in range(ranks)

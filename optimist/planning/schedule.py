@@ -96,11 +96,16 @@ class TrainingSchedule:
         power = optim.decay_power or Schedule.power
         fraction = optim.decay_fraction or Schedule.decay_fraction
         self.lr_schedule = Schedule(peak, min_lr, warmup, horizon, optim.schedule, power, fraction)
-        cooldown = self._start.cooldown
+        cooldown, self.steps_by_limits = self._start.cooldown, self.total_steps
         if cooldown:
             self.total_steps = cooldown.start + cooldown.steps
             self.total_samples = self.samples_after(self.total_steps)
         self.cooldown = cooldown
+
+    @property
+    def total_tokens(self) -> int:
+        """Where samples are of one length. A branch may have had another before."""
+        return self._start.tokens + (self.total_samples - self._start.samples) * self.length
 
     def learning_rate(self, step: int, samples: int) -> float:
         """Of a step after which `samples` have been consumed."""
@@ -181,9 +186,9 @@ class TrainingSchedule:
         return steps or 0
 
     def _samples_within(self, tokens: int, most: float) -> int:
-        if self.tokens_at is None:
-            return tokens // self.length
         start = self._start
+        if self.tokens_at is None:
+            return max(0, start.samples + (tokens - start.tokens) // self.length)
         taken = 0
         left = tokens - start.tokens
         while start.samples + taken < most:

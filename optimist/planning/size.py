@@ -2,24 +2,28 @@
 
 import functools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from args import LENGTH_LIMITS, PretrainArgs, RunArgs, UsageError, ceil_div, parse_size
 from optimist.config.defaults import Derived
 from optimist.data.tokenizer import Tokenizer
-from optimist.model.native.catalog import LLAMA
+from optimist.model.native.catalog import LLAMA, expert_defaults
 from optimist.model.native.config import validate_fields
+from optimist.planning.defaults import LARGE_MODEL
 from optimist.utils import console, cpu
 
 TOLERANCE = 0.15
-DEPTH_TOLERANCE = 1.35  # as a factor, for `--size auto`
+MLP_RATIO, MLP_RATIOS = 8 / 3, (2, 4)  # the usual one to the width, and its bounds
+MOST_LAYERS = 200
+QUERIES_PER_GROUP = 4
+SPLIT_MODEL, SPLIT_RANKS = 1e9, 8  # from that size, tensor parallelism can span a node
 TOKENS_PER_PARAMETER = 20  # Hoffmann et al. (2022)
 LARGEST_BATCH_TOKENS = 1 << 22
 SHAPE = ("n_layer", "n_embd", "n_head")
 _VOCABULARY_PADDING = 64
 _FEWEST_TOKENS_BELOW = ((1e5, 512), (3e5, 1024), (math.inf, 2048))
-_CONTEXT_BELOW = ((3e5, 64), (5e6, 128), (2e7, 256), (6e7, 512), (5e8, 1024), (math.inf, 2048))
+_CONTEXT_BELOW = ((3e5, 64), (5e6, 128), (2e7, 256), (6e7, 512), (1e8, 1024), (1e9, 2048), (math.inf, 4096))
 
 
 def size_recipe(args: PretrainArgs, parameters: int | None = None, tokens: int | None = None) -> dict[str, Derived]:
@@ -49,65 +53,87 @@ def size_precision(args: RunArgs, accelerator: str) -> dict[str, Derived]:
     return {}
 
 
-def count_parameters(fields: dict[str, Any], is_tied: bool) -> int:
-    """Of a Llama with these fields."""
-    width, heads = fields["n_embd"], fields["n_head"]
+def count_parameters(fields: dict[str, Any], is_tied: bool, only_active: bool = False) -> int:
+    """Of a Llama with these fields. The active ones are those that one token uses."""
+    width, heads, layers = fields["n_embd"], fields["n_head"], fields["n_layer"]
     head_size = fields.get("head_size") or width // heads
-    attention = 2 * width * head_size * (heads + (fields.get("n_query_groups") or heads))
-    block = attention + 3 * width * fields["intermediate_size"] + 2 * width
+    block = 2 * width * head_size * (heads + (fields.get("n_query_groups") or heads)) + 2 * width
+    block += 2 * head_size if fields.get("norm_qk") else 0
+    mlp = mixture = 3 * width * fields["intermediate_size"]
+    if fields.get("n_expert"):
+        experts = fields["n_expert_per_token" if only_active else "n_expert"] + (fields.get("n_shared_expert") or 0)
+        hidden = fields.get("moe_intermediate_size") or fields["intermediate_size"]
+        mixture = width * (3 * hidden * experts + fields["n_expert"])
+    dense = min(layers, fields.get("first_k_dense_replace") or 0)
     rows = fields.get("padded_vocab_size") or ceil_div(fields["vocab_size"], _VOCABULARY_PADDING) * _VOCABULARY_PADDING
-    return fields["n_layer"] * block + (1 if is_tied else 2) * rows * width + width
+    return layers * block + dense * mlp + (layers - dense) * mixture + (1 if is_tied else 2) * rows * width + width
 
 
 def nearest_size(args: PretrainArgs, parameters: float) -> int:
-    """Of a shape that there is, with the tokenizer and the fields that `args` give.
-
-    Unless those fix the width or the depth, it has about the usual depth: a narrower model is slower, and learns less.
-    """
-    if {"n_layer", "n_embd"} & set(args.model_config or ()):
-        return _best_shape(args, parameters, _vocabulary(args, parameters).value)[0]
-    usual = [
-        count
-        for vocab_size in {_vocabulary(args, factor * parameters).value for factor in (0.5, 1, 2)}
-        for count, shape in _shapes(args, vocab_size)
-        if _off_depth(shape) < math.log(DEPTH_TOLERANCE) and _vocabulary(args, count).value == vocab_size
-    ]
-    return min(usual, key=lambda count: abs(math.log(count / parameters)), default=round(parameters))
+    """Of a shape that there is, with the tokenizer and the fields that `args` give."""
+    return _best_shape(args, parameters, _vocabulary(args, parameters).value).count
 
 
-def _off_depth(shape: dict[str, int]) -> float:
-    usual_depth = max(2, 0.075 * shape["n_embd"] ** 0.75)  # 11 layers at width 768, and 38 at 4,096
-    return abs(math.log(shape["n_layer"] / usual_depth))
+def usual_depth(parameters: float) -> int:
+    """12 layers at 124M, as GPT-2 has, 22 at 1B and 37 at 7B."""
+    return max(2, round(12 * (parameters / 124e6) ** 0.28))
 
 
-def _best_shape(args: PretrainArgs, parameters: float, vocab_size: int) -> tuple[int, dict[str, int]]:
-    def badness(count: int, shape: dict[str, int]) -> float:
-        off_size = abs(count / parameters - 1)
-        return 100 + off_size if off_size > TOLERANCE else off_size + 0.3 * _off_depth(shape)
+class _Shape(NamedTuple):
+    fields: dict[str, Any]
+    count: int  # type: ignore[assignment]
+    active: int
 
-    shapes = list(_shapes(args, vocab_size))
+
+def _best_shape(args: PretrainArgs, parameters: float, vocab_size: int) -> _Shape:
+    """The depth follows from the size alone, and so grows with it. The width and the MLP's width make up the rest."""
+    given = _given_fields(args)
+    experts, chosen = given.get("n_expert") or 1, given.get("n_expert_per_token") or 1
+    depth = usual_depth(parameters * 3 / (1 + 2 * experts / chosen))  # by about the active ones
+
+    def badness(shape: _Shape) -> tuple[float, ...]:
+        fields = shape.fields | given
+        off_size = abs(shape.count / parameters - 1)
+        off_ratio = abs(math.log(chosen * fields["intermediate_size"] / fields["n_embd"] / MLP_RATIO))
+        return max(off_size, TOLERANCE), abs(fields["n_layer"] - depth), off_size + 0.1 * off_ratio
+
+    nearby = range(max(1, depth // 4), 2 * depth + 2)
+    depths = [given["n_layer"]] if "n_layer" in given else range(1, MOST_LAYERS) if "n_embd" in given else nearby
+    shapes = list(_shapes(args, parameters, vocab_size, depths))
     if not shapes:
         raise UsageError("size cannot apply: no width suits the heads in model_config.", "size")
-    return min(shapes, key=lambda each: badness(*each))
+    return min(shapes, key=badness)
 
 
 def _model(args: PretrainArgs, parameters: int) -> dict[str, Derived]:
     vocabulary = _vocabulary(args, parameters)
     size = console.count(parameters)
-    count, shape = _best_shape(args, parameters, vocabulary.value)
+    shape, count, active = _best_shape(args, parameters, vocabulary.value)
     if abs(count / parameters - 1) > TOLERANCE:
-        has_shape = set(SHAPE) & set(args.model_config or ())
+        has_shape = {*SHAPE, "intermediate_size"} & set(args.model_config or ())
         limit = "model_config's shape" if has_shape else f"a vocabulary of {vocabulary.value:,}"
         raise UsageError(
             f"size is {args.size}, but with {limit} the nearest model has {console.count(count)} parameters.", "size"
         )
     context = next(context for below, context in _CONTEXT_BELOW if parameters < below)
+    counted = f"the shape has {console.count(count)} parameters"
+    counted += f", of which {console.count(active)} are active" if active < count else ""
+    reasons = {
+        "n_query_groups": "grouped-query attention, from 100M",
+        "norm_qk": "it bounds the attention logits, from 100M",
+    }
+    fixed = LLAMA | {"label": "Llama"} | expert_defaults(args.model_config or {})
     return {
-        **{name: Derived(value, f"the shape has {console.count(count)} parameters") for name, value in shape.items()},
+        **{name: Derived(value, reasons.get(name, counted)) for name, value in shape.items()},
         "vocab_size": vocabulary,
         "block_size": Derived(args.train.max_seq_length or context, f"the usual context for {size} parameters"),
-        **{name: Derived(value, "") for name, value in (LLAMA | {"label": "Llama"}).items()},
+        **{name: Derived(value, "") for name, value in fixed.items()},
     }
+
+
+def _given_fields(args: PretrainArgs) -> dict[str, Any]:
+    given = validate_fields(args.model_config or {})
+    return expert_defaults(given) | given
 
 
 def _vocabulary(args: PretrainArgs, parameters: float) -> Derived:
@@ -126,32 +152,45 @@ def _tokenizer_size(name: str, *added_tokens: str) -> int:
     return Tokenizer.from_name(name).with_special_tokens(list(added_tokens)).vocab_size
 
 
-def _shapes(args: PretrainArgs, vocab_size: int) -> Iterator[tuple[int, dict[str, int]]]:
-    """The parameter count and the fields of each usual shape that has the user's fields."""
-    given = validate_fields(args.model_config or {})
+def _shapes(args: PretrainArgs, parameters: float, vocab_size: int, depths: Sequence[int]) -> Iterator[_Shape]:
+    """For each depth and usual width, the shape with the user's fields whose MLP brings it nearest to the size."""
+    given = _given_fields(args)
     widths = [*range(32, 128, 16), *range(128, 256, 32), *range(256, 1024, 128), *range(1024, 4096, 256)]
     widths += range(4096, 32769, 1024)
-    if "n_embd" in given:
-        widths = [given["n_embd"]]
     is_tied = bool(given.get("tie_embeddings") if args.train.tie_embeddings is None else args.train.tie_embeddings)
-    for width in widths:
-        if width < 256:
-            head_size = math.gcd(width, 32)
-        elif width < 2048:
-            head_size = math.gcd(width, 64)
-        else:
-            head_size = math.gcd(width, 128)
-        multiple = 16 if width < 256 else 128
-        shape = dict(
-            n_embd=width, n_head=width // head_size, intermediate_size=round(width * 8 / 3 / multiple) * multiple
-        )
-        heads = given.get("n_head", shape["n_head"])
-        if width % heads or heads % (given.get("n_query_groups") or 1):
+    chosen = given.get("n_expert_per_token") or 1
+    for width in [given["n_embd"]] if "n_embd" in given else widths:
+        attention = _attention(width, parameters, given)
+        if attention is None:
             continue
-        depths = [given["n_layer"]] if "n_layer" in given else range(1, 4 + min(160, width // 24))
+        multiple = 16 if width < 256 * chosen else 128
+        fewest, most = (max(1, round(ratio * width / chosen / multiple)) for ratio in MLP_RATIOS)
         for layers in depths:
-            fields = {"n_layer": layers, **shape}
-            yield count_parameters({"vocab_size": vocab_size, **fields, **given}, is_tied), fields
+            shape = {"n_layer": layers, "n_embd": width, **attention}
+            fields = {"vocab_size": vocab_size, **shape, **given}
+            low, high = (
+                count_parameters({"intermediate_size": each} | fields, is_tied) for each in (multiple, 2 * multiple)
+            )
+            fitted = 1 + (parameters - low) / (high - low) if high > low else MLP_RATIO * width / multiple
+            shape["intermediate_size"] = multiple * min(most, max(fewest, round(fitted)))
+            yield _Shape(shape, *(count_parameters(shape | fields, is_tied, only) for only in (False, True)))
+
+
+def _attention(width: int, parameters: float, given: dict[str, Any]) -> dict[str, Any] | None:
+    """None for a width that does not suit the heads."""
+    head_sizes = [math.gcd(width, size) for size in ((32,) if width < 256 else (64,) if width < 2048 else (128, 64))]
+    choices = [width // size for size in head_sizes]
+    if parameters >= SPLIT_MODEL and not given.keys() & {"n_embd", "n_head"}:
+        choices = [heads for heads in choices if heads % SPLIT_RANKS == 0]
+    heads = given.get("n_head") or next(iter(choices), 0)
+    if not heads or width % heads or heads % (given.get("n_query_groups") or 1):
+        return None
+    if parameters < LARGE_MODEL:
+        return {"n_head": heads}
+    divisors = [groups for groups in range(1, heads + 1) if heads % groups == 0]
+    groups = min(divisors, key=lambda groups: (groups % 2, abs(math.log(QUERIES_PER_GROUP * groups / heads))))
+    is_split = parameters >= SPLIT_MODEL and heads % SPLIT_RANKS == 0
+    return {"n_head": heads, "n_query_groups": SPLIT_RANKS if is_split else groups, "norm_qk": True}
 
 
 def _power_of_two(value: float) -> int:

@@ -139,6 +139,11 @@ def manifest_of(checkpoint: Path) -> dict[str, Any]:
     return read_manifest(LocalFolder(checkpoint), ".") or {}
 
 
+def any_checkpoint(folder: Path) -> Path | None:
+    """The folder if it is a checkpoint, or else one of the run that it holds."""
+    return next(filter(manifest_of, (folder, *checkpoint_folders(folder))), None) if folder.is_dir() else None
+
+
 def same_run(one: dict[str, Any], other: dict[str, Any]) -> bool:
     """Whether two manifests without a run's id may be of one run. A run can change only its corpus."""
     identities = [manifest.get("identity", {}) | {"corpus": None} for manifest in (one, other)]

@@ -13,8 +13,16 @@ from optimist.study.tables import Results, Table, seed_curve
 _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {"±": r"$\pm$", "[": "{[}", "]": "{]}", "*": "{*}"}
 _LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "\n": " ", "\r": " "}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
-_GREEK = ("alpha", "beta", "gamma", "delta", "epsilon", "eta", "lambda", "mu", "sigma")
-_LATEX |= {letter: f"$\\{name}$" for letter, name in zip("αβγδεηλμσ", _GREEK, strict=True)}
+_MATH = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi"
+_MATH += " chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
+_MATH += " approx leq geq neq times cdot infty rightarrow surd nabla sim |"
+_SYMBOLS = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ≈≤≥≠×·∞→√∇∼‖"
+_LATEX |= {symbol: f"$\\{name}$" for symbol, name in zip(_SYMBOLS, _MATH.split(), strict=True)} | {"−": "$-$"}
+_LATEX |= {
+    char: f"${mark}{digit}$"
+    for mark, row in (("^", "⁰¹²³⁴⁵⁶⁷⁸⁹"), ("_", "₀₁₂₃₄₅₆₇₈₉"))
+    for digit, char in enumerate(row)
+}
 
 
 def write_csv_files(results: Results, folder: Path) -> None:
@@ -56,6 +64,10 @@ def write_latex(path: Path, tables: list[Table]) -> None:
             header,
         ]
         lines += [r"\midrule", *rows, r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""]
+    if any(ord(char) > 0x17F for line in lines for char in line):  # beyond the Latin letters that pdfLaTeX has
+        lines.insert(
+            1, r"% Compile it with XeLaTeX and a font that has its letters, as \usepackage{xeCJK} gives Chinese"
+        )
     path.write_text("\n".join(lines), encoding="utf-8")
 
 

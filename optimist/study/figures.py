@@ -1,6 +1,7 @@
 """The figures of a study's report. Each function's docstring is its caption."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib
@@ -13,6 +14,7 @@ from scipy import stats
 from optimist.study.results import EQUAL_COST, EQUAL_STEPS
 from optimist.study.tables import Results, candidates, seed_curve
 from optimist.utils import console
+from optimist.utils.fonts import DEFAULT_FONT
 
 PANELS_ACROSS = 4
 COST_LABELS = {
@@ -30,6 +32,7 @@ STYLE: Any = {
     "legend.frameon": False,
     "font.size": 9,
     "pdf.fonttype": 42,  # journals refuse Type 3
+    "svg.fonttype": "none",  # text stays text
     "figure.constrained_layout.use": True,
 }
 
@@ -209,8 +212,8 @@ def hint_quality(results: Results) -> Figure | None:
     return figure
 
 
-def styled() -> Any:
-    return matplotlib.rc_context(STYLE)
+def styled(font_families: Sequence[str] = (DEFAULT_FONT,)) -> Any:
+    return matplotlib.rc_context(STYLE | {"font.family": [*font_families, "sans-serif"]})
 
 
 def _panels(count: int, sharey: bool, height: float = 1.9) -> tuple[Figure, list[Axes]]:

@@ -2,6 +2,8 @@
 
 import base64
 import io
+import json
+import warnings
 from pathlib import Path
 
 import jinja2
@@ -11,6 +13,7 @@ from optimist.study import figures
 from optimist.study.exports import write_csv, write_csv_files, write_latex
 from optimist.study.results import EQUAL_STEPS
 from optimist.study.tables import Results, build_tables, main_tables
+from optimist.utils.fonts import fonts_for
 
 REPORT_FILE = "report.html"
 FIGURES_FOLDER = "figures"
@@ -68,17 +71,21 @@ def _write_figures(results: Results, folder: Path) -> list[dict[str, str | None]
     """Returns them for the page."""
     folder.mkdir(exist_ok=True)
     images: list[dict[str, str | None]] = []
-    with figures.styled():
+    text = json.dumps(results, ensure_ascii=False)
+    fonts = fonts_for(text)
+    spelled = json.loads(text.translate(fonts.spellings)) if fonts.spellings else results
+    with figures.styled(fonts.families):
         for title, draw in (SIZE_FIGURES if "sizes" in results else FIGURES).items():
             pdf, png = (folder / f"{draw.__name__}.{suffix}" for suffix in ("pdf", "png"))
-            figure = draw(results)
+            figure = draw(spelled)
             if figure is None:
                 continue
             figure.savefig(png, dpi=PNG_DPI)
             figure.set_layout_engine("none")  # the layout is the slow part, and is done
             figure.savefig(pdf, metadata={"CreationDate": None})
             svg = io.BytesIO()
-            figure.savefig(svg, format="svg", metadata={"Date": None})
+            with warnings.catch_warnings(action="ignore" if fonts.spellings else None):  # the browser has its own fonts
+                ((fonts.spellings and draw(results)) or figure).savefig(svg, format="svg", metadata={"Date": None})
             width = f"{figure.get_figwidth() * 10:.0f}%"
             images.append(
                 {

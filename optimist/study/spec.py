@@ -57,7 +57,7 @@ _MAY_DIFFER += tuple(f"train.{name}" for name in (*WARMUP_UNITS, *DECAY_UNITS, "
 _MAY_DIFFER += ("train.global_batch_size", "train.micro_batch_size", "train.max_skipped_steps", "derive_defaults")
 _SHARED_MODEL_FIELDS = ("vocab_size", "padded_vocab_size", "block_size")
 _SET_BY_THE_STUDY: tuple[str, ...] = ("out_dir", "resume", "num_nodes", "train.max_time")
-_SET_BY_THE_STUDY += ("tensor_parallel", "pipeline_parallel")
+_SET_BY_THE_STUDY += ("tensor_parallel", "pipeline_parallel", "context_parallel")
 _SET_BY_THE_STUDY += ("eval.part", "strategy", "eval.keep_best", "eval.patience", "mirror")
 
 

@@ -41,6 +41,7 @@ from optimist.objectives.catalog import is_built_in
 from optimist.objectives.cross_entropy import CrossEntropy
 from optimist.optimizers.wrapper import TrainOptimizer
 from optimist.planning.auto import AutoDecision, resolve_auto_settings
+from optimist.planning.data_history import DataHistory
 from optimist.planning.memory import MemoryModel
 from optimist.planning.resolve import resolve_run
 from optimist.planning.schedule import Epochs, TrainingSchedule
@@ -56,8 +57,7 @@ def resolve_options(run: Run, model: CausalLM, data: TrainingData) -> Run:
         args = dataclasses.replace(args, derive_defaults=False)  # what the rule left unset then stays so
 
     def schedule_of(args: RunArgs) -> TrainingSchedule:
-        sampler = Sampler(data.train, args.seed, shuffled=args.data.shuffle)
-        return make_schedule(run.strategy, data, sampler, TrainState(), args)
+        return make_schedule(run.strategy, data, TrainState(), args)
 
     scored = sum(min(len(dataset), args.validation_samples()) for dataset in data.validation.values())
     scored = max(run.strategy.gather_datasets(scored))
@@ -69,7 +69,15 @@ def resolve_options(run: Run, model: CausalLM, data: TrainingData) -> Run:
 
 def run_identity(run: Run, model: CausalLM, data: TrainingData, objective: Objective, extra: dict) -> dict[str, Any]:
     """What a checkpoint must share with a run that resumes it. A key that it lacks counts as None."""
-    identity = {"recipe": run.recipe, STRATEGY_KEY: run.strategy.identity(), **extra, "model": model.identity()}
+    # A change of length comes before the model's, which may only follow from it.
+    length = {name: value for name, value in data.identity.items() if name == "train.max_seq_length"}
+    identity = {
+        "recipe": run.recipe,
+        STRATEGY_KEY: run.strategy.identity(),
+        **extra,
+        **length,
+        "model": model.identity(),
+    }
     identity |= data.identity | {"objective": None if type(objective) is CrossEntropy else objective.identity()}
     if not run.args.data.shuffle:
         identity["corpus"] += " unshuffled"
@@ -79,10 +87,15 @@ def run_identity(run: Run, model: CausalLM, data: TrainingData, objective: Objec
         raise UsageError(f"identity() may return only what JSON can store: {error}.") from error
 
 
+def make_sampler(args: RunArgs, data: TrainingData, history: DataHistory) -> Sampler:
+    return Sampler(data.train, args.seed, shuffled=args.data.shuffle, keys=history.keys, stages=history.stages)
+
+
 def make_schedule(
-    strategy: Strategy, data: TrainingData, sampler: Sampler, state: TrainState, args: RunArgs | None = None
+    strategy: Strategy, data: TrainingData, state: TrainState, args: RunArgs | None = None
 ) -> TrainingSchedule:
     args, sizes = args or strategy.args, strategy.gather_datasets(len(data.train))
+    sampler = make_sampler(args, data, DataHistory())  # only samples of one length have stages
     epochs = Epochs(sizes) if data.variable_length or args.has_data_per_rank() else None
     tokens_at = (lambda position: sampler.batch([position]).tokens) if data.variable_length else None
     return TrainingSchedule(args.train, args.optim, data.max_seq_length, sum(sizes), state, epochs, tokens_at)
@@ -103,13 +116,20 @@ def decide_settings(
     objective: Objective,
 ) -> AutoDecision:
     ids, checkpoint = np.zeros((1, schedule.length), np.int64), run.directory.checkpoint
+    saved = settings_from_dict(checkpoint.manifest["choices"]) if checkpoint else None
+    if (
+        saved
+        and checkpoint
+        and checkpoint.manifest["identity"].get("train.max_seq_length", schedule.length) != schedule.length
+    ):
+        saved = dataclasses.replace(saved, micro_batch_basis=[])
     decision = resolve_auto_settings(
         memory,
         total_steps=schedule.total_steps,
-        # Compiled blocks would be compiled again for each length.
+        # Graphs for any length have not been timed on a GPU, so only `compile: true` asks for them.
         total_flops=0 if variable_length else model.flops(Batch(ids, ids, ids.size)) * schedule.total_samples,
         may_shard=type(run.strategy) is DataParallel,
-        saved=settings_from_dict(checkpoint.manifest["choices"]) if checkpoint else None,
+        saved=saved,
     )
     # Examples are probed with made-up ones, which another's objective might not take. Participants choose alone.
     needs_probe = (
@@ -133,17 +153,22 @@ def _without_failing_compiler(run: Run, settings: AutoSettings) -> AutoSettings:
     return dataclasses.replace(settings, compile_blocks=False, fuse_optimizer=False)
 
 
-def place_model(run: Run, model: CausalLM, settings: AutoSettings) -> tuple[Strategy, dict[str, nn.Parameter]]:
+def place_model(
+    run: Run, model: CausalLM, settings: AutoSettings, variable_length: bool
+) -> tuple[Strategy, dict[str, nn.Parameter]]:
     """Transforms the model, puts it on the devices, and gives it its initial weights or the checkpoint's."""
     strategy, checkpoint = run.strategy, run.directory.checkpoint
     if run.args.train.activation_checkpointing:
         model.enable_activation_checkpointing()
     if settings.compile_blocks:
         torch._dynamo.config.optimize_ddp = False  # it would cut a block in two to overlap what blocks already do
+        model.has_many_shapes = variable_length or bool(run.args.train.batch_ramp)
         model.compile_blocks()
     if settings.fuse_layers:
         model.fuse_layers()
     with sync_errors(run.fabric):
+        if run.args.context_parallel > 1:
+            model.check_context_parallel(run.args.context_parallel, run.args.tensor_parallel)
         precision = run.fabric.strategy.precision.precision
         kernels.apply_to_model(model, run.args, settings.kernel, settings.compile_blocks, precision)
     if run.args.pipeline_parallel > 1:
@@ -176,7 +201,7 @@ def make_optimizer(
             if args.pipeline_parallel > 1:
                 topology += f", {args.pipeline_parallel} stages, {args.pipeline_schedule}"
             optimizer.use_shards(strategy.shards, topology)
-        elif isinstance(strategy, DataParallel) and strategy.data_ranks > 1:
+        elif isinstance(strategy, DataParallel) and strategy.dims.copies > 1:
             optimizer.use_replicas(Replicas())
         if optimizer.with_modes and strategy.sync_interval > 1:
             raise UsageError(
@@ -197,7 +222,9 @@ def find_code(run: Run) -> tuple[Code, list[str]]:
         return code, check_code(run.directory, run.args, code)
 
 
-def make_prefetch(data: TrainingData, sampler: Sampler, schedule: Callable[[], TrainingSchedule]) -> list[Callback]:
+def make_prefetch(
+    data: TrainingData, sampler: Callable[[], Sampler], schedule: Callable[[], TrainingSchedule]
+) -> list[Callback]:
     return [Prefetch(data, sampler, schedule)] if any(source.is_remote for source in data.token_files) else []
 
 

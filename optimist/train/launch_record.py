@@ -1,5 +1,6 @@
 """The first changes that a launch makes to its run directory, once nothing can refuse it any more."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from optimist.config.sources import dump_config
 from optimist.interfaces import BaseFolder, TrainState
 from optimist.planning.report import resuming_warnings
 from optimist.planning.schedule import TrainingSchedule
-from optimist.storage.layout import BEST, CONFIG_FILE
+from optimist.storage.layout import BEST, CONFIG_FILE, run_of
 from optimist.storage.mirror import Mirror
 from optimist.train import summary
 from optimist.utils import console
@@ -44,6 +45,8 @@ def record_start(
     if checkpoint:
         event = "branch" if run_dir.is_branch else "resume"
         details = {"source": str(checkpoint.folder), "changes": changed_arguments(checkpoint, args) + code_changes}
+        if run_dir.is_branch and (parent := run_of(checkpoint.folder)):
+            details["parent"] = os.path.relpath(parent, run_dir.path.resolve())
         summary.print_resuming(checkpoint, details["changes"])
         for warning in resuming_warnings(schedule, state, checkpoint.manifest["metrics"].get("lr"), details["changes"]):
             console.warn(warning)

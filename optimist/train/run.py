@@ -113,8 +113,8 @@ def start_run(args: RunArgs, recipe: str, strategy: type[Strategy] | None = None
         raise UsageError(f"strategy must be a subclass of optimist.Strategy, not {strategy!r}.")
     if strategy and (args.strategy not in ("auto", "ddp") or args.model_parallel() > 1):
         raise UsageError(
-            f"the strategy {strategy.__name__} takes the place of the options strategy, tensor_parallel and "
-            "pipeline_parallel."
+            f"the strategy {strategy.__name__} takes the place of the options strategy, tensor_parallel, "
+            "pipeline_parallel and context_parallel."
         )
     strategy_class = strategy or default_strategy(args)
     derived = size_precision(args, find_topology(args).accelerator)

@@ -197,7 +197,7 @@ class _Replica(Strategy):
     def setup(self, model: CausalLM, initialize: bool) -> dict[str, nn.Parameter]:
         self._load_unsharded(model, initialize)
         self.fabric.strategy.precision.convert_module(model)
-        trained = [param for param in model.parameters() if param.requires_grad and self.data_ranks > 1]
+        trained = [param for param in model.parameters() if param.requires_grad and self.dims.copies > 1]
         self.buckets = [torch.empty_like(param) for param in trained]
         return dict(model.named_parameters())
 

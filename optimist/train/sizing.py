@@ -43,7 +43,7 @@ LoadData = Callable[[PretrainArgs, int, int], TrainingData]
 
 def apply_size(run: Run, args: PretrainArgs, load_data: LoadData) -> tuple[Run, PretrainArgs]:
     """The run with the size's values, and `args`, which have this rank's data paths, with the same."""
-    if not args.size or (args.size == "auto" and (run.checkpoint or time_budget.is_chosen(args))):
+    if not args.size or run.checkpoint or (args.size == "auto" and time_budget.is_chosen(args)):
         return run, args
     derived = _choose_for_time(run, args, load_data) if args.size == "auto" else size_recipe(args)
     run = run.with_derived(derived)

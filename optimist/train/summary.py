@@ -15,11 +15,13 @@ from optimist.config.resolve import HARDWARE_OPTIONS
 from optimist.data.sampler import Mixture
 from optimist.data.training_data import TrainingData
 from optimist.distributed.strategy import Strategy
-from optimist.interfaces import Metrics, Outcome
+from optimist.interfaces import Metrics, Outcome, TrainState
 from optimist.optimizers.wrapper import TrainOptimizer
 from optimist.planning.auto import AutoDecision
+from optimist.planning.data_history import DataHistory
 from optimist.planning.report import describe_derived, describe_schedule, describe_strategy, schedule_warnings
 from optimist.planning.schedule import TrainingSchedule
+from optimist.planning.stage_table import stage_figures, stage_lines
 from optimist.storage.layout import FINAL
 from optimist.utils import console, cpu
 from optimist.utils.urls import HIDDEN, without_credentials
@@ -36,6 +38,8 @@ def print_start(
     optimizer: TrainOptimizer,
     model_description: str,
     derived: Mapping[str, Derived],
+    history: DataHistory,
+    state: TrainState,
 ) -> None:
     args = strategy.args
     topology = auto.settings.topology
@@ -50,8 +54,10 @@ def print_start(
         training.append("compiled optimizer")
     if data.tokenizer and data.tokenizer.vocab_size < 0.9 * strategy.model.vocab_size - MAX_VOCABULARY_PADDING:
         model_description += f"; the tokenizer has only {data.tokenizer.vocab_size:,} tokens"
+    end = state.data_position + max(0, schedule.total_samples - state.samples)
+    has_one_corpus = len(history.corpora) <= 1 and not any(each.seen for each in history.corpora)
     lines = {
-        **describe_schedule(schedule, args.optim, topology, strategy.micro_batch_size),
+        **describe_schedule(schedule, args.optim, topology, strategy.micro_batch_size, has_one_corpus),
         **describe_strategy(args, topology, auto.sharding),
         "Model": model_description,
     }
@@ -62,11 +68,18 @@ def print_start(
         lines["Backend"] = backend
     if isinstance(args, FinetuneArgs) and args.objective.name != "cross_entropy":
         lines["Objective"] = args.objective.name
-    lines |= {**data.description, "Training": ", ".join(training), **describe_derived(derived, with_reasons=False)}
+    if strategy.model.extension:
+        lines["Context"] = strategy.model.extension.description
+    lines |= data.description | _describe_history(history, state.data_position, end, schedule.length)
+    lines |= {"Training": ", ".join(training), **describe_derived(derived, with_reasons=False)}
     for title, line in lines.items():
         console.say(f"{title:<9} {line}")
 
     epochs = data.train.epochs(schedule.total_samples) if isinstance(data.train, Mixture) else None
+    if history.stages and not has_one_corpus:
+        taken = history.taken_before(end)
+        used = [each for each in history.corpora if each.key in history.keys]
+        epochs = {each.name: taken.get(each.key, 0) * schedule.length / each.tokens for each in used}
     for warning in schedule_warnings(schedule, args.optim, topology.data_ranks, epochs):
         console.warn(warning)
     reads_beta3 = any("beta3" in hint.inputs for hint in optimizer.hints())
@@ -86,6 +99,15 @@ def print_start(
         _advise_on_cpu_precision(args, precision, auto.total_flops / topology.ranks)
     elif args.fp8 and not auto.settings.compile_blocks:
         console.warn("fp8 is slower than bf16 unless the blocks are compiled. Add --compile true.")
+
+
+def _describe_history(history: DataHistory, position: int, end: int, length: int) -> dict[str, str]:
+    corpora = {each.key: (console.printable(each.name), each.tokens) for each in history.corpora}
+    lines = stage_lines(stage_figures(history.stages, end, length, corpora)) if history.stages else {}
+    if end > position and any(each.seen for each in history.corpora):
+        share = history.seen_before(position, end)
+        lines["Seen"] = f"about {share:.0%} of the tokens to come were trained on before, in samples of another length"
+    return lines
 
 
 def _advise_on_cpu_precision(args: RunArgs, precision: str, flops: float) -> None:

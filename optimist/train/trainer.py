@@ -21,7 +21,7 @@ from optimist.checkpoint.logs import MetricsFile, to_json_values
 from optimist.checkpoint.manager import CheckpointManager
 from optimist.checkpoint.provenance import code_hashes
 from optimist.checkpoint.records import settings_to_dict, state_to_dict
-from optimist.checkpoint.resume import check_identity, has_other_validation, starting_state
+from optimist.checkpoint.resume import check_identity, has_other_validation
 from optimist.checkpoint.run_dir import check_checkpoint_name
 from optimist.data.sampler import Sampler
 from optimist.data.training_data import TrainingData
@@ -32,6 +32,7 @@ from optimist.distributed.watchdog import watch_for_stalls
 from optimist.errors import DivergedError, RankError, RunError
 from optimist.interfaces import GradStats, Metrics, Objective, Outcome, Stateful
 from optimist.objectives.cross_entropy import CrossEntropy, summed_loss
+from optimist.planning.data_history import DataHistory
 from optimist.planning.probe import longest_examples, probe_micro_batch
 from optimist.storage.layout import FINAL
 from optimist.train import build, checks, launch_record, resumed_data, summary
@@ -49,6 +50,7 @@ from optimist.train.skipping import (
     may_veto,
     select_skip_reason,
 )
+from optimist.train.starting_state import cooldown_at_new_length, starting_state
 from optimist.train.validation import select_metric, validate, validation_fingerprint, validation_sizes
 from optimist.utils import console, signals
 from optimist.utils.seeds import derive_seed
@@ -109,24 +111,29 @@ class Trainer:
         self._is_corrected = any(all_gather(self.fabric, resumed.is_corrected))
         self._has_other_validation = self._is_corrected or has_other_validation(self.run_dir, self._validated_on)
         with sync_errors(self.fabric):
-            self.state = starting_state(
-                self.run_dir, args, self.identity, resumed.is_same_corpus, best_metric, self._has_other_validation
-            )
+            identity = self.identity
+            if model.extension and model.extension.earlier_identity and self.run_dir.is_branch:
+                identity = identity | {"model": model.extension.earlier_identity}
+            self.state = starting_state(self.run_dir, args, identity, resumed, best_metric, self._has_other_validation)
         run.strategy.check_ranks_agree(self.identity)
-        self.sampler = Sampler(data.train, args.seed, shuffled=args.data.shuffle)
-        self.schedule = build.make_schedule(run.strategy, data, self.sampler, self.state)
+        self.strategy = run.strategy
+        if resumed.earlier_length and self.run_dir.checkpoint:
+            schedule_of = partial(build.make_schedule, run.strategy, data)
+            self.state.cooldown = cooldown_at_new_length(self.run_dir.checkpoint, args, self.state, schedule_of)
+        self.history = resumed_data.starting_history(resumed, args, data, self.state)
+        self._plan(resumed.has_new_mixture)
         self._dataset_index = self.fabric.global_rank if args.has_data_per_rank() else 0
 
         memory, roles = build.make_memory_model(run, model, data), model.parameter_roles()
         self.auto = build.decide_settings(run, model, memory, self.schedule, data.variable_length, self.objective)
         self._model_description = model.description()  # before sharding or quantizing changes the sizes
-        self.strategy, params = build.place_model(run, model, self.auto.settings)
+        self.strategy, params = build.place_model(run, model, self.auto.settings, data.variable_length)
         self.train_optimizer = build.make_optimizer(self.strategy, params, roles, self.auto.settings)
         self.optimizer, self.parameters = self.train_optimizer.inner, self.train_optimizer.params
         self.loss_scaler = LossScaler(args.loss_scale if self.strategy.compute_dtype == torch.float16 else None)
         self._code, self._code_changes = build.find_code(run)
         self._watch = DivergenceWatch(self.train_optimizer, may_roll_back=args.guard.enabled)
-        prefetch = build.make_prefetch(data, self.sampler, lambda: self.schedule)
+        prefetch = build.make_prefetch(data, lambda: self.sampler, lambda: self.schedule)
         self.callbacks = build.make_callbacks(self, self._watch, [*prefetch, *callbacks])
 
         self._counter = BatchCounter(self.strategy, model, self.objective)
@@ -139,15 +146,23 @@ class Trainer:
         self._validated_step = self.state.step
         self.step_flops, self._positions = 0.0, range(0)
 
+        any_samples = build.make_sampler(args, data, DataHistory())  # a branch may no longer have its first ones
         if self.auto.needs_probe:
             worst = partial(longest_examples, data.max_seq_length, 2 if args.trains_on_pairs() else 1)
-            run_pass = partial(self._forward_backward, worst if data.variable_length else self.sampler.batch)
+            run_pass = partial(self._forward_backward, worst if data.variable_length else any_samples.batch)
             is_timed = not (args.deterministic or data.variable_length)  # real examples are shorter
             size = probe_micro_batch(self.strategy, memory, self.auto.settings.shard_size, run_pass, is_timed)
             self.strategy.micro_batch_size = size
         if self.strategy.needs_warmup_pass:
-            self._accumulate_gradients(range(self.fabric.world_size))
+            self._accumulate_gradients(range(self.fabric.world_size), any_samples)
             self.optimizer.zero_grad()
+
+    def _plan(self, has_new_mixture: bool = False) -> None:
+        """The schedule and the order of the samples, from `state` on."""
+        self.schedule = build.make_schedule(self.strategy, self.data, self.state)
+        if self.history.keys:
+            self.history = self.history.planned(self.args, self.schedule, self.state, has_new_mixture)
+        self.sampler = build.make_sampler(self.args, self.data, self.history)
 
     # One step
 
@@ -186,7 +201,7 @@ class Trainer:
                 break
             except (RuntimeError, MemoryError) as error:
                 # No other rank can be told, since it would be waiting in a collective.
-                is_alone = self.strategy.data_ranks == 1 and not self.strategy.shards
+                is_alone = self.strategy.data_ranks * self.strategy.dims.model == 1
                 largest = min(self.strategy.micro_batch_size, len(positions))
                 may_shrink = self.args.train.micro_batch_size == "auto" and is_alone and largest > 1
                 if not (may_shrink and is_out_of_memory(error)):
@@ -342,6 +357,8 @@ class Trainer:
             self.train_optimizer,
             self._model_description,
             self._derived,
+            self.history,
+            self.state,
         )
 
         with sync_errors(self.fabric):
@@ -507,7 +524,7 @@ class Trainer:
             "run": self.run_dir.id,
             "launch": launch_record.where_launched(self.run_dir),
             **({"starting_weights": self.model.starting_weights} if self.model.starting_weights else {}),
-            **resumed_data.manifest_keys(self.data),
+            **resumed_data.manifest_keys(self.data, self.history, self.state.data_position),
             **({"code": code_hashes(self._code)} if self._code else {}),
         }
         with self.train_optimizer.evaluation_mode():
@@ -529,7 +546,7 @@ class Trainer:
 
     def _roll_back(self, request: Rollback) -> None:
         self.state = roll_back(request, self.state, self.checkpoints, self.metrics_file)
-        self.schedule = build.make_schedule(self.strategy, self.data, self.sampler, self.state)
+        self._plan()
         with sync_errors(self.fabric):
             for callback in self.callbacks:
                 callback.on_rollback(self)

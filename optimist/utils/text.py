@@ -3,7 +3,7 @@
 import difflib
 import io
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
 
@@ -43,3 +43,11 @@ def differences(before: Any, now: Any, name: str = "") -> list[str]:
         keys = dict.fromkeys([*before, *now])
         return [line for key in keys for line in differences(before.get(key), now.get(key), f"{name}.{key}")]
     return [] if before == now else [f"{name[1:]} from {before} to {now}".strip()]
+
+
+def flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value

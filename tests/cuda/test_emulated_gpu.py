@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import tiny_models
 import torch
-from conftest import finish, instructions, losses, questions, records, write_rows
+from conftest import finish, instructions, losses, questions, records, sentences, write_jsonl, write_rows
 from helpers import LORA, ONE_STEP
 
 from optimist.cli.main import main
@@ -26,6 +26,7 @@ FINETUNE += (
 )
 SFT, DPO = f"{FINETUNE} --data.path rows.jsonl", f"{FINETUNE} --data.path pairs.jsonl --objective.name dpo"
 OTHER = "--model_backend transformers"
+STAGES = '[{"path":"a.jsonl","weight":1},{"path":"b.jsonl","weight":{"0.5":3}}]'
 T4 = {"capability": [7, 5]}
 
 RUNS = {
@@ -41,6 +42,11 @@ RUNS = {
     "dpo": f"{DPO} --checkpoint_dir llama",
     "dpo, lora": f"{DPO} --checkpoint_dir llama {LORA} {OTHER}",
     "simpo": f"{DPO} --checkpoint_dir llama --objective.name simpo",
+    "masks": f"{PRETRAIN} --data.mask_documents true --train.z_loss 1e-3 --model_config.norm_qk true",
+    "masks, transformers": f"{PRETRAIN} --data.mask_documents true {OTHER}",
+    "stages": f"{PRETRAIN} --data.path {STAGES}",
+    "native experts": f"{PRETRAIN} --model_config.n_expert 4",
+    "yarn": f"{SFT} --checkpoint_dir llama --train.max_seq_length 4096 --rope_scaling yarn",
 }
 GENERATE = "generate llama --data.path rows.jsonl --max_new_tokens 3 --temperature 0 --precision 32-true"
 COMMANDS = {name: dict(words=f"{words} --out_dir gpu/{index}") for index, (name, words) in enumerate(RUNS.items())}
@@ -65,6 +71,9 @@ COMMANDS |= {
     "generate, transformers": dict(words=f"{GENERATE} --out gpu/transformers.jsonl {OTHER}"),
     "chat": dict(words="chat gpu/5 --max_new_tokens 3", stdin="Hi\nMore\n"),
     "evaluate": dict(words="evaluate gpu/6 --baseline base --eval.max_samples 2 --json"),
+    "bf16 activations": dict(words=f"{RUNS['lora']} --out_dir gpu/bf16 --bf16_activations true"),
+    "extend": dict(words="pretrain --resume gpu/0 --out_dir gpu/long --train.max_seq_length 64"),
+    "average": dict(words="average gpu/0 gpu/parts --out_dir gpu/mean"),
     "export": dict(words="export gpu/5 gpu/exported"),
 }
 ON_TWO = {
@@ -72,6 +81,9 @@ ON_TWO = {
     "ddp, dpo": RUNS["dpo, lora"],
     "fsdp": f"{RUNS['omuon']} --strategy fsdp",
     "pipeline": f"{RUNS['omuon']} --pipeline_parallel 2",
+    "tensor": f"{RUNS['masks']} --tensor_parallel 2",
+    "context": f"{RUNS['masks']} --context_parallel 2",
+    "context, fsdp": f"{RUNS['lora']} --context_parallel 2 --strategy fsdp",
 }
 
 
@@ -85,6 +97,8 @@ def folder(tmp_path_factory, tiny, own_cache):
     for name in ("llama", "gemma3_text", "qwen3_moe"):
         tiny_models.build(name, folder / name)
     (folder / "tiny.yaml").write_text(tiny.read_text())
+    for seed, name in enumerate("ab"):
+        write_jsonl(folder / f"{name}.jsonl", sentences(40, seed))
     rows = instructions(25)
     write_rows(folder / "rows.jsonl", rows)
     write_rows(folder / "questions.jsonl", questions(25))
@@ -129,11 +143,12 @@ def test_one_gpu(folder):
     assert not failed
     assert {name: results[name]["waits"] for name in (*RUNS, "t4") if len(results[name]["waits"]) != 1} == {}
 
-    for name in ("window", "window, transformers", "full", "lora", "lora, transformers", "dpo", "dpo, lora"):
+    for name in ("window", "window, transformers", "full", "lora", "lora, transformers", "dpo", "dpo, lora", "masks"):
         assert dtypes(results[name], "_varlen_attn") == {"torch.bfloat16"}, name
     assert not any(dtypes(results[name], "_varlen_attn") for name in ("t4", "fp32", "no flash"))
     assert "flash attention does not work" in results["no flash"]["output"]
     assert dtypes(results["experts"], "_grouped_mm") == dtypes(results["chat"], "mm") == {"torch.bfloat16"}
+    assert dtypes(results["native experts"], "_grouped_mm") == {"torch.bfloat16"}
     assert "torch.float16" in dtypes(results["t4"], "mm")
     assert "at step 1, the update" in results["diverge"]["output"] and "no Triton" in results["no triton"]["output"]
 
@@ -141,6 +156,7 @@ def test_one_gpu(folder):
         for index, words in enumerate(RUNS.values()):
             assert_same_losses(f"gpu/{index}", words)
         assert_same_losses("gpu/t4", RUNS["lora, transformers"])
+        assert_same_losses("gpu/bf16", RUNS["lora"])
         assert_same_losses("gpu/no-flash", RUNS["full"])
         assert_same_losses("gpu/fp32", RUNS["full"], 1e-4)
         assert losses("gpu/parts") == losses("gpu/0") and losses("gpu/t4", "loss_scale") == [1024] * 4

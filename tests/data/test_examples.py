@@ -23,7 +23,7 @@ from optimist.data.finetune.report import Report
 from optimist.data.finetune.samples import Examples
 from optimist.data.finetune.segment_ids import encode_prompt
 from optimist.data.finetune.templates import PromptTemplate
-from optimist.data.pretrain.corpus import Windows
+from optimist.data.pretrain.windows import Windows
 from optimist.data.sources import find_files
 from optimist.data.tokenizer import Tokenizer
 from optimist.interfaces import IGNORE_INDEX

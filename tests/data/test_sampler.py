@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optimist.data.pretrain.corpus import Windows
 from optimist.data.pretrain.splitting import split_bounds
+from optimist.data.pretrain.windows import Windows
 from optimist.data.sampler import Sampler, permute
 from optimist.interfaces import IGNORE_INDEX
 

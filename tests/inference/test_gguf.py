@@ -117,6 +117,22 @@ def assert_same_replies(file, model, turns, count=12):
 
 @pytest.mark.slow
 @needs_llama_cpp
+@pytest.mark.parametrize("method", ["base", "yarn"])
+def test_an_extended_model_with_qk_norm_beyond_its_old_length(run, optimist, method):
+    Path("corpus.txt").write_text(TEXT * 20)
+    flags = "--data.path corpus.txt --model_config.norm_qk true --model_config.n_embd 64 --train.max_seq_length 32"
+    run("short", f"{flags} --train.max_steps 100")
+    run("long", f"{flags} --resume short --train.max_steps 102 --train.max_seq_length 256 --rope_scaling {method}")
+    optimist("export", "long", "long.gguf", "--format=gguf", "--dtype=f32")
+    assert_same_perplexity("long.gguf", api.load("long"), TEXT * 3, length=256, tolerance=0.002)
+    unscaled = api.load("long")
+    unscaled.saved.spec.fields.update(rope_base=10000, yarn_factor=None, yarn_context=None)
+    with pytest.raises(AssertionError):
+        assert_same_perplexity("long.gguf", unscaled, TEXT * 3, length=256, tolerance=0.002)
+
+
+@pytest.mark.slow
+@needs_llama_cpp
 def test_a_model_that_was_trained_here(run, finetune, optimist):
     from conftest import instructions, write_rows
 

@@ -51,11 +51,11 @@ def test_config_json_outranks_a_model_name_and_a_contradiction_is_refused(finetu
 
 
 def test_auto_says_why_it_leaves_the_native_model_and_native_refuses(finetune):
-    build("llama", rope_parameters=dict(rope_type="yarn", factor=4.0, rope_theta=100.0))
+    build("llama", rope_parameters=dict(rope_type="dynamic", factor=4.0, rope_theta=100.0))
     output = finetune("run")
-    assert "not on the native one: its rope_type is yarn" in output and "Backend   transformers" in output
+    assert "not on the native one: its rope_type is dynamic" in output and "Backend   transformers" in output
     assert first_and_last("run")[0] == loss_of(loaded("model"))
-    assert "its rope_type is yarn" in finetune("other", "--model_backend native", status=2)
+    assert "its rope_type is dynamic" in finetune("other", "--model_backend native", status=2)
     with pytest.raises(UsageError, match="tensor_parallel needs the native"):
         api.plan(api.load_config("finetune", overrides={"checkpoint_dir": "model", "tensor_parallel": 2}))
 
@@ -157,13 +157,6 @@ def test_new_experts_are_balanced_unless_the_user_says_not_to(run):
     assert "warning" not in run("balanced", experts) and losses("balanced", "aux_loss")[0] > 0.01 * 2 * 0.99
     run("free", f"{experts} --model_config.router_aux_loss_coef 0")
     assert not losses("free", "aux_loss")
-
-
-def test_the_native_load_balancing_loss_is_the_switch_transformers():
-    from optimist.model.experts import load_balancing_loss
-
-    # Both tokens go to expert 0, with a mean probability of 0.7: 2 experts x (1 x 0.7 + 0 x 0.3).
-    assert load_balancing_loss([torch.tensor([[0.8, 0.2], [0.6, 0.4]]).log()], top_k=1).item() == pytest.approx(1.4)
 
 
 def test_experts_are_held_in_4_bits_on_both_backends(finetune, optimist):

@@ -232,7 +232,8 @@ def test_a_change_to_any_key_is_refused_or_computed(model):
     ("model", "changes", "reason"),
     [
         ("llama", dict(model_type="granite"), "its model_type is granite"),
-        ("llama", dict(rope_scaling=dict(rope_type="yarn", factor=4.0)), "its rope_type is yarn"),
+        ("llama", dict(rope_scaling=dict(rope_type="dynamic", factor=4.0)), "its rope_type is dynamic"),
+        ("llama", dict(rope_scaling=dict(rope_type="yarn", factor=4.0, beta_fast=8)), "beta_fast"),
         ("llama", dict(quantization_config=dict(quant_method="awq")), "its quantization_config is set"),
         ("llama", dict(rope_scaling=LLAMA3, original_max_position_embeddings=8), "contradict"),
         ("llama", dict(num_key_value_heads=3), "must divide"),

@@ -80,7 +80,7 @@ def test_tensor_parallel_ranks_drop_attention_differently_and_keep_their_shared_
     attention, heads, seen = small_model("gpt2").transformer.h[0].attn, torch.randn(1, 2, 9, 8), []
     for attention.tensor_rank in (0, 1):
         torch.manual_seed(0)
-        seen.append((attention.scaled_dot_product_attention(heads, heads, heads), torch.rand(())))
+        seen.append((attention._attend(heads, heads, heads, None), torch.rand(())))
     assert not seen[0][0].equal(seen[1][0]) and seen[0][1] == seen[1][1]
 
 

@@ -6,7 +6,9 @@ import torch.nn.functional as F
 from helpers import head_loss
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from optimist.interfaces import Head
 from optimist.kernels import loss as fused
+from optimist.kernels import tiled_loss
 
 
 def make_case(dtype, bias, spread=1.0, rows=(3, 11), vocabulary=301):
@@ -33,11 +35,26 @@ def with_gradients(loss, hidden, head, factor=0.37):
 @pytest.mark.parametrize("softcap", [None, 2.0])
 @pytest.mark.parametrize("spread", [1.0, 20.0, 300.0], ids=["mild", "confident", "underflowing"])
 def test_value_and_gradients_equal_the_plain_ones(monkeypatch, dtype, tolerance, bias, softcap, spread):
-    monkeypatch.setattr(fused, "LOGITS_PER_TILE", 500)
+    monkeypatch.setattr(tiled_loss, "LOGITS_PER_TILE", 500)
     head, hidden, targets = make_case(dtype, bias, spread)
     ours = with_gradients(head_loss(hidden, head, targets, softcap=softcap, chunk_rows=8), hidden, head)
     plain = with_gradients(plain_loss(hidden, head, targets, softcap), hidden, head)
     torch.testing.assert_close(ours, plain, rtol=tolerance, atol=tolerance * spread)
+
+
+@pytest.mark.parametrize("form", ["torch", "onednn", "soft cap", "not linear", "overflowing"])
+def test_the_z_loss_is_palms_and_is_reported_apart(form):
+    linear, hidden, targets = make_case(torch.float32, bias=True, spread=300.0 if form == "overflowing" else 2.0)
+    layer = torch.nn.Sequential(linear) if form == "not linear" else linear
+    head = Head(
+        layer, 5.0 if form == "soft cap" else None, kernel="onednn" if form == "onednn" else "torch", z_loss=0.01
+    )
+    loss, z_loss = fused.with_z_loss(hidden, head, targets, 1.0)
+    plain = plain_loss(hidden, linear, targets, head.softcap)
+    plain_z = 0.01 * head(hidden).logsumexp(-1)[targets >= 0].square().sum()
+    found = loss, z_loss, with_gradients(loss, hidden, linear)[1]
+    expected = plain, plain_z, with_gradients(plain + plain_z, hidden, linear)[1]
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-2 if form == "overflowing" else 1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -68,7 +85,7 @@ def test_the_gradient_scale_saves_fp16_gradients_that_would_underflow():
 
 def test_the_gpus_form_masks_rows_in_place():
     logits, targets = torch.randn(4, 9, requires_grad=True), torch.tensor([3, -100, 0, 8])
-    losses, gradient = fused._softmax_loss(logits.detach(), targets, None, torch.tensor(2.0))
+    (losses, _), gradient = fused._softmax_loss(logits.detach(), targets, None, torch.tensor(2.0), 0.0)
     expected = F.cross_entropy(logits, targets, reduction="none")
     torch.testing.assert_close((losses, gradient), (expected, *torch.autograd.grad(2 * expected.sum(), logits)))
 

@@ -20,13 +20,15 @@ for width in (5, 1000, 2 * COLUMNS_AT_ONCE + 3):
     logits = (30 * torch.randn(4, width)).requires_grad_()
     targets = torch.tensor([0, width - 1, -100, 3])
     expected = F.cross_entropy(logits, targets, reduction="none")
-    (expected_gradient,) = torch.autograd.grad(0.25 * expected.sum(), logits)
+    normalizers = logits.logsumexp(1) * (targets >= 0)
+    (expected_gradient,) = torch.autograd.grad(0.25 * (expected + 0.001 * normalizers**2).sum(), logits)
+    expected = expected, normalizers
 
     copy = logits.detach().clone()
-    losses, gradient = softmax_loss(copy, targets, None, None)
+    losses, gradient = softmax_loss(copy, targets, None, None, 0.0)
     assert gradient is None and torch.equal(copy, logits)
     torch.testing.assert_close(losses, expected)
-    losses, gradient = softmax_loss(copy, targets, None, torch.tensor(0.25))
+    losses, gradient = softmax_loss(copy, targets, None, torch.tensor(0.25), 0.001)
     torch.testing.assert_close(losses, expected)
     torch.testing.assert_close(gradient, expected_gradient)
 """
@@ -47,7 +49,8 @@ def test_it_compiles_for_a_t4_an_a100_and_an_h100(capability):
     from optimist.kernels.softmax_kernel import COLUMNS_AT_ONCE, WARPS, _one_row
 
     constants = dict(WIDTH=50304, COLUMNS=COLUMNS_AT_ONCE)
-    types = dict(logits="*fp16" if capability < 80 else "*bf16", targets="*i64", losses="*fp32", scale="*fp32")
+    types = dict(logits="*fp16" if capability < 80 else "*bf16", targets="*i64", losses="*fp32")
+    types |= dict(normalizers="*fp32", scale="*fp32", z_loss="fp32")
     source = triton.compiler.ASTSource(_one_row, types | dict.fromkeys(constants, "constexpr"), constants)
     compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": WARPS})
     assert f".target sm_{capability}" in compiled.asm["ptx"] and compiled.asm["cubin"]

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from optimist.config.sources import presets
-from optimist.data.pretrain.corpus import Windows
+from optimist.data.pretrain.windows import Windows
 from optimist.data.sampler import Mixture, Sampler
 from optimist.model.native.catalog import named_fields
 from optimist.model.native.config import make_config
@@ -80,7 +80,6 @@ def test_a_plan_is_what_the_run_then_does(plan, run, tiny):
     [
         ("--train.lr_decay_steps 1e9", "after the run"),
         ("--corpus_tokens 1e9", "repeats its data 3,000.0 times"),
-        ("--devices 8 --tensor_parallel 8", "does not divide n_query_groups (4)"),
         ("--train.micro_batch_size 512", "Try a smaller micro-batch"),
     ],
 )
@@ -165,7 +164,7 @@ def test_each_preset_trains(optimist, tiny, name):
 
 @given(st.lists(st.sampled_from([0.05, 0.3, 1, 2, 7]), min_size=2, max_size=5), st.integers(1, 400))
 def test_every_start_of_a_mixture_is_in_proportion_and_skips_no_sample(weights, length):
-    mixture = Mixture({str(index): [None] for index in range(len(weights))}, weights)
+    mixture = Sampler(Mixture({str(index): [None] for index in range(len(weights))}, weights), seed=0)
     taken = collections.defaultdict(list)
     for name, before in map(mixture.locate, range(length)):
         taken[name].append(before)

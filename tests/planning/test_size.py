@@ -7,12 +7,13 @@ import pytest
 import torch
 import transformers
 import yaml
-from conftest import assert_same_run, losses, sentences, write_jsonl
+from conftest import assert_same_run, losses, sentences, weights, write_jsonl
 from helpers import ONE_STEP
 
 import optimist as api
 from optimist.config.defaults import with_derived
 from optimist.config.parse import parse
+from optimist.model.loading.for_training import request_model
 from optimist.planning import time_budget
 from optimist.planning.size import count_parameters, size_recipe
 from optimist.utils import cpu
@@ -33,23 +34,76 @@ def cpu_without_bf16(monkeypatch):
         ("--size 30M --model_config.vocab_size 50257", 3e7),
         ("--size 30M --model_config.vocab_size 128256 --train.tie_embeddings true", 3e7),
         ("--size 124M --model_config.n_layer 30 --model_config.n_query_groups 2", 124e6),
+        ("--size 1B --model_config.n_expert 8", 1e9),
+        ("--size 30M --model_config.n_expert 64 --model_config.n_expert_per_token 4", 3e7),
     ],
 )
 def test_transformers_counts_that_many_parameters(words, parameters):
     args = parse(words.split())
     fields = with_derived(args, size_recipe(args)).model_config
-    config = transformers.LlamaConfig(
-        vocab_size=fields["vocab_size"],
-        hidden_size=fields["n_embd"],
-        intermediate_size=fields["intermediate_size"],
-        num_hidden_layers=fields["n_layer"],
-        num_attention_heads=fields["n_head"],
-        num_key_value_heads=fields.get("n_query_groups"),
-        tie_word_embeddings=bool(args.train.tie_embeddings),
+    config = transformers.AutoConfig.for_model(
+        **request_model(with_derived(args, size_recipe(args))).spec.transformers_config()
     )
     with torch.device("meta"):
-        assert transformers.LlamaForCausalLM(config).num_parameters() == pytest.approx(parameters, rel=0.15)
+        counted = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    assert counted == count_parameters(fields, bool(args.train.tie_embeddings)) == pytest.approx(parameters, rel=0.15)
     assert fields.items() >= (args.model_config or {}).items()
+
+
+def test_depth_grows_with_size_and_large_models_can_be_split():
+    sizes = [round(1e5 * 1.35**power) for power in range(48)]
+    shapes = [
+        {key.removeprefix("model_config."): each.value for key, each in size_recipe(parse([f"--size={size}"])).items()}
+        for size in sizes
+    ]
+    assert [each["n_layer"] for each in shapes] == sorted(each["n_layer"] for each in shapes)
+    for size, shape in zip(sizes, shapes, strict=True):
+        assert count_parameters(shape, False) == pytest.approx(size, rel=0.1)
+        assert size < 1e8 or (shape["norm_qk"] and shape["n_query_groups"] < shape["n_head"])
+        assert size < 1e9 or not any(shape[key] % 8 for key in ("n_head", "n_query_groups", "intermediate_size"))
+
+
+def test_a_large_run_is_stabilized_and_bounded(optimist):
+    found = api.plan(parse(["--size", "7B", "--devices", "8", "--tensor_parallel", "8", "--train.max_tokens", "2e12"]))
+    derived = {option: each["value"] for option, each in found.figures["derived"].items()}
+    assert (derived["train.z_loss"], derived["optim.embedding_weight_decay"], found.figures["warmup_steps"]) == (
+        1e-4,
+        0,
+        2000,
+    )
+    assert 1e7 <= derived["eval.max_iters"] * found.figures["tokens_per_step"] < 1.5e7
+    timescale = 1 / (derived["optim.learning_rate"] * derived["optim.weight_decay"] * found.figures["total_steps"])
+    assert timescale == pytest.approx(1.084 * (2e12 / 7e9) ** -0.527, rel=0.02)
+    assert "extrapolating" in found.lines["Caution"]
+    assert "beta2 0.95, gradients clipped to a norm of 1" in found.lines["Optimizer"]
+    assert "does not divide" in optimist(
+        "plan", *["--size", "124M", "--devices", "8", "--tensor_parallel", "8"], status=2
+    )
+    experts = api.plan(parse(["--size", "1B", "--model_config.n_expert", "8"])).figures
+    assert 0.3e9 < experts["active_parameters"] < 0.45e9 < 0.9e9 < experts["parameters"]
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_embeddings_can_go_without_decay(run, tied):
+    # With a gradient of nearly nothing, a step of SGD is only the decay.
+    flags = f"--train.tie_embeddings {tied} --optim.name sgd --optim.max_norm 1e-12"
+    flags += " --train.max_steps 1 --train.lr_warmup_steps 1"
+    run("still", f"{flags} --optim.weight_decay 0")
+    run("decayed", f"{flags} --optim.weight_decay 10 --optim.embedding_weight_decay 0")
+    before, after = weights("still"), weights("decayed")
+    names = ("transformer.wte.weight", "lm_head.weight", "transformer.h.0.attn.proj.weight")
+    assert [float(after[name].norm() / before[name].norm()) for name in names] == pytest.approx(
+        [1, 1 if tied else 0.9, 0.9]
+    )
+
+
+def test_a_releases_saved_config_gets_no_stabilizers():
+    fields = dict(n_layer=11, n_embd=768, n_head=12, intermediate_size=2048, vocab_size=32768, block_size=1024)
+    saved = dict(format_version=2, size="124M", derive_defaults=True, model_config=fields, eval={"max_iters": 100})
+    Path("config.yaml").write_text(yaml.safe_dump(saved | {"optim": {"weight_decay": 0.08}}))
+    args = api.plan(parse(["--config=config.yaml"])).run.args
+    assert (args.train.z_loss, args.optim.embedding_weight_decay, args.eval.max_iters) == (0, 0.08, 100)
+    assert not args.model_config["norm_qk"] and args.model_config["n_query_groups"] == 12
 
 
 def test_it_is_a_whole_recipe_that_yields_to_given_values():

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -140,6 +141,28 @@ def test_names_stay_text_in_csv_and_latex():
     assert Path("a.csv").read_text() == "arm,loss\n'=1+1,-1.5\n"
     exports.write_latex(Path("a.tex"), [Table("50%", ["arm"], [[r"\input{x}_&"]])])
     assert r"\textbackslash{}input\{x\}\_\& \\" in Path("a.tex").read_text() and r"50\%" in Path("a.tex").read_text()
+
+
+def test_symbols_become_latex_and_other_scripts_name_their_engine():
+    exports.write_latex(Path("a.tex"), [Table("", ["arm"], [["ρ≈β₁ é"]])])
+    assert (
+        r"$\rho$$\approx$$\beta$$_1$ é \\" in Path("a.tex").read_text() and "XeLaTeX" not in Path("a.tex").read_text()
+    )
+    exports.write_latex(Path("a.tex"), [Table("", ["arm"], [["乐观"]])])
+    assert "XeLaTeX" in Path("a.tex").read_text()
+
+
+def test_a_figure_has_a_font_or_a_spelling_for_every_character():
+    from matplotlib.figure import Figure
+
+    from optimist.utils.fonts import fonts_for
+
+    text = "乐观 ρ ⌘ \U000f0000"
+    fonts, figure = fonts_for(text), Figure()
+    figure.suptitle(text.translate(fonts.spellings), family=fonts.families)
+    with warnings.catch_warnings(action="error"):
+        figure.savefig("a.png")
+    assert ord("ρ") not in fonts.spellings and fonts.spellings[0xF0000] == "<F0000>"
 
 
 def rows_of(path):

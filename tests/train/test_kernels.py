@@ -14,7 +14,6 @@ from helpers import LORA, ONE_STEP, assert_agree, head_loss, under_torchrun
 from optim import muon
 from optim.muon import orthogonalize
 from optim.products import has_onednn, onednn_matmul, repeated_linear
-from optimist.kernels import loss
 from optimist.model.adapters.quantization import make_linear
 from optimist.utils import cpu
 
@@ -36,7 +35,7 @@ def kernel_of(folder):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
 def test_onednns_loss_is_torchs_cross_entropy(dtype, tolerance, monkeypatch):
-    monkeypatch.setattr(loss, "LOGITS_PER_TILE", 128 * 100)
+    monkeypatch.setattr("optimist.kernels.tiled_loss.LOGITS_PER_TILE", 128 * 100)
     torch.manual_seed(0)
     head, hidden = torch.nn.Linear(64, 500), torch.randn(300, 64, requires_grad=True)
     targets = torch.randint(500, (300,)).masked_fill(torch.arange(300) % 7 == 0, -100)

@@ -5,77 +5,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from args import RunArgs, UsageError
-from optimist.data import goldfish
+from optimist.data.pretrain.documents import DocumentStarts
 from optimist.data.pretrain.splitting import Spans, split_bounds, splits_by_position, spread_split
 from optimist.data.pretrain.token_cache import TokenCache, tokenize
 from optimist.data.pretrain.token_files.source import TokenFiles
+from optimist.data.pretrain.windows import TokenRange, Windows
 from optimist.data.readers import has_ids
 from optimist.data.run_files import find_run_files
 from optimist.data.sampler import Mixture
 from optimist.data.sources import SourceFile, fingerprint_files
 from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE, SMALLEST_VOCAB_SIZE, Tokenizer, has_tokenizer, train_tokenizer
 from optimist.data.training_data import TrainingData
-from optimist.errors import RankError
-from optimist.interfaces import IGNORE_INDEX, Batch, Dataset, TokenSource
+from optimist.interfaces import Dataset, TokenSource
 from optimist.utils import console, files
 
 PROMPT_TOKENS = 16
-
-
-@dataclass(frozen=True)
-class TokenRange:
-    """A part of a `TokenSource`, which can be sliced like an array."""
-
-    source: TokenSource
-    start: int
-    stop: int
-
-    def __len__(self) -> int:
-        return self.stop - self.start
-
-    def __getitem__(self, part: slice) -> np.ndarray:
-        start, stop, _ = part.indices(len(self))
-        ids = np.asarray(self.source.read(self.start + start, self.start + stop))
-        if ids.shape != (stop - start,) or ids.dtype.kind not in "iu":
-            name = type(self.source).__name__
-            raise RankError(f"{name}.read must return {stop - start} integers, not {ids.dtype} of shape {ids.shape}.")
-        return ids
-
-
-class Windows:
-    """Concatenated documents, cut into samples of `length` targets. With `keep_tail` a short last one is padded."""
-
-    def __init__(
-        self, tokens: np.ndarray | TokenRange, length: int, keep_tail: bool = False, goldfish_k: int | None = None
-    ) -> None:
-        self.tokens = tokens
-        self.length = length
-        self.goldfish_k = goldfish_k
-        self.count, tail = divmod(max(0, len(tokens) - 1), length)
-        if keep_tail and tail:
-            self.count += 1
-
-    def __len__(self) -> int:
-        return self.count
-
-    def batch(self, indices: Sequence[int]) -> Batch:
-        inputs = np.zeros((len(indices), self.length), np.int64)
-        targets = np.full_like(inputs, IGNORE_INDEX)
-        tokens = 0
-        for row, index in enumerate(indices):
-            start = index * self.length
-            context = min(start, goldfish.CONTEXT) if self.goldfish_k else 0
-            ids = np.asarray(self.tokens[start - context : start + self.length + 1])
-            length = len(ids) - context - 1
-            inputs[row, :length] = ids[context:-1]
-            targets[row, :length] = ids[context + 1 :]
-            tokens += length
-            if self.goldfish_k:
-                targets[row, :length][goldfish.drop_mask(ids, context + 1, len(ids), self.goldfish_k)] = IGNORE_INDEX
-        return Batch(inputs, targets, tokens)
 
 
 @dataclass(frozen=True)
@@ -91,6 +36,9 @@ class Corpus:
     sources: list[TokenSource]
     description: str
     files_fingerprint: str = ""
+    stages: Sequence[tuple[float, Sequence[float]]] = ()
+    """As `DataArgs.stages` gives them."""
+    masks_documents: bool = False
 
     @property
     def caches(self) -> list[TokenCache]:
@@ -106,14 +54,18 @@ class Corpus:
 
     def identity(self) -> dict[str, str | None]:
         """What must stay the same for a run to resume. Moving or touching the files does not change it."""
-        parts = [f"{tokens.source.fingerprint}:{len(tokens)}" for tokens in self.train.values()]
+        parts = list(self.fingerprints().values())
         parts += [f"{weight / sum(self.weights):.12g}" for weight in self.weights[1:]]
+        parts += [files.fingerprint(self.stages)] if self.stages[1:] else []
         return {"tokenizer": self.tokenizer.fingerprint if self.tokenizer else None, "corpus": " ".join(parts)}
+
+    def fingerprints(self) -> dict[str, str]:
+        return {name: f"{tokens.source.fingerprint}:{len(tokens)}" for name, tokens in self.train.items()}
 
     def training_samples(self, length: int, goldfish_k: int | None = None) -> Dataset | Mixture:
         datasets: dict[str, Dataset] = {}
         for name, tokens in self.train.items():
-            datasets[name] = Windows(tokens, length, goldfish_k=goldfish_k)
+            datasets[name] = Windows(tokens, length, goldfish_k=goldfish_k, find_starts=self._starts(name, tokens))
             if not len(datasets[name]):
                 raise UsageError(
                     f"{name} has {len(tokens):,} tokens to train on, and one sample needs {length + 1:,}. "
@@ -122,7 +74,12 @@ class Corpus:
         return Mixture(datasets, self.weights) if len(datasets) > 1 else datasets[name]
 
     def validation_samples(self, length: int) -> dict[str, Windows]:
-        return {name: Windows(tokens, length, keep_tail=True) for name, tokens in self.validation.items()}
+        return {
+            name: Windows(
+                tokens, length, keep_tail=True, find_starts=self._starts(name or "the validation data", tokens)
+            )
+            for name, tokens in self.validation.items()
+        }
 
     def training_data(self, length: int, goldfish_k: int | None) -> TrainingData:
         max_ids = [source.max_token_id for source in self.sources if source.max_token_id is not None]
@@ -139,10 +96,15 @@ class Corpus:
             sample_prompt=[*self.validation.values(), *self.train.values()][0][:PROMPT_TOKENS].tolist(),
             validation_fingerprint=" ".join(
                 f"{tokens.source.fingerprint}:{tokens.start}:{tokens.stop}" for tokens in self.validation.values()
-            ),
+            )
+            + (" masked" if self.masks_documents else ""),
             files_fingerprint=self.files_fingerprint,
             validation_overlap=self._overlap(),
+            corpus_fingerprints=self.fingerprints(),
         )
+
+    def _starts(self, name: str, tokens: TokenRange) -> DocumentStarts | None:
+        return DocumentStarts(name, tokens, self.tokenizer) if self.masks_documents else None
 
     def _overlap(self) -> str:
         trained = {(tokens.source.fingerprint, tokens.start) for tokens in self.train.values()}
@@ -245,7 +207,9 @@ def split_corpus(
         f"{console.count(sum(map(len, train.values())))} tokens to train on and "
         f"{console.count(sum(map(len, validation.values())))} to validate on{remark}"
     )
-    return Corpus(tokenizer, train, shares, validation, [*sources.values(), *val_sources.values()], description)
+    description += ", with each document masked from the others" if args.data.mask_documents else ""
+    corpus = Corpus(tokenizer, train, shares, validation, [*sources.values(), *val_sources.values()], description)
+    return replace(corpus, stages=args.data.stages(), masks_documents=args.data.mask_documents)
 
 
 def _whole(source: TokenSource) -> TokenRange:

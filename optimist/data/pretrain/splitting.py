@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,13 +41,16 @@ class Spans:
         return int(self.ends[-1]) if len(self.ends) else 0
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        arrays = []
+        arrays = [self.source.read(*piece) for piece in self.pieces(start, stop)]
+        return np.concatenate(arrays) if arrays else np.zeros(0, np.int64)
+
+    def pieces(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """Where a range of these tokens is in the source."""
         while start < stop:
             index = np.searchsorted(self.ends, start, side="right")
             shift, end = int(self.spans[index, 1] - self.ends[index]), min(stop, int(self.ends[index]))
-            arrays.append(self.source.read(start + shift, end + shift))
+            yield start + shift, end + shift
             start = end
-        return np.concatenate(arrays) if arrays else np.zeros(0, np.int64)
 
 
 def splits_by_position(source: TokenSource, data: DataArgs) -> bool:

@@ -3,6 +3,7 @@
 It knows only what the file says, and shares no code with the model or the writer, whose mistakes it must find.
 """
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -58,13 +59,28 @@ class GgufModel:
         frequencies = self._size("rope.freq_base") ** (-torch.arange(0, size, 2) / size)
         if "rope_freqs.weight" in self.tensors:
             frequencies = frequencies / self._read("rope_freqs.weight")
+        gain = 1.0
+        if self._size("rope.scaling.type") == "yarn":
+            factor = self._size("rope.scaling.factor")
+            frequencies, gain = (
+                frequencies.lerp(frequencies / factor, self._yarn_ramp(size)),
+                1 + 0.1 * math.log(factor),
+            )
         angles = torch.arange(x.size(1))[:, None] * frequencies
+        cos, sin = gain * angles.cos(), gain * angles.sin()
         halves = slice(0, size // 2), slice(size // 2, size)
         first, second = (slice(0, size, 2), slice(1, size, 2)) if self.architecture == "llama" else halves
         rotated = x.clone()
-        rotated[..., first] = x[..., first] * angles.cos() - x[..., second] * angles.sin()
-        rotated[..., second] = x[..., first] * angles.sin() + x[..., second] * angles.cos()
+        rotated[..., first] = x[..., first] * cos - x[..., second] * sin
+        rotated[..., second] = x[..., first] * sin + x[..., second] * cos
         return rotated
+
+    def _yarn_ramp(self, size: int) -> Tensor:
+        """From 0 at the pair that turns 32 times in the original context, to 1 at the one that turns once."""
+        turns = self._size("rope.scaling.original_context_length") / (2 * math.pi)
+        first, last = (size / 2 * math.log(turns / each, self._size("rope.freq_base")) for each in (32, 1))
+        first, last = max(0, math.floor(first)), min(size - 1, math.ceil(last))
+        return ((torch.arange(size // 2) - first) / max(1e-3, last - first)).clamp(0, 1)
 
     def _mlp(self, x: Tensor, block: str) -> Tensor:
         up = self._linear(x, f"{block}ffn_up")

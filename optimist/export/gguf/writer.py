@@ -172,6 +172,10 @@ def _add_sizes(writer: gguf.GGUFWriter, config: Config, architecture: str) -> No
     if architecture != "gpt2":
         writer.add_rope_dimension_count(config.rope_n_elem)
         writer.add_rope_freq_base(config.rope_base)
+    if config.yarn_factor and config.yarn_context:
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(config.yarn_factor)
+        writer.add_rope_scaling_orig_ctx_len(config.yarn_context)
     if architecture == "gptneox":
         writer.add_parallel_residual(config.parallel_residual)
 

@@ -1,13 +1,13 @@
 """What two runs can be compared by, besides their models: their curves and their settings."""
 
 import io
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from optimist.checkpoint.logs import read_records
 from optimist.checkpoint.resume import read_saved_arguments
 from optimist.storage import layout
+from optimist.utils.text import flattened
 
 COLORS = ("#d9730d", "#2463c9")  # the baseline's and the model's
 MAX_POINTS = 200
@@ -20,7 +20,7 @@ def are_runs(checkpoints: list[Path]) -> bool:
 
 
 def different_settings(checkpoints: list[Path]) -> list[tuple[str, Any, Any]]:
-    before, after = (dict(_flattened(read_saved_arguments(each))) for each in checkpoints)
+    before, after = (dict(flattened(read_saved_arguments(each))) for each in checkpoints)
     names = (name for name in before | after if name not in ("out_dir", "resume", "format_version"))
     return [(name, before.get(name), after.get(name)) for name in names if before.get(name) != after.get(name)]
 
@@ -55,11 +55,3 @@ def draw_curves(checkpoints: list[Path]) -> bytes | None:
     image = io.BytesIO()
     figure.savefig(image, format="png")
     return image.getvalue()
-
-
-def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value

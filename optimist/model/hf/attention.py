@@ -76,7 +76,14 @@ def _make_mask(mask_function: Callable[..., Tensor], **_: Any) -> _PackedMask:
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: _PackedMask, **options: Any
 ) -> tuple[Tensor, None]:
-    mask, scale = attention_mask, options.get("scaling")
+    function = _attend_in_layout if attention_mask.packing is None else _outside_the_graph
+    return function(module, query, key, value, attention_mask, options).contiguous(), None
+
+
+def _attend_in_layout(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: _PackedMask, options: dict[str, Any]
+) -> Tensor:
+    scale = options.get("scaling")
     kernel: Kernel | None = None
     if mask.kernel == "eager":
         kernel = partial(_eager_attention, module, options)
@@ -84,10 +91,13 @@ def _attend(
         kernel = partial(plain_attention, scale=scale, dropout=options["dropout"])
     if isinstance(mask.packing, CachedPass):
         kernel = kernel or partial(grouped_attention, scale=scale)
-        return mask.packing.attend(query, key, value, kernel, mask.pattern).contiguous(), None
+        return mask.packing.attend(query, key, value, kernel, mask.pattern)
     if mask.window is None:
         kernel = partial(_with_dense_mask, kernel or partial(plain_attention, scale=scale), mask)
-    return attend(query, key, value, mask.packing, mask.window, scale, kernel).contiguous(), None
+    return attend(query, key, value, mask.packing, mask.window, scale, kernel)
+
+
+_outside_the_graph = torch.compiler.disable(_attend_in_layout)  # or each set of lengths would need a graph of its own
 
 
 def _eager_attention(

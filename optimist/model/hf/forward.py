@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from optimist.causal_lm import to_device
 from optimist.model.attention import select_kernel
 from optimist.model.cached_attention import CachedPass
-from optimist.model.experts import loss_per_sample
+from optimist.model.experts import count_choices, loss_per_sample
 from optimist.model.hf.attention import PACKED, packed
 from optimist.model.hf.experts import select_experts
 from optimist.model.output_layer import HeadReached, stop_at
@@ -39,8 +40,8 @@ class Runner:
 
     def hidden_states(
         self, network: Any, ids: Tensor, sequences: list[np.ndarray] | None = None, with_aux_loss: bool = False
-    ) -> tuple[Tensor, Tensor | None]:
-        """The output layer's input, laid out like `ids`, and each sample's auxiliary loss."""
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """The output layer's input, laid out like `ids`, and the fields of `Head` that describe the experts' load."""
         has_several = sequences is not None and len(sequences) > 1
         # On a GPU, transformers' own attention would take a dense mask for a window, even over whole rows.
         is_packed = self.packs and (has_several or ids.is_cuda)
@@ -66,15 +67,19 @@ class Runner:
                 network(input_ids=ids, **options)
 
         hidden = inputs[0]
-        aux_loss = None
+        load = {}
         if with_aux_loss:
             lengths = [ids.size(1)] * len(ids) if packing is None else map(len, sequences or ())
             rows = [row * ids.size(1) + np.arange(length) for row, length in enumerate(lengths)]
             samples = sequences if is_packed and sequences else rows
-            aux_loss = loss_per_sample(balancing_loss(network), router_logits, samples)
+            load["aux_loss"] = loss_per_sample(balancing_loss(network), router_logits, samples)
+            if top_k := getattr(network, "num_experts_per_tok", None):
+                routed = [each.flatten(0, -2) for each in router_logits]
+                tokens = to_device(np.concatenate(samples), ids.device)
+                load["expert_counts"] = count_choices(torch.stack(routed).index_select(1, tokens), top_k)
         if packing is not None and not is_packed:
             hidden = hidden.flatten(0, 1).index_select(0, packing.slots)[None]
-        return hidden, aux_loss
+        return hidden, load
 
     def cached_states(self, network: Any, ids: Tensor, cached: CachedPass) -> Tensor:
         """The output layer's input, in a pass of batched generation."""

@@ -112,10 +112,10 @@ class TransformersLM(WrappedLM, BuiltInLM):
         with_aux_loss = traits.has_aux_loss and takes_aux_loss(self, head_fn)
         with quiet():
             if cached:
-                hidden, aux_loss = traits.runner.cached_states(self.network, input_ids, cached), None
+                hidden, load = traits.runner.cached_states(self.network, input_ids, cached), dict[str, Any]()
             else:
-                hidden, aux_loss = traits.runner.hidden_states(self.network, input_ids, sequences, with_aux_loss)
-        head = Head(self.output_layer(), traits.logit_cap, self.compiles_loss, traits.logit_scale, aux_loss)
+                hidden, load = traits.runner.hidden_states(self.network, input_ids, sequences, with_aux_loss)
+        head = Head(self.output_layer(), traits.logit_cap, self.compiles_loss, traits.logit_scale, **load)
         return head_fn(hidden, head) if head_fn else head(hidden)
 
     def fuse_layers(self) -> None:

@@ -292,7 +292,7 @@ def _has_aux_loss(runner: Runner, network: Any, ids: Tensor) -> bool:
     if not router_logits:
         console.warn(f"{type(network).__name__} reports no router logits, so it trains without its auxiliary loss.")
         return False
-    _, ours = runner.hidden_states(network, ids, with_aux_loss=True)
+    ours = runner.hidden_states(network, ids, with_aux_loss=True)[1].get("aux_loss")
     if ours is None or (output.router_logits and not _agree(ours, aux_loss_coefficient(network) * output.aux_loss)):
         raise UsageError(f"the auxiliary loss of {type(network).__name__} cannot be computed for each sample.")
     return True

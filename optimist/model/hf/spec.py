@@ -20,10 +20,11 @@ from optimist.model.hf.network import empty_network
 from optimist.model.hf.probe import Traits, has_experts, probe
 from optimist.model.loading import vocabulary
 from optimist.model.loading.state_dict import LazyStateDict, WeightSource
-from optimist.model.spec import BACKEND_FILE, ModelSpec, Origin
+from optimist.model.spec import BACKEND_FILE, ModelSpec, Origin, Rotation
 from optimist.utils import console, files
 from optimist.utils.text import did_you_mean
 
+UPGRADE_COMMAND = "pip install --upgrade transformers"
 _probed: dict[str, Traits] = {}
 
 
@@ -42,6 +43,7 @@ class TransformersSpec(ModelSpec):
     code: Mapping[str, str] | None = None
     states_vocabulary: bool = True
     backend = "transformers"
+    position_keys = ("max_position_embeddings", "rope_parameters", "rope_theta", "rope_scaling")
 
     @classmethod
     def from_source(
@@ -62,7 +64,10 @@ class TransformersSpec(ModelSpec):
                 "--trust_remote_code.",
                 "trust_remote_code",
             )
-        raise UsageError(f"the installed transformers does not know the model_type {model_type!r} of {label}.")
+        raise UsageError(
+            f"the installed transformers does not know the model_type {model_type!r} of {label}. If it is a recent "
+            f"model, install the newest: {UPGRADE_COMMAND}"
+        )
 
     @classmethod
     def from_checkpoint(cls, folder: Path, trust_remote_code: bool) -> "TransformersSpec":
@@ -144,6 +149,45 @@ class TransformersSpec(ModelSpec):
     def with_vocabulary(self, tokens: int, multiple_of: int = 1) -> "TransformersSpec":
         return self if tokens <= (self.vocab_size or 0) else self.amended({"vocab_size": tokens})
 
+    def rotation(self) -> Rotation | None:
+        rope = self._rope_parameters()
+        if not rope:
+            return None
+        if "rope_theta" not in rope or rope.get("rope_type", "default") not in ("default", "yarn"):
+            kind = rope.get("rope_type", "different in each kind of layer")
+            raise UsageError(
+                f"there is no rule to extend {self.label}'s rotary embedding, which is {kind}. Set "
+                "model_config.rope_parameters, or keep it with --rope_scaling none.",
+                "rope_scaling",
+            )
+        return Rotation(rope["rope_theta"], rope.get("factor"), rope.get("original_max_position_embeddings"))
+
+    def with_context(self, length: int, rotation: Rotation | None) -> "TransformersSpec":
+        spec = self.amended({self.context_key: length})
+        if rotation is None:
+            return spec
+        rope = self._rope_parameters() | {"rope_theta": float(rotation.base)}
+        if rotation.yarn_factor:
+            rope |= {"rope_type": "yarn", "factor": rotation.yarn_factor}
+            rope["original_max_position_embeddings"] = rotation.yarn_context
+        source = _without_keys(
+            spec.source, ("rope_theta", "rope_scaling", "rotary_emb_base")
+        )  # older names of the same
+        return dataclasses.replace(spec, source=source).amended({"rope_parameters": rope})
+
+    def with_positions_of(self, other: "TransformersSpec") -> "TransformersSpec":
+        def merged(own: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, Any]:
+            keys = (*self.position_keys, "rotary_emb_base")
+            result = _without_keys(own, keys) | {key: others[key] for key in keys if key in others}
+            if isinstance(own.get("text_config"), dict):
+                result["text_config"] = merged(own["text_config"], others.get("text_config") or {})
+            return result
+
+        return dataclasses.replace(self, source=merged(self.source, other.source))
+
+    def _rope_parameters(self) -> dict[str, Any]:
+        return dict(getattr(self.config.get_text_config(decoder=True), "rope_parameters", None) or {})
+
     def check_run(self, tensor_parallel: int, ranks: int) -> None:
         name = self.model_class.__name__
         network = self.empty_network()
@@ -217,3 +261,10 @@ class TransformersSpec(ModelSpec):
     def _save_code(self, folder: Path) -> None:
         for name, text in (self.code or {}).items():
             (folder / name).write_text(text, encoding="utf-8")
+
+
+def _without_keys(source: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    kept = {key: value for key, value in source.items() if key not in keys}
+    return kept | (
+        {"text_config": _without_keys(kept["text_config"], keys)} if isinstance(kept.get("text_config"), dict) else {}
+    )

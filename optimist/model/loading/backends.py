@@ -18,7 +18,7 @@ from optimist.utils import console, files
 if TYPE_CHECKING:
     from optimist.model.hf.spec import TransformersSpec
 
-CONVERSION_VERSION = 3
+CONVERSION_VERSION = 4
 
 
 @dataclass(frozen=True)

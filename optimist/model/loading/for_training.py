@@ -1,13 +1,16 @@
 """The model that a run's arguments ask for: its spec, and the checkpoint that it starts from."""
 
 import dataclasses
+import json
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import yaml
+
 from args import RunArgs, UsageError
-from optimist.causal_lm import CausalLM
+from optimist.causal_lm import CausalLM, Extension
 from optimist.model.adapters.for_training import resume_adapter, start_adapter
 from optimist.model.adapters.lora import Adapter
 from optimist.model.custom import FactorySpec
@@ -19,15 +22,14 @@ from optimist.model.loading.backends import (
     spec_from_config,
     spec_from_fields,
 )
+from optimist.model.loading.long_context import Extended, extend_context
 from optimist.model.loading.state_dict import WeightSource
-from optimist.model.native.catalog import DEFAULT_MODEL, is_known, named_fields
+from optimist.model.native.catalog import DEFAULT_MODEL, expert_defaults, is_known, named_fields
 from optimist.model.native.spec import SHAPE, NativeSpec
 from optimist.model.spec import ModelSpec, stored_backend
-from optimist.storage import hub
+from optimist.storage import hub, layout
 from optimist.utils import console, files
 from optimist.utils.refusals import refuse_new_run
-
-ROUTER_AUX_LOSS = 0.01  # the Switch Transformer's
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class RequestedModel:
     Attributes:
         checkpoint: The one that the run resumes, or else the one that it starts from.
         tokenizer_folder: Where its tokenizer is, if it has one.
+        extended: How `spec` goes beyond the checkpoint's context, if it does.
     """
 
     args: RunArgs
@@ -44,10 +47,15 @@ class RequestedModel:
     checkpoint: Path | None
     is_resumed: bool
     tokenizer_folder: Path | None
+    extended: Extended | None = None
 
     @property
     def length(self) -> int:
-        return self.spec.sample_length(self.args.train.max_seq_length)
+        can_extend = self.checkpoint and self.spec.position_keys
+        way_out = (
+            "extend it with --rope_scaling base" if can_extend else f"raise --model_config.{self.spec.context_key}"
+        )
+        return self.spec.sample_length(self.args.train.max_seq_length, way_out)
 
     def fingerprint(self) -> str | None:
         """Of the files behind the arguments: the starting weights, or else a config.json."""
@@ -59,6 +67,10 @@ class RequestedModel:
         """With at least `vocab_size` rows, and new ones for `tokens`. The trainer reads the weights one at a time."""
         model = self._build(length, vocab_size, tokens)
         model.is_pretrained_here = self.spec.origin.is_pretrained_here
+        if self.extended and self.extended.earlier:
+            earlier = dataclasses.replace(self, spec=self.extended.earlier)
+            identity = earlier._build(1, vocab_size, tokens).identity() if self.is_resumed else None
+            model.extension = Extension(self.extended.description, json.loads(json.dumps(identity)))
         return model
 
     def _build(self, length: int, vocab_size: int | None, tokens: Mapping[int, Sequence[int]]) -> CausalLM:
@@ -97,19 +109,21 @@ def request_model(args: RunArgs, resumed: Path | None = None, with_weights: bool
             folder = checkpoints.find_model(name, option, options, args.model_name)
         else:
             folder = locating.locate_files(name, option, options)
-        spec = _from_checkpoint(args, folder, options)
+        stored = _read_spec(args.starting_weights() or "", folder, options)
+        extended = extend_context(args, _amended(args, stored), stored, None)
+        spec = extended.spec
         if not spec.origin.name:  # a run or a litgpt model, which may be on the Hub too
             spec = spec.with_origin(name=locating.pinned(name, options))
         if starting_weights.is_from_scratch(folder):
             spec = spec.with_origin(is_pretrained_here=True)
-        return RequestedModel(args, spec, folder, False, folder)
+        return RequestedModel(args, spec, folder, False, folder, extended)
     if args.model_factory:
         return RequestedModel(args, FactorySpec(args.model_factory, {}).for_run(args), None, False, None)
     if _names_a_config(args, is_resumed=False):
         spec, folder = _from_config_json(args, options)
         has_tokenizer = any((folder / file).exists() for file in ("tokenizer.json", "vocab.json"))
         return RequestedModel(args, spec, None, False, folder if has_tokenizer else None)
-    return RequestedModel(args, _from_fields(args, options, ROUTER_AUX_LOSS), None, False, None)
+    return RequestedModel(args, _from_fields(args, options, None), None, False, None)
 
 
 def _resume(args: RunArgs, checkpoint: Path, options: LoadOptions) -> RequestedModel:
@@ -118,22 +132,24 @@ def _resume(args: RunArgs, checkpoint: Path, options: LoadOptions) -> RequestedM
     if options.backend not in ("auto", backend):
         raise UsageError(f"cannot resume {checkpoint} on another backend than its own, {backend}.")
     options = dataclasses.replace(options, backend=backend)
-    spec = saved_spec(checkpoint, options)  # it refuses one that needs code which the user has not named
+    stored = saved_spec(checkpoint, options)  # it refuses one that needs code which the user has not named
     if Adapter.from_checkpoint(checkpoint) is None:
         starting_weights.check_unchanged(args, checkpoint, options)
     if args.starting_weights() or args.model_factory or not (args.model_name or args.model_config):
-        spec = _from_checkpoint(args, checkpoint, options)
+        spec = _amended(args, stored)
     elif not _names_a_config(args, is_resumed=True):
-        spec = _from_fields(args, options, getattr(getattr(spec, "config", None), "router_aux_loss_coef", 0.0))
+        spec = _from_fields(args, options, stored)
     elif Path(args.model_name or "").expanduser().is_dir():
         spec, _ = _from_config_json(args, options)
     else:
-        spec = spec.for_run(args)
-    return RequestedModel(args, spec, checkpoint, True, checkpoint)
+        spec = stored.for_run(args)
+    saved = yaml.safe_load((checkpoint / layout.CONFIG_FILE).read_bytes())
+    extended = extend_context(args, spec, stored, saved["model_config"] or {})
+    return RequestedModel(args, extended.spec, checkpoint, True, checkpoint, extended)
 
 
-def _from_checkpoint(args: RunArgs, folder: Path, options: LoadOptions) -> ModelSpec:
-    spec = _read_spec(args.starting_weights() or "", folder, options)
+def _amended(args: RunArgs, spec: ModelSpec) -> ModelSpec:
+    """A checkpoint's model, with the run's options."""
     if args.model_name and not args.model_factory:
         if is_known(args.model_name):
             spec = spec.with_known_name(args.model_name, args.model_config or ())
@@ -185,8 +201,8 @@ def _read_spec(name: str, folder: Path, options: LoadOptions) -> ModelSpec:
     return spec_from_config(folder, locating.label_of(name), options).with_origin(name=hub.pinned_name(name, folder))
 
 
-def _from_fields(args: RunArgs, options: LoadOptions, router_aux_loss: float) -> ModelSpec:
-    """A model that a known name or `model_config` defines. Any experts get that weight for their load's balance."""
+def _from_fields(args: RunArgs, options: LoadOptions, resumed: ModelSpec | None) -> ModelSpec:
+    """A model that a known name or `model_config` defines. A `resumed` one keeps the defaults of its experts."""
     name, overrides = args.model_name, args.model_config or {}
     if not overrides or (name and is_known(name)):
         fields = named_fields(name or DEFAULT_MODEL)
@@ -199,7 +215,10 @@ def _from_fields(args: RunArgs, options: LoadOptions, router_aux_loss: float) ->
     else:
         fields = {"label": name} if name else {}
     spec = NativeSpec(fields).for_run(args)
-    config = spec.config
-    if router_aux_loss and config.n_expert and not (config.n_expert_groups or config.first_k_dense_replace):
-        spec = dataclasses.replace(spec, fields={"router_aux_loss_coef": router_aux_loss} | spec.fields)
+    defaults = expert_defaults(spec.fields)
+    if isinstance(resumed, NativeSpec):
+        defaults = {name: getattr(resumed.config, name) for name in defaults}
+    spec = dataclasses.replace(
+        spec, fields=spec.fields | {key: defaults[key] for key in defaults.keys() - overrides.keys()}
+    )
     return spec_from_fields(spec, options)

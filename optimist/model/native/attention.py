@@ -1,23 +1,29 @@
-"""litgpt's attention, extended with dropout and with packed sequences that do not attend to each other."""
+"""litgpt's attention, with grouped heads left to the kernel, dropout, packed samples and context parallelism."""
 
 import functools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import cast
+from typing import Any
 
 import litgpt.model
 import torch
 from torch import Tensor
 
-from optimist.model.attention import attend, plain_attention
+from optimist.model.attention import attend, plain_attention, repeat_heads
 from optimist.model.cached_attention import CachedPass, Pattern, additive_mask, causal, grouped_attention
+from optimist.model.native.context_parallel import Slices
 from optimist.model.packing import Packing
+
+Layout = Packing | CachedPass | Slices | None
+"""How a pass's tokens are arranged. None is for whole rows."""
 
 
 class Attention(litgpt.model.CausalSelfAttention):
     apply_sliding_window_attention: bool
-    packing: Packing | CachedPass | None = None
+    config: Any
+    norm_q: Any
+    norm_k: Any
     tensor_rank: int | None = None
     """Tensor-parallel ranks share a random state, but each needs a different dropout mask for its heads."""
     longest_in_fp32 = 0
@@ -34,25 +40,34 @@ class Attention(litgpt.model.CausalSelfAttention):
         x: Tensor,
         cos: Tensor,
         sin: Tensor,
-        mask: Tensor | Packing | CachedPass | None = None,
+        mask: Any = None,
         input_pos: Tensor | None = None,
         input_pos_maxp1: int | None = None,
     ) -> Tensor:
-        """litgpt's blocks forward only a mask, so a `Packing` or a `CachedPass` is passed as `mask`."""
-        self.packing = mask if isinstance(mask, Packing | CachedPass) else None
-        cache_mask = None if input_pos is None else self._cache_mask(input_pos, cast(Tensor, mask).size(-1), x.dtype)
-        return super().forward(x, cos, sin, cache_mask, input_pos, input_pos_maxp1)
+        """litgpt's blocks forward only a mask, so the `Layout` is passed as `mask`."""
+        if input_pos is not None:  # litgpt's own cache
+            mask = self._cache_mask(input_pos, mask.size(-1), x.dtype)
+            return super().forward(x, cos, sin, mask, input_pos, input_pos_maxp1)
+        q, k, v = self.heads(x, cos, sin)
+        attended = self._attend(q, k, v, None) if mask is None else self._attend_in_layout(q, k, v, mask)
+        return self.proj(attended.flatten(-2))
 
-    def scaled_dot_product_attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-        if isinstance(self.packing, CachedPass):
-            cached, self.packing = self.packing, None  # or the layer would keep the cache alive
-            group = self.config.n_head // self.config.n_query_groups  # litgpt has repeated the keys and values
-            return cached.attend(q, k[:, ::group], v[:, ::group], self._attend_cached, _pattern(self.window))
-        if mask is not None:  # litgpt's own cache
-            return super().scaled_dot_product_attention(q, k, v, mask)
+    def heads(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        """The queries and keys, normalized and rotated, and the values. Each is (rows, heads, length, size)."""
         config = self.config
-        is_usual = not (config.attention_logit_softcapping or self.dropout or self.longest_in_fp32)
-        return attend(q, k, v, self.packing, self.window, self.scale, None if is_usual else self._attend)
+        q, k, v = self.qkv(x).split(config.qkv_rows(), dim=-1)
+        if config.norm_qk and config.norm_qk_type == "olmo2":
+            q, k = self.norm_q(q), self.norm_k(k)
+        q, k, v = (each.unflatten(-1, (-1, config.head_size)) for each in (q, k, v))
+        if config.norm_qk and config.norm_qk_type == "default":
+            q, k = self.norm_q(q), self.norm_k(k)
+        return self.rotate(q, cos, sin), self.rotate(k, cos, sin), v.transpose(1, 2)
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """From (rows, length, heads, size) to (rows, heads, length, size)."""
+        x, size = x.transpose(1, 2), self.config.rope_n_elem
+        apply = litgpt.model.apply_rope_interleave if self.config.rope_interleave else litgpt.model.apply_rope
+        return torch.cat([apply(x[..., :size], cos, sin), x[..., size:]], dim=-1)
 
     @property
     def dropout(self) -> float:
@@ -62,27 +77,39 @@ class Attention(litgpt.model.CausalSelfAttention):
     def scale(self) -> float:
         return self.mscale**2 / math.sqrt(self.config.attention_scores_scalar or self.config.head_size)
 
-    def _attend_cached(self, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None) -> Tensor:
-        if self.config.attention_logit_softcapping is None:
-            return grouped_attention(q, k, v, allowed, self.scale)
-        k, v = (heads.repeat_interleave(q.size(1) // k.size(1), dim=1) for heads in (k, v))
-        return super().scaled_dot_product_attention(q, k, v, additive_mask(allowed, q))
+    @torch.compiler.disable  # or each new set of lengths would need a graph of its own
+    def _attend_in_layout(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
+        if isinstance(layout, CachedPass):
+            is_capped = self.config.attention_logit_softcapping
+            kernel = self._capped if is_capped else functools.partial(grouped_attention, scale=self.scale)
+            return layout.attend(q, k, v, kernel, _pattern(self.window))
+        if isinstance(layout, Slices):
+            return layout.attend(q, k, v, self._attend)
+        return self._attend(q, k, v, layout)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, packing: Packing | None) -> Tensor:
+        is_usual = not (self.config.attention_logit_softcapping or self.dropout or self.longest_in_fp32)
+        return attend(q, k, v, packing, self.window, self.scale, None if is_usual else self._kernel)
+
+    def _kernel(self, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None) -> Tensor:
+        if q.size(2) <= self.longest_in_fp32 and allowed is None and torch.is_autocast_enabled(q.device.type):
+            with torch.autocast(q.device.type, enabled=False):
+                return self._kernel(q.float(), k.float(), v.float(), None)
+        if self.config.attention_logit_softcapping:
+            return self._capped(q, k, v, allowed)
+        shares_state = self.dropout and self.tensor_rank is not None
+        with _fork_rng_for_rank(q.device, self.tensor_rank or 0) if shares_state else nullcontext():
+            return plain_attention(q, k, v, allowed, self.scale, self.dropout)
+
+    def _capped(self, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None) -> Tensor:
+        k, v = repeat_heads(k, q.size(1)), repeat_heads(v, q.size(1))
+        return self.scaled_dot_product_attention(q, k, v, additive_mask(allowed, q))
 
     def _cache_mask(self, positions: Tensor, length: int, dtype: torch.dtype) -> Tensor:
         """An additive mask, because litgpt's soft-capped attention adds any mask to the scores."""
         distances = positions[..., None] - torch.arange(length, device=positions.device)
         masked = (distances < 0) | (distances >= (self.window or length))
         return torch.zeros_like(masked, dtype=dtype).masked_fill(masked, -math.inf).unsqueeze(-3)
-
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None) -> Tensor:
-        if q.size(2) <= self.longest_in_fp32 and allowed is None and torch.is_autocast_enabled(q.device.type):
-            with torch.autocast(q.device.type, enabled=False):
-                return self._attend(q.float(), k.float(), v.float(), None)
-        if self.config.attention_logit_softcapping and not self.dropout:
-            return super().scaled_dot_product_attention(q, k, v, additive_mask(allowed, q))
-        shares_state = self.dropout and self.tensor_rank is not None
-        with _fork_rng_for_rank(q.device, self.tensor_rank or 0) if shares_state else nullcontext():
-            return plain_attention(q, k, v, allowed, self.scale, self.dropout)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import litgpt.config
 from args import UsageError
 
 DEFAULT_MODEL = "optimist-tiny"
+ROUTER_AUX_LOSS = 0.01  # the Switch Transformer's
 
 _GPT2: dict[str, Any] = dict(block_size=1024, vocab_size=50257, padding_multiple=64, tie_embeddings=True)
 _GPT2 |= dict(learned_positions=True, rotary_percentage=0.0, parallel_residual=False, gelu_approximate="tanh")
@@ -33,6 +34,19 @@ EXTRA_MODELS: dict[str, dict[str, Any]] = {
 
 # litgpt's configs do not say which models tie their head to their embedding.
 _PUBLISHED_TIED = r"(code)?gemma|Llama-3\.2-[13]B|Qwen2\.5-(Coder-|Math-)?(0\.5|1\.5|3)B|Qwen3-(0\.6|1\.7|4)B|SmolLM2"
+
+
+def expert_defaults(fields: dict[str, Any]) -> dict[str, Any]:
+    """What `n_expert` implies for a new model."""
+    if not fields.get("n_expert"):
+        return {}
+    defaults = {
+        "mlp_class_name": "LLaMAMoE",
+        "n_expert_per_token": fields.get("n_expert_per_token") or min(2, fields["n_expert"]),
+    }
+    if fields.get("n_expert_groups"):  # its router is litgpt's, with sigmoid scores
+        return defaults
+    return defaults | {"router_aux_loss_coef": ROUTER_AUX_LOSS, "balance_each_layer": True}
 
 
 def is_published_tied(name: str) -> bool:

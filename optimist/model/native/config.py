@@ -20,7 +20,8 @@ from optimist.utils.text import did_you_mean
 MODEL_CONFIG_FILE = "model_config.yaml"
 EXTRAS_FILE = "model_extras.yaml"
 SOURCE_CONFIG_FILE = "source_config.json"
-_OPTIONAL_FIELDS = ("router_aux_loss_coef", "label")
+_YARN = ("yarn_factor", "yarn_context")
+_OPTIONAL_FIELDS = ("router_aux_loss_coef", "balance_each_layer", "label", *_YARN)
 
 
 class ReLUMLP(litgpt.model.GptNeoxMLP):
@@ -43,6 +44,11 @@ class Config(litgpt.config.Config):
     """If set, initializes from N(0, init_std) as GPT-2 does. Otherwise initializes as GPT-NeoX and litgpt do."""
     router_aux_loss_coef: float = 0.0
     """The weight of the experts' load-balancing loss."""
+    balance_each_layer: bool = False
+    """Computes that loss for each layer. Otherwise it pools the layers, as transformers does."""
+    yarn_factor: float | None = None
+    """With YaRN, the factor by which the context was extended from `yarn_context`."""
+    yarn_context: int | None = None
     label: str | None = None
     """What messages call the model. Unlike `name`, from which litgpt picks the norm, it decides nothing."""
 
@@ -68,7 +74,7 @@ class Config(litgpt.config.Config):
             "embedding_dropout",
             "init_std",
         )
-        ignored += _OPTIONAL_FIELDS
+        ignored += tuple(name for name in _OPTIONAL_FIELDS if not (name in _YARN and self.yarn_factor))
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in ignored}
 
     def save(self, folder: Path) -> None:
@@ -130,13 +136,20 @@ def make_config(fields: dict[str, Any], tokenizer_size: int | None = None) -> Co
         raise UsageError("model_config: shared_attention_norm needs parallel_residual.")
     if config.attention_dropout and (config.latent_attention or config.attention_logit_softcapping):
         raise UsageError("model_config.attention_dropout does not work with latent or soft-capped attention.")
-    if config.router_aux_loss_coef and (not config.n_expert or config.n_expert_groups or config.first_k_dense_replace):
-        raise UsageError("model_config.router_aux_loss_coef needs experts in every layer, without expert groups.")
+    if config.mlp_class_name == "LLaMAMoE" and not 1 <= config.n_expert_per_token <= config.n_expert:
+        raise UsageError(f"model_config.n_expert_per_token must be from 1 to n_expert ({config.n_expert}).")
+    if config.router_aux_loss_coef and (not config.n_expert or config.n_expert_groups):
+        raise UsageError("model_config.router_aux_loss_coef needs experts, without expert groups.")
+    if config.yarn_factor or config.yarn_context:
+        if (config.yarn_factor or 0) < 1 or not config.yarn_context:
+            raise UsageError("model_config: YaRN needs a yarn_factor of at least 1, and yarn_context.")
+        if config.rope_adjustments or config.rope_condense_ratio != 1 or config.rope_indices:
+            raise UsageError("model_config: YaRN cannot apply to a rotary embedding that is scaled, or has two bases.")
     return config
 
 
 _SIZES = {"block_size", "n_layer", "n_embd", "n_head", "n_query_groups", "head_size", "intermediate_size"}
-_SIZES |= {"vocab_size", "padded_vocab_size", "padding_multiple"}
+_SIZES |= {"yarn_context", "vocab_size", "padded_vocab_size", "padding_multiple"}
 
 
 def validate_fields(fields: dict[str, Any]) -> dict[str, Any]:

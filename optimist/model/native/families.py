@@ -11,6 +11,8 @@ from optimist.model.native.family_table import FAMILIES, Family
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 _LLAMA3_ROPE = {name: name for name in ("factor", "low_freq_factor", "high_freq_factor")}
 _LLAMA3_ROPE["original_max_position_embeddings"] = "original_max_seq_len"
+_YARN_ROPE = {"factor": "yarn_factor", "original_max_position_embeddings": "yarn_context"}
+_YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 _COMMON_NAMES = dict(vocab_size="padded_vocab_size", tie_word_embeddings="tie_embeddings")
 _TOKEN_IDS = ("pad_token_id", "bos_token_id", "eos_token_id")
 # transformers acts on these in any model, though no family's config class declares them.
@@ -137,13 +139,13 @@ def _rope_fields(family: Family, settings: Any) -> dict[str, Any]:
     parameters = copy.deepcopy(settings.rope_parameters)
     rope = parameters[_FULL] if family.rope == "per layer type" else parameters
     fields = _rope_table_fields(family, rope)
-    if "rope_adjustments" in fields:
+    if fields.keys() & {"rope_adjustments", "yarn_factor"}:
         settings.standardize_rope_params()  # as building a scaled table does, which lets top-level keys override
         if settings.rope_parameters != parameters:
             raise ValueError("its rope_parameters contradict its other keys")
     if family.rope == "per layer type":
         local = _rope_table_fields(family, parameters[_SLIDING])
-        if "rope_adjustments" in local:
+        if local.keys() & {"rope_adjustments", "yarn_factor"}:
             raise ValueError("its sliding-window layers have rope scaling")
         indices = [int(kind == _SLIDING) for kind in settings.layer_types]
         return fields | dict(rope_local_base_freq=local["rope_base"], rope_indices=indices)
@@ -155,17 +157,21 @@ def _rope_fields(family: Family, settings: Any) -> dict[str, Any]:
 
 def _rope_table_fields(family: Family, rope: dict[str, Any]) -> dict[str, Any]:
     kind, share = rope.get("rope_type", rope.get("type", "default")), rope.get("partial_rotary_factor", 1.0)
-    if kind not in ("default", "linear", "llama3"):
+    if kind not in ("default", "linear", "llama3", "yarn"):
         raise ValueError(f"its rope_type is {kind}")
     if share is None or family.rope != "partial":
         _require("partial_rotary_factor", share, 1.0)
     fields = dict(rope_base=_whole_number("rope_theta", rope.get("rope_theta")), rotary_percentage=share)
     if kind == "default":
         return fields
-    names = _LLAMA3_ROPE if kind == "llama3" else {"factor": "factor"}
+    names = {"llama3": _LLAMA3_ROPE, "yarn": _YARN_ROPE}.get(kind, {"factor": "factor"})
     for key in names:
         if not isinstance(rope.get(key), int | float) or rope[key] <= 0:
             raise ValueError(f"its rope scaling's {key} is {rope.get(key)}")
+    if kind == "yarn":
+        for key in rope.keys() - {*names, "rope_type", "type", "rope_theta", "partial_rotary_factor"}:
+            _require(f"rope scaling's {key}", rope[key], _YARN_DEFAULTS.get(key))
+        return fields | {name: rope[key] for key, name in names.items()}
     if kind == "llama3" and rope["high_freq_factor"] <= rope["low_freq_factor"]:
         raise ValueError("its high_freq_factor is not above its low_freq_factor")
     return fields | {"rope_adjustments": {name: rope[key] for key, name in names.items()}}
@@ -241,7 +247,10 @@ def _rope_keys(model_type: str, config: Config) -> dict[str, Any]:
         keys["rope_local_base_freq"] = config.rope_local_base_freq or config.rope_base
     adjustments = config.rope_adjustments or {}
     factor = config.rope_condense_ratio * adjustments.get("factor", 1)
-    if set(adjustments) == set(_LLAMA3_ROPE.values()):
+    if config.yarn_factor:
+        yarn = {"factor": float(config.yarn_factor), "original_max_position_embeddings": config.yarn_context}
+        keys["rope_scaling"] = {"rope_type": "yarn", **yarn}
+    elif set(adjustments) == set(_LLAMA3_ROPE.values()):
         keys["rope_scaling"] = {"rope_type": "llama3", **{key: adjustments[name] for key, name in _LLAMA3_ROPE.items()}}
     elif factor != 1:
         keys["rope_scaling"] = {"rope_type": "linear", "factor": float(factor)}

@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +23,17 @@ from optimist.model.adapters.lora import is_adapter
 from optimist.model.attention import select_kernel
 from optimist.model.built_in import BuiltInLM, Outline
 from optimist.model.cached_attention import CachedPass
-from optimist.model.experts import load_balancing_loss, loss_per_sample, takes_aux_loss
+from optimist.model.experts import count_choices, load_balancing_losses, takes_aux_loss
 from optimist.model.loading.state_dict import LazyStateDict
-from optimist.model.native.attention import Attention
+from optimist.model.native.attention import Attention, Layout
 from optimist.model.native.config import Config
+from optimist.model.native.context_parallel import Slices, check_has_slices
+from optimist.model.native.experts import Experts
 from optimist.model.native.fused_layers import fuse_layers
 from optimist.model.native.kv_cache import NativeCache
 from optimist.model.native.stage import Stage, check_has_stages
 from optimist.model.native.tensor_parallel import check_splits, split_model
+from optimist.model.native.yarn import yarn_tables
 from optimist.model.packing import Packing
 from optimist.utils.seeds import derive_seed
 
@@ -57,6 +60,8 @@ class GPT(litgpt.model.GPT, BuiltInLM):
         for index, block in enumerate(self.blocks):
             if not config.latent_attention:
                 block.attn = Attention(config, index)
+            if isinstance(block.mlp, litgpt.model.LLaMAMoE):
+                block.mlp.__class__ = Experts
             if config.dropout:
                 for branch in (block.attn, block.mlp):
                     branch.register_forward_hook(functools.partial(_drop_output, config.dropout))
@@ -87,53 +92,74 @@ class GPT(litgpt.model.GPT, BuiltInLM):
         head_fn: Callable[[Tensor, Head], Tensor] | None = None,
         sequences: list[np.ndarray] | None = None,
         cached: CachedPass | None = None,
+        context_group: Any = None,
     ) -> Tensor:
         """`head_fn(hidden, head)`. Without one, the logits."""
         if head_fn is None and sequences is None:
             with self.transformer.wte.register_forward_hook(lambda _, __, x: self._add_positions(x, input_pos)):
                 return super().forward(idx, input_pos, input_pos_maxp1)  # litgpt's, which can use the KV cache
-        router_logits: list[Tensor] = []
-        with ExitStack() as stack:
-            if self.config.router_aux_loss_coef and takes_aux_loss(self, head_fn):
-                for block in self.blocks:
-                    hook = block.mlp.gate.register_forward_hook(lambda *call: router_logits.append(call[-1]))
-                    stack.enter_context(hook)
-            packing = cached if sequences is None else Packing.from_sequences(sequences, idx.device)
-            hidden = self.hidden_states(idx, packing)
-        aux_loss = self._aux_loss(router_logits, idx, sequences) if router_logits else None
-        head = self.head(aux_loss)
+        packing = None if sequences is None else Packing.from_sequences(sequences, idx.device)
+        slices = context_group and Slices(context_group, idx.size(1), packing, idx.device)
+        with self._recording_routers(takes_aux_loss(self, head_fn)) as routed:
+            hidden = self.hidden_states(slices.own(idx) if slices else idx, slices or packing or cached)
+        head = self.head()
+        if routed:
+            logits = torch.stack(routed, dim=1).unflatten(0, (len(idx), -1))
+            logits = (slices.whole(logits) if slices else logits).flatten(0, 1).transpose(0, 1)
+            head = self._with_load(head, logits, sequences or list(np.arange(idx.numel()).reshape(idx.shape)))
+        if slices:
+            hidden, head = slices.whole(hidden), dataclasses.replace(head, context_group=context_group)
         return head_fn(hidden, head) if head_fn else head(hidden)
 
-    def hidden_states(self, idx: Tensor, packing: Packing | CachedPass | None = None) -> Tensor:
+    def hidden_states(self, idx: Tensor, layout: Layout = None) -> Tensor:
         """The head's input. litgpt's `forward` cannot stop there."""
-        return self.transformer.ln_f(self.run_blocks(self.embed(idx, packing), range(len(self.blocks)), packing))
+        return self.transformer.ln_f(self.run_blocks(self.embed(idx, layout), range(len(self.blocks)), layout))
 
-    def embed(self, idx: Tensor, packing: Packing | CachedPass | None) -> Tensor:
-        if packing and self.config.latent_attention:
-            raise UsageError("a model with latent attention cannot take packed examples, so it cannot be finetuned.")
-        x = self._add_positions(self.transformer.wte(idx), packing.positions if packing else None)
+    def embed(self, idx: Tensor, layout: Layout) -> Tensor:
+        if layout and self.config.latent_attention:
+            raise UsageError("latent attention cannot take packed samples, which finetuning and document masks need.")
+        x = self._add_positions(self.transformer.wte(idx), layout.positions if layout else None)
         return x * torch.tensor(self.config.n_embd**0.5, dtype=x.dtype) if self.config.scale_embeddings else x
 
-    def run_blocks(self, x: Tensor, indices: range, packing: Packing | CachedPass | None) -> Tensor:
+    def run_blocks(self, x: Tensor, indices: range, layout: Layout) -> Tensor:
         select_kernel(x.device, x.dtype)
-        rows = packing.positions if packing else slice(x.size(1))
+        rows = layout.positions if layout else slice(x.size(1))
         rope = (self.cos[rows][None], self.sin[rows][None])
         bases = self.config.rope_indices
         for index in indices:
             cos, sin = rope if bases is None else [table[..., bases[index]] for table in rope]
             if self.checkpoints_activations and torch.is_grad_enabled():
-                x = checkpoint(self.blocks[index], x, cos, sin, packing, use_reentrant=False)
+                x = checkpoint(self.blocks[index], x, cos, sin, layout, use_reentrant=False)
             else:
-                x = self.blocks[index](x, cos, sin, packing)
+                x = self.blocks[index](x, cos, sin, layout)
         return x
 
-    def head(self, aux_loss: Tensor | None = None) -> Head:
-        return Head(self.lm_head, self.config.final_logit_softcapping, self.compiles_loss, aux_loss=aux_loss)
+    def rope_cache(self, device: torch.device | None = None) -> tuple[Tensor, Tensor]:
+        if self.config.yarn_factor:
+            return yarn_tables(self.config, self.max_seq_length, device)
+        return super().rope_cache(device)
 
-    def _aux_loss(self, router_logits: list[Tensor], idx: Tensor, sequences: list[np.ndarray] | None) -> Tensor:
-        loss = functools.partial(load_balancing_loss, top_k=self.config.n_expert_per_token)
-        samples = sequences or np.arange(idx.numel()).reshape(idx.shape)
-        return self.config.router_aux_loss_coef * loss_per_sample(loss, router_logits, samples)
+    def head(self) -> Head:
+        return Head(self.lm_head, self.config.final_logit_softcapping, self.compiles_loss)
+
+    @contextmanager
+    def _recording_routers(self, is_wanted: bool) -> Iterator[list[Tensor]]:
+        """Yields a list that gets each layer's router logits."""
+        routed: list[Tensor] = []
+        with ExitStack() as stack:
+            if is_wanted and not self.config.n_expert_groups:
+                for mixture in (block.mlp for block in self.blocks if isinstance(block.mlp, Experts)):
+                    mixture.routed = routed
+                    stack.callback(setattr, mixture, "routed", None)
+            yield routed
+
+    def _with_load(self, head: Head, logits: Tensor, samples: list[np.ndarray]) -> Head:
+        config = self.config
+        head = dataclasses.replace(head, expert_counts=count_choices(logits, config.n_expert_per_token))
+        if not config.router_aux_loss_coef:
+            return head
+        losses = load_balancing_losses(logits, config.n_expert_per_token, samples, config.balance_each_layer)
+        return dataclasses.replace(head, aux_loss=config.router_aux_loss_coef * losses)
 
     def generates_in_batches(self) -> bool:
         return not self.config.latent_attention
@@ -222,6 +248,9 @@ class GPT(litgpt.model.GPT, BuiltInLM):
     def apply_tensor_parallel(self, mesh: Any) -> dict[str, Tensor]:
         check_splits(self.config, mesh.size())
         return split_model(self, mesh)
+
+    def check_context_parallel(self, ranks: int, tensor_parallel: int) -> None:
+        check_has_slices(self.config, ranks, tensor_parallel)
 
     def pipeline_stage(self, blocks: range) -> nn.Module:
         check_has_stages(self.config)

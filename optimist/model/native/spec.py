@@ -22,8 +22,9 @@ from optimist.model.native.config import Config, make_config, saved_fields, stat
 from optimist.model.native.gpt import GPT, VOCABULARY_TENSORS
 from optimist.model.native.stage import check_has_stages
 from optimist.model.native.tensor_parallel import check_splits, split_problems
-from optimist.model.spec import ModelSpec, Origin
+from optimist.model.spec import ModelSpec, Origin, Rotation
 from optimist.utils import console, files
+from optimist.utils.refusals import refuse_new_run
 
 SHAPE = ("n_layer", "n_head", "n_embd")
 
@@ -35,6 +36,14 @@ class NativeSpec(ModelSpec):
     fields: dict[str, Any]
     backend = "native"
     context_key = "block_size"
+    position_keys = (
+        "block_size",
+        "rope_base",
+        "yarn_factor",
+        "yarn_context",
+        "rope_adjustments",
+        "rope_condense_ratio",
+    )
 
     @classmethod
     def from_checkpoint(cls, folder: Path) -> "NativeSpec":
@@ -96,20 +105,46 @@ class NativeSpec(ModelSpec):
         rows = rows if tokens <= rows else ceil_div(tokens, multiple_of) * multiple_of
         return self._with(vocab_size=tokens, padded_vocab_size=rows)
 
+    def rotation(self) -> Rotation | None:
+        config = self.config
+        return Rotation(config.rope_base, config.yarn_factor, config.yarn_context) if config.rope_n_elem else None
+
+    def with_context(self, length: int, rotation: Rotation | None) -> "NativeSpec":
+        if self.config.learned_positions:
+            raise UsageError(
+                f"{self.label} has learned positions, so its context cannot be extended to {length:,} tokens. Lower "
+                "train.max_seq_length.",
+                "train.max_seq_length",
+            )
+        fields = dict(zip(("rope_base", "yarn_factor", "yarn_context"), rotation or (), strict=False))
+        return self._with(block_size=length, **fields)
+
+    def with_positions_of(self, other: "NativeSpec") -> "NativeSpec":
+        config = other.config
+        return self._with(**{key: getattr(config, key) for key in self.position_keys})
+
     def check_run(self, tensor_parallel: int, ranks: int) -> None:
         config = self.config
         check_splits(config, tensor_parallel)
-        if config.n_expert and not (config.router_aux_loss_coef or config.n_expert_groups):
+        if "beta_fast" in (config.rope_adjustments or ()):
+            refuse_new_run(
+                "model_config.rope_adjustments asks for litgpt's YaRN, which is not the one that other tools compute.",
+                {
+                    "To extend a checkpoint": "--rope_scaling yarn",
+                    "To set it": "--model_config.yarn_factor F --model_config.yarn_context L",
+                },
+            )
+        if config.n_expert and config.mlp_class_name != "LLaMAMoE":
+            refuse_new_run(
+                f"model_config.n_expert is {config.n_expert}, but the model's {config.mlp_class_name} has no experts.",
+                {"For a new model with experts": "--model_config.mlp_class_name LLaMAMoE"},
+            )
+        elif config.n_expert and not (config.router_aux_loss_coef or config.n_expert_groups):
             console.warn("nothing balances the load on this model's experts. See model_config.router_aux_loss_coef.")
 
-    def check_plan(self, tensor_parallel: int) -> list[str]:
-        config = self.config
-        warnings = []
-        if config.head_size % 64:
-            warnings.append(f"the head size is {config.head_size}. GPUs are fastest at a multiple of 64.")
-        for problem in split_problems(config, tensor_parallel):
-            warnings.append(f"the run would refuse tensor_parallel {tensor_parallel}: {problem}.")
-        return warnings
+    def plan_warnings(self) -> list[str]:
+        size = self.config.head_size
+        return [f"the head size is {size}. GPUs are fastest at a multiple of 64."] if size % 64 else []
 
     def tying_warnings(self, parameters: int) -> list[str]:
         config = self.config
