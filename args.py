@@ -696,9 +696,9 @@ class RunArgs:
     """Divides gradients by this before summing them over ranks, and by ranks / this afterwards, to avoid overflow."""
     compile: bool | Literal["auto"] = "auto"
     """Applies torch.compile to the model's blocks and the optimizer step. auto does so if the run is long enough."""
-    kernel: Literal["auto", "torch", "onednn", "triton"] = field(default="auto", kw_only=True)
-    """What computes the largest operations. auto takes onednn on CPUs whose features make it faster, and otherwise
-    torch. triton, for the loss on a GPU, is experimental. A resumed run keeps what auto chose."""
+    kernel: Literal["auto", "torch", "onednn", "avx2", "triton"] = field(default="auto", kw_only=True)
+    """What computes the largest operations. auto takes onednn or avx2 on CPUs whose features make it faster, and
+    otherwise torch. triton, for the loss on a GPU, is experimental. A resumed run keeps what auto chose."""
     bf16_activations: bool = field(default=False, kw_only=True)
     """Keeps the residual stream in bf16 under bf16-mixed. It is experimental."""
     fp8: bool = field(default=False, kw_only=True)

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from optimist.causal_lm import to_device
 from optimist.interfaces import Head
+from optimist.kernels.avx2_loss import avx2_chunk
 from optimist.kernels.exchange import all_gather
 from optimist.kernels.tiled_loss import HeadState, Losses, onednn_chunk, tiled_chunk
 
@@ -196,7 +197,7 @@ class _HeadLoss(torch.autograd.Function):
             rows = slice(start, start + options.rows)
             grad, factors = (None if each is None else each[rows] for each in (hidden_grad, row_weights))
             chunk = (hidden[rows].to(dtype), targets[rows], head, grad, factors)
-            in_tiles = onednn_chunk if options.kernel == "onednn" else tiled_chunk
+            in_tiles = {"onednn": onednn_chunk, "avx2": avx2_chunk}.get(options.kernel, tiled_chunk)
             losses = in_tiles(*chunk, options.z_loss) if options.tiled else None
             terms[rows], normalizers[rows] = losses or _full_chunk(*chunk, options)
         if options.group and hidden_grad is not None:

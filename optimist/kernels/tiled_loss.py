@@ -62,7 +62,7 @@ def tiled_chunk(
     if not (normalizer < LARGEST_NORMALIZER).all():
         return None
     losses = Losses(normalizer.log(), normalizer.log() - shift / to_bits)
-    normalizer = _with_z_loss(normalizer, losses, z_loss)
+    normalizer = gradient_normalizer(normalizer, losses, z_loss)
 
     factors = torch.ones_like(normalizer) if factors is None else factors.to(normalizer.dtype)
     if inputs_grad is not None:
@@ -109,7 +109,7 @@ def onednn_chunk(
     if not (normalizer < LARGEST_NORMALIZER).all():
         return None
     losses = Losses(normalizer.log() - (target_bits + shift) / to_bits, normalizer.log() - shift.to(wide) / to_bits)
-    normalizer = _with_z_loss(normalizer, losses, z_loss)
+    normalizer = gradient_normalizer(normalizer, losses, z_loss)
 
     factors = torch.ones_like(normalizer) if factors is None else factors.to(normalizer.dtype)
     if inputs_grad is not None:
@@ -127,6 +127,6 @@ def onednn_chunk(
     return losses
 
 
-def _with_z_loss(normalizer: Tensor, losses: Losses, z_loss: float) -> Tensor:
+def gradient_normalizer(normalizer: Tensor, losses: Losses, z_loss: float) -> Tensor:
     """The z-loss multiplies the softmax in the logits' gradient by 1 + 2 z log Z."""
     return normalizer / (1 + 2 * z_loss * losses.normalizers) if z_loss else normalizer

@@ -1,17 +1,25 @@
 """Resolves the settings that are `auto`: the strategy, the micro-batch size, what to compile, and the kernel."""
 
+import math
 from dataclasses import dataclass
 
 from args import RunArgs, UsageError
 from optim.fusion import missing_compiler
 from optim.products import has_onednn
 from optimist.checkpoint.records import AutoSettings
+from optimist.kernels import avx2_loss
 from optimist.planning.memory import MemoryModel, Sharding
 from optimist.utils import console, cpu
 
 # The work, per device, from which compiling repays its own time.
 MIN_PARAMETER_UPDATES_TO_FUSE = 1e9
 MIN_FLOPS_TO_COMPILE = {"cpu": float("inf"), "cuda": 1e16}
+MIN_FLOPS_FOR_AVX2 = 1e12
+_NEEDS = {
+    "onednn": "a CPU run, and a torch that was built with oneDNN",
+    "avx2": "a run on a CPU with AVX2, and a C++ compiler with OpenMP",
+    "triton": "a CUDA GPU",
+}
 
 
 @dataclass(frozen=True)
@@ -28,7 +36,8 @@ def resolve_auto_settings(
 ) -> AutoDecision:
     """`saved` is what the run chose before it was resumed. It holds as long as the topology is the same."""
     args, topology = memory.args, memory.topology
-    kernel = select_kernel(args, topology.accelerator, memory.precision, saved.kernel if saved else None)
+    narrow_flops = total_flops if memory.model.width <= avx2_loss.WIDEST else 0
+    kernel = select_kernel(args, topology.accelerator, memory.precision, saved.kernel if saved else None, narrow_flops)
     saved = saved if saved and saved.topology == topology else None
     sharding = memory.select_sharding(may_shard)
     if saved and may_shard and args.strategy == "auto" and saved.strategy != sharding.strategy:
@@ -79,18 +88,26 @@ def resolve_auto_settings(
     return AutoDecision(settings, sharding, needs_probe, total_flops)
 
 
-def select_kernel(args: RunArgs, accelerator: str, precision: str, saved: str | None) -> str:
+def select_kernel(args: RunArgs, accelerator: str, precision: str, saved: str | None, flops: float = math.inf) -> str:
     """Kernels round differently, so a resumed run keeps its own wherever that can run."""
-    can_run = {"torch": True, "onednn": accelerator == "cpu" and has_onednn(), "triton": accelerator == "cuda"}
+
+    def can_run(kernel: str) -> bool:
+        if kernel in ("onednn", "avx2"):
+            return accelerator == "cpu" and (has_onednn() if kernel == "onednn" else avx2_loss.library() is not None)
+        return kernel == "torch" or accelerator == "cuda"
+
     if args.kernel != "auto":
-        if not can_run[args.kernel]:
-            needs = "a CUDA GPU" if args.kernel == "triton" else "a CPU run, and a torch that was built with oneDNN"
-            raise UsageError(f"kernel {args.kernel} needs {needs}. Use --kernel auto.", "kernel")
+        if not can_run(args.kernel):
+            raise UsageError(f"kernel {args.kernel} needs {_NEEDS[args.kernel]}. Use --kernel auto.", "kernel")
         return args.kernel
     if saved:
-        return saved if can_run.get(saved) else "torch"
-    is_faster = cpu.has_bf16() if precision.startswith("bf16") else cpu.is_amd_with_avx512()
-    return "onednn" if is_faster and can_run["onednn"] else "torch"
+        wanted = saved
+    elif cpu.has_bf16() if precision.startswith("bf16") else cpu.is_amd_with_avx512():
+        wanted = "onednn"
+    else:
+        suits_avx2 = precision == "32-true" and not cpu.features().get("avx512_f") and flops >= MIN_FLOPS_FOR_AVX2
+        wanted = "avx2" if suits_avx2 else "torch"
+    return wanted if can_run(wanted) else "torch"
 
 
 def _may_fuse_layers(memory: MemoryModel) -> bool:

@@ -22,6 +22,10 @@ def has_amx() -> bool:
     return bool(features().get("amx_bf16"))
 
 
+def has_avx2() -> bool:
+    return bool(features().get("avx2") and features().get("fma3"))
+
+
 def is_amd_with_avx512() -> bool:
     return bool(features().get("avx512_f")) and "AMD" in features().get("cpu_name", "")
 

@@ -5,10 +5,12 @@ import torch
 import torch.nn.functional as F
 from helpers import head_loss
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from optimist.interfaces import Head
+from optimist.kernels import avx2_loss, tiled_loss
 from optimist.kernels import loss as fused
-from optimist.kernels import tiled_loss
+from optimist.utils import cpu
 
 
 def make_case(dtype, bias, spread=1.0, rows=(3, 11), vocabulary=301):
@@ -40,6 +42,24 @@ def test_value_and_gradients_equal_the_plain_ones(monkeypatch, dtype, tolerance,
     ours = with_gradients(head_loss(hidden, head, targets, softcap=softcap, chunk_rows=8), hidden, head)
     plain = with_gradients(plain_loss(hidden, head, targets, softcap), hidden, head)
     torch.testing.assert_close(ours, plain, rtol=tolerance, atol=tolerance * spread)
+
+
+@pytest.mark.skipif(not cpu.has_avx2(), reason="it needs AVX2")
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("vocabulary", [1, 97, 301])
+@pytest.mark.parametrize("spread", [1.0, 20.0, 300.0], ids=["mild", "confident", "overflowing"])
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_the_avx2_kernel_is_as_exact_as_torch(monkeypatch, threads, vocabulary, spread, is_frozen):
+    assert avx2_loss.library()
+    monkeypatch.setattr(avx2_loss, "tiled_chunk", None)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    head, hidden, targets = make_case(torch.float32, False, spread, rows=(3, 15), vocabulary=vocabulary)
+    head.requires_grad_(not is_frozen)
+    ours = with_gradients(head_loss(hidden, head, targets, kernel="avx2", chunk_rows=20, z_loss=0.01), hidden, head)
+    exact = plain_loss(hidden.double(), head.double(), targets)
+    exact = exact + 0.01 * head(hidden.double()).logsumexp(-1)[targets >= 0].square().sum()
+    for found, expected in zip(*map(tree_leaves, (ours, with_gradients(exact, hidden, head))), strict=True):
+        assert (found - expected).norm() <= 2e-6 * spread * (expected.norm() + 1)
 
 
 @pytest.mark.parametrize("form", ["torch", "onednn", "soft cap", "not linear", "overflowing"])
