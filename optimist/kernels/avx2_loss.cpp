@@ -12,7 +12,7 @@
 
 namespace {
 
-constexpr int64_t PANEL = 16, STRIP = 6, BLOCK = 16 * STRIP;  // a strip and a block are of the vocabulary
+constexpr int64_t PANEL = 16, STRIP = 6, BLOCK = 32 * STRIP;  // a strip and a block are of the vocabulary
 
 // HEIGHT x 16 sums. `add` takes the products of HEIGHT numbers, which are `stride` apart, with one line of a panel.
 template <int HEIGHT>
@@ -30,6 +30,14 @@ struct Tile {
         for (int i = 0; i < HEIGHT; i++) {
             _mm256_storeu_ps(to + i * stride, low[i]);
             _mm256_storeu_ps(to + i * stride + 8, high[i]);
+        }
+    }
+
+    // Past the cache, which the odds would only flush.
+    void stream(float* to) const {
+        for (int i = 0; i < HEIGHT; i++) {
+            _mm256_stream_ps(to + i * PANEL, low[i]);
+            _mm256_stream_ps(to + i * PANEL + 8, high[i]);
         }
     }
 
@@ -81,30 +89,24 @@ extern "C" void take_odds(int64_t threads, int64_t words, int64_t width, int64_t
             const float* weights = weight + first * width;
             for (int64_t row = 0; row < rows; row += PANEL) {
                 const float* panel = inputs + row * width;
+                float* own = sums + (part * rows + row) * (width + 1);
+                Tile<1> totals = {};
                 for_tiles(count, [&](int64_t word, auto height) {
                     Tile<height> tile;
                     tile.load(shift + row, 0);
 #pragma GCC unroll 4
                     for (int64_t k = 0; k < width; k++) tile.add(weights + word * width + k, width, panel + k * PANEL);
-                    tile.store(fresh + word * PANEL, PANEL);
-                });
-
-                __m256 totals[2] = {};
-                for (int64_t word = 0; word < count; word++) {
-                    for (int half = 0; half < 2; half++) {
-                        float* place = fresh + word * PANEL + 8 * half;
-                        const __m256 value = exp2(_mm256_load_ps(place));
-                        totals[half] += value;
-                        _mm256_store_ps(place, value);
-                        if (odds) _mm256_stream_ps(odds + odds_at(first + word, row, rows) + 8 * half, value);
+                    for (int i = 0; i < height; i++) {
+                        totals.low[0] += tile.low[i] = exp2(tile.low[i]);
+                        totals.high[0] += tile.high[i] = exp2(tile.high[i]);
                     }
-                }
+                    tile.store(fresh + word * PANEL, PANEL);
+                    if (odds) tile.stream(odds + odds_at(first + word, row, rows));
+                });
+                const float one = 1;
+                totals.add(&one, 0, own + width * PANEL);
+                totals.store(own + width * PANEL, 0);
 
-                float* own = sums + (part * rows + row) * (width + 1);
-                for (int half = 0; half < 2; half++) {
-                    float* place = own + width * PANEL + 8 * half;
-                    _mm256_storeu_ps(place, _mm256_loadu_ps(place) + totals[half]);
-                }
                 for_tiles(width, [&](int64_t feature, auto height) {
                     Tile<height> tile;
                     tile.load(own + feature * PANEL, PANEL);

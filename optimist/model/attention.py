@@ -1,6 +1,6 @@
 """Causal attention over rows or packed samples, for both backends. It takes lengths and a window, and pads nothing.
 
-On a GPU in 16 bits, that is one call of flash attention. Elsewhere each sample has a call of its own.
+On a GPU in 16 bits, that is one call of flash attention. Elsewhere each sample or short row has a call.
 """
 
 import functools
@@ -57,6 +57,10 @@ def attend(
     window = None if window is None or window >= (packing.longest if packing else q.size(2)) else window
     if flash and (packing or window):  # on whole rows, torch chooses among more kernels
         return _with_lengths(flash, q.to(dtype), k.to(dtype), v.to(dtype), packing, window, scale)
+    if packing and q.is_cpu and not (kernel or window) and packing.short_rows:  # there a call costs more than a mask
+        rows, mask = packing.short_rows
+        q, k, v = (packing.by_slot(heads).unflatten(0, (rows, -1)).transpose(1, 2) for heads in (q, k, v))
+        return packing.pack(plain_attention(q, k, v, None if mask is None else mask.to(q.dtype), scale).flatten(0, 1))
     kernel = kernel or functools.partial(plain_attention, scale=scale)
     if packing is None:
         return _in_bands(kernel, q, k, v, window)

@@ -1,12 +1,16 @@
 """Samples of unequal length in one row of tokens, which attention must keep apart."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from optimist.causal_lm import to_device
+
+LONGEST_SHORT_ROW = 256
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,24 @@ class Packing:
         bounds_, order_, slots_, positions_ = (to_device(each, device) for each in (bounds, order, slots, positions))
         is_in_order = np.array_equal(order, np.arange(len(slots)))
         return cls(list(map(len, rows)), longest, bounds_, order_, slots_, positions_, is_in_order)
+
+    @cached_property
+    def short_rows(self) -> tuple[int, Tensor | None] | None:
+        """If the samples fill several short rows of one length: their number, and any additive mask that they need."""
+        ends = np.cumsum(self.lengths)
+        total = int(ends[-1])
+        lengths = (
+            int(end) for end in ends if self.longest <= end <= min(LONGEST_SHORT_ROW, total // 2) and not total % end
+        )
+        length = next((each for each in lengths if np.isin(np.arange(each, total, each), ends).all()), None)
+        if length is None or not self.is_in_order:
+            return None
+        if len(ends) == total // length:
+            return len(ends), None
+        columns = torch.arange(length, device=self.positions.device)
+        distances = columns[:, None] - columns
+        allowed = (distances >= 0) & (distances <= self.positions.view(-1, 1, length, 1))
+        return total // length, torch.where(allowed, 0.0, -math.inf)
 
     def by_slot(self, heads: Tensor) -> Tensor:
         """From (1, heads, columns, size) to (slots, heads, size)."""

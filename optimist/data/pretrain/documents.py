@@ -27,15 +27,17 @@ class DocumentStarts:
         self.end_of = functools.lru_cache(CACHED_ENDS)(lambda document: int(ends[document]))  # type: ignore[index]
         is_text = isinstance(self.source, TokenCache) and getattr(self.source, "tokenizer", tokenizer) is not None
         self.tokenizer = None if is_text else tokenizer
+        self.last_id = tokenizer.eos_id if is_text and tokenizer else None
         if not self.documents:
             self._check_has_markers(name)
 
     def __call__(self, start: int, ids: np.ndarray) -> np.ndarray:
         is_start = self._marked(ids)
         offset = 0
+        may_end = self.last_id is None or self.last_id in ids
         for first, stop in self._in_source(self.tokens.start + start, len(ids)):
             is_start[offset] = True  # what came before it went to another split
-            document = bisect.bisect(range(self.documents), first, key=self.end_of)
+            document = bisect.bisect(range(self.documents), first, key=self.end_of) if may_end else self.documents
             while document < self.documents and (end := self.end_of(document)) < stop:
                 is_start[offset + end - first] = True
                 document += 1
