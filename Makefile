@@ -2,6 +2,7 @@
 #   make pretrain ARGS="--data.path books/"
 PYTHON ?= python3
 VENV ?= .venv
+NEWEST_TRANSFORMERS = 5.27.1
 INSTALL = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: pretrain test test-quick lint setup
@@ -11,6 +12,7 @@ pretrain: setup
 
 test: lint
 	$(VENV)/bin/pytest -n 2 --dist worksteal $(ARGS)
+	$(VENV)/newest/bin/python -m pytest -n 2 --dist worksteal -m newest $(ARGS) || test $$? = 5  # 5: ARGS selects none
 
 # Without the tests that start several processes, compile or download.
 test-quick: lint
@@ -34,6 +36,13 @@ $(VENV)/.has-dev: $(VENV)/.has-optimist
 	$(INSTALL) --editable ".[dev]"
 # Apart from the rest, since transformers would import it in every test.
 	$(INSTALL) --no-deps --upgrade --target $(VENV)/optional torchao
+# Likewise, since torch would import it.
+	$(INSTALL) --no-deps --upgrade --no-compile --target $(VENV)/triton --only-binary :all: "triton==3.7.1; sys_platform == 'linux'"
+# What a user gets from upgrading transformers: that and its dependencies, over everything else.
+	$(PYTHON) -m venv $(VENV)/newest
+	$(VENV)/bin/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(VENV)/newest/bin/python -c 'import site; print(site.getsitepackages()[0])')/rest.pth"
+	$(VENV)/newest/bin/python -m pip install --quiet --no-warn-conflicts transformers==$(NEWEST_TRANSFORMERS)
 # The tests' S3 server, whose dependencies would conflict with s3fs's.
 	$(PYTHON) -m venv $(VENV)/s3-server
 	$(VENV)/s3-server/bin/python -m pip install --quiet --no-compile "moto[s3]==5.2.7" flask flask-cors

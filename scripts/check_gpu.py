@@ -3,7 +3,8 @@
     python scripts/check_gpu.py                 # on a CUDA GPU
     python scripts/check_gpu.py --device cpu    # the same checks at toy sizes, which tests this script
 
-Each check compares the GPU with something independent. A check that the time limit cuts off is reported as such.
+Each check compares the GPU with something independent. A check that the time limit cuts off is reported as such. The
+table at the end is for pasting into a report.
 """
 
 import argparse
@@ -29,11 +30,13 @@ import torch.nn.functional as F
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
 import optim
+import optimist
 from finetune import finetune
 from optimist.checkpoint.logs import read_records
 from optimist.config.parse import parse
 from optimist.config.schema import FINETUNE
 from optimist.kernels.loss import head_losses
+from optimist.model import attention
 from optimist.utils import console
 from pretrain import pretrain
 
@@ -153,6 +156,28 @@ class Checks:
         assert 0 < counts[1] <= counts[0] + 8, f"{counts[0]} waits with 1 micro-batch a step, and {counts[1]} with 8"
         return f"{counts} waits with 1 and 8 micro-batches a step"
 
+    def check_waits_in_a_step(self) -> str:
+        if not self.on_gpu:
+            raise NotApplicableError("a CPU has nothing to wait for")
+        counts = []
+        for steps in (4, 12):
+            with torch.profiler.profile() as profile:
+                self.train(f"waits-{steps}", f"--train.max_steps {steps} --data.mask_documents true")
+            counts.append(sum(event.count for event in profile.key_averages() if "Synchronize" in event.key))
+        assert counts[1] - counts[0] <= 8, f"{counts} waits in 4 and 12 steps"
+        return f"{(counts[1] - counts[0]) / 8:g} in a step"
+
+    def check_attention_by_lengths(self) -> str:
+        flags = "--data.mask_documents true --model_config.n_query_groups 2 --model_config.sliding_window_size 8"
+        gap = self.gap_to_the_cpu(self.train("lengths", flags), 0.05, flags)
+        has_flash = any(attention._flash_kernels.values())
+        assert has_flash or not self.on_gpu or torch.cuda.get_device_capability() < (8, 0), "flash attention fell back"
+        return f"gap {gap}, {'with' if has_flash else 'without'} flash attention"
+
+    def check_experts_and_stabilizers(self) -> str:
+        flags = "--model_config.n_expert 8 --model_config.norm_qk true --train.z_loss 1e-3"
+        return f"gap {self.gap_to_the_cpu(self.train('experts', flags), 0.05, flags)}"
+
     def check_compiled_run(self) -> str:
         if not self.on_gpu:
             raise NotApplicableError("the test suite covers it on a CPU")
@@ -170,7 +195,7 @@ class Checks:
         """Over NCCL. With one GPU the ranks share it, as two nodes: NCCL refuses that within a node."""
         if not self.on_gpu:
             raise NotApplicableError("the test suite covers it on a CPU")
-        layouts = ("--strategy ddp", "--strategy fsdp --compile true", "--tensor_parallel 2")
+        layouts = ("--strategy ddp", "--strategy fsdp --compile true", "--tensor_parallel 2", "--context_parallel 2")
         with ThreadPoolExecutor() as pool:
             curves = list(pool.map(self.train_on_two_ranks, layouts))
         gaps = {layout: self.gap_to_the_cpu(rows, 1e-3) for layout, rows in zip(layouts, curves, strict=True)}
@@ -228,7 +253,9 @@ def main(suite: type[Checks] = Checks, description: str = __doc__) -> int:
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no CUDA GPU")
-    print(f"torch {torch.__version__} on {torch.cuda.get_device_name() if options.device == 'cuda' else 'the CPU'}")
+    device = torch.cuda.get_device_name() if options.device == "cuda" else "the CPU"
+    title = f"Optimist {optimist.__version__} and torch {torch.__version__} on {device}"
+    print(title)
 
     deadline, outcomes = time.monotonic() + options.seconds, {}
     with tempfile.TemporaryDirectory() as folder:
@@ -237,6 +264,10 @@ def main(suite: type[Checks] = Checks, description: str = __doc__) -> int:
             started = time.monotonic()
             status, details = outcomes[name] = outcome_of(getattr(checks, f"check_{name}"), deadline)
             print(f"{status:<8}{name} ({time.monotonic() - started:.0f} s) {details}", flush=True)
+    print(f"\n{title}\n\n| Check | Outcome | Details |\n|---|---|---|")
+    for name, (status, details) in outcomes.items():
+        lines = details.strip().replace("|", "/").splitlines()
+        print(f"| {name} | {status} | {'<br>'.join(lines[-1:] if status == 'FAILED' else lines[:12])} |")
     if options.json:
         options.json.write_text(json.dumps(outcomes, indent=2))
     return int(any(status not in ("passed", "skipped") for status, _ in outcomes.values()))

@@ -34,7 +34,7 @@ from torch import Tensor, nn
 import optimist
 from optimist.cli.main import main as run_optimist
 
-RESULTS = Path(__file__).with_name("model_results.json")
+RESULTS = Path(__file__).with_name("model_results") / f"{transformers.__version__}.json"
 ROWS = [  # the second is shorter than the sliding windows, and the others are longer
     {"prompt": "Which gas do leaves take in? ", "completion": "Carbon dioxide, by day."},
     {"prompt": "2+5=", "completion": "7"},

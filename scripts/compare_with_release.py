@@ -28,7 +28,7 @@ COMMON = (
 PRETRAIN = (
     f"pretrain {COMMON} --data.path text-0.jsonl --train.max_seq_length 16 --model_name optimist-tiny "
     "--model_config.n_layer 1 --model_config.n_head 2 --model_config.n_embd 4 --model_config.intermediate_size 8 "
-    "--model_config.vocab_size 257 --optim.name oftrl"
+    "--model_config.vocab_size 257 --optim.name oftrl --kernel torch"
 )
 NOISY = f"{PRETRAIN} --model_config.dropout 0.1 --optim.random_scaling exponential"
 FINETUNE = f"finetune {COMMON} --checkpoint_dir base --data.path examples-0.jsonl --data.split 3,1"

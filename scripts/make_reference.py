@@ -21,6 +21,7 @@ from pathlib import Path
 from unittest import mock
 
 import litgpt.config
+from packaging.version import Version
 
 import args
 import optim
@@ -278,7 +279,10 @@ def api_page():
 
 
 def model_types_section():
-    stored = json.loads(Path(__file__).with_name("model_results.json").read_text(encoding="utf-8"))
+    paths = sorted(Path(__file__).with_name("model_results").glob("*.json"), key=lambda path: Version(path.stem))
+    stored, newest = (json.loads(path.read_text(encoding="utf-8")) for path in paths)
+    later = {name: result for name, result in newest["types"].items() if "left_out" not in result}
+    later_verdicts = Counter(result["verdict"] for result in later.values())
     counted = {name: result for name, result in stored["types"].items() if "left_out" not in result}
     verdicts = Counter(result["verdict"] for result in counted.values())
 
@@ -289,7 +293,10 @@ def model_types_section():
         reasons = result.get("refused") or result.get("wrong") or result["failed"]
         return f"{result['verdict'].capitalize()}: {next(iter(reasons.values()))}"
 
-    by_outcome, left_out = defaultdict(list), defaultdict(list)
+    by_outcome, left_out, changed = defaultdict(list), defaultdict(list), defaultdict(list)
+    for name, result in later.items():
+        if result["verdict"] != counted.get(name, {}).get("verdict"):
+            changed[result["verdict"]].append(name)
     for name, result in stored["types"].items():
         if name in counted:
             by_outcome[outcome(result)].append(name)
@@ -309,6 +316,14 @@ def model_types_section():
         table(
             ["Result, with the backend that `auto` takes", "`model_type`"],
             [[text, code(*names)] for text, names in sorted(by_outcome.items(), key=lambda item: -len(item[1]))],
+        ),
+        prose(
+            f"""[With transformers {newest["transformers"]}](../finetuning.md#backends), of {len(later)} such families
+            {later_verdicts["right"]} are right, {later_verdicts["refused"]} are refused, {later_verdicts["failed"]} fail
+            with an error, and {later_verdicts["wrong"]} are wrong. These are new in it, or have another verdict:"""
+        ),
+        table(
+            ["Verdict", "`model_type`"], [[verdict.capitalize(), code(*names)] for verdict, names in changed.items()]
         ),
         "These types are checked too, but left out of the count.",
         table(

@@ -117,6 +117,7 @@ def test_huggingface_hub_can_use_the_cache_too(server):
     assert not huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).warnings
 
 
+@pytest.mark.newest
 def test_a_partial_snapshot_is_completed_and_so_is_one_that_lost_a_file(server):
     huggingface_hub.hf_hub_download(NAME, "tokenizer.json")
     folder = locate(is_enough=lambda folder: True)

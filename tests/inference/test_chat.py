@@ -53,6 +53,7 @@ def test_through_a_pipe_it_prints_only_the_replies(chat_model):
     assert output == "".join(f"{reply}\n" for reply in replies_of_transformers("exported", "Hi")) and output.strip()
 
 
+@pytest.mark.newest
 def test_only_new_tokens_are_computed_and_the_cache_survives_other_use(chat_model):
     model, lengths = api.load("tuned"), []
     model.module().transformer.wte.register_forward_hook(lambda _, inputs, output: lengths.append(inputs[0].size(1)))
@@ -67,6 +68,7 @@ def test_only_new_tokens_are_computed_and_the_cache_survives_other_use(chat_mode
 @pytest.mark.parametrize(
     ("model_type", "backend"), [("qwen3", "native"), ("gemma2", "transformers"), ("mamba", "auto")]
 )
+@pytest.mark.newest
 def test_the_models_own_settings_apply(model_type, backend):
     build(model_type, max_position_embeddings=256)
     template = (

@@ -99,6 +99,7 @@ def test_a_model_comes_in_is_finetuned_and_goes_out(saved, tune, optimist, name)
 
 
 @pytest.mark.parametrize("model", ["optimist-tiny", "gpt2", "opt-125m", "pythia-14m"])
+@pytest.mark.newest
 def test_a_pretrained_model_exports_with_its_tokenizer(run, optimist, model):
     run("run", f"--model_name {model} --model_config.n_head 2 --model_config.block_size 256")
     optimist("export", "run/step-00000006", "out")
@@ -152,6 +153,7 @@ def test_opts_older_files_load_and_a_pickle_that_would_run_code_does_not(saved, 
     assert "would run code" in optimist("generate", "opt", status=2)
 
 
+@pytest.mark.newest
 def test_a_type_that_transformers_lacks_is_refused_unless_litgpts_name_is_given(saved, optimist, tune):
     original = saved("Qwen2.5-tiny")
     shutil.move("Qwen2.5-tiny", "mine")

@@ -4,9 +4,11 @@ import importlib.util
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
+from conftest import ROOT
 
 # In its own process, because Triton reads TRITON_INTERPRET when it is imported.
 BESIDE_TORCH = """
@@ -34,23 +36,36 @@ for width in (5, 1000, 2 * COLUMNS_AT_ONCE + 3):
 """
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="only torch's GPU builds come with Triton")
-def test_losses_and_gradients_are_torchs():
-    interpret = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
-    subprocess.run([sys.executable, "-c", BESIDE_TORCH], env=os.environ | interpret, check=True)
+COMPILING = """
+import triton
+from triton.backends.compiler import GPUTarget
 
+from optimist.kernels.softmax_kernel import COLUMNS_AT_ONCE, WARPS, _one_row
 
-@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="only torch's GPU builds come with Triton")
-@pytest.mark.parametrize("capability", [75, 80, 90])
-def test_it_compiles_for_a_t4_an_a100_and_an_h100(capability):
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    from optimist.kernels.softmax_kernel import COLUMNS_AT_ONCE, WARPS, _one_row
-
+for capability in (75, 80, 90):
     constants = dict(WIDTH=50304, COLUMNS=COLUMNS_AT_ONCE)
     types = dict(logits="*fp16" if capability < 80 else "*bf16", targets="*i64", losses="*fp32")
     types |= dict(normalizers="*fp32", scale="*fp32", z_loss="fp32")
     source = triton.compiler.ASTSource(_one_row, types | dict.fromkeys(constants, "constexpr"), constants)
     compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": WARPS})
     assert f".target sm_{capability}" in compiled.asm["ptx"] and compiled.asm["cubin"]
+"""
+APART = Path(sys.prefix, "triton")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not (APART.exists() or importlib.util.find_spec("triton")), reason="`make test` installs it"),
+]
+
+
+def run_with_triton(code, **variables):
+    path = os.pathsep.join([str(ROOT), str(APART)])
+    environment = os.environ | variables | {"PYTHONPATH": path, "TRITON_CACHE_DIR": str(Path.cwd())}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+
+
+def test_losses_and_gradients_are_torchs():
+    run_with_triton(BESIDE_TORCH, TRITON_INTERPRET="0" if torch.cuda.is_available() else "1")
+
+
+def test_it_compiles_for_a_t4_an_a100_and_an_h100():
+    run_with_triton(COMPILING)

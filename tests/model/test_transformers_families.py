@@ -23,6 +23,7 @@ FAMILIES = {
 
 
 @pytest.mark.slow
+@pytest.mark.newest
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_a_family_trains_resumes_and_exports_as_transformers_computes(model_type, tmp_path):
     expected = check_models.Result(model_type, "right", *FAMILIES[model_type])

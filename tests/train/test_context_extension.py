@@ -35,6 +35,7 @@ def test_the_slowest_pair_that_turned_once_still_does():
 
 @pytest.mark.parametrize("backend", ["native", "transformers"])
 @pytest.mark.parametrize("method", ["base", "yarn", "none"])
+@pytest.mark.newest
 def test_transformers_agrees_with_the_export_beyond_the_old_length(run, extend, optimist, backend, method):
     run("short", f"{SHORT} --model_backend {backend}")
     extend("short", "long", f"--rope_scaling {method}")
