@@ -26,7 +26,8 @@ WARMUP_UNITS = ("lr_warmup_steps", "lr_warmup_samples", "lr_warmup_fraction")
 DECAY_UNITS = ("lr_decay_steps", "lr_decay_samples")
 LENGTH_LIMITS = ("max_steps", "max_tokens", "max_samples", "epochs")
 FINETUNING_BATCH: dict[str, Any] = {"global_batch_size": 16, "micro_batch_size": "auto"}
-OBJECTIVES_ON_PAIRS = ("dpo", "simpo")  # the others read examples
+OBJECTIVES_ON_PAIRS = ("dpo", "simpo")
+BUILT_IN_REWARDS = ("exact_answer", "final_number", "pattern")
 LORA_ALPHA = 32.0
 VALIDATION_BATCHES = 100
 LORA_BLOCK_TARGETS = ("query", "key", "value", "projection", "mlp")
@@ -541,9 +542,11 @@ class EvalArgs:
     max_new_tokens: int = 100
     """Length in tokens of the sample text that is generated after training. 0 disables it."""
     keep_best: str | None = None
-    """Saves as best/ the checkpoint with the best value of this metric: val_loss, val_accuracy or val_loss/NAME."""
+    """Saves as best/ the checkpoint with the best value of this metric: val_loss, val_accuracy, val_reward, or one
+    of them for a named set, as in val_loss/NAME."""
     patience: int | None = None
-    """Stops early after this many validations without improvement in keep_best, which then defaults to val_loss."""
+    """Stops early after this many validations without improvement in keep_best, which then defaults to val_loss,
+    or under grpo to val_reward."""
     shuffle: bool = field(default=True, kw_only=True)
     """Spreads the validation samples over the whole set. false takes its first ones."""
     tasks: str | list[str] | None = field(default=None, kw_only=True)
@@ -560,34 +563,94 @@ class EvalArgs:
         check.interval("interval")
         check.at_least(1, "max_iters", "max_samples", "patience", "task_limit")
         check.at_least(0, "max_new_tokens")
-        metrics = ("val_loss", "val_accuracy")
+        metrics = ("val_loss", "val_accuracy", "val_reward")
         check.that("keep_best", lambda name: name.partition("/")[0] in metrics, " or ".join(metrics))
 
     def task_names(self) -> list[str]:
         return split_names(self.tasks or [])
 
-    def best_metric(self) -> str | None:
-        return self.keep_best or ("val_loss" if self.patience else None)
+    def best_metric(self, default: str = "val_loss") -> str | None:
+        return self.keep_best or (default if self.patience else None)
 
 
 @dataclass
 class ObjectiveArgs:
-    """What finetuning minimizes."""
+    """What a run minimizes. Pretraining takes cross_entropy and distill."""
 
-    name: Literal["cross_entropy", "dpo", "simpo"] = "cross_entropy"
-    """dpo and simpo learn from pairs of a chosen and a rejected reply. A pair then counts as one sample."""
+    name: Literal["cross_entropy", "dpo", "simpo", "grpo", "distill"] = "cross_entropy"
+    """dpo and simpo learn from pairs of a chosen and a rejected reply, grpo from rewards for its own replies, and
+    distill from a teacher. A pair, or a prompt with all its replies, counts as one sample."""
     beta: float | None = None
-    """The factor on the log-probabilities. Defaults to 0.1 for dpo, and to 2 for simpo."""
+    """The factor on the log-probabilities: 0.1 for dpo, and 2 for simpo. For grpo it is the weight of the KL
+    divergence from the starting model, by default 0."""
     gamma: float = 0.5
     """The margin between the two rewards that simpo aims at."""
+    rewards: str | list[str] | None = None
+    """grpo's reward functions: exact_answer, final_number, pattern, or file.py:name for one as TRL takes it."""
+    reward_weights: list[float] | None = None
+    """The weight of each in their sum. Defaults to 1."""
+    pattern: str | None = None
+    """The regular expression that the reward pattern looks for in a completion."""
+    group_size: int = 8
+    """The completions that grpo samples for each prompt."""
+    max_new_tokens: int = 256
+    """The most tokens after a prompt, with any tools' results."""
+    temperature: float = 1.0
+    """Of sampling, and of the distributions in the loss."""
+    mask_truncated: bool = True
+    """Leaves a completion that was cut short out of grpo's loss. Its reward still counts in its group."""
+    tools: str | list[str] | None = None
+    """Functions that the model may call under grpo, each as file.py:name, with type hints and a docstring."""
+    max_turns: int = 4
+    """The most replies in an episode with tools."""
+    teacher: str | None = None
+    """The checkpoint that distill learns from. It must have the student's vocabulary."""
+    on_policy: bool = False
+    """Distills on the student's own replies to the prompts, with the reverse KL divergence."""
+    text_weight: float = 0.0
+    """The share of distill's loss that is the cross-entropy on the text."""
 
     def __post_init__(self) -> None:
         check = _Checks(self, "objective.")
-        check.positive("beta")
-        check.at_least(0, "gamma")
+        check.positive("temperature", *(["beta"] if self.name in OBJECTIVES_ON_PAIRS else []))
+        check.at_least(0, "beta", "gamma")
+        check.at_least(1, "max_new_tokens", "max_turns")
+        check.at_least(2, "group_size")
+        check.that("text_weight", lambda share: 0 <= share < 1, "at least 0 and below 1")
+        check.that("pattern", _is_pattern, "a regular expression")
+        needed = {"grpo": "rewards", "distill": "teacher"}.get(self.name)
+        if needed and not getattr(self, needed):
+            raise UsageError(f"objective.name {self.name} needs objective.{needed}.", "objective.name")
+        rewards = self.reward_names()
+        known = f"{', '.join(BUILT_IN_REWARDS)} or file.py:name"
+        check.that("rewards", lambda _: all(each in BUILT_IN_REWARDS or "." in each for each in rewards), known)
+        check.that("reward_weights", lambda weights: len(weights) == len(rewards), "one number for each reward")
+        if ("pattern" in rewards) != (self.pattern is not None):
+            raise UsageError("the reward pattern and objective.pattern go together. Give both.", "objective.pattern")
 
     def beta_or_default(self) -> float:
-        return self.beta or (2.0 if self.name == "simpo" else 0.1)
+        return self.beta or {"simpo": 2.0, "dpo": 0.1}.get(self.name, 0.0)
+
+    def main_metric(self) -> str:
+        return "val_reward" if self.name == "grpo" else "val_loss"
+
+    def reward_names(self) -> list[str]:
+        return split_names(self.rewards or [])
+
+    def samples_replies(self) -> bool:
+        """Whether the run trains on what the model writes, and so reads only prompts."""
+        return self.name == "grpo" or (self.name == "distill" and self.on_policy)
+
+    def sequences_per_sample(self) -> int:
+        return self.group_size if self.name == "grpo" else 2 if self.name in OBJECTIVES_ON_PAIRS else 1
+
+    def users_code(self) -> dict[str, list[str]]:
+        """By option."""
+        code = {
+            "objective.rewards": [name for name in self.reward_names() if name not in BUILT_IN_REWARDS],
+            "objective.tools": split_names(self.tools or []),
+        }
+        return {option: names for option, names in code.items() if names}
 
 
 @dataclass
@@ -720,6 +783,7 @@ class RunArgs:
     quantize: Literal["bnb.nf4", "bnb.nf4-dq", "bnb.fp4", "bnb.fp4-dq"] | None = field(default=None, kw_only=True)
     """Quantizes the blocks' frozen weights to 4 bits (QLoRA). The -dq variants also quantize the scales."""
     lora: LoraArgs = field(default_factory=LoraArgs, kw_only=True)
+    objective: ObjectiveArgs = field(default_factory=ObjectiveArgs, kw_only=True)
 
     def __post_init__(self) -> None:
         check = _Checks(self, "")
@@ -738,6 +802,7 @@ class RunArgs:
         if self.eval.part == "test" and self.data.split and not self.data.split_weights()[2]:
             raise UsageError("eval.part is test, but data.split has no third weight. Try 90,5,5.", "eval.part")
         self._check_adapter()
+        self._check_objective()
         if self.strategy == "federated":
             if self.train.round_steps is None:
                 raise UsageError("strategy federated needs train.round_steps, the local steps per round.", "strategy")
@@ -767,6 +832,21 @@ class RunArgs:
             check.that("model_factory", lambda _: False, "left out with LoRA, which cannot adapt a model of your own")
             for name in ("tensor_parallel", "pipeline_parallel"):
                 check.that(name, lambda ranks: ranks == 1, "1 with LoRA. strategy fsdp shards it")
+
+    def _check_objective(self) -> None:
+        objective = getattr(self, "objective", None)
+        if not isinstance(objective, ObjectiveArgs) or objective.name not in ("grpo", "distill"):
+            return
+        check = _Checks(self, "")
+        for name in ("tensor_parallel", "pipeline_parallel"):
+            check.that(name, lambda ranks: ranks == 1, f"1 with {objective.name}. strategy fsdp shards it")
+        if objective.samples_replies():
+            check.that("strategy", lambda name: name != "federated", "ddp, fsdp or hsdp for a run that samples")
+            if self.train.max_tokens:
+                message = "train.max_tokens cannot apply: the replies' lengths are not known. Use train.max_steps."
+                raise UsageError(message, "train.max_tokens")
+            if self.optim.passes_per_step() > 1:
+                raise UsageError("the cheating hint cannot apply to a run that samples.", "optim.hint_method")
 
     def check_ranks(self, ranks: int) -> None:
         if ranks % self.tensor_parallel:
@@ -821,6 +901,12 @@ class PretrainArgs(RunArgs):
         super().__post_init__()
         check = _Checks(self, "")
         check.that("initial_checkpoint_dir", bool, "set or left out")
+        objective = self.objective
+        if isinstance(objective, ObjectiveArgs) and (
+            objective.samples_replies() or objective.sequences_per_sample() > 1
+        ):
+            name = "objective.on_policy" if objective.name == "distill" else "objective.name"
+            raise UsageError(f"{name} asks for prompts or pairs, which only `optimist finetune` reads.", name)
         check.that("size", lambda size: size == "auto" or parse_size(size), "auto, or from 50K to 1000B, such as 124M")
         for name in ("initial_checkpoint_dir", "model_factory", "model_name") if self.size else ():
             check.that(name, lambda _: False, "left out beside size, which defines a new model")
@@ -840,7 +926,6 @@ class FinetuneArgs(RunArgs):
     checkpoint_dir: str | None = None
     """The model to finetune: a Hugging Face name, a Hugging Face or litgpt directory, or a run's checkpoint. A PEFT
     adapter is trained further. Defaults to HuggingFaceTB/SmolLM2-135M-Instruct."""
-    objective: ObjectiveArgs = field(default_factory=ObjectiveArgs, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -948,6 +1033,13 @@ def _check_group(option: str, group: Any) -> None:
             raise UsageError(f"{option}.{key} is {value!r}, but must be {words}.", "optim.groups")
     if group.get("lr_ratio") is not None and group.get("learning_rate") is not None:
         raise UsageError(f"{option} has both lr_ratio and learning_rate. Keep one.", "optim.groups")
+
+
+def _is_pattern(text: str) -> bool:
+    try:
+        return bool(re.compile(text))
+    except re.error:
+        return False
 
 
 def _is_date(text: str) -> bool:

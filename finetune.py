@@ -22,10 +22,12 @@ from optimist.data.finetune.dataset import ExampleData, load_example_data
 from optimist.data.finetune.encoder import ExampleEncoder
 from optimist.data.finetune.loader import ExampleLoader
 from optimist.data.finetune.pairs import PairEncoder
+from optimist.data.finetune.prompt_sets import load_prompts
 from optimist.data.finetune.template_source import with_chat_template
 from optimist.data.finetune.templates import PromptSettings
 from optimist.data.in_memory import UserData, is_tokenized, tokenized_data
 from optimist.data.pretrain.corpus import find_tokenizer
+from optimist.data.sampler import Sampler
 from optimist.data.sources import rank_data
 from optimist.data.tokenizer import Tokenizer
 from optimist.data.training_data import TrainingData
@@ -35,7 +37,7 @@ from optimist.interfaces import Objective, Outcome
 from optimist.model.adapters.lora import method_identity
 from optimist.model.loading.for_training import RequestedModel, request_model
 from optimist.model.loading.vocabulary import frozen_untrained_tokens
-from optimist.objectives.catalog import OBJECTIVES
+from optimist.objectives.catalog import load_tools, select_objective
 from optimist.train import summary
 from optimist.train.checks import check_own_model, validate_callbacks
 from optimist.train.results import print_results
@@ -69,12 +71,9 @@ def finetune(
                 data = load_data(
                     args, check_own_model(args, model), run.checkpoint, run.checkpoint, dataset, val_dataset
                 )
-            if objective is None:
-                objective = OBJECTIVES[args.objective.name](args.objective, model)
-            elif args.objective.name != "cross_entropy":
-                raise UsageError("the run was given both an objective and objective.name. Keep one.")
+            objective, reports = select_objective(args, model, data, objective)
             replies = SampleReplies(data, is_wanted=is_built_here)
-            callbacks = [replies, *benchmark_callbacks(args, data), *validate_callbacks(callbacks)]
+            callbacks = [replies, *reports, *benchmark_callbacks(args, data), *validate_callbacks(callbacks)]
 
         # The trainer loads the weights, quantizing them if asked, and restores the state of a resumed run.
         trainer = Trainer(run, model, data, objective, callbacks, method_identity(args, model))
@@ -117,6 +116,11 @@ def load_data(
     args: FinetuneArgs, length: int, folder: Path | None, resumed: Path | None, dataset: Any, val_dataset: Any
 ) -> TrainingData:
     """`folder` has the model's tokenizer and prompt style. `resumed` is the checkpoint that the run resumes."""
+    if args.objective.samples_replies():
+        if is_tokenized(dataset):
+            raise UsageError(f"{args.objective.name} needs rows with prompts, not a tokenized dataset.")
+        tools = load_tools(args)
+        return load_prompts(args, make_encoder(args, length, folder, resumed), tools.definitions if tools else ())
     if is_tokenized(dataset):
         return tokenized_data(args, dataset, val_dataset, load_tokenizer(args, folder, resumed), length)
     return load_examples(args, length, folder, resumed).training_data(args.train.goldfish_k)
@@ -131,14 +135,17 @@ def load_tokenizer(args: FinetuneArgs, folder: Path | None, resumed: Path | None
 
 def load_examples(args: FinetuneArgs, length: int, folder: Path | None, resumed: Path | None = None) -> ExampleData:
     """Each example is rendered in the model's prompt style and tokenized. By default only its replies are targets."""
+    return load_example_data(ExampleLoader(make_encoder(args, length, folder, resumed)), args.eval.part)
+
+
+def make_encoder(args: FinetuneArgs, length: int, folder: Path | None, resumed: Path | None) -> ExampleEncoder:
     tokenizer = load_tokenizer(args, folder, resumed)
     if tokenizer is None:
         raise UsageError(f"{folder or 'the model'} has no tokenizer.json. Name a tokenizer with --tokenizer_dir.")
     saved = PromptSettings.from_checkpoint(folder) if folder else PromptSettings()
     if args.trains_on_pairs() and args.data.path is None:
         raise UsageError(f"{args.objective.name} needs pairs of a chosen and a rejected reply: give --data.path.")
-    encoder = (PairEncoder if args.trains_on_pairs() else ExampleEncoder)(args.data, tokenizer, length, saved)
-    return load_example_data(ExampleLoader(encoder), args.eval.part)
+    return (PairEncoder if args.trains_on_pairs() else ExampleEncoder)(args.data, tokenizer, length, saved)
 
 
 def preview(args: FinetuneArgs, count: int = 3) -> str:
@@ -149,6 +156,14 @@ def preview(args: FinetuneArgs, count: int = 3) -> str:
         topology = find_topology(args)
         args = dataclasses.replace(args, data=rank_data(args.data, 0, topology.ranks, topology.devices))
     request = find_model(args, with_weights=False)
+    if args.objective.samples_replies():
+        data = load_data(args, request.length, request.tokenizer_folder, None, None, None)
+        assert data.tokenizer is not None
+        prompts = (
+            Sampler(data.train, 0, shuffled=False).batch([index]) for index in range(min(count, len(data.train)))
+        )
+        texts = (data.tokenizer.decode(each.inputs[0].tolist(), with_specials=True) for each in prompts)
+        return "\n\n".join([f"{data.description['Data']}.", *texts])
     return load_examples(args, request.length, request.tokenizer_folder, None).preview(count)
 
 
@@ -159,7 +174,12 @@ def report(trainer: Trainer, outcome: Outcome, can_be_loaded: bool, replies: Sam
         summary.print_files(outcome, "the model", [])
         return
     replies.show(trainer)
-    can_compare = "val_loss" in outcome.validation and args.starting_weights() and not args.has_data_per_rank()
+    can_compare = (
+        "val_loss" in outcome.validation
+        and not args.objective.on_policy
+        and args.starting_weights()
+        and not args.has_data_per_rank()
+    )
     commands = [
         *(["evaluate {} --baseline base"] if can_compare and args.data.path else []),
         "generate {} --prompt 'A question'",

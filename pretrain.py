@@ -25,6 +25,7 @@ from optimist.model.adapters.lora import method_identity
 from optimist.model.decoding import generate
 from optimist.model.loading.for_training import request_model
 from optimist.model.sampling import Sampling, with_stop_ids
+from optimist.objectives.catalog import select_objective
 from optimist.train import summary
 from optimist.train.checks import check_own_model, check_pipeline, validate_callbacks
 from optimist.train.results import print_results
@@ -69,7 +70,8 @@ def pretrain(
             else:
                 length = check_own_model(args, model)
                 data = load_data(args, length, model.vocab_size, run.checkpoint, dataset, val_dataset)
-            callbacks = [*benchmark_callbacks(args, data), *validate_callbacks(callbacks)]
+            objective, reports = select_objective(args, model, data, objective)
+            callbacks = [*reports, *benchmark_callbacks(args, data), *validate_callbacks(callbacks)]
 
         # The trainer shards the model if it must, fills in its weights, and restores the state of a resumed run.
         trainer = Trainer(run, model, data, objective, callbacks, method_identity(args, model))

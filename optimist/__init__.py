@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from optimist.api import plan as plan
     from optimist.api import prepare as prepare
     from optimist.api import presets as presets
+    from optimist.api import scaling as scaling
     from optimist.callbacks.base import Callback as Callback
     from optimist.callbacks.base import TrainerView as TrainerView
     from optimist.causal_lm import CausalLM as CausalLM
@@ -43,13 +44,14 @@ if TYPE_CHECKING:
     from optimist.interfaces import TokenSource as TokenSource
     from optimist.interfaces import TrainState as TrainState
     from optimist.objectives.cross_entropy import CrossEntropy as CrossEntropy
+    from optimist.objectives.frozen_model import FrozenModel as FrozenModel
     from optimist.train.run import start_run as start_run
     from optimist.train.trainer import Trainer as Trainer
     from optimist.utils.process import keep_freed_memory as keep_freed_memory
     from pretrain import pretrain as pretrain
 
 _NAMES_BY_MODULE = {
-    "optimist.api": "load_config load plan prepare compare average presets",
+    "optimist.api": "load_config load plan prepare compare scaling average presets",
     "pretrain": "pretrain",
     "finetune": "finetune preview",
     "optimist.inference.model": "TrainedModel",
@@ -57,6 +59,7 @@ _NAMES_BY_MODULE = {
     "optimist.callbacks.base": "Callback TrainerView",
     "optimist.interfaces": "Outcome TrainState GradStats Metrics Objective Head TokenSource Dataset Batch IGNORE_INDEX",
     "optimist.objectives.cross_entropy": "CrossEntropy",
+    "optimist.objectives.frozen_model": "FrozenModel",
     "optimist.causal_lm": "CausalLM",
     "optimist.distributed.strategy": "Strategy",
     "optimist.distributed.data_parallel": "DataParallel",

@@ -165,6 +165,51 @@ def compare(
     return run_study(names, flags, next(folders), next(folders), workers, estimate)
 
 
+def scaling(
+    *configs: StrPath,
+    fit: StrPath | None = None,
+    overrides: Overrides = None,
+    flops: float | None = None,
+    out_dir: StrPath | None = None,
+    runs_dir: StrPath | None = None,
+    workers: int | None = None,
+    estimate: bool = False,
+) -> dict[str, Any] | None:
+    """Trains a ladder, or reads the table `fit`, and fits a scaling law. Returns the content of scaling.json.
+
+    The keywords are the options of `optimist scaling`. Call it as you would `compare`.
+    """
+    table, folder, runs = (None if path is None else Path(path) for path in (fit, out_dir, runs_dir))
+    names, flags = [os.fspath(config) for config in configs], read_overrides(overrides or {})
+    return run_scaling(names, flags, table, flops, folder, runs, workers, estimate)
+
+
+def run_scaling(
+    configs: list[str],
+    flags: list[sources.Setting],
+    fit: Path | None,
+    flops: float | None,
+    out_dir: Path | None,
+    runs_dir: Path | None,
+    workers: int | None,
+    estimate: bool,
+) -> dict[str, Any] | None:
+    if bool(configs) == bool(fit):
+        raise UsageError("scaling needs either --config, a ladder to train, or --fit, a table of runs.")
+    if fit and (flags or runs_dir or workers or estimate):
+        raise UsageError("--fit trains nothing, so it takes only --flops, --out_dir and --json.")
+    if not 6 <= (flops or 6) < 1e40 or (workers is not None and workers < 1):
+        raise UsageError("flops must be a budget such as 1e21, and workers at least 1.")
+    study = None if fit else read_study(configs, flags)
+    from optimist.study.scaling.command import from_study, from_table
+
+    with preserve_process_state():
+        if study is None:
+            return from_table(Path(str(fit)), out_dir, flops)
+        folder = out_dir or STUDIES_FOLDER / Path(configs[-1]).stem
+        return from_study(study, folder, runs_dir or (out_dir or STUDIES_FOLDER) / "runs", workers, estimate, flops)
+
+
 def run_study(
     configs: list[str],
     flags: list[sources.Setting],
@@ -174,6 +219,8 @@ def run_study(
     estimate: bool,
 ) -> dict[str, Any] | None:
     study = read_study(configs, flags)
+    if study.tokens_per_parameter:
+        raise UsageError(f"{configs[-1]} has tokens_per_parameter, so it is a ladder. Run it with `optimist scaling`.")
     check_paths_exist(study.arms[study.baseline].args.data)
     from optimist.study.compare import compare as compare_arms
 

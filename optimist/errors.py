@@ -18,6 +18,10 @@ class DivergedError(RunError):
     """The loss, the weights or a hint is no longer finite."""
 
 
+class ObjectiveError(RunError):
+    """An objective cannot go on, and says so on all ranks before it changes anything. The last step is saved."""
+
+
 class StoppedError(Exception):
     """A signal stopped a study. What it had done is saved, and the same call resumes it."""
 

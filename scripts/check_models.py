@@ -225,7 +225,8 @@ class Stages:
 
     def plan(self) -> None:
         counted = json.loads(command("plan", "--json", options=self.finetuning))["parameters"]
-        tower, _ = tiny_models.load(self.folder / "training-export")
+        command("export", self.folder / "training", self.folder / "tower", "--text_only")
+        tower, _ = tiny_models.load(self.folder / "tower")
         sizes = {self.reference.num_parameters(), tower.num_parameters()}  # they differ for a multimodal model
         expect(counted in sizes, f"counts {counted:,} parameters, for {min(sizes):,}")
 

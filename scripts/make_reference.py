@@ -319,8 +319,9 @@ def model_types_section():
         ),
         prose(
             f"""[With transformers {newest["transformers"]}](../finetuning.md#backends), of {len(later)} such families
-            {later_verdicts["right"]} are right, {later_verdicts["refused"]} are refused, {later_verdicts["failed"]} fail
-            with an error, and {later_verdicts["wrong"]} are wrong. These are new in it, or have another verdict:"""
+            {later_verdicts["right"]} are right, {later_verdicts["refused"]} are refused,
+            {later_verdicts["failed"]} fail with an error, and {later_verdicts["wrong"]} are wrong. These are new in it,
+            or have another verdict:"""
         ),
         table(
             ["Verdict", "`model_type`"], [[verdict.capitalize(), code(*names)] for verdict, names in changed.items()]

@@ -29,7 +29,7 @@ _TOWER = "model.language_model."
 
 # A value, and the fields that get it in every config that has them.
 _SHRUNK: list[tuple[Any, str]] = [
-    (VOCABULARY, "vocab_size vocab_size_per_layer_input"),
+    (VOCABULARY, "vocab_size vocab_size_per_layer_input unpadded_vocab_size"),
     (CONTEXT, "max_position_embeddings n_positions n_ctx max_seq_len context_length max_target_positions"),
     (0, "pad_token_id pad_index"),
     (1, "bos_token_id bos_index decoder_start_token_id cls_token_id"),
@@ -83,6 +83,7 @@ SHRUNK = {field: value for value, fields in _SHRUNK for field in fields.split()}
 _SLIDING = {"layer_types": ["sliding_attention", "full_attention"]}
 _LINEAR = {"layer_types": ["linear_attention", "full_attention"]}
 _LATENT = {"num_key_value_heads": 4, "head_dim": 8}  # latent attention has no grouped queries
+_DOTS3 = _LATENT | {"index_n_heads": 32}  # with few heads, many keys score 0, and the top k are a matter of chance
 _GROUPED_EXPERTS = {"n_routed_experts": 8, "n_group": 2}
 _GEMMA3N = {
     "num_hidden_layers": 4,
@@ -136,6 +137,12 @@ OVERRIDES: dict[str, dict[str, Any]] = {
         "o_lora_rank": 32,
     },
     "dots1": _GROUPED_EXPERTS,
+    "dots3_note": {
+        "text_config": _DOTS3,
+        "vision_config": {"mlp_layer_types": ["dense", "sparse"], "adapter_in_dim": 64, "adapter_out_dim": 64},
+        "audio_config": {"adapter_input_size": 64, "adapter_out_dim": 64, "downsample_hidden_size": 8},
+    },
+    "dots3_note_text": _DOTS3,
     "emu3": {
         "vq_config": {"codebook_size": 8, "base_channels": 32, "channel_multiplier": [1, 1], "num_res_blocks": 1},
         "vocabulary_map": {"<image>": IMAGE_ID, "<|extra_200|>": IMAGE_ID + 1},
@@ -171,6 +178,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
     "inkling_text": {"logits_mup_width_multiplier": 1.5},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kolibri1_1": {"index_num_heads": 2},
     "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 64},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "llama4": {"text_config": _LLAMA4, "vision_config": _VISION},
@@ -206,6 +214,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
         "local_attn_chunk_length": CONTEXT,
     },
     "rwkv": {"rescale_every": 1},  # outside training, transformers then scales the weights in place
+    "sarvam_mla": _LATENT,
     "smollm3": {"no_rope_layer_interval": 2},
     "xlm": {"causal": True},
     "xlnet": {"attn_type": "uni"},

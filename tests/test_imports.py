@@ -28,7 +28,8 @@ ALLOWED = {
     "optimizers": BASE | {"optim"},
     "planning": BELOW_CALLBACKS,
     "callbacks": BELOW_CALLBACKS,
-    "objectives": MODEL | {"data", "distributed", "optimist.callbacks.base"},
+    "objectives": MODEL
+    | {"data", "distributed", "optimist.callbacks.base", "optimist.checkpoint.logs", "optim.plugins"},
     "train": BELOW_RECIPES,
     "recipes": BELOW_RECIPES,
     "export": BELOW_CALLBACKS,

@@ -20,7 +20,7 @@ class EarlyStopping(Callback):
         if best is None or best.metric not in metrics or _is_out_of_patience(trainer):
             return
         value = metrics[best.metric]
-        sign = -1 if best.metric.startswith("val_accuracy") else 1
+        sign = -1 if best.metric.startswith(("val_accuracy", "val_reward")) else 1
         if math.isfinite(value) and (best.value is None or sign * value < sign * best.value):
             best.value = value
             best.step = step

@@ -61,7 +61,8 @@ def loss_figure(folder: Path) -> Any:
     _mark_divergences(losses, folder, curves)
 
     steps = f" ({curves['step'][-1][1]:,} steps)" if curves else ""
-    losses.set(ylabel=f"loss (nats per {'pair' if 'reward_margin' in curves else 'token'})")
+    unit = "pair" if "reward_margin" in curves else "token"
+    losses.set(ylabel="reward" if "reward" in curves else f"loss (nats per {unit})")
     rates.set(xlabel=f"tokens{steps}", ylabel="learning rate", ylim=(0, None))
     rates.xaxis.set_major_formatter(EngFormatter(sep=""))
     for axes in (losses, rates):
@@ -86,8 +87,12 @@ def _lineage(folder: Path) -> list[tuple[Path, float]]:
 def _curves(folder: Path, last_step: float) -> Curves:
     curves: Curves = {}
     for record in read_records(folder / METRICS_FILE):
+        if "reward" in record or "val_reward" in record:  # GRPO's loss says nothing, so its rewards take that place
+            record |= {"loss": record.get("reward"), "val_loss": record.get("val_reward"), "reward": 0}
         for name, value in record.items() if record["step"] <= last_step else ():
-            if value is not None and (name in ("step", "loss", "lr", "reward_margin") or name.startswith("val_loss")):
+            if value is not None and (
+                name in ("step", "loss", "lr", "reward_margin", "reward") or name.startswith("val_loss")
+            ):
                 curves.setdefault(name, []).append((record["tokens"], value))
     return curves
 

@@ -16,6 +16,7 @@ COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "prepare": train_commands.prepare,
     "cache": cache_command.cache,
     "compare": train_commands.compare,
+    "scaling": train_commands.scaling,
     "check-optimizer": train_commands.check_optimizer,
     "evaluate": model_commands.evaluate,
     "generate": model_commands.generate,

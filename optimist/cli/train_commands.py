@@ -3,6 +3,7 @@
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 from args import UsageError
 from optimist import api
@@ -123,6 +124,44 @@ def compare(words: list[str]) -> int:
     parser = Parser("compare", compare.__doc__)
     option = parser.add_argument
     option("--config", action="append", required=True, metavar="STUDY", help="A study's file or preset. It may repeat.")
+    options, flags = _parse_study(parser, words)
+    try:
+        api.run_study(options.config, flags, options.out_dir, options.runs_dir, options.workers, options.estimate)
+    except StoppedError:
+        console.say("Stopped, and saved. The same command resumes the study.")
+        return EXIT_STOPPED
+    return 0
+
+
+def scaling(words: list[str]) -> int:
+    """Trains a ladder of sizes and lengths, fits a scaling law, and predicts a larger run.
+
+    Any other flag sets a field of the study, or an option of every run (--data.path corpus/).
+    """
+    parser = Parser("scaling", scaling.__doc__)
+    option = parser.add_argument
+    option("--config", action="append", default=[], metavar="STUDY", help="A ladder's file or preset. It may repeat.")
+    option(
+        "--fit", type=Path, metavar="FILE.csv", help="Fits its columns parameters, tokens and loss. It trains nothing."
+    )
+    option("--flops", type=bounded(float, 6), help="The budget to predict. By default four times the largest run's.")
+    option("--json", action="store_true", help="Prints the figures as JSON.")
+    options, flags = _parse_study(parser, words)
+    places = options.out_dir, options.runs_dir, options.workers, options.estimate
+    try:
+        with console.stdout_to_stderr(options.json):
+            results = api.run_scaling(options.config, flags, options.fit, options.flops, *places)
+    except StoppedError:
+        console.say("Stopped, and saved. The same command resumes the ladder.")
+        return EXIT_STOPPED
+    if options.json:
+        print(json.dumps(results, indent=2))
+    return 0
+
+
+def _parse_study(parser: Parser, words: list[str]) -> tuple[Any, list[Any]]:
+    """The command's own options, and the settings for the study."""
+    option = parser.add_argument
     option("--out_dir", type=Path, help="The report's folder. By default out/studies/NAME. A study resumes in it.")
     option("--runs_dir", type=Path, help="Where runs are kept for reuse. By default OUT_DIR/runs, or out/studies/runs.")
     option("--workers", type=bounded(int, 1), help="Runs at once. By default one for each GPU, or else each core.")
@@ -130,13 +169,8 @@ def compare(words: list[str]) -> int:
     options, others = parser.parse_known_args(words)
     line = split_words(others)
     if line.print_config:
-        raise UsageError("--print_config cannot apply to a study. Its report lists each arm's arguments.")
-    try:
-        api.run_study(options.config, line.flags, options.out_dir, options.runs_dir, options.workers, options.estimate)
-    except StoppedError:
-        console.say("Stopped, and saved. The same command resumes the study.")
-        return EXIT_STOPPED
-    return 0
+        raise UsageError("--print_config cannot apply to a study. Each of its runs saves its config.")
+    return options, line.flags
 
 
 def check_optimizer(words: list[str]) -> int:

@@ -66,6 +66,12 @@ def interval_defaults(args: RunArgs, steps: int | None = None, validation_batche
     return {option: Derived(value, "") for option, value in values.items() if is_unset(args, option)}
 
 
+def tokenizer_defaults(args: RunArgs) -> dict[str, Derived]:
+    """A new student has none of its own."""
+    is_open = args.objective.teacher and not (args.tokenizer_dir or args.starting_weights())
+    return {"tokenizer_dir": Derived(args.objective.teacher, "the teacher's")} if is_open else {}
+
+
 def adapter_defaults(args: RunArgs) -> dict[str, Derived]:
     if not args.lora.r:
         return {}

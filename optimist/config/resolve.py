@@ -5,7 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from args import CONFIG_FORMAT_VERSION, DECAY_UNITS, FINETUNING_BATCH, LENGTH_LIMITS, WARMUP_UNITS, UsageError
+from args import (
+    BUILT_IN_REWARDS,
+    CONFIG_FORMAT_VERSION,
+    DECAY_UNITS,
+    FINETUNING_BATCH,
+    LENGTH_LIMITS,
+    WARMUP_UNITS,
+    UsageError,
+    split_names,
+)
 from optim.catalog import users_code
 from optimist.config.defaults import LONGEST_WARMUP_STEPS, PRETRAINING
 from optimist.config.saved_paths import with_original_paths, with_run_of_config, without_saved_mirror
@@ -317,7 +326,13 @@ def _check_code_is_trusted(saved: dict[str, Any], requested: _MergedSettings) ->
         if key.startswith("optim.groups.") and key.count(".") == 3:
             groups.setdefault(key.split(".")[2], {})[key.split(".")[3]] = str(value) if value else None
     code = users_code(saved.get("optim.name"), saved.get("optim.hint_method"), groups)
-    code |= {option: saved[option] for option in ("model_factory", "eval.include_path") if saved.get(option)}
+    code |= {
+        option: saved[option]
+        for option in ("model_factory", "eval.include_path", "objective.tools")
+        if saved.get(option)
+    }
+    rewards = split_names(saved.get("objective.rewards") or [])
+    code |= {"objective.rewards": ",".join(rewards)} if set(rewards) - set(BUILT_IN_REWARDS) else {}
     unnamed = {option: value for option, value in code.items() if option not in requested.origins}
     if unnamed:
         raise UsageError(

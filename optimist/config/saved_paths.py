@@ -11,7 +11,8 @@ from optimist.storage import layout
 from optimist.utils import urls
 
 # Code is named again at each launch, and a resumed run does not look for its starting weights by name.
-_PATH_OPTIONS = ("data.path", "data.val_path", "data.cache_dir", "data.chat_template", "tokenizer_dir")
+_PATH_OPTIONS = {"data.path", "data.val_path", "data.cache_dir", "data.chat_template"}
+_PATH_OPTIONS |= {"tokenizer_dir", "objective.teacher"}
 _DEFAULT_OUT_DIR = "out/RECIPE/TIME"
 
 

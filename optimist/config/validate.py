@@ -148,16 +148,10 @@ def unused_options(args: RunArgs) -> Iterator[tuple[str, str]]:
     yield from _unused_federated_options(args)
     if not args.lora.r:
         yield from _all_of(args, "lora", "lora.r is 0")
+    yield from _unused_objective_options(args)
     if isinstance(args, FinetuneArgs):
         yield "data.token_dtype", "only pretraining reads token files"
         yield "data.mask_documents", "examples never attend to each other"
-        if args.objective.name != "simpo":
-            yield "objective.gamma", "objective.name is not simpo"
-        if not args.trains_on_pairs():
-            yield "objective.beta", f"{args.objective.name} has no such setting"
-        if args.trains_on_pairs():
-            for name in ("data.mask_prompt", "train.goldfish_k", "train.z_loss", "lora.dropout"):
-                yield name, f"{args.objective.name} scores whole replies, without dropout"
         adds_tokens = args.data.special_tokens or args.data.chat_template
         if args.lora.r and not adds_tokens:
             for name in ("embedding_lr_ratio", "head_lr_ratio"):
@@ -179,6 +173,25 @@ def _unused_settings(optim: OptimArgs, prefix: str) -> frozenset[str]:
     if settings is None:
         return frozenset()
     return SETTINGS - settings | (frozenset() if plugins.names_a_file(str(optim.hint_method)) else {"hint_args"})
+
+
+def _unused_objective_options(args: RunArgs) -> Iterator[tuple[str, str]]:
+    objective = args.objective
+    used = {
+        "dpo": "beta",
+        "simpo": "beta gamma",
+        "grpo": "beta rewards reward_weights pattern group_size max_new_tokens temperature mask_truncated tools",
+        "distill": f"teacher on_policy temperature {'max_new_tokens' if objective.on_policy else 'text_weight'}",
+    }.get(objective.name, "").split()
+    used += ["name", *(["max_turns"] if "tools" in used and objective.tools else [])]
+    for option, reason in _all_of(args, "objective", f"{objective.name} has no such setting here"):
+        if option.removeprefix("objective.") not in used:
+            yield option, reason
+    if objective.name != "cross_entropy":
+        yield "train.z_loss", f"{objective.name} has no such term"
+    if args.trains_on_pairs() or objective.samples_replies():
+        for name in ("data.mask_prompt", "train.goldfish_k", "lora.dropout"):
+            yield name, f"{objective.name} scores whole replies, without dropout"
 
 
 def _unused_federated_options(args: RunArgs) -> Iterator[tuple[str, str]]:

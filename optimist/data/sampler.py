@@ -16,6 +16,13 @@ from optimist.interfaces import Batch, Dataset
 def concatenate(batches: Sequence[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]
+    joined = _joined(batches)
+    for name in batches[0].extras:  # lists with an entry for each sample
+        joined.extras[name] = [each for batch in batches for each in batch.extras[name]]
+    return joined
+
+
+def _joined(batches: Sequence[Batch]) -> Batch:
     inputs, targets, tokens, packs = zip(*batches, strict=True)
     if packs[0] is None:
         return Batch(np.concatenate(inputs), np.concatenate(targets), sum(tokens))

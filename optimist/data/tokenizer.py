@@ -15,7 +15,7 @@ from args import UsageError
 from optimist.data.readers import read_documents
 from optimist.data.sources import SourceFile
 from optimist.storage import hub
-from optimist.storage.layout import NAMED_TEMPLATES
+from optimist.storage.layout import NAMED_TEMPLATES, any_checkpoint
 from optimist.utils import console, files
 
 END_OF_TEXT = "<|endoftext|>"
@@ -87,7 +87,8 @@ class Tokenizer:
 
     @classmethod
     def from_name(cls, name: str, option: str = "tokenizer_dir") -> "Tokenizer":
-        return cls(hub.locate(name, FILES, option, is_enough=has_tokenizer))
+        folder = hub.locate(name, FILES, option, is_enough=has_tokenizer)
+        return cls(folder if has_tokenizer(folder) else any_checkpoint(folder) or folder)
 
     def with_special_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
         """A copy in which each of them is one token, wherever it occurs."""
@@ -186,6 +187,11 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], with_specials: bool = False) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=not with_specials)
+
+    def decode_after(self, before: list[int], ids: list[int]) -> str:
+        """As it goes on from `before`. Decoded alone, it might lose its first space."""
+        start, whole = self.decode(before[-8:]), self.decode(before[-8:] + ids)
+        return whole.removeprefix(start) if whole.startswith(start) else self.decode(ids)
 
     def save(
         self,

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +60,19 @@ class FSDP(Strategy):
                     elif shards.holds(name):
                         shards.local[name].copy_(shards.local_part(name, full))
         return shards.local
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        units: list[Any] = [self.model, *self.model.blocks]
+        try:
+            for unit in units:
+                unit.set_reshard_after_forward(False, recurse=False)
+                unit.unshard()
+            yield
+        finally:
+            for unit in units:
+                unit.reshard()
+                unit.set_reshard_after_forward(self.reshards_after_forward, recurse=False)
 
     def _roots(self, model: CausalLM) -> list[Any]:
         """The modules that this rank calls."""

@@ -115,6 +115,10 @@ class Strategy:
         """Wraps each micro-batch's forward and backward pass."""
         return nullcontext()
 
+    def gathered(self) -> AbstractContextManager[Any]:
+        """Within it every rank has the whole model, and may run it without gradients as often as it likes."""
+        return nullcontext()
+
     def forward(self, batch: Batch, batch_fn: BatchFn) -> Tensor:
         """Runs the model, and returns `batch_fn(hidden, head, batch)`."""
         self.forward_passes += 1

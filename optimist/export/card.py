@@ -30,7 +30,13 @@ _SETTINGS += ("train.global_batch_size", "train.max_seq_length", "train.epochs",
 _ADAPTER_SETTINGS = ("lora.r", "lora.alpha", "lora.dropout", "quantize")
 _METRICS = {"val_loss": "Validation loss", "val_accuracy": "Validation accuracy", "val_margin": "Reward margin"}
 _METRICS |= {"val_bpb": "Bits per byte"}
-_METHODS = {"cross_entropy": "Supervised finetuning", "dpo": "DPO", "simpo": "SimPO"}
+_METHODS = {
+    "grpo": "GRPO",
+    "distill": "Distillation",
+    "cross_entropy": "Supervised finetuning",
+    "dpo": "DPO",
+    "simpo": "SimPO",
+}
 
 
 def card_name(folder: Path, stem: str, preferred: str | None = None) -> str:

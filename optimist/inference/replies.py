@@ -108,16 +108,10 @@ def _write(
     counts: Counter[str],
 ) -> None:
     is_plain = row.template is not None and row.template.style == "plain"
-    texts: Any = [reply_text(tokenizer, row.ids if is_plain else [], each.text_ids) for each in completions]
+    texts: Any = [tokenizer.decode_after(row.ids if is_plain else [], each.text_ids) for each in completions]
     file.write(row, None if row.error else texts if request.samples else texts[0])
     counts["new_tokens"] += sum(len(each.ids) for each in completions)
     counts["unfinished"] += sum(each.end != "stop" for each in completions)
-
-
-def reply_text(tokenizer: Tokenizer, before: list[int], ids: list[int]) -> str:
-    """As it goes on from `before`. Decoded alone, it might lose its first space."""
-    start, whole = tokenizer.decode(before[-8:]), tokenizer.decode(before[-8:] + ids)
-    return whole.removeprefix(start) if whole.startswith(start) else tokenizer.decode(ids)
 
 
 def _say_outcome(out: Path, counts: Counter[str], first_error: str) -> None:

@@ -148,6 +148,7 @@ def rule_defaults(args: RunArgs, model: CausalLM, schedule: TrainingSchedule) ->
         "train.lr_warmup_fraction": has_warmup(args),
         "train.lr_warmup_steps": has_warmup(args),
         "model_config.init_std": not model.takes_init_std(),
+        "train.z_loss": args.objective.name != "cross_entropy",
         "eval.max_iters": args.eval.max_samples is not None,
     }
     rule = optimizer_rule(name, width, tokens, steps)

@@ -29,9 +29,9 @@ def finetuning_rate(args: RunArgs, model: CausalLM, steps: int) -> Derived:
         factor = min(math.sqrt(min(width, WIDEST_FOR_LORA)) / 2, HIGHEST_FOR_LORA / rate)
         factor *= math.sqrt(LORA_ALPHA / (args.lora.alpha or LORA_ALPHA))
         rate, reason = rate * factor, f"{reason}, x {factor:.1f} for LoRA"
-    if args.trains_on_pairs():
+    if args.trains_on_pairs() or args.objective.name == "grpo":
         factor = 30 if args.lora.r and footprint.parameters >= LARGE_MODEL else 10
-        rate, reason = rate / factor, f"{reason}, / {factor} for preferences, as in TRL and tinker"
+        rate, reason = rate / factor, f"{reason}, / {factor} for preferences and rewards, as in TRL and tinker"
     return Derived(float(f"{rate:.2g}"), reason)
 
 

@@ -13,7 +13,7 @@ import torch
 
 from args import FinetuneArgs, PretrainArgs, RunArgs, UsageError, ceil_div
 from optimist.causal_lm import CausalLM
-from optimist.config.defaults import Derived, adapter_defaults, follows_the_rule, with_derived
+from optimist.config.defaults import Derived, adapter_defaults, follows_the_rule, tokenizer_defaults, with_derived
 from optimist.data.finetune.reading import read_examples
 from optimist.data.run_files import find_run_files
 from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE
@@ -92,7 +92,8 @@ def forecast(
     device_bytes = psutil.virtual_memory().total / devices if on_cpu else (gpu_gigabytes or GPUS[gpu].gigabytes) * 2**30
     derived = size_precision(args, "cpu" if args.accelerator == "cpu" else "cuda")
     precision = derived["precision"].value if derived else precision
-    derived |= adapter_defaults(args)
+    derived |= adapter_defaults(args) | tokenizer_defaults(args)
+    args = with_derived(args, tokenizer_defaults(args))
     if isinstance(args, PretrainArgs) and args.size:
         peak_flops = None if on_cpu else GPUS[gpu].peak_flops(precision) * topology.ranks
         derived |= estimate_size(args, peak_flops, mfu, device_bytes, corpus_tokens, topology.data_ranks)
@@ -315,13 +316,15 @@ def _count_examples(args: FinetuneArgs) -> int:
     """Those to train on. None are tokenized, so those that a run would drop or cut up count once."""
     if args.data.path is None or args.has_data_per_rank():
         return 0
-    weights = args.data.split_weights()
+    weights, has_replies = args.data.split_weights(), not args.objective.samples_replies()
     with console.muted():
         found = find_run_files(args.data, args.eval.part)
     sizes = []
     for name, sources in found.train.items():
         share = weights[0] / sum(weights) if name in found.to_split else 1
-        sizes.append(share * sum(1 for source in sources for _ in read_examples(source, args.data)))
+        sizes.append(
+            share * sum(1 for source in sources for _ in read_examples(source, args.data, has_replies=has_replies))
+        )
     return sum(max(1, round(size)) for size in sizes)
 
 

@@ -89,7 +89,7 @@ class MemoryModel:
         is_sharded = shard_size * split * args.pipeline_parallel > 1
 
         slices = self.topology.context_parallel
-        tokens = micro_batch_size * ceil_div(self.length, slices) * (2 if args.trains_on_pairs() else 1)
+        tokens = micro_batch_size * ceil_div(self.length, slices) * args.objective.sequences_per_sample()
         # FSDP gathers weights in 16 bits, so the residual stream is in 16 too. Under autocast alone it stays fp32.
         stream_bytes = compute_bytes if is_sharded else weight_bytes
         block: float = stream_bytes * model.replicated_activations

@@ -53,6 +53,7 @@ def _adopt_a_run(owner: Owner, path: Path) -> None:
     if layout.has_events_of_a_run(path):
         owner.written |= dict.fromkeys(LOGS, ANY_CONTENT)
         owner.adopt_file(PLOT_FILE)
+        owner.adopt_file(layout.COMPLETIONS_FILE)
         owner.adopt_file(layout.WANDB_ID_FILE)
     elif resumable and (owner.folder.read(CONFIG_FILE) or b"").startswith(b"format_version: "):
         owner.written[CONFIG_FILE] = ANY_CONTENT  # the user has kept only some of the run's files
@@ -76,6 +77,14 @@ def is_copy(owner: Owner) -> bool:
 def id_for_this_launch(owner: Owner) -> str:
     has_begun = EVENTS_FILE in owner.folder.list() or owner.checkpoints()
     return owner.id if owner.id and has_begun and not is_copy(owner) else new_id()
+
+
+def claim_log(owner: Owner, name: str) -> None:
+    """For a log that only some runs write. Like the others, it stays the run's if it is edited."""
+    if file := owner.foreign_file(name):
+        raise UsageError(f"the run would overwrite {file}, which it did not write. Move it.")
+    owner.written[name] = ANY_CONTENT
+    owner.claim("run", str(owner.id))
 
 
 def check_folders_can_be_made(path: Path, logger_name: str) -> None:

@@ -35,6 +35,7 @@ class Study:
     test_path: str | None = None
     pairs: list[tuple[str, str]] = field(default_factory=list)  # further comparisons, which are exploratory
     sizes: dict[str, "Study"] = field(default_factory=dict)  # the same study with each size's options
+    tokens_per_parameter: list[float] = field(default_factory=list)  # the lengths of a ladder, for `optimist scaling`
 
 
 def with_learning_rate(args: PretrainArgs, lr: float) -> PretrainArgs:

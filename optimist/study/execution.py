@@ -4,9 +4,11 @@ import errno
 import itertools
 import json
 import traceback
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from args import PretrainArgs, UsageError
+from optimist.callbacks.base import Callback
 from optimist.callbacks.diagnostics import PREFIX
 from optimist.checkpoint.logs import read_records
 from optimist.config.access import with_options
@@ -18,45 +20,18 @@ from optimist.study.runs import COSTS, FORMAT_VERSION, HINT_METRICS, RESULT_FILE
 from optimist.utils import console, files
 from pretrain import pretrain
 
+BRANCH_POINT = "branch-at-"
 ERROR_FILE = "error.log"
+Train = Callable[[PretrainArgs, Path], Result]
 
 
-def execute(args: PretrainArgs, run_dir: Path) -> None:
-    """Trains or resumes a run, stores its result, and deletes its checkpoints, of which a study would have hundreds."""
-    run_dir.parent.mkdir(parents=True, exist_ok=True)
-    with files.locked(run_dir.with_name(f".{run_dir.name}.lock")):  # studies share their runs
-        earlier = load_result(run_dir)
-        if earlier and earlier.failed:  # the cause may have passed, as a lack of memory does
-            owner = _claim(run_dir)
-            _delete_checkpoints(owner)
-            owner.delete_files([RESULT_FILE, ERROR_FILE, *LOGS])
-        if load_result(run_dir) is None:
-            stored = {"format_version": FORMAT_VERSION, **_train(args, run_dir).to_dict()}
-            owner = _claim(run_dir)
-            owner.write(RESULT_FILE, json.dumps(stored).encode())
-            _delete_checkpoints(owner)
-
-
-def _claim(run_dir: Path) -> Owner:
-    owner = open_owner(run_dir)
-    owner.written |= dict.fromkeys((RESULT_FILE, ERROR_FILE), ANY_CONTENT)
-    owner.claim("run", id_for_this_launch(owner))
-    return owner
-
-
-def _delete_checkpoints(owner: Owner) -> None:
-    for name in owner.checkpoints():
-        if name == FINAL or is_step(name):
-            owner.delete(name)
-    owner.empty_trash()
-
-
-def _train(args: PretrainArgs, run_dir: Path) -> Result:
+def train_one(args: PretrainArgs, run_dir: Path, callbacks: Sequence[Callback] = ()) -> Result:
     loss = diverged = None
     failed = False
+    resume = args.resume if args.resume and not any(run_dir.glob("step-*")) else "auto"  # a branch, until it has saved
     try:
         with console.muted():
-            outcome = pretrain(with_options(args, {"out_dir": str(run_dir), "resume": "auto"}))
+            outcome = pretrain(with_options(args, {"out_dir": str(run_dir), "resume": resume}), callbacks=callbacks)
         if outcome.stopped_by:
             raise StoppedError
         loss = outcome.val_loss
@@ -88,3 +63,33 @@ def _train(args: PretrainArgs, run_dir: Path) -> Result:
     return Result(
         run_dir.name, loss, diverged, steps, tokens, grad_evals, seconds, times[len(times) // 2], curves, failed
     )
+
+
+def execute(args: PretrainArgs, run_dir: Path, train: Train = train_one) -> None:
+    """Trains or resumes a run, stores its result, and deletes its checkpoints, of which a study would have hundreds."""
+    run_dir.parent.mkdir(parents=True, exist_ok=True)
+    with files.locked(run_dir.with_name(f".{run_dir.name}.lock")):  # studies share their runs
+        earlier = load_result(run_dir)
+        if earlier and earlier.failed:  # the cause may have passed, as a lack of memory does
+            owner = _claim(run_dir)
+            _delete_checkpoints(owner)
+            owner.delete_files([RESULT_FILE, ERROR_FILE, *LOGS])
+        if load_result(run_dir) is None:
+            stored = {"format_version": FORMAT_VERSION, **train(args, run_dir).to_dict()}
+            owner = _claim(run_dir)
+            owner.write(RESULT_FILE, json.dumps(stored).encode())
+            _delete_checkpoints(owner)
+
+
+def _claim(run_dir: Path) -> Owner:
+    owner = open_owner(run_dir)
+    owner.written |= dict.fromkeys((RESULT_FILE, ERROR_FILE), ANY_CONTENT)
+    owner.claim("run", id_for_this_launch(owner))
+    return owner
+
+
+def _delete_checkpoints(owner: Owner) -> None:
+    for name in owner.checkpoints():
+        if name == FINAL or is_step(name) or name.startswith(BRANCH_POINT):
+            owner.delete(name)
+    owner.empty_trash()

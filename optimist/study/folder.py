@@ -126,7 +126,7 @@ def open_study_folder(
     """Locks it, and claims it for the study."""
     for number in itertools.count(1):
         folder = StudyFolder(path if number == 1 else path.with_name(f"{path.name}-{number}"), study, contexts)
-        with _locked(folder.path):
+        with locked(folder.path):
             obstacle = folder.obstacle()
             if obstacle is None:
                 folder.claim()
@@ -137,7 +137,7 @@ def open_study_folder(
         console.say(f"This study needs a folder of its own, since {obstacle}.")
 
 
-def _locked(path: Path) -> ExitStack:
+def locked(path: Path) -> ExitStack:
     lock = ExitStack()
     try:
         path.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from args import PretrainArgs, UsageError
 from optimist.errors import RunError, StoppedError
-from optimist.study.execution import execute
+from optimist.study.execution import Train, execute, train_one
 from optimist.study.runs import Result, hash_class_source, hash_users_code, load_result, run_name
 from optimist.utils import console
 from optimist.utils.process import keep_freed_memory
@@ -37,7 +37,8 @@ def run_directory(runs_dir: Path, args: PretrainArgs, inputs: Any) -> Path:
 
 
 class Pool:
-    def __init__(self, runs_dir: Path, inputs: Any, workers: int | None, gpus: int) -> None:
+    def __init__(self, runs_dir: Path, inputs: Any, workers: int | None, gpus: int, train: Train = train_one) -> None:
+        self.train = train
         self.runs_dir = runs_dir
         self.inputs = inputs
         for cached in (hash_class_source, hash_users_code):  # once per study, because each worker imports a class once
@@ -90,7 +91,7 @@ class Pool:
     def _execute(self, jobs: dict[Path, Job], cost: Callable[[PretrainArgs], float]) -> None:
         costs = {path: max(1, round(cost(args))) for path, (_, args) in jobs.items()}
         order = sorted(jobs, key=lambda path: -costs[path])
-        futures = {self.executor.submit(_work, jobs[path][1], path): path for path in order}
+        futures = {self.executor.submit(_work, jobs[path][1], path, self.train): path for path in order}
         done = 0
         with console.ProgressBar("  done", sum(costs.values()), as_percentage=True) as bar:
             for future in as_completed(futures):
@@ -139,10 +140,10 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _work(args: PretrainArgs, run_dir: Path) -> None:
+def _work(args: PretrainArgs, run_dir: Path, train: Train) -> None:
     try:
         if not _stopping.value:
-            execute(args, run_dir)
+            execute(args, run_dir, train)
     except StoppedError:
         os._exit(0)  # otherwise this worker would start the next run
     finally:

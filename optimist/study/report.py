@@ -4,7 +4,9 @@ import base64
 import io
 import json
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import yaml
@@ -12,7 +14,7 @@ import yaml
 from optimist.study import figures
 from optimist.study.exports import write_csv, write_csv_files, write_latex
 from optimist.study.results import EQUAL_STEPS
-from optimist.study.tables import Results, build_tables, main_tables
+from optimist.study.tables import Results, Table, build_tables, main_tables
 from optimist.utils.fonts import fonts_for
 
 REPORT_FILE = "report.html"
@@ -39,7 +41,7 @@ REPORT_FILES = [
 
 
 def write_report(results: Results, folder: Path) -> Path:
-    images = _write_figures(results, folder / FIGURES_FOLDER)
+    images = write_figures(results, SIZE_FIGURES if "sizes" in results else FIGURES, folder / FIGURES_FOLDER)
     write_latex(folder / LATEX_FILE, main_tables(results))
     sizes = results.get("sizes")
     if sizes:
@@ -61,13 +63,17 @@ def write_report(results: Results, folder: Path) -> Path:
         name: yaml.safe_dump(arm[EQUAL_STEPS]["config"], sort_keys=False, allow_unicode=True)
         for name, arm in results.get("arms", {}).items()
     }
-    template = jinja2.Template(Path(__file__).with_name("report.html.j2").read_text(encoding="utf-8"), autoescape=True)
-    page = template.render(results=results, tables=build_tables(results), figures=images, configs=configs)
-    (folder / REPORT_FILE).write_text(page, encoding="utf-8")
+    write_page(folder / REPORT_FILE, results, build_tables(results), images, configs)
     return folder / REPORT_FILE
 
 
-def _write_figures(results: Results, folder: Path) -> list[dict[str, str | None]]:
+def write_page(path: Path, results: Results, tables: list[Table], images: list[Any], configs: Any = None) -> None:
+    template = jinja2.Template(Path(__file__).with_name("report.html.j2").read_text(encoding="utf-8"), autoescape=True)
+    page = template.render(results=results, tables=tables, figures=images, configs=configs or {})
+    path.write_text(page, encoding="utf-8")
+
+
+def write_figures(results: Results, drawings: Mapping[str, Any], folder: Path) -> list[dict[str, str | None]]:
     """Returns them for the page."""
     folder.mkdir(exist_ok=True)
     images: list[dict[str, str | None]] = []
@@ -75,7 +81,7 @@ def _write_figures(results: Results, folder: Path) -> list[dict[str, str | None]
     fonts = fonts_for(text)
     spelled = json.loads(text.translate(fonts.spellings)) if fonts.spellings else results
     with figures.styled(fonts.families):
-        for title, draw in (SIZE_FIGURES if "sizes" in results else FIGURES).items():
+        for title, draw in drawings.items():
             pdf, png = (folder / f"{draw.__name__}.{suffix}" for suffix in ("pdf", "png"))
             figure = draw(spelled)
             if figure is None:

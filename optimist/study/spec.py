@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from args import DECAY_UNITS, WARMUP_UNITS, PretrainArgs, UsageError
+from args import DECAY_UNITS, WARMUP_UNITS, PretrainArgs, UsageError, parse_size
 from optimist.config.access import get_option, with_options
 from optimist.config.resolve import resolve_arm
 from optimist.config.schema import PRETRAIN
@@ -29,6 +29,11 @@ def _is_names(value: Any) -> bool:
     return all(isinstance(name, str) for name in (value if isinstance(value, list) else [value]))
 
 
+def _is_lengths(value: Any) -> bool:
+    are_numbers = isinstance(value, list) and all(type(each) in (int, float) and 0 < each < 1e6 for each in value)
+    return are_numbers and len(set(value)) == len(value)
+
+
 _TEXT = (lambda value: isinstance(value, str), "text")
 _BOOL = (lambda value: isinstance(value, bool), "true or false")
 _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
@@ -47,6 +52,7 @@ _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "match_baseline": (lambda value: isinstance(value, bool) or value == "primary", "true, false or primary"),
     "hint_quality": _BOOL,
     "test_path": _TEXT,
+    "tokens_per_parameter": (_is_lengths, "a list of different numbers above 0"),
     "tune.min_trials": _integer_from(len(FIRST_GRID)),
     "tune.max_trials": _integer_from(len(FIRST_GRID)),
     "tune.rate_factor": (lambda value: type(value) in (int, float) and 1 < value <= 100, "above 1 and at most 100"),
@@ -90,8 +96,10 @@ def read_study(names: list[str], flags: list[Setting]) -> Study:
                 if setting.key == "config":
                     listed = setting.value if isinstance(setting.value, list) else [setting.value]
                     configs = [read_config(name, directory) for name in listed]
-    if len(arms) < 2:
-        raise UsageError(f"{names[-1]} is not a study: it needs at least two `arms`.")
+    if not arms and "tokens_per_parameter" in fields:
+        arms["default"], tuned["default"] = [], {}
+    if not arms:
+        raise UsageError(f"{names[-1]} is not a study: it needs `arms`, or for a ladder `tokens_per_parameter`.")
 
     run_flags = [flag for flag in flags if flag not in own_flags]
 
@@ -117,11 +125,13 @@ def read_study(names: list[str], flags: list[Setting]) -> Study:
 
 
 def _add_sizes(sizes: dict[str, list[Setting]], settings: list[Setting]) -> None:
-    """From a mapping of names to options, or a list of models' names."""
+    """From a mapping of names to options, or a list of sizes or of models' names."""
     for setting in settings:
         if not setting.path and isinstance(setting.value, list) and _is_names(setting.value):
             sizes.clear()
-            sizes |= {name: [setting.implies("model_name", name)] for name in setting.value}
+            sizes |= {
+                name: [setting.implies("size" if parse_size(name) else "model_name", name)] for name in setting.value
+            }
         elif not setting.path and not setting.value:
             sizes.clear()
         elif len(setting.path) > 1 or (setting.path and not setting.value):
@@ -249,7 +259,7 @@ def _build_study(fields: dict[str, Any], arms: dict[str, Arm]) -> Study:
         study = dataclasses.replace(study, max_trials=max(study.min_trials, study.max_trials + 2 * listed))
     if study.min_trials > study.max_trials:
         raise UsageError(f"tune.min_trials ({study.min_trials}) is above tune.max_trials ({study.max_trials}).")
-    if study.seeds < 5:
+    if study.seeds < 5 and not study.tokens_per_parameter:
         console.warn(f"with {study.seeds} seeds the intervals are wide. Five or more are advisable.")
     return study
 

@@ -37,8 +37,9 @@ from optimist.distributed.strategy import Strategy
 from optimist.distributed.topology import device_memory, find_topology
 from optimist.interfaces import Batch, Objective, Stateful, TrainState
 from optimist.kernels.compiling import why_compiling_fails
-from optimist.objectives.catalog import is_built_in
+from optimist.objectives.catalog import keeps_batches
 from optimist.objectives.cross_entropy import CrossEntropy
+from optimist.objectives.rewards import function_name
 from optimist.optimizers.wrapper import TrainOptimizer
 from optimist.planning.auto import AutoDecision, resolve_auto_settings
 from optimist.planning.data_history import DataHistory
@@ -133,7 +134,9 @@ def decide_settings(
     )
     # Examples are probed with made-up ones, which another's objective might not take. Participants choose alone.
     needs_probe = (
-        decision.needs_probe and (is_built_in(objective) or not variable_length) and not run.args.has_data_per_rank()
+        decision.needs_probe
+        and (keeps_batches(objective) or not (variable_length or run.args.objective.teacher))
+        and not run.args.has_data_per_rank()
     )
     settings = _without_failing_compiler(run, decision.settings)
     return run.strategy.broadcast(dataclasses.replace(decision, needs_probe=needs_probe, settings=settings))
@@ -215,6 +218,8 @@ def find_code(run: Run) -> tuple[Code, list[str]]:
     """The user's code that the arguments name, and how it differs from the checkpoint's if that is allowed."""
     optim = run.args.optim
     references = users_code(optim.name, optim.hint_method, optim.groups)
+    for option, names in run.args.objective.users_code().items():
+        references |= {f"{option}.{function_name(name)}": name for name in names}
     with sync_errors(run.fabric):
         code = read_code(
             references | ({"model_factory": run.args.model_factory} if run.args.model_factory else {}), plugins.load

@@ -5,7 +5,7 @@ import math
 from optimist.causal_lm import CausalLM
 from optimist.distributed.strategy import ReadBatch, Strategy
 from optimist.interfaces import Batch, GradStats, Objective
-from optimist.objectives.catalog import is_built_in
+from optimist.objectives.catalog import keeps_batches
 
 
 class BatchCounter:
@@ -16,8 +16,8 @@ class BatchCounter:
         self._known: dict[tuple[ReadBatch, range], list[float]] = {}
 
     def own_ahead(self, read: ReadBatch, positions: range) -> list[float]:
-        """This rank's counts, for `remember` once summed. Empty for another's objective, which may change batches."""
-        can_tell = positions and self.strategy.data_ranks > 1 and is_built_in(self.objective)
+        """This rank's counts, for `remember` once summed. Empty for an objective that may change batches."""
+        can_tell = positions and self.strategy.data_ranks > 1 and keeps_batches(self.objective)
         return self._own(self.strategy.micro_batches(read, positions)) if can_tell else []
 
     def remember(self, read: ReadBatch, positions: range, sums: list[float]) -> None:

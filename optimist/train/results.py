@@ -26,7 +26,8 @@ def print_results(trainer: Trainer, outcome: Outcome) -> None:
         return "" if start.get(metric) is None else f", from {start[metric]:{form}} at the start"
 
     if "val_loss" in now:
-        perplexity = "" if on_pairs else f" (perplexity {math.exp(min(now['val_loss'], 700)):,.4g})"
+        is_cross_entropy = not (on_pairs or trainer.args.objective.on_policy)
+        perplexity = f" (perplexity {math.exp(min(now['val_loss'], 700)):,.4g})" if is_cross_entropy else ""
         console.say(f"\nValidation loss {now['val_loss']:.4f}{perplexity}{from_start('val_loss', '.4f')}")
     for metric in _of_each_set("val_loss", now):
         console.say(f"  {_set_name(metric)}: {now[metric]:.4f}{from_start(metric, '.4f')}")
@@ -37,6 +38,12 @@ def print_results(trainer: Trainer, outcome: Outcome) -> None:
             title = f"  {_set_name(metric)}:" if "/" in metric else "Validation accuracy"
             accuracy = _describe_accuracy(now[metric], sizes[metric], "pair" if on_pairs else "question")
             console.say(f"{title} {accuracy}{from_start(metric, '.1%')}")
+    if "val_reward" in now:
+        bounds = f"{now['val_reward_low']:.3f} to {now['val_reward_high']:.3f}"
+        interval = f"{console.plural(sizes['val_reward'], 'prompt')}; 95% interval {bounds}"
+        console.say(f"\nHeld-out reward {now['val_reward']:.3f} ({interval}){from_start('val_reward', '.3f')}")
+    if "val_kl" in now:
+        console.say(f"KL divergence from the teacher {now['val_kl']:.4f}{from_start('val_kl', '.4f')}")
     if "val_margin" in now:
         console.say(f"The chosen reply's reward is {now['val_margin']:+.3g} from the rejected one's, on average")
     best = outcome.best

@@ -20,7 +20,7 @@ from optimist.checkpoint.resume import (
 )
 from optimist.checkpoint.run_dir import RunDirectory
 from optimist.config.access import with_options
-from optimist.config.defaults import Derived, adapter_defaults, with_derived
+from optimist.config.defaults import Derived, adapter_defaults, tokenizer_defaults, with_derived
 from optimist.config.validate import check_has_data, validate_args
 from optimist.data.in_memory import UserData, with_rows_as_files
 from optimist.data.sources import rank_data
@@ -117,7 +117,7 @@ def start_run(args: RunArgs, recipe: str, strategy: type[Strategy] | None = None
             "pipeline_parallel and context_parallel."
         )
     strategy_class = strategy or default_strategy(args)
-    derived = size_precision(args, find_topology(args).accelerator)
+    derived = size_precision(args, find_topology(args).accelerator) | tokenizer_defaults(args)
     args = with_derived(args, derived)
     with launch(args, strategy_class.process_group_backend) as fabric:
         instance = strategy_class(fabric, args)

@@ -19,6 +19,7 @@ from optimist.data.sampler import Sampler
 from optimist.distributed.collectives import sync_errors
 from optimist.distributed.launch import is_out_of_memory
 from optimist.distributed.strategy import ReadBatch, Strategy
+from optimist.errors import ObjectiveError
 from optimist.interfaces import GradStats, Metrics, Objective, TrainState
 from optimist.optimizers.wrapper import TrainOptimizer
 from optimist.planning.schedule import TrainingSchedule
@@ -64,6 +65,7 @@ class Stepper:
     def train_step(self) -> Metrics:
         """Trains on the next global batch, advances `state`, and returns the step's metrics."""
         args, state = self.args, self.state
+        before = dataclasses.replace(state)
         batch_size, self._positions = self.schedule.advance(state, self._dataset_index)
         learning_rate = self.schedule.learning_rate(state.step, state.samples) * state.lr_factor
         self.train_optimizer.set_learning_rate(learning_rate)
@@ -71,7 +73,11 @@ class Stepper:
         if args.train.skips(state.step):
             return self._consume_without_training(batch_size, learning_rate)
 
-        grads = self.compute_gradients(self.sampler, self._positions, batch_size)
+        try:
+            grads = self.compute_gradients(self.sampler, self._positions, batch_size)
+        except ObjectiveError:
+            self.state = before
+            raise
         state.tokens += grads.tokens
         self._watch.check_last_update(self._view)  # on a lone GPU it is still open, and by now its result has arrived
         skip_reason = self._skip_reason(grads)

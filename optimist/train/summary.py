@@ -6,10 +6,11 @@ from collections.abc import Mapping
 
 import torch
 
-from args import FinetuneArgs, RunArgs
+from args import RunArgs, split_names
 from optim import O2NC
 from optim.catalog import OPTIMIZERS, users_code
 from optimist.checkpoint.format import Checkpoint
+from optimist.config.access import get_option
 from optimist.config.defaults import Derived
 from optimist.config.resolve import HARDWARE_OPTIONS
 from optimist.data.sampler import Mixture
@@ -66,7 +67,7 @@ def print_start(
     backend = strategy.model.backend_description()
     if backend:
         lines["Backend"] = backend
-    if isinstance(args, FinetuneArgs) and args.objective.name != "cross_entropy":
+    if args.objective.name != "cross_entropy":
         lines["Objective"] = args.objective.name
     if strategy.model.extension:
         lines["Context"] = strategy.model.extension.description
@@ -129,6 +130,10 @@ def print_resuming(checkpoint: Checkpoint, changes: list[str]) -> None:
 
 def progress_line(metrics: Metrics, validation: dict[str, float], validated_step: int) -> str:
     parts = [f"skipped ({metrics['skipped']})" if "skipped" in metrics else f"loss {metrics['loss']:.3f}"]
+    if "reward" in metrics:
+        parts = [f"reward {metrics['reward']:.3f}", *(parts if "skipped" in metrics else ())]
+    if "val_reward" in validation:
+        parts.append(f"held out {validation['val_reward']:.3f} at step {validated_step:,}")
     if "val_loss" in validation:
         accuracy = f" and accuracy {validation['val_accuracy']:.1%}" if "val_accuracy" in validation else ""
         parts.append(f"validation {validation['val_loss']:.3f}{accuracy} at step {validated_step:,}")
@@ -146,6 +151,7 @@ def print_how_to_resume(args: RunArgs, outcome: Outcome, recipe: str, needs_pyth
     if args.mirror:
         options["mirror"] = without_credentials(args.mirror)
     options |= users_code(args.optim.name, args.optim.hint_method, args.optim.groups)
+    options |= {option: ",".join(split_names(get_option(args, option))) for option in args.objective.users_code()}
     if args.eval.include_path:
         options["eval.include_path"] = args.eval.include_path
     for option, path in {"data.path": args.data.path, "data.val_path": args.data.val_path}.items():

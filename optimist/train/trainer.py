@@ -25,7 +25,7 @@ from optimist.data.training_data import TrainingData
 from optimist.distributed.collectives import all_gather, sync_errors
 from optimist.distributed.strategy import BatchFn
 from optimist.distributed.watchdog import watch_for_stalls
-from optimist.errors import DivergedError, RankError, RunError
+from optimist.errors import DivergedError, ObjectiveError, RankError, RunError
 from optimist.interfaces import Metrics, Objective, Outcome, Stateful
 from optimist.objectives.cross_entropy import CrossEntropy, summed_loss
 from optimist.planning.data_history import DataHistory
@@ -92,7 +92,7 @@ class Trainer(Stepper):
         with sync_errors(self.fabric):
             checks.check_objective(self.objective, model)
         self.validation_sizes = validation_sizes(run.strategy, data, self.objective)
-        best_metric = select_metric(args.eval.best_metric(), set(self.validation_sizes))
+        best_metric = select_metric(args.eval.best_metric(args.objective.main_metric()), set(self.validation_sizes))
         self._validated_on = validation_fingerprint(run.strategy, data)
         with sync_errors(self.fabric):
             callbacks = checks.validate_callbacks(callbacks)
@@ -139,7 +139,7 @@ class Trainer(Stepper):
 
         any_samples = build.make_sampler(args, data, DataHistory())  # a branch may no longer have its first ones
         if self.auto.needs_probe:
-            worst = partial(longest_examples, data.max_seq_length, 2 if args.trains_on_pairs() else 1)
+            worst = partial(longest_examples, data.max_seq_length, args.objective.sequences_per_sample())
             run_pass = partial(self._forward_backward, worst if data.variable_length else any_samples.batch)
             is_timed = not (args.deterministic or data.variable_length)  # real examples are shorter
             size = probe_micro_batch(self.strategy, memory, self.auto.settings.shard_size, run_pass, is_timed)
@@ -167,6 +167,7 @@ class Trainer(Stepper):
                     record=lambda: self.record_event("stall"),
                 )
             )
+            metrics: Metrics = {}
             try:
                 self._catch_up()
                 with console.ProgressBar("step", self.total_steps, self.state.step) as bar:
@@ -181,6 +182,8 @@ class Trainer(Stepper):
             except ContractError as error:
                 raise RankError(f"{error}. `optimist check-optimizer` makes all such checks.") from error
             except RunError as error:
+                if isinstance(error, ObjectiveError) and metrics and self.checkpoints.saved_step != self.state.step:
+                    self._save(metrics, is_validated=False)
                 self.checkpoints.wait()
                 if isinstance(error, DivergedError):
                     self._watch.explain(error)
@@ -369,7 +372,9 @@ class Trainer(Stepper):
         return logged
 
     def _log(self, metrics: Metrics, is_notable: bool = False) -> None:
-        is_notable = is_notable or self._is_finished or "val_loss" in metrics or "skipped" in metrics
+        is_notable = (
+            is_notable or self._is_finished or "val_loss" in metrics or "val_reward" in metrics or "skipped" in metrics
+        )
         is_due = self._is_due(self.args.train.log_interval) or self._is_due(self.args.log.diagnostics_interval)
         if (is_notable or is_due) and (self.state.step or self.validation):
             is_followed = not (is_notable or self.stop) and self.fabric.world_size > 1  # by another step's flags

@@ -53,10 +53,10 @@ def validate(strategy: Strategy, data: TrainingData, objective: Objective, max_s
 
 
 def validation_sizes(strategy: Strategy, data: TrainingData, objective: Objective) -> dict[str, int]:
-    """For each name of `val_loss` and `val_accuracy`, the number of samples, pairs or questions behind it."""
+    """For each name of the main metric and of `val_accuracy`, the number of samples, pairs or questions behind it."""
     with_accuracy: Mapping[str, Sized] = data.validation if objective.validates_accuracy else data.multiple_choice
     sizes: Counter[str] = Counter()
-    for metric, sets in {"val_loss": data.validation, "val_accuracy": with_accuracy}.items():
+    for metric, sets in {strategy.args.objective.main_metric(): data.validation, "val_accuracy": with_accuracy}.items():
         for name, samples in sets.items():
             sizes.update(
                 dict.fromkeys(_metric_names(metric, name), min(len(samples), strategy.args.validation_samples()))

@@ -1,7 +1,7 @@
 """Reads a file of examples as prompts to reply to. A row needs no reply, and any that it has is left out."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from args import ExampleArgs, UsageError
@@ -23,15 +23,20 @@ class PromptRow(NamedTuple):
     ids: list[int]
     template: PromptTemplate | None
     error: str = ""
+    conversation: Conversation | None = None
 
 
-def read_prompts(sources: list[SourceFile], encoder: ExampleEncoder, report: Report) -> Iterator[PromptRow]:
+def read_prompts(
+    sources: list[SourceFile], encoder: ExampleEncoder, report: Report, tools: Sequence[dict[str, Any]] = ()
+) -> Iterator[PromptRow]:
     for source in sources:
         for raw in read_rows(source, encoder.data, encoder.tokenizer.end_of_text_markers):
             columns = raw.original if raw.parser else {"text": raw.value.messages[0].content}
             try:
-                template, ids = encoder.encode_prompt(_before_the_reply(raw, report), raw.where, report)
-                yield PromptRow(raw.where, columns, ids, template)
+                conversation = _before_the_reply(raw, report)
+                conversation = conversation._replace(kind="chat", tools=tuple(tools)) if tools else conversation
+                template, ids = encoder.encode_prompt(conversation, raw.where, report)
+                yield PromptRow(raw.where, columns, ids, template, conversation=conversation)
             except UsageError as error:
                 yield PromptRow(raw.where, columns, [], None, str(error).removeprefix(f"{raw.where}: "))
 

@@ -12,7 +12,6 @@ from optimist.inference.comparison import paired
 from optimist.inference.comparison.findings import Example, Finding, Findings
 from optimist.inference.evaluate import Limits, is_positive, is_right, margins_of, say_data, summarize
 from optimist.inference.loaded import LoadedModel
-from optimist.inference.replies import reply_text
 from optimist.inference.run_data import find_sets
 from optimist.inference.scoring import EncodedSet, encode_set, score_set
 from optimist.model.decoding import Prompt
@@ -162,6 +161,6 @@ def _replies(model: LoadedModel, prompts: list[list[int]]) -> list[str]:
     replies: list[str] = []
     with console.ProgressBar("Replying", len(prompts), as_percentage=True) as bar:
         for ids, (completion,) in zip(prompts, completions, strict=True):
-            replies.append(reply_text(model.tokenizer, ids, completion.text_ids) + "…" * (completion.end != "stop"))
+            replies.append(model.tokenizer.decode_after(ids, completion.text_ids) + "…" * (completion.end != "stop"))
             bar.show(len(replies))
     return replies

@@ -270,7 +270,8 @@ def _can_pack(runner: Runner, network: Any, ids: Tensor, short: Tensor, long: Te
     # These scale queries by their column, which only a row of thousands of tokens would show.
     reads_columns = getattr(text, "attn_temperature_tuning", False) or "llama_4_scaling_beta" in str(text)
     has_other_layers = set(getattr(text, "layer_types", None) or ()) - _ATTENTION_LAYERS
-    is_recurrent = network._is_stateful or any(isinstance(module, nn.Conv1d) for module in network.modules())
+    is_recurrent = getattr(network, "_is_stateful", False)  # later versions have only the layer types
+    is_recurrent = is_recurrent or any(isinstance(module, nn.Conv1d) for module in network.modules())
     takes_positions = "position_ids" in inspect.signature(network.forward).parameters
     if reads_columns or has_other_layers or is_recurrent or not takes_positions:
         return False

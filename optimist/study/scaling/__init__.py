@@ -1,0 +1,1 @@
+"""`optimist scaling`: a ladder of sizes and lengths, and the law that it gives."""
