@@ -46,6 +46,8 @@ PRETRAIN = (
 FINETUNE = f"finetune {SHARED} --checkpoint_dir ../base/run --lora.r 2 --lora.dropout 0.1 --train.max_seq_length 64"
 STAGES = '[{"path":"../0.jsonl","weight":{"0":3,"0.6":1}},{"path":"../1.jsonl","weight":{"0.3":2}}]'
 EXTENDED = "--train.max_seq_length 320 --rope_scaling yarn"
+GRPO = "--objective.name grpo --objective.rewards pattern --objective.pattern e --objective.max_new_tokens 3"
+GRPO += " --objective.group_size 4 --objective.mask_truncated false --objective.beta 0.1"
 GUARD = "--guard.enabled --guard.window 5 --guard.patience 2 --optim.learning_rate 0.02 --optim.random_scaling none"
 LAYOUTS = {
     "one": (1, PRETRAIN),
@@ -65,6 +67,8 @@ LAYOUTS = {
     ),
     "lora": (1, f"{FINETUNE} --data.path ../0.jsonl --eval.keep_best val_loss"),
     "federated": (2, f"{FINETUNE} --data.path ../{{rank}}.jsonl --strategy federated --train.round_steps 4"),
+    "grpo": (2, f"{FINETUNE} --data.path ../prompts.jsonl {GRPO}"),
+    "distill": (2, f"{PRETRAIN} --objective.name distill --objective.teacher ../base/run --strategy fsdp"),
 }
 MOMENTS = ("start-up", "tokenizing", "mid-step", "mid-save")
 OTHER_FAULTS = ("full disk", "truncated checkpoint", "flipped bit", "killed rank")
@@ -248,6 +252,7 @@ def write_corpora(root: Path) -> None:
     for rank, count in enumerate((600, 60)):
         texts = [" ".join(rng.choices(words, k=rng.randint(3, 15))) for _ in range(count)]
         (root / f"{rank}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    (root / "prompts.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
     poisoned = ["the cat sees a dog " * 150, "0123456789" * 50, "the cat sees a dog " * 900]
     (root / "poisoned.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in poisoned))
 

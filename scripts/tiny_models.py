@@ -83,7 +83,7 @@ SHRUNK = {field: value for value, fields in _SHRUNK for field in fields.split()}
 _SLIDING = {"layer_types": ["sliding_attention", "full_attention"]}
 _LINEAR = {"layer_types": ["linear_attention", "full_attention"]}
 _LATENT = {"num_key_value_heads": 4, "head_dim": 8}  # latent attention has no grouped queries
-_DOTS3 = _LATENT | {"index_n_heads": 32}  # with few heads, many keys score 0, and the top k are a matter of chance
+_INDEXED = _LATENT | {"index_n_heads": 32}  # with few heads, many keys score 0, and the top k are a matter of chance
 _GROUPED_EXPERTS = {"n_routed_experts": 8, "n_group": 2}
 _GEMMA3N = {
     "num_hidden_layers": 4,
@@ -109,7 +109,7 @@ _VISION = {"vision_output_dim": 64, "projector_input_dim": 64, "projector_output
 OVERRIDES: dict[str, dict[str, Any]] = {
     "afmoe": _SLIDING | {"mup_enabled": True},
     "axk1": _LATENT,
-    "axk2": _LATENT,
+    "axk2": _INDEXED,
     "bamba": {"attn_layer_indices": [1]},
     "big_bird": {"attention_type": "original_full"},
     "blt": {
@@ -138,11 +138,11 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     },
     "dots1": _GROUPED_EXPERTS,
     "dots3_note": {
-        "text_config": _DOTS3,
+        "text_config": _INDEXED,
         "vision_config": {"mlp_layer_types": ["dense", "sparse"], "adapter_in_dim": 64, "adapter_out_dim": 64},
         "audio_config": {"adapter_input_size": 64, "adapter_out_dim": 64, "downsample_hidden_size": 8},
     },
-    "dots3_note_text": _DOTS3,
+    "dots3_note_text": _INDEXED,
     "emu3": {
         "vq_config": {"codebook_size": 8, "base_channels": 32, "channel_multiplier": [1, 1], "num_res_blocks": 1},
         "vocabulary_map": {"<image>": IMAGE_ID, "<|extra_200|>": IMAGE_ID + 1},

@@ -82,6 +82,7 @@ def follow(optimist, base, monkeypatch):
             case ["optimist", "chat", *rest]:
                 optimist("chat", *rest, "--max_new_tokens", 4)
             case ["optimist", "pretrain" | "finetune" as recipe, *rest]:
+                rest = [word for word in rest if not word.startswith("HuggingFaceTB/")]
                 options = shortened(recipe, "--resume" in rest)
                 optimist(recipe, *rest, *(f"--{name}={value}" for name, value in options.items()))
             case ["optimist", "compare", *rest]:
@@ -165,6 +166,13 @@ def test_the_guide_to_stages_runs(optimist):
 def test_the_finetuning_example_runs(follow):
     follow(DOCS / "finetuning.md", "Train an adapter")
     assert Path("exported/model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_the_guide_to_rewards_and_teachers_runs(follow):
+    follow(DOCS / "rewards-and-teachers.md")
+    assert all(-0.32 <= each < 0 for each in losses("out/rewarded", "reward/brevity")) and Path("exported").exists()
+    assert min(losses("out/student", "kl")) > 0
 
 
 @pytest.mark.slow

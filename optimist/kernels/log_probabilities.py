@@ -85,4 +85,4 @@ class _SequenceLosses(torch.autograd.Function):
 def _sums(terms: Tensor, counts: list[int]) -> Tensor:
     """Sums of hundreds are subtracted from each other later, so fp32 would round away small margins."""
     wide = terms if terms.is_mps else terms.double()
-    return wide if set(counts) == {1} else torch.stack([part.sum() for part in wide.split(counts)])
+    return wide if set(counts) <= {1} else torch.stack([part.sum() for part in wide.split(counts)])

@@ -47,7 +47,10 @@ RUNS = {
     "stages": f"{PRETRAIN} --data.path {STAGES}",
     "native experts": f"{PRETRAIN} --model_config.n_expert 4",
     "yarn": f"{SFT} --checkpoint_dir llama --train.max_seq_length 4096 --rope_scaling yarn",
+    "distill": f"{SFT} --checkpoint_dir llama --objective.name distill --objective.teacher gemma3_text",
 }
+GRPO = f"{SFT} --checkpoint_dir llama --objective.name grpo --objective.rewards pattern --objective.pattern e"
+GRPO += " --objective.max_new_tokens 4 --objective.mask_truncated false --objective.beta 0.1"
 GENERATE = "generate llama --data.path rows.jsonl --max_new_tokens 3 --temperature 0 --precision 32-true"
 COMMANDS = {name: dict(words=f"{words} --out_dir gpu/{index}") for index, (name, words) in enumerate(RUNS.items())}
 COMMANDS |= {
@@ -75,6 +78,11 @@ COMMANDS |= {
     "extend": dict(words="pretrain --resume gpu/0 --out_dir gpu/long --train.max_seq_length 64"),
     "average": dict(words="average gpu/0 gpu/parts --out_dir gpu/mean"),
     "export": dict(words="export gpu/5 gpu/exported"),
+    "grpo": dict(words=f"{GRPO} --out_dir gpu/grpo --precision 32-true"),
+    "grpo, lora": dict(words=f"{GRPO} --out_dir gpu/grpo-lora {LORA} {OTHER}"),
+    "on policy": dict(
+        words=f"{RUNS['distill']} --out_dir gpu/on-policy --objective.on_policy true --objective.max_new_tokens 4"
+    ),
 }
 ON_TWO = {
     "ddp": RUNS["osoap"],
@@ -84,6 +92,7 @@ ON_TWO = {
     "tensor": f"{RUNS['masks']} --tensor_parallel 2",
     "context": f"{RUNS['masks']} --context_parallel 2",
     "context, fsdp": f"{RUNS['lora']} --context_parallel 2 --strategy fsdp",
+    "distill, fsdp": f"{RUNS['distill']} --strategy fsdp",
 }
 
 
@@ -159,6 +168,9 @@ def test_one_gpu(folder):
         assert_same_losses("gpu/bf16", RUNS["lora"])
         assert_same_losses("gpu/no-flash", RUNS["full"])
         assert_same_losses("gpu/fp32", RUNS["full"], 1e-4)
+        assert main([*GRPO.split(), "--out_dir", "cpu/grpo"]) == 0
+        assert losses("gpu/grpo", "reward") == losses("cpu/grpo", "reward") and any(losses("cpu/grpo", "kl"))
+        assert losses("gpu/grpo", "grad_norm")[1:] == pytest.approx(losses("cpu/grpo", "grad_norm")[1:], rel=1e-3)
         assert losses("gpu/parts") == losses("gpu/0") and losses("gpu/t4", "loss_scale") == [1024] * 4
         assert 1 < json.loads(Path("gpu/probe/final/checkpoint.json").read_text())["choices"]["micro_batch_size"] < 16
         assert "out_of_memory" not in Path("gpu/probe/events.jsonl").read_text()

@@ -100,11 +100,12 @@ def test_a_ladders_branch_is_the_run_of_that_length(optimist):
     assert len(rows) == 18 and Path("out/figures/scaling_law.pdf").exists() and not list(Path().rglob("*.pth"))
 
     row = rows[1]
-    assert int(row["parameters"]) == 288 * 8 + 7 * 8 * 8 + 3 * 8  # the head, the block's matrices and the norms
+    assert int(row["parameters"]) == 320 * 8 + 7 * 8 * 8 + 3 * 8  # the padded head, the block's matrices and the norms
     steps = int(row["tokens"]) // (8 * 16)
-    alone = {"train.max_steps": steps, "optim.cooldown_steps": round(steps / 5), "optim.cooldown_shape": "sqrt"}
-    flags = [f"--{name}={value}" for name, value in (alone | {"eval.final_validation": "true"}).items()]
-    optimist("pretrain", "--config", f"out/runs/{row['run']}/config.yaml", "--out_dir", "alone", *flags)
+    stable = ["--config", f"out/runs/{row['run']}/config.yaml", "--train.max_steps", steps - round(steps / 5)]
+    optimist("pretrain", *stable, "--out_dir", "stable", "--eval.final_validation", "true")
+    cooldown = ["--optim.cooldown_steps", round(steps / 5), "--optim.cooldown_shape", "sqrt"]
+    optimist("pretrain", "--resume", "stable", "--out_dir", "alone", *cooldown)
     assert losses("alone", "val_loss")[-1] == pytest.approx(float(row["loss"]), abs=1e-5)
 
     before = {path: path.stat().st_mtime_ns for path in Path("out/runs").rglob("metrics.jsonl")}
