@@ -44,7 +44,8 @@ _SHRUNK: list[tuple[Any, str]] = [
     (128, "encoder_ffn_dim decoder_ffn_dim feed_forward_size"),
     # Attention
     (4, "num_attention_heads n_head n_heads num_heads attention_heads encoder_attention_heads"),
-    (4, "decoder_attention_heads num_encoder_attention_heads num_decoder_attention_heads index_n_heads"),
+    (4, "decoder_attention_heads num_encoder_attention_heads num_decoder_attention_heads"),
+    (32, "index_n_heads"),  # with few heads, many keys score 0, and the top k are a matter of chance
     (2, "num_key_value_heads num_kv_heads kv_n_heads"),
     (16, "head_dim d_head dim_head kv_channels attention_head_size index_head_dim swa_head_dim"),
     (8, "rotary_dim qk_rope_head_dim"),
@@ -83,7 +84,6 @@ SHRUNK = {field: value for value, fields in _SHRUNK for field in fields.split()}
 _SLIDING = {"layer_types": ["sliding_attention", "full_attention"]}
 _LINEAR = {"layer_types": ["linear_attention", "full_attention"]}
 _LATENT = {"num_key_value_heads": 4, "head_dim": 8}  # latent attention has no grouped queries
-_INDEXED = _LATENT | {"index_n_heads": 32}  # with few heads, many keys score 0, and the top k are a matter of chance
 _GROUPED_EXPERTS = {"n_routed_experts": 8, "n_group": 2}
 _GEMMA3N = {
     "num_hidden_layers": 4,
@@ -109,7 +109,7 @@ _VISION = {"vision_output_dim": 64, "projector_input_dim": 64, "projector_output
 OVERRIDES: dict[str, dict[str, Any]] = {
     "afmoe": _SLIDING | {"mup_enabled": True},
     "axk1": _LATENT,
-    "axk2": _INDEXED,
+    "axk2": _LATENT,
     "bamba": {"attn_layer_indices": [1]},
     "big_bird": {"attention_type": "original_full"},
     "blt": {
@@ -137,12 +137,13 @@ OVERRIDES: dict[str, dict[str, Any]] = {
         "o_lora_rank": 32,
     },
     "dots1": _GROUPED_EXPERTS,
+    "dory": {"initializer_range": 0.3},  # it divides its scales by that, and so the noise that they are given
     "dots3_note": {
-        "text_config": _INDEXED,
+        "text_config": _LATENT,
         "vision_config": {"mlp_layer_types": ["dense", "sparse"], "adapter_in_dim": 64, "adapter_out_dim": 64},
         "audio_config": {"adapter_input_size": 64, "adapter_out_dim": 64, "downsample_hidden_size": 8},
     },
-    "dots3_note_text": _INDEXED,
+    "dots3_note_text": _LATENT,
     "emu3": {
         "vq_config": {"codebook_size": 8, "base_channels": 32, "channel_multiplier": [1, 1], "num_res_blocks": 1},
         "vocabulary_map": {"<image>": IMAGE_ID, "<|extra_200|>": IMAGE_ID + 1},
@@ -158,6 +159,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("attention_in_multiplier", "key_multiplier", "ssm_out_multiplier"), 0.8),
         **dict.fromkeys(("attention_out_multiplier", "ssm_in_multiplier"), 1.2),
     },
+    "flint": _SLIDING | {"mlp_only_layers": [0]},
     "gemma3": {
         "text_config": _SLIDING | {"final_logit_softcapping": None, "attn_logit_softcapping": None},
         "vision_config": {"image_size": 32},
@@ -379,7 +381,7 @@ def token_losses(
     aux_loss = output.aux_loss if balancing_loss else 0.0
     if balancing_loss and routed and not aux_loss:
         aux_loss = balancing_loss(tuple(routed), routed[0].shape[-1], SHRUNK["num_experts_per_tok"])
-    return losses, torch.as_tensor(weight * aux_loss)
+    return losses, torch.as_tensor(0.0 if aux_loss is None else weight * aux_loss)
 
 
 if __name__ == "__main__":

@@ -129,13 +129,15 @@ def field_sensitivity(results: Results) -> Figure | None:
     return figure
 
 
-def token_multipliers(results: Results) -> Figure:
+def token_multipliers(results: Results) -> Figure | None:
     """The baseline's tokens over those that each arm needs to reach its loss, with 95% intervals. Above 1 is better."""
     figure = Figure(figsize=(7, 4))
     sizes = sorted(results["sizes"].items(), key=lambda size: size[1]["parameters"])
     axes = figure.subplots()
     handles = {}
     arms = list(dict.fromkeys(arm for _, size in sizes for arm in size["matches"]))
+    if not arms:
+        return None
     for index, arm in enumerate(arms):
         shift = 1.015 ** (index - (len(arms) - 1) / 2)  # so that intervals do not overlap
         color = f"C{(index + 1) % 10}"

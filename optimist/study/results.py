@@ -55,6 +55,7 @@ def collect_sizes(
     sizes = {
         name: {"parameters": parameters[name], "folder": folders[name], "matches": results["matches"]}
         | {"tokens": results["arms"][study.baseline][EQUAL_STEPS]["tokens"]}
+        | {"best": {arm: views[EQUAL_STEPS]["best"] for arm, views in results["arms"].items()}}
         for name, results in by_size.items()
     }
     shared = ("format_version", "baseline", "seeds", "longest_match", "software", "hardware")

@@ -20,15 +20,15 @@ class Table:
 def build_tables(results: Results) -> list[Table]:
     if "sizes" in results:
         return main_tables(results)
-    note = "With each arm's best trial."
-    options = differences_table(results["differences"], note)
-    return [*main_tables(results), _tuning_table(results), options]
+    options = [differences_table(results["differences"], "With each arm's best trial.")]
+    return [*main_tables(results), _tuning_table(results), *(options if len(results["arms"]) > 1 else [])]
 
 
 def main_tables(results: Results) -> list[Table]:
     """Those for a paper."""
     if "sizes" in results:
-        return [_sizes_table(results)]
+        has_several_arms = any(len(size["best"]) > 1 for size in results["sizes"].values())
+        return [*([_sizes_table(results)] if has_several_arms else []), _rates_table(results)]
     confirmed = [arm for arm in results["arms"].values() if arm[EQUAL_STEPS]["seeds"]]
     titles = {EQUAL_STEPS: "At equal steps", EQUAL_COST: "At equal gradient evaluations"}
     if all(arm[EQUAL_COST] == arm[EQUAL_STEPS] for arm in confirmed):
@@ -96,6 +96,22 @@ def _sizes_table(results: Results) -> Table:
     )
 
 
+def _rates_table(results: Results) -> Table:
+    rows = []
+    for name, size in results["sizes"].items():
+        for arm, best in size["best"].items():
+            cells = ["", "", "all diverged or failed"]
+            if best:
+                cells = [
+                    f"{best['rate']:.3g}",
+                    f"{best['loss']:.4f}",
+                    "at the grid's edge" if best["at_an_edge"] else "",
+                ]
+            rows.append([name, f"{size['parameters']:,}", arm, *cells])
+    header = ["size", "parameters", "arm", "learning rate", "loss", "notes"]
+    return Table("The best learning rate by size", header, rows, "On one seed and validation data.")
+
+
 def _multiplier(match: dict[str, Any], full: int) -> str:
     interval = (
         f" [{match['multiplier_low']:.2f}, {match['multiplier_high']:.2f}]" if match.get("multiplier_low") else ""
@@ -126,8 +142,11 @@ def _verdict_table(results: Results, view: str, title: str) -> Table:
             verdict += ", but tuning ended at the grid's edge"
         rows.append([*cells(row["arm"]), row["reference"], difference, verdict])
     header = ["arm", "steps", "grad evals", "seconds", "loss ± sd", "reference", "difference [95%]", "verdict"]
-    note = f"Final loss on held-out data, paired over {len(results['seeds'])} fresh seeds. The intervals are corrected "
-    note += f"for {console.plural(results['primary_comparisons'], 'primary comparison')}."
+    note = f"Final loss on held-out data, paired over {len(results['seeds'])} fresh seeds."
+    if results["comparisons"]:
+        note += (
+            f" The intervals are corrected for {console.plural(results['primary_comparisons'], 'primary comparison')}."
+        )
     if not all(row["primary"] for row in results["comparisons"]):
         note += " Exploratory ones are not corrected."
     return Table(title, header, rows, note)

@@ -88,3 +88,17 @@ def test_study_stops_resumes_and_reports(optimist, tiny):
     # Three trials and three seeds for each of five arms, and for the cheating arm at half the steps.
     assert "Estimate: 36 runs, or " in optimist(*command, "--estimate", "--tune.max_trials", 3)
     assert not Path("study/runs", steps["twin"]["seeds"][0]["run"]).exists()
+
+
+@pytest.mark.slow
+def test_a_single_arm_is_a_sweep_across_widths(optimist, tiny):
+    sizes = {f"w{width}": {"model_config.n_embd": width} for width in (16, 32)}
+    study = dict(config=str(tiny), base={"train.max_steps": 3}, arms={"adamw": {"optim.name": "adamw"}}, sizes=sizes)
+    Path("sweep.yaml").write_text(yaml.safe_dump(study | {"seeds": 2, "tune": {"max_trials": 3}}))
+    output = optimist("compare", "--config", "sweep.yaml", "--out_dir", "sweep", "--workers", 1)
+    assert "multiplier" not in output and "0 primary" not in output
+    for size in json.loads(Path("sweep/results.json").read_text())["sizes"].values():
+        results = json.loads(Path("sweep", size["folder"], "results.json").read_text())
+        arm = results["arms"]["adamw"]["equal_steps"]
+        assert results["comparisons"] == [] and arm["best"]["loss"] == min(each["loss"] for each in arm["trials"])
+        assert f"{arm['best']['loss']:.4f}" in Path("sweep/report.html").read_text()

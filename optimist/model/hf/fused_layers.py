@@ -36,8 +36,9 @@ def _calls_llamas_rotation(forward: Any) -> bool:
 
 def _has_code_of(original: Any, function: Any) -> bool:
     """Names do not tell: a class with the same name and attributes may compute something else."""
-    ours, theirs = original.__code__, getattr(function, "__code__", None)
-    return all(getattr(ours, part) == getattr(theirs, part, None) for part in ("co_code", "co_names", "co_consts"))
+    ours, theirs = (getattr(each, "__code__", None) for each in (original, function))  # a Hub kernel has none
+    parts = ("co_code", "co_names", "co_consts")
+    return ours is not None and all(getattr(ours, part) == getattr(theirs, part, None) for part in parts)
 
 
 def _norm(layer: Any, hidden_states: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ class Traits:
         logit_scale: The factor on the output layer's result.
         logit_cap: The soft cap that follows it.
         has_aux_loss: Whether the routers have an auxiliary loss, and its coefficient is above 0.
-        bypassed_layers: Linear layers that are never called, so an adapter on them would do nothing.
+        bypassed_layers: Linear layers that are never called as such, so an adapter on them would not work.
         layers_read_directly: Those whose weights are used outside their own `forward`, so they cannot be quantized.
         has_unused_parameters: Whether text leaves some without a gradient.
         causal_length: The longest sample on which the model is causal, if that is not all.
@@ -222,10 +222,16 @@ def _layer_uses(runner: Runner, network: Any, ids: Tensor) -> tuple[set[nn.Modul
     """The linear layers that are called, and those whose weight is read more often than that."""
     layers: list[Any] = [module for module in network.modules() if isinstance(module, LINEAR_LAYERS)]
     calls: Counter[nn.Module] = Counter()
+
+    def count_call(layer: Any, inputs: Any, output: Any) -> None:
+        # A subclass may use its weight as several matrices, as DeepSeek-V4's grouped projection does.
+        if not (isinstance(layer, nn.Linear) and torch.is_tensor(output) and output.size(-1) != layer.out_features):
+            calls[layer] += 1
+
     with ExitStack() as stack:
         for layer in layers:
             layer._parameters = _WatchedParameters(layer._parameters)
-            stack.enter_context(layer.register_forward_pre_hook(lambda module, _: calls.update([module])))
+            stack.enter_context(layer.register_forward_hook(count_call))
         runner.hidden_states(network, ids)
     return set(calls), {layer for layer in layers if layer._parameters.reads > calls[layer]}
 

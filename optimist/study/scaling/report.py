@@ -96,8 +96,10 @@ def scaling_law(results: Results) -> Figure | None:
             grid, color = np.geomspace(tokens.min() / 1.2, tokens.max() * 1.2), colors.to_rgba(size)
             axes.plot(grid, law.loss(size, grid), color=color, linewidth=1)
             axes.plot(tokens, losses, "o", color=color, markersize=4)
-        for each in fit["left_out"]:
-            axes.plot(each["tokens"], each["predicted"], "x", color="C3", markersize=5)
+        if fit["left_out"]:
+            points = np.array([(each["tokens"], each["predicted"]) for each in fit["left_out"]]).T
+            axes.plot(*points, "x", color="C3", markersize=5, label="predicted when left out of the fit")
+            axes.legend(loc="upper right")
         axes.set(xscale="log", xlabel="tokens", title=arm)
         axes.xaxis.set(major_formatter=EngFormatter(sep=""), minor_formatter=NullFormatter())
     panels[0].set_ylabel("validation loss")
