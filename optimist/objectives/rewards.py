@@ -19,7 +19,8 @@ from optimist.objectives.rollouts import Episode
 from optimist.objectives.tools import awaited, load_function
 
 ANSWER_COLUMNS = ("answer", "solution", "output", "completion", "target")
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][+-]?\d{1,3}(?!\d))?")
+_ENDS_IN_PARTS = re.compile(r"\d[,./: \u00a0\u202f]$")  # before the last digits of 1/2, 2,5 or 1 230
 
 
 def exact_answer(row: PromptRow, text: str) -> float:
@@ -30,10 +31,17 @@ def exact_answer(row: PromptRow, text: str) -> float:
 
 def final_number(row: PromptRow, text: str) -> float:
     """Whether the last number in the text is the last one in the answer."""
-    given, answer = (_NUMBER.findall(each.replace("−", "-"))[-1:] for each in (text, _answer(row)))
-    if not answer:
-        raise UsageError(f"{row.where}: the reward final_number needs a number in the row's answer.")
-    return float(bool(given) and Decimal(given[0].replace(",", "")) == Decimal(answer[0].replace(",", "")))
+    given, answer = (_last_number(each) for each in (text, _answer(row)))
+    if not answer or _ENDS_IN_PARTS.search(answer.string[: answer.start()]):
+        raise UsageError(
+            f"{row.where}: the reward final_number needs an answer that ends in a number such as -1,234.5, "
+            f"and this one ends in {_answer(row)[-20:]!r}. Rewrite it, or use exact_answer."
+        )
+    return float(given is not None and Decimal(given[0].replace(",", "")) == Decimal(answer[0].replace(",", "")))
+
+
+def _last_number(text: str) -> re.Match[str] | None:
+    return next(reversed(list(_NUMBER.finditer(text.replace("−", "-")))), None)
 
 
 def _answer(row: PromptRow) -> str:

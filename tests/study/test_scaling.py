@@ -40,6 +40,7 @@ def fit(capsys):
 def test_it_finds_the_law_and_the_best_size_despite_an_outlier(fit):
     rows = generated()
     rows[7][2] += 1.5
+    rows[0][:2], rows[3][2] = [f"{each:,.0f}" for each in rows[0][:2]], "NaN"  # as a spreadsheet shows them
     found = fit(rows, "--flops", "1e23")
     assert {name: found[name] for name in LAW} == pytest.approx(LAW, rel=0.02)
     sizes = np.geomspace(1e9, 1e12, 5000)

@@ -255,12 +255,20 @@ def test_a_chats_reward_gets_messages(tune):
         ("final_number", "-3", "it is −3", 1),
         ("final_number", "7", "7, or 8", 0),
         ("final_number", "7", "seven", 0),
+        ("final_number", 1e-05, "0.00001", 1),
+        ("final_number", "1.23E+03", "1,230", 1),
         ("exact_answer", "New  York", " new york.\n", 1),
         ("exact_answer", "York", "New York", 0),
     ],
 )
 def test_built_in_rewards(reward, answer, text, value):
     assert getattr(rewards, reward)(PromptRow("here", {"Answer": answer}, [], None), text) == value
+
+
+@pytest.mark.parametrize("answer", ["1/2", "2,5", "1\u00a0230", "1.234,5", "none"])
+def test_an_answer_whose_last_digits_are_not_its_number_is_refused(answer):
+    with pytest.raises(api.UsageError, match="ends in a number"):
+        rewards.final_number(PromptRow("here", {"answer": answer}, [], None), "2")
 
 
 def test_gsm8ks_layout_needs_no_options(tune, optimist, tiny_finetune):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -25,6 +26,7 @@ from optimist.utils import console, files
 
 FORMAT_VERSION = 1
 COLUMNS = ("parameters", "tokens", "loss")
+_GROUPED = re.compile(r"\d{1,3}(,\d{3})+")
 
 
 def from_study(
@@ -53,7 +55,7 @@ def from_table(path: Path, out_dir: Path | None, flops: float | None) -> Results
 
 
 def _read_runs(path: Path) -> Iterator[dict[str, Any]]:
-    """A column `arm` tells recipes apart. An empty loss is that of a run that diverged."""
+    """A column `arm` tells recipes apart. A loss that is empty or not finite is that of a run that diverged."""
     spec = ColumnSpec(
         lambda names: all(find_column(names, each) for each in COLUMNS), f"--fit needs {', '.join(COLUMNS)}."
     )
@@ -62,11 +64,14 @@ def _read_runs(path: Path) -> Iterator[dict[str, Any]]:
             row: dict[str, Any] = {"arm": record.text("arm", required=False) or path.stem}
             for name in COLUMNS:
                 text, value = record.text(name).strip(), math.nan
+                if name == "loss" and text.lower() in ("", "nan", "inf"):
+                    row[name] = None
+                    continue
                 with suppress(ValueError):
-                    value = float(text)
-                if not (0 < value < math.inf or (name == "loss" and not text)):
+                    value = float(text.replace(",", "") if name != "loss" and _GROUPED.fullmatch(text) else text)
+                if not 0 < value < math.inf:
                     raise record.error(f"{name} is {text!r}, but must be a number above 0, such as 2.5 or 1.5e9.")
-                row[name] = value if text else None
+                row[name] = value
             yield row
 
 
