@@ -357,13 +357,13 @@ def check_in_own_process(model_type: str, options: argparse.Namespace) -> Result
             process.kill()
 
 
-def write(results: list[Result]) -> None:
-    """One line for each type, so that a diff shows which ones changed."""
-    lines = []
-    for result in results:
-        fields = dataclasses.asdict(result) | {"left_out": tiny_models.LEFT_OUT.get(result.model_type)}
-        name = fields.pop("model_type")
-        lines.append(f'  "{name}": {json.dumps({key: value for key, value in fields.items() if value})}')
+def write(result: Result) -> None:
+    """Replaces that type's line. There is one for each type, so that a diff shows which ones changed."""
+    stored = json.loads(RESULTS.read_text())["types"] if RESULTS.exists() else {}
+    fields = dataclasses.asdict(result) | {"left_out": tiny_models.LEFT_OUT.get(result.model_type)}
+    del fields["model_type"]
+    stored[result.model_type] = {key: value for key, value in fields.items() if value}
+    lines = [f'  "{name}": {json.dumps(stored[name])}' for name in tiny_models.MODEL_TYPES if name in stored]
     RESULTS.write_text(f'{{"transformers": "{transformers.__version__}", "types": {{\n' + ",\n".join(lines) + "\n}}\n")
 
 
@@ -374,12 +374,12 @@ def main() -> int:
     parser.add_argument("--backend", choices=("auto", "transformers"), default="auto")
     parser.add_argument("--timeout", type=float, default=300, help="seconds for one type")
     parser.add_argument("--traceback", action="store_true", help="prints that of each failure")
-    parser.add_argument("--write", action="store_true", help=f"stores the results of all types in {RESULTS.name}")
+    parser.add_argument("--write", action="store_true", help=f"stores each result in {RESULTS.name}")
     options = parser.parse_args()
     if unknown := set(options.types) - set(tiny_models.MODEL_TYPES):
         parser.error(f"transformers {transformers.__version__} has no causal model of type {', '.join(unknown)}")
-    if options.write and (options.types or options.backend != "auto"):
-        parser.error("--write stores the results of all types on the auto backend. Name no types and no backend.")
+    if options.write and options.backend != "auto":
+        parser.error("--write stores the results of the auto backend. Name no backend.")
 
     multiprocessing.set_forkserver_preload(["finetune", "pretrain", "peft", "bitsandbytes"])  # imported only once
     results, types = [], options.types or tiny_models.MODEL_TYPES
@@ -387,8 +387,8 @@ def main() -> int:
         for result in pool.map(functools.partial(check_in_own_process, options=options), types):
             print(result, flush=True)
             results.append(result)
-    if options.write:
-        write(results)
+            if options.write:
+                write(result)
     counted = Counter(result.verdict for result in results if result.model_type not in tiny_models.LEFT_OUT)
     left_out = Counter(result.verdict for result in results if result.model_type in tiny_models.LEFT_OUT)
     share = counted["right"] / counted.total() if counted else 1.0
