@@ -347,6 +347,8 @@ def load(folder: Path | str) -> tuple[transformers.PreTrainedModel, dict[str, An
     if config.model_type == "recurrent_gemma":  # transformers 5.3 loads it with uninitialized rotary frequencies
         for name, buffer in _create(config).named_buffers():
             model.get_buffer(name).copy_(buffer)
+    if config.model_type in ("marian", "pegasus"):  # loading unfreezes the table of sines that their classes freeze
+        model.model.decoder.embed_positions.requires_grad_(False)
     return model, report
 
 
