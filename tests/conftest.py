@@ -1,5 +1,6 @@
 import gc
 import json
+import multiprocessing
 import os
 import random
 import shutil
@@ -127,6 +128,14 @@ def own_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def quick_collections():
     gc.freeze()  # or every full collection would walk all that the tests imported
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_workers():
+    """A study's workers come from one process that has imported everything. Studies in subprocesses spawn theirs."""
+    multiprocessing.set_forkserver_preload(["pretrain", "optimist.study.pool"])
+    with mock.patch("optimist.study.pool.START_METHOD", "forkserver"):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -74,19 +74,12 @@ class Trap:
         return Path("ran").touch, ()
 
 
-def under_torchrun(processes, tiny, runs, errors=0, then=()):
+def on_ranks(processes, tiny, runs, errors=0, then=()):
     lines = [
         [*(["--config", str(tiny)] if "--config" not in flags else []), "--out_dir", folder, *flags.split()]
         for folder, flags in runs
     ]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [
-        *launcher,
-        f"--nproc-per-node={processes}",
-        Path(__file__).with_name("several_runs.py"),
-        json.dumps(lines),
-        *then,
-    ]
+    command = [sys.executable, Path(__file__).with_name("several_runs.py"), str(processes), json.dumps(lines), *then]
     output = finish(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
     assert len(found := re.findall("^error: .*", output, re.MULTILINE)) == errors, found
     return output

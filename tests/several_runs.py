@@ -1,9 +1,14 @@
-"""Under torchrun, carries out several runs in one launch, since starting processes takes longer than these runs."""
+"""Carries out several runs on ranks that it forks, since importing takes longer than these runs.
+
+The ranks get the variables that torchrun sets. Other tests use torchrun itself.
+"""
 
 import gc
+import importlib
 import json
 import math
 import os
+import socket
 import sys
 from contextlib import contextmanager
 
@@ -65,10 +70,11 @@ def is_finite_after_a_nan_on_one_rank():
         return all_gather(trainer.fabric, trainer.compute_gradients(Uneven(), range(4), 4).is_finite)
 
 
-if __name__ == "__main__":
-    gc.freeze()
-    loggers.plot_losses = lambda folder: None
-    for words in json.loads(sys.argv[1]):
+def work(rank, ranks, port, lines, *then):
+    variables = dict(RANK=rank, LOCAL_RANK=rank, GROUP_RANK=0, WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks)
+    variables |= dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, TORCHELASTIC_RUN_ID="tests")
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    for words in json.loads(lines):
         try:
             if "finetune" in words[words.index("--config") + 1]:
                 optimist.finetune(parse(words, schema=FINETUNE))
@@ -77,9 +83,20 @@ if __name__ == "__main__":
         except (optimist.UsageError, optimist.RunError) as error:
             if ALSO_ON_RANK_0 not in getattr(error, "__notes__", ()):
                 print(f"error: {error}")
-    if sys.argv[2:] == ["uneven"]:
+    if then == ("uneven",):
         gradients = {samples: uneven_gradient(samples, 1) for samples in (2, 7)}
         finite = is_finite_after_a_nan_on_one_rank()
         if os.environ["RANK"] == "0":
             torch.save(finite, "finite.pt")
             torch.save(gradients, "uneven.pt")
+
+
+if __name__ == "__main__":
+    for module in ("pretrain", "finetune", "optimist.distributed.pipeline"):
+        importlib.import_module(module)
+    gc.freeze()
+    loggers.plot_losses = lambda folder: None
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    ranks = int(sys.argv[1])
+    torch.multiprocessing.start_processes(work, (ranks, port, *sys.argv[2:]), ranks, start_method="fork")

@@ -10,7 +10,7 @@ import pytest
 import torch
 import yaml
 from conftest import ROOT, claim_version, losses, metrics, records, sentences, weights, write_jsonl
-from helpers import ONE_STEP, under_torchrun, written
+from helpers import ONE_STEP, on_ranks, written
 
 import optim
 from args import DataArgs, UsageError
@@ -98,7 +98,7 @@ def test_unfinished_runs_of_version_1_on_two_ranks_end_as_they_would_have():
     Path("pretrain.yaml").write_text("resume: true")
     Path("finetune.yaml").write_text("resume: true")
     runs = {"ddp": "pretrain.yaml", "fsdp-lora": "finetune.yaml --strategy fsdp", "federated": "finetune.yaml"}
-    under_torchrun(2, None, [(f"unfinished/{name}", f"--config {flags}") for name, flags in runs.items()])
+    on_ranks(2, None, [(f"unfinished/{name}", f"--config {flags}") for name, flags in runs.items()])
     for name in runs:
         assert_ends_as_it_would_have(name, 1e-4)
 

@@ -40,6 +40,8 @@ def split_words(words: list[str], schema: Schema = PRETRAIN) -> CommandLine:
                 value = pending.pop() if pending and not pending[-1].startswith("--") else _implied_value(key, schema)
             if key == "config":
                 line.configs.append(value)
+            elif value.startswith(("[", "{")) and schema.takes_only_text(key):  # such as the pattern [a-z]
+                line.flags.append(Setting(tuple(key.split(".")), value, COMMAND_LINE, value))
             else:
                 line.flags += read_flag(key, value)
         else:

@@ -71,6 +71,9 @@ class Schema:
                 advice += f" Here it is {near}."
         raise setting.error(f"{name} is not an option. {advice}")
 
+    def takes_only_text(self, option: str) -> bool:
+        return set(_choices(self.options.get(option))) - {type(None)} == {str}
+
     def convert(self, setting: Setting) -> Any:
         """Converts a setting's value to its option's type, or raises a `UsageError`."""
         option = self.find_option(setting)

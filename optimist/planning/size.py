@@ -155,8 +155,8 @@ def _tokenizer_size(name: str, *added_tokens: str) -> int:
 def _shapes(args: PretrainArgs, parameters: float, vocab_size: int, depths: Sequence[int]) -> Iterator[_Shape]:
     """For each depth and usual width, the shape with the user's fields whose MLP brings it nearest to the size."""
     given = _given_fields(args)
-    widths = [*range(32, 128, 16), *range(128, 256, 32), *range(256, 1024, 128), *range(1024, 4096, 256)]
-    widths += range(4096, 32769, 1024)
+    widths = [*range(32, 128, 16), *range(128, 256, 32), *range(256, 384, 64), *range(384, 1024, 128)]
+    widths += [*range(1024, 4096, 256), *range(4096, 32769, 1024)]
     is_tied = bool(given.get("tie_embeddings") if args.train.tie_embeddings is None else args.train.tie_embeddings)
     chosen = given.get("n_expert_per_token") or 1
     for width in [given["n_embd"]] if "n_embd" in given else widths:

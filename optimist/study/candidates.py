@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from args import PretrainArgs, UsageError
+from args import VALIDATION_BATCHES, PretrainArgs, UsageError
 from optimist.causal_lm import CausalLM
 from optimist.config.access import with_options
 from optimist.config.defaults import Derived, with_derived
@@ -143,8 +143,9 @@ class StudyContext:
         kernel: str = "torch" if args.kernel == "auto" else args.kernel  # as in the studies that have been stored
         if any(arm.args.derive_defaults for arm in self.study.arms.values()):  # all alike, so that times compare
             kernel = select_kernel(args, find_topology(args).accelerator, args.precision or "32-true", saved=None)
-        settled = {"kernel": kernel, "size": None, "derive_defaults": False}
         plan = resolve_run(args, self._empty_model(args), lambda args: self.schedule(with_steps(args, self.steps)))
+        batches = plan.args.eval.max_iters or VALIDATION_BATCHES
+        settled = {"kernel": kernel, "size": None, "derive_defaults": False, "eval.max_iters": batches}
         return {**plan.derived, **{option: Derived(value, "") for option, value in settled.items()}}
 
     def _empty_model(self, args: PretrainArgs) -> CausalLM:

@@ -24,6 +24,7 @@ from optimist.utils.signals import STOP_SIGNALS, handle_signals
 from optimist.utils.urls import without_credentials
 
 Job = tuple[str, PretrainArgs]  # a label and the run's arguments
+START_METHOD = "spawn"  # a forked process cannot use CUDA
 
 _stopping: Any = None  # in a worker, the shared flag that says that the study is stopping
 
@@ -46,7 +47,7 @@ class Pool:
         self.attempted: set[Path] = set()
         self.workers = workers or gpus or usable_cores()
         self.threads = max(1, min(torch.get_num_threads(), usable_cores() // self.workers))
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context(START_METHOD)
         started = context.Value("i", 0)
         self.stopping = context.RawValue("b", False)
         shared = (started, self.stopping, gpus, self.threads)

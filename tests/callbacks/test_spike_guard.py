@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import assert_same_run, finish, losses, metrics, records, sentences, start, weights, write_jsonl
-from helpers import NOISY, ONE_STEP, assert_agree, assert_same_curve, under_torchrun
+from helpers import NOISY, ONE_STEP, assert_agree, assert_same_curve, on_ranks
 
 import optimist.checkpoint.format
 from args import GuardArgs
@@ -81,7 +81,7 @@ def test_poisoned_data_causes_a_rollback_and_is_skipped_under_any_strategy(run, 
     run("parts", f"{flags} --resume true")
     assert_same_run("guarded", "parts")
 
-    under_torchrun(2, tiny, [(name, f"{flags} --strategy {name}") for name in ("ddp", "fsdp")])
+    on_ranks(2, tiny, [(name, f"{flags} --strategy {name}") for name in ("ddp", "fsdp")])
     for name in ("ddp", "fsdp"):
         assert_agree(name, "guarded")
 

@@ -49,7 +49,7 @@ RUNS = {
     "yarn": f"{SFT} --checkpoint_dir llama --train.max_seq_length 4096 --rope_scaling yarn",
     "distill": f"{SFT} --checkpoint_dir llama --objective.name distill --objective.teacher gemma3_text",
 }
-GRPO = f"{SFT} --checkpoint_dir llama --objective.name grpo --objective.rewards pattern --objective.pattern e"
+GRPO = f"{SFT} --checkpoint_dir llama --objective.name grpo --objective.rewards pattern --objective.pattern [a-z]"
 GRPO += " --objective.max_new_tokens 4 --objective.mask_truncated false --objective.beta 0.1"
 GENERATE = "generate llama --data.path rows.jsonl --max_new_tokens 3 --temperature 0 --precision 32-true"
 COMMANDS = {name: dict(words=f"{words} --out_dir gpu/{index}") for index, (name, words) in enumerate(RUNS.items())}

@@ -6,7 +6,7 @@ import pytest
 import torch
 import yaml
 from conftest import ROOT, assert_same_run, instructions, weights
-from helpers import LORA, ONE_STEP, assert_agree, under_torchrun
+from helpers import LORA, ONE_STEP, assert_agree, on_ranks
 from model_helpers import build
 
 TOKENS = '--data.special_tokens ["cat","<new>"]'
@@ -43,7 +43,7 @@ def test_ddp_and_fsdp_agree_with_one_process_and_resume_exactly(optimist, tiny):
         launches += [(f"{name}-parts", f"{flags} --strategy fsdp {more}") for more in (ONE_STEP, "--resume true")]
     launches.append(("4-bit", f"{runs['expert-adapters']} --quantize bnb.nf4"))
     optimist("finetune", "--out_dir", "4-bit-alone", *launches[-1][1].split())
-    under_torchrun(2, tiny, launches)
+    on_ranks(2, tiny, launches)
 
     assert_agree("4-bit", "4-bit-alone")
     for name in runs:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from conftest import assert_same_run, instructions, sentences, write_jsonl, write_rows
-from helpers import LORA, ONE_STEP, assert_agree, under_torchrun
+from helpers import LORA, ONE_STEP, assert_agree, on_ranks
 
 import optimist as api
 from optimist.config.parse import parse
@@ -73,7 +73,7 @@ def test_two_ranks(run, tune, tiny, tiny_finetune, references):
         ("heads", f"{SPLIT} --model_config.n_head 1 --model_config.n_query_groups 1"),
         ("other", f"{SPLIT} --model_backend transformers"),
     ]
-    output = under_torchrun(2, tiny, [*runs, *hops, *refused], errors=2)
+    output = on_ranks(2, tiny, [*runs, *hops, *refused], errors=2)
     run("moved-masked", moving)
     for name in (*(name for name, _ in runs), "moved-masked"):
         assert_agree(name, name.partition("-")[2])
@@ -91,7 +91,7 @@ def test_four_ranks(tiny, references):
     }
     layouts["tensor"] = f"{SPLIT} --tensor_parallel 2"
     runs = [(name, f"{CASES['masked']} {flags}") for name, flags in layouts.items()]
-    under_torchrun(4, tiny, runs)
+    on_ranks(4, tiny, runs)
     for name in layouts:
         assert_agree(name, "masked")
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import assert_same_run, finish, metrics, records, start, weights
-from helpers import NOISY, ONE_STEP, assert_same_curve, under_torchrun, wait_for_steps
+from helpers import NOISY, ONE_STEP, assert_same_curve, on_ranks, wait_for_steps
 from several_runs import Uneven, uneven_gradient, uneven_model
 
 
@@ -37,7 +37,7 @@ def test_one_loss_curve_on_every_topology(run, tiny):
         run(f"1-{name}", flags)
     run("moved", f"--eval.interval 2 {ONE_STEP}", status=75)
     runs = [(f"2-{name}", f"--train.micro_batch_size 2 {flags}") for name, flags in (sizes | others).items()]
-    output = under_torchrun(2, tiny, [*runs, ("moved", f"--resume true {ONE_STEP}")], then=["uneven"])
+    output = on_ranks(2, tiny, [*runs, ("moved", f"--resume true {ONE_STEP}")], then=["uneven"])
     run("moved", "--resume true")
 
     for folder in [*(f"{processes}-{name}" for processes in (1, 2) for name in sizes), "moved"]:
@@ -56,7 +56,7 @@ def test_one_loss_curve_on_every_topology(run, tiny):
 def test_three_ranks_agree_with_one_and_resume_bit_for_bit(run, tiny):
     run("one")
     stops = [("parts", f"{NOISY} --resume auto {ONE_STEP}")] * 2
-    output = under_torchrun(3, tiny, [("three", ""), ("whole", NOISY), *stops, ("parts", "--resume true")])
+    output = on_ranks(3, tiny, [("three", ""), ("whole", NOISY), *stops, ("parts", "--resume true")])
     assert "1 CPU process takes 4 (64 tokens) in 1 micro-batch of 4; 2 CPU processes each take 3" in output
     assert_same_curve("three", "one")
     assert_same_run("whole", "parts")

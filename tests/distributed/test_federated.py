@@ -15,7 +15,7 @@ from helpers import (
     as_if_killed_after,
     assert_same_curve,
     mean_loss,
-    under_torchrun,
+    on_ranks,
     whole,
 )
 
@@ -73,7 +73,7 @@ def test_rounds_are_local_sgd_and_one_step_a_round_is_ddp(tiny_finetune, base):
         "equal": f"{rounds} --federated.weighting equal",
         "diloco": f"{rounds} --federated.outer_optimizer nesterov",
     }
-    under_torchrun(2, tiny_finetune, runs.items())
+    on_ranks(2, tiny_finetune, runs.items())
 
     torch.testing.assert_close(weights("single"), weights("ddp"), atol=1e-6, rtol=1e-5)
     for name in ("loss", "val_loss", "tokens"):
@@ -114,7 +114,7 @@ def test_federated_runs_resume_exactly_and_adapters_agree_on_every_topology(tiny
             *[(f"{name}-parts", f"{flags} --resume auto {ONE_STEP}")] * 4,
             (f"{name}-parts", f"{flags} --resume true"),
         ]
-    under_torchrun(2, tiny_finetune, runs)
+    on_ranks(2, tiny_finetune, runs)
 
     for name in exact:
         assert_same_run(name, f"{name}-parts")
@@ -130,7 +130,7 @@ def test_federated_runs_resume_exactly_and_adapters_agree_on_every_topology(tiny
     shutil.copytree("lora", "uneven")  # a kill between the participants' saves
     as_if_killed_after("uneven", 6)
     as_if_killed_after("uneven/participant-1", 4)
-    under_torchrun(2, tiny_finetune, [("uneven", f"{exact['lora']} --resume auto")])
+    on_ranks(2, tiny_finetune, [("uneven", f"{exact['lora']} --resume auto")])
     assert_same_run("lora", "uneven")
 
 

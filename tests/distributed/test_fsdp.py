@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from conftest import ROOT, assert_same_run, finish, losses, sentences, start, write_jsonl
-from helpers import NOISY, ONE_STEP, SPLIT_PRESETS, Trap, assert_agree, flip_a_bit, shrunk, under_torchrun
+from helpers import NOISY, ONE_STEP, SPLIT_PRESETS, Trap, assert_agree, flip_a_bit, on_ranks, shrunk
 
 from args import UsageError
 from optimist.checkpoint.sharded import ShardFiles
@@ -70,7 +70,7 @@ def test_two_ranks(run, tiny, optimist, references):
         ("heads", "--tensor_parallel 2 --model_config.n_query_groups 1"),
         ("overflow", "--strategy fsdp --optim.hint_method 11 --train.max_steps 200"),
     ]
-    output = under_torchrun(2, tiny, [*on_layouts(layouts), *hops, *stops, *refused], errors=3)
+    output = on_ranks(2, tiny, [*on_layouts(layouts), *hops, *stops, *refused], errors=3)
     run("moved", moving)
     run("moved-osoap", soap)
 
@@ -110,7 +110,7 @@ def test_four_ranks(run, optimist, tiny, references):
     hops += [("fsdp-empty", f"{empty} --strategy fsdp --resume auto {flags}") for flags in (ONE_STEP, "")]
     no_dropout = "--model_config.dropout 0 --model_config.attention_dropout 0"  # it differs between topologies
     presets = [(name, f"{shrunk(name, tiny)} {no_dropout}") for name in SPLIT_PRESETS]
-    output = under_torchrun(4, tiny, [*on_layouts(layouts), *hops, ("both-odd", f"{odd} {layouts['both']}"), *presets])
+    output = on_ranks(4, tiny, [*on_layouts(layouts), *hops, ("both-odd", f"{odd} {layouts['both']}"), *presets])
     run("moved", moving)
     assert "hsdp: 2 replicas in 2 shards" in output
     for name in layouts:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from conftest import assert_same_run, losses, records, write_jsonl
-from helpers import NOISY, ONE_STEP, assert_agree, shrunk, under_torchrun
+from helpers import NOISY, ONE_STEP, assert_agree, on_ranks, shrunk
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -60,7 +60,7 @@ def test_two_stages(run, tiny, optimist, references):
     guarded += "--train.global_batch_size 7 --guard.enabled --guard.window 5 --guard.patience 2 --train.save_interval 3"
     run("guarded", guarded)
     runs += [("guarded-stages", f"{guarded} {PIPELINE}"), ("shallow", INTERLEAVED)]
-    output = under_torchrun(2, tiny, runs, errors=1)
+    output = on_ranks(2, tiny, runs, errors=1)
 
     for case in CASES:
         for name in layouts:
@@ -89,7 +89,7 @@ def test_eight_ranks(optimist, tiny, references):
     }
     preset = f"{shrunk('pretrain/bigscience-tr10-pipeline', tiny)} --model_config.n_layer 6 --devices 8"
     lines = [(name, f"{BASE} {CASES[name.partition('-')[2]]} {flags}") for name, flags in runs.items()]
-    output = under_torchrun(8, tiny, [*lines, ("preset", preset)])
+    output = on_ranks(8, tiny, [*lines, ("preset", preset)])
     for name in runs:
         assert_agree(name, name.partition("-")[2])
     assert "1 replica, each layer split over 2 devices, in a pipeline of 4 devices" in output

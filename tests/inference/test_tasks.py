@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 from conftest import assert_same_run, metrics, sentences, write_rows
-from helpers import NOISY, under_torchrun
+from helpers import NOISY, on_ranks
 
 pytestmark = pytest.mark.slow
 TASKS = {
@@ -77,7 +77,7 @@ def test_an_adapters_scores_are_those_of_its_export_also_during_training(tune, o
 def test_sharded_ranks_take_part_and_a_pipeline_is_refused(run, tiny, optimist):
     flags = f"--eval.tasks {FLAGS[1]} --eval.include_path tasks --eval.task_limit 2 --eval.interval 3"
     layouts = {"fsdp": "--strategy fsdp", "tensor": "--tensor_parallel 2"}
-    under_torchrun(2, tiny, [(name, f"{flags} {layout}") for name, layout in layouts.items()])
+    on_ranks(2, tiny, [(name, f"{flags} {layout}") for name, layout in layouts.items()])
     run("one", flags)
     for name in layouts:
         for ours, theirs in zip(metrics(name), metrics("one"), strict=True):

@@ -26,7 +26,7 @@ def test_flags_and_shared_settings_reach_the_arms_that_have_them(capsys):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("arms: {one: {}}", "at least two"),
+        ("arms: {}", "it needs `arms`"),
         (TWO_ARMS + "sedes: 3", "line 4: sedes is not a field of a study. Did you mean seeds?"),
         (TWO_ARMS + "seeds: 1", "from 2"),
         (TWO_ARMS + "baseline: adam", "no arm"),
@@ -65,9 +65,11 @@ def test_a_study_does_not_train_on_its_held_out_files(optimist):
     assert "b.txt is in two of" in optimist("compare", "--config", "study.yaml", status=2)
 
 
-@pytest.mark.parametrize("name", [name for name in presets() if name.startswith("studies/") and name.endswith("-cpu")])
+@pytest.mark.parametrize(
+    "name", [name for name in presets() if name.startswith("studies/") and f"{name}-cpu" in presets()]
+)
 def test_each_shipped_study_comes_in_two_sizes(name):
-    small, full = read_study([name], []), read_study([name.removesuffix("-cpu")], [])
+    small, full = read_study([f"{name}-cpu"], []), read_study([name], [])
     assert list(small.arms) == list(full.arms) and small.seeds == 5
     for arm, large in zip(small.arms.values(), full.arms.values(), strict=True):
         assert arm.args.model_config["vocab_size"] <= 2048 and large.args.train.max_steps == 50_000

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from conftest import ROOT, assert_same_run, losses
-from helpers import ONE_STEP, assert_agree, llama_style_tokenizer, under_torchrun
+from helpers import ONE_STEP, assert_agree, llama_style_tokenizer, on_ranks
 from model_helpers import ROWS, build, loaded
 
 import optimist as api
@@ -121,7 +121,7 @@ def test_every_layout_gives_the_same_run(tune, tiny_finetune, teacher):
     layouts = {"ddp": "--strategy ddp", "fsdp": "--strategy fsdp", "context": "--context_parallel 2"}
     runs = {f"{case}-{name}": f"{cases[case]} {flags}" for case in cases for name, flags in layouts.items()}
     flags = f"--config {tiny_finetune} --train.micro_batch_size 2"
-    under_torchrun(2, None, [(name, f"{flags} {own}") for name, own in runs.items()])
+    on_ranks(2, None, [(name, f"{flags} {own}") for name, own in runs.items()])
     for case, own in cases.items():
         tune(case, own)
     for name in runs:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import assert_same_run, instructions, losses, metrics, records, write_rows
-from helpers import ONE_STEP, assert_agree, under_torchrun, written
+from helpers import ONE_STEP, assert_agree, on_ranks, written
 from model_helpers import build, loaded
 
 import optimist as api
@@ -199,7 +199,7 @@ def test_every_layout_gives_the_same_run(tune, tiny_finetune):
     failing["failing"] += " --data.shuffle false --data.split 1,0 --data.path ordered.jsonl"
     write_rows("ordered.jsonl", [{"prompt": "a", "level": 2 * (index == 7)} for index in range(20)])
     flags = f"--config {tiny_finetune} --train.micro_batch_size 2"
-    output = under_torchrun(2, None, [(name, f"{flags} {own}") for name, own in (runs | failing).items()], errors=1)
+    output = on_ranks(2, None, [(name, f"{flags} {own}") for name, own in (runs | failing).items()], errors=1)
     assert "ordered.jsonl, line 8" in output and Path("failing/step-00000003").exists()
     for case, own in cases.items():
         tune(case, own)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import assert_same_run, losses, weights
-from helpers import LORA, ONE_STEP, assert_agree, head_loss, under_torchrun
+from helpers import LORA, ONE_STEP, assert_agree, head_loss, on_ranks
 
 from optim import muon
 from optim.muon import orthogonalize
@@ -150,7 +150,7 @@ def test_fp8(run, tiny, monkeypatch):
     run("plain")
     monkeypatch.setenv("PYTHONPATH", str(OPTIONAL), prepend=os.pathsep)
     runs = [("whole", "--fp8 --eval.max_new_tokens 2"), ("parts", f"--fp8 {ONE_STEP}"), ("parts", "--resume true")]
-    under_torchrun(1, tiny, runs)
+    on_ranks(1, tiny, runs)
     assert_rounds_more_and_resumes_exactly()
 
 

@@ -11,7 +11,7 @@ import pytorch_optimizer
 import schedulefree
 import torch
 from conftest import assert_same_run, losses, weights
-from helpers import ONE_STEP, assert_same_curve, under_torchrun, written
+from helpers import ONE_STEP, assert_same_curve, on_ranks, written
 
 import optimist
 from args import OptimArgs
@@ -161,7 +161,7 @@ def test_elementwise_classes_groups_and_divergences_work_on_shards(run, tiny):
     }
     refused = [("soap", f"--optim.name {SOAP}"), ("norm", "--optim.hint_method h.py:normalized")]
     lines = [*runs.items(), *refused, ("nan", "--optim.hint_method h.py:nan_at_3")]
-    output = under_torchrun(2, tiny, [(f"{name}-2", f"{flags} --strategy fsdp") for name, flags in lines], errors=3)
+    output = on_ranks(2, tiny, [(f"{name}-2", f"{flags} --strategy fsdp") for name, flags in lines], errors=3)
     assert output.count("does not work element by element") == 2 and "at step 3, the hint h.py:nan_at_3 of" in output
     for name, flags in runs.items():
         run(name, flags)

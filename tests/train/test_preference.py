@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import assert_same_run, instructions, losses, write_rows
-from helpers import ONE_STEP, assert_agree, under_torchrun
+from helpers import ONE_STEP, assert_agree, on_ranks
 from model_helpers import build
 
 import optimist as api
@@ -166,7 +166,7 @@ def test_every_layout_gives_the_same_run(tune, tiny_finetune):
     Path("0.jsonl").symlink_to("pairs.jsonl"), Path("1.jsonl").symlink_to(write_rows("other.jsonl", PAIRS * 4))
     federated = "--objective.name dpo --data.path {rank}.jsonl --strategy federated --train.round_steps 2"
     lines = [(name, f"--config {tiny_finetune} {flags}") for name, flags in (runs | {"federated": federated}).items()]
-    under_torchrun(2, None, lines)
+    on_ranks(2, None, lines)
     for case, flags in cases.items():
         tune(case, f"{flags} --train.micro_batch_size 5")
     for name in runs:
@@ -176,7 +176,7 @@ def test_every_layout_gives_the_same_run(tune, tiny_finetune):
 
 def test_bad_pairs_are_refused_or_named(tune, optimist, tiny_finetune):
     assert "needs a chosen and a rejected reply" in tune("run", "--objective.name dpo", status=2)
-    assert "objective.name is not simpo" in tune("run", f"{DPO} --objective.gamma 1", status=2)
+    assert "dpo has no such setting" in tune("run", f"{DPO} --objective.gamma 1", status=2)
     write_rows("pairs.jsonl", [PAIRS[0] | {"rejected": ""}, PAIRS[1] | {"rejected": "7"}, PAIRS[2]])
     output = optimist("finetune", "--config", tiny_finetune, *DPO.split(), "--data.split=1,1", "--preview")
     assert "dropped 1 example with no reply" in output and "have the same tokens" in output
