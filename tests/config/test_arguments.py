@@ -235,4 +235,4 @@ def test_litgpt_aliases(capsys):
 @pytest.mark.parametrize("pattern", ["[a-z]", "[0-9]+", '{"answer": 1}', "{a}"])
 def test_text_that_looks_like_yaml_stays_text(pattern):
     flags = ["--objective.name=grpo", "--objective.rewards=[pattern]", "--objective.pattern", pattern]
-    assert parse(flags, schema=FINETUNE).objective.pattern == pattern
+    assert parse(flags, schema=schema.FINETUNE).objective.pattern == pattern
