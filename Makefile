@@ -5,13 +5,14 @@ VENV ?= .venv
 NEWEST_TRANSFORMERS = 5.27.1
 INSTALL = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: pretrain test test-quick lint setup
+.PHONY: pretrain test test-all test-quick lint setup
 
 pretrain: setup
 	$(VENV)/bin/optimist pretrain $(ARGS)
 
-test: lint
-	$(VENV)/bin/pytest -n 2 --dist worksteal $(ARGS)
+# `test` leaves out a few long tests, to stay within half an hour on two cores.
+test test-all: lint
+	$(VENV)/bin/pytest -n 2 --dist worksteal $(if $(filter test,$@),-m "not thorough") $(ARGS)
 	$(VENV)/newest/bin/python -m pytest -n 2 --dist worksteal -m newest $(ARGS) || test $$? = 5  # 5: ARGS selects none
 
 # Without the tests that start several processes, compile or download.

@@ -138,6 +138,14 @@ def quick_workers():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def built_kernel():
+    """A process builds it once, which must not be in a test that fills the disk or hides the compiler."""
+    from optimist.kernels import avx2_loss
+
+    avx2_loss.library()
+
+
 @pytest.fixture(autouse=True)
 def no_plot(request, monkeypatch):
     """Drawing loss.png takes longer than a tiny run."""

@@ -191,6 +191,7 @@ def test_the_python_guide_runs(follow):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_example_study_runs(follow):
     follow(DOCS / "comparing-optimizers.md", "From an idea to a figure")
     assert len(losses("out/trend-cooled")) == 20

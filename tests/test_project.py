@@ -43,6 +43,7 @@ def test_the_gpu_check_passes_on_a_cpu():
     assert result.returncode == 0 and "\npassed" in result.stdout, result.stdout + result.stderr
 
 
+@pytest.mark.thorough
 def test_the_gpu_benchmark_passes_on_a_cpu():
     command = [sys.executable, ROOT / "scripts/bench_gpu.py", "--device=cpu"]
     result = subprocess.run(command, capture_output=True, text=True)

@@ -106,6 +106,7 @@ for name, out_dir, overrides in json.loads(runs):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_on_two_ranks_they_agree_with_one(run, config, tiny):
     ramp = {"train": {"batch_ramp": [1, 3, 20], "micro_batch_size": 2}, "optim": {"eps": 1e-4}}  # so a rank idles
     runs = [(name, f"{name}-{s}", {"strategy": s, **ramp}) for name in ("model", "objective") for s in ("ddp", "fsdp")]

@@ -190,6 +190,7 @@ def test_the_watchdog_tells_slow_work_from_a_hang(tiny, phase):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_pipeline_survives_a_killed_rank_and_a_lost_node():
     command = [sys.executable, ROOT / "scripts/inject_node_faults.py", "--layouts=pipeline", "--kills=0"]
     output = finish(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))

@@ -97,6 +97,7 @@ def test_two_ranks(run, tiny, optimist, references):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_four_ranks(run, optimist, tiny, references):
     layouts = {"hsdp": "--strategy hsdp --shard_size 2", "both": "--strategy fsdp --tensor_parallel 2"}
     moving = f"{BASE} {CASES['omuon']} --resume auto"

@@ -74,6 +74,7 @@ def test_an_adapters_scores_are_those_of_its_export_also_during_training(tune, o
     assert "--eval.include_path" in optimist("finetune", "--resume=true", "--out_dir=run", status=2)
 
 
+@pytest.mark.thorough
 def test_sharded_ranks_take_part_and_a_pipeline_is_refused(run, tiny, optimist):
     flags = f"--eval.tasks {FLAGS[1]} --eval.include_path tasks --eval.task_limit 2 --eval.interval 3"
     layouts = {"fsdp": "--strategy fsdp", "tensor": "--tensor_parallel 2"}

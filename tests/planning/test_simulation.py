@@ -19,6 +19,7 @@ def plan(optimist, flags, status=0):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_peak_is_that_of_real_processes():
     compare = runpy.run_path(ROOT / "scripts/benchmarks/simulation.py")["compare"]
     for layout, simulated, real in compare(Path.cwd(), ["--model_config.n_layer=4"]):

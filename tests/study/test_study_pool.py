@@ -25,6 +25,7 @@ class Stopper(torch.optim.SGD):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_study_stops_while_one_worker_is_idle_and_another_is_in_its_last_step(tiny):
     Path("stopper.py").write_text(STOPS_IN_ITS_LAST_STEP)
     arms = {"adamw": {"optim.name": "adamw"}, "stopper": {"optim.name": "stopper.py:Stopper"}}
