@@ -29,7 +29,7 @@ _SETTINGS: tuple[str, ...] = ("optim.name", "optim.learning_rate", "optim.weight
 _SETTINGS += ("train.global_batch_size", "train.max_seq_length", "train.epochs", "precision", "seed")
 _ADAPTER_SETTINGS = ("lora.r", "lora.alpha", "lora.dropout", "quantize")
 _METRICS = {"val_loss": "Validation loss", "val_accuracy": "Validation accuracy", "val_margin": "Reward margin"}
-_METRICS |= {"val_bpb": "Bits per byte"}
+_METRICS |= {"val_bpb": "Bits per byte", "val_reward": "Reward"}
 _METHODS = {
     "grpo": "GRPO",
     "distill": "Distillation",
@@ -94,6 +94,16 @@ def _method(run: Path) -> str:
     return name + (f" with {'Q' * bool(args.get('quantize'))}LoRA" if args.get("lora", {}).get("r") else "")
 
 
+def _logged_in(checkpoint: Path) -> Path | None:
+    """The directory of the run that trained it. A kept base lies in that of a later run."""
+    if not layout.is_base(checkpoint.name):
+        return layout.run_of(checkpoint)
+    manifest = layout.manifest_of(checkpoint)
+    folder = Path(manifest.get("launch", {}).get("run_directory", checkpoint))
+    is_same_run = "run" in manifest and layout.manifest_of(folder / layout.FINAL).get("run") == manifest["run"]
+    return folder if is_same_run else None
+
+
 def _describe_run(run: Path) -> list[str]:
     args, manifest = read_saved_arguments(run), layout.manifest_of(run)
     progress = manifest["progress"]
@@ -113,8 +123,9 @@ def _describe_run(run: Path) -> list[str]:
         if value is not None:  # an optimizer of the user's is named after its file
             lines.append(f"| `{name}` | {re.split('[:/]', str(value))[-1]} |")
 
-    folder = layout.run_of(run)
-    records = [each for each in read_records(folder / layout.METRICS_FILE) if "val_loss" in each] if folder else []
+    folder = _logged_in(run)
+    records = read_records(folder / layout.METRICS_FILE) if folder else []
+    records = [each for each in records if each.keys() & _METRICS.keys()]
     first = records[0] if records and records[0]["step"] == 0 else {}
     last = next((each for each in records if each["step"] == progress["step"]), manifest.get("metrics", {}))
     shown = _METRICS | {name: f"`{name}`" for name in last if re.fullmatch(r"tasks/[\w-]+/[\w,-]+", name)}

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 import yaml
-from conftest import instructions, write_rows
+from conftest import instructions, losses, write_rows
 from helpers import LORA
 from model_helpers import amend, build, first_and_last, loaded, loss_of
 from safetensors.torch import load_file
@@ -132,6 +132,19 @@ def test_the_card_has_the_runs_facts_and_nothing_private(tune, optimist, base, t
     for path in (*Path("out").iterdir(), *Path().glob("model.gguf*")):
         for private in ("secret", "Confidential", str(tmp_path), str(base.parent)):
             assert private.encode() not in path.read_bytes(), path
+
+
+def test_each_stage_in_the_card_has_its_own_results(tune, optimist):
+    tune("first")
+    tune("second", "--checkpoint_dir first --lora.r 4")
+    grpo = "--objective.name grpo --objective.rewards pattern --objective.pattern e --objective.max_new_tokens 4"
+    tune("third", f"--checkpoint_dir second --lora.r 2 {grpo} --objective.mask_truncated false")
+    optimist("export", "third", "out")
+    stages = Path("out/README.md").read_text().split("\n## ")[-3:]
+    for run, stage in zip(("first", "second"), stages, strict=False):
+        assert "| Validation loss | {:.4f} | {:.4f} |".format(*first_and_last(run)) in stage
+    rewards = losses("third", "val_reward")
+    assert f"| Reward | {rewards[0]:.4f} | {rewards[-1]:.4f} |" in stages[2]
 
 
 def test_a_model_from_a_folder_is_exported_without_its_path(finetune, optimist, tmp_path):
