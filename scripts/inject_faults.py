@@ -67,7 +67,7 @@ LAYOUTS = {
     ),
     "lora": (1, f"{FINETUNE} --data.path ../0.jsonl --eval.keep_best val_loss"),
     "federated": (2, f"{FINETUNE} --data.path ../{{rank}}.jsonl --strategy federated --train.round_steps 4"),
-    "grpo": (2, f"{FINETUNE} --data.path ../prompts.jsonl {GRPO}"),
+    "grpo": (2, f"{FINETUNE} --lora.dropout 0 --data.path ../prompts.jsonl {GRPO}"),
     "distill": (2, f"{PRETRAIN} --objective.name distill --objective.teacher ../base/run --strategy fsdp"),
 }
 MOMENTS = ("start-up", "tokenizing", "mid-step", "mid-save")
