@@ -145,7 +145,9 @@ def contents(run: Path) -> dict:
         return value
 
     def records(name: str) -> list:
-        return [plain(json.loads(line)) for line in (run / name).read_text().splitlines()]
+        """To 12 digits, which is more than fp32 has. The order of a sum in fp64 changes the 16th."""
+        lines = (run / name).read_text().splitlines()
+        return [plain(json.loads(line, parse_float=lambda text: f"{float(text):.12g}")) for line in lines]
 
     found = {
         "metrics": records("metrics.jsonl"),
