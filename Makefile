@@ -11,7 +11,7 @@ pretrain: setup
 	$(VENV)/bin/optimist pretrain $(ARGS)
 
 # `test` leaves out a few long tests, to stay within half an hour on two cores.
-test test-all: lint
+test-all test: lint
 	$(VENV)/bin/pytest -n 2 --dist worksteal $(if $(filter test,$@),-m "not thorough") $(ARGS)
 	$(VENV)/newest/bin/python -m pytest -n 2 --dist worksteal -m newest $(ARGS) || test $$? = 5  # 5: ARGS selects none
 
