@@ -5,10 +5,12 @@ import json
 import check_models
 import pytest
 import tiny_models
+import transformers
 
+IS_PINNED = transformers.__version__.startswith("5.3.")
 FAMILIES = {
     "gemma3_text": ("native", "packed"),  # two rotary tables, sliding windows
-    "falcon": ("native", "packed"),  # interleaved queries, keys and values
+    "falcon": ("native" if IS_PINNED else "transformers", "packed"),  # interleaved queries, keys and values
     "cohere2": ("transformers", "packed"),  # a logit scale, a tied head
     "vaultgemma": ("transformers", "packed"),  # soft caps
     "gpt_oss": ("transformers", "packed"),  # fused experts, attention sinks
