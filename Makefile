@@ -11,8 +11,9 @@ pretrain: setup
 	$(VENV)/bin/optimist pretrain $(ARGS)
 
 # `test` leaves out a few long tests, to stay within half an hour on two cores.
-test-all test: lint
-	$(VENV)/bin/pytest -n 2 --dist worksteal $(if $(filter test,$@),-m "not thorough") $(ARGS)
+test: SELECTED = -m "not thorough"
+test test-all: lint
+	$(VENV)/bin/pytest -n 2 --dist worksteal $(SELECTED) $(ARGS)
 	$(VENV)/newest/bin/python -m pytest -n 2 --dist worksteal -m newest $(ARGS) || test $$? = 5  # 5: ARGS selects none
 
 # Without the tests that start several processes, compile or download.

@@ -99,7 +99,7 @@ def follow(optimist, base, monkeypatch):
                 monkeypatch.setattr(sys, "stdin", io.StringIO("".join(f"{line}\n" for line in rest[:pipe])))
                 run_command(rest[pipe + 1 :])
             case ["make", target]:
-                assert re.search(rf"^(\S+ )*{target}:", read(ROOT / "Makefile"), re.MULTILINE), target
+                assert re.search(f"^{target}:", read(ROOT / "Makefile"), re.MULTILINE), target
             case ["source", script]:
                 assert f"VENV ?= {script.removesuffix('/bin/activate')}\n" in read(ROOT / "Makefile")
             case ["pip", "install", requirement]:
