@@ -10,7 +10,9 @@ inject_node_faults.py does the same under real torchrun agents.
 
 import argparse
 import collections
+import glob
 import importlib
+import itertools
 import json
 import os
 import random
@@ -238,7 +240,9 @@ class Trial:
         """The folders that are being written, or that a kill left, and when each last changed."""
         found = set()
         patterns = ("cache/*/.*.partial", "cache/shards/*/.*.partial", "run/**/.*.optimist.*/")
-        for path in (path for pattern in patterns for path in self.folder.glob(pattern)):
+        # Unlike pathlib's, this glob passes over a folder that the job removes while it is being read.
+        names = (glob.glob(each, root_dir=self.folder, recursive=True, include_hidden=True) for each in patterns)
+        for path in (self.folder / name for name in itertools.chain(*names)):
             try:
                 found.add((path, path.stat().st_mtime_ns))
             except FileNotFoundError:
