@@ -147,10 +147,11 @@ def confirm(context: StudyContext, pool: Pool) -> list[str]:
     named = (name for pair in (*(study.primary or ()), *study.pairs) for name in pair)
     selected = {study.baseline, *ranked[: study.confirm_best], *named}
     candidates = [c for c in context.candidates if c.arm.name in selected and not c.search.all_diverged]
-    jobs = [job for candidate in candidates for job in _confirmation_jobs(context, candidate)]
-    results = iter(pool.run("Fresh seeds", jobs, context.cost))
-    for candidate in candidates:
-        candidate.seeds = [next(results) for _ in range(study.seeds)]
+    # The arms take turns, so that a change in the machine's speed affects their times alike.
+    by_seed = zip(*(_confirmation_jobs(context, candidate) for candidate in candidates), strict=True)
+    results = pool.run("Fresh seeds", [job for jobs in by_seed for job in jobs], context.cost)
+    for index, candidate in enumerate(candidates):
+        candidate.seeds = results[index :: len(candidates)]
     return [name for name in study.arms if name in selected]
 
 

@@ -33,7 +33,8 @@ class Search:
 
     @property
     def best_is_at_an_edge(self) -> bool:
-        return self._extend_grid() is not None
+        """A single trial is no grid: the arm runs as it was given."""
+        return len(self.results) > 1 and self._extend_grid() is not None
 
     @property
     def has_untried_values(self) -> bool:

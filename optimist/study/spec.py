@@ -14,7 +14,6 @@ from optimist.config.sources import Setting, find_config, from_mapping, read_con
 from optimist.config.translate import Translator
 from optimist.config.validate import unused_options
 from optimist.study.design import Arm, Study
-from optimist.study.search import FIRST_GRID
 from optimist.utils import console
 
 FORMAT_VERSION = 1
@@ -53,8 +52,8 @@ _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "hint_quality": _BOOL,
     "test_path": _TEXT,
     "tokens_per_parameter": (_is_lengths, "a list of different numbers above 0"),
-    "tune.min_trials": _integer_from(len(FIRST_GRID)),
-    "tune.max_trials": _integer_from(len(FIRST_GRID)),
+    "tune.min_trials": _integer_from(1),
+    "tune.max_trials": _integer_from(1),
     "tune.rate_factor": (lambda value: type(value) in (int, float) and 1 < value <= 100, "above 1 and at most 100"),
 }
 # Arms that differed in anything else would not be scored on the same tokens after the same steps.
@@ -257,6 +256,8 @@ def _build_study(fields: dict[str, Any], arms: dict[str, Arm]) -> Study:
     if "max_trials" not in fields:
         listed = max(sum(map(len, arm.tuned_fields.values())) for arm in arms.values())
         study = dataclasses.replace(study, max_trials=max(study.min_trials, study.max_trials + 2 * listed))
+    if "min_trials" not in fields:
+        study = dataclasses.replace(study, min_trials=min(study.min_trials, study.max_trials))
     if study.min_trials > study.max_trials:
         raise UsageError(f"tune.min_trials ({study.min_trials}) is above tune.max_trials ({study.max_trials}).")
     if study.seeds < 5 and not study.tokens_per_parameter:

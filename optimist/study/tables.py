@@ -50,6 +50,14 @@ def seed_curve(seed: dict[str, Any]) -> dict[str, list[float]]:
     return {"step": [step for step, _ in seed["curve"]], **seed["costs"], "loss": [loss for _, loss in seed["curve"]]}
 
 
+def time_share(results: Results, name: str) -> float | None:
+    """Of the baseline's time, for the matched tokens at the speed that the arm had on the fresh seeds."""
+    arm, baseline = (results["arms"][each][EQUAL_STEPS] for each in (name, results["baseline"]))
+    if not (arm["seconds"] and baseline["seconds"]):
+        return None
+    return results["matches"][name]["tokens"] / arm["tokens"] * arm["seconds"] / baseline["seconds"]
+
+
 def format_tables(results: Results) -> str:
     return "\n\n".join([console.printable(results["title"]), *map(format_table, build_tables(results))])
 
@@ -159,7 +167,8 @@ def _tuning_table(results: Results) -> Table:
         lrs = [trial["rate"] for trial in candidate["trials"]]
         cells = ["", ""] if best is None else [f"{best['rate']:.3g}", f"{best['loss']:.4f}"]
         rows.append([candidate["label"], f"{min(lrs):.3g} to {max(lrs):.3g}", *cells, _tuning_notes(candidate)])
-    note = f"{results['trials_per_arm']} trials per arm, on one seed and validation data. Do not rank arms by these."
+    trials = console.plural(results["trials_per_arm"], "trial")
+    note = f"{trials} per arm, on one seed and validation data. Do not rank arms by these."
     return Table("Tuning", ["arm", "learning rates", "best", "loss", "notes"], rows, note)
 
 
@@ -185,12 +194,12 @@ def _match_table(results: Results) -> Table:
     longest = results["longest_match"]
     for name, match in results["matches"].items():
         if match is None:
-            rows.append([name, f"more than {longest * results['arms'][name][EQUAL_STEPS]['tokens']:,}", "", "", ""])
+            rows.append([name, f"more than {longest * results['arms'][name][EQUAL_STEPS]['tokens']:,}", *[""] * 4])
         else:
             bracket = f"{match['too_few'] or 0:,} to {match['enough']:,}"
-            rows.append(
-                [name, f"{match['tokens']:,}", f"{match['tokens'] / full:.0%}", bracket, _multiplier(match, full)]
-            )
+            time = time_share(results, name)
+            shares = [f"{match['tokens'] / full:.0%}", "" if time is None else f"{time:.0%}"]
+            rows.append([name, f"{match['tokens']:,}", *shares, bracket, _multiplier(match, full)])
     note = "Interpolated between the mean losses of two complete schedules with the tuned options."
-    header = ["arm", "tokens", "of the baseline's", "between", "token multiplier [95%]"]
+    header = ["arm", "tokens", "of the baseline's", "of its time", "between", "token multiplier [95%]"]
     return Table("Tokens to reach the baseline's final loss", header, rows, note)

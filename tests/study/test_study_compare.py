@@ -102,3 +102,22 @@ def test_a_single_arm_is_a_sweep_across_widths(optimist, tiny):
         arm = results["arms"]["adamw"]["equal_steps"]
         assert results["comparisons"] == [] and arm["best"]["loss"] == min(each["loss"] for each in arm["trials"])
         assert f"{arm['best']['loss']:.4f}" in Path("sweep/report.html").read_text()
+
+
+@pytest.mark.slow
+def test_one_trial_runs_each_arm_as_given_and_the_arms_take_turns(optimist, tiny):
+    arms = {name: {"optim.name": name, "optim.learning_rate": rate} for name, rate in (("adamw", 0.01), ("sgd", 0.3))}
+    study = dict(config=str(tiny), base={"train.max_steps": 3}, arms=arms, seeds=2, tune={"max_trials": 1})
+    Path("study.yaml").write_text(yaml.safe_dump(study))
+    output = optimist("compare", "--config", "study.yaml", "--out_dir", "study", "--workers", 1)
+    assert "1 trial per arm" in output and "edge" not in output
+    found = {
+        name: arm["equal_steps"] for name, arm in json.loads(Path("study/results.json").read_text())["arms"].items()
+    }
+    assert [[trial["rate"] for trial in arm["trials"]] for arm in found.values()] == [[0.01], [0.3]]
+    ends = [
+        (Path("study/runs", seed["run"], "result.json").stat().st_mtime_ns, name)
+        for name, arm in found.items()
+        for seed in arm["seeds"]
+    ]
+    assert [name for _, name in sorted(ends)] == ["adamw", "sgd", "adamw", "sgd"]

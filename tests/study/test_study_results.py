@@ -9,7 +9,7 @@ from scipy import stats
 
 from optimist.migrations.study import upgrade_results
 from optimist.study.results import Difference, paired_difference
-from optimist.study.tables import build_tables
+from optimist.study.tables import build_tables, time_share
 
 STORED_RESULTS = json.loads((ROOT / "studies/results/omuon-hint-small.json").read_text())
 
@@ -43,3 +43,9 @@ def test_report_lists_the_options_that_differ_between_arms():
     assert ["optim.beta1", "0.6"] in [row[:2] for row in rows if "adamw" in row[3].split(", ")]
     assert "0.8" in [row[1] for row in rows if "omuon" in row[3].split(", ")]
     assert "seed" not in [row[0] for row in rows]
+
+
+def test_the_time_to_the_baselines_loss_is_the_matched_tokens_at_the_arms_speed():
+    arms = {"old": {"tokens": 1000, "seconds": 10.0}, "new": {"tokens": 2000, "seconds": 25.0}}
+    results = {"baseline": "old", "arms": {name: {"equal_steps": arm} for name, arm in arms.items()}}
+    assert time_share(results | {"matches": {"new": {"tokens": 600}}}, "new") == pytest.approx(0.75)

@@ -44,8 +44,8 @@ def why_too_small(parameters: np.ndarray, tokens: np.ndarray) -> str | None:
     return None
 
 
-def analyze(runs: np.ndarray, flops: float | None) -> dict[str, Any]:
-    """`runs` has the columns parameters, tokens and loss. `flops` defaults to four times the largest run's."""
+def analyze(runs: np.ndarray, flops: float) -> dict[str, Any]:
+    """`runs` has the columns parameters, tokens and loss. `flops` is the budget to find the best size for."""
     parameters, tokens, _ = runs.T
     if problem := why_too_small(parameters, tokens):
         raise UsageError(f"the ladder is too small to support a fit: {problem}.")
@@ -62,7 +62,6 @@ def analyze(runs: np.ndarray, flops: float | None) -> dict[str, Any]:
     laws = [fit.as_law(fit.refined(best, each).x) for each in weights]
     intervals = dict(zip(Law._fields, _interval(laws).T.tolist(), strict=True))
 
-    flops = flops or 4 * float((6 * parameters * tokens).max())
     optimum = law.best_for(flops)
     bounds = _interval([list(each.best_for(flops).values()) for each in laws]).T.tolist()
     return {
