@@ -1,6 +1,6 @@
-"""Writes the two English corpora of the studies and benchmarks, from Debian's packages, as shuffled JSONL.
+"""Writes the three English corpora of the studies and benchmarks, from Debian's packages, as shuffled JSONL.
 
-apt install linux-doc-6.1 dict-gcide
+apt install linux-doc-6.1 dict-gcide perl-doc python3.11-doc
 python scripts/make_corpora.py corpora/
 """
 
@@ -26,6 +26,13 @@ def dictionary() -> Iterator[str]:
     return _documents(re.sub(r"\n +", " ", re.sub(r"\n *\[1913 Webster\]", "", text)))
 
 
+def language_manuals() -> Iterator[str]:
+    """The studies' held-out corpus. Tune nothing on it."""
+    for folder, pattern in {"perl/5.36.0": "*.pod", "doc/python3.11/html/_sources": "*.rst.txt"}.items():
+        for path in sorted(Path("/usr/share", folder).rglob(pattern)):
+            yield from _documents(path.read_text(encoding="utf-8", errors="replace"))
+
+
 def _documents(text: str) -> Iterator[str]:
     start = 0
     while start < len(text):
@@ -34,13 +41,17 @@ def _documents(text: str) -> Iterator[str]:
         start = end + 2
 
 
+CORPORA = {"kernel-manual": kernel_manual, "dictionary": dictionary, "language-manuals": language_manuals}
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)
-    for name, source in {"kernel-manual": kernel_manual, "dictionary": dictionary}.items():
+    for name, source in CORPORA.items():
         documents = list(source())
+        if not documents:
+            parser.error(f"found no text for {name}. Install the packages that --help lists, on Debian 12")
         random.Random(0).shuffle(documents)
         path = folder / f"{name}.jsonl"
         path.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents), encoding="utf-8")
