@@ -1,37 +1,10 @@
-# Tunes each optimizer at 20 tokens per parameter, for held-out-100k.yaml. Its two fresh seeds are only a spot check.
+# Finds the settings for held-out-100k.yaml. Its two fresh seeds are only a spot check.
+extends: arms-100k.yaml
 title: Tuning at 0.1M parameters
 seeds: 2
 confirm_best: 1
-hint_quality: false
 tune:
   min_trials: 11
   max_trials: 11
   rate_factor: 1.6
   fields: {optim.beta1: [0.6, 0.88], optim.weight_decay: [0.004, 0.07]}
-base:
-  size: 100K
-  model_config: {vocab_size: 1024, block_size: 64, norm_qk: true}
-  train.z_loss: 1e-4
-  optim.embedding_weight_decay: 0
-  data: {path: corpora/kernel-manual.jsonl, split: "90,5,5"}
-  eval.max_samples: 4096
-  compile: false
-  logger_name: none
-arms:
-  AdamW: {optim.name: adamw}
-  Muon: {optim.name: muon}
-  # These two have no derived settings. NorMuon starts from Muon's, and SOAP from AdamW's with higher rates.
-  NorMuon:
-    optim: {name: "studies/normuon.py:NorMuon", learning_rate: 0.0355, embedding_lr_ratio: 4, head_lr_ratio: 1.2,
-      beta1: 0.733, weight_decay: 0.017, schedule: wsd, decay_fraction: 0.75, min_lr: 0}
-    train.lr_warmup_fraction: 0.03
-    model_config.init_std: 0.053
-  SOAP:
-    optim: {name: pytorch_optimizer.SOAP, learning_rate: 0.02, embedding_lr_ratio: 8, head_lr_ratio: 2, beta1: 0.765,
-      beta2: 0.95, weight_decay: 0.017, schedule: wsd, decay_fraction: 0.6, min_lr: 0,
-      init_args: {precondition_frequency: 5, max_precondition_dim: 512}}
-    train.lr_warmup_fraction: 0.05
-    model_config.init_std: 0.053
-  omuon: {optim.name: omuon}
-  osoap without a hint: {optim.name: osoap, optim.hint_method: none}
-  osoap: {optim.name: osoap}
