@@ -9,8 +9,8 @@ RELEASED_OPTIM_HASHES = {"4cdede63e724214fdb41b9d1": "7dd1e0900da65eed66e27186"}
 
 
 def upgrade_results(results: dict[str, Any]) -> dict[str, Any]:
-    """The content of a results.json, with the keys that fc39351 did not store."""
-    results = {"longest_match": 1, **copy.deepcopy(results)}
+    """The content of a results.json, with the keys that a release did not store."""
+    results = {"longest_match": 1, "confirm_path": None, **copy.deepcopy(results)}
     arms = results.get("arms", {})
     for candidate in (candidate for views in arms.values() for candidate in views.values()):
         for seed in candidate["seeds"]:

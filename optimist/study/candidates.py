@@ -1,7 +1,6 @@
 """Turns a study's arms into candidates: each arm at the baseline's steps, and at its gradient evaluations."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,12 +10,10 @@ from optimist.causal_lm import CausalLM
 from optimist.config.access import with_options
 from optimist.config.defaults import Derived, with_derived
 from optimist.config.validate import check_has_data
-from optimist.data.pretrain.corpus import load_corpus
-from optimist.data.run_files import find_run_files, held_out_files
-from optimist.data.splits import find_splits
+from optimist.data.pretrain.corpus import Corpus, load_corpus
 from optimist.data.tokenizer import DEFAULT_VOCAB_SIZE
 from optimist.distributed.topology import find_topology
-from optimist.model.loading.for_training import request_model
+from optimist.model.loading.for_training import RequestedModel, request_model
 from optimist.optimizers.groups import divide_parameters
 from optimist.planning.auto import select_kernel
 from optimist.planning.resolve import resolve_run, without_optimizer
@@ -24,9 +21,10 @@ from optimist.planning.schedule import TrainingSchedule
 from optimist.planning.size import size_recipe
 from optimist.study.design import Arm, Study, rescale_schedule, with_learning_rate, with_steps
 from optimist.study.fairness import check_arms, differences, has_hint, is_same_value, starting_value
+from optimist.study.held_out import confirmation_data, on_test_data, with_held_out_data
 from optimist.study.runs import Result
 from optimist.study.search import Search, Trial
-from optimist.utils import console
+from optimist.utils import console, files
 
 CURVE_POINTS = 10
 LARGEST_FOR_BUILT_IN_DATA = 1e7  # parameters. It has about 3M tokens
@@ -59,31 +57,21 @@ class StudyContext:
 
     def __init__(self, study: Study) -> None:
         study = self.study = _with_each_arm(study, lambda args: size_recipe(args) if args.size else {})
-        base = _with_held_out_data(study.arms[study.baseline].args, study)
+        base = with_held_out_data(study.arms[study.baseline].args, study)
         request = request_model(base)
         self.length = request.length
-        vocab_size = request.spec.vocab_size
         if base.data.path is None:
-            model = request.build(self.length, vocab_size or DEFAULT_VOCAB_SIZE, {})
+            model = request.build(self.length, request.spec.vocab_size or DEFAULT_VOCAB_SIZE, {})
             if model.footprint("cpu").parameters > LARGEST_FOR_BUILT_IN_DATA:
                 check_has_data(base)
             study = self.study = with_each_arm(study, {"data.built_in": True})
-        corpora = [load_corpus(args, vocab_size, request.tokenizer_folder) for args in (base, self.held_out(base))]
-        if not all(corpus.validation for corpus in corpora):
-            raise UsageError("a study needs validation and test data. Give data.split three weights, such as 90,5,5.")
-        for corpus in corpora:
-            corpus.identify_by_digest()
-        self.epoch_samples = len(corpora[0].training_samples(self.length))
-        self.inputs: Any = [
-            [
-                [corpus.identity(), [getattr(each, "digest", each.fingerprint) for each in corpus.sources]]
-                for corpus in corpora
-            ],
-            request.fingerprint(),
-            find_topology(base).accelerator,
-        ]
-        console.say(corpora[0].description)
-        self._data = corpora[0].training_data(self.length, None)
+        self._confirmation_data = confirmation_data(study)
+        corpus, self.inputs = self._load(base, request)
+        self.confirmation_inputs = self.inputs
+        if study.confirm_path:
+            _, self.confirmation_inputs = self._load(with_options(base, self._confirmation_data), request)
+        self.epoch_samples = len(corpus.training_samples(self.length))
+        self._data = corpus.training_data(self.length, None)
         self.steps = self.schedule(without_optimizer(base)).total_steps
         study = self.study = check_arms(_with_each_arm(study, self._derive))
         for name, arm in study.arms.items():
@@ -97,6 +85,10 @@ class StudyContext:
     @property
     def candidates(self) -> list[Candidate]:
         return list({id(c): c for c in (*self.at_equal_steps.values(), *self.at_equal_cost.values())}.values())
+
+    def fingerprint(self) -> str:
+        """Of all the data, the starting weights and the kind of device."""
+        return files.fingerprint([self.inputs, self.confirmation_inputs] if self.study.confirm_path else self.inputs)
 
     def count_parameters(self) -> int:
         """Of the baseline's model."""
@@ -134,9 +126,24 @@ class StudyContext:
         return [with_options(args, {"seed": (args.seed + 1 + index) % 2**32}) for index in range(self.study.seeds)]
 
     def held_out(self, args: PretrainArgs) -> PretrainArgs:
-        return with_options(
-            args, {"data.val_path": self.study.test_path} if self.study.test_path else {"eval.part": "test"}
-        )
+        return on_test_data(with_options(args, self._confirmation_data), self.study)
+
+    def _load(self, args: PretrainArgs, request: RequestedModel) -> tuple[Corpus, Any]:
+        """The corpus, and what the names of the runs on it cover besides their options."""
+        corpora = [
+            load_corpus(each, request.spec.vocab_size, request.tokenizer_folder)
+            for each in (args, on_test_data(args, self.study))
+        ]
+        if not all(corpus.validation for corpus in corpora):
+            raise UsageError("a study needs validation and test data. Give data.split three weights, such as 90,5,5.")
+        for corpus in corpora:
+            corpus.identify_by_digest()
+        console.say(corpora[0].description)
+        contents = [
+            [corpus.identity(), [getattr(each, "digest", each.fingerprint) for each in corpus.sources]]
+            for corpus in corpora
+        ]
+        return corpora[0], [contents, request.fingerprint(), find_topology(args).accelerator]
 
     def _derive(self, args: PretrainArgs) -> dict[str, Derived]:
         """A run's name must cover every value, so none is left for the run to choose."""
@@ -173,7 +180,7 @@ class StudyContext:
             "eval.final_validation": True,
             "eval.max_new_tokens": 0,
         }
-        return with_steps(with_options(_with_held_out_data(arm.args, self.study), changes), self.steps)
+        return with_steps(with_options(with_held_out_data(arm.args, self.study), changes), self.steps)
 
     def _at_equal_cost(self, candidate: Candidate) -> Candidate:
         """Rescales the schedule to the baseline's cost. If that changes its length, it is tuned separately."""
@@ -197,24 +204,3 @@ def _with_each_arm(study: Study, derive: Callable[[PretrainArgs], dict[str, Deri
         origins = arm.origins | {option: DERIVED for option, each in derived.items() if each.reason}
         arms[name] = dataclasses.replace(arm, args=with_derived(arm.args, derived), origins=origins)
     return dataclasses.replace(study, arms=arms)
-
-
-def _with_held_out_data(args: PretrainArgs, study: Study) -> PretrainArgs:
-    """Checks that the test data is held out. If there is none, half of the validation split becomes the test split."""
-    if bool(args.data.val_path) != bool(study.test_path):
-        raise UsageError("data.val_path and the study's test_path must both be set: one to tune on, one to test on.")
-    with console.muted():
-        folders = [find_splits(path, args.data, "data.path") for path, _ in args.data.mixture() if path]
-        tuning = [source for sources in find_run_files(args.data).validation.values() for source in sources]
-        test = held_out_files(args.data, study.test_path, "test_path", "test") if study.test_path else []
-    if study.test_path:
-        parts = ([source for folder in folders for source in folder.train], tuning, test)
-        for one, other in itertools.combinations(({source.path.resolve() for source in part} for part in parts), 2):
-            shared = one & other
-            if shared:
-                raise UsageError(f"{min(shared)} is in two of data.path, data.val_path and test_path. Separate them.")
-    train, validation, test_share = args.data.split_weights()
-    has_own_files = not args.data.split and folders and all(folder.val and folder.test for folder in folders)
-    if args.data.val_path or test_share or has_own_files:
-        return args
-    return with_options(args, {"data.split": [train, validation / 2, validation / 2]})

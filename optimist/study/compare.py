@@ -76,6 +76,7 @@ def _run(context: StudyContext, runs_dir: Path, workers: int | None, estimate_on
         if estimate_only:
             return None
         tune(context, pool)
+        pool.inputs = context.confirmation_inputs
         confirmed = confirm(context, pool)
         matches = match_baseline(context, pool, confirmed, doublings) if study.match_baseline else {}
     results = collect_results(context, confirmed, matches, pool.workers, pool.threads, gpus)

@@ -33,6 +33,7 @@ class Study:
     match_baseline: bool | Literal["primary"] = False
     hint_quality: bool = True
     test_path: str | None = None
+    confirm_path: str | None = None  # a second corpus, on which the fresh seeds train
     pairs: list[tuple[str, str]] = field(default_factory=list)  # further comparisons, which are exploratory
     sizes: dict[str, "Study"] = field(default_factory=dict)  # the same study with each size's options
     tokens_per_parameter: list[float] = field(default_factory=list)  # the lengths of a ladder, for `optimist scaling`

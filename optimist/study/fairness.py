@@ -155,7 +155,14 @@ def _settings(arm: Arm, args: PretrainArgs, tuned: set[str]) -> dict[str, tuple[
         if value is not None:
             origin = TUNED if key in tuned else arm.origins.get(key, OPTIONS_DEFAULT)
             settings[key] = defaults.get(key, value) if key.endswith(".hint_method") else value, origin
-    return settings | {key: (value, OPTIMIZERS_DEFAULT) for key, value in defaults.items() if key not in settings}
+    unset = {key: value for key, value in defaults.items() if key not in settings and not _is_inherited(key, defaults)}
+    return settings | {key: (value, OPTIMIZERS_DEFAULT) for key, value in unset.items()}
+
+
+def _is_inherited(key: str, values: dict[str, Any]) -> bool:
+    """Whether it is a group's setting that only repeats the optimizer's."""
+    _, section, *rest = key.split(".", 3)
+    return section == "groups" and values.get(f"optim.{rest[-1]}") == values[key]
 
 
 def _leaves(options: dict[str, Any], prefix: str = "") -> dict[str, Any]:

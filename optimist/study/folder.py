@@ -100,7 +100,7 @@ class StudyFolder:
 
 
 def _difference_in_arms(results: dict[str, Any], context: StudyContext) -> str | None:
-    if results.get("inputs", files.fingerprint(context.inputs)) != files.fingerprint(context.inputs):
+    if results.get("inputs", context.fingerprint()) != context.fingerprint():
         return "it ran on other data, starting weights or devices"
     ignored = _NOT_COMPARED if "inputs" in results else _NOT_COMPARED - {"data.path"}
     for name, views in results["arms"].items():

@@ -14,7 +14,7 @@ from optimist.study.candidates import Candidate, StudyContext
 from optimist.study.design import Study, rescale_schedule
 from optimist.study.runs import COSTS, HINT_METRICS
 from optimist.study.search import Match
-from optimist.utils import files
+from optimist.utils.urls import without_credentials
 
 FORMAT_VERSION = 1
 RESULTS_FILE = "results.json"
@@ -36,7 +36,8 @@ def collect_results(
         "format_version": FORMAT_VERSION,
         "title": study.title,
         "baseline": study.baseline,
-        "inputs": files.fingerprint(context.inputs),
+        "inputs": context.fingerprint(),
+        "confirm_path": study.confirm_path and without_credentials(study.confirm_path),
         "trials_per_arm": len(base.trials),
         "tuning_seed": base.args.seed,
         "seeds": [args.seed for args in context.confirmation_args(base)],

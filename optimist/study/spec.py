@@ -51,6 +51,7 @@ _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "match_baseline": (lambda value: isinstance(value, bool) or value == "primary", "true, false or primary"),
     "hint_quality": _BOOL,
     "test_path": _TEXT,
+    "confirm_path": _TEXT,
     "tokens_per_parameter": (_is_lengths, "a list of different numbers above 0"),
     "tune.min_trials": _integer_from(1),
     "tune.max_trials": _integer_from(1),
@@ -103,8 +104,15 @@ def read_study(names: list[str], flags: list[Setting]) -> Study:
     run_flags = [flag for flag in flags if flag not in own_flags]
 
     def build(size: list[Setting]) -> Study:
-        shared = [*configs, from_mapping({"devices": 1}, "the study"), *bases, run_flags, size]
-        built = {name: _build_arm(name, shared, sources, tuned[None], tuned[name]) for name, sources in arms.items()}
+        for setting in _under(size, "arms"):
+            if not setting.path[1:] or setting.path[0] not in arms:
+                raise setting.error(f"a size's `arms` maps arms to options. The arms are: {', '.join(arms)}.")
+        for_all = [setting for setting in size if setting.path[0] != "arms"]
+        shared = [*configs, from_mapping({"devices": 1}, "the study"), *bases, run_flags, for_all]
+        built = {
+            name: _build_arm(name, shared, [*sources, _under(size, "arms", name)], tuned[None], tuned[name])
+            for name, sources in arms.items()
+        }
         for key, setting in tuned[None].items():
             if not any(key in arm.tuned_fields for arm in built.values()):
                 raise setting.error(f"{key} is listed for tuning, but no arm has such a setting.")

@@ -151,6 +151,8 @@ def _verdict_table(results: Results, view: str, title: str) -> Table:
         rows.append([*cells(row["arm"]), row["reference"], difference, verdict])
     header = ["arm", "steps", "grad evals", "seconds", "loss ± sd", "reference", "difference [95%]", "verdict"]
     note = f"Final loss on held-out data, paired over {len(results['seeds'])} fresh seeds."
+    if results["confirm_path"]:
+        note += f" They trained on {results['confirm_path']}, which tuning never saw."
     if results["comparisons"]:
         note += (
             f" The intervals are corrected for {console.plural(results['primary_comparisons'], 'primary comparison')}."

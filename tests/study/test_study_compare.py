@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 import yaml
-from conftest import finish, losses, start
+from conftest import finish, losses, sentences, start, write_jsonl
 from scipy import stats
+
+from optimist import load_config, pretrain
 
 HOSTILE = "<script>alert(1)</script> $x^$"
 
@@ -121,3 +123,32 @@ def test_one_trial_runs_each_arm_as_given_and_the_arms_take_turns(optimist, tiny
         for seed in arm["seeds"]
     ]
     assert [name for _, name in sorted(ends)] == ["adamw", "sgd", "adamw", "sgd"]
+
+
+@pytest.mark.slow
+def test_fresh_seeds_train_on_a_second_corpus_and_the_tuning_is_reused(optimist, tiny):
+    write_jsonl(Path("other.jsonl"), [each.upper() for each in sentences(150)])
+    study = dict(config=str(tiny), base={"data.split": "80,10,10"}, arms={"oftrl": {}}, seeds=2, tune={"max_trials": 3})
+    Path("study.yaml").write_text(yaml.safe_dump(study))
+    command = ["compare", "--config", "study.yaml", "--runs_dir", "runs", "--workers", 1, "--out_dir"]
+    optimist(*command, "same")
+    output = optimist(*command, "other", "--confirm_path", "other.jsonl")
+    assert "Trial 3: 0 runs, and 1 reused" in output and "They trained on other.jsonl" in output
+
+    def second_seed():
+        return json.loads(Path("other/results.json").read_text())["arms"]["oftrl"]["equal_steps"]["seeds"][1]
+
+    results = json.loads(Path("other/results.json").read_text())
+    rate = results["arms"]["oftrl"]["equal_steps"]["best"]["rate"]
+    options = {"data.path": "other.jsonl", "data.split": "80,10,10", "eval.part": "test", "out_dir": "alone"}
+    options |= {"seed": results["seeds"][1], "optim.learning_rate": rate, "kernel": "torch"}
+    assert second_seed()["loss"] == pytest.approx(
+        pretrain(load_config("pretrain", str(tiny), overrides=options)).val_loss
+    )
+
+    before = second_seed()["loss"]
+    write_jsonl(Path("other.jsonl"), [each.title() for each in sentences(150)])
+    assert "it ran on other data" in optimist(*command, "other", "--confirm_path", "other.jsonl", status=2)
+    shutil.rmtree("other")
+    assert "Fresh seeds: 2 runs" in optimist(*command, "other", "--confirm_path", "other.jsonl")
+    assert second_seed()["loss"] != before

@@ -67,6 +67,13 @@ def test_each_difference_is_listed_with_where_it_came_from(tiny):
     assert found["optim.name", "adamw"] == ("adamw", "study.yaml, line 4") and found["optim.beta2", "sign"][0] is None
 
 
+def test_a_group_is_listed_without_the_settings_that_it_inherits(context_of):
+    group = "optim.groups.blocks: {params: matrices, hint_method: 'c.py:scaled'}"
+    rows = context_of(f"arms: {{a: {{}}, b: {{{group}}}}}").differences(is_tuned=False)
+    names = ("params", "hint_method", "hint_args.gamma")
+    assert {row["setting"] for row in rows} == {f"optim.groups.blocks.{name}" for name in names}
+
+
 def test_a_groups_learning_rate_is_tuned_with_the_arms():
     arm = study_from("arms: {a: {optim.learning_rate: 0.01, optim.groups.head.learning_rate: 0.1}, b: {}}").arms["a"]
     assert with_learning_rate(arm.args, 0.02).optim.groups == {"head": {"learning_rate": 0.2}}

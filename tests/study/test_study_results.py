@@ -49,13 +49,3 @@ def test_the_time_to_the_baselines_loss_is_the_matched_tokens_at_the_arms_speed(
     arms = {"old": {"tokens": 1000, "seconds": 10.0}, "new": {"tokens": 2000, "seconds": 25.0}}
     results = {"baseline": "old", "arms": {name: {"equal_steps": arm} for name, arm in arms.items()}}
     assert time_share(results | {"matches": {"new": {"tokens": 600}}}, "new") == pytest.approx(0.75)
-
-
-def test_the_held_out_study_ran_the_settings_that_tuning_chose():
-    tuning, held_out = (
-        json.loads((ROOT / f"studies/results/{name}-100k.json").read_text())["arms"] for name in ("tuning", "held-out")
-    )
-    for name, arm in tuning.items():
-        chosen, ran = arm["equal_steps"]["config"], held_out[name]["equal_steps"]["config"]
-        assert (ran["optim"], ran["model_config"]) == (chosen["optim"], chosen["model_config"]), name
-        assert ran["data"]["path"] != chosen["data"]["path"]

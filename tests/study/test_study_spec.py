@@ -136,3 +136,28 @@ def test_study_that_names_a_model_does_not_get_the_default_preset():
 def test_length_limit_replaces_that_of_the_default_preset():
     for args in arm_args(ADAMW_AND_OMUON + "base: {train.max_tokens: 1e9}"):
         assert (args.train.max_steps, args.train.max_tokens) == (None, 10**9)
+
+
+@pytest.mark.parametrize(
+    ("path", "problem"), [("corpus/b.txt", "b.txt is in confirm_path and"), ("missing.txt", "confirm_path: ")]
+)
+def test_the_second_corpus_is_checked_before_any_run(optimist, path, problem):
+    Path("corpus").mkdir()
+    for name in ("corpus/a.txt", "corpus/b.txt"):
+        Path(name).write_text("some text")
+    Path("study.yaml").write_text(TWO_ARMS + f"base: {{data.path: corpus}}\nconfirm_path: {path}")
+    assert problem in optimist("compare", "--config", "study.yaml", status=2)
+
+
+def test_a_size_gives_an_arm_options_of_its_own():
+    text = """
+arms: {a: {optim.learning_rate: 0.5}, b: {}}
+sizes:
+  small: {optim.learning_rate: 0.1}
+  large: {optim.learning_rate: 0.01, arms: {NAME: {optim.learning_rate: 0.05}}}
+"""
+    sizes = study_from(text.replace("NAME", "a")).sizes
+    rates = {size: [arm.args.optim.learning_rate for arm in study.arms.values()] for size, study in sizes.items()}
+    assert rates == {"small": [0.5, 0.1], "large": [0.05, 0.01]}
+    with pytest.raises(UsageError, match=r"line 5.*The arms are: a, b"):
+        study_from(text.replace("NAME", "c"))

@@ -52,6 +52,8 @@ class Ladder:
             raise UsageError(f"{study.title} is not a ladder: it needs `sizes` and `tokens_per_parameter`.")
         if any(arm.tuned_fields for arm in study.arms.values()):
             raise UsageError("tune cannot apply: a ladder runs each recipe as it is. Tune it with `optimist compare`.")
+        if study.confirm_path:
+            raise UsageError("confirm_path cannot apply: a ladder tunes nothing. Give that corpus as data.path.")
         self.ratios = sorted(study.tokens_per_parameter)
         given = {(arm, size): each.args for size, sized in study.sizes.items() for arm, each in sized.arms.items()}
 
