@@ -1,4 +1,4 @@
-"""Every option of a run, with its validation and the batch-size arithmetic.
+"""Every option of a run, with its validation.
 
 A field's docstring is its `--help` text. This module does not import torch, so help and argument errors are instant.
 """
@@ -947,19 +947,6 @@ class FinetuneArgs(RunArgs):
 
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
-
-
-def split_evenly(samples: range, parts: int) -> list[range]:
-    """Splits a range into consecutive parts whose sizes differ by at most one. The larger parts come first."""
-    size, larger = divmod(len(samples), parts)
-    bounds = [part * size + min(part, larger) for part in range(parts + 1)]
-    return [samples[bounds[part] : bounds[part + 1]] for part in range(parts)]
-
-
-def micro_batches(samples: range, rank: int, ranks: int, micro_batch_size: int) -> list[range]:
-    """Splits a rank's share of a step evenly into as few micro-batches as possible. An idle rank has none."""
-    share = split_evenly(samples, ranks)[rank]
-    return split_evenly(share, ceil_div(len(share), micro_batch_size)) if share else []
 
 
 def split_names(names: str | list[str]) -> list[str]:

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from args import split_evenly
 from optimist.callbacks.base import Callback, TrainerView
 from optimist.data.sampler import Sampler, select_subset
 from optimist.data.training_data import TrainingData
 from optimist.planning.schedule import TrainingSchedule
+from optimist.utils.ranges import split_evenly
 
 THREADS = 32
 SAMPLES_AHEAD = 256  # of this rank, and at least two steps

@@ -80,7 +80,7 @@ def plan(words: list[str]) -> int:
     args = parse_either(others)
 
     with importing_torch():
-        from optimist.planning.forecast import plot_schedule
+        from optimist.planning.schedule_plot import plot_schedule
 
     with console.stdout_to_stderr(options.json):
         result = api.plan(

@@ -2,8 +2,9 @@
 
 import itertools
 
-from args import UsageError, ceil_div, split_evenly
+from args import UsageError, ceil_div
 from optimist.causal_lm import Footprint
+from optimist.utils.ranges import split_evenly
 
 STAGES_PER_RANK = {"1f1b": 1, "interleaved": 2}
 

@@ -12,7 +12,7 @@ import torch
 from lightning.fabric import Fabric
 from torch import Tensor, nn
 
-from args import RunArgs, UsageError, ceil_div, micro_batches
+from args import RunArgs, UsageError, ceil_div
 from optim.shards import tensor_norms
 from optimist.causal_lm import CausalLM, to_device
 from optimist.distributed.collectives import all_gather, collective_timeout, sum_over_ranks
@@ -20,6 +20,7 @@ from optimist.distributed.dims import ParallelDims
 from optimist.distributed.shards import Shards
 from optimist.errors import RankError
 from optimist.interfaces import IGNORE_INDEX, Batch, GradStats, Head, Metrics, Objective
+from optimist.utils.ranges import micro_batches
 
 T = TypeVar("T")
 ReadBatch = Callable[[range], Batch]

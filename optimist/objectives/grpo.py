@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from args import RunArgs, split_evenly
+from args import RunArgs
 from optimist.callbacks.base import TrainerView
 from optimist.causal_lm import CausalLM, to_device
 from optimist.data.finetune.prompt_sets import ROWS, Prompts
@@ -27,6 +27,7 @@ from optimist.objectives.frozen_model import FrozenModel
 from optimist.objectives.rewards import Rewards
 from optimist.objectives.rollouts import Episode, NumberedRow, Rollouts, count_tokens, pack
 from optimist.objectives.tools import Tools
+from optimist.utils.ranges import split_evenly
 
 ADVANTAGES, REFERENCE, DIVISOR = "advantages", "reference", "divisor"
 SQUARE = "val_reward_square"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from args import UsageError, ceil_div, split_evenly
+from args import UsageError, ceil_div
 from optimist.callbacks.base import TrainerView
 from optimist.data.sampler import Sampler, sources_of
 from optimist.data.training_data import TrainingData
@@ -17,6 +17,7 @@ from optimist.errors import RankError
 from optimist.interfaces import Batch, Head
 from optimist.kernels.log_probabilities import sequence_log_probabilities
 from optimist.utils import console
+from optimist.utils.ranges import split_evenly
 
 
 def log_probabilities(hidden: Tensor, head: Head, batch: Batch, grad_scale: float = 1.0) -> Tensor:

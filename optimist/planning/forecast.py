@@ -44,6 +44,7 @@ from optimist.planning.report import (
 )
 from optimist.planning.resolve import resolve_run
 from optimist.planning.schedule import Epochs, TrainingSchedule
+from optimist.planning.schedule_plot import values_at
 from optimist.planning.size import count_parameters, size_precision, size_recipe
 from optimist.planning.stage_table import stage_lines
 from optimist.storage import hub, layout
@@ -174,7 +175,7 @@ def forecast(
         "fits": fits,
         "flops": flops,
         "hours": hours,
-        "at": {str(step): _at(schedule, step) for step in steps},
+        "at": {str(step): values_at(schedule, step) for step in steps},
         "warnings": warnings,
         "data": corpora,
         "stages": describe_stages(args, sizes, schedule) if args.data.stages()[1:] else [],
@@ -339,32 +340,6 @@ def _describe_costs(figures: dict[str, Any], hardware: str) -> dict[str, str]:
     for step, at in figures["at"].items():
         lines[f"Step {step}"] = f"a learning rate of {at['lr']:g}, a batch of {at['batch_size']:,}"
     return lines
-
-
-def _at(schedule: TrainingSchedule, step: int) -> dict[str, float]:
-    samples = schedule.samples_after(step)
-    return {"lr": schedule.learning_rate(step, samples), "batch_size": samples - schedule.samples_after(step - 1)}
-
-
-def plot_schedule(schedule: TrainingSchedule, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    corners = {1, schedule.warmup_steps, schedule.decay_steps, schedule.first_full_batch_step, schedule.total_steps}
-    spread = range(1, schedule.total_steps, max(1, schedule.total_steps // 500))
-    steps = sorted(step for step in corners.union(spread) if 1 <= step <= schedule.total_steps)
-    points = [_at(schedule, step) for step in steps]
-    figure = Figure(figsize=(7, 4.5), dpi=130, layout="constrained")
-    for axes, (name, label) in zip(
-        figure.subplots(2, sharex=True), (("lr", "learning rate"), ("batch_size", "global batch")), strict=True
-    ):
-        axes.plot(steps, [point[name] for point in points])
-        axes.set(ylabel=label, ylim=(0, 1.05 * max(point[name] for point in points) or 1))
-        axes.grid(alpha=0.25)
-    axes.set(xlabel="step")
-    try:
-        figure.savefig(path)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"--plot: cannot write {path}: {error}") from error
 
 
 def _time_and_tying_notes(args: RunArgs, hours: float | None, spec: ModelSpec, parameters: int) -> list[str]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from itertools import groupby
 
-from args import LENGTH_LIMITS, OptimArgs, RunArgs, micro_batches
+from args import LENGTH_LIMITS, OptimArgs, RunArgs
 from optim.catalog import find_optimizer
 from optimist.config.defaults import Derived
 from optimist.distributed.federated import describe_rounds
@@ -13,6 +13,7 @@ from optimist.interfaces import TrainState
 from optimist.planning.memory import Sharding
 from optimist.planning.schedule import TrainingSchedule
 from optimist.utils.console import count, plural
+from optimist.utils.ranges import micro_batches
 
 MANY_EPOCHS = 4
 JUMP = 0.02

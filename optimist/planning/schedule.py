@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from args import OptimArgs, TrainArgs, UsageError, ceil_div, split_evenly
+from args import OptimArgs, TrainArgs, UsageError, ceil_div
 from optim.schedules import Schedule
 from optimist.interfaces import TrainState
+from optimist.utils.ranges import split_evenly
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -40,14 +40,9 @@ class StudyFolder:
 
     def obstacle(self) -> str | None:
         """Why the study cannot write here, if it cannot."""
-        owner = self._open_owner()
-        if owner.kind not in (None, "study") or layout.is_run_directory(self.path):
-            return f"{self.path} holds a run"
-        for subfolder in {"", *self.contexts}:
-            for name in _FILES:
-                file = owner.foreign_file(Path(subfolder, name).as_posix())
-                if file:
-                    return f"the study would overwrite {file}, which is not as a study wrote it"
+        names = [Path(subfolder, name).as_posix() for subfolder in {"", *self.contexts} for name in _FILES]
+        if problem := foreign_content(self._open_owner(), self.path, names):
+            return problem
         for subfolder in sorted({"", *self.contexts}):
             results = self._results(subfolder)
             difference = self._difference(results, subfolder) if results else None
@@ -97,6 +92,14 @@ class StudyFolder:
             gone = [name for name, size in results["sizes"].items() if size["folder"] not in self.contexts]
             return f"it has the size {gone[0]!r}" if gone else None
         return _difference_in_arms(results, context)
+
+
+def foreign_content(owner: Owner, path: Path, names: Iterable[str]) -> str | None:
+    """Why a study cannot write those files there, whichever study it is."""
+    if owner.kind not in (None, "study") or layout.is_run_directory(path):
+        return f"{path} holds a run"
+    file = next(filter(None, map(owner.foreign_file, names)), None)
+    return f"the study would overwrite {file}, which is not as a study wrote it" if file else None
 
 
 def _difference_in_arms(results: dict[str, Any], context: StudyContext) -> str | None:

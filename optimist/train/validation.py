@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sized
 
 import numpy as np
 
-from args import UsageError, micro_batches
+from args import UsageError
 from optimist.data.finetune.samples import MultipleChoiceSet
 from optimist.data.sampler import select_subset
 from optimist.data.training_data import TrainingData
@@ -13,6 +13,7 @@ from optimist.distributed.strategy import Strategy
 from optimist.interfaces import Objective
 from optimist.objectives.cross_entropy import loss_per_target, validate_cross_entropy
 from optimist.utils import files
+from optimist.utils.ranges import micro_batches
 
 
 def validate(strategy: Strategy, data: TrainingData, objective: Objective, max_samples: int) -> dict[str, float]:

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from args import OptimArgs, TrainArgs, UsageError, micro_batches
+from args import OptimArgs, TrainArgs, UsageError
 from optimist.interfaces import TrainState
 from optimist.planning.schedule import TrainingSchedule
+from optimist.utils.ranges import micro_batches
 
 
 @given(batch=st.integers(1, 3000), ranks=st.integers(1, 130), micro=st.integers(1, 40), first=st.integers(0, 10**9))

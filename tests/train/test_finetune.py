@@ -32,7 +32,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from model_helpers import first_and_last
 
-from args import LORA_BLOCK_TARGETS, LoraArgs, OptimArgs, TrainArgs, split_evenly
+from args import LORA_BLOCK_TARGETS, LoraArgs, OptimArgs, TrainArgs
 from optimist.config.sources import presets
 from optimist.data.tokenizer import Tokenizer
 from optimist.model.adapters.lora import add_adapters
@@ -41,6 +41,7 @@ from optimist.model.native.catalog import named_fields
 from optimist.model.native.config import make_config, saved_fields
 from optimist.model.packing import Packing
 from optimist.planning.schedule import Epochs, TrainingSchedule
+from optimist.utils.ranges import split_evenly
 
 
 @pytest.mark.parametrize("micro_batch_size", [1, 2])

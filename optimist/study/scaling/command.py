@@ -14,11 +14,10 @@ from args import DataArgs, UsageError
 from optimist.data.readers import ColumnSpec, read_records
 from optimist.data.readers.record import find_column
 from optimist.data.sources import find_files
-from optimist.storage import layout
 from optimist.storage.folders import LocalFolder
 from optimist.storage.ownership import Owner, new_id
 from optimist.study.design import Study
-from optimist.study.folder import locked
+from optimist.study.folder import foreign_content, locked
 from optimist.study.scaling import report
 from optimist.study.scaling.law import analyze
 from optimist.study.tables import Results, format_table
@@ -107,14 +106,10 @@ def _report_folder(path: Path, header: dict[str, Any]) -> Iterator[Owner]:
     """Locks and claims it. Only the same ladder's results may be replaced."""
     with locked(path):
         owner = Owner(LocalFolder(path))
-        if owner.kind not in (None, "study") or layout.is_run_directory(path):
-            raise UsageError(f"{path} holds a run. Choose another --out_dir.")
-        if owner.kind:
+        if owner.kind == "study":
             owner.finish_moves()
-        if file := next(filter(None, map(owner.foreign_file, report.FILES)), None):
-            raise UsageError(
-                f"the report would overwrite {file}, which is not as it was written. Choose another --out_dir."
-            )
+        if problem := foreign_content(owner, path, report.FILES):
+            raise UsageError(f"{problem}. Choose another --out_dir.")
         if (path / report.RESULTS_FILE).exists():
             earlier = json.loads((path / report.RESULTS_FILE).read_bytes())
             if (Path(earlier["title"]).name, earlier["inputs"]) != (Path(header["title"]).name, header["inputs"]):
