@@ -19,7 +19,7 @@ from optimist.study.folder import StudyFolder, open_study_folder
 from optimist.study.pool import Job, Pool
 from optimist.study.report import write_report
 from optimist.study.results import RESULTS_FILE, collect_results, collect_sizes, match_interval
-from optimist.study.search import FIRST_GRID, Match, steps_to_reach
+from optimist.study.search import FIRST_GRID, Match, next_wave, steps_to_reach
 from optimist.study.tables import differences_table, format_table, format_tables
 from optimist.utils import console
 
@@ -122,18 +122,17 @@ def estimate(context: StudyContext, pool: Pool) -> None:
 
 
 def tune(context: StudyContext, pool: Pool) -> None:
-    """Runs rounds of one trial per candidate until every search is finished, so all get the same number of trials."""
+    """Runs trials until every search is finished, and all have had the same number."""
     study, candidates = context.study, context.candidates
-    for number in range(1, study.max_trials + 1):
-        trials = [(candidate, candidate.search.next_trial()) for candidate in candidates]
+    while wave := next_wave([each.search for each in candidates], study.min_trials, study.max_trials, pool.workers):
+        trials = [(candidates[index], candidates[index].search.next_trial()) for index in wave]
         jobs = [
             (f"{c.label} at {context.learning_rate(c, trial):g}", context.trial_args(c, trial)) for c, trial in trials
         ]
-        for (candidate, trial), result in zip(trials, pool.run(f"Trial {number}", jobs, context.cost), strict=True):
+        title = f"Trial {len(candidates[wave[0]].trials) + 1}"
+        for (candidate, trial), result in zip(trials, pool.run(title, jobs, context.cost), strict=True):
             candidate.search.results.append((trial, result.score))
             candidate.trials.append(result)
-        if number >= study.min_trials and all(candidate.search.is_finished for candidate in candidates):
-            return
 
 
 def confirm(context: StudyContext, pool: Pool) -> list[str]:

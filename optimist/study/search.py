@@ -88,6 +88,14 @@ class Search:
         return Trial((best.level + neighbor) / 2, best.settings)
 
 
+def next_wave(searches: list[Search], min_trials: int, max_trials: int, workers: int) -> list[int]:
+    """The indices of the searches whose next trials run together. Those that would leave workers idle go next time."""
+    needed = max(min_trials, *(len(search.results) + (not search.is_finished) for search in searches))
+    behind = [index for index, search in enumerate(searches) if len(search.results) < min(needed, max_trials)]
+    behind.sort(key=lambda index: len(searches[index].results))
+    return behind[: len(behind) // workers * workers] or behind
+
+
 @dataclass(frozen=True)
 class Match:
     steps: float  # interpolated between the two below, linearly in log(steps)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optimist.study.search import Search, steps_to_reach
+from optimist.study.search import Search, next_wave, steps_to_reach
 
 
 def run_search(loss, fields=None, at_least=0):
@@ -44,3 +44,21 @@ def test_steps_to_reach_interpolates_the_crossing():
     assert match.too_few < 300 <= match.enough < 1.25 * match.too_few and match.steps == pytest.approx(300)
     assert steps_to_reach(1.0, 1000, lambda steps: 2.0) is None
     assert steps_to_reach(1.0, 1000, lambda steps: 0.0).enough == 1
+
+
+@pytest.mark.parametrize(("min_trials", "max_trials", "expected"), [(3, 12, 6), (8, 12, 8), (3, 4, 4), (1, 1, 1)])
+def test_waves_fill_the_workers_and_give_the_trials_that_one_worker_would(min_trials, max_trials, expected):
+    optima = [0, 3, -1, 0, 1]  # the farthest needs the levels 0, -1, 1, 2, 3 and 4
+
+    def run(workers):
+        searches, sizes = [Search({}) for _ in optima], []
+        while wave := next_wave(searches, min_trials, max_trials, workers):
+            sizes.append(len(wave))
+            for index in wave:
+                trial = searches[index].next_trial()
+                searches[index].results.append((trial, abs(trial.level - optima[index])))
+        return [search.results for search in searches], sum(math.ceil(size / workers) for size in sizes)
+
+    results, turns = run(2)
+    assert results == run(1)[0] and {len(each) for each in results} == {expected}
+    assert turns == math.ceil(len(optima) * expected / 2)
