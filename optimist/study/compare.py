@@ -129,7 +129,7 @@ def tune(context: StudyContext, pool: Pool) -> None:
         jobs = [
             (f"{c.label} at {context.learning_rate(c, trial):g}", context.trial_args(c, trial)) for c, trial in trials
         ]
-        title = f"Trial {len(candidates[wave[0]].trials) + 1}"
+        title = f"Tuning, from trial {sum(len(each.trials) for each in candidates) + 1}"
         for (candidate, trial), result in zip(trials, pool.run(title, jobs, context.cost), strict=True):
             candidate.search.results.append((trial, result.score))
             candidate.trials.append(result)

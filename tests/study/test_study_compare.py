@@ -133,7 +133,7 @@ def test_fresh_seeds_train_on_a_second_corpus_and_the_tuning_is_reused(optimist,
     command = ["compare", "--config", "study.yaml", "--runs_dir", "runs", "--workers", 1, "--out_dir"]
     optimist(*command, "same")
     output = optimist(*command, "other", "--confirm_path", "other.jsonl")
-    assert "Trial 3: 0 runs, and 1 reused" in output and "They trained on other.jsonl" in output
+    assert "from trial 3: 0 runs, and 1 reused" in output and "They trained on other.jsonl" in output
 
     def second_seed():
         return json.loads(Path("other/results.json").read_text())["arms"]["oftrl"]["equal_steps"]["seeds"][1]
