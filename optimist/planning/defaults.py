@@ -59,7 +59,7 @@ def optimizer_rule(name: str, width: int, tokens: int, steps: int) -> dict[str, 
     for_tables = by_width * by_length  # the embedding and the head
     if not reference.orthogonalizes:  # Adam's steps on the blocks' matrices become unstable first
         by_width = (REFERENCE_WIDTH / width) ** 0.75
-        by_length = min(1.0, max(0.5, by_length))
+        by_length = 1.0
     for_tables /= by_width * by_length
     by_batch = math.sqrt((1 + SATURATING_TOKENS / REFERENCE_TOKENS) / (1 + SATURATING_TOKENS / tokens))
     beta1 = 1 - (1 - reference.beta1) * min(1.25, math.sqrt(shortness))

@@ -48,8 +48,8 @@ def test_the_rule_by_hand():
         lr_warmup_fraction=0.03,
         init_std=0.0153,
     )
-    # 0.005 x (96 / 384)^(3/4) x 0.5 x 1.188, and 14 x (96 / 384)^(-1/4)
-    adamw = {"learning_rate": 0.00105, "embedding_lr_ratio": 19.8, "beta1": 0.894}
+    # 0.005 x (96 / 384)^(3/4) x 1.188, and 14 x (96 / 384)^(-1/4) x (300 / 2400)^(1/3)
+    adamw = {"learning_rate": 0.0021, "embedding_lr_ratio": 9.9, "beta1": 0.894}
     assert derived(f"{run} --optim.name adamw").items() >= adamw.items()
     assert derived(f"{run} --model_config.n_embd 128")["name"] == "osoap"
     assert derived(f"{run} --model_config.n_embd 128 --train.global_batch_size 1")["name"] == "omuon"
