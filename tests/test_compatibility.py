@@ -184,7 +184,7 @@ def test_a_study_result_of_version_1_opens(version_1):
 
 
 def test_a_studys_results_of_version_1_make_a_report():
-    results = json.loads((ROOT / "studies/results/omuon-hint-small.json").read_text())
+    results = json.loads((ROOT / "tests/stored/version-1/study-results.json").read_text())
     assert (
         results["format_version"] == 1 and "3.3252 ± 0.0" in write_report(upgrade_results(results), Path()).read_text()
     )

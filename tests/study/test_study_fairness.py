@@ -137,7 +137,7 @@ def test_the_multipliers_interval_covers_the_truth_in_95_of_100_studies():
 
 
 def test_the_learning_rate_plot_labels_only_values_that_were_tried():
-    results = json.loads((ROOT / "studies/results/omuon-hint-small.json").read_text())
+    results = json.loads((ROOT / "tests/stored/version-1/study-results.json").read_text())
     for axes, arm in zip(figures.rate_sensitivity(results).axes, results["arms"].values(), strict=True):
         labeled = {float(label.get_text()) for label in axes.get_xticklabels()}
         assert len(labeled) > 1 and labeled <= {trial["rate"] for trial in arm["equal_steps"]["trials"]}

@@ -11,7 +11,7 @@ from optimist.migrations.study import upgrade_results
 from optimist.study.results import Difference, paired_difference
 from optimist.study.tables import build_tables, time_share
 
-STORED_RESULTS = json.loads((ROOT / "studies/results/omuon-hint-small.json").read_text())
+STORED_RESULTS = json.loads((ROOT / "tests/stored/version-1/study-results.json").read_text())
 
 
 def test_confidence_interval_matches_scipys_paired_t_test():
