@@ -40,7 +40,7 @@ LARGEST_WEIGHT_DECAY = 0.1
 # Where osoap has been measured to reach a loss sooner than omuon. Its extra cost grows with width / tokens per step.
 WIDEST_FOR_OSOAP = 256
 TOKENS_PER_WIDTH_FOR_OSOAP = 8
-FITTED_WIDTHS, FITTED_STEPS = (32, 192), (FEWEST_STEPS, 600)
+FITTED_WIDTHS, FITTED_STEPS = (32, 192), (FEWEST_STEPS, 1000)
 LONGEST_WARMUP = 2000  # as in OLMo 2 and Llama 2
 
 # From this size, published recipes take over where the rule has no evidence.
