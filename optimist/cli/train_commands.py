@@ -10,11 +10,11 @@ from optimist import api
 from optimist.config.options import Parser, bounded
 from optimist.config.parse import optimizer_options, parse, parse_either, split_words
 from optimist.distributed.topology import GPUS
-from optimist.errors import RunError, StoppedError
+from optimist.errors import RunError
 from optimist.train.command import HELP, TrainCommand
 from optimist.utils import console
 from optimist.utils.process import importing_torch, preserve_process_state
-from optimist.utils.signals import EXIT_STOPPED, SCHEDULER_SIGNALS, exit_for_requeueing, handle_signals
+from optimist.utils.signals import SCHEDULER_SIGNALS, exit_for_requeueing, handle_signals
 
 
 @handle_signals(SCHEDULER_SIGNALS, exit_for_requeueing)
@@ -125,11 +125,7 @@ def compare(words: list[str]) -> int:
     option = parser.add_argument
     option("--config", action="append", required=True, metavar="STUDY", help="A study's file or preset. It may repeat.")
     options, flags = _parse_study(parser, words)
-    try:
-        api.run_study(options.config, flags, options.out_dir, options.runs_dir, options.workers, options.estimate)
-    except StoppedError:
-        console.say("Stopped, and saved. The same command resumes the study.")
-        return EXIT_STOPPED
+    api.run_study(options.config, flags, options.out_dir, options.runs_dir, options.workers, options.estimate)
     return 0
 
 
@@ -148,12 +144,8 @@ def scaling(words: list[str]) -> int:
     option("--json", action="store_true", help="Prints the figures as JSON.")
     options, flags = _parse_study(parser, words)
     places = options.out_dir, options.runs_dir, options.workers, options.estimate
-    try:
-        with console.stdout_to_stderr(options.json):
-            results = api.run_scaling(options.config, flags, options.fit, options.flops, *places)
-    except StoppedError:
-        console.say("Stopped, and saved. The same command resumes the ladder.")
-        return EXIT_STOPPED
+    with console.stdout_to_stderr(options.json):
+        results = api.run_scaling(options.config, flags, options.fit, options.flops, *places)
     if options.json:
         print(json.dumps(results, indent=2))
     return 0

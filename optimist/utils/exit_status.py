@@ -6,8 +6,9 @@ import sys
 from collections.abc import Callable
 
 from args import UsageError
-from optimist.errors import ALSO_ON_RANK_0, RunError
+from optimist.errors import ALSO_ON_RANK_0, RunError, StoppedError
 from optimist.utils import console
+from optimist.utils.signals import EXIT_STOPPED
 from optimist.utils.urls import hide_credentials_in
 
 
@@ -25,6 +26,9 @@ def exit_status(command: Callable[[], int | None]) -> int:
             return 0  # if another rank exits non-zero, Fabric kills rank 0 before it can report the error
         print(f"error: {console.printable(hide_credentials_in(str(error)))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
+    except StoppedError:
+        console.say("Stopped, and saved. The same command resumes the study.")
+        return EXIT_STOPPED
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
