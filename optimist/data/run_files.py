@@ -1,13 +1,11 @@
 """Which files a run trains on, and which it validates on. It is the same in both recipes."""
 
-import os
 from pathlib import Path
 from typing import NamedTuple
 
 from args import DataArgs, ExampleArgs, UsageError
 from optimist.data.sources import SourceFile, mixture_names, standard_library
 from optimist.data.splits import Splits, find_splits
-from optimist.storage import remote
 from optimist.utils import console
 from optimist.utils.refusals import refuse_new_run, resuming
 
@@ -48,8 +46,8 @@ def find_run_files(data: DataArgs, part: str = "val") -> RunFiles:
             found.validation[name if names[1:] else ""] = own
         elif not given:
             found.to_split[name] = name if names[1:] else ""
-        used = {_identity(source) for group in found.validation.values() for source in group} if any(splits[1:]) else ()
-        _say_which(own, [source for source in splits.val + splits.test if _identity(source) not in used])
+        used = {source.identity() for group in found.validation.values() for source in group} if any(splits[1:]) else ()
+        _say_which(own, [source for source in splits.val + splits.test if source.identity() not in used])
     if part == "test" and found.to_split and not data.split_weights()[2]:
         raise UsageError("eval.part is test, but data.split has no third weight. Try 90,5,5.", "eval.part")
     return found
@@ -74,8 +72,8 @@ def check_paths_exist(data: DataArgs, part: str = "val") -> None:
 def _without_held_out(sources: list[SourceFile], validation: dict[str, list[SourceFile]]) -> list[SourceFile]:
     if not validation:
         return sources
-    held_out = {_identity(source) for group in validation.values() for source in group}
-    kept = [source for source in sources if _identity(source) not in held_out]
+    held_out = {source.identity() for group in validation.values() for source in group}
+    kept = [source for source in sources if source.identity() not in held_out]
     if not kept:
         refuse_new_run(
             f"data.val_path has the very files of data.path, such as {sources[0].path}, so the validation loss would "
@@ -85,17 +83,6 @@ def _without_held_out(sources: list[SourceFile], validation: dict[str, list[Sour
     elif kept != sources:
         console.say("data.val_path's files are also in data.path, and are not trained on.")
     return kept or sources
-
-
-def _identity(source: SourceFile) -> object:
-    """The same for every path and link to a file."""
-    if isinstance(source.path, remote.RemotePath):
-        return source.path.url
-    try:
-        status = os.stat(source.path)
-    except OSError:  # reading it reports that
-        return source.path
-    return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(source.path)
 
 
 def _say_which(used: list[SourceFile], unused: list[SourceFile]) -> None:

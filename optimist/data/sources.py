@@ -59,6 +59,16 @@ class SourceFile:
     listing: str = dataclasses.field(default="", compare=False)
     """A hash of the sizes of all files under the path that it was found by, whether or not they are read."""
 
+    def identity(self) -> object:
+        """The same for every path and link to a file."""
+        if isinstance(self.path, remote.RemotePath):
+            return self.path.url
+        try:
+            status = os.stat(self.path)
+        except OSError:  # reading it reports that
+            return self.path
+        return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(self.path)
+
     def stamp(self) -> list[object]:
         """A cache key that changes whenever the documents might, computed without reading them."""
         try:

@@ -21,7 +21,7 @@ from optimist.planning.schedule import TrainingSchedule
 from optimist.planning.size import size_recipe
 from optimist.study.design import Arm, Study, rescale_schedule, with_learning_rate, with_steps
 from optimist.study.fairness import check_arms, differences, has_hint, is_same_value, starting_value
-from optimist.study.held_out import confirmation_data, on_test_data, with_held_out_data
+from optimist.study.held_out import check_separate, confirmation_data, on_test_data, with_held_out_data
 from optimist.study.runs import Result
 from optimist.study.search import Search, Trial
 from optimist.utils import console, files
@@ -58,6 +58,7 @@ class StudyContext:
     def __init__(self, study: Study) -> None:
         study = self.study = _with_each_arm(study, lambda args: size_recipe(args) if args.size else {})
         base = with_held_out_data(study.arms[study.baseline].args, study)
+        check_separate(study)
         request = request_model(base)
         self.length = request.length
         if base.data.path is None:
@@ -70,6 +71,8 @@ class StudyContext:
         self.confirmation_inputs = self.inputs
         if study.confirm_path:
             _, self.confirmation_inputs = self._load(with_options(base, self._confirmation_data), request)
+            if self.confirmation_inputs == self.inputs:
+                raise UsageError("confirm_path has the same text as data.path. Give a corpus that is not tuned on.")
         self.epoch_samples = len(corpus.training_samples(self.length))
         self._data = corpus.training_data(self.length, None)
         self.steps = self.schedule(without_optimizer(base)).total_steps

@@ -76,7 +76,7 @@ def _run(context: StudyContext, runs_dir: Path, workers: int | None, estimate_on
         if estimate_only:
             return None
         tune(context, pool)
-        pool.inputs = context.confirmation_inputs
+        pool.inputs = context.confirmation_inputs  # the names of later runs cover the second corpus
         confirmed = confirm(context, pool)
         matches = match_baseline(context, pool, confirmed, doublings) if study.match_baseline else {}
     results = collect_results(context, confirmed, matches, pool.workers, pool.threads, gpus)
@@ -145,7 +145,8 @@ def confirm(context: StudyContext, pool: Pool) -> list[str]:
         )
     ranked = sorted((name for name in losses if name != study.baseline), key=losses.__getitem__)
     named = (name for pair in (*(study.primary or ()), *study.pairs) for name in pair)
-    selected = {study.baseline, *ranked[: study.confirm_best], *named}
+    matched = study.match_baseline if isinstance(study.match_baseline, list) else ()
+    selected = {study.baseline, *ranked[: study.confirm_best], *named, *matched}
     candidates = [c for c in context.candidates if c.arm.name in selected and not c.search.all_diverged]
     # The arms take turns, so that a change in the machine's speed affects their times alike.
     by_seed = zip(*(_confirmation_jobs(context, candidate) for candidate in candidates), strict=True)
@@ -179,7 +180,7 @@ def match_baseline(context: StudyContext, pool: Pool, confirmed: list[str], doub
         found = steps_to_reach(statistics.fmean(targets), context.steps, mean_loss, doublings)
         return found and dataclasses.replace(found, interval=match_interval(found, losses, targets))
 
-    if context.study.match_baseline == "primary" and context.study.primary:
-        confirmed = [name for name in confirmed if name in dict(context.study.primary)]
+    if isinstance(context.study.match_baseline, list):
+        confirmed = [name for name in confirmed if name in context.study.match_baseline]
     candidates = [context.at_equal_steps[name] for name in confirmed]
     return {each.arm.name: match(each) for each in candidates if each.seeds and each is not baseline}

@@ -1,7 +1,7 @@
 """`Study` and `Arm`, and functions that derive a run's arguments from an arm's."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from args import LENGTH_LIMITS, PretrainArgs
 from optimist.config.access import with_options
@@ -30,7 +30,7 @@ class Study:
     max_trials: int = 12
     rate_factor: float = 2.0
     confirm_best: int | None = None  # how many arms get fresh seeds, besides the baseline and those in `primary`
-    match_baseline: bool | Literal["primary"] = False
+    match_baseline: bool | list[str] = False  # for all arms, or for those named
     hint_quality: bool = True
     test_path: str | None = None
     confirm_path: str | None = None  # a second corpus, on which the fresh seeds train

@@ -12,19 +12,11 @@ from optimist.utils import console
 
 
 def with_held_out_data(args: PretrainArgs, study: Study) -> PretrainArgs:
-    """Checks that the test data is held out. If there is none, half of the validation split becomes the test split."""
+    """If there is no test data, half of the validation split becomes the test split."""
     if bool(args.data.val_path) != bool(study.test_path):
         raise UsageError("data.val_path and the study's test_path must both be set: one to tune on, one to test on.")
     with console.muted():
         folders = [find_splits(path, args.data, "data.path") for path, _ in args.data.mixture() if path]
-        tuning = [source for sources in find_run_files(args.data).validation.values() for source in sources]
-        test = held_out_files(args.data, study.test_path, "test_path", "test") if study.test_path else []
-    if study.test_path:
-        parts = ([source for folder in folders for source in folder.train], tuning, test)
-        for one, other in itertools.combinations(({source.path.resolve() for source in part} for part in parts), 2):
-            shared = one & other
-            if shared:
-                raise UsageError(f"{min(shared)} is in two of data.path, data.val_path and test_path. Separate them.")
     train, validation, test_share = args.data.split_weights()
     has_own_files = not args.data.split and folders and all(folder.val and folder.test for folder in folders)
     if args.data.val_path or test_share or has_own_files:
@@ -40,14 +32,27 @@ def confirmation_data(study: Study) -> dict[str, Any]:
     """The options that move a run to the study's second corpus, if it has one."""
     if not study.confirm_path:
         return {}
-    args = study.arms[study.baseline].args
+    moved = with_options(study.arms[study.baseline].args, {"data.path": study.confirm_path})
+    data = with_held_out_data(moved, study).data
+    return {"data.path": data.path, "data.split": data.split}
+
+
+def check_separate(study: Study) -> None:
+    """Refuses a file that serves two purposes."""
+    if not (study.test_path or study.confirm_path):
+        return
+    data = study.arms[study.baseline].args.data
     with console.muted():
-        confirmation = find_splits(study.confirm_path, args.data, "confirm_path")
-        found = find_run_files(args.data)
-        test = held_out_files(args.data, study.test_path, "test_path", "test") if study.test_path else []
-    others = itertools.chain(*found.train.values(), *found.validation.values(), test)
-    shared = {each.path.resolve() for each in others} & {each.path.resolve() for part in confirmation for each in part}
-    if shared:
-        raise UsageError(f"{min(shared)} is in confirm_path and in the study's other data. Separate them.")
-    moved = with_held_out_data(with_options(args, {"data.path": study.confirm_path}), study)
-    return {"data.path": moved.data.path, "data.split": moved.data.split}
+        folders = [find_splits(path, data, "data.path") for path, _ in data.mixture() if path]
+        purposes = {"data.path": [source for folder in folders for source in folder.train]}
+        validation = [source for sources in find_run_files(data).validation.values() for source in sources]
+        purposes["the validation data"] = validation
+        if study.test_path:
+            purposes["test_path"] = held_out_files(data, study.test_path, "test_path", "test")
+        if study.confirm_path:
+            purposes["confirm_path"] = [*itertools.chain(*find_splits(study.confirm_path, data, "confirm_path"))]
+    first_purpose: dict[object, str] = {}
+    for purpose, sources in purposes.items():
+        for source in sources:
+            if (first := first_purpose.setdefault(source.identity(), purpose)) != purpose:
+                raise UsageError(f"{source.path} is in both {first} and {purpose}. Separate them.")

@@ -48,7 +48,10 @@ _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "pairs": (lambda value: isinstance(value, list), "a list of [arm, other arm] pairs"),
     "seeds": _integer_from(2),
     "confirm_best": _integer_from(1),
-    "match_baseline": (lambda value: isinstance(value, bool) or value == "primary", "true, false or primary"),
+    "match_baseline": (
+        lambda value: isinstance(value, bool | list) or value == "primary",
+        "true, false, primary or a list of arms",
+    ),
     "hint_quality": _BOOL,
     "test_path": _TEXT,
     "confirm_path": _TEXT,
@@ -256,6 +259,10 @@ def _build_study(fields: dict[str, Any], arms: dict[str, Arm]) -> Study:
         fields[key] = [tuple(arm_named(name, key) for name in pair) for pair in pairs]
         if any(len(set(pair)) != 2 or len(pair) != 2 for pair in fields[key]):
             raise UsageError(f"{key} lists arms to compare with the baseline, or pairs of two different arms.")
+    if fields.get("match_baseline") == "primary":
+        fields["match_baseline"] = [arm for arm, _ in fields.get("primary", ())] or True
+    if isinstance(fields.get("match_baseline"), list):
+        fields["match_baseline"] = [arm_named(name, "match_baseline") for name in fields["match_baseline"]]
     for arm in arms.values():
         option = _find_unfair_option(arm.args, arms[baseline].args)
         if option:

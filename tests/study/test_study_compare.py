@@ -29,7 +29,7 @@ def test_study_stops_resumes_and_reports(optimist, tiny):
         "huge": {"optim.hint_method": "hints.py:huge"},
     }
     base = {"train.max_steps": 8, "data.split": "80,10,10", "optim.learning_rate": 0.02}
-    study = dict(title=HOSTILE, config=str(tiny), base=base, arms=arms, seeds=3, match_baseline=True)
+    study = dict(title=HOSTILE, config=str(tiny), base=base, arms=arms, seeds=3, match_baseline=["twin", HOSTILE])
     Path("study.yaml").write_text(
         yaml.safe_dump(study | {"tune": {"max_trials": 6}, "primary": ["cheating", HOSTILE]}, sort_keys=False)
     )
@@ -65,6 +65,7 @@ def test_study_stops_resumes_and_reports(optimist, tiny):
     ours, theirs = ([seed["loss"] for seed in steps[name]["seeds"]] for name in ("cheating", "adamw"))
     interval = stats.ttest_rel(ours, theirs).confidence_interval(1 - 0.05 / 3)  # cheating counts in both views
     assert (verdicts["cheating"]["low"], verdicts["cheating"]["high"]) == pytest.approx(tuple(interval))
+    assert results["matches"].keys() == {"twin", HOSTILE}
     assert results["matches"][HOSTILE] is None and results["matches"]["twin"]["tokens"] == 8 * 160
 
     # Seeds are fresh and paired, and each run is an ordinary one on data that tuning did not see.
@@ -132,6 +133,8 @@ def test_fresh_seeds_train_on_a_second_corpus_and_the_tuning_is_reused(optimist,
     Path("study.yaml").write_text(yaml.safe_dump(study))
     command = ["compare", "--config", "study.yaml", "--runs_dir", "runs", "--workers", 1, "--out_dir"]
     optimist(*command, "same")
+    shutil.copy(tiny.with_name("corpus.jsonl"), "copy.jsonl")
+    assert "the same text as data.path" in optimist(*command, "copy", "--confirm_path", "copy.jsonl", status=2)
     output = optimist(*command, "other", "--confirm_path", "other.jsonl")
     assert "from trial 3: 0 runs, and 1 reused" in output and "They trained on other.jsonl" in output
 

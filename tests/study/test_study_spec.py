@@ -31,6 +31,7 @@ def test_flags_and_shared_settings_reach_the_arms_that_have_them(capsys):
         (TWO_ARMS + "seeds: 1", "from 2"),
         (TWO_ARMS + "baseline: adam", "no arm"),
         (TWO_ARMS + "primary: [adamw]", "two different arms"),
+        (TWO_ARMS + "match_baseline: [lion]", "match_baseline names 'lion'"),
         (TWO_ARMS + "  longer: {train.max_steps: 5000}", "differ in train.max_steps"),
         (TWO_ARMS + "  lucky: {seed: 1}", "differ in seed"),
         (TWO_ARMS + "  typo: {optim.nmae: ftrl}", "line 4: optim.nmae is not an option"),
@@ -62,7 +63,7 @@ def test_a_study_does_not_train_on_its_held_out_files(optimist):
     for name in ("corpus/a.txt", "val.txt", "corpus/b.txt"):
         Path(name).write_text("some text")
     Path("study.yaml").write_text(TWO_ARMS + "base: {data: {path: corpus, val_path: val.txt}}\ntest_path: corpus/b.txt")
-    assert "b.txt is in two of" in optimist("compare", "--config", "study.yaml", status=2)
+    assert "b.txt is in both data.path and test_path" in optimist("compare", "--config", "study.yaml", status=2)
 
 
 @pytest.mark.parametrize(
@@ -139,14 +140,33 @@ def test_length_limit_replaces_that_of_the_default_preset():
 
 
 @pytest.mark.parametrize(
-    ("path", "problem"), [("corpus/b.txt", "b.txt is in confirm_path and"), ("missing.txt", "confirm_path: ")]
+    ("path", "problem"),
+    [
+        ("corpus/b.txt", "b.txt is in both data.path and confirm_path"),
+        ("link.txt", "link.txt is in both"),
+        ("missing.txt", "confirm_path: "),
+    ],
 )
 def test_the_second_corpus_is_checked_before_any_run(optimist, path, problem):
     Path("corpus").mkdir()
     for name in ("corpus/a.txt", "corpus/b.txt"):
         Path(name).write_text("some text")
+    Path("link.txt").hardlink_to("corpus/a.txt")
     Path("study.yaml").write_text(TWO_ARMS + f"base: {{data.path: corpus}}\nconfirm_path: {path}")
     assert problem in optimist("compare", "--config", "study.yaml", status=2)
+
+
+@pytest.mark.parametrize(
+    ("fields", "matched"),
+    [
+        ("match_baseline: primary", True),
+        ("match_baseline: primary\nprimary: [[c, b]]", ["c"]),
+        ("match_baseline: [b]\nprimary: [c]", ["b"]),
+    ],
+)
+def test_the_arms_to_match(fields, matched):
+    arms = "arms: {a: {optim.name: adamw}, b: {optim.name: muon}, c: {optim.name: omuon}}\n"
+    assert study_from(arms + fields).match_baseline == matched
 
 
 def test_a_size_gives_an_arm_options_of_its_own():
