@@ -34,3 +34,6 @@ primary:
   - [osoap with two momenta, osoap]
 pairs:
   - [osoap, omuon]
+  - [omuon, Muon]
+  - [omuon, NorMuon]
+  - [omuon, SOAP]

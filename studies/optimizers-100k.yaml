@@ -16,4 +16,5 @@ arms:
   osoap without a hint: {optim.name: osoap, optim.hint_method: none}
 pairs:
   - [osoap, omuon]
+  - [omuon, Muon]
   - [osoap, osoap without a hint]

@@ -2,7 +2,7 @@ extends: arms.yaml
 title: 0.4M parameters at 20 tokens per parameter
 confirm_path: corpora/language-manuals.jsonl
 seeds: 6
-match_baseline: primary
+match_baseline: [omuon]
 tune:
   min_trials: 8
   max_trials: 8
