@@ -44,9 +44,12 @@ def check_separate(study: Study) -> None:
     data = study.arms[study.baseline].args.data
     with console.muted():
         folders = [find_splits(path, data, "data.path") for path, _ in data.mixture() if path]
-        purposes = {"data.path": [source for folder in folders for source in folder.train]}
-        validation = [source for sources in find_run_files(data).validation.values() for source in sources]
-        purposes["the validation data"] = validation
+        found = find_run_files(data)
+        # `found` has the built-in data, but leaves out the training files that are also validated on.
+        purposes = {
+            "data.path": [*itertools.chain(*found.train.values(), *(folder.train for folder in folders))],
+            "the validation data": [*itertools.chain(*found.validation.values())],
+        }
         if study.test_path:
             purposes["test_path"] = held_out_files(data, study.test_path, "test_path", "test")
         if study.confirm_path:

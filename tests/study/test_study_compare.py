@@ -29,7 +29,7 @@ def test_study_stops_resumes_and_reports(optimist, tiny):
         "huge": {"optim.hint_method": "hints.py:huge"},
     }
     base = {"train.max_steps": 8, "data.split": "80,10,10", "optim.learning_rate": 0.02}
-    study = dict(title=HOSTILE, config=str(tiny), base=base, arms=arms, seeds=3, match_baseline=["twin", HOSTILE])
+    study = dict(title=HOSTILE, config=str(tiny), base=base, arms=arms, seeds=3, match_baseline=True)
     Path("study.yaml").write_text(
         yaml.safe_dump(study | {"tune": {"max_trials": 6}, "primary": ["cheating", HOSTILE]}, sort_keys=False)
     )
@@ -65,7 +65,8 @@ def test_study_stops_resumes_and_reports(optimist, tiny):
     ours, theirs = ([seed["loss"] for seed in steps[name]["seeds"]] for name in ("cheating", "adamw"))
     interval = stats.ttest_rel(ours, theirs).confidence_interval(1 - 0.05 / 3)  # cheating counts in both views
     assert (verdicts["cheating"]["low"], verdicts["cheating"]["high"]) == pytest.approx(tuple(interval))
-    assert results["matches"].keys() == {"twin", HOSTILE}
+    optimist(*command, "--match_baseline", "[twin]", "--runs_dir", "study/runs", "--out_dir", "twin")
+    assert json.loads(Path("twin/results.json").read_text())["matches"] == {"twin": results["matches"]["twin"]}
     assert results["matches"][HOSTILE] is None and results["matches"]["twin"]["tokens"] == 8 * 160
 
     # Seeds are fresh and paired, and each run is an ordinary one on data that tuning did not see.
