@@ -49,6 +49,23 @@ def test_it_finds_the_law_and_the_best_size_despite_an_outlier(fit):
     assert len(found["left_out"]) == 6 and all(abs(run["predicted"] - run["loss"]) < 0.01 for run in found["left_out"])
 
 
+def test_it_finds_the_coupled_law_and_shows_that_it_predicts_better(fit):
+    def kaplan(parameters, tokens):  # equation 1.5 and table 2 of Kaplan et al. (2020)
+        return ((6.4e13 / parameters) ** (0.076 / 0.103) + 1.8e13 / tokens) ** 0.103
+
+    rows = [[size, tokens, kaplan(size, tokens)] for size, tokens, _ in generated()]
+    rows[7][2] += 1.5
+    found = fit(rows, "--flops", "1e21")
+    coupled = found["coupled"]
+    assert (coupled["alpha"], coupled["beta"]) == pytest.approx((0.076 / 0.103, 0.103), rel=0.01)
+    sizes = np.geomspace(1e8, 1e12, 5000)
+    curve = kaplan(sizes, 1e21 / 6 / sizes)
+    assert coupled["budget"]["parameters"] == pytest.approx(sizes[curve.argmin()], rel=0.02)
+    assert coupled["budget"]["loss"] == pytest.approx(curve.min(), abs=0.005)
+    ours, additive = (max(abs(run["predicted"] - run["loss"]) for run in each["left_out"]) for each in (coupled, found))
+    assert ours < 0.005 and additive > 0.05
+
+
 def test_the_intervals_hold_the_law_and_widen_with_the_noise(fit):
     quiet, noisy = (fit(generated(noise)) for noise in (0.002, 0.02))
     for name in ("E", "alpha", "beta"):

@@ -7,15 +7,18 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, NullFormatter
 
 from optimist.study.exports import write_csv, write_latex
 from optimist.study.report import FIGURES_FOLDER, write_figures, write_page
-from optimist.study.scaling.law import Law
+from optimist.study.scaling.forms import AdditiveLaw, CoupledLaw
 from optimist.study.tables import Results, Table
 from optimist.utils.console import count
 
 REPORT_FILE, RESULTS_FILE = "scaling.html", "scaling.json"
+LAWS: dict[str, Any] = {"additive": AdditiveLaw, "coupled": CoupledLaw}
+FORMULAS = {"additive": "L = E + A / N^α + B / D^β", "coupled": "L = B (A / N^α + 1 / D)^β"}
 
 
 def add_multipliers(rows: list[dict[str, Any]], baseline: str) -> None:
@@ -31,8 +34,12 @@ def add_multipliers(rows: list[dict[str, Any]], baseline: str) -> None:
             )
 
 
+def _by_form(fit: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return {"additive": fit, "coupled": fit["coupled"]}
+
+
 def build_tables(results: Results) -> list[Table]:
-    fits = results["fits"]
+    fits = {(arm, form): each for arm, fit in results["fits"].items() for form, each in _by_form(fit).items()}
 
     def with_interval(fit: dict[str, Any], name: str, form: Any = "{:.4g}".format) -> str:
         return f"{form(fit[name])} [{', '.join(map(form, fit[f'{name}_interval']))}]"
@@ -40,50 +47,57 @@ def build_tables(results: Results) -> list[Table]:
     def counted(value: float) -> str:
         return count(round(value))
 
-    laws = [[arm, *(with_interval(fit, name) for name in Law._fields)] for arm, fit in fits.items()]
-    doubts = "".join(f" {arm}: {fit['doubt']}." for arm, fit in fits.items() if fit["doubt"])
-    doubts += "".join(f" {arm} has no fit: {problem}" for arm, problem in results["unfitted"].items())
-    note = f"N counts {results['counts']}. Brackets hold 95% intervals, from refits with random weights.{doubts}"
-    tables = [Table("L = E + A / N^α + B / D^β", ["recipe", "E", "A", "B", "α", "β"], laws, note)]
+    tables = []
+    note = f"N counts {results['counts']}. Brackets hold 95% intervals, from refits with random weights."
+    note += "".join(f" {arm} has no fit: {problem}" for arm, problem in results["unfitted"].items())
+    for form, law in LAWS.items():
+        own = {arm: fits[arm, form] for arm in results["fits"]}
+        rows = [[arm, *(with_interval(fit, name) for name in law._fields)] for arm, fit in own.items()]
+        for doubt in dict.fromkeys(fit["doubt"] for fit in own.values() if fit["doubt"]):
+            note += f" {', '.join(arm for arm, fit in own.items() if fit['doubt'] == doubt)}: {doubt}."
+        header = ["recipe", *law._fields[:-2], "α", "β"]
+        tables.append(Table(f"The {form} law, {FORMULAS[form]}", header, rows, note.strip()))
+        note = ""
 
     budgets = [
         [
-            arm,
+            *key,
             f"{each['flops']:.3g}",
             *(with_interval(each, name, counted) for name in ("parameters", "tokens")),
             with_interval(each, "loss"),
         ]
-        for arm, each in ((arm, fit["budget"]) for arm, fit in fits.items())
+        for key, each in ((key, fit["budget"]) for key, fit in fits.items())
     ]
     note = "A run takes 6 N D FLOPs. The intervals assume that the law holds."
-    tables.append(Table("The best run for a budget", ["recipe", "FLOPs", "N", "D", "loss"], budgets, note))
+    tables.append(Table("The best run for a budget", ["recipe", "law", "FLOPs", "N", "D", "loss"], budgets, note))
 
     checks = []
-    for arm, fit in fits.items():
+    for key, fit in fits.items():
         errors = np.array([each["predicted"] - each["loss"] for each in fit["left_out"]])
         figures = (f"{errors.mean():+.4f}", f"{abs(errors).max():.4f}") if len(errors) else ("too few runs",) * 2
-        checks.append([arm, str(len(errors)), *figures])
-    note = "The fifth of the runs with the most compute, as a fit to the others predicts them."
-    return [*tables, Table("Error on the largest runs", ["recipe", "runs", "mean error", "largest"], checks, note)]
+        checks.append([*key, str(len(errors)), *figures])
+    note = "The fifth of the runs with the most compute, as a fit to the others predicts them. Prefer the closer law."
+    header = ["recipe", "law", "runs", "mean error", "largest"]
+    return [*tables, Table("Error on the largest runs", header, checks, note)]
 
 
 def scaling_law(results: Results) -> Figure | None:
-    """Each size's runs, with the fitted law as lines. A cross is a prediction for a run that was left out of a fit."""
+    """Each size's runs as dots, with the laws as lines. A cross is a prediction for a run that was left out."""
     import matplotlib
     from matplotlib.colors import LogNorm
 
     if not results["fits"]:
         return None
-    across = min(3, len(results["fits"]))
+    across = math.ceil(math.sqrt(len(results["fits"])))
     down = math.ceil(len(results["fits"]) / across)
     figure = Figure(figsize=(min(10, 6 * across), 3.8 * down))
     panels = list(figure.subplots(down, across, sharey=True, squeeze=False).flat)
     sizes = [row["parameters"] for row in results["runs"]]
     colors = matplotlib.cm.ScalarMappable(LogNorm(min(sizes), max(sizes)), "viridis")
+    styles: list[tuple[Any, str]] = [("-", "x"), ("--", "+")]
     for axes in panels[len(results["fits"]) :]:
         axes.remove()
     for axes, (arm, fit) in zip(panels, results["fits"].items(), strict=False):
-        law = Law(*(fit[name] for name in Law._fields))
         runs = np.array(
             [
                 [row[key] for key in ("parameters", "tokens", "loss")]
@@ -91,15 +105,15 @@ def scaling_law(results: Results) -> Figure | None:
                 if row["arm"] == arm and row["loss"]
             ]
         )
-        for size in np.unique(runs[:, 0]):
-            _, tokens, losses = runs[runs[:, 0] == size].T
-            grid, color = np.geomspace(tokens.min() / 1.2, tokens.max() * 1.2), colors.to_rgba(size)
-            axes.plot(grid, law.loss(size, grid), color=color, linewidth=1)
-            axes.plot(tokens, losses, "o", color=color, markersize=4)
-        if fit["left_out"]:
-            points = np.array([(each["tokens"], each["predicted"]) for each in fit["left_out"]]).T
-            axes.plot(*points, "x", color="C3", markersize=5, label="predicted when left out of the fit")
-            axes.legend(loc="upper right")
+        axes.scatter(runs[:, 1], runs[:, 2], s=16, color=colors.to_rgba(runs[:, 0]), zorder=3)
+        for (form, each), (line, cross) in zip(_by_form(fit).items(), styles, strict=True):
+            law = LAWS[form](*(each[name] for name in LAWS[form]._fields))
+            for size in np.unique(runs[:, 0]):
+                tokens = runs[runs[:, 0] == size, 1]
+                grid = np.geomspace(tokens.min() / 1.2, tokens.max() * 1.2)
+                axes.plot(grid, law.loss(size, grid), line, color=colors.to_rgba(size), linewidth=1)
+            points = ([run[key] for run in each["left_out"]] for key in ("tokens", "predicted"))
+            axes.plot(*points, cross, color="C3", markersize=5, zorder=4)
         axes.set(xscale="log", xlabel="tokens", title=arm)
         axes.xaxis.set(major_formatter=EngFormatter(sep=""), minor_formatter=NullFormatter())
     panels[0].set_ylabel("validation loss")
@@ -107,6 +121,8 @@ def scaling_law(results: Results) -> Figure | None:
     ticks = np.geomspace(min(sizes), max(sizes), 4)
     bar.set_ticks(ticks.tolist(), labels=[count(round(float(f"{tick:.2g}"))) for tick in ticks])
     bar.minorticks_off()
+    keys = [Line2D([], [], color="0.4", linestyle=line, marker=cross, markeredgecolor="C3") for line, cross in styles]
+    figure.legend(keys, [f"the {form} law" for form in LAWS], loc="outside lower center", ncols=2)
     return figure
 
 
