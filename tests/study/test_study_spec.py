@@ -1,5 +1,6 @@
 """Reading a study file into the arguments of its arms."""
 
+import argparse
 from pathlib import Path
 
 import pytest
@@ -154,6 +155,11 @@ def test_the_second_corpus_is_checked_before_any_run(optimist, path, problem):
     Path("link.txt").hardlink_to("corpus/a.txt")
     Path("study.yaml").write_text(TWO_ARMS + f"base: {{data.path: corpus}}\nconfirm_path: {path}")
     assert problem in optimist("compare", "--config", "study.yaml", status=2)
+
+
+def test_the_second_corpus_cannot_be_part_of_the_built_in_one(optimist):
+    Path("study.yaml").write_text(TWO_ARMS + f"confirm_path: {argparse.__file__}")
+    assert "argparse.py is in both data.path and confirm_path" in optimist("compare", "--config=study.yaml", status=2)
 
 
 @pytest.mark.parametrize(
