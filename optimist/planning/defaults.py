@@ -38,7 +38,8 @@ FEWEST_STEPS = 75  # the shortest runs that were tuned
 SATURATING_TOKENS = 1024  # far above this, a larger batch allows no larger learning rate
 LARGEST_WEIGHT_DECAY = 0.1
 # Where osoap has been measured to reach a loss sooner than omuon. Its extra cost grows with width / tokens per step.
-WIDEST_FOR_OSOAP = 256
+WIDEST_FOR_OSOAP, WIDEST_FOR_OSOAP_IN_SHORT_RUNS = 64, 256
+SHORT_RUN = 2  # tokens per parameter
 TOKENS_PER_WIDTH_FOR_OSOAP = 8
 FITTED_WIDTHS, FITTED_STEPS = (32, 192), (FEWEST_STEPS, 1000)
 LONGEST_WARMUP = 2000  # as in OLMo 2 and Llama 2
@@ -117,12 +118,15 @@ def describe_extrapolation(width: int, steps: int) -> str:
     return f"{fitted}. At {' and '.join(beyond)} it is extrapolating. {advice}" if beyond else ""
 
 
-def default_optimizer(width: int, tokens: int) -> Derived:
-    if width > WIDEST_FOR_OSOAP:
-        return Derived("omuon", f"osoap has not been compared with it above width {WIDEST_FOR_OSOAP}")
+def default_optimizer(width: int, tokens: int, tokens_per_parameter: float) -> Derived:
+    if width > WIDEST_FOR_OSOAP_IN_SHORT_RUNS:
+        return Derived("omuon", f"osoap has not been compared with it above width {WIDEST_FOR_OSOAP_IN_SHORT_RUNS}")
     if tokens < TOKENS_PER_WIDTH_FOR_OSOAP * width:
         return Derived("omuon", f"osoap's step would cost too much at {tokens:,} tokens per step")
-    return Derived("osoap", f"faster than omuon to a given loss at width {width} and {tokens:,} tokens per step")
+    run = f"at width {width} and {tokens_per_parameter:,.1f} tokens per parameter"
+    if width > WIDEST_FOR_OSOAP and tokens_per_parameter >= SHORT_RUN:
+        return Derived("omuon", f"about as good as osoap {run}, with a cheaper step")
+    return Derived("osoap", f"faster than omuon to a given loss {run}")
 
 
 def rule_defaults(args: RunArgs, model: CausalLM, schedule: TrainingSchedule) -> dict[str, Derived]:
@@ -134,7 +138,10 @@ def rule_defaults(args: RunArgs, model: CausalLM, schedule: TrainingSchedule) ->
     tokens = ((optim.lr_scaling and optim.reference_batch_size) or args.train.global_batch_size) * schedule.length
     if not width:
         return {}
-    derived = {"optim.name": default_optimizer(width, tokens)} if optim.name == "auto" else {}
+    derived = {}
+    if optim.name == "auto":
+        run_tokens = steps * args.train.global_batch_size * schedule.length
+        derived["optim.name"] = default_optimizer(width, tokens, run_tokens / footprint.parameters)
     name = derived["optim.name"].value if derived else optim.name
     # The usual rates for Adam are meant for every parameter.
     is_one_rate = optim.learning_rate is not None and not _reference(name).orthogonalizes

@@ -51,11 +51,23 @@ def test_the_rule_by_hand():
     # 0.005 x (96 / 384)^(3/4) x 1.188, and 14 x (96 / 384)^(-1/4) x (300 / 2400)^(1/3)
     adamw = {"learning_rate": 0.0021, "embedding_lr_ratio": 9.9, "beta1": 0.894}
     assert derived(f"{run} --optim.name adamw").items() >= adamw.items()
-    assert derived(f"{run} --model_config.n_embd 128")["name"] == "osoap"
-    assert derived(f"{run} --model_config.n_embd 128 --train.global_batch_size 1")["name"] == "omuon"
     assert derived(f"{run} --optim.name sgd") == dict(
         learning_rate=6e-4, weight_decay=0.1, schedule="cosine", lr_warmup_steps=100
     )
+
+
+@pytest.mark.parametrize(
+    ("words", "name"),
+    [
+        ("--size 100K", "osoap"),
+        ("--size 400K", "omuon"),
+        ("--size 400K --train.max_tokens 600000 --train.global_batch_size 32", "osoap"),
+        ("--size 400K --train.max_tokens 600000 --train.global_batch_size 1", "omuon"),
+        ("--size 30M --train.max_tokens 30000000", "omuon"),
+    ],
+)
+def test_osoap_is_the_default_for_narrow_models_and_short_runs(words, name):
+    assert derived(words)["name"] == name
 
 
 def test_a_given_value_wins_and_the_others_are_still_derived():
@@ -94,7 +106,7 @@ def test_a_resumed_run_keeps_its_values_when_the_rule_changes(optimist, flags, m
     for folder in ("flags", "printed", "python"):
         optimist("pretrain", *flags, *ONE_STEP.split(), "--out_dir", folder, status=75)
     monkeypatch.setattr(defaults, "REFERENCE_WIDTH", 7)
-    monkeypatch.setattr(defaults, "WIDEST_FOR_OSOAP", 7)
+    monkeypatch.setattr(defaults, "WIDEST_FOR_OSOAP_IN_SHORT_RUNS", 7)
     optimist("pretrain", *flags, "--out_dir=flags", "--resume=auto")
     optimist("pretrain", "--config=printed.yaml", "--out_dir=printed", "--resume=auto")
     args = parse(flags)
