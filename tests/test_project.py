@@ -50,6 +50,7 @@ def test_the_gpu_benchmark_passes_on_a_cpu():
     assert result.returncode == 0 and result.stdout.count("\npassed") >= 3, result.stdout + result.stderr
 
 
+@pytest.mark.thorough
 def test_broken_runs_end_bit_for_bit():
     command = [
         sys.executable,

@@ -123,10 +123,9 @@ def default_optimizer(width: int, tokens: int, tokens_per_parameter: float) -> D
         return Derived("omuon", f"osoap has not been compared with it above width {WIDEST_FOR_OSOAP_IN_SHORT_RUNS}")
     if tokens < TOKENS_PER_WIDTH_FOR_OSOAP * width:
         return Derived("omuon", f"osoap's step would cost too much at {tokens:,} tokens per step")
-    run = f"at width {width} and {tokens_per_parameter:,.1f} tokens per parameter"
     if width > WIDEST_FOR_OSOAP and tokens_per_parameter >= SHORT_RUN:
-        return Derived("omuon", f"about as good as osoap {run}, with a cheaper step")
-    return Derived("osoap", f"faster than omuon to a given loss {run}")
+        return Derived("omuon", "osoap's costlier step pays only in narrower models and shorter runs")
+    return Derived("osoap", "ahead of omuon in narrow models and short runs")
 
 
 def rule_defaults(args: RunArgs, model: CausalLM, schedule: TrainingSchedule) -> dict[str, Derived]:

@@ -83,6 +83,7 @@ def test_two_ranks(run, tune, tiny, tiny_finetune, references):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_four_ranks(tiny, references):
     layouts = {
         "ddp": f"{SPLIT} --strategy ddp",

@@ -79,6 +79,7 @@ def test_two_stages(run, tiny, optimist, references):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_eight_ranks(optimist, tiny, references):
     references("adamw", "osoap")
     all_three = "--tensor_parallel 2 --strategy fsdp"

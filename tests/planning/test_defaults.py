@@ -60,9 +60,9 @@ def test_the_rule_by_hand():
     ("words", "name"),
     [
         ("--size 100K", "osoap"),
-        ("--size 400K", "omuon"),
-        ("--size 400K --train.max_tokens 600000 --train.global_batch_size 32", "osoap"),
-        ("--size 400K --train.max_tokens 600000 --train.global_batch_size 1", "omuon"),
+        ("--size 1.5M", "omuon"),
+        ("--size 1.5M --train.max_tokens 2000000 --train.global_batch_size 32", "osoap"),
+        ("--size 1.5M --train.max_tokens 2000000 --train.global_batch_size 1", "omuon"),
         ("--size 30M --train.max_tokens 30000000", "omuon"),
     ],
 )
