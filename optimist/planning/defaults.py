@@ -139,7 +139,7 @@ def rule_defaults(args: RunArgs, model: CausalLM, schedule: TrainingSchedule) ->
         return {}
     derived = {}
     if optim.name == "auto":
-        run_tokens = steps * args.train.global_batch_size * schedule.length
+        run_tokens = schedule.samples_after(steps) * schedule.length
         derived["optim.name"] = default_optimizer(width, tokens, run_tokens / footprint.parameters)
     name = derived["optim.name"].value if derived else optim.name
     # The usual rates for Adam are meant for every parameter.
